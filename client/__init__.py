@@ -1,0 +1,1 @@
+"""An optimizing tensor compiler that runs as a service."""

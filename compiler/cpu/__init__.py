@@ -1,0 +1,1 @@
+"""The CPU back end: kernel descriptions to LLVM IR and object code."""

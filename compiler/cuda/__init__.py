@@ -1,0 +1,1 @@
+"""The CUDA back end: kernel descriptions to CUDA C++."""

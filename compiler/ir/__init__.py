@@ -1,0 +1,1 @@
+"""The graph: its types, primitives, ops, file format, hash and reference evaluator."""

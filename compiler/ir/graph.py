@@ -1,0 +1,76 @@
+"""The graph: a flat list of immutable nodes in topological order, and the names that a user gave it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Shape, Size, product
+
+Attrs: TypeAlias = tuple[Any, ...]
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def elements(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.elements * self.dtype.itemsize
+
+
+class Node(NamedTuple):
+    """One primitive applied to earlier nodes. `primitives.py` says what `attrs` holds for each."""
+
+    op: str
+    args: tuple[int, ...]
+    attrs: Attrs
+    type: TensorType
+    device: str | None = None
+
+    @property
+    def label(self) -> Hashable:
+        """All that the node is, but for where its arguments come from."""
+        return self.op, self.attrs, self.type, self.device
+
+
+@dataclass(frozen=True)
+class Input:
+    type: TensorType
+    frozen: bool = False
+    device: str | None = None
+    donate: int | None = None
+    """The position of the output that may take this input's memory."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Structure alone: inputs and outputs are known by position, and no text of the user's is here."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def output_types(self) -> tuple[TensorType, ...]:
+        return tuple(self.nodes[output].type for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class NamedGraph:
+    """A graph as its author knows it."""
+
+    graph: Graph
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    places: Mapping[int, str] = field(default_factory=dict)
+    """For messages: where each node was written."""

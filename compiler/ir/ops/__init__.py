@@ -1,0 +1,1 @@
+"""The public ops, each written once from primitives."""

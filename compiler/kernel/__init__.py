@@ -1,0 +1,1 @@
+"""The loop-level description of a kernel, which every back end reads."""

@@ -1,0 +1,223 @@
+"""What a kernel computes, as loops over scalar values.
+
+A value is a function of loop indices, and a view of an array is arithmetic on them. At each point of the
+`outer` loops, which are independent of each other, a kernel runs its passes in order. A pass is a nest of
+inner loops that finishes some reductions and makes some stores.
+
+A value of a half-precision dtype is computed in float32 and rounded to its dtype at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, Symbol, recombine, substitute, symbols
+
+Loops: TypeAlias = tuple[Symbol, ...]
+"""A nest of loops, the outermost first. Each runs its symbol from 0 to its `extent`."""
+
+
+class Kind(StrEnum):
+    MAP = "map"
+    """No inner loops."""
+    ROW = "row"
+    """Reductions, and what follows from them. All passes that have loops have the same ones."""
+    CONTRACTION = "contraction"
+    """One sum, of a product, over one loop. The last two outer loops are a matmul's rows and columns."""
+    SCATTER = "scatter"
+    """A store, then an accumulating store whose loops must run in order."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    dtype: DType
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Position:
+    """An index expression, as a value."""
+
+    index: Size
+    dtype: DType = DType.INT64
+
+
+@dataclass(frozen=True)
+class Inside:
+    """Whether none of `margins` is negative."""
+
+    margins: tuple[Size, ...]
+    dtype: DType = DType.BOOL
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element of an input. Where one of `margins` is negative nothing may be read, and any value will do."""
+
+    dtype: DType
+    operand: int
+    index: Size
+    margins: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An elementwise primitive of earlier values. It never traps, whatever they are."""
+
+    dtype: DType
+    op: str
+    args: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Makes an int64 value an index: later index expressions may hold `symbol`.
+
+    A negative value counts from the end of the symbol's extent. One that is still outside becomes 0.
+    """
+
+    arg: int
+    symbol: Symbol
+    dtype: DType = DType.INT64
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """A reduction primitive of an earlier value. `argmax` and `argmin` have at most one loop."""
+
+    dtype: DType
+    op: str
+    arg: int
+    loops: Loops
+
+
+Value: TypeAlias = Constant | Position | Inside | Load | Apply | Lookup | Reduce
+
+
+@dataclass(frozen=True)
+class Store:
+    output: int
+    index: Size
+    value: int
+    loops: Loops = ()
+    accumulate: bool = False
+    """Whether the value is added to what is there."""
+
+
+class Operand(NamedTuple):
+    dtype: DType
+    elements: Size
+    """How far into the array the kernel may reach."""
+    frozen: bool = False
+
+
+class Pass(NamedTuple):
+    loops: Loops
+    reductions: tuple[int, ...]
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel's arguments are its `inputs`, then its `outputs`. No output overlaps another argument."""
+
+    kind: Kind
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    outer: Loops
+    values: tuple[Value, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def lookups(self) -> dict[Symbol, int]:
+        """The value that defines each symbol that stands for data."""
+        return {value.symbol: id for id, value in enumerate(self.values) if isinstance(value, Lookup)}
+
+    @cached_property
+    def needs(self) -> tuple[tuple[int, ...], ...]:
+        """For each value, the values that it is directly computed from."""
+        return tuple((*arguments(value), *self.looked_up(*indices(value))) for value in self.values)
+
+    @cached_property
+    def varies_with(self) -> tuple[frozenset[Symbol], ...]:
+        """For each value, the symbols that it depends on."""
+        found: list[frozenset[Symbol]] = []
+        for value, needs in zip(self.values, self.needs, strict=True):
+            free = frozenset[Symbol]().union(*map(symbols, indices(value)), *(found[id] for id in needs))
+            found.append(free.difference(value.loops) if isinstance(value, Reduce) else free)
+        return tuple(found)
+
+    @cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        """The passes, each reduction and store in the first that has all it needs."""
+        depths: list[int] = []
+        groups: dict[tuple[int, bool, Loops], tuple[list[int], list[Store]]] = {}
+        for id, value in enumerate(self.values):
+            depth = max((depths[need] for need in self.needs[id]), default=0)
+            if isinstance(value, Reduce):
+                groups.setdefault((depth, False, value.loops), ([], []))[0].append(id)
+            depths.append(depth + isinstance(value, Reduce))
+        for store in self.stores:
+            groups.setdefault((depths[store.value], store.accumulate, store.loops), ([], []))[1].append(store)
+        ordered = sorted(groups.items(), key=lambda group: group[0][:2])
+        return tuple(Pass(key[2], tuple(ids), tuple(stores)) for key, (ids, stores) in ordered)
+
+    def looked_up(self, *expressions: Size) -> list[int]:
+        """The `Lookup` values that these index expressions hold."""
+        return sorted({self.lookups[s] for index in expressions for s in symbols(index) if s in self.lookups})
+
+    def cone(self, roots: Iterable[int], known: Callable[[int], bool] = lambda id: False) -> list[int]:
+        """`roots` and all they are computed from, in order, stopping short of the values that are `known`."""
+        found: set[int] = set()
+        stack = list(roots)
+        while stack:
+            if (id := stack.pop()) not in found and not known(id):
+                found.add(id)
+                stack += self.needs[id]
+        return sorted(found)
+
+    def reindexed(self, indices: Mapping[Symbol, Size], loops: Mapping[Symbol, Loops]) -> Kernel:
+        """The kernel with `indices` put for symbols, and each loop in `loops` replaced by that nest."""
+
+        def index(old: Size) -> Size:
+            return recombine(substitute(old, indices))
+
+        def nest(old: Loops) -> Loops:
+            return tuple(new for loop in old for new in loops.get(loop, (loop,)))
+
+        def value(old: Value) -> Value:
+            match old:
+                case Position():
+                    return replace(old, index=index(old.index))
+                case Inside():
+                    return replace(old, margins=tuple(map(index, old.margins)))
+                case Load():
+                    return replace(old, index=index(old.index), margins=tuple(map(index, old.margins)))
+                case Reduce():
+                    return replace(old, loops=nest(old.loops))
+            return old
+
+        stores = tuple(replace(old, index=index(old.index), loops=nest(old.loops)) for old in self.stores)
+        return replace(self, outer=nest(self.outer), values=tuple(map(value, self.values)), stores=stores)
+
+
+def arguments(value: Value) -> tuple[int, ...]:
+    if isinstance(value, Apply):
+        return value.args
+    return (value.arg,) if isinstance(value, Lookup | Reduce) else ()
+
+
+def indices(value: Value) -> tuple[Size, ...]:
+    match value:
+        case Position():
+            return (value.index,)
+        case Inside():
+            return value.margins
+        case Load():
+            return (value.index, *value.margins)
+    return ()

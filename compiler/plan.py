@@ -1,0 +1,104 @@
+"""A plan: the kernels of a graph, the order in which they run, and the memory they use.
+
+Like a canonical graph, a plan knows its inputs and outputs by position alone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.options import Options
+from zyxc.compiler.target import Device, Target
+
+ALIGNMENT = 64
+"""Bytes. Scratch memory, and every space but inputs and outputs, starts on a multiple of this."""
+
+
+class Space(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    """`Plan.constants`."""
+    PREPARED = "prepared"
+    """Written by the prepare stage, and only read after it."""
+    ARENA = "arena"
+    """Intermediates. Nothing in it lasts from one stage or call to the next."""
+
+
+class Address(NamedTuple):
+    space: Space
+    position: int
+    """Which input or output; 0 in the other spaces."""
+    offset: Size
+    """In bytes."""
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """A kernel as a back end built it.
+
+    On a CPU, `binary` is an object file with `void name(ptr args, i64 task, ptr scratch)`. `args` points to
+    the step's addresses, and `scratch` to bytes that no other running task has. Tasks, numbered from 0, may
+    run in any order and at the same time, and are sized so that each is worth handing to a thread.
+    For CUDA, `name` takes the step's addresses as its parameters, and `tasks` is the number of blocks.
+    """
+
+    name: str
+    device: Device
+    source: str
+    binary: bytes
+    tasks: Size
+    scratch_bytes: Size = 0
+    block_threads: int = 0
+
+
+class Step(NamedTuple):
+    kernel: int
+    """A position in `Plan.kernels`."""
+    args: tuple[Address, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    steps: tuple[Step, ...] = ()
+    arena_bytes: Size = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on the data, which a call tests from a uint64 scalar that the plan computes for it.
+
+    For `index`, the scalar is the largest `2 * i` or `-2 * i - 1` over the indices `i`, whichever is not
+    negative, and must be below `2 * length`. For `exponent`, it is 1 if an integer's exponent is negative.
+    """
+
+    kind: Literal["index", "exponent"]
+    node: int
+    """The node of the canonical graph that needs it."""
+    length: Size = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    hash: str
+    """The structural hash of the graph."""
+    graph: str
+    """The canonical graph, as graph.json."""
+    target: Target
+    options: Options
+    inputs: tuple[Input, ...]
+    outputs: tuple[TensorType, ...]
+    checks: tuple[Check, ...]
+    """Their scalars are further outputs, numbered on from those of `outputs`."""
+    constants: bytes
+    kernels: tuple[KernelCode, ...]
+    prepare: Stage
+    """Runs when frozen inputs are bound, and reads no other input."""
+    prepared_bytes: Size
+    call: Stage
+    report: dict[str, Any]
+    """How the plan came to be, as JSON."""

@@ -1,0 +1,1 @@
+"""The search for the cheapest plan: saturation, candidates, selection and measurement."""

@@ -1,0 +1,47 @@
+"""What the compiler needs of a machine to measure costs: something that times kernels, and a memory of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.plan import KernelCode
+
+
+class TrialBuffer(NamedTuple):
+    dtype: DType
+    elements: int
+    cold: bool = False
+    """Whether the plan will find it outside every cache, as it does the weights of a large model."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One kernel to time. Its arguments are `inputs`, then `outputs`. Any bits are safe as its input."""
+
+    code: KernelCode
+    inputs: tuple[TrialBuffer, ...]
+    outputs: tuple[TrialBuffer, ...]
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    """The median of the samples, for one launch."""
+    spread: float
+    """Their interquartile range, as a share of the median."""
+    samples: int
+
+
+class Stopwatch(Protocol):
+    @property
+    def hardware(self) -> str:
+        """Names what timings are taken on. Timings under one name can be compared."""
+
+    def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
+        """Times rivals in turns, so that noise falls on all alike. None is for one too large to run."""
+
+
+class TimingStore(Protocol):
+    def get(self, hardware: str, kernel: str) -> Timing | None: ...
+
+    def put(self, hardware: str, kernel: str, timing: Timing) -> None: ...

@@ -1,0 +1,1 @@
+"""The compile service: its protocol, app, workers, stores and daemon."""
