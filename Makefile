@@ -1,0 +1,50 @@
+# Every target first sets up what it needs, in a virtual environment. Python 3.11 or newer is enough.
+#
+#   make demo          compile and run an example, and check it against NumPy
+#   make test          run the tests that need no model weights
+#   make test-models   run the tests that download real weights
+#   make lint          check style, formatting and types
+#   make bench         race zyxc against its peers
+#
+# ARGS goes to pytest or the benchmark, as in `make bench ARGS="mlp --json mlp.json"`.
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+TYPED := build/typed
+
+.PHONY: demo test test-models lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-models: $(VENV)/.installed-dev
+	$(BIN)/pytest -m models $(ARGS)
+
+# mypy cannot follow pyproject.toml's map from folders to packages, so it reads links in the installed shape.
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TYPED) && mkdir -p $(TYPED)/zyxc
+	cd $(TYPED)/zyxc && ln -s ../../../client/* $(addprefix ../../../,compiler rules runtime server) .
+	MYPYPATH=$(TYPED) $(BIN)/mypy -p zyxc -p bench -p examples
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("zyxc needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@ $(VENV)/.installed
