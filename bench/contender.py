@@ -1,0 +1,99 @@
+"""One runner on one workload, in a process of its own that is frozen whenever it is not being timed.
+
+Thread pools spin for a while after their work, and only stopping the process keeps them all off the cores.
+The process reads a number of seconds from each line of its input, and answers with a line of JSON.
+"""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench import catalogue
+from bench.workload import Call
+
+FEWEST_CALLS = 3
+WARM_UP_SHARE = 0.25
+"""Of a turn's length: spent first, to wake the threads and to fill the caches that the last runner took."""
+
+
+class RunnerError(Exception):
+    """A runner crashed, or its results are wrong."""
+
+
+class Contender:
+    def __init__(self, workload: str, runner: str, folder: Path, environment: Mapping[str, str]) -> None:
+        self._results = folder / f"{runner}.npz"
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, workload, runner, self._results],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            text=True,
+            # Signals to the group also reach the processes that a runner starts, such as Inductor's.
+            process_group=0,
+        )
+
+    def first_results(self) -> list[NDArray[Any]]:
+        self._await_reply()
+        with np.load(self._results) as results:
+            return list(results.values())
+
+    def take_turn(self, seconds: float) -> list[float]:
+        """The seconds that each call took, in a turn of about that length."""
+        os.killpg(self._process.pid, signal.SIGCONT)
+        print(seconds, file=self._process.stdin, flush=True)
+        return self._await_reply()
+
+    def close(self) -> None:
+        os.killpg(self._process.pid, signal.SIGCONT)
+        os.killpg(self._process.pid, signal.SIGTERM)
+        self._process.communicate()
+
+    def _await_reply(self) -> list[float]:
+        assert self._process.stdout
+        line = self._process.stdout.readline()
+        if not line:
+            raise RunnerError("crashed")
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
+        times: list[float] = json.loads(line)
+        return times
+
+
+def _time_calls(call: Call, seconds: float, fewest: int) -> list[float]:
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    while len(times) < fewest or perf_counter() < deadline:
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return times
+
+
+def _serve(workload: str, runner: str, results: str) -> None:
+    # Whatever a library prints goes to standard error, and so stays out of the replies.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    call = catalogue.find(workload).runners[runner]()
+    np.savez(results, *map(np.asarray, call()))
+    # A full collection would otherwise walk all that the library has imported, in the middle of a call.
+    gc.freeze()
+    print("[]", file=replies, flush=True)
+    for seconds in map(float, sys.stdin):
+        _time_calls(call, seconds * WARM_UP_SHARE, fewest=1)
+        print(json.dumps(_time_calls(call, seconds, FEWEST_CALLS)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,75 @@
+"""The conditions of a run: the environment that every measured process gets, and a note of the machine."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.workload import thread_count
+
+ROOT = Path(__file__).parents[1]
+LIBRARIES = ("zyxc", "numpy", "torch", "jax", "onnxruntime")
+
+_HANDICAPS = (
+    # These hold OpenBLAS to kernels for another CPU.
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_L2_SIZE",
+    # An installed package has its bytecode, and so must a checkout whose start is timed.
+    "PYTHONDONTWRITEBYTECODE",
+)
+_THREAD_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ZYXC_THREADS")
+
+KEEP_PAGES = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    # The heaps of other threads than the main one are given back whole, unless they fit in the pad.
+    "MALLOC_TOP_PAD_": str(2**28),
+}
+"""Without these, glibc returns each large array to the kernel, and a peer's time is mostly page faults."""
+
+
+class Machine(NamedTuple):
+    processor: str
+    threads: int
+    system: str
+    versions: dict[str, str]
+
+    def __str__(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.processor}, {self.threads} threads, {self.system}; {versions}."
+
+
+def describe() -> Machine:
+    versions = {"Python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return Machine(_processor(), thread_count(), f"{platform.system()} {platform.machine()}", versions)
+
+
+def environment(home: Path) -> dict[str, str]:
+    """This process's environment, made fair, and with `home` in place of the user's own zyxc settings."""
+    kept = {k: v for k, v in os.environ.items() if k not in _HANDICAPS and not k.startswith("ZYXC_")}
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(ROOT / "build" / "inductor"),
+        **kept,
+        **dict.fromkeys(_THREAD_COUNTS, str(thread_count())),
+        "JAX_PLATFORMS": "cpu",
+        # Each call is awaited, so handing it to another thread would only add to its time.
+        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
+        "PYTHONPATH": str(ROOT),
+        "ZYXC_HOME": str(home),
+    }
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", text, re.MULTILINE))
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    # A virtual machine's name for its CPU often leaves the generation out.
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"

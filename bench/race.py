@@ -1,0 +1,76 @@
+"""Races runners on a workload: checks each one's results, then times them in interleaved rounds."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench import catalogue, machine
+from bench.contender import Contender, RunnerError
+
+
+@dataclass
+class Result:
+    error: float | None = None
+    """The largest relative error among the outputs."""
+    rounds: list[float] = field(default_factory=list)
+    """The median seconds of a call, in each round."""
+    failure: str | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return statistics.median(self.rounds) if self.rounds and not self.failure else None
+
+
+def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) -> dict[str, Result]:
+    """The result of each of `runners` that the workload has."""
+    workload = catalogue.find(name)
+    expected = [np.asarray(x) for x in workload.expected()]
+    results = {runner: Result() for runner in runners if runner in workload.runners}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
+        # zyxc starts with no stored plans or timings, and leaves no daemon behind.
+        environment = machine.environment(folder) | machine.KEEP_PAGES | {"ZYXC_SERVER": "embedded"}
+        contenders = {}
+        for runner, result in results.items():
+            contenders[runner] = stack.enter_context(closing(Contender(name, runner, folder, environment)))
+            try:
+                result.error = check(contenders[runner].first_results(), expected, workload.tolerance)
+            except RunnerError as error:
+                result.failure = str(error)
+        for runner in _turns(list(results), rounds):
+            if results[runner].failure:
+                continue
+            try:
+                results[runner].rounds.append(statistics.median(contenders[runner].take_turn(turn_seconds)))
+            except RunnerError as error:
+                results[runner].failure = str(error)
+    return results
+
+
+def check(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], tolerance: float) -> float:
+    """The largest relative error among the outputs. Raises `RunnerError` if one is past the tolerance."""
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        raise RunnerError("wrong shape")
+    errors = [_relative_error(x, reference) for x, reference in zip(actual, expected, strict=True)]
+    for error in errors:
+        if math.isnan(error) or error > tolerance:
+            raise RunnerError(f"wrong by {error:.1e}")
+    return max(errors)
+
+
+def _relative_error(x: NDArray[Any], reference: NDArray[Any]) -> float:
+    reference = reference.astype(np.float64)
+    return float(np.linalg.norm(x - reference) / (np.linalg.norm(reference) or 1.0))
+
+
+def _turns(runners: list[str], rounds: int) -> list[str]:
+    """Every other round goes backwards, so that a drift in the machine's speed favours no runner."""
+    return [runner for number in range(rounds) for runner in runners[:: -1 if number % 2 else 1]]

@@ -1,0 +1,5 @@
+"""Runs a graph.json in each library, op for op as written, with the library's own best op for each.
+
+A runner takes a graph and its inputs, does all that can be done ahead, and returns the call to time. Frozen
+inputs become constants, and the others are put in the library's own array type beforehand.
+"""

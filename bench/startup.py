@@ -1,0 +1,102 @@
+"""Times zyxc's start: a cold compile through a fresh daemon, and a new process's first result after it."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter, sleep
+
+import psutil
+from safetensors.numpy import save_file
+
+from bench import machine
+from bench.graph import Graph
+
+COLD_RUNS = 3
+WARM_RUNS = 3
+"""After each cold run."""
+SAMPLE_SECONDS = 0.05
+
+ZYXC = (sys.executable, "-m", "zyxc")
+FIRST_RESULT = """
+import sys, zyxc
+from safetensors.numpy import load_file
+
+graph, weights, data = sys.argv[1:]
+zyxc.compile(graph).bind(load_file(weights))(load_file(data))
+print("done", flush=True)
+"""
+
+
+@dataclass(frozen=True)
+class Startup:
+    cold_seconds: float
+    """`zyxc compile` with an empty home, from its start to its exit."""
+    cold_bytes: float
+    """The peak of the resident memory of client, daemon and workers together. Shared pages count in each."""
+    warm_seconds: float
+    """From Python's start to a result: the imports, the cached plan, loading and binding weights, a call."""
+
+    def rows(self) -> list[list[str]]:
+        return [
+            ["cold compile, with the daemon's start", f"{self.cold_seconds:.2f} s"],
+            ["its peak memory: client, daemon and workers", f"{self.cold_bytes / 1e6:.0f} MB"],
+            ["a new process's first result, from a warm cache", f"{self.warm_seconds:.2f} s"],
+        ]
+
+
+def measure(path: Path, cold_runs: int = COLD_RUNS) -> Startup:
+    graph = Graph.load(path)
+    cold, warm = [], []
+    with TemporaryDirectory(prefix="zyxc-bench-") as name:
+        folder = Path(name)
+        files = [folder / "weights.safetensors", folder / "data.safetensors"]
+        for arrays, file in zip(graph.split(graph.sample_inputs()), files, strict=True):
+            save_file(dict(arrays), file)
+        for run in range(cold_runs):
+            environment = machine.environment(folder / str(run))
+            try:
+                cold.append(_compile_cold(path, environment))
+                warm += [_first_result([path, *files], environment) for _ in range(WARM_RUNS)]
+            finally:
+                subprocess.run([*ZYXC, "daemon", "stop"], env=environment, capture_output=True, check=True)
+    seconds, peaks = zip(*cold, strict=True)
+    return Startup(statistics.median(seconds), statistics.median(peaks), statistics.median(warm))
+
+
+def _compile_cold(path: Path, environment: Mapping[str, str]) -> tuple[float, int]:
+    """The seconds taken, and the peak memory in bytes."""
+    peak = 0
+    start = perf_counter()
+    with psutil.Popen([*ZYXC, "compile", path], env=environment, stdout=subprocess.DEVNULL) as client:
+        while client.poll() is None:
+            peak = max(peak, _resident_bytes(client))
+            sleep(SAMPLE_SECONDS)
+    if client.returncode:
+        raise subprocess.CalledProcessError(client.returncode, client.args)
+    return perf_counter() - start, peak
+
+
+def _resident_bytes(client: psutil.Process) -> int:
+    """The client starts the daemon and the daemon its workers, so all of them descend from it."""
+    total = 0
+    for process in [client, *client.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total
+
+
+def _first_result(files: list[Path], environment: Mapping[str, str]) -> float:
+    command = [sys.executable, "-c", FIRST_RESULT, *map(str, files)]
+    start = perf_counter()
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.readline()
+        seconds = perf_counter() - start
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds
