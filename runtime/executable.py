@@ -1,0 +1,106 @@
+"""Runs a plan on arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
+from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
+from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.plan import Address, Check, Plan, Space, Stage
+from zyxc.runtime.host import check_runnable, host_threads
+from zyxc.runtime.loader import LoadedKernel
+from zyxc.runtime.memory import aligned_bytes, output_allocator
+from zyxc.runtime.steps import ARENA, Launch, StepTable
+
+# The buffers of a run are these three, then the inputs, then the outputs.
+_CONSTANTS, _PREPARED, _CHECKS, _FIRST_INPUT = range(4)
+_CHECK_BYTES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """What the prepare stage made of one set of frozen inputs."""
+
+    memory: Array
+
+
+class Executable:
+    """A plan, loaded into this process. Any number of threads may use it at once.
+
+    Arrays given to it are C-contiguous, aligned to their elements, in native byte order, and of the plan's
+    types. `places` says where nodes of the canonical graph were written, for the errors of failed checks.
+    """
+
+    def __init__(self, plan: Plan, places: Mapping[int, str] | None = None) -> None:
+        check_runnable(plan.target)
+        self.plan = plan
+        self._places = places or {}
+        self._constants = aligned_bytes(len(plan.constants))
+        self._constants[:] = np.frombuffer(plan.constants, np.uint8)
+        self._allocators = [output_allocator(type) for type in plan.outputs]
+        kernels = [LoadedKernel(code) for code in plan.kernels]
+        self._prepare = _step_table(plan, plan.prepare, kernels)
+        self._call = _step_table(plan, plan.call, kernels)
+
+    def prepare(self, frozen: Mapping[int, Array]) -> Prepared:
+        """Runs the prepare stage on the frozen inputs, which are given by position."""
+        memory = aligned_bytes(fixed(self.plan.prepared_bytes))
+        self._prepare.run(self._constants, memory, None, *map(frozen.get, range(len(self.plan.inputs))))
+        self._prepare.free_workspaces()
+        return Prepared(memory)
+
+    def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from."""
+        plan = self.plan
+        if len(inputs) != len(plan.inputs):
+            raise BadValueError(f"the plan takes {len(plan.inputs)} inputs, not {len(inputs)}")
+        outputs = [allocate() for allocate in self._allocators]
+        scalars = np.zeros(len(plan.checks), np.uint64) if plan.checks else None
+        self._call.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
+        if scalars is not None:
+            for check, scalar in zip(plan.checks, scalars.tolist(), strict=True):
+                if error := _failure(check, scalar):
+                    raise error.at(self._places[check.node]) if check.node in self._places else error
+        return outputs
+
+
+def _failure(check: Check, scalar: int) -> Error | None:
+    if check.kind == "exponent":
+        return BadValueError(NEGATIVE_POWER) if scalar else None
+    length = fixed(check.length)
+    if scalar < 2 * length:
+        return None
+    return BadIndexError(index_problem(-(scalar + 1) // 2 if scalar % 2 else scalar // 2, length))
+
+
+def _step_table(plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel]) -> StepTable:
+    launches = [Launch(kernels[step.kernel], [_locate(plan, at) for at in step.args]) for step in stage.steps]
+    buffer_bytes = [
+        len(plan.constants),
+        fixed(plan.prepared_bytes),
+        _CHECK_BYTES * len(plan.checks),
+        *(fixed(spec.type.nbytes) for spec in plan.inputs),
+        *(fixed(type.nbytes) for type in plan.outputs),
+    ]
+    return StepTable(launches, buffer_bytes, host_threads(), fixed(stage.arena_bytes))
+
+
+def _locate(plan: Plan, address: Address) -> tuple[int, int]:
+    """The buffer that `address` lies in, and the offset into it."""
+    position, offset = address.position, fixed(address.offset)
+    match address.space:
+        case Space.ARENA:
+            return ARENA, offset
+        case Space.CONSTANT:
+            return _CONSTANTS, offset
+        case Space.PREPARED:
+            return _PREPARED, offset
+        case Space.INPUT:
+            return _FIRST_INPUT + position, offset
+        case Space.OUTPUT if position < len(plan.outputs):
+            return _FIRST_INPUT + len(plan.inputs) + position, offset
+        case Space.OUTPUT:
+            return _CHECKS, _CHECK_BYTES * (position - len(plan.outputs)) + offset

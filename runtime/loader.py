@@ -1,0 +1,64 @@
+"""Loads object code into this process, with LLVM's ORC linker."""
+
+import itertools
+import os
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from zyxc.compiler.ir.errors import DeviceError
+from zyxc.compiler.plan import KernelCode
+
+LOCK = llvm.ffi.lib._lock._lock
+"""The re-entrant lock that llvmlite takes for every call. It guards the runtime's set-up too."""
+
+# A child forked while another thread is inside LLVM would find the lock held for ever.
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+_library_numbers = itertools.count()
+
+
+class Library:
+    """One object file, in a namespace of its own. Its code is unloaded when this object goes."""
+
+    def __init__(self, binary: bytes, *exports: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        with LOCK:
+            try:
+                self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+            except RuntimeError as error:
+                raise DeviceError(f"cannot load the code of {', '.join(exports)}: {error}") from None
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+class LoadedKernel:
+    """A kernel that can be called at `address` for as long as this object lives."""
+
+    def __init__(self, code: KernelCode) -> None:
+        self.code = code
+        self._library = Library(code.binary, code.name)
+        self.address = self._library.address(code.name)
+
+
+def build_object(source: str) -> bytes:
+    """Object code for any CPU of this machine's architecture, from LLVM IR."""
+    with LOCK:
+        return bytes(_machine().emit_object(llvm.parse_assembly(source)))
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(opt=1, reloc="pic", codemodel="small")
+
+
+@cache
+def _linker() -> Any:
+    # JITLink keeps an object's sections together. The older linker can put them out of each other's reach.
+    return llvm.create_lljit_compiler(_machine(), use_jit_link=True, suppress_errors=True)

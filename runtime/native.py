@@ -1,0 +1,66 @@
+"""Builds the runtime's native half, `pool.ll` and `stage.ll`, at first use, and starts its thread pools."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from zyxc.runtime.host import host_architecture
+from zyxc.runtime.loader import LOCK, Library, build_object
+
+StageRunner: TypeAlias = Callable[[int, list[Any], int], int]
+
+# Tells the core that the thread is only waiting. On aarch64 `yield` does nothing, so `isb` stands in.
+_RELAX = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
+
+_pools: dict[int, int] = {}
+
+# Threads do not survive a fork. The child leaves its copies of their pools behind, and starts its own.
+os.register_at_fork(after_in_child=_pools.clear)
+
+
+def stage_runner() -> StageRunner:
+    """`run_stage` of `stage.ll`."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    with LOCK:
+        return signature(_library().address("run_stage"))
+
+
+def thread_pool(threads: int) -> int:
+    """The address of this process's pool of `threads` threads, of which the caller is one."""
+    if threads not in _pools:
+        with LOCK:
+            if threads not in _pools:
+                _pools[threads] = _start_pool(threads)
+    return _pools[threads]
+
+
+def _start_pool(threads: int) -> int:
+    start = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64)(_library().address("start_pool"))
+    # Workers inherit the mask. A signal that went to one of them would not interrupt the main thread's waits.
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    try:
+        return int(start(threads))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def native_source(architecture: str) -> str:
+    """The LLVM IR of the pool and the executor."""
+    platform = (
+        f"@monotonic_clock = private constant i32 {time.CLOCK_MONOTONIC}\n"
+        f"define internal void @relax() nounwind {{\n  {_RELAX[architecture]}\n  ret void\n}}\n"
+    )
+    parts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("pool.ll", "stage.ll"))
+    return "".join((*parts, platform))
+
+
+@cache
+def _library() -> Library:
+    """Stays loaded while workers run: llvmlite unloads nothing once the interpreter is exiting."""
+    return Library(build_object(native_source(host_architecture())), "start_pool", "run_stage")

@@ -1,0 +1,161 @@
+; The executor: runs all the steps of a stage in one call from Python, from the table that steps.py writes.
+
+%Table = type {
+  i64,          ; 0: the number of slots
+  i64,          ; 1: the number of steps
+  i64,          ; 2: the most arguments that a step has
+  i64,          ; 3: the bytes of scratch memory for each thread, which lie at the start of slot 0
+  [0 x %Slot]   ; 4: the slots, and after them the steps
+}
+%Slot = type {
+  i64,          ; 0: where its buffer is in the caller's list
+  i64           ; 1: the bytes that the buffer must have
+}
+%Step = type {
+  ptr,          ; 0: the kernel
+  i64,          ; 1: the number of tasks, at least 1
+  i64,          ; 2: the number of arguments
+  [0 x %Arg]    ; 3: the arguments, and after them the next step
+}
+%Arg = type {
+  i64,          ; 0: a slot
+  i64           ; 1: an offset into its buffer
+}
+; Py_buffer, of Python's stable ABI: the address, the owner, the length in bytes, and more.
+%View = type { ptr, ptr, i64, [56 x i8] }
+
+declare ptr @PyList_GetItem(ptr, i64)
+declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
+declare void @PyBuffer_Release(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+
+; Is called with the GIL, and lets it go while kernels run. %pool may be null.
+; Gives -1, or else runs nothing and gives the place in the list of a buffer that does not fit its slot.
+define i64 @run_stage(ptr %table, ptr %buffers, ptr %pool) nounwind {
+entry:
+  %slots = load i64, ptr %table
+  %bases = alloca ptr, i64 %slots
+  %unfit = call i64 @find_bases(ptr %table, ptr %buffers, ptr %bases)
+  %all_fit = icmp eq i64 %unfit, -1
+  br i1 %all_fit, label %run, label %exit
+run:
+  %thread_state = call ptr @PyEval_SaveThread()
+  %borrowed = call ptr @borrow_pool(ptr %pool)
+  call void @run_steps(ptr %table, ptr %bases, ptr %borrowed)
+  call void @return_pool(ptr %borrowed)
+  call void @PyEval_RestoreThread(ptr %thread_state)
+  br label %exit
+exit:
+  ret i64 %unfit
+}
+
+; Fills %bases with the address of each slot's buffer. Its result is that of @run_stage.
+define internal i64 @find_bases(ptr %table, ptr %buffers, ptr %bases) nounwind {
+entry:
+  %view = alloca %View
+  %length.at = getelementptr %View, ptr %view, i64 0, i32 2
+  %slots = load i64, ptr %table
+  br label %each_slot
+each_slot:
+  %slot = phi i64 [ 0, %entry ], [ %next, %read ]
+  %more = icmp ult i64 %slot, %slots
+  br i1 %more, label %find, label %all_fit
+find:
+  %place.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slot, i32 0
+  %place = load i64, ptr %place.at
+  %buffer = call ptr @PyList_GetItem(ptr %buffers, i64 %place)
+  %missing = icmp eq ptr %buffer, null
+  br i1 %missing, label %unfit, label %open
+open:
+  ; With no flags, this raises for memory that is not C-contiguous.
+  %status = call i32 @PyObject_GetBuffer(ptr %buffer, ptr %view, i32 0)
+  %opened = icmp eq i32 %status, 0
+  br i1 %opened, label %read, label %unfit
+read:
+  %base = load ptr, ptr %view
+  %length = load i64, ptr %length.at
+  ; The list keeps the array alive, and NumPy does not move an array that others refer to.
+  call void @PyBuffer_Release(ptr %view)
+  %base.at = getelementptr ptr, ptr %bases, i64 %slot
+  store ptr %base, ptr %base.at
+  %bytes.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slot, i32 1
+  %bytes = load i64, ptr %bytes.at
+  %fits = icmp eq i64 %length, %bytes
+  %next = add i64 %slot, 1
+  br i1 %fits, label %each_slot, label %unfit
+unfit:
+  ret i64 %place
+all_fit:
+  ret i64 -1
+}
+
+; With a null %pool, every task runs on this thread.
+define internal void @run_steps(ptr %table, ptr %bases, ptr %pool) nounwind {
+entry:
+  %steps.at = getelementptr %Table, ptr %table, i64 0, i32 1
+  %most_args.at = getelementptr %Table, ptr %table, i64 0, i32 2
+  %stride.at = getelementptr %Table, ptr %table, i64 0, i32 3
+  %slots = load i64, ptr %table
+  %steps = load i64, ptr %steps.at
+  %most_args = load i64, ptr %most_args.at
+  %stride = load i64, ptr %stride.at
+  %scratch = load ptr, ptr %bases
+  %first_step = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slots
+  %has_pool = icmp ne ptr %pool, null
+  ; Workers read the arguments, so these get cache lines that this thread's other locals do not share.
+  %padded = add i64 %most_args, 16
+  %args = alloca ptr, i64 %padded, align 128
+  br label %each_step
+each_step:
+  %number = phi i64 [ 0, %entry ], [ %next, %parallel ], [ %next, %serial ]
+  %step = phi ptr [ %first_step, %entry ], [ %next_step, %parallel ], [ %next_step, %serial ]
+  %more = icmp ult i64 %number, %steps
+  br i1 %more, label %launch, label %exit
+launch:
+  %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 1
+  %kernel = load ptr, ptr %step
+  %tasks = load i64, ptr %tasks.at
+  %next_step = call ptr @resolve_args(ptr %step, ptr %bases, ptr %args)
+  %next = add i64 %number, 1
+  %several = icmp ugt i64 %tasks, 1
+  %shared = and i1 %several, %has_pool
+  br i1 %shared, label %parallel, label %serial
+parallel:
+  call void @spread(ptr %pool, ptr %kernel, i64 %tasks, ptr %args, ptr %scratch, i64 %stride)
+  br label %each_step
+serial:
+  %task = phi i64 [ 0, %launch ], [ %next_task, %serial ]
+  call void %kernel(ptr %args, i64 %task, ptr %scratch)
+  %next_task = add i64 %task, 1
+  %more_tasks = icmp ult i64 %next_task, %tasks
+  br i1 %more_tasks, label %serial, label %each_step
+exit:
+  ret void
+}
+
+; Fills %args with the addresses of a step's arguments. Gives the step after it.
+define internal ptr @resolve_args(ptr %step, ptr %bases, ptr %args) nounwind {
+entry:
+  %count.at = getelementptr %Step, ptr %step, i64 0, i32 2
+  %count = load i64, ptr %count.at
+  br label %each_arg
+each_arg:
+  %number = phi i64 [ 0, %entry ], [ %next, %resolve ]
+  %arg = getelementptr %Step, ptr %step, i64 0, i32 3, i64 %number
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %resolve, label %exit
+resolve:
+  %offset.at = getelementptr %Arg, ptr %arg, i64 0, i32 1
+  %slot = load i64, ptr %arg
+  %offset = load i64, ptr %offset.at
+  %base.at = getelementptr ptr, ptr %bases, i64 %slot
+  %base = load ptr, ptr %base.at
+  %address = getelementptr i8, ptr %base, i64 %offset
+  %address.at = getelementptr ptr, ptr %args, i64 %number
+  store ptr %address, ptr %address.at
+  %next = add i64 %number, 1
+  br label %each_arg
+exit:
+  ret ptr %arg
+}
