@@ -88,7 +88,7 @@ def _obstacle(target: Target) -> str | None:
         )
     needed = MODELS[host.architecture].get(target.model, frozenset()).union(target.features)
     if missing := sorted(needed.difference(host.features)):
-        return f"the plan needs CPU features that this machine lacks ({', '.join(missing)}): compile it again here"
+        return f"the plan needs {', '.join(missing)}, which this CPU lacks: compile it again here"
     return None
 
 

@@ -55,7 +55,8 @@ def _machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(opt=1, reloc="pic", codemodel="small")
+    # Every new process builds the pool. Level 0 takes 10 ms and not 50, and costs a step a few nanoseconds.
+    return target.create_target_machine(opt=0, reloc="pic", codemodel="small")
 
 
 @cache

@@ -45,7 +45,7 @@ def kernel(body, arguments, tasks=1, chunk=1, scratch_bytes=0, declarations=""):
 
 
 def elementwise(operation, operands, tasks=1, chunk=1, element="float", declarations=""):
-    """`operation` sees the elements of its operands as `%x0`, `%x1` and so on. The result is the last argument."""
+    """`operation` sees its operands' elements as `%x0`, `%x1` and so on. The result goes to one more."""
     body = [f"%p{n} = getelementptr {element}, ptr %a{n}, i64 %i" for n in range(operands + 1)]
     body += [f"%x{n} = load {element}, ptr %p{n}" for n in range(operands)]
     body += [f"%y = {operation}", f"store {element} %y, ptr %p{operands}"]
@@ -81,7 +81,7 @@ def sum_plan(tasks, chunk):
 
 
 def layer_plan(rows, columns):
-    """x * (w * w) + b, of x, w and b, through every space. The last two are frozen, and w is squared at bind."""
+    """x * (w * w) + b, of x and the frozen w and b. The prepare stage squares w."""
     type = floats(rows, columns)
     return make_plan(
         [type, Input(type, frozen=True), Input(type, frozen=True)],

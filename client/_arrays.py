@@ -1,0 +1,74 @@
+"""Turns whatever a user gives for an input into an array that kernels can read."""
+
+from typing import Any
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.runtime.memory import OutOfMemoryError
+
+_PYTHON_VALUES = (bool, int, float, list, tuple)
+
+
+def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """`value` as a C-contiguous, aligned array of `dtype` and `shape`. It is copied only if it must be."""
+    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned:
+            return value
+    try:
+        array = _as_array(value)
+        if array.shape != shape:
+            raise BadValueError(f"expected shape {shape}, not {array.shape}")
+        if array.dtype.newbyteorder("=") != dtype:
+            array = _convert(array, dtype, may_round=type(value) in _PYTHON_VALUES)
+        return np.require(array, dtype, ("C_CONTIGUOUS", "ALIGNED"))
+    except MemoryError:
+        raise OutOfMemoryError(f"input {name!r}: out of memory for a copy of it") from None
+    except Error as error:
+        raise error.at(f"input {name!r}") from None
+
+
+def _as_array(value: object) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise BadValueError(f"it is not an array: {error}") from None
+    except (TypeError, RuntimeError) as error:  # Other libraries refuse so, as for a tensor on a GPU.
+        raise BadTypeError(f"it cannot be read as an array: {error}") from None
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        raise BadTypeError(f"expected an array of numbers, and this {type(value).__name__} is not one")
+    return array
+
+
+def _convert(array: Array, dtype: np.dtype[Any], may_round: bool) -> Array:
+    """Python's numbers have no dtype of their own, so as in NumPy they may round to a floating one."""
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise BadTypeError(f"expected dtype {dtype.name}, not {array.dtype.name}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+        if may_round and dtype.kind not in "biu":
+            faithful = np.array_equal(np.isinf(converted), np.isinf(array))
+        else:
+            faithful = _same_values(array, converted)
+    if not faithful:
+        raise BadTypeError(
+            f"expected dtype {dtype.name}, and converting from {array.dtype.name} changes values"
+        )
+    return converted
+
+
+def _same_values(array: Array, converted: Array) -> bool:
+    # A cast that wraps or saturates can be undone by the cast back, so ranges are compared first.
+    if not (_in_range(array, converted.dtype) and _in_range(converted, array.dtype)):
+        return False
+    back = converted.astype(array.dtype)
+    return bool(((back == array) | (np.isnan(back) & np.isnan(array))).all())
+
+
+def _in_range(array: Array, dtype: np.dtype[Any]) -> bool:
+    if dtype.kind not in "iu" or array.size == 0:
+        return True
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= array.min().item() and array.max().item() <= limits.max)

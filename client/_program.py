@@ -1,0 +1,218 @@
+"""`Program`, a compiled graph under its user's names, and `load`, which reads a saved one."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zyxc._arrays import conform
+from zyxc.compiler.ir.canonical import Canonical
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.graph import NamedGraph, TensorType
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
+from zyxc.runtime.executable import Executable, Prepared
+from zyxc.runtime.memory import aligned_array, fixed_shape
+
+_MOST_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An input or an output of a Program."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    frozen: bool = False
+
+
+class Program:
+    """A compiled graph. `zyxc.compile` and `zyxc.load` make one.
+
+    A Program never changes, and any number of threads may call it at once.
+    """
+
+    def __init__(self, plan: Plan, attachment: Attachment) -> None:
+        self._plan = plan
+        self._attachment = attachment
+        self._inputs = {x.name: _spec(x.name, x.type, x.frozen) for x in attachment.inputs}
+        self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}
+        # Loading waits for the first use, so that a plan for another machine can be inspected and saved.
+        self._executable: Executable | None = None
+        self._set_weights({name: _snapshot(array) for name, array in attachment.weights.items()})
+
+    @property
+    def inputs(self) -> tuple[ArraySpec, ...]:
+        """The `name`, `dtype`, `shape` and `frozen` flag of each input, in the graph's order."""
+        return tuple(self._inputs.values())
+
+    @property
+    def outputs(self) -> tuple[ArraySpec, ...]:
+        """The `name`, `dtype` and `shape` of each output, in the graph's order."""
+        return tuple(map(_spec, self._attachment.output_names, self._plan.outputs))
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """How the plan came to be: what `zyxc compile --json` prints."""
+        return self._attachment.report
+
+    def bind(self, weights: Mapping[str, Any]) -> Program:
+        """A new Program that holds a snapshot of these frozen inputs, beside those bound before.
+
+        Entries that name no input are ignored, since a checkpoint often holds more than a graph uses.
+        """
+        self._load()
+        _require_mapping(weights, "weights")
+        snapshots = {}
+        for name, spec in self._inputs.items():
+            if name in weights:
+                if not spec.frozen:
+                    raise BadValueError(f"input {name!r} is not frozen: give it in each call, not to bind")
+                array = conform(name, weights[name], spec.dtype, spec.shape)
+                if name in self._positions:
+                    snapshots[name] = _snapshot(array)
+        bound = copy.copy(self)
+        bound._set_weights({**self._attachment.weights, **snapshots})
+        if not any(self._inputs[name].frozen for name in bound._unbound):
+            bound._prepared = bound._prepare(bound._bound)
+        return bound
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /) -> dict[str, Array]:
+        """The outputs by name, in the graph's order.
+
+        A frozen input may be given here too. It holds for this call alone, which repeats the work of `bind`.
+        """
+        executable = self._executable or self._load()
+        if type(inputs) is not dict:
+            inputs = {} if inputs is None else _require_mapping(inputs, "inputs")
+        arrays = self._bound.copy()
+        brings_weights = False
+        for name, value in inputs.items():
+            if (spec := self._inputs.get(name)) is None:
+                raise self._unknown(name)
+            array = conform(name, value, spec.dtype, spec.shape)
+            if name in self._positions:
+                arrays[self._positions[name]] = array
+                brings_weights |= spec.frozen
+        if not inputs.keys() >= self._unbound:
+            raise self._missing(self._unbound - inputs.keys())
+
+        if brings_weights:
+            prepared = self._prepare(arrays)
+        else:
+            prepared = self._prepared = self._prepared or self._prepare(arrays)
+        return dict(zip(self._attachment.output_names, executable.run(prepared, arrays), strict=True))
+
+    def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
+        """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
+        attachment = self._attachment if weights else replace(self._attachment, weights={})
+        file = _as_path(path)
+        data = encode_plan(self._plan, attachment)
+        try:
+            write_atomically(file, data)
+        except (OSError, ValueError) as error:
+            raise _file_error(file, error) from None
+
+    def __repr__(self) -> str:
+        inputs = _list([name for name in self._inputs if name in self._unbound])
+        return f"<zyxc.Program ({inputs}) -> ({_list(list(self._attachment.output_names))}) on {self._plan.target}>"
+
+    def _set_weights(self, weights: Mapping[str, Array]) -> None:
+        self._attachment = replace(self._attachment, weights=weights)
+        self._unbound = self._positions.keys() - weights.keys()
+        names = sorted(self._positions, key=self._positions.__getitem__)
+        self._bound: list[Any] = [weights.get(name) for name in names]
+        self._prepared: Prepared | None = None
+
+    def _load(self) -> Executable:
+        if self._executable is None:
+            self._executable = Executable(self._plan, self._attachment.places)
+        return self._executable
+
+    def _prepare(self, arrays: list[Array]) -> Prepared:
+        return self._load().prepare({n: arrays[n] for n, spec in enumerate(self._plan.inputs) if spec.frozen})
+
+    def _unknown(self, name: object) -> Error:
+        nearest = difflib.get_close_matches(str(name), self._inputs, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"the inputs are {_list(list(self._inputs))}"
+        return BadValueError(f"the graph has no input {name!r}: {hint if self._inputs else 'it takes none'}")
+
+    def _missing(self, missing: set[str]) -> Error:
+        specs = [spec for spec in self._inputs.values() if spec.name in missing]
+        if len(specs) > 1:
+            return BadValueError(f"inputs {_list([spec.name for spec in specs])} are missing")
+        [spec] = specs
+        return BadValueError(f"input {spec.name!r} is missing: expected {spec.dtype} of shape {spec.shape}")
+
+
+def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: dict[str, Any]) -> Program:
+    """Gives a plan, which knows only canonical positions, the names of the graph that asked for it."""
+    positions = {origin: position for position, origin in enumerate(canonical.input_origins)}
+    inputs = tuple(
+        NamedInput(name, spec.type, spec.frozen, positions.get(origin))
+        for origin, (name, spec) in enumerate(zip(named.input_names, named.graph.inputs, strict=True))
+    )
+    origins = enumerate(canonical.node_origins)
+    places = {node: named.places[origin] for node, origin in origins if origin in named.places}
+    return Program(plan, Attachment(inputs, named.output_names, places, report, weights={}))
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Reads a Program that `save` or `zyxc compile -o` wrote, with its weights bound if they were saved.
+
+    The file holds machine code, so load only one that you trust. A plan straight from a cache or a server
+    has no names: its inputs are `input0`, `input1` and so on, and its outputs likewise.
+    """
+    file = _as_path(path)
+    try:
+        plan, attachment = decode_plan(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise _file_error(file, error) from None
+    return Program(plan, attachment or _numbered(plan))
+
+
+def _numbered(plan: Plan) -> Attachment:
+    inputs = tuple(NamedInput(f"input{n}", spec.type, spec.frozen, n) for n, spec in enumerate(plan.inputs))
+    output_names = tuple(f"output{n}" for n in range(len(plan.outputs)))
+    return Attachment(inputs, output_names, places={}, report=plan.report, weights={})
+
+
+def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:
+    return ArraySpec(name, type.dtype.numpy, fixed_shape(type), frozen)
+
+
+def _snapshot(array: Array) -> Array:
+    snapshot = aligned_array(TensorType(DType.of(array.dtype), array.shape))
+    snapshot[...] = array
+    return snapshot
+
+
+def _require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise BadTypeError(f"{what} must be a mapping from names to arrays, not {type(value).__name__}")
+    return value
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path)
+    except TypeError:
+        raise BadTypeError(f"expected a path, not {type(path).__name__}") from None
+
+
+def _file_error(file: Path, error: Exception) -> Error:
+    return BadValueError(f"{file}: {getattr(error, 'strerror', None) or error}")
+
+
+def _list(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN]))
+    return shown if len(names) <= _MOST_NAMES_SHOWN else f"{shown} and {len(names) - _MOST_NAMES_SHOWN} more"
