@@ -21,6 +21,8 @@ from numpy.typing import NDArray
 from bench import catalogue
 from bench.workload import Call
 
+SETTLING_CALLS = 10
+"""Made before any turn. A heap grows for several calls, and each of those pays for fresh pages."""
 FEWEST_CALLS = 3
 WARM_UP_SHARE = 0.25
 """Of a turn's length: spent first, to wake the threads and to fill the caches that the last runner took."""
@@ -87,6 +89,7 @@ def _serve(workload: str, runner: str, results: str) -> None:
 
     call = catalogue.find(workload).runners[runner]()
     np.savez(results, *map(np.asarray, call()))
+    _time_calls(call, 0, SETTLING_CALLS)
     # A full collection would otherwise walk all that the library has imported, in the middle of a call.
     gc.freeze()
     print("[]", file=replies, flush=True)

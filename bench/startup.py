@@ -1,5 +1,6 @@
 """Times zyxc's start: a cold compile through a fresh daemon, and a new process's first result after it."""
 
+import re
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter, sleep
+from typing import NamedTuple
 
 import psutil
 from safetensors.numpy import save_file
@@ -19,7 +21,7 @@ from bench.graph import Graph
 COLD_RUNS = 3
 WARM_RUNS = 3
 """After each cold run."""
-SAMPLE_SECONDS = 0.05
+SAMPLE_SECONDS = 0.02
 
 ZYXC = (sys.executable, "-m", "zyxc")
 FIRST_RESULT = """
@@ -30,6 +32,11 @@ graph, weights, data = sys.argv[1:]
 zyxc.compile(graph).bind(load_file(weights))(load_file(data))
 print("done", flush=True)
 """
+
+
+class Usage(NamedTuple):
+    parent: int
+    resident_bytes: int
 
 
 @dataclass(frozen=True)
@@ -70,24 +77,46 @@ def measure(path: Path, cold_runs: int = COLD_RUNS) -> Startup:
 
 def _compile_cold(path: Path, environment: Mapping[str, str]) -> tuple[float, int]:
     """The seconds taken, and the peak memory in bytes."""
-    peak = 0
+    # The daemon leaves the client's family, so which processes count is known only afterwards.
+    older = set(psutil.pids())
+    samples = []
     start = perf_counter()
-    with psutil.Popen([*ZYXC, "compile", path], env=environment, stdout=subprocess.DEVNULL) as client:
+    with subprocess.Popen([*ZYXC, "compile", path], env=environment, stdout=subprocess.DEVNULL) as client:
         while client.poll() is None:
-            peak = max(peak, _resident_bytes(client))
+            samples.append(_sample(set(psutil.pids()) - older))
             sleep(SAMPLE_SECONDS)
+    seconds = perf_counter() - start
     if client.returncode:
         raise subprocess.CalledProcessError(client.returncode, client.args)
-    return perf_counter() - start, peak
+    roots = {client.pid, _daemon_pid(environment)}
+    return seconds, max(family_bytes(sample, roots) for sample in samples)
 
 
-def _resident_bytes(client: psutil.Process) -> int:
-    """The client starts the daemon and the daemon its workers, so all of them descend from it."""
+def _sample(pids: set[int]) -> dict[int, Usage]:
+    sample = {}
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process = psutil.Process(pid)
+            sample[pid] = Usage(process.ppid(), process.memory_info().rss)
+    return sample
+
+
+def family_bytes(sample: Mapping[int, Usage], roots: set[int]) -> int:
+    """The resident memory of those processes and of all that descend from them."""
     total = 0
-    for process in [client, *client.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
+    generation = roots & sample.keys()
+    while generation:
+        total += sum(sample[pid].resident_bytes for pid in generation)
+        generation = {pid for pid, usage in sample.items() if usage.parent in generation} - roots
     return total
+
+
+def _daemon_pid(environment: Mapping[str, str]) -> int:
+    status = subprocess.check_output([*ZYXC, "daemon", "status"], env=environment, text=True)
+    found = re.search(r"pid (\d+)", status)
+    if not found:
+        raise RuntimeError(f"the compile did not go through a daemon: {status}")
+    return int(found[1])
 
 
 def _first_result(files: list[Path], environment: Mapping[str, str]) -> float:

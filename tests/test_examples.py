@@ -1,0 +1,29 @@
+"""The examples run as a new user runs them: through the daemon, on an empty cache."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_demo_compiles_checks_its_result_and_prints_both_times(tmp_path):
+    environment = os.environ | {"ZYXC_HOME": str(tmp_path / "home")}
+    del environment["ZYXC_SERVER"]
+
+    def python(*args):
+        return subprocess.check_output([sys.executable, *args], cwd=tmp_path, env=environment, text=True)
+
+    try:
+        first, second = python(EXAMPLES / "demo.py"), python(EXAMPLES / "demo.py")
+        daemon = python("-m", "zyxc", "daemon", "status")
+    finally:
+        python("-m", "zyxc", "daemon", "stop")
+
+    assert "cache miss" in first
+    assert "cache hit" in second
+    assert "compiles 1," in daemon
+    assert "matches NumPy" in first
+    assert re.findall(r"^(\w+) +\d+\.\d+ ms$", first, re.MULTILINE) == ["zyxc", "NumPy"]
