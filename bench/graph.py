@@ -67,7 +67,7 @@ class Graph:
         gains = {node.args[1] for node in self.nodes if node.op == "layer_norm"}
         arrays = {}
         for name, dtype, shape, frozen in self.inputs:
-            values = rng.standard_normal(shape, np.float32)
+            values: NDArray[Any] = rng.standard_normal(shape, np.float32)
             if np.dtype(dtype).kind != "f":
                 values = values > 0
             elif frozen:

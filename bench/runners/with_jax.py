@@ -12,7 +12,7 @@ from bench.workload import Call
 def jitted(graph: Graph, inputs: Arrays) -> Call:
     weights, data = graph.split({name: jax.device_put(x) for name, x in inputs.items()})
     function = jax.jit(lambda data: graph.interpret(OPS, {**weights, **data}))
-    return lambda: jax.block_until_ready(function(data))
+    return lambda: [result.block_until_ready() for result in function(data)]
 
 
 def _layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float = 1e-5) -> Any:
