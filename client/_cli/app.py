@@ -1,0 +1,39 @@
+"""Puts the commands together."""
+
+from typing import Annotated
+
+import typer
+
+from zyxc._cli import cache_command, daemon_command
+from zyxc._cli.compile_command import compile_command
+from zyxc._cli.doctor_command import doctor_command
+from zyxc._cli.run_command import run_command
+from zyxc._cli.serve_command import serve_command
+from zyxc._cli.terminal import show
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command("compile")(compile_command)
+app.command("run")(run_command)
+app.command("serve")(serve_command)
+app.command("doctor")(doctor_command)
+app.add_typer(daemon_command.app, name="daemon")
+app.add_typer(cache_command.app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from zyxc.server.version import __version__
+
+        show(f"zyxc {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def zyxc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """An optimizing tensor compiler that runs as a service."""

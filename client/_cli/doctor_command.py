@@ -1,0 +1,98 @@
+"""`zyxc doctor`."""
+
+import platform
+import tempfile
+from collections.abc import Callable
+
+import numpy as np
+import typer
+
+from zyxc._cli.terminal import show
+from zyxc._compile import compile
+from zyxc._plan_source import EMBEDDED, chosen_server
+from zyxc.compiler.ir.errors import DeviceError, Error
+from zyxc.runtime.host import check_runnable, host_target, resolve_target
+from zyxc.server.digest import COMPILER_LIBRARIES, library_version
+from zyxc.server.home import find_home, make_folder
+
+TRIAL_LENGTH = 100
+TRIAL_GRAPH = {
+    "version": 1,
+    "inputs": [{"name": "x", "dtype": "float32", "shape": [TRIAL_LENGTH]}],
+    "nodes": [
+        {"name": "squares", "op": "multiply", "args": ["x", "x"]},
+        {"name": "total", "op": "sum", "args": ["squares"]},
+    ],
+    "outputs": ["total"],
+}
+
+
+def doctor_command() -> None:
+    """Check what works on this machine. The exit status is 1 if anything that zyxc needs does not."""
+    checks: dict[str, Callable[[], str]] = {
+        "Versions": _versions,
+        "CPU": _cpu,
+        "CUDA": _cuda,
+        "Cache": _cache,
+        "Server": _server,
+        "Compiler": _compiler,
+    }
+    is_healthy = True
+    for name, check in checks.items():
+        try:
+            finding = check()
+        except (Error, OSError, ImportError) as error:
+            finding, is_healthy = f"FAILED: {error}", False
+        show(f"{name:<10}{finding}")
+    if not is_healthy:
+        raise typer.Exit(1)
+
+
+def _versions() -> str:
+    from zyxc.server.version import __version__
+
+    libraries = [f"{name} {library_version(name)}" for name in ("numpy", *COMPILER_LIBRARIES)]
+    return ", ".join([f"zyxc {__version__}", f"Python {platform.python_version()}", *libraries])
+
+
+def _cpu() -> str:
+    target = host_target()
+    return f"{target}: {' '.join(target.features)}"
+
+
+def _cuda() -> str:
+    try:
+        target = resolve_target("cuda")
+        check_runnable(target)
+    except DeviceError as error:
+        return str(error)
+    return str(target)
+
+
+def _cache() -> str:
+    home = find_home()
+    tempfile.TemporaryFile(dir=make_folder(home, "plans")).close()
+    return f"{home} can be written"
+
+
+def _server() -> str:
+    from zyxc._connection import Connection
+    from zyxc.server.daemon_socket import ensure_daemon
+
+    server = chosen_server(None)
+    if server == EMBEDDED:
+        return "none is used, since ZYXC_SERVER is 'embedded'"
+    with (
+        Connection.to_url(server)
+        if server
+        else Connection.to_daemon(ensure_daemon(find_home())) as connection
+    ):
+        return f"{connection.name} answers, with pid {connection.stats()['pid']}"
+
+
+def _compiler() -> str:
+    x = np.arange(TRIAL_LENGTH, dtype=np.float32)
+    total = compile(TRIAL_GRAPH, budget=0)({"x": x})["total"]
+    if total != x @ x:  # Exact, since each partial sum is a small whole number.
+        raise Error(f"a trial graph gave {total}, where NumPy gives {x @ x}")
+    return "a trial graph compiles, runs and agrees with NumPy"

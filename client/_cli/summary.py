@@ -1,0 +1,65 @@
+"""Shows the report of a compile to a person."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from zyxc._cli.terminal import show, show_table, spell_bytes, spell_count, spell_time
+
+MAX_ROWS = 20
+MAX_NAMES = 6
+
+MISS_REASONS = {
+    "graph": "a new graph",
+    "target": "the cached plan is for another target",
+    "numerics": "the cached plan has other numerics",
+    "compiler": "the cached plan is from another build of zyxc",
+    "budget": "the cached plan had a smaller budget",
+    "file": "the cached plan was lost or damaged",
+}
+
+
+def show_summary(report: Mapping[str, Any]) -> None:
+    kernels, saturation = report["kernels"], report["saturation"]
+    cache = report["cache"]
+    if reason := MISS_REASONS.get(report.get("miss_reason", "")):
+        cache += f" ({reason})"
+    rules = [f"{name} x{count}" for name, count in Counter(report["rules"]).most_common() if count]
+    facts = {
+        "Graph": report["hash"][:12],
+        "Target": f"{report['target']}, {report['numerics']} numerics",
+        "Cache": f"{cache}, {report['seconds']:.2f} s",
+        "Search": f"{spell_count(saturation['iterations'], 'iteration')},"
+        f" {spell_count(saturation['nodes'], 'e-node')}, stop: {saturation['stop']}",
+        "Rules": _abridge(rules) or "none matched",
+        "Call": f"{spell_count(len(kernels), 'kernel')}, {spell_time(report['microseconds'])},"
+        f" {spell_bytes(report['arena_bytes'])} of intermediates",
+    }
+    if report["prepare"]:
+        facts["Bind"] = f"{spell_count(len(report['prepare']), 'kernel')}, once for each set of weights"
+    for label, fact in facts.items():
+        show(f"{label:<8}{fact}")
+    if kernels:
+        show()
+        _show_kernels(kernels)
+
+
+def _show_kernels(launches: list[dict[str, Any]]) -> None:
+    """One row for each distinct kernel, the dearest first."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for launch in launches:
+        groups.setdefault(launch["name"], []).append(launch)
+    totals = {name: sum(launch["microseconds"] for launch in group) for name, group in groups.items()}
+    rows = []
+    for name in sorted(groups, key=lambda name: -totals[name])[:MAX_ROWS]:
+        first = groups[name][0]
+        ops = _abridge(list(dict.fromkeys(first["ops"])))
+        rows.append((name, str(len(groups[name])), spell_time(totals[name]), first["cost"], ops))
+    show_table(("Kernel", "Runs", "Time", "Cost", "Computes"), rows, numeric=("Runs", "Time"))
+    if len(groups) > MAX_ROWS:
+        show(f"and {len(groups) - MAX_ROWS} more; --json lists every one")
+
+
+def _abridge(names: list[str]) -> str:
+    rest = f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else ""
+    return ", ".join(names[:MAX_NAMES]) + rest

@@ -1,0 +1,92 @@
+"""`zyxc.compile`: from a graph as its user has it to a Program."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from zyxc._plan_source import obtain_plan
+from zyxc._program import Program, make_program
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.graph_json import parse_graph, read_graph
+from zyxc.compiler.options import Numerics, Options
+from zyxc.compiler.placement import choose_target
+from zyxc.compiler.target import Target
+from zyxc.runtime.host import host_target, resolve_target
+from zyxc.server.log import configure_log
+
+GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | NamedGraph
+
+
+def compile(
+    graph: GraphSource,
+    *,
+    target: str | Iterable[str] | None = None,
+    server: str | None = None,
+    numerics: Numerics = "default",
+    budget: float = 3.0,
+) -> Program:
+    """Compiles a graph, or finds its plan in the cache.
+
+    Args:
+        graph: The path of a graph.json, or its content as a dict.
+        target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, this machine.
+        server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
+            without that the local daemon, which starts on demand.
+        numerics: `strict` allows only rewrites that are exact bit for bit.
+        budget: Seconds to spend on timing kernels. With 0 the cost model decides alone.
+    """
+    options = Options(numerics, budget)
+    return compile_named(_read(graph), resolve_targets(target), options, server)
+
+
+def compile_named(
+    named: NamedGraph,
+    targets: tuple[Target, ...],
+    options: Options,
+    server: str | None,
+    progress: Callable[[str], None] = lambda text: None,
+) -> Program:
+    configure_log()
+    canonical = canonicalize(named.graph)
+    target = choose_target(canonical.graph, targets)
+    plan, report = obtain_plan(canonical.graph, target, options, server, progress)
+    return make_program(plan, named, canonical, report)
+
+
+def resolve_targets(target: str | Iterable[str] | None) -> tuple[Target, ...]:
+    names: list[object] = (
+        list(target) if isinstance(target, Iterable) and not isinstance(target, str) else [target]
+    )
+    if target is None or not names:
+        return (host_target(),)
+    texts = [name for name in names if isinstance(name, str)]
+    if len(texts) < len(names):
+        raise BadTypeError(f"target must be a string such as 'cpu', or several, not {target!r}")
+    return tuple(map(resolve_target, texts))
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise BadValueError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def parse_graph_at(place: str, data: bytes) -> NamedGraph:
+    try:
+        return parse_graph(data)
+    except Error as error:
+        raise error.at(place) from None
+
+
+def _read(graph: GraphSource) -> NamedGraph:
+    if isinstance(graph, NamedGraph):
+        return graph
+    if isinstance(graph, dict):
+        return read_graph(graph)
+    if isinstance(graph, str | os.PathLike):
+        return parse_graph_at(os.fspath(graph), read_file(Path(graph)))
+    raise BadTypeError(f"a graph must be a path or a dict, not {type(graph).__name__}")

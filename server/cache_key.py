@@ -1,0 +1,33 @@
+"""What a plan is stored under."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+
+from zyxc.compiler.options import Numerics
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.target import Target
+from zyxc.server.digest import compiler_digest
+
+
+@dataclass(frozen=True)
+class CacheKey:
+    """The budget is no part of it: a plan that was searched for longer serves those who asked for less."""
+
+    graph: str
+    """The structural hash."""
+    target: Target
+    numerics: Numerics
+    compiler: str = field(default_factory=compiler_digest)
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return {**asdict(self), "target": json.dumps(asdict(self.target))}
+
+    @property
+    def id(self) -> str:
+        """Names the plan, in the cache's folder and over HTTP."""
+        return hashlib.sha256(json.dumps(self.parts).encode()).hexdigest()
+
+    def matches(self, plan: Plan) -> bool:
+        return (plan.hash, plan.target, plan.options.numerics) == (self.graph, self.target, self.numerics)

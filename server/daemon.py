@@ -1,0 +1,80 @@
+"""The program of the local daemon, which `daemon_socket.ensure_daemon` starts."""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from zyxc.server.daemon_socket import lock_sockets, log_path, socket_name
+from zyxc.server.log import configure_log, log
+from zyxc.server.worker_process import WorkerProcess
+
+
+class Landmark:
+    """A file that the daemon has no reason to outlive."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._status = path.stat()
+
+    @property
+    def is_gone(self) -> bool:
+        try:
+            return not os.path.samestat(self._status, self.path.stat())
+        except OSError:
+            return True
+
+
+def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
+    address = Landmark(Path(listener.getsockname()))
+    in_home = Landmark(log_path(home))
+    if address.path.name != socket_name():
+        sys.exit("this daemon has imported another build of zyxc than its client did")
+    worker = WorkerProcess(home)
+
+    # These take most of a second, which the worker spends on its own imports.
+    from zyxc.server.app import make_app
+    from zyxc.server.http_server import HttpServer
+    from zyxc.server.protocol import STOP
+    from zyxc.server.service import Service
+
+    service = Service(home, worker)
+    app = make_app(service)
+    stop = threading.Event()
+
+    @app.post(STOP, include_in_schema=False, status_code=204)
+    async def stop_daemon() -> None:
+        stop.set()
+
+    def should_leave() -> bool:
+        return stop.is_set() or service.idle_seconds > idle_seconds or address.is_gone or in_home.is_gone
+
+    log.info("listening on %s", address.path)
+    # A second handle keeps the socket open to the last, so that no successor's is mistaken for it below.
+    with listener.dup():
+        HttpServer(app, service, should_leave).serve_on(listener)
+        _remove(address, home)
+    log.info("stopped")
+
+
+def _remove(address: Landmark, home: Path) -> None:
+    folder = address.path.parent
+    with suppress(OSError), lock_sockets(folder):
+        if not address.is_gone:
+            address.path.unlink()
+        if not folder.is_relative_to(home.resolve()):
+            folder.rmdir()
+
+
+def main() -> None:
+    descriptor, home, idle_seconds = sys.argv[1:]
+    if os.fork():
+        os._exit(0)
+    configure_log("info")
+    run(socket.socket(fileno=int(descriptor)), Path(home), float(idle_seconds))
+
+
+if __name__ == "__main__":
+    main()

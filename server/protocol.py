@@ -1,0 +1,153 @@
+"""All that clients, servers and workers say to one another.
+
+POST /v1/compile     a CompileRequest -> 200, a report with `plan`; or 202, a job's progress
+GET  /v1/jobs/{id}   -> the same two answers
+GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan`; or 404
+GET  /v1/plans/{id}  -> the plan file
+
+Any other answer is an error, as `write_error` spells it.
+"""
+
+import ipaddress
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeAlias
+
+from zyxc.compiler.ir import errors
+from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
+from zyxc.compiler.options import Options
+from zyxc.compiler.target import Target
+from zyxc.runtime.host import resolve_target, validate_target
+
+Json: TypeAlias = dict[str, Any]
+
+COMPILE = "/v1/compile"
+JOBS = "/v1/jobs"
+PLANS = "/v1/plans"
+STATS = "/v1/stats"
+HEALTH = "/healthz"
+STOP = "/v1/stop"
+"""Only a local daemon has this route."""
+
+MAX_BODY_BYTES = 256 << 20
+
+
+class TooLargeError(BadValueError):
+    """A request is past one of the server's limits."""
+
+
+class ForbiddenError(ServiceError):
+    """The server does not answer this caller."""
+
+
+class NotFoundError(ServiceError):
+    """The server has no such job or plan."""
+
+
+class QueueFullError(ServiceError):
+    """The server has too many jobs waiting."""
+
+
+class UnavailableError(ServiceError):
+    """The server is absent, stopping or out of date. Another may well do the job."""
+
+
+_STATUSES: dict[type[Error], int] = {
+    TooLargeError: 413,
+    BadInputError: 422,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    QueueFullError: 429,
+    UnavailableError: 503,
+}
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (*vars(errors).values(), *_STATUSES)
+    if isinstance(kind, type) and issubclass(kind, Error)
+}
+
+
+def status_of(error: Error) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def write_error(error: Error) -> Json:
+    name = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _ERRORS)
+    return {"error": name, "detail": str(error)}
+
+
+def read_error(body: Json) -> Error:
+    return _ERRORS.get(body["error"], ServiceError)(body["detail"])
+
+
+@dataclass(frozen=True)
+class CompileRequest:
+    graph: Json
+    """A graph.json."""
+    targets: tuple[Target, ...] = ()
+    """Empty for the server's own hardware."""
+    options: Options = field(default_factory=Options)
+
+
+def write_request(request: CompileRequest) -> bytes:
+    targets = [asdict(target) for target in request.targets]
+    body = {"graph": request.graph, "targets": targets, "options": asdict(request.options)}
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def read_request(data: bytes) -> CompileRequest:
+    """Checks all but the inside of the graph."""
+    body = _read_object(_parse(data, "the request"), "the request", _field_names(CompileRequest))
+    if not isinstance(body.get("graph"), dict):
+        raise BadValueError("the request needs a 'graph', which is the object that a graph.json holds")
+    targets = body.get("targets", [])
+    if not isinstance(targets, list):
+        raise BadValueError("'targets' must be a list")
+    options = _read_object(body.get("options", {}), "'options'", _field_names(Options))
+    return CompileRequest(body["graph"], tuple(map(read_target, targets)), Options(**options))
+
+
+def read_target(value: object) -> Target:
+    """Takes a name such as `cpu`, or a description, which in a URL is the text of its JSON."""
+    if isinstance(value, str):
+        if not value.startswith("{"):
+            return resolve_target(value)
+        value = _parse(value, "the target")
+    given = _read_object(value, "a target", _field_names(Target))
+    features = given.get("features", [])
+    if not ("device" in given and "architecture" in given and isinstance(features, list)):
+        raise BadValueError("a target needs a 'device' and an 'architecture', and its 'features' are a list")
+    target = Target(**{**given, "features": tuple(features)})
+    validate_target(target)
+    return target
+
+
+def is_loopback(host: str) -> bool:
+    """Names other than `localhost` are not looked up, since whoever owns a name decides where it leads."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _parse(text: str | bytes, what: str) -> object:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise BadValueError(f"{what} is nested too deeply") from None
+    except ValueError as error:
+        raise BadValueError(f"{what} is not valid JSON: {error}") from None
+
+
+def _read_object(value: object, what: str, keys: Collection[str]) -> Json:
+    if not isinstance(value, dict):
+        raise BadValueError(f"{what} must be a JSON object")
+    for key in value:
+        if key not in keys:
+            raise BadValueError(f"{what} has an unknown key {key!r}; it takes {', '.join(keys)}")
+    return value
+
+
+def _field_names(kind: type[Any]) -> list[str]:
+    return [entry.name for entry in fields(kind)]

@@ -1,0 +1,121 @@
+"""The server's hold on a worker process: starts it, talks to it, and ends it when it passes a limit.
+
+This file imports little, so that a starting server can have its worker under way before its own imports.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any
+
+from zyxc.compiler.ir.errors import ServiceError
+
+WATCH_SECONDS = 0.1
+MAX_RESTING_BYTES = 1 << 30
+"""A worker that holds more than this after a job is replaced."""
+
+
+@dataclass(frozen=True)
+class JobLimits:
+    seconds: float = 600
+    """Beyond the job's budget."""
+    memory_bytes: int = 8 << 30
+
+
+def python_command(module: str, *args: object) -> list[str]:
+    # -P keeps the working directory, which may hold anybody's `numpy.py`, off the module path.
+    return [sys.executable, "-P", "-m", module, *map(str, args)]
+
+
+class WorkerProcess:
+    """On Linux the process dies with the thread that made this object, so that thread must last."""
+
+    def __init__(self, home: Path) -> None:
+        self._pipe, theirs = Pipe()
+        self._is_ready = False
+        # ZYXC_THREADS is for a client to put in its target. Idle BLAS threads spin, which spoils timings.
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment.pop("ZYXC_THREADS", None)
+        with theirs:
+            self._process = subprocess.Popen(
+                python_command("zyxc.server.worker", os.getpid(), theirs.fileno(), home),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether it should be given another job."""
+        return self._process.poll() is None and self._resident_bytes() <= MAX_RESTING_BYTES
+
+    def run(
+        self, compiler: str, request: bytes, budget: float, limits: JobLimits, progress: Callable[[str], None]
+    ) -> bytes | dict[str, Any]:
+        """The plan file, or the error that the worker answered with. Raises if the worker is lost."""
+        deadline = time.monotonic() + budget + limits.seconds
+        try:
+            if not self._is_ready:
+                self._is_ready = self._receive(deadline, limits)["ready"]
+            self._pipe.send_bytes(json.dumps({"compiler": compiler}).encode())
+            self._pipe.send_bytes(request)
+            while "progress" in (message := self._receive(deadline, limits)):
+                progress(message["progress"])
+            return self._pipe.recv_bytes() if "done" in message else message
+        except ServiceError:
+            self.close()
+            raise
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout=1)
+            self.close()
+            raise ServiceError(f"the worker that was compiling this graph {self._fate()}") from None
+
+    def kill(self) -> None:
+        """Any thread may call this. A `run` in progress raises."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._pipe.close()
+
+    def _receive(self, deadline: float, limits: JobLimits) -> dict[str, Any]:
+        while True:
+            if time.monotonic() > deadline:
+                raise ServiceError(f"the compile passed its limit of {limits.seconds:g} s beyond the budget")
+            if self._resident_bytes() > limits.memory_bytes:
+                raise ServiceError(
+                    f"the compile passed its limit of {limits.memory_bytes >> 20} MiB of memory"
+                )
+            if self._pipe.poll(WATCH_SECONDS):
+                message: dict[str, Any] = json.loads(self._pipe.recv_bytes())
+                return message
+
+    def _resident_bytes(self) -> int:
+        """0 on a system that has no /proc to tell."""
+        try:
+            return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        except OSError:
+            return 0
+
+    def _fate(self) -> str:
+        status = self._process.returncode
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}; the server's log says why"

@@ -1,0 +1,102 @@
+"""The files that `zyxc run` reads and writes."""
+
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from zyxc._cli.array_files import read_inputs, write_outputs
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadValueError
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+WANTED = {"x": DType.FLOAT32}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_npz(arrays, path):
+    np.savez_compressed(path, **arrays)
+
+
+FORMATS = [(save_file, "in.safetensors"), (save_npz, "in.npz")]
+
+
+@pytest.mark.parametrize(("save", "path"), FORMATS)
+def test_every_dtype_is_read(save, path):
+    arrays = {dtype.value: X.astype(dtype.numpy) for dtype in DType}
+    save(arrays, path)
+    read = read_inputs([path], {dtype.value: dtype for dtype in DType})
+    assert {name: (array.dtype, array.tolist()) for name, array in read.items()} == {
+        name: (array.dtype, array.tolist()) for name, array in arrays.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("save", "path", "odd", "cause"),
+    [
+        (*FORMATS[0], X.astype(ml_dtypes.float8_e4m3fn), "F8_E4M3"),
+        (*FORMATS[1], np.array([{}]), "never unpickled"),
+    ],
+)
+def test_an_unreadable_entry_matters_only_if_it_names_an_input(save, path, odd, cause):
+    save({"x": X, "odd": odd}, path)
+    assert list(read_inputs([path], WANTED)) == ["x"]
+    with pytest.raises(BadValueError, match=f"{path}.*'odd'.*{cause}"):
+        read_inputs([path], {"odd": DType.FLOAT32})
+
+
+def test_names_and_paths_may_hold_equals_signs_and_the_later_entry_stands():
+    np.savez("lr=1.npz", **{"x": X, "a=b": X})
+    np.save("n=2.npy", X + 1)
+    read = read_inputs(["lr=1.npz", "a=b=n=2.npy", "other=n=2.npy"], {**WANTED, "a=b": DType.FLOAT32})
+    assert {name: array.tolist() for name, array in read.items()} == {
+        "x": X.tolist(),
+        "a=b": (X + 1).tolist(),
+    }
+
+
+@pytest.mark.parametrize(("save", "path"), FORMATS)
+def test_a_file_cut_short_anywhere_is_refused_by_name(save, path, tmp_path):
+    save({"x": X}, path)
+    data = (tmp_path / path).read_bytes()
+    for length in range(len(data)):
+        (tmp_path / path).write_bytes(data[:length])
+        with pytest.raises(BadValueError, match=path):
+            read_inputs([path], WANTED)
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("absent.npz", "No such file"),
+        ("x.npy", "NAME=x.npy"),
+        ("x=x.npz", "takes an .npy"),
+        ("x.csv", "not an .npy"),
+        ("model.bin", "PyTorch"),
+        ("pointer.safetensors", "git lfs pull"),
+    ],
+)
+def test_a_file_of_the_wrong_kind_is_refused_with_advice(argument, cause, tmp_path):
+    np.save("x.npy", X)
+    np.savez("x.npz", x=X)
+    np.savetxt("x.csv", X)
+    (tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with zipfile.ZipFile("model.bin", "w") as archive:
+        archive.writestr("model/data.pkl", "")
+    with pytest.raises(BadValueError, match=cause):
+        read_inputs([argument], WANTED)
+
+
+def test_outputs_keep_any_name_and_bfloat16_becomes_float32(tmp_path):
+    names = ["file", "allow_pickle", "../a/b", "é 🙂"]
+    write_outputs(tmp_path / "out", dict.fromkeys(names, X.astype(ml_dtypes.bfloat16)))
+    with np.load("out") as read:
+        assert list(read) == names
+        for name in names:
+            np.testing.assert_array_equal(read[name], X, strict=True)

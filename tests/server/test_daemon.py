@@ -1,0 +1,156 @@
+"""The daemon's life, through the real command."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import sys
+from pathlib import Path
+
+import pytest
+from service_harness import Shell, assert_refused, has_ended, small_graph, wait_until
+
+import zyxc
+import zyxc.compiler
+import zyxc.rules
+import zyxc.runtime
+import zyxc.server
+from zyxc.server.daemon_socket import ensure_daemon, socket_path
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with Shell(tmp_path) as shell:
+        yield shell
+
+
+def start_stalled_compile(shell):
+    """A client whose job stays open, since the worker is suspended."""
+    shell.ok("daemon", "start")
+    stats = shell.stats()
+    os.kill(stats["worker_pid"], signal.SIGSTOP)
+    client = shell.start("compile", shell.write(small_graph()), "--budget", 0, "--json")
+    wait_until(lambda: shell.stats()["compiles"])
+    return client, stats
+
+
+def test_start_status_and_stop(shell):
+    assert "not running" in shell.ok("daemon", "status")
+    shell.ok("daemon", "start")
+    stats = shell.stats()
+    assert f"pid {stats['pid']}" in shell.ok("daemon", "status")
+    assert os.getsid(stats["pid"]) != os.getsid(0)
+    [address] = shell.sockets()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (address, address.parent)] == [0o600, 0o700]
+
+    assert "has stopped" in shell.ok("daemon", "stop")
+    assert has_ended(stats["pid"]) and has_ended(stats["worker_pid"])
+    assert not address.exists()
+    assert "not running" in shell.ok("daemon", "stop")
+
+
+def test_clients_that_start_together_share_one_daemon_and_one_search(shell):
+    name = shell.write(small_graph())
+    clients = [shell.start("compile", name, "--budget", 0, "--json") for _ in range(4)]
+    results = [shell.finish(client) for client in clients]
+    assert [result.returncode for result in results] == [0] * 4
+    assert not any("this process" in result.stderr for result in results)
+    assert shell.stats()["compiles"] == 1
+
+
+def test_modules_in_the_working_directory_do_not_reach_the_daemon(shell):
+    for module in ("numpy", "fastapi", "egglog"):
+        (shell.folder / f"{module}.py").write_text("raise SystemExit('the wrong module')")
+    shell.compile(small_graph())
+    assert shell.stats()["compiles"] == 1
+
+
+def test_a_killed_worker_costs_one_job(shell):
+    client, before = start_stalled_compile(shell)
+    os.kill(before["worker_pid"], signal.SIGKILL)
+    assert_refused(shell.finish(client), "worker", "signal 9", status=1)
+
+    assert shell.compile(small_graph())["cache"] == "miss"
+    os.kill(idle_worker := shell.stats()["worker_pid"], signal.SIGKILL)
+    wait_until(lambda: has_ended(idle_worker))
+    assert shell.compile(small_graph(scale=3))["cache"] == "miss"
+    after = shell.stats()
+    assert (after["pid"], after["failures"]) == (before["pid"], 1)
+
+
+def test_a_killed_daemon_takes_its_worker_along_and_its_client_starts_another(shell):
+    client, before = start_stalled_compile(shell)
+    os.kill(before["pid"], signal.SIGKILL)
+    if sys.platform != "linux":  # Elsewhere it has to notice for itself.
+        os.kill(before["worker_pid"], signal.SIGCONT)
+    result = shell.finish(client)
+    assert json.loads(result.stdout)["cache"] == "miss"
+    assert shell.stats()["pid"] != before["pid"]
+    wait_until(lambda: has_ended(before["worker_pid"]))
+
+
+def test_ctrl_c_ends_the_client_quietly_and_the_job_goes_on(shell):
+    client, stats = start_stalled_compile(shell)
+    client.send_signal(signal.SIGINT)
+    result = shell.finish(client)
+    assert result.returncode == 130
+    assert "Traceback" not in result.stderr
+
+    os.kill(stats["worker_pid"], signal.SIGCONT)
+    wait_until(lambda: shell.stats()["jobs"] == 0)
+    assert shell.compile(small_graph())["cache"] == "hit"
+
+
+def test_the_daemon_leaves_when_idle(shell):
+    address = ensure_daemon(shell.home, idle_seconds=0.1)
+    wait_until(lambda: not address.exists())
+    assert wait_until(lambda: "stopped" in (shell.home / "daemon" / "log").read_text())
+
+
+def test_a_long_home_gets_a_private_socket_and_its_daemon_leaves_with_it(tmp_path):
+    with Shell(tmp_path, tmp_path / ("long" * 40)) as shell:
+        shell.compile(small_graph())
+        stats, [address] = shell.stats(), shell.sockets()
+        assert stats["compiles"] == 1
+        assert stat.S_IMODE(address.parent.stat().st_mode) == 0o700
+        shutil.rmtree(shell.home)
+        wait_until(lambda: has_ended(stats["pid"]))
+        assert not address.parent.exists()
+
+
+def test_a_socket_folder_that_others_can_enter_is_not_used(shell):
+    folder = socket_path(shell.home).parent
+    folder.mkdir(parents=True)
+    folder.chmod(0o777)
+    with pytest.raises(PermissionError, match="only this user"):
+        ensure_daemon(shell.home)
+    folder.rmdir()
+
+
+def test_without_a_daemon_the_client_compiles_and_says_so_once(shell, monkeypatch, caplog):
+    shell.home.mkdir()
+    (shell.home / "daemon").write_text("in the way")
+    monkeypatch.setenv("ZYXC_HOME", str(shell.home))
+    monkeypatch.delenv("ZYXC_SERVER")
+    reports = [zyxc.compile(small_graph(scale=scale), budget=0).report for scale in (2, 3, 2)]
+    assert [report["cache"] for report in reports] == ["miss", "miss", "hit"]
+    assert caplog.text.count("compiling in this process") == 1
+
+
+def test_changed_rules_get_a_daemon_and_a_plan_of_their_own(shell):
+    copy = shell.folder / "site" / "zyxc"
+    for package in (zyxc, zyxc.compiler, zyxc.rules, zyxc.runtime, zyxc.server):
+        place = copy.joinpath(*package.__name__.split(".")[1:])
+        shutil.copytree(Path(package.__file__).parent, place, dirs_exist_ok=True)
+    changed = {"PYTHONPATH": str(copy.parent)}
+
+    assert shell.compile(small_graph())["cache"] == "miss"
+    assert shell.compile(small_graph(), **changed)["cache"] == "hit"
+    with min((copy / "rules").glob("*.egg")).open("a") as rules:
+        rules.write("\n; A change.\n")
+    report = shell.compile(small_graph(), **changed)
+    assert (report["cache"], report["miss_reason"]) == ("miss", "compiler")
+    assert len(shell.sockets()) == 2
+    shell.ok("daemon", "stop")
+    assert shell.sockets() == []
