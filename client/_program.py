@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ class Program:
         self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}
         # Loading waits for the first use, so that a plan for another machine can be inspected and saved.
         self._executable: Executable | None = None
+        self._prepared: Prepared | None = None
         self._set_weights({name: _snapshot(array) for name, array in attachment.weights.items()})
 
     @property
@@ -124,14 +125,15 @@ class Program:
 
     def __repr__(self) -> str:
         inputs = _list([name for name in self._inputs if name in self._unbound])
-        return f"<zyxc.Program ({inputs}) -> ({_list(list(self._attachment.output_names))}) on {self._plan.target}>"
+        outputs = _list(self._attachment.output_names)
+        return f"<zyxc.Program ({inputs}) -> ({outputs}) on {self._plan.target}>"
 
     def _set_weights(self, weights: Mapping[str, Array]) -> None:
         self._attachment = replace(self._attachment, weights=weights)
         self._unbound = self._positions.keys() - weights.keys()
         names = sorted(self._positions, key=self._positions.__getitem__)
         self._bound: list[Any] = [weights.get(name) for name in names]
-        self._prepared: Prepared | None = None
+        self._prepared = None
 
     def _load(self) -> Executable:
         if self._executable is None:
@@ -213,6 +215,6 @@ def _file_error(file: Path, error: Exception) -> Error:
     return BadValueError(f"{file}: {getattr(error, 'strerror', None) or error}")
 
 
-def _list(names: list[str]) -> str:
+def _list(names: Sequence[str]) -> str:
     shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN]))
     return shown if len(names) <= _MOST_NAMES_SHOWN else f"{shown} and {len(names) - _MOST_NAMES_SHOWN} more"

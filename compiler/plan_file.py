@@ -217,11 +217,12 @@ def _write_type(type: TensorType) -> dict[str, Any]:
 def _write_size(size: Size) -> Any:
     if isinstance(size, int):
         return size
-    products = (
-        reduce(lambda a, b: ["*", a, b], map(_write_atom, monomial), factor)
-        for monomial, factor in size.terms
-    )
-    return reduce(lambda a, b: ["+", a, b], products)
+    products = [_chain("*", [factor, *map(_write_atom, monomial)]) for monomial, factor in size.terms]
+    return _chain("+", products)
+
+
+def _chain(name: str, operands: list[Any]) -> Any:
+    return reduce(lambda left, right: [name, left, right], operands)
 
 
 def _write_atom(atom: Atom) -> Any:

@@ -1,5 +1,6 @@
 """Small kernels and plans written by hand, so that the runtime is tested without the compiler."""
 
+from dataclasses import replace
 from functools import cache
 
 from zyxc.compiler.ir.dtypes import DType
@@ -95,3 +96,16 @@ def layer_plan(rows, columns):
         prepare=Stage((Step(0, (at("input", 1), at("input", 1), at("prepared", offset=64))),)),
         prepared_bytes=64 + type.nbytes,
     )
+
+
+def copy_plan(type, copies=1):
+    """Outputs that each hold the bytes of the one input."""
+    code = elementwise("or i8 %x0, 0", 1, chunk=type.nbytes, element="i8")
+    steps = [(0, at("input"), at("output", n)) for n in range(copies)]
+    return make_plan([type], [type] * copies, [code], steps)
+
+
+def checked_plan(check):
+    """Passes its uint64 input on as its output, and as the scalar of `check`."""
+    plan = copy_plan(TensorType(DType.UINT64, ()), copies=2)
+    return replace(plan, outputs=plan.outputs[:1], checks=(check,))
