@@ -1,11 +1,13 @@
 """Puts a graph into the one form that all its spellings share, and hashes that form."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.sizes import Expr
+from zyxc.compiler.ir.graph import Graph, Node, TensorType
+from zyxc.compiler.ir.sizes import Expr, Symbol, substitute
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Canonical:
     input_origins: tuple[int, ...]
     """For each input of `graph`, its position in the original. Inputs that no output needs are left out."""
     node_origins: tuple[int, ...]
+    size_origins: tuple[Symbol, ...] = ()
+    """The original symbols of the named sizes that `graph` calls s0, s1, ..."""
 
 
 def canonicalize(graph: Graph) -> Canonical:
@@ -36,7 +40,51 @@ def canonicalize(graph: Graph) -> Canonical:
             nodes.append(Node(node.op, tuple(numbers[a] for a in node.args), attrs, node.type, node.device))
     inputs = tuple(graph.inputs[origin] for origin in input_origins)
     outputs = tuple(numbers[output] for output in graph.outputs)
-    return Canonical(Graph(inputs, tuple(nodes), outputs), tuple(input_origins), tuple(numbers))
+    numbered = Graph(inputs, tuple(nodes), outputs)
+    sizes = named_sizes(numbered)
+    return Canonical(_rename_sizes(numbered, sizes), tuple(input_origins), tuple(numbers), sizes)
+
+
+def named_sizes(graph: Graph) -> tuple[Symbol, ...]:
+    """The graph's named sizes by first use.
+
+    Uses alone come before uses together, because only their names order the sizes within one expression.
+    """
+    described = dict.fromkeys((node.attrs, node.type) for node in graph.nodes)
+    used = dict.fromkeys(expr.symbols for expr in _expressions((*described, *(i.type for i in graph.inputs))))
+    return tuple(
+        dict.fromkeys(
+            symbol
+            for group in sorted(used, key=len)
+            for symbol in sorted(group, key=lambda s: (s.low, s.high, s.typical, len(s.name), s.name))
+        )
+    )
+
+
+def _expressions(values: tuple[Any, ...]) -> Iterator[Expr]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _expressions(value)
+        elif isinstance(value, Expr):
+            yield value
+
+
+def _rename_sizes(graph: Graph, sizes: tuple[Symbol, ...]) -> Graph:
+    if not sizes:
+        return graph
+    names = {symbol: replace(symbol, name=f"s{number}").expr for number, symbol in enumerate(sizes)}
+
+    @cache
+    def rename(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            return TensorType(value.dtype, rename(value.shape))
+        if isinstance(value, tuple):
+            return tuple(map(rename, value))
+        return substitute(value, names) if isinstance(value, Expr) else value
+
+    inputs = tuple(replace(spec, type=rename(spec.type)) for spec in graph.inputs)
+    nodes = tuple(node._replace(attrs=rename(node.attrs), type=rename(node.type)) for node in graph.nodes)
+    return Graph(inputs, nodes, graph.outputs)
 
 
 def structural_hash(graph: Graph) -> str:

@@ -1,0 +1,281 @@
+"""Reads a graph.json document into a graph of primitives, and names the place and cause of any fault."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
+from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.ops import OPS, apply_op, find_op
+from zyxc.compiler.ir.ops.attributes import (
+    SIZE_OPERATORS,
+    NamedSizes,
+    check_sizes,
+    to_dtype,
+    to_flag,
+    to_integer,
+    to_size,
+    to_word,
+    wrong_type,
+)
+from zyxc.compiler.ir.ops.extents import MAX_BYTES, check_limits
+from zyxc.compiler.ir.ops.messages import LONGEST_QUOTE, describe, suggestion, unknown
+from zyxc.compiler.ir.sizes import Expr, Symbol
+
+VERSION = 1
+DEVICES = ("cpu", "cuda")
+CYCLE_MEMBERS_SHOWN = 12
+
+T = TypeVar("T")
+
+
+class _Fields:
+    """A JSON object of known keys. Null stands for an absent value."""
+
+    def __init__(self, value: object, keys: tuple[str, ...]) -> None:
+        self.members = _to_object(value)
+        for key in self.members:
+            if key not in keys:
+                raise BadValueError(unknown("key", key, keys))
+
+    def optional(self, key: str, convert: Callable[[Any], T]) -> T | None:
+        value = self.members.get(key)
+        try:
+            return None if value is None else convert(value)
+        except BadInputError as error:
+            raise error.at(repr(key)) from None
+
+    def required(self, key: str, convert: Callable[[Any], T]) -> T:
+        if (value := self.optional(key, convert)) is None:
+            raise BadValueError(f"{key!r} is missing")
+        return value
+
+
+class _Step(NamedTuple):
+    """A node as the document has it."""
+
+    op: str
+    args: Sequence[object]
+    attrs: Mapping[str, object]
+    device: str | None
+    place: str
+
+
+def read_graph(document: object) -> NamedGraph:
+    """The graph that `document` describes, with its dead nodes and in no canonical order."""
+    try:
+        _check_version(_to_object(document))
+        top = _Fields(document, ("version", "sizes", "inputs", "nodes", "outputs", "meta"))
+        outputs = top.required("outputs", _to_outputs)
+        sizes = top.optional("sizes", _to_object) or {}
+        inputs, nodes = (top.optional(key, _to_list) or () for key in ("inputs", "nodes"))
+    except BadInputError as error:
+        raise error.at("the graph") from None
+    reader = _Reader({name: _read_size(name, entry) for name, entry in sizes.items()}, outputs)
+    _read_each("input", inputs, reader.declare_input)
+    _read_each("node", nodes, reader.declare_node)
+    return reader.build()
+
+
+class _Reader:
+    def __init__(self, sizes: NamedSizes, outputs: Mapping[str, int]) -> None:
+        self.sizes, self.outputs = sizes, outputs
+        self.builder = Builder()
+        self.input_names: list[str] = []
+        self.steps: dict[str, _Step] = {}
+        self.values: dict[str, Value] = {}
+        self.places: dict[int, str] = {}
+
+    def declare_input(self, entry: object, place: str) -> None:
+        fields = _Fields(entry, ("name", "dtype", "shape", "frozen", "device", "donate"))
+        name = self._new_name(fields)
+        shape = fields.required(
+            "shape", lambda v: check_sizes(tuple(to_size(n, self.sizes) for n in _to_list(v)))
+        )
+        spec = Input(
+            TensorType(fields.required("dtype", to_dtype), shape),
+            frozen=fields.optional("frozen", to_flag) or False,
+            device=fields.optional("device", _to_device),
+            donate=fields.optional("donate", self._output_position),
+        )
+        check_limits(spec.type)
+        self.input_names.append(name)
+        value = self.values[name] = self.builder.input(spec)
+        self.places[value.id] = place
+
+    def declare_node(self, entry: object, place: str) -> None:
+        fields = _Fields(entry, ("name", "op", "args", "attrs", "device", "source"))
+        name = self._new_name(fields)
+        op, attrs = fields.required("op", _to_text), fields.optional("attrs", _to_object) or {}
+        if "index" in find_op(op).attributes and attrs.get("index") is None:
+            raise BadValueError("it has several results, so attribute 'index' must choose one")
+        fields.optional("source", _to_text)
+        args = fields.optional("args", _to_list) or ()
+        self.steps[name] = _Step(op, args, attrs, fields.optional("device", _to_device), place)
+
+    def build(self) -> NamedGraph:
+        for name in self._in_order():
+            self.values[name] = self._apply(self.steps[name])
+        for name in self.outputs:
+            if name not in self.values:
+                raise self._undefined(name).at("the graph: 'outputs'")
+        outputs = [self.values[name] for name in self.outputs]
+        self._check_donations(outputs)
+        graph = self.builder.finish(outputs)
+        return NamedGraph(graph, tuple(self.input_names), tuple(self.outputs), self.places)
+
+    def _new_name(self, fields: _Fields) -> str:
+        name = fields.required("name", _to_name)
+        if name in self.values or name in self.steps:
+            raise BadValueError(
+                f"the name is repeated: {'a node' if name in self.steps else 'an input'} has it"
+            )
+        return name
+
+    def _output_position(self, value: object) -> int:
+        name = _to_name(value)
+        if name not in self.outputs:
+            raise BadValueError(unknown("output", name, self.outputs))
+        return self.outputs[name]
+
+    def _undefined(self, name: str) -> BadValueError:
+        hint = suggestion(name, [*self.input_names, *self.steps])
+        return BadValueError(f"{describe(name)} is not defined{hint}")
+
+    def _in_order(self) -> Iterator[str]:
+        """Each node's name, once those before it have their values."""
+        for root, step in self.steps.items():
+            path = [] if root in self.values else [(root, iter(step.args))]
+            on_path = {root}
+            while path:
+                name, args = path[-1]
+                arg = next((arg for arg in args if isinstance(arg, str) and arg not in self.values), None)
+                if arg is None:
+                    path.pop()
+                    yield name
+                elif arg not in self.steps:
+                    raise self._undefined(arg).at(self.steps[name].place)
+                elif arg in on_path:
+                    names = [name for name, _ in path]
+                    raise _cycle(names[names.index(arg) :]).at(self.steps[arg].place)
+                else:
+                    on_path.add(arg)
+                    path.append((arg, iter(self.steps[arg].args)))
+
+    def _apply(self, step: _Step) -> Value:
+        args = [self.values[arg] if isinstance(arg, str) else arg for arg in step.args]
+        first = len(self.builder.nodes)
+        self.builder.device = step.device
+        try:
+            value = apply_op(self.builder, step.op, args, step.attrs, self.sizes)
+        except BadInputError as error:
+            raise error.at(step.place) from None
+        for id in range(first, len(self.builder.nodes)):
+            self.places[id] = step.place
+        assert isinstance(value, Value)
+        return value
+
+    def _check_donations(self, outputs: Sequence[Value]) -> None:
+        names, donors = list(self.outputs), set()
+        for name, spec in zip(self.input_names, self.builder.inputs, strict=True):
+            if spec.donate is None:
+                continue
+            place = f"input {describe(name)} cannot be donated to {describe(names[spec.donate])}"
+            if spec.frozen:
+                raise BadValueError(f"{place}: it is frozen")
+            if spec.type != outputs[spec.donate].type:
+                raise BadValueError(f"{place}: the types differ: {spec.type} and {outputs[spec.donate].type}")
+            if spec.donate in donors:
+                raise BadValueError(f"{place}: another input already is")
+            donors.add(spec.donate)
+
+
+def _check_version(document: Mapping[str, object]) -> None:
+    """Comes before all else, since a newer version may have keys that this one lacks."""
+    version = _Fields({"version": document.get("version")}, ("version",)).required("version", to_integer)
+    if version > VERSION:
+        raise BadValueError(f"version {version} is newer than this zyxc, which reads {VERSION}; upgrade zyxc")
+    if version < VERSION:
+        raise BadValueError(f"there is no version {version}; the first is 1")
+
+
+def _read_size(name: object, entry: object) -> Expr:
+    try:
+        # Messages print shapes, and with them the names of their sizes.
+        if not (name := _to_name(name)).isprintable() or name in SIZE_OPERATORS:
+            raise BadValueError("its name must be printable, and not an operator")
+        fields = _Fields(entry, ("min", "max", "typical"))
+        low, high, typical = (fields.required(key, to_integer) for key in ("min", "max", "typical"))
+        if not 0 <= low <= typical <= high <= MAX_BYTES:
+            raise BadValueError(f"it needs 0 <= min <= typical <= max <= 2**62, not {low}, {typical}, {high}")
+    except BadInputError as error:
+        raise error.at(f"size {describe(name)}") from None
+    return Symbol(name, low, high, typical).expr
+
+
+def _read_each(kind: str, entries: Sequence[object], read: Callable[[object, str], None]) -> None:
+    for position, entry in enumerate(entries):
+        place = _place(kind, position, entry if isinstance(entry, Mapping) else {})
+        try:
+            read(entry, place)
+        except BadInputError as error:
+            raise error.at(place) from None
+
+
+def _place(kind: str, position: int, entry: Mapping[str, object]) -> str:
+    """Where an entry is, from as much of it as is sound."""
+    name, op, source = entry.get("name"), entry.get("op"), entry.get("source")
+    place = f"{kind} {describe(name)}" if isinstance(name, str) and name else f"{kind}s[{position}]"
+    if isinstance(op, str) and op in OPS:
+        place += f" ({op})"
+    if isinstance(source, str) and source:
+        place += (
+            f" at {source if source.isprintable() and len(source) <= LONGEST_QUOTE else describe(source)}"
+        )
+    return place
+
+
+def _cycle(members: Sequence[str]) -> BadValueError:
+    shown = [describe(name) for name in members[:CYCLE_MEMBERS_SHOWN]]
+    if len(members) > len(shown):
+        shown.append(f"{len(members) - len(shown)} more")
+    return BadValueError(f"it depends on itself, in the cycle {' -> '.join([*shown, shown[0]])}")
+
+
+def _to_outputs(value: object) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for name in map(_to_name, _to_list(value)):
+        if name in positions:
+            raise BadValueError(f"the name {describe(name)} is repeated")
+        positions[name] = len(positions)
+    if not positions:
+        raise BadValueError("there must be at least one")
+    return positions
+
+
+def _to_object(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise wrong_type("an object", value)
+    return value
+
+
+def _to_list(value: object) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise wrong_type("a list", value)
+    return value
+
+
+def _to_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type("a string", value)
+    return value
+
+
+def _to_name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise wrong_type("a name, which is a non-empty string", value)
+    return value
+
+
+def _to_device(value: object) -> str:
+    return to_word("device", value, DEVICES)

@@ -1,0 +1,84 @@
+"""Decodes JSON as editors and shells save it, and says where broken text goes wrong."""
+
+import json
+import re
+from typing import Any
+
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.messages import describe
+
+_BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
+
+
+class _RepeatedKeyError(Exception):
+    pass
+
+
+def decode_json(data: bytes) -> object:
+    """The document in `data`: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    text = _decode_text(data)
+    if not text.strip():
+        raise BadValueError("the file is empty")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise _broken(text, error.pos, f"this is not valid JSON: {_cause(error)}") from None
+    except _RepeatedKeyError:
+        raise _first_repeated_key(text) from None
+    except RecursionError:
+        raise BadValueError("the JSON is nested too deeply") from None
+    except ValueError:
+        # Python refuses an integer of thousands of digits, and does not say where it is.
+        longest = max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0]))
+        raise _broken(text, longest.start(), "this number is too long") from None
+
+
+def _decode_text(data: bytes) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, "replace")
+        name = encoding.removesuffix("-sig").upper()
+        raise _broken(before, len(before), f"this is not {name} text; save the file as UTF-8") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise _RepeatedKeyError
+    return members
+
+
+def _first_repeated_key(text: str) -> BadValueError:
+    """Finds the place, which the decoder does not tell its hooks."""
+    open_objects: list[set[str]] = []
+    for token in _BRACE_OR_STRING.finditer(text):
+        if token[0] == "{":
+            open_objects.append(set())
+        elif token[0] == "}":
+            open_objects.pop()
+        elif token[2]:
+            key = json.loads(token[1])
+            if key in open_objects[-1]:
+                return _broken(text, token.start(), f"the key {describe(key)} is repeated")
+            open_objects[-1].add(key)
+    raise AssertionError("the decoder saw a repeated key")
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if after.startswith(("//", "/*", "#")):
+        return "comments are not allowed"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "a trailing comma is not allowed"
+    if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
+        return 'strings take straight double quotes (")'
+    if not after:
+        return "the text ends too early"
+    return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+
+
+def _broken(text: str, position: int, problem: str) -> BadValueError:
+    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
+    return BadValueError(f"line {line}, column {column}: {problem}")

@@ -1,0 +1,163 @@
+"""Writes a graph of primitives as a graph.json document, which reads back as the same primitives."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any, TypeAlias
+
+from zyxc.compiler.ir.canonical import named_sizes
+from zyxc.compiler.ir.dtypes import from_bytes
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
+from zyxc.compiler.ir.json_reader import VERSION
+from zyxc.compiler.ir.ops.extents import slice_bounds
+from zyxc.compiler.ir.ops.literals import write_elements
+from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, terms
+
+Json: TypeAlias = dict[str, Any]
+
+
+def write_graph(
+    graph: Graph, input_names: Sequence[str] | None = None, output_names: Sequence[str] | None = None
+) -> Json:
+    """A version 1 document of public ops, in strict JSON. The names default to x0, x1, ... and y0, y1, ..."""
+    if input_names is None:
+        input_names = [f"x{position}" for position in range(len(graph.inputs))]
+    if output_names is None:
+        output_names = [f"y{position}" for position in range(len(graph.outputs))]
+    names = _node_names(graph, input_names, output_names)
+    nodes = [_node(graph, node, names, id) for id, node in enumerate(graph.nodes) if node.op != "input"]
+    for id, name in zip(graph.outputs, output_names, strict=True):
+        if name in input_names and names[id] != name:
+            raise BadValueError(f"output {describe(name)} has the name of an input, but is not that input")
+        if names[id] != name:
+            nodes.append({"name": name, "op": "asarray", "args": [names[id]]})
+    sizes = {s.name: {"min": s.low, "max": s.high, "typical": s.typical} for s in named_sizes(graph)}
+    return {
+        "version": VERSION,
+        **({"sizes": sizes} if sizes else {}),
+        "inputs": [_input(*pair, output_names) for pair in zip(input_names, graph.inputs, strict=True)],
+        "nodes": nodes,
+        "outputs": list(output_names),
+    }
+
+
+def _node_names(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> list[str]:
+    taken = {*input_names, *output_names}
+    as_output = dict(zip(reversed(graph.outputs), reversed(output_names), strict=True))
+    clashes = set(input_names)
+    names = []
+    for id, node in enumerate(graph.nodes):
+        if node.op == "input":
+            name = input_names[node.attrs[0]]
+        elif id in as_output and as_output[id] not in clashes:
+            name = as_output[id]
+        else:
+            name = f"{node.op}_{id}"
+            while name in taken:
+                name += "_"
+        names.append(name)
+    return names
+
+
+def _input(name: str, spec: Input, output_names: Sequence[str]) -> Json:
+    entry: Json = {"name": name, "dtype": spec.type.dtype.value, "shape": _shape(spec.type.shape)}
+    donate = None if spec.donate is None else output_names[spec.donate]
+    return entry | _present(frozen=spec.frozen, device=spec.device, donate=donate)
+
+
+def _node(graph: Graph, node: Node, names: Sequence[str], id: int) -> Json:
+    x = graph.nodes[node.args[0]].type if node.args else node.type
+    attrs = _ATTRIBUTES[node.op](x, *node.attrs) if node.attrs else {}
+    entry = {"name": names[id], "op": "arange" if node.op == "iota" else node.op}
+    return entry | _present(args=[names[arg] for arg in node.args], attrs=attrs, device=node.device)
+
+
+def _present(**members: object) -> Json:
+    return {key: value for key, value in members.items() if value}
+
+
+def _shape(shape: Shape) -> list[Any]:
+    return [_size(size) for size in shape]
+
+
+def _size(size: Size) -> Any:
+    if isinstance(size, int):
+        return size
+    return reduce(lambda a, b: ["+", a, b], (_term(*term) for term in terms(size)))
+
+
+def _term(monomial: Monomial, factor: int) -> Any:
+    factors = [*([] if factor == 1 and monomial else [factor]), *map(_atom, monomial)]
+    return reduce(lambda a, b: ["*", a, b], factors)
+
+
+def _atom(atom: Atom) -> Any:
+    if isinstance(atom, Symbol):
+        return atom.name
+    dividend, divisor = _size(atom.dividend), _size(atom.divisor)
+    quotient = ["//", dividend, divisor]
+    return quotient if isinstance(atom, Quotient) else ["-", dividend, ["*", divisor, quotient]]
+
+
+def _elements(type: TensorType, data: bytes) -> Any:
+    return write_elements(from_bytes(data, type.dtype).reshape(type.shape))  # type: ignore[arg-type]
+
+
+def _slice(x: TensorType, axis: int, start: Size, step: int, length: Size) -> Json:
+    """Python's bounds count from the end when negative, so not every spelling of a position will do."""
+    extent = x.shape[axis]
+    past_last = start + step * (length - 1) + (1 if step > 0 else -1)
+    past_next = start + step * length
+    stops = (past_last, None, past_next, past_last - extent, past_next - extent)
+    for first, stop in itertools.product((start, None, start - extent), stops):
+        with suppress(BadValueError):
+            if slice_bounds(extent, first, stop, step) == (start, step, length):
+                bounds = {key: _size(n) for key, n in (("start", first), ("stop", stop)) if n is not None}
+                return {"axis": axis, **bounds, "step": step}
+    raise BadValueError(f"no bounds spell {length} elements of {x}, from {start} in steps of {step}")
+
+
+def _pad(x: TensorType, widths: Sequence[Shape], fill: bytes) -> Json:
+    return {"pad_width": list(map(_shape, widths)), "value": _elements(TensorType(x.dtype, ()), fill)}
+
+
+def _axis(x: TensorType, axis: int) -> Json:
+    return {"axis": axis}
+
+
+def _new_shape(x: TensorType, shape: Shape) -> Json:
+    return {"shape": _shape(shape)}
+
+
+def _extremum(x: TensorType, axes: tuple[int, ...]) -> Json:
+    return {"axis": axes[0] if len(axes) == 1 else list(axes), "keepdims": True}
+
+
+def _accumulation(x: TensorType, axes: tuple[int, ...]) -> Json:
+    return _extremum(x, axes) | {"dtype": x.dtype.value}
+
+
+_ATTRIBUTES: dict[str, Callable[..., Json]] = {
+    "constant": lambda x, type, data: {"value": _elements(type, data), "dtype": type.dtype.value},
+    "iota": lambda x, length: {"stop": _size(length)},
+    "size": lambda x, size: {"value": _size(size)},
+    "astype": lambda x, dtype: {"dtype": dtype.value},
+    "reshape": _new_shape,
+    "broadcast_to": _new_shape,
+    "permute_dims": lambda x, axes: {"axes": list(axes)},
+    "slice": _slice,
+    "pad": _pad,
+    "concat": _axis,
+    "take": _axis,
+    "scatter_add": _axis,
+    "sum": _accumulation,
+    "prod": _accumulation,
+    "max": _extremum,
+    "min": _extremum,
+    "argmax": _extremum,
+    "argmin": _extremum,
+}
+"""For each primitive that has attributes, those of its public op, from its first argument's type and its own."""

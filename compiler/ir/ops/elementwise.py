@@ -1,0 +1,137 @@
+"""Arithmetic and the elementary functions, element by element."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.attributes import Operand
+from zyxc.compiler.ir.ops.promotion import float_type, number_type, require, result_type, unify
+from zyxc.compiler.ir.primitives import NEGATIVE_POWER
+
+Unary: TypeAlias = Callable[[Value], Value]
+Binary: TypeAlias = Callable[[Operand, Operand], Value]
+
+
+def floating(primitive: str) -> Unary:
+    """A function of floats, to which other dtypes are converted."""
+
+    def op(x: Value, /) -> Value:
+        return x.astype(float_type(x)).apply(primitive)
+
+    return op
+
+
+def rounding(primitive: str) -> Unary:
+    def op(x: Value, /) -> Value:
+        return x.apply(primitive) if x.dtype.is_float else x
+
+    return op
+
+
+def binary(
+    primitive: str, promote: Callable[..., DType] = result_type, kinds: str = "biuf", on_bool: str = ""
+) -> Binary:
+    """An op that promotes, broadcasts and applies one primitive, or `on_bool` to booleans."""
+
+    def op(x1: Operand, x2: Operand, /) -> Value:
+        dtype = require(promote(x1, x2), kinds)
+        x, y = unify(dtype, x1, x2)
+        return x.apply(on_bool if on_bool and dtype is DType.BOOL else primitive, y)
+
+    return op
+
+
+def widen(x: Value, dtype: DType) -> Value:
+    """`x` as an op with a result of `dtype` computes on it, so that half precision rounds only once."""
+    return x.astype(dtype.widened)
+
+
+add = binary("add", on_bool="bitwise_or")
+subtract = binary("subtract", kinds="iuf")
+multiply = binary("multiply", on_bool="bitwise_and")
+
+
+def astype(x: Value, /, *, dtype: DType, copy: bool = True) -> Value:
+    return x.astype(dtype)
+
+
+def positive(x: Value, /) -> Value:
+    require(x.dtype, "iuf")
+    return x
+
+
+def negative(x: Value, /) -> Value:
+    return -positive(x)
+
+
+def abs_(x: Value, /) -> Value:
+    return x.apply("abs") if x.dtype.kind in "if" else x
+
+
+def sign(x: Value, /) -> Value:
+    if positive(x).dtype.is_float:
+        zero_or_nan = x.apply("abs")
+        return (x > 0).select(x.like(1), (x < 0).select(x.like(-1), zero_or_nan))
+    return (x.apply("maximum", -1) if x.dtype.kind == "i" else x).apply("minimum", 1)
+
+
+def square(x: Value, /) -> Value:
+    x = x.astype(number_type(x))
+    return x * x
+
+
+def reciprocal(x: Value, /) -> Value:
+    return 1 / x if x.dtype.is_float else (1 / x.astype(DType.FLOAT64)).astype(number_type(x))
+
+
+def round_(x: Value, /) -> Value:
+    return x if x.dtype.is_integer else x.astype(float_type(x)).apply("round")
+
+
+def real(x: Value, /) -> Value:
+    return x
+
+
+def imag(x: Value, /) -> Value:
+    return x.like(0)
+
+
+def conj(x: Value, /) -> Value:
+    return x.astype(number_type(x))
+
+
+def pow_(x1: Operand, x2: Operand, /) -> Value:
+    dtype = number_type(x1, x2)
+    if isinstance(x1, Value) and not isinstance(x2, Value):
+        base = x1.astype(dtype)
+        if x2 < 0 and dtype.kind == "i":
+            raise BadValueError(NEGATIVE_POWER)
+        if x2 in (1, 2):
+            return base if x2 == 1 else base * base
+        if x2 in (-1, 0.5) and dtype.is_float:
+            return 1 / base if x2 == -1 else base.apply("sqrt")
+    base, exponent = unify(dtype, x1, x2)
+    return base.apply("pow", exponent)
+
+
+def logaddexp(x1: Operand, x2: Operand, /) -> Value:
+    dtype = float_type(x1, x2)
+    x, y = (widen(operand, dtype) for operand in unify(dtype, x1, x2))
+    rest = (-(x - y).apply("abs")).apply("exp").apply("log1p")
+    # Equal infinities have no difference.
+    return (x.apply("maximum", y) + x.apply("equal", y).select(x.like(math.log(2)), rest)).astype(dtype)
+
+
+def clip(x: Value, /, min: Operand | None = None, max: Operand | None = None) -> Value:
+    if x.dtype.is_integer:
+        # As in NumPy, a Python integer beyond the dtype's range is a bound that nothing reaches.
+        min = None if isinstance(min, int) and min <= x.dtype.lowest else min
+        max = None if isinstance(max, int) and max >= x.dtype.highest else max
+    steps = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
+    x, *bounds = unify(result_type(x, *steps.values()), x, *steps.values())
+    for primitive, bound in zip(steps, bounds, strict=True):
+        x = x.apply(primitive, bound)
+    return x

@@ -1,0 +1,129 @@
+"""What ops ask about axes and sizes: valid axes, broadcast shapes, a slice's bounds, and limits."""
+
+from functools import lru_cache
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.errors import BadAxisError, BadValueError
+from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.sizes import Expr, Quotient, Shape, Size, bounds, ceil_div, never_negative, terms
+
+MAX_RANK = 64
+"""NumPy's limit."""
+MAX_BYTES = 2**62
+"""Leaves a byte offset room in an int64."""
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise BadAxisError(f"axis {axis} is out of range for an array of rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
+    """`axes` counted from the front, in their given order. None stands for all."""
+    if axes is None:
+        return tuple(range(rank))
+    result = tuple(axis_of(axis, rank) for axis in axes)
+    if len(set(result)) < len(result):
+        raise BadValueError(f"an axis is repeated in {list(axes)}")
+    return result
+
+
+def with_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """The shape that all of `shapes` stretch to, if there is one."""
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                return None
+    return tuple(result)
+
+
+def mismatch(problem: str, *operands: Value) -> BadValueError:
+    return BadValueError(f"{problem}: {' and '.join(str(operand.type) for operand in operands)}")
+
+
+def common_shape(*operands: Value) -> Shape:
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
+    if shape is None:
+        raise mismatch("the shapes do not broadcast", *operands)
+    return shape
+
+
+def stretch(x: Value, shape: Shape) -> Value:
+    """`x` broadcast to `shape`, which the user chose."""
+    if broadcast_shapes(x.shape, shape) != shape:
+        raise BadValueError(f"{x.type} does not broadcast to {TensorType(x.dtype, shape)}")
+    return x.broadcast_to(shape)
+
+
+def always_at_least(size: Size, least: Size) -> bool:
+    """Whether `size >= least` is certain, whatever the named sizes are."""
+    excess = size - least
+    if isinstance(excess, int):
+        return excess >= 0
+    if never_negative(excess):
+        return True
+    # Ranges alone cannot show that n // 2 <= n. Scale by the divisor, and put the dividend in its place.
+    for term in terms(excess):
+        match term:
+            case ((Quotient(dividend, int(divisor)),), factor):
+                worst = dividend - (divisor - 1) if factor > 0 else dividend
+                return always_at_least((excess - Expr((term,))) * divisor + factor * worst, 1 - divisor)
+    return False
+
+
+def clamp(size: Size, low: Size, high: Size | None = None) -> Size:
+    """The nearest size to `size` from `low` to `high`. It must be one expression over the whole range."""
+    if always_at_least(size, low) and (high is None or always_at_least(high, size)):
+        return size
+    if always_at_least(low, size):
+        return low
+    if high is not None and always_at_least(size, high):
+        return high
+    limits = f"below {low}" if high is None else f"outside {low} to {high}"
+    raise BadValueError(f"{size} may lie {limits} for some values of the named sizes; narrow their ranges")
+
+
+def slice_bounds(extent: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, int, Size]:
+    """The start, step and length of a Python slice, in the one form that equal slices share."""
+    if step == 0:
+        raise BadValueError("the step must not be 0")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def position(bound: Size | None, default: Size) -> Size:
+        if bound is None:
+            return default
+        if always_at_least(bound, 0):
+            return clamp(bound, low, high)
+        if always_at_least(-1, bound):
+            return clamp(bound + extent, low, high)
+        raise BadValueError(f"the bound {bound} may count from either end, depending on the named sizes")
+
+    first = position(start, low if step > 0 else high)
+    length = range_length(first, position(stop, high if step > 0 else low), step)
+    return 0 if length == 0 else first, 1 if length in (0, 1) else step, length
+
+
+def range_length(start: Size, stop: Size, step: int) -> Size:
+    return clamp(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+
+
+@lru_cache(maxsize=1 << 12)
+def check_limits(type: TensorType) -> None:
+    if len(type.shape) > MAX_RANK:
+        raise BadValueError(f"an array of rank {len(type.shape)} passes the limit of {MAX_RANK}")
+    # An empty axis counts as 1, because the strides of an empty array must fit as well.
+    nbytes = type.dtype.itemsize
+    for size in type.shape:
+        nbytes *= max(bounds(size)[1], 1)
+    if nbytes > MAX_BYTES:
+        raise BadValueError(f"{type} is too large: it passes the limit of 2**62 bytes")

@@ -1,0 +1,165 @@
+"""Ops that read or write at computed positions."""
+
+from typing import Literal
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType, from_bytes
+from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
+from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
+from zyxc.compiler.ir.ops.creation import iota, positions
+from zyxc.compiler.ir.ops.elementwise import add, multiply, subtract
+from zyxc.compiler.ir.ops.extents import (
+    always_at_least,
+    axis_of,
+    broadcast_shapes,
+    mismatch,
+    stretch,
+    with_axis,
+)
+from zyxc.compiler.ir.ops.logic import isnan, logical_not, not_equal
+from zyxc.compiler.ir.ops.promotion import as_array, require, result_type, size_as_array
+from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
+from zyxc.compiler.ir.primitives import index_problem
+from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product
+
+MAX_UNEVEN_REPEATS = 2**24
+"""Counts that differ become a constant with one index for each element that they make."""
+MAX_DIFFERENCES = 1024
+"""Each order of a difference adds nodes."""
+
+
+def _checked(indices: Value, extent: Size) -> Value:
+    """`indices` as int64. Those that are constants are checked now, and the rest when they are used."""
+    if indices.dtype.is_float:
+        raise BadTypeError(f"indices must be integers, not {indices.type}")
+    node = indices.node
+    while node.op in ("reshape", "broadcast_to"):
+        node = indices.builder.nodes[node.args[0]]
+    if node.op == "constant" and indices.type.elements != 0:
+        values, longest = from_bytes(node.attrs[1], indices.dtype), bounds(extent)[1]
+        for index in (int(values.min()), int(values.max())):
+            if not -longest <= index < longest:
+                raise BadIndexError(index_problem(index, longest))
+    if indices.dtype is DType.UINT64:
+        # Converted as it is, a huge index would be negative, and so count from the end.
+        indices = indices.apply("minimum", DType.INT64.highest)
+    return indices.astype(DType.INT64)
+
+
+def take(x: Value, indices: Value, /, *, axis: int | None = None) -> Value:
+    x, axis = (flatten(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    return x.apply("take", _checked(indices, x.shape[axis]), attrs=(axis,))
+
+
+def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
+    if x.ndim != indices.ndim:
+        raise mismatch("the ranks differ", x, indices)
+    if not indices.dtype.is_integer:
+        raise BadIndexError(f"indices must be integers, not {indices.type}")
+    axis = axis_of(axis, x.ndim)
+    if broadcast_shapes(with_axis(x.shape, axis, 1), indices.shape) is None:
+        raise BadIndexError(f"the shapes do not broadcast beside axis {axis}: {x.type} and {indices.type}")
+    if x.ndim == 1:
+        return take(x, indices)
+
+    def offsets(along: Value, a: int) -> Value:
+        stride = product(x.shape[a + 1 :])
+        return along if stride == 1 else multiply(along, size_as_array(x.builder, stride))
+
+    # Looking each index up in 0, 1, 2, ... checks it against its own axis, and counts it from the front.
+    flat = offsets(take(iota(x.builder, x.shape[axis]), indices), axis)
+    for a, size in enumerate(x.shape):
+        if a != axis and size != 1:
+            flat = add(flat, offsets(positions(x.builder, x.shape, a), a))
+    return take(x, flat)
+
+
+def scatter_add(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, x.ndim)
+    dtype = require(result_type(x, updates), "iuf")
+    updates = stretch(as_array(x.builder, updates, dtype), with_axis(x.shape, axis, *indices.shape))
+    return x.astype(dtype).apply("scatter_add", _checked(indices, x.shape[axis]), updates, attrs=(axis,))
+
+
+def repeat(x: Value, /, *, repeats: Shape, axis: int | None = None) -> Value:
+    x, axis = (flatten(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    extent = x.shape[axis]
+    if len(check_sizes(repeats)) not in (1, extent):
+        raise mismatch(f"{len(repeats)} counts do not match axis {axis}", x)
+    if len(set(repeats)) <= 1:
+        count = repeats[0] if repeats else 1
+        if count == 1:
+            return x
+        copies = x.reshape(with_axis(x.shape, axis, extent, 1))
+        copies = copies.broadcast_to(with_axis(x.shape, axis, extent, count))
+        return copies.reshape(with_axis(x.shape, axis, extent * count))
+    if not all(isinstance(count, int) for count in repeats) or sum(map(fixed, repeats)) > MAX_UNEVEN_REPEATS:
+        raise BadValueError(f"counts that differ must be fixed, with a sum of at most {MAX_UNEVEN_REPEATS}")
+    indices = np.repeat(np.arange(len(repeats), dtype=np.int64), list(map(fixed, repeats)))
+    return take(x, x.builder.constant(indices), axis=axis)
+
+
+def roll(x: Value, /, *, shift: Integers, axis: Integers | None = None) -> Value:
+    if axis is None:
+        return roll(flatten(x), shift=shift, axis=(0,)).reshape(x.shape)
+    if broadcast_shapes((len(shift),), (len(axis),)) is None:
+        raise BadValueError("'shift' and 'axis' differ in length")
+    totals = [0] * x.ndim
+    for i in range(max(len(shift), len(axis)) if shift and axis else 0):
+        totals[axis_of(axis[i % len(axis)], x.ndim)] += shift[i % len(shift)]
+    for a, (total, extent) in enumerate(zip(totals, x.shape, strict=True)):
+        if isinstance(extent, int):
+            if cut := -total % max(extent, 1):
+                x = concat(slice_(x, axis=a, start=cut), slice_(x, axis=a, stop=cut), axis=a)
+        elif total:
+            length = size_as_array(x.builder, extent).broadcast_to((extent,))
+            x = take(x, subtract(iota(x.builder, extent), total).apply("remainder", length), axis=a)
+    return x
+
+
+def diff(
+    x: Value, /, prepend: Value | None = None, append: Value | None = None, *, axis: int = -1, n: int = 1
+) -> Value:
+    if not 0 <= n <= MAX_DIFFERENCES:
+        raise BadValueError(f"the order 'n' must be from 0 to {MAX_DIFFERENCES}, not {n}")
+    if n == 0:
+        return x
+    axis = axis_of(axis, x.ndim)
+    edge = with_axis(x.shape, axis, 1)
+    parts = (part for part in (prepend, x, append) if part is not None)
+    x = concat(*(part if part.ndim else part.broadcast_to(edge) for part in parts), axis=axis)
+    difference = not_equal if x.dtype is DType.BOOL else subtract
+    for _ in range(n):
+        x = difference(slice_(x, axis=axis, start=1), slice_(x, axis=axis, stop=-1))
+    return x
+
+
+def searchsorted(
+    x1: Value, x2: Value, /, sorter: Value | None = None, *, side: Literal["left", "right"] = "left"
+) -> Value:
+    if x1.ndim != 1:
+        raise mismatch("the sorted array must have 1 axis", x1)
+    if sorter is not None and sorter.shape != x1.shape:
+        raise mismatch("the sorter's shape differs from the array's", x1, sorter)
+    length, dtype = x1.shape[0], result_type(x1, x2)
+    if length != 0 and not always_at_least(length, 1):
+        raise mismatch("the sorted array must be always empty or never", x1)
+    table, keys = (x1 if sorter is None else take(x1, sorter)).astype(dtype), x2.astype(dtype)
+    end = size_as_array(x1.builder, length).broadcast_to(keys.shape)
+    # A binary search without branches: each step settles one bit of how many entries come before a key.
+    found = end.like(0)
+    for bit in reversed(range(bounds(length)[1].bit_length())):
+        candidate = (found + (1 << bit)).apply("minimum", end)
+        entry = take(table, candidate - 1)
+        before = _sorts_before(entry, keys) if side == "left" else logical_not(_sorts_before(keys, entry))
+        found = before.select(candidate, found)
+    return found
+
+
+def _sorts_before(x: Value, y: Value) -> Value:
+    """NumPy's order, in which NaN comes last."""
+    if not x.dtype.is_float:
+        return x < y
+    return (x < y).apply("bitwise_or", isnan(y).apply("bitwise_and", x.apply("equal", x)))

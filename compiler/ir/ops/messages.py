@@ -1,0 +1,40 @@
+"""Words for error messages: a user's text or value made safe to show, and the nearest valid word."""
+
+import difflib
+from collections.abc import Collection, Mapping
+
+LONGEST_QUOTE = 200
+
+
+def describe(value: object) -> str:
+    """A value as a message shows it: short, on one line, and with control characters escaped."""
+    if isinstance(value, str):
+        return repr(value if len(value) <= LONGEST_QUOTE else value[:LONGEST_QUOTE] + "...")
+    if value is None or isinstance(value, bool):
+        return {None: "null", False: "false", True: "true"}[value]
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length()} bits"
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return f"a list of length {len(value)}"
+    return "an object" if isinstance(value, Mapping) else f"a value of type {type(value).__name__}"
+
+
+def unknown(kind: str, word: object, known: Collection[str]) -> str:
+    """Says that `word` is not among `known`, and what may have been meant."""
+    return f"unknown {kind} {describe(word)}{suggestion(word, known)}"
+
+
+def suggestion(word: object, known: Collection[str]) -> str:
+    if isinstance(word, str) and len(word) <= LONGEST_QUOTE:
+        by_lowercase = {choice.lower(): choice for choice in known}
+        for match in difflib.get_close_matches(word.lower(), by_lowercase, n=1):
+            return f"; did you mean {describe(by_lowercase[match])}?"
+    if 0 < len(known) <= 16:
+        return f"; expected {' or '.join(map(describe, known))}"
+    return ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,116 @@
+"""Reductions and statistics along axes."""
+
+from collections.abc import Callable
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.attributes import Integers
+from zyxc.compiler.ir.ops.elementwise import widen
+from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of
+from zyxc.compiler.ir.ops.logic import logical_not
+from zyxc.compiler.ir.ops.promotion import as_array, quotient_type, size_as_array
+from zyxc.compiler.ir.sizes import Size, product
+
+
+def reduce(primitive: str, x: Value, axes: Integers) -> Value:
+    """Reduces `axes`, which count from the front, to size 1."""
+    return x.apply(primitive, attrs=(tuple(sorted(axes)),)) if axes else x
+
+
+def average(x: Value, axes: Integers, correction: float = 0) -> Value:
+    """The sum of floats over their count, which is less by `correction` but never negative."""
+    total, count = reduce("sum", x, axes), _count(x, axes)
+    if isinstance(count, int):
+        divisor = as_array(x.builder, max(count - correction, 0), x.dtype)
+    else:
+        divisor = size_as_array(x.builder, count, x.dtype)
+        divisor = (divisor - correction).apply("maximum", 0) if correction else divisor
+    return total / divisor.broadcast_to(total.shape)
+
+
+def _count(x: Value, axes: Integers) -> Size:
+    return product(x.shape[axis] for axis in axes)
+
+
+def _finish(x: Value, axes: Integers, keepdims: bool) -> Value:
+    return x if keepdims else x.reshape(tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
+
+
+def any_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+    axes = axes_of(axis, x.ndim)
+    if always_at_least(_count(x, axes), 1):
+        return _finish(reduce("max", x.astype(DType.BOOL), axes), axes, keepdims)
+    # Nothing has no maximum, but it has a count.
+    return count_nonzero(x, axis=axes, keepdims=keepdims) > 0
+
+
+def all_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+    axes = axes_of(axis, x.ndim)
+    if always_at_least(_count(x, axes), 1):
+        return _finish(reduce("min", x.astype(DType.BOOL), axes), axes, keepdims)
+    return logical_not(any_(logical_not(x), axis=axes, keepdims=keepdims))
+
+
+def _accumulation(primitive: str, on_bool: Callable[..., Value]) -> Callable[..., Value]:
+    def op(
+        x: Value, /, *, axis: Integers | None = None, dtype: DType | None = None, keepdims: bool = False
+    ) -> Value:
+        if dtype is DType.BOOL:
+            return on_bool(x, axis=axis, keepdims=keepdims)
+        dtype = dtype or {"f": x.dtype, "u": DType.UINT64}.get(x.dtype.kind, DType.INT64)
+        axes = axes_of(axis, x.ndim)
+        return _finish(reduce(primitive, x.astype(dtype), axes), axes, keepdims)
+
+    return op
+
+
+sum_ = _accumulation("sum", any_)
+prod = _accumulation("prod", all_)
+
+
+def count_nonzero(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+    return sum_(x.astype(DType.BOOL), axis=axis, keepdims=keepdims)
+
+
+def extremum(primitive: str) -> Callable[..., Value]:
+    def op(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+        axes = axes_of(axis, x.ndim)
+        return _finish(reduce(primitive, x, axes), axes, keepdims)
+
+    return op
+
+
+def extremum_position(primitive: str) -> Callable[..., Value]:
+    def op(x: Value, /, *, axis: int | None = None, keepdims: bool = False) -> Value:
+        if axis is None:
+            position = reduce(primitive, x.reshape((x.type.elements,)), (0,))
+            return position.reshape((1,) * x.ndim if keepdims else ())
+        axes = (axis_of(axis, x.ndim),)
+        return _finish(reduce(primitive, x, axes), axes, keepdims)
+
+    return op
+
+
+def mean(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+    dtype, axes = quotient_type(x), axes_of(axis, x.ndim)
+    return _finish(average(widen(x, dtype), axes).astype(dtype), axes, keepdims)
+
+
+def center(x: Value, axes: Integers) -> Value:
+    return x - average(x, axes).broadcast_to(x.shape)
+
+
+def _variance(x: Value, axes: Integers, correction: float) -> Value:
+    # Two passes: the mean of squares less the square of the mean cancels catastrophically.
+    deviation = center(widen(x, quotient_type(x)), axes)
+    return average(deviation * deviation, axes, correction)
+
+
+def var(x: Value, /, *, axis: Integers | None = None, correction: float = 0, keepdims: bool = False) -> Value:
+    axes = axes_of(axis, x.ndim)
+    return _finish(_variance(x, axes, correction).astype(quotient_type(x)), axes, keepdims)
+
+
+def std(x: Value, /, *, axis: Integers | None = None, correction: float = 0, keepdims: bool = False) -> Value:
+    axes = axes_of(axis, x.ndim)
+    return _finish(_variance(x, axes, correction).apply("sqrt").astype(quotient_type(x)), axes, keepdims)
