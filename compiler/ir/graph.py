@@ -74,3 +74,12 @@ class NamedGraph:
     output_names: tuple[str, ...]
     places: Mapping[int, str] = field(default_factory=dict)
     """For messages: where each node was written."""
+
+
+def frozen_nodes(graph: Graph) -> set[int]:
+    """The nodes that depend on no input but frozen ones."""
+    frozen: set[int] = set()
+    for id, node in enumerate(graph.nodes):
+        if graph.inputs[node.attrs[0]].frozen if node.op == "input" else frozen.issuperset(node.args):
+            frozen.add(id)
+    return frozen

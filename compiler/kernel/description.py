@@ -21,6 +21,9 @@ from zyxc.compiler.ir.sizes import Size, Symbol, recombine, substitute, symbols
 Loops: TypeAlias = tuple[Symbol, ...]
 """A nest of loops, the outermost first. Each runs its symbol from 0 to its `extent`."""
 
+COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+"""The elementwise primitive that each plain reduction repeats."""
+
 
 class Kind(StrEnum):
     MAP = "map"
@@ -122,6 +125,18 @@ class Pass(NamedTuple):
     stores: tuple[Store, ...]
 
 
+class Contraction(NamedTuple):
+    """The parts of a contraction kernel: the value `total` is the sum over `depth` of `left * right`."""
+
+    batch: Loops
+    rows: Symbol
+    columns: Symbol
+    depth: Symbol
+    left: int
+    right: int
+    total: int
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A kernel's arguments are its `inputs`, then its `outputs`. No output overlaps another argument."""
@@ -166,6 +181,12 @@ class Kernel:
             groups.setdefault((depths[store.value], store.accumulate, store.loops), ([], []))[1].append(store)
         ordered = sorted(groups.items(), key=lambda group: group[0][:2])
         return tuple(Pass(key[2], tuple(ids), tuple(stores)) for key, (ids, stores) in ordered)
+
+    @cached_property
+    def contraction(self) -> Contraction:
+        [(id, total)] = [(id, value) for id, value in enumerate(self.values) if isinstance(value, Reduce)]
+        left, right = arguments(self.values[total.arg])
+        return Contraction(self.outer[:-2], self.outer[-2], self.outer[-1], total.loops[0], left, right, id)
 
     def looked_up(self, *expressions: Size) -> list[int]:
         """The `Lookup` values that these index expressions hold."""

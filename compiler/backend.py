@@ -1,0 +1,46 @@
+"""What the search needs of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.packing import Part
+from zyxc.compiler.plan import KernelCode
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The best that a device is expected to do, for each microsecond."""
+
+    launch_microseconds: float
+    bytes: float
+    ops: float
+    """Elements through a plain 32-bit instruction."""
+    flops: float
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a kernel. If it has a `packer`, that runs in the prepare stage and makes its last input."""
+
+    main: Part
+    schedule: Hashable
+    packer: Part | None = None
+
+    @classmethod
+    def of(cls, kernel: Kernel, schedule: Hashable) -> Variant:
+        return cls(Part(kernel, tuple(range(len(kernel.inputs)))), schedule)
+
+
+class Backend(Protocol):
+    @property
+    def roofline(self) -> Roofline: ...
+
+    def variants(self, kernel: Kernel) -> list[Variant]:
+        """The ways worth timing, the likeliest first."""
+
+    def build(self, variant: Variant, name: str) -> KernelCode: ...

@@ -1,0 +1,31 @@
+"""Adds outputs from which a call can tell that an index or an exponent was out of range.
+
+Kernels then need no way to fail, and no rewrite can lose an error by skipping the element that had it.
+"""
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.plan import Check
+
+
+def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
+    builder = Builder()
+    builder.inputs += graph.inputs
+    values: list[Value] = []
+    checks: dict[tuple[int, object], tuple[Check, Value]] = {}
+    for id, node in enumerate(graph.nodes):
+        args = [values[arg] for arg in node.args]
+        values.append(builder.add(node._replace(args=tuple(arg.id for arg in args))))
+        if node.op in ("take", "scatter_add") and 0 not in args[1].shape:
+            check = Check("index", id, args[0].shape[node.attrs[0]])
+            evidence = args[1].apply("bitwise_left_shift", 1)
+            evidence = evidence.apply("bitwise_xor", args[1].apply("bitwise_right_shift", 63))
+        elif node.op == "pow" and node.type.dtype.kind == "i" and 0 not in node.type.shape:
+            check, evidence = Check("exponent", id), args[1] < 0
+        else:
+            continue
+        worst = evidence.astype(DType.UINT64).apply("max", attrs=(tuple(range(evidence.ndim)),))
+        checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
+    outputs = [*(values[output] for output in graph.outputs), *(worst for _, worst in checks.values())]
+    return builder.finish(outputs), tuple(check for check, _ in checks.values())

@@ -1,0 +1,60 @@
+"""The running state of a reduction: how it starts, takes a value, and gives its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from zyxc.compiler.cpu import arithmetic, numbers
+from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.primitives import reduction_identity
+from zyxc.compiler.kernel.description import COMBINERS
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """Keeps one result for each lane. `dtype` is that of the values that it takes."""
+
+    op: str
+    dtype: DType
+    lanes: int
+
+    @property
+    def is_float_sum(self) -> bool:
+        return self.op == "sum" and self.dtype.is_float
+
+    def start(self, f: Function) -> list[Reg]:
+        best = numbers.number(f, reduction_identity(self.op, self.dtype), self.dtype).stretch(self.lanes)
+        return [best] if self.op in COMBINERS else [best, f.literal(0).stretch(self.lanes)]
+
+    def take(self, state: Sequence[Reg], value: Reg, position: Callable[[], Reg], mask: Reg | None) -> list[Reg]:
+        if self.op in COMBINERS:
+            updated = [self._combine(COMBINERS[self.op], state[0], value)]
+        else:
+            wins = self._beats(value, state[0])
+            updated = [wins.select(value, state[0]), wins.select(position(), state[1])]
+        return [mask.select(new, old) if mask else new for new, old in zip(updated, state, strict=True)]
+
+    def result(self, state: Sequence[Reg], *, across_lanes: bool) -> Reg:
+        if not across_lanes:
+            return state[-1]
+        if self.op in COMBINERS:
+            return self._fold(COMBINERS[self.op], state[0])
+        best = self._fold(COMBINERS[self.op.removeprefix("arg")], state[0])
+        candidates = (~self._beats(best, state[0])).select(state[1], DType.INT64.highest)
+        return Accumulator("min", DType.INT64, self.lanes).result([candidates], across_lanes=True)
+
+    def _beats(self, value: Reg, best: Reg) -> Reg:
+        """For `argmax` and `argmin`, where a tie goes to the earlier and a NaN beats any number."""
+        operands = [best, value] if self.op == "argmax" else [value, best]
+        wins = arithmetic.apply("less", operands, self.dtype, DType.BOOL)
+        return wins | (value.is_nan() & ~best.is_nan()) if self.dtype.is_float else wins
+
+    def _combine(self, op: str, x: Reg, y: Reg) -> Reg:
+        return arithmetic.apply(op, [x, y], self.dtype, self.dtype)
+
+    def _fold(self, op: str, vector: Reg) -> Reg:
+        while (half := vector.lanes // 2) > 0:
+            vector = self._combine(op, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        return vector

@@ -1,0 +1,145 @@
+"""The elementwise primitives as LLVM instructions, with NumPy's results in every corner and no traps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from zyxc.compiler.cpu import elementary, numbers
+from zyxc.compiler.cpu.emitter import Reg, aligned
+from zyxc.compiler.ir.dtypes import DType
+
+_LIBRARY = (
+    *("expm1", "log1p", "log2", "log10", "pow", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+_NEVER_ROUND = ("where", "negative", "abs", "maximum", "minimum", "copysign", "nextafter")
+
+
+def apply(op: str, args: Sequence[Reg], source: DType, result: DType) -> Reg:
+    """`source` is the dtype of the last argument."""
+    if op == "astype":
+        return numbers.convert(args[0], source, result)
+    if op == "nextafter":
+        return _next_after(args[0], args[1], source)
+    table = _FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED
+    value = table[op](*args)
+    return value if op in _NEVER_ROUND else numbers.round_to(value, result)
+
+
+def _float_extreme(beaten: Reg, x: Reg, y: Reg) -> Reg:
+    return y.is_nan().select(y, beaten.select(y, x))
+
+
+def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    rest = elementary.library("fmod", x, y)
+    wraps = rest.compare("une", 0.0) & ((y < 0.0) ^ (rest < 0.0))
+    exact = (x - rest) / y
+    exact = wraps.select(exact - 1.0, exact)
+    floor = exact.intrinsic("floor")
+    quotient = (exact - floor > 0.5).select(floor + 1.0, floor)
+    quotient = exact.equals(0.0).select(x.like(0.0).intrinsic("copysign", x / y), quotient)
+    remainder = rest.equals(0.0).select(x.like(0.0).intrinsic("copysign", y), wraps.select(rest + y, rest))
+    return y.equals(0.0).select(x / y, quotient), remainder
+
+
+def _signed_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    traps = y.equals(0) | y.equals(-1)
+    divisor = (~traps).select(y, 1)
+    quotient = x.binary("sdiv", divisor)
+    rest = x - quotient * divisor
+    wraps = rest.compare("ne", 0) & (rest ^ divisor < 0)
+    return traps.select(x * y, wraps.select(quotient - 1, quotient)), wraps.select(rest + divisor, rest)
+
+
+def _unsigned_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    divisor = y.intrinsic("umax", 1)
+    return y.compare("ne", 0).select(x // divisor, 0), x % divisor
+
+
+def _integer_power(x: Reg, y: Reg) -> Reg:
+    with x.function.loop(0, _bits(x), aligned(x.like(1), x, y)) as squaring:
+        result, base, exponent = squaring.carried
+        result = (exponent & 1).equals(1).select(result * base, result)
+        squaring.carried = [result, base * base, exponent.binary("lshr", 1)]
+    return squaring.carried[0]
+
+
+def _shift(opcode: str, x: Reg, y: Reg) -> Reg:
+    """A count that is negative or too large shifts every bit out."""
+    if opcode == "ashr":
+        return x >> y.intrinsic("umin", _bits(x) - 1)
+    return y.compare("ult", _bits(x)).select(x.binary(opcode, y), 0)
+
+
+def _next_after(x: Reg, y: Reg, dtype: DType) -> Reg:
+    integer = f"i{dtype.bits}"
+    bits, toward = (numbers.to_memory(value, dtype).cast("bitcast", integer) for value in (x, y))
+    smallest = (toward & 1 << dtype.bits - 1) | 1
+    stepped = x.equals(0.0).select(smallest, ((x < y) ^ (x < 0.0)).select(bits + 1, bits - 1))
+    result = numbers.from_memory(stepped.cast("bitcast", numbers.memory_element(dtype)), dtype)
+    # NumPy returns the first of two equal float16 values, and the second for the other dtypes.
+    equal = x if dtype is DType.FLOAT16 else y
+    return x.compare("uno", y).select(x + y, x.equals(y).select(equal, result))
+
+
+def _bits(x: Reg) -> int:
+    return int(x.element[1:])
+
+
+_Table = dict[str, Callable[..., Reg]]
+
+_COMMON: _Table = {
+    "where": Reg.select,
+    "negative": Reg.__neg__,
+    "add": Reg.__add__,
+    "subtract": Reg.__sub__,
+    "multiply": Reg.__mul__,
+    "equal": Reg.equals,
+}
+_FLOAT: _Table = {
+    **_COMMON,
+    **elementary.VECTORIZED,
+    **{name: partial(elementary.library, name) for name in _LIBRARY},
+    "divide": Reg.__truediv__,
+    "floor_divide": lambda x, y: _float_divmod(x, y)[0],
+    "remainder": lambda x, y: _float_divmod(x, y)[1],
+    "maximum": lambda x, y: _float_extreme(x < y, x, y),
+    "minimum": lambda x, y: _float_extreme(y < x, x, y),
+    "less": Reg.__lt__,
+    "less_equal": lambda x, y: x.compare("ole", y),
+    "abs": lambda x: x.intrinsic("fabs"),
+    "copysign": lambda x, y: x.intrinsic("copysign", y),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "round": lambda x: x.intrinsic("rint"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+}
+_INTEGER: _Table = {
+    **_COMMON,
+    "pow": _integer_power,
+    "bitwise_and": Reg.__and__,
+    "bitwise_or": Reg.__or__,
+    "bitwise_xor": Reg.__xor__,
+    "bitwise_left_shift": partial(_shift, "shl"),
+}
+_SIGNED: _Table = {
+    **_INTEGER,
+    "abs": lambda x: (x < 0).select(-x, x),
+    "floor_divide": lambda x, y: _signed_divmod(x, y)[0],
+    "remainder": lambda x, y: _signed_divmod(x, y)[1],
+    "maximum": lambda x, y: x.intrinsic("smax", y),
+    "minimum": lambda x, y: x.intrinsic("smin", y),
+    "less": Reg.__lt__,
+    "less_equal": lambda x, y: x.compare("sle", y),
+    "bitwise_right_shift": partial(_shift, "ashr"),
+}
+_UNSIGNED: _Table = {
+    **_INTEGER,
+    "floor_divide": lambda x, y: _unsigned_divmod(x, y)[0],
+    "remainder": lambda x, y: _unsigned_divmod(x, y)[1],
+    "maximum": lambda x, y: x | y if x.element == "i1" else x.intrinsic("umax", y),
+    "minimum": lambda x, y: x & y if x.element == "i1" else x.intrinsic("umin", y),
+    "less": lambda x, y: x.compare("ult", y),
+    "less_equal": lambda x, y: x.compare("ule", y),
+    "bitwise_right_shift": partial(_shift, "lshr"),
+}

@@ -1,0 +1,126 @@
+"""Elementary functions on whole vectors, where LLVM would call the C library once for each lane."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from zyxc.compiler.cpu.emitter import Operand, Reg, aligned
+
+
+class _Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]
+    """A part with enough trailing zeros that its product with an exponent is exact, and the rest."""
+    exp_terms: int
+    log_terms: int
+
+
+_FORMATS = {
+    "float": _Format("i32", 23, 127, (0.693359375, math.log(2) - 0.693359375), 7, 4),
+    "double": _Format("i64", 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 13, 10),
+}
+
+# Minimax fits of erf(x) / x - 1 in x * x on [0, 1], and of log(erfc(x)) on [1, 4].
+_ERF_NEAR = (0.12837912, -0.37612325, 0.1128018, -0.026711311, 0.0049175513, -0.0005631422)
+_ERF_FAR = (-0.0026191669, -1.1176213, -0.65424, -0.08879974, 0.01483185, -0.0011572216)
+
+
+def multiply_add(a: Reg, b: Operand, c: Operand) -> Reg:
+    """Fused where the target can. Not for the graph's own arithmetic, which must round alike in every kernel."""
+    return a.intrinsic("fmuladd", b, c) if a.is_float else a * b + c
+
+
+def exp(x: Reg) -> Reg:
+    form = _FORMATS[x.element]
+    limit = (form.bias + form.fraction_bits + 8) * math.log(2)
+    n, rest = _exp_parts(_at_most(_at_least(x, -limit), limit))
+    # Two factors, since 2**n may be no normal number even where the result is one, or is subnormal.
+    return (rest + 1.0) * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
+
+
+def tanh(x: Reg) -> Reg:
+    limit = (_FORMATS[x.element].fraction_bits + 4) * math.log(2)
+    n, rest = _exp_parts(_at_most(x.intrinsic("fabs") * 2.0, limit))
+    scale = _power_of_two(n, x)
+    grown = multiply_add(scale, rest, scale - 1.0)
+    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+
+
+def erf(x: Reg) -> Reg:
+    if x.element == "double":
+        return library("erf", x)
+    size = x.intrinsic("fabs")
+    near = multiply_add(size, _polynomial(size * size, _ERF_NEAR), size)
+    n, rest = _exp_parts(_polynomial(_at_most(size, 4.0), _ERF_FAR))
+    scale = _power_of_two(n, x)
+    far = multiply_add(-scale, rest, 1.0 - scale)
+    return (size > 1.0).select(far, near).intrinsic("copysign", x)
+
+
+def log(x: Reg) -> Reg:
+    """With x = m * 2**n and s = (m - 1) / (m + 1), log(m) is 2 * (s + s**3 / 3 + s**5 / 5 + ...)."""
+    form = _FORMATS[x.element]
+    is_subnormal = x < 2.0 ** (1 - form.bias)
+    bits = is_subnormal.select(x * 2.0**form.fraction_bits, x).cast("bitcast", form.integer)
+    n = (bits - x.like(math.sqrt(0.5)).cast("bitcast", form.integer)) >> form.fraction_bits
+    f = (bits - (n << form.fraction_bits)).cast("bitcast", x.element) - 1.0
+    s = f / (f + 2.0)
+    series = s * s * _polynomial(s * s, [2 / (2 * term + 3) for term in range(form.log_terms)])
+    exponent = is_subnormal.select(n - form.fraction_bits, n).cast("trunc", "i32").cast("sitofp", x.element)
+    result = multiply_add(exponent, form.ln2[1], multiply_add(s, series - f, f))
+    result = multiply_add(exponent, form.ln2[0], result)
+    special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(x.like(math.nan), x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def library(name: str, *args: Reg) -> Reg:
+    """A function of the C library, called for each lane."""
+    first, *_ = args = tuple(aligned(*args))
+    f, symbol = first.function, name + "f" * (first.element == "float")
+    if first.lanes == 1:
+        return f.call(symbol, args, first.element, 1)
+    with f.loop(0, first.lanes, [first]) as lane:
+        scalars = [f.pure(f"extractelement {x}, {lane.index}", x.element, 1, [x, lane.index]) for x in args]
+        result, [vector] = f.call(symbol, scalars, first.element, 1), lane.carried
+        text = f"insertelement {vector}, {result}, {lane.index}"
+        lane.carried = [f.pure(text, first.element, first.lanes, [vector, result])]
+    return lane.carried[0]
+
+
+VECTORIZED: dict[str, Callable[[Reg], Reg]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+
+
+def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
+    """An integer n and a small q, such that exp(x) is 2**n * (1 + q)."""
+    form = _FORMATS[x.element]
+    # Adding this rounds to a whole number, and leaves that number in the low bits.
+    rounder = x.like(1.5 * 2.0**form.fraction_bits)
+    shifted = multiply_add(x, 1 / math.log(2), rounder)
+    whole = shifted - rounder
+    r = multiply_add(whole, -form.ln2[1], multiply_add(whole, -form.ln2[0], x))
+    series = _polynomial(r, [1 / math.factorial(term) for term in range(2, form.exp_terms + 1)])
+    n = shifted.cast("bitcast", form.integer) - rounder.cast("bitcast", form.integer)
+    return n, multiply_add(r * r, series, r)
+
+
+def _power_of_two(n: Reg, like: Reg) -> Reg:
+    form = _FORMATS[like.element]
+    return ((n + form.bias) << form.fraction_bits).cast("bitcast", like.element)
+
+
+def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _at_most(x: Reg, limit: float) -> Reg:
+    """A NaN stays one."""
+    return (x > limit).select(x.like(limit), x)
+
+
+def _at_least(x: Reg, limit: float) -> Reg:
+    return (x < limit).select(x.like(limit), x)

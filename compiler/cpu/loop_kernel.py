@@ -1,0 +1,215 @@
+"""Generates a kernel as its loops are described, with one of them run in vectors.
+
+If that is an inner loop, lanes share a row and are combined at its end. If it is an outer loop, each lane has
+a row of its own, which suits maps and reductions down columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TypeAlias
+
+from zyxc.compiler.cpu import numbers
+from zyxc.compiler.cpu.accumulators import Accumulator
+from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.cpu.tasks import each_unit
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Symbol, fixed
+from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Loops, Pass, Reduce
+from zyxc.compiler.kernel.work import COSTLY, op_cost
+
+MAX_RUN = 512
+"""A float sum takes at most this many values in a row before it is added to a float64 total."""
+MAP_UNIT_ELEMENTS = 4096
+MAX_KEPT_ROW = 16384
+
+State: TypeAlias = list[Reg]
+Body: TypeAlias = Callable[[Point, State], State]
+
+
+@dataclass(frozen=True)
+class LoopSchedule:
+    vector_loop: Symbol | None
+    lanes: int
+    tasks: int
+    streaming: bool = False
+    """Whether stores go past the cache. They must be whole, aligned cache lines."""
+
+    def __str__(self) -> str:
+        along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
+        return f"{along}, {self.tasks} task{'s' * (self.tasks > 1)}{', streaming' * self.streaming}"
+
+
+def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[int]:
+    """The units of work: one for each point of the other outer loops, and each stretch of the vector loop."""
+    grid = [fixed(loop.extent) for loop in kernel.outer if loop != vector_loop]
+    if vector_loop in kernel.outer:
+        grid.append(-(-fixed(vector_loop.extent) // (lanes * _unit_blocks(kernel, lanes))))
+    return grid
+
+
+def generate(f: Function, kernel: Kernel, schedule: LoopSchedule) -> int:
+    """Writes the kernel into `f`, and returns the bytes of scratch memory that it needs."""
+    generator = _Generator(f, kernel, schedule)
+    generator.run()
+    return generator.scratch_bytes
+
+
+def _unit_blocks(kernel: Kernel, lanes: int) -> int:
+    return max(1, MAP_UNIT_ELEMENTS // lanes) if kernel.kind is Kind.MAP else 1
+
+
+class _Generator:
+    def __init__(self, f: Function, kernel: Kernel, schedule: LoopSchedule) -> None:
+        self.f, self.kernel, self.schedule = f, kernel, schedule
+        self.scratch_bytes = 0
+        self._kept: dict[int, Reg] = {}
+        """Where costly values wait in scratch memory for a later pass over the same row."""
+
+    def run(self) -> None:
+        kernel, vector_loop, lanes = self.kernel, self.schedule.vector_loop, self.schedule.lanes
+        with each_unit(self.f, unit_grid(kernel, vector_loop, lanes), self.schedule.tasks) as unit:
+            others = [loop for loop in kernel.outer if loop != vector_loop]
+            point = Point(self.f, kernel).at(dict(zip(others, unit.coordinates, strict=False)))
+            if vector_loop in kernel.outer:
+                self._outer_vectors(point, vector_loop, unit.coordinates[-1])
+            else:
+                self._passes(point)
+        if self.schedule.streaming:
+            self.f.fence()
+
+    def _outer_vectors(self, point: Point, loop: Symbol, stretch: Reg) -> None:
+        f, lanes = self.f, self.schedule.lanes
+        whole, blocks = fixed(loop.extent) // lanes, _unit_blocks(self.kernel, lanes)
+        if whole:
+            with f.loop(stretch * blocks, (stretch * blocks + blocks).intrinsic("smin", whole)) as block:
+                self._passes(point.along(loop, block.index, lanes, masked=False))
+        if fixed(loop.extent) % lanes:
+            with f.only_if(stretch.equals(whole // blocks)):
+                self._passes(point.along(loop, f.here(f.literal(whole)), lanes, masked=True))
+
+    def _passes(self, point: Point) -> None:
+        for position, each in enumerate(self.kernel.passes):
+            self._pass(point, each, self.kernel.passes[position + 1 :])
+
+    def _pass(self, point: Point, each: Pass, later: Sequence[Pass]) -> None:
+        kernel = self.kernel
+        across_lanes = self.schedule.vector_loop in each.loops
+        lanes = self.schedule.lanes if across_lanes else point.lanes
+        reductions = [value for id in each.reductions if isinstance(value := kernel.values[id], Reduce)]
+        accumulators = [Accumulator(r.op, kernel.values[r.arg].dtype, lanes) for r in reductions]
+        reused = dict(self._kept) if across_lanes else {}
+        kept = self._reserve(each, later) if across_lanes else {}
+
+        def body(point: Point, state: State) -> State:
+            for id, row in reused.items():
+                element = numbers.register_element(kernel.values[id].dtype)
+                point.values[id] = self.f.load(self._slot(point, row, each, id), element, lanes)
+            for id, row in kept.items():
+                self.f.store(self._slot(point, row, each, id), point.value(id).stretch(lanes))
+            for store in each.stores:
+                point.store(store, streaming=self.schedule.streaming)
+            mask = point.mask if across_lanes else None
+            updated: State = []
+            for reduction, accumulator, own in zip(reductions, accumulators, split(state), strict=True):
+                value = point.value(reduction.arg)
+                updated += accumulator.take(own, value, lambda: point.index(each.loops[-1].expr), mask)
+            return updated
+
+        def split(state: State) -> list[State]:
+            rest = iter(state)
+            return [[next(rest) for _ in accumulator.start(self.f)] for accumulator in accumulators]
+
+        start = [reg for accumulator in accumulators for reg in accumulator.start(self.f)]
+        sums = [accumulator.is_float_sum for accumulator in accumulators for _ in accumulator.start(self.f)]
+        steps = prod(fixed(loop.extent) for loop in each.loops) // (lanes if across_lanes else 1)
+        if any(sums) and steps > MAX_RUN:
+            end = self._nest_in_runs(point, each.loops, start, sums, body)
+        else:
+            end = self._nest(point, each.loops, start, body)
+        for id, accumulator, own in zip(each.reductions, accumulators, split(end), strict=True):
+            result = accumulator.result(own, across_lanes=across_lanes)
+            point.values[id] = result.cast("fptrunc", numbers.register_element(kernel.values[id].dtype))
+
+    def _nest(self, point: Point, loops: Loops, state: State, body: Body) -> State:
+        if not loops:
+            return body(point, state)
+
+        def inner(point: Point, state: State) -> State:
+            return self._nest(point, loops[1:], state, body)
+
+        state = self._steps(point, loops[0], 0, self._whole_steps(loops[0]), state, inner)
+        return self._last_step(point, loops[0], state, inner)
+
+    def _nest_in_runs(self, point: Point, loops: Loops, start: State, sums: list[bool], body: Body) -> State:
+        """As `_nest`, but the registers marked in `sums` restart every `MAX_RUN` steps, and their totals are wide."""
+        innermost, whole = loops[-1], self._whole_steps(loops[-1])
+
+        def run(totals: State, steps: Callable[[State], State]) -> State:
+            ends = steps([zero if is_sum else total for zero, total, is_sum in zip(start, totals, sums, strict=True)])
+            parts = zip(totals, ends, sums, strict=True)
+            return [total + end.cast("fpext", "double") if is_sum else end for total, end, is_sum in parts]
+
+        def runs(point: Point, totals: State) -> State:
+            with self.f.loop(0, -(-whole // MAX_RUN), totals) as outer:
+                first = outer.index * MAX_RUN
+                stop = (first + MAX_RUN).intrinsic("smin", whole)
+                outer.carried = run(outer.carried, lambda s: self._steps(point, innermost, first, stop, s, body))
+            return run(outer.carried, lambda state: self._last_step(point, innermost, state, body))
+
+        zero = numbers.number(self.f, 0, DType.FLOAT64)
+        totals = [zero.stretch(reg.lanes) if is_sum else reg for reg, is_sum in zip(start, sums, strict=True)]
+        return self._nest(point, loops[:-1], totals, runs)
+
+    def _lanes(self, loop: Symbol) -> int:
+        return self.schedule.lanes if loop == self.schedule.vector_loop else 1
+
+    def _whole_steps(self, loop: Symbol) -> int:
+        return fixed(loop.extent) // self._lanes(loop)
+
+    def _steps(
+        self, point: Point, loop: Symbol, start: Reg | int, stop: Reg | int, state: State, body: Body
+    ) -> State:
+        if not self._whole_steps(loop):
+            return state
+        with self.f.loop(start, stop, state) as step:
+            step.carried = body(point.along(loop, step.index, self._lanes(loop), masked=False), step.carried)
+        return step.carried
+
+    def _last_step(self, point: Point, loop: Symbol, state: State, body: Body) -> State:
+        """The step that has too few points to fill the lanes, if there is one."""
+        if fixed(loop.extent) % self._lanes(loop) == 0:
+            return state
+        return body(point.along(loop, self.f.literal(self._whole_steps(loop)), self._lanes(loop), masked=True), state)
+
+    def _reserve(self, each: Pass, later: Sequence[Pass]) -> dict[int, Reg]:
+        """Finds room for the costly values of this pass that a later one would compute again."""
+        kernel, [loop, *others] = self.kernel, each.loops
+        if others or fixed(loop.extent) > MAX_KEPT_ROW:
+            return {}
+        costly = {
+            id
+            for id in self._computed(each, set(self._kept))
+            if isinstance(value := kernel.values[id], Apply)
+            and value.dtype.is_float
+            and op_cost(value.op) >= COSTLY
+            and loop in kernel.varies_with[id]
+        }
+        needed = {need for other in later for need in self._computed(other, costly, with_known=True)}
+        reserved = {}
+        for id in sorted(costly & needed):
+            reserved[id] = self._kept[id] = self.f.scratch.offset("i8", self.scratch_bytes)
+            self.scratch_bytes += 8 * -(-fixed(loop.extent) // self.schedule.lanes) * self.schedule.lanes
+        return reserved
+
+    def _computed(self, each: Pass, known: set[int], *, with_known: bool = False) -> set[int]:
+        kernel = self.kernel
+        roots = [*(kernel.needs[id][0] for id in each.reductions), *(store.value for store in each.stores)]
+        cone = kernel.cone(roots, lambda id: id in known or isinstance(kernel.values[id], Reduce))
+        return {*cone, *roots, *(need for id in cone for need in kernel.needs[id])} if with_known else set(cone)
+
+    def _slot(self, point: Point, row: Reg, each: Pass, id: int) -> Reg:
+        return row.offset(numbers.register_element(self.kernel.values[id].dtype), point.first(each.loops[0]))

@@ -1,0 +1,117 @@
+"""How each dtype is held in registers and in memory, and the conversions between dtypes.
+
+A bool is an `i1` in a register. A half-precision value is a `float` that it can represent exactly.
+"""
+
+import numpy as np
+
+from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes, integer_between
+
+
+def register_element(dtype: DType) -> str:
+    if dtype.is_float:
+        return "double" if dtype is DType.FLOAT64 else "float"
+    return "i1" if dtype is DType.BOOL else f"i{dtype.bits}"
+
+
+def memory_element(dtype: DType) -> str:
+    return f"i{dtype.bits}" if dtype.is_half or dtype is DType.BOOL else register_element(dtype)
+
+
+def number(f: Function, value: Scalar, dtype: DType) -> Reg:
+    return f.literal(value, register_element(dtype))
+
+
+def constant(f: Function, data: bytes, dtype: DType) -> Reg:
+    value = from_bytes(data, dtype).astype(dtype.widened.numpy)
+    if dtype.is_float and np.isnan(value[0]):
+        bits = f.literal(int.from_bytes(value.tobytes(), "little"), f"i{dtype.widened.bits}")
+        return bits.cast("bitcast", register_element(dtype))
+    return number(f, value.item(), dtype)
+
+
+def from_memory(x: Reg, dtype: DType) -> Reg:
+    if dtype is DType.BOOL:
+        return x.compare("ne", 0)
+    if dtype is DType.BFLOAT16:
+        return (x.cast("zext", "i32") << 16).cast("bitcast", "float")
+    if dtype is DType.FLOAT16:
+        return x.cast("bitcast", "half").cast("fpext", "float") if _has_half(x) else _widen_float16(x)
+    return x
+
+
+def to_memory(x: Reg, dtype: DType) -> Reg:
+    """For a half-precision dtype this rounds, to the nearest and ties to even."""
+    if dtype is DType.BOOL:
+        return x.cast("zext", "i8")
+    if dtype is DType.BFLOAT16:
+        bits = x.cast("bitcast", "i32")
+        rounded = x.is_nan().select(bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+        return (rounded >> 16).cast("trunc", "i16")
+    if dtype is DType.FLOAT16:
+        return x.cast("fptrunc", "half").cast("bitcast", "i16") if _has_half(x) else _narrow_float16(x)
+    return x
+
+
+def round_to(x: Reg, dtype: DType) -> Reg:
+    return from_memory(to_memory(x, dtype), dtype) if dtype.is_half else x
+
+
+def convert(x: Reg, source: DType, target: DType) -> Reg:
+    """`astype`, as `dtypes.convert` defines it."""
+    element = register_element(target)
+    if target is DType.BOOL:
+        return x.compare("une" if source.is_float else "ne", 0)
+    if target.is_integer:
+        if source.is_float:
+            return _float_to_integer(x, target)
+        widens = source.bits < target.bits or source is DType.BOOL
+        return x.cast(("sext" if source.kind == "i" else "zext") if widens else "trunc", element)
+    if not source.is_float:
+        return round_to(x.cast("sitofp" if source.kind == "i" else "uitofp", element), target)
+    if source is DType.FLOAT64 and target is DType.FLOAT16:
+        return round_to(_narrow_to_odd(x), target)
+    return round_to(x.cast("fptrunc" if source is DType.FLOAT64 else "fpext", element), target)
+
+
+def _float_to_integer(x: Reg, target: DType) -> Reg:
+    through = integer_between(target)
+    fits = x.intrinsic("fabs") < 2.0 ** (through.bits - 1)
+    whole = fits.select(x.cast("fptosi", register_element(through)), through.lowest)
+    if target is DType.UINT64:
+        return (x.compare("oge", 2.0**63) & (x < 2.0**64)).select(x.cast("fptoui", "i64"), whole)
+    return whole.cast("trunc", register_element(target))
+
+
+def _narrow_to_odd(x: Reg) -> Reg:
+    """A double as a float whose last bit says if any were lost, so that rounding it again is rounding once."""
+    nearest = x.cast("fptrunc", "float")
+    back = nearest.cast("fpext", "double")
+    went_up = back.intrinsic("fabs") > x.intrinsic("fabs")
+    bits = nearest.cast("bitcast", "i32") - went_up.cast("zext", "i32")
+    return (bits | back.compare("one", x).cast("zext", "i32")).cast("bitcast", "float")
+
+
+def _has_half(x: Reg) -> bool:
+    target = x.function.target
+    return target.architecture == "aarch64" or "f16c" in target.features
+
+
+def _widen_float16(x: Reg) -> Reg:
+    bits = x.cast("zext", "i32")
+    magnitude = (bits & 0x7FFF) << 13
+    finite = (magnitude.cast("bitcast", "float") * 2.0**112).cast("bitcast", "i32")
+    unsigned = (magnitude < 0x0F800000).select(finite, magnitude | 0x7F800000)
+    return (unsigned | (bits & 0x8000) << 16).cast("bitcast", "float")
+
+
+def _narrow_float16(x: Reg) -> Reg:
+    size = x.intrinsic("fabs")
+    magnitude = size.cast("bitcast", "i32")
+    # Beside 0.5 a float's last bit is worth 2**-24, which is float16's smallest step.
+    subnormal = (size + 0.5).cast("bitcast", "i32") - 0x3F000000
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+    unsigned = (size < 2.0**-14).select(subnormal, normal.intrinsic("smin", 0x7C00))
+    unsigned = (~x.is_nan()).select(unsigned, 0x7E00)
+    return (unsigned | x.cast("bitcast", "i32") >> 16 & 0x8000).cast("trunc", "i16")

@@ -1,0 +1,159 @@
+"""Computes a kernel's values at one point of its loops, or along one loop for a vector of points."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from zyxc.compiler.cpu import arithmetic, numbers
+from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import (
+    Atom,
+    Quotient,
+    Size,
+    Symbol,
+    ceil_div,
+    index_symbol,
+    never_negative,
+    recombine,
+    stride,
+    substitute,
+    symbols,
+    terms,
+)
+from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load, Lookup, Position, Store
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where the loops stand, and the values already computed there. A value is a scalar unless lanes differ."""
+
+    f: Function
+    kernel: Kernel
+    bound: dict[Symbol, Reg] = field(default_factory=dict)
+    values: dict[int, Reg] = field(default_factory=dict)
+    spread: dict[Symbol, Size] = field(default_factory=dict)
+    """The loop that lanes run along, in terms of a block of lanes and `lane`."""
+    lane: Symbol | None = None
+    mask: Reg | None = None
+    """The lanes that are inside that loop, if not all. The first always is."""
+
+    @property
+    def lanes(self) -> int:
+        return self.bound[self.lane].lanes if self.lane else 1
+
+    def at(self, indices: dict[Symbol, Reg]) -> Point:
+        return replace(self, bound=self.bound | indices, values=dict(self.values))
+
+    def along(self, loop: Symbol, block: Reg, lanes: int, *, masked: bool) -> Point:
+        """The points of `loop` from `block * lanes` on. Only if `masked` may they pass its end."""
+        if lanes == 1:
+            return self.at({loop: block})
+        blocks, lane = index_symbol("block", ceil_div(loop.extent, lanes)), index_symbol("lane", lanes)
+        point = self.at({blocks: block, lane: self.f.lane_numbers(lanes)})
+        mask = None
+        if masked:
+            remaining = (self.index(loop.extent) - block * lanes).intrinsic("smin", lanes).cast("trunc", "i32")
+            mask = self.f.lane_numbers(lanes, "i32") < remaining
+        return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, mask=mask)
+
+    def value(self, id: int) -> Reg:
+        for needed in self.kernel.cone([id], self.values.__contains__):
+            self.values[needed] = self._compute(needed)
+        return self.values[id]
+
+    def index(self, index: Size) -> Reg:
+        return self._sum(substitute(index, self.spread))
+
+    def first(self, loop: Symbol) -> Reg:
+        """Where `loop` stands in the first lane."""
+        return self._sum(substitute(self.spread.get(loop, loop.expr), {self.lane: 0} if self.lane else {}))
+
+    def argument(self, position: int) -> Reg:
+        return self.f.load_input(self.f.args.offset("ptr", position), "ptr")
+
+    def store(self, store: Store, *, streaming: bool = False) -> None:
+        dtype = self.kernel.outputs[store.output].dtype
+        value = self.value(store.value)
+        pointer, lanes = self.address(len(self.kernel.inputs) + store.output, dtype, store.index)
+        mask = self.mask if lanes > 1 else None
+        if store.accumulate:
+            value += numbers.from_memory(self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype)
+        value = numbers.to_memory(value, dtype).stretch(lanes)
+        if streaming and pointer.lanes == 1 and lanes > 1 and mask is None:
+            self.f.stream(pointer, value)
+        else:
+            self.f.store(pointer, value, mask)
+
+    def _compute(self, id: int) -> Reg:
+        match value := self.kernel.values[id]:
+            case Constant():
+                return numbers.constant(self.f, value.data, value.dtype)
+            case Position():
+                return self.index(value.index)
+            case Inside():
+                return self._inside(value.margins)
+            case Load():
+                return numbers.from_memory(self._load(value), value.dtype)
+            case Apply():
+                source = self.kernel.values[value.args[-1]].dtype
+                return arithmetic.apply(value.op, [self.values[a] for a in value.args], source, value.dtype)
+            case Lookup():
+                raw, extent = self.values[value.arg], self.index(value.symbol.extent)
+                wrapped = (raw < 0).select(raw + extent, raw)
+                return wrapped.compare("ult", extent).select(wrapped, 0)
+        raise AssertionError("a reduction is used before its pass")
+
+    def _inside(self, margins: tuple[Size, ...]) -> Reg:
+        return reduce(Reg.__and__, (self.index(margin) > -1 for margin in margins))
+
+    def _load(self, load: Load) -> Reg:
+        element = numbers.memory_element(load.dtype)
+        pointer, lanes = self.address(load.operand, load.dtype, load.index)
+        mask = self.mask if lanes > 1 else None
+        if load.margins:
+            inside = self._inside(load.margins)
+            if lanes == inside.lanes == 1:
+                pointer = inside.select(pointer, self.f.args)
+            else:
+                pointer = pointer if lanes > 1 else pointer.stretch(inside.lanes)
+                lanes, mask = self.lanes, inside & self.mask if self.mask else inside
+        return self.f.load_input(pointer, element, lanes, mask)
+
+    def address(self, argument: int, dtype: DType, index: Size) -> tuple[Reg, int]:
+        """A pointer to consecutive elements, or one pointer for each lane, and the number of elements."""
+        index = recombine(substitute(index, self.spread))
+        lanes = max((self._symbol(symbol).lanes for symbol in symbols(index)), default=1)
+        if self.lane and stride(index, self.lane) == 1:
+            first = substitute(index, {self.lane: 0})
+            if all(self._symbol(symbol).lanes == 1 for symbol in symbols(first)):
+                index = first
+        pointer = self.argument(argument)
+        for addend in self._addends(index):
+            pointer = pointer.offset(numbers.memory_element(dtype), addend)
+        return pointer, lanes
+
+    def _addends(self, index: Size) -> list[Reg]:
+        """The terms of `index`: those of outer loops first, so that their sum is hoisted, and the number last."""
+        addends = []
+        for monomial, factor in terms(index):
+            factors = [*map(self._atom, monomial), *[self.f.literal(factor)] * (factor != 1 or not monomial)]
+            addends.append(reduce(Reg.__mul__, factors))
+        return sorted(addends, key=lambda reg: (reg.lanes, reg.depth < 0, reg.depth))
+
+    def _sum(self, index: Size) -> Reg:
+        return reduce(Reg.__add__, self._addends(index) or [self.f.literal(0)])
+
+    def _atom(self, atom: Atom) -> Reg:
+        if isinstance(atom, Symbol):
+            return self._symbol(atom)
+        dividend, divisor = self._sum(atom.dividend), self._sum(atom.divisor)
+        if never_negative(atom.dividend):
+            return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
+        sign = dividend >> 63
+        quotient = (dividend ^ sign) // divisor ^ sign
+        return quotient if isinstance(atom, Quotient) else dividend - quotient * divisor
+
+    def _symbol(self, symbol: Symbol) -> Reg:
+        return self.bound[symbol] if symbol in self.bound else self.value(self.kernel.lookups[symbol])

@@ -1,0 +1,132 @@
+"""Indices, numbers and elementwise primitives as C++ expressions."""
+
+from collections.abc import Callable, Sequence
+
+from zyxc.compiler.ir.dtypes import DType, from_bytes, integer_between
+from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, never_negative, terms
+
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_FUNCTIONS = (
+    *("floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "pow", "hypot"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("copysign", "nextafter"),
+)
+_COMMON = {
+    "where": "{0} ? {1} : {2}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "maximum": "{0} < {1} ? {1} : {0}",
+    "minimum": "{1} < {0} ? {1} : {0}",
+}
+# The intrinsics are never fused into a multiply-add, so a value rounds alike in every kernel that computes it.
+_FLOAT = {
+    **_COMMON,
+    **{name: f"{name}({{args}})" for name in _FUNCTIONS},
+    "add": "__{prefix}add_rn({args})",
+    "subtract": "__{prefix}sub_rn({args})",
+    "multiply": "__{prefix}mul_rn({args})",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "abs": "fabs({0})",
+    "round": "rint({0})",
+    "floor_divide": "float_floor_divide({args})",
+    "remainder": "float_remainder({args})",
+    "maximum": "{0} < {1} || {1} != {1} ? {1} : {0}",
+    "minimum": "{1} < {0} || {1} != {1} ? {1} : {0}",
+}
+# Arithmetic is unsigned, where C++ lets it wrap.
+_UNSIGNED = {
+    **_COMMON,
+    "add": "({wrapping}){0} + {1}",
+    "subtract": "({wrapping}){0} - {1}",
+    "multiply": "({wrapping}){0} * {1}",
+    "negative": "0 - ({wrapping}){0}",
+    "floor_divide": "{1} ? {0} / {1} : 0",
+    "remainder": "{1} ? {0} % {1} : 0",
+    "pow": "integer_power({args})",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_left_shift": "({wrapping}){1} < {bits} ? ({wrapping}){0} << {1} : 0",
+    "bitwise_right_shift": "({wrapping}){1} < {bits} ? {0} >> {1} : 0",
+}
+_SIGNED = {
+    **_UNSIGNED,
+    "abs": "{0} < 0 ? 0 - ({wrapping}){0} : {0}",
+    "floor_divide": "signed_floor_divide({args})",
+    "remainder": "signed_remainder({args})",
+    "bitwise_right_shift": "{0} >> (({wrapping}){1} < {bits} ? {1} : {bits} - 1)",
+}
+
+
+def register_type(dtype: DType) -> str:
+    if dtype.is_float:
+        return "double" if dtype is DType.FLOAT64 else "float"
+    if dtype is DType.BOOL:
+        return "bool"
+    return {"u": "unsigned ", "i": "signed " * (dtype.bits == 8)}[dtype.kind] + _INTEGERS[dtype.bits]
+
+
+def memory_type(dtype: DType) -> str:
+    return "unsigned short" if dtype.is_half else "unsigned char" if dtype is DType.BOOL else register_type(dtype)
+
+
+def from_memory(x: str, dtype: DType) -> str:
+    return f"from_{dtype}({x})" if dtype.is_half else x
+
+
+def to_memory(x: str, dtype: DType) -> str:
+    return f"to_{dtype}({x})" if dtype.is_half else x
+
+
+def constant(data: bytes, dtype: DType) -> str:
+    bits = int.from_bytes(from_bytes(data, dtype).astype(dtype.widened.numpy).tobytes(), "little")
+    if dtype is DType.FLOAT64:
+        return f"__longlong_as_double((long long){bits:#x}ULL)"
+    return f"__uint_as_float({bits:#x}U)" if dtype.is_float else f"({register_type(dtype)}){bits:#x}ULL"
+
+
+def index(size: Size, name: Callable[[Symbol], str]) -> str:
+    def atom(atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return name(atom)
+        dividend, divisor, is_quotient = index(atom.dividend, name), index(atom.divisor, name), isinstance(atom, Quotient)
+        if never_negative(atom.dividend):
+            return f"(({dividend}) {'/' if is_quotient else '%'} ({divisor}))"
+        return f"signed_{'floor_divide' if is_quotient else 'remainder'}({dividend}, {divisor})"
+
+    products = (
+        " * ".join([*map(atom, monomial), *[f"{factor}LL"] * (factor != 1 or not monomial)])
+        for monomial, factor in terms(size)
+    )
+    return " + ".join(products) or "0LL"
+
+
+def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:
+    """`args` are names, and `source` is the dtype of the last."""
+    if op == "astype":
+        value = _convert(args[0], source, result)
+    elif op == "nextafter" and source.is_half:
+        x, y = args
+        stepped = from_memory(f"half_after({to_memory(x, source)}, {x}, {y})", source)
+        value = f"{x} != {x} || {y} != {y} ? {x} + {y} : {x} == {y} ? {x if source is DType.FLOAT16 else y} : {stepped}"
+    else:
+        value = (_FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED)[op].format(
+            *args,
+            args=", ".join(args),
+            prefix="d" if source is DType.FLOAT64 else "f",
+            wrapping="unsigned long long" if source.bits == 64 else "unsigned",
+            bits=source.bits,
+        )
+    return from_memory(to_memory(value, result), result)
+
+
+def _convert(x: str, source: DType, target: DType) -> str:
+    if source.is_float and target is DType.UINT64:
+        return f"{x} >= 0x1p63 && {x} < 0x1p64 ? (unsigned long long){x} : to_int64({x})"
+    if source.is_float and target.is_integer:
+        return f"to_{integer_between(target)}({x})"
+    if source is DType.FLOAT64 and target is DType.FLOAT16:
+        return f"narrow_to_odd({x})"
+    return f"({register_type(target)}){x}"

@@ -1,0 +1,105 @@
+"""Follows the result of a reduction or a matmul through the nodes that share its kernel.
+
+Most nodes can be computed at any index that is asked of them. These cannot: each element exists at one point
+of the kernel's loops. A frame says which, and a node can join the kernel only if it has a frame too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from zyxc.compiler.ir.graph import Attrs
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import Shape, Size, flatten, index_symbol, never_negative, product, unflatten
+from zyxc.compiler.kernel.description import Kind, Loops
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    outer: Loops
+    inner: Loops
+    index: Shape
+    """The element that is at hand, in terms of the loops."""
+    in_row: bool = False
+    """Whether `index` runs over the inner loops as well."""
+
+
+def loops_over(prefix: str, shape: Shape) -> tuple[Loops, Shape]:
+    """A loop for each axis but those of size 1, and the index that they give."""
+    loops: list[Size] = []
+    symbols = []
+    for extent in shape:
+        if extent != 1:
+            symbols.append(index_symbol(f"{prefix}{len(symbols)}", extent))
+        loops.append(0 if extent == 1 else symbols[-1].expr)
+    return tuple(symbols), tuple(loops)
+
+
+def interleave(kept: Shape, axes: Sequence[int], placed: Shape) -> Shape:
+    """`kept`, with the entries at `axes` replaced by those of `placed`."""
+    replacements = dict(zip(axes, placed, strict=True))
+    return tuple(replacements.get(axis, entry) for axis, entry in enumerate(kept))
+
+
+@lru_cache(maxsize=1 << 12)
+def start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
+    """The frame of a node whose arguments have none. `operand` is the shape of the first."""
+    role = PRIMITIVES[op].role
+    if role is Role.REDUCTION:
+        outer, index = loops_over("i", shape)
+        return Frame(Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs[0]))[0], index)
+    if role is Role.CONTRACTION:
+        batch, index = loops_over("i", shape[:-2])
+        tile = (index_symbol("m", shape[-2]), index_symbol("n", shape[-1]))
+        index += tuple(0 if loop.extent == 1 else loop.expr for loop in tile)
+        return Frame(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
+    if role is Role.SCATTER:
+        outer, index = loops_over("i", interleave(shape, attrs, (1,)))
+        inner, along = loops_over("k", (shape[attrs[0]],))
+        return Frame(Kind.SCATTER, outer, inner, interleave(index, attrs, along), in_row=True)
+    return None
+
+
+@lru_cache(maxsize=1 << 12)
+def follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
+    """The frame of a node that has an argument of shape `operand` in `frame`, if it can have one."""
+    if frame.kind is Kind.SCATTER:
+        return None
+    role = PRIMITIVES[op].role
+    if role is Role.ELEMENTWISE:
+        return frame
+    if op == "reshape":
+        return frame._replace(index=reshape_index(frame.index, operand, attrs[0]))
+    if op == "permute_dims":
+        return frame._replace(index=tuple(frame.index[axis] for axis in attrs[0]))
+    if frame.kind is not Kind.ROW:
+        return None
+    row = tuple(loop.expr for loop in frame.inner)
+    if op == "broadcast_to" and not frame.in_row:
+        axes = [axis for axis, extent in enumerate(attrs[0]) if extent != operand[axis]]
+        if [attrs[0][axis] for axis in axes] == [loop.extent for loop in frame.inner]:
+            return frame._replace(index=interleave(frame.index, axes, row), in_row=True)
+    if role is Role.REDUCTION and tuple(frame.index[axis] for axis in attrs[0]) == row:
+        return frame._replace(index=interleave(frame.index, attrs[0], (0,) * len(row)), in_row=False)
+    return None
+
+
+def reshape_index(index: Shape, shape: Shape, new_shape: Shape) -> Shape:
+    """The index, in `new_shape`, of the element at `index` in `shape`.
+
+    Runs of axes with equal products are mapped one by one, so that most reshapes need no division.
+    """
+    result: list[Size] = []
+    old = new = 0
+    while new < len(new_shape):
+        old_end, new_end = old, new + 1
+        while (have := product(shape[old:old_end])) != (want := product(new_shape[new:new_end])):
+            if new_end == len(new_shape) or (old_end < len(shape) and never_negative(want - have)):
+                old_end += 1
+            else:
+                new_end += 1
+        result += unflatten(flatten(index[old:old_end], shape[old:old_end]), new_shape[new:new_end])
+        old, new = old_end, new_end
+    return tuple(result)

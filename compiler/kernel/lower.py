@@ -1,0 +1,237 @@
+"""Lowers a group of fused nodes, given as a small graph, to the description of one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import (
+    Shape,
+    Size,
+    constant_term,
+    extreme,
+    flatten,
+    index_symbol,
+    never_negative,
+)
+from zyxc.compiler.kernel import frames
+from zyxc.compiler.kernel.description import (
+    Apply,
+    Constant,
+    Inside,
+    Kernel,
+    Kind,
+    Load,
+    Lookup,
+    Loops,
+    Operand,
+    Position,
+    Reduce,
+    Store,
+    Value,
+)
+from zyxc.compiler.kernel.frames import Frame, interleave, loops_over, reshape_index
+from zyxc.compiler.kernel.loops import normalize_loops
+
+
+class Source(NamedTuple):
+    """Where a kernel's input starts: `offset` elements into the group's input at `position`."""
+
+    position: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernel: Kernel
+    sources: tuple[Source, ...]
+
+
+class _Place(NamedTuple):
+    """An element of an array that is asked for."""
+
+    index: Shape
+    margins: tuple[Size, ...] = ()
+    """If one is negative, `index` is outside the array and its value will not be used."""
+    covering: Loops | None = None
+    """If each element is asked for exactly once: the inner loops that this takes."""
+
+
+def lower(group: Graph) -> Lowered:
+    """The group's last node is an output. Any other output has each element computed once on the way to it."""
+    lowering = _Lowering(group)
+    return Lowered(normalize_loops(lowering.kernel()), tuple(lowering.sources))
+
+
+class _Lowering:
+    def __init__(self, group: Graph) -> None:
+        self.group = group
+        self.sources: dict[Source, int] = {}
+        self._inputs: list[Operand] = []
+        self._values: dict[Value, int] = {}
+        self._elements: dict[tuple[int, _Place], int] = {}
+        self._stores: dict[int, Store] = {}
+        self._frames: list[Frame | None] = []
+        for node in group.nodes:
+            self._frames.append(self._frame(node))
+
+    def kernel(self) -> Kernel:
+        root = len(self.group.nodes) - 1
+        outer, index = loops_over("i", self.group.nodes[root].type.shape)
+        frame = self._frames[root] or Frame(Kind.MAP, outer, (), index)
+        self._element(root, _Place(frame.index, covering=frame.inner if frame.in_row else ()))
+        stores = [self._stores[output] for output in range(len(self.group.outputs))]
+        if frame.kind is Kind.SCATTER:
+            stores.append(self._scatter(self.group.nodes[root], frame))
+        outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
+        return Kernel(frame.kind, tuple(self._inputs), outputs, frame.outer, tuple(self._values), tuple(stores))
+
+    def _frame(self, node: Node) -> Frame | None:
+        for arg in node.args:
+            if frame := self._frames[arg]:
+                followed = frames.follow(frame, node.op, node.attrs, self._shape(arg))
+                assert followed, f"{node.op} cannot share a kernel with its argument"
+                return followed
+        return frames.start(node.op, node.attrs, self._shape(node.args[0]), node.type.shape) if node.args else None
+
+    def _shape(self, id: int) -> Shape:
+        return self.group.nodes[id].type.shape
+
+    def _add(self, value: Value) -> int:
+        return self._values.setdefault(value, len(self._values))
+
+    def _element(self, id: int, place: _Place) -> int:
+        """The value of one element of a node. The recursion is no deeper than the group is large."""
+        if frame := self._frames[id]:
+            place = _Place(frame.index, covering=frame.inner if frame.in_row else ())
+        if (id, place) not in self._elements:
+            node = self.group.nodes[id]
+            value = self._elements[id, place] = self._compute(node, place, frame)
+            if place.covering is not None and id in self.group.outputs:
+                output = self.group.outputs.index(id)
+                store = Store(output, flatten(place.index, node.type.shape), value, place.covering)
+                self._stores.setdefault(output, store)
+        return self._elements[id, place]
+
+    def _compute(self, node: Node, place: _Place, frame: Frame | None) -> int:
+        role = PRIMITIVES[node.op].role
+        if role is Role.SOURCE:
+            return self._source(node, place)
+        if role is Role.ELEMENTWISE:
+            return self._add(Apply(node.type.dtype, node.op, tuple(self._element(a, place) for a in node.args)))
+        if role is Role.VIEW:
+            return self._view(node, place)
+        if role is Role.GATHER:
+            return self._take(node, place)
+        assert frame
+        if role is Role.SCATTER:
+            return self._element(node.args[0], _Place(place.index))
+        return self._reduce(node, frame) if role is Role.REDUCTION else self._matmul(node, frame)
+
+    def _source(self, node: Node, place: _Place) -> int:
+        if node.op == "fill":
+            return self._add(Constant(node.type.dtype, node.attrs[1]))
+        if node.op != "input":
+            return self._add(Position(place.index[0] if node.op == "iota" else node.attrs[0]))
+        index = flatten(place.index, node.type.shape)
+        # A slice's offset goes to the step, so that slices which differ only in it share a kernel.
+        offset = constant_term(index)
+        offset = offset if offset > 0 and never_negative(index - offset) else 0
+        operand = self.sources.setdefault(Source(node.attrs[0], offset), len(self.sources))
+        if operand == len(self._inputs):
+            self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.attrs[0]].frozen))
+        reach, limit = extreme(index - offset, highest=True) + 1, node.type.elements - offset
+        known = self._inputs[operand].elements
+        if not never_negative(known - reach):
+            is_tight = never_negative(reach - known) and never_negative(limit - reach)
+            self._inputs[operand] = self._inputs[operand]._replace(elements=reach if is_tight else limit)
+        return self._add(Load(node.type.dtype, operand, index - offset, place.margins))
+
+    def _view(self, node: Node, place: _Place) -> int:
+        index, x = place.index, node.args[0]
+        shape = self._shape(x)
+        match node.op:
+            case "reshape":
+                return self._element(x, place._replace(index=reshape_index(index, node.type.shape, shape)))
+            case "permute_dims":
+                return self._element(x, place._replace(index=interleave(index, node.attrs[0], index)))
+            case "broadcast_to":
+                index = tuple(0 if extent == 1 else i for i, extent in zip(index, shape, strict=True))
+                return self._element(x, _Place(index, place.margins))
+            case "slice":
+                axis, start, step, _ = node.attrs
+                index = interleave(index, [axis], (start + step * index[axis],))
+                return self._element(x, _Place(index, place.margins))
+            case "pad":
+                index = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
+                margins = (*index, *(extent - 1 - i for i, extent in zip(index, shape, strict=True)))
+                border = self._add(Constant(node.type.dtype, node.attrs[1]))
+                inside = self._within(x, index, place, margins)
+                return self._choose(node.type.dtype, margins, inside, border)
+        [axis] = node.attrs
+        beyond = index[axis] - shape[axis]
+        first = self._within(x, index, place, (-1 - beyond,))
+        second = self._within(node.args[1], interleave(index, [axis], (beyond,)), place, (beyond,))
+        return self._choose(node.type.dtype, (beyond,), second, first)
+
+    def _within(self, id: int, index: Shape, place: _Place, margins: tuple[Size, ...]) -> int:
+        """An element that is only wanted where no margin is negative."""
+        if any(never_negative(-1 - margin) for margin in margins):
+            dtype = self.group.nodes[id].type.dtype
+            return self._add(Constant(dtype, bytes(dtype.itemsize)))
+        return self._element(id, _Place(index, (*place.margins, *_in_doubt(margins))))
+
+    def _choose(self, dtype: DType, margins: tuple[Size, ...], inside: int, outside: int) -> int:
+        if any(never_negative(-1 - margin) for margin in margins):
+            return outside
+        if not _in_doubt(margins):
+            return inside
+        return self._add(Apply(dtype, "where", (self._add(Inside(_in_doubt(margins))), inside, outside)))
+
+    def _look_up(self, id: int, place: _Place, extent: Size) -> Size:
+        arg = self._element(id, place)
+        symbol = index_symbol(f"t{arg}<{extent}>", extent)
+        self._add(Lookup(arg, symbol))
+        return symbol.expr
+
+    def _take(self, node: Node, place: _Place) -> int:
+        (x, indices), [axis] = node.args, node.attrs
+        end = axis + len(self._shape(indices))
+        found = self._look_up(indices, _Place(place.index[axis:end], place.margins), self._shape(x)[axis])
+        return self._element(x, _Place((*place.index[:axis], found, *place.index[end:]), place.margins))
+
+    def _scatter(self, node: Node, frame: Frame) -> Store:
+        (_, indices, updates), [axis] = node.args, node.attrs
+        loops, index = loops_over("j", self._shape(indices))
+        found = self._look_up(indices, _Place(index), node.type.shape[axis])
+        update = self._element(updates, _Place((*frame.index[:axis], *index, *frame.index[axis + 1 :])))
+        target = flatten(interleave(frame.index, [axis], (found,)), node.type.shape)
+        return Store(0, target, update, loops, accumulate=True)
+
+    def _cast(self, value: int, source: DType, target: DType) -> int:
+        return value if source is target else self._add(Apply(target, "astype", (value,)))
+
+    def _reduce(self, node: Node, frame: Frame) -> int:
+        index = interleave(frame.index, node.attrs[0], tuple(loop.expr for loop in frame.inner))
+        arg = self._element(node.args[0], _Place(index, covering=frame.inner))
+        dtype, source = node.type.dtype, self.group.nodes[node.args[0]].type.dtype
+        total = Reduce(dtype.widened, node.op, self._cast(arg, source, source.widened), frame.inner)
+        return self._cast(self._add(total), dtype.widened, dtype)
+
+    def _matmul(self, node: Node, frame: Frame) -> int:
+        *batch, row, column = frame.index
+        step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
+        dtype = node.type.dtype
+        factors = [
+            self._cast(self._element(arg, _Place((*batch, *index))), dtype, dtype.widened)
+            for arg, index in zip(node.args, [(row, step), (step, column)], strict=True)
+        ]
+        term = self._add(Apply(dtype.widened, "multiply", tuple(factors)))
+        return self._cast(self._add(Reduce(dtype.widened, "sum", term, frame.inner)), dtype.widened, dtype)
+
+
+def _in_doubt(margins: tuple[Size, ...]) -> tuple[Size, ...]:
+    return tuple(margin for margin in margins if not never_negative(margin))

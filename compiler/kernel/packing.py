@@ -1,0 +1,78 @@
+"""Splits off a contraction's frozen right operand, so that the prepare stage can lay it out in panels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from zyxc.compiler.ir.sizes import ceil_div, flatten, index_symbol, product
+from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Lookup, Operand, Reduce, Store, Value
+
+
+@dataclass(frozen=True)
+class Part:
+    """A kernel cut from another, and the positions there of the inputs that it still reads."""
+
+    kernel: Kernel
+    operands: tuple[int, ...]
+
+
+def can_pack(kernel: Kernel) -> bool:
+    parts = kernel.contraction
+    loads = [value for id in kernel.cone([parts.right]) if isinstance(value := kernel.values[id], Load)]
+    return bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
+
+
+def pack_right(kernel: Kernel, columns: int) -> tuple[Part, Part]:
+    """A map that writes panels of `columns` columns, and the contraction with those as its last input.
+
+    What fills up the last panel is never stored in a result. Half-precision weights stay half.
+    """
+    parts = kernel.contraction
+    source, widening = parts.right, kernel.values[parts.right]
+    if isinstance(widening, Apply) and widening.op == "astype" and kernel.values[widening.args[0]].dtype.is_half:
+        source = widening.args[0]
+    dtype, right_dtype = kernel.values[source].dtype, kernel.values[parts.right].dtype
+
+    batch = tuple(loop for loop in parts.batch if loop in kernel.varies_with[source])
+    panel, lane = index_symbol("panel", ceil_div(parts.columns.extent, columns)), index_symbol("column", columns)
+    loops = (*batch, panel, parts.depth, lane)
+    shape = tuple(loop.extent for loop in loops)
+    packed = Operand(dtype, product(shape), frozen=True)
+
+    column = panel.expr * columns + lane.expr
+    margins = () if parts.columns.extent % columns == 0 else (parts.columns.high - column,)
+    values = tuple(replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values)
+    packer = replace(kernel, values=values).reindexed({parts.columns: column}, {})
+    store = Store(0, flatten(tuple(loop.expr for loop in loops), shape), source)
+    packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, packer.values, (store,))
+
+    n = parts.columns.expr
+    index = flatten((*(loop.expr for loop in batch), n // columns, parts.depth.expr, n % columns), shape)
+    reading: list[Value] = [Load(dtype, len(kernel.inputs), index)]
+    if dtype is not right_dtype:
+        reading.append(Apply(right_dtype, "astype", (0,)))
+    shift = len(reading)
+    numbers = {id: id + shift for id in range(len(kernel.values))}
+    moved = [*reading, *(_renumbered(value, numbers) for value in kernel.values)]
+    term = kernel.needs[parts.total][0] + shift
+    moved[term] = Apply(right_dtype, "multiply", (parts.left + shift, shift - 1))
+    stores = tuple(replace(store, value=store.value + shift) for store in kernel.stores)
+    main = replace(kernel, inputs=(*kernel.inputs, packed), values=tuple(moved), stores=stores)
+    return _pruned(packer), _pruned(main)
+
+
+def _pruned(kernel: Kernel) -> Part:
+    live = kernel.cone(store.value for store in kernel.stores)
+    numbers = {id: number for number, id in enumerate(live)}
+    operands = sorted({value.operand for id in live if isinstance(value := kernel.values[id], Load)})
+    values = [_renumbered(kernel.values[id], numbers) for id in live]
+    values = [replace(v, operand=operands.index(v.operand)) if isinstance(v, Load) else v for v in values]
+    stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)
+    inputs = tuple(kernel.inputs[operand] for operand in operands)
+    return Part(replace(kernel, inputs=inputs, values=tuple(values), stores=stores), tuple(operands))
+
+
+def _renumbered(value: Value, numbers: dict[int, int]) -> Value:
+    if isinstance(value, Apply):
+        return replace(value, args=tuple(numbers[arg] for arg in value.args))
+    return replace(value, arg=numbers[value.arg]) if isinstance(value, Lookup | Reduce) else value

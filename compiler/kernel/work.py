@@ -1,0 +1,35 @@
+"""Rough prices of elementwise primitives, in plain vector instructions, for estimates and for sizing tasks."""
+
+from collections.abc import Iterable
+from math import prod
+
+from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.kernel.description import Apply, Kernel, Loops, Operand
+
+COSTLY = 8
+"""From this price up, keeping a value is cheaper than computing it again."""
+
+_LIBRARY_CALL = 400
+_PRICES = {
+    **{"divide": 8, "sqrt": 10, "exp": 16, "log": 26, "tanh": 26, "erf": 30, "nextafter": 10},
+    **dict.fromkeys(("floor_divide", "remainder", "pow", "hypot", "atan2"), _LIBRARY_CALL),
+    **dict.fromkeys(("expm1", "log1p", "log2", "log10", "sin", "cos", "tan"), _LIBRARY_CALL),
+    **dict.fromkeys(("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), _LIBRARY_CALL),
+}
+
+
+def op_cost(op: str) -> int:
+    return _PRICES.get(op, 1)
+
+
+def points(loops: Loops) -> int:
+    return prod(typical(loop.extent) for loop in loops)
+
+
+def body_cost(kernel: Kernel) -> int:
+    """The price of computing each of a kernel's values, and making each of its stores, once."""
+    return len(kernel.stores) + sum(op_cost(v.op) if isinstance(v, Apply) else 1 for v in kernel.values)
+
+
+def nbytes(operands: Iterable[Operand]) -> int:
+    return sum(typical(operand.elements) * operand.dtype.itemsize for operand in operands)

@@ -1,0 +1,87 @@
+"""The compiler's entry: a graph and a target in, a plan out."""
+
+import json
+import time
+from collections.abc import Callable
+
+from zyxc.compiler.assemble import assemble, choose_runs
+from zyxc.compiler.backend import Backend
+from zyxc.compiler.checks import add_checks
+from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.ir.canonical import structural_hash
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.sizes import Expr
+from zyxc.compiler.options import Options
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.report import kernels_report, search_report
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.cuts import enumerate_candidates
+from zyxc.compiler.search.saturate import saturate
+from zyxc.compiler.search.tune import Meter, extract
+from zyxc.compiler.simplify import simplify
+from zyxc.compiler.target import Target
+from zyxc.compiler.timing import Stopwatch, TimingStore
+
+
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    stopwatch: Stopwatch | None = None,
+    timings: TimingStore | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Plan:
+    """`graph` is canonical. Without a stopwatch, or a budget for it, all costs are estimates."""
+    _require_fixed_sizes(graph)
+    start, progress = time.monotonic(), progress or (lambda stage: None)
+    catalog = Catalog(backend_for(target))
+    meter = Meter(stopwatch, timings, options.budget) if stopwatch and options.budget else None
+
+    progress("saturating")
+    checked, checks = add_checks(graph)
+    egraph, saturation = saturate(simplify(checked), options.numerics)
+    progress("finding kernels")
+    candidates = enumerate_candidates(egraph, catalog.backend.roofline)
+    cover, tuning = extract(egraph, candidates, catalog, meter, progress)
+    progress("building kernels")
+    runs = choose_runs(cover, catalog)
+    assembly = assemble(egraph, cover, runs, catalog.code)
+
+    graph_hash = structural_hash(graph)
+    report = {
+        "hash": graph_hash,
+        "target": str(target),
+        "numerics": options.numerics,
+        "budget": options.budget,
+        "seconds": round(time.monotonic() - start, 3),
+        "arena_bytes": assembly.call.arena_bytes,
+        **search_report(egraph, saturation, tuning),
+        **kernels_report(*runs, catalog),
+    }
+    return Plan(
+        hash=graph_hash,
+        graph=json.dumps(write_graph(graph), separators=(",", ":")),
+        target=target,
+        options=options,
+        inputs=graph.inputs,
+        outputs=graph.output_types,
+        checks=checks,
+        constants=assembly.constants,
+        kernels=assembly.kernels,
+        prepare=assembly.prepare,
+        prepared_bytes=assembly.prepared_bytes,
+        call=assembly.call,
+        report=report,
+    )
+
+
+def backend_for(target: Target) -> Backend:
+    return CpuBackend(target) if target.device == "cpu" else CudaBackend()
+
+
+def _require_fixed_sizes(graph: Graph) -> None:
+    if any(isinstance(size, Expr) for node in graph.nodes for size in (*node.type.shape, *node.attrs)):
+        raise BadValueError("a graph with named sizes cannot be compiled yet: give each size a number")

@@ -1,0 +1,53 @@
+"""Writes down how a plan came to be, as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from zyxc.compiler.assemble import Run
+from zyxc.compiler.kernel.work import nbytes
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.saturate import Saturation
+from zyxc.compiler.search.tune import Tuning
+
+
+def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dict[str, Any]:
+    return {
+        "rules": saturation.matches,
+        "saturation": {
+            "stop": str(saturation.stop),
+            "iterations": saturation.iterations,
+            "nodes": saturation.nodes,
+            "classes": len(egraph.classes),
+        },
+        "tuning": asdict(tuning),
+    }
+
+
+def kernels_report(prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog) -> dict[str, Any]:
+    kernels = [_kernel(run, catalog) for run in call]
+    return {
+        "microseconds": round(sum(kernel["microseconds"] for kernel in kernels), 3),
+        "kernels": kernels,
+        "prepare": [_kernel(run, catalog) for run in prepare],
+    }
+
+
+def _kernel(run: Run, catalog: Catalog) -> dict[str, Any]:
+    code, kernel, timing = catalog.code(run.entry), run.entry.variant.main.kernel, run.entry.timing
+    if run.launch:
+        ops = [node.op for node in run.launch.group.nodes if node.op not in ("input", "fill")] or ["copy"]
+        estimate = run.launch.estimate
+    else:
+        ops, estimate = ["pack"], 2 * nbytes(kernel.outputs) / catalog.backend.roofline.bytes
+    return {
+        "name": code.name,
+        "device": code.device,
+        "kind": str(kernel.kind),
+        "ops": ops,
+        "schedule": str(run.entry.variant.schedule),
+        "bytes": nbytes(kernel.inputs + kernel.outputs),
+        "microseconds": round(timing.microseconds if timing else estimate, 3),
+        "cost": "measured" if timing else "estimated",
+    }

@@ -1,0 +1,100 @@
+"""Everything made for the kernels of one compile: descriptions, variants, code and timings, each made once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zyxc.compiler.backend import Backend, Variant
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.lower import Lowered, lower
+from zyxc.compiler.plan import KernelCode
+from zyxc.compiler.timing import Stopwatch, Timing, TimingStore, Trial, TrialBuffer
+
+
+@dataclass(eq=False)
+class Entry:
+    """One variant of a kernel."""
+
+    variant: Variant
+    digest: str
+    code: KernelCode | None = None
+    timing: Timing | None = None
+
+
+@dataclass(eq=False)
+class Rivals:
+    """The variants of one kernel, and the one that a plan would use."""
+
+    entries: list[Entry]
+    best: Entry
+
+
+class Catalog:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._lowered: dict[Graph, tuple[Lowered, Rivals]] = {}
+        self._rivals: dict[Kernel, Rivals] = {}
+        self._entries: dict[str, Entry] = {}
+
+    def lowered(self, group: Graph) -> tuple[Lowered, Rivals]:
+        if (known := self._lowered.get(group)) is None:
+            lowered = lower(group)
+            known = self._lowered[group] = lowered, self.rivals(lowered.kernel)
+        return known
+
+    def rivals(self, kernel: Kernel) -> Rivals:
+        if kernel not in self._rivals:
+            entries = [self._entry(variant) for variant in self.backend.variants(kernel)]
+            self._rivals[kernel] = Rivals(entries, entries[0])
+        return self._rivals[kernel]
+
+    def code(self, entry: Entry) -> KernelCode:
+        if entry.code is None:
+            entry.code = self.backend.build(entry.variant, f"{entry.variant.main.kernel.kind}_{entry.digest[:8]}")
+        return entry.code
+
+    def _entry(self, variant: Variant) -> Entry:
+        digest = hashlib.sha256(repr((variant.main.kernel, variant.schedule)).encode()).hexdigest()
+        same = self._entries.setdefault(digest, Entry(variant, digest))
+        return same if same.variant == variant else Entry(variant, digest, same.code, same.timing)
+
+
+class Timer:
+    """Gives entries their timings, from the store or from the stopwatch."""
+
+    def __init__(self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool) -> None:
+        """`cold` says whether the plan's frozen arrays are too large to stay in cache from call to call."""
+        self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
+        self.timed = 0
+
+    def recall(self, entries: Sequence[Entry]) -> bool:
+        """Whether all have timings, once the store has been asked for those that lack one."""
+        for entry in entries:
+            if entry.timing is None and self._store:
+                entry.timing = self._store.get(self._stopwatch.hardware, self._key(entry))
+        return all(entry.timing for entry in entries)
+
+    def race(self, entries: Sequence[Entry]) -> None:
+        """Times all afresh and in turns, so that their timings can be compared."""
+        timings = self._stopwatch.time([self._trial(entry) for entry in entries])
+        for entry, timing in zip(entries, timings, strict=True):
+            entry.timing = timing
+            self.timed += 1
+            if timing and self._store:
+                self._store.put(self._stopwatch.hardware, self._key(entry), timing)
+
+    def _key(self, entry: Entry) -> str:
+        is_cold = self._cold and any(operand.frozen for operand in entry.variant.main.kernel.inputs)
+        return f"{entry.digest}{'-cold' * is_cold}"
+
+    def _trial(self, entry: Entry) -> Trial:
+        kernel = entry.variant.main.kernel
+        inputs, outputs = (
+            tuple(TrialBuffer(dtype, typical(elements), frozen and self._cold) for dtype, elements, frozen in side)
+            for side in (kernel.inputs, kernel.outputs)
+        )
+        return Trial(self._catalog.code(entry), inputs, outputs)

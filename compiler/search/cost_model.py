@@ -1,0 +1,143 @@
+"""Estimates a kernel's time from its nodes, without lowering it.
+
+The estimate is a roofline, and so is optimistic: measurement replaces it, and an untimed rival gets its turn
+for as long as it might win.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from zyxc.compiler.backend import Roofline
+from zyxc.compiler.ir.graph import Node, TensorType
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.kernel.work import op_cost
+from zyxc.compiler.search.egraph import EGraph
+
+MAX_VALUES = 192
+"""A node read through several views is computed for each. This bounds the code that comes of it."""
+
+_PACKING_OPS = 8
+_TURNING_OPS = 12
+_CYCLE_OPS = 3
+_GATHER_CYCLES = 2
+
+
+class _Reader(Enum):
+    LOOP = auto()
+    LEFT = auto()
+    """A matmul's left operand."""
+    RIGHT = auto()
+    PREPARED = auto()
+    """A matmul's frozen right operand, which costs a call nothing but its bytes."""
+
+
+class _Use(NamedTuple):
+    """One way in which a node is read. Uses that came through the same views are computed once."""
+
+    views: int
+    reader: _Reader
+
+
+def estimate(
+    egraph: EGraph, members: Mapping[int, Node], framed: Collection[int], roofline: Roofline
+) -> float | None:
+    """Microseconds for the kernel that stores the last of `members`, or None if it would be too large."""
+    root = max(members)
+    uses: defaultdict[int, dict[_Use, float]] = defaultdict(dict)
+    uses[root][_Use(0, _Reader.LOOP)] = _elements(members[root].type)
+    ops = flops = 0.0
+    values = 0
+    for id in sorted(members, reverse=True):
+        node = members[id]
+        own = uses.pop(id)
+        if id in framed:
+            own = {_Use(0, _Reader.LOOP): _elements(node.type)}
+        values += len(own)
+        if values > MAX_VALUES:
+            return None
+        for use, count in own.items():
+            ops += count * _price(egraph, node, use.reader, members, roofline.lanes)
+            for position, arg in enumerate(node.args):
+                arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
+                uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))
+        if node.op == "matmul":
+            flops += _matmul_flops(egraph, node, roofline.lanes)
+
+    moved = float(typical(members[root].type.nbytes))
+    for leaf, leaf_uses in uses.items():
+        type = egraph.classes[leaf].type
+        moved += min(sum(leaf_uses.values()), _elements(type)) * type.dtype.itemsize
+    times = (moved / roofline.bytes, flops / roofline.flops + ops / roofline.ops)
+    # Memory and arithmetic overlap, but never so well that the lesser is free.
+    return roofline.launch_microseconds + max(times) + min(times) / 2
+
+
+def storing_time(type: TensorType, roofline: Roofline) -> float:
+    return typical(type.nbytes) / roofline.bytes
+
+
+def _elements(type: TensorType) -> float:
+    return float(typical(type.elements))
+
+
+def _matmul_flops(egraph: EGraph, node: Node, lanes: int) -> float:
+    columns, depth = typical(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
+    padded = -(-columns // lanes) * lanes if columns > 2 else columns
+    return 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
+
+
+def _width(type: TensorType) -> float:
+    return max(type.dtype.itemsize, 4) / 4
+
+
+def _price(egraph: EGraph, node: Node, reader: _Reader, members: Collection[int], lanes: int) -> float:
+    """Instructions for each element of `node` that is computed."""
+    role = PRIMITIVES[node.op].role
+    if reader is _Reader.PREPARED or role is Role.SOURCE:
+        return 0
+    if role is Role.REDUCTION:
+        return _elements(egraph.classes[node.args[0]].type) / _elements(node.type) * 2
+    gather = _GATHER_CYCLES * _CYCLE_OPS * lanes
+    if role is Role.SCATTER:
+        return 4 * _elements(egraph.classes[node.args[2]].type) / _elements(node.type)
+    if role is Role.GATHER:
+        return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
+    if node.op == "permute_dims" and _moves_last_axis(node):
+        return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
+    is_free = node.op in ("permute_dims", "slice", "broadcast_to") or (
+        node.op == "reshape" and (reader is _Reader.LOOP or node.args[0] not in members)
+    )
+    if is_free:
+        return 0
+    return op_cost(node.op) * _width(node.type) + (_PACKING_OPS if reader is not _Reader.LOOP else 0)
+
+
+def _moves_last_axis(node: Node) -> bool:
+    axes = [axis for axis, extent in zip(node.attrs[0], node.type.shape, strict=True) if extent != 1]
+    return bool(axes) and axes[-1] != max(axes)
+
+
+def _passed_on(
+    egraph: EGraph, node: Node, position: int, use: _Use, count: float, lanes: int
+) -> tuple[_Use, float]:
+    """How `node` reads one of its arguments, and how many times."""
+    role, arg = PRIMITIVES[node.op].role, egraph.classes[node.args[position]]
+    if role is Role.ELEMENTWISE:
+        return use, count
+    if role is Role.CONTRACTION:
+        if position == 0:
+            # Each thread that has a share of the columns reads the left operand for itself.
+            return _Use(1, _Reader.LEFT), 2 * _elements(arg.type)
+        return _Use(2, _Reader.PREPARED if arg.frozen else _Reader.RIGHT), _elements(arg.type)
+    if role in (Role.REDUCTION, Role.SCATTER):
+        return _Use(position, _Reader.LOOP), _elements(arg.type)
+    # What is the same all along the last axis is computed once for it, but as a scalar.
+    is_stretched = node.op == "broadcast_to" and arg.type.shape[-1] != node.type.shape[-1]
+    if is_stretched:
+        count *= min(1, lanes / typical(node.type.shape[-1]))
+    return _Use(hash((use.views, node.op, node.attrs, position)), use.reader), count

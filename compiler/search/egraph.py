@@ -1,0 +1,150 @@
+"""A saturated e-graph in the form that the search reads: typed, acyclic and in topological order."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from zyxc.compiler.ir.builder import infer
+from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
+
+if TYPE_CHECKING:
+    from zyxc.compiler.search.engine import Contents
+
+GIVEN = ("input", "constant")
+"""The primitives whose values are in memory before any kernel runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class EClass:
+    """Equal ways to compute one array. The arguments of its `nodes` are earlier classes."""
+
+    nodes: tuple[Node, ...]
+    type: TensorType
+    frozen: bool
+    rank: int
+    """Above that of every class it can be computed from."""
+
+    @property
+    def is_given(self) -> bool:
+        return self.nodes[0].op in GIVEN
+
+
+@dataclass(frozen=True)
+class EGraph:
+    inputs: tuple[Input, ...]
+    classes: tuple[EClass, ...]
+    outputs: tuple[int, ...]
+    users: tuple[frozenset[int], ...]
+    """The classes that read each class in the graph as it was written; for a class that rules added, all."""
+    fusible: frozenset[tuple[int, int, str]]
+
+
+def order_classes(graph: Graph, contents: Contents) -> EGraph:
+    """Orders the classes that the outputs need, and drops the terms that would close a cycle."""
+    terms_of: defaultdict[int, list[int]] = defaultdict(list)
+    for term, (owner, *_) in enumerate(contents.terms):
+        terms_of[owner].append(term)
+    roots = [contents.node_classes[output] for output in graph.outputs]
+    children = {c: [arg for term in terms for arg in contents.terms[term][2]] for c, terms in terms_of.items()}
+
+    numbers: dict[int, int] = {}
+    classes: list[EClass] = []
+    for owner, ready in _resolve(contents, terms_of, _postorder(roots, children)):
+        nodes = []
+        for _, op, old_args, attrs in (contents.terms[term] for term in ready):
+            args = tuple(numbers[arg] for arg in old_args)
+            nodes.append(Node(op, args, attrs, infer(op, tuple(classes[arg].type for arg in args), attrs)))
+        numbers[owner] = len(classes)
+        classes.append(_make_class(nodes, classes, graph.inputs))
+
+    written = [numbers.get(owner) for owner in contents.node_classes]
+    fusible = ((numbers.get(a), numbers.get(b), kind) for a, b, kind in contents.fusible)
+    return EGraph(
+        graph.inputs,
+        tuple(classes),
+        tuple(numbers[root] for root in roots),
+        _users(graph, written, classes),
+        frozenset((a, b, kind) for a, b, kind in fusible if a is not None and b is not None),
+    )
+
+
+def _postorder(roots: Iterable[int], children: Mapping[int, Sequence[int]]) -> dict[int, int]:
+    positions: dict[int, int] = {}
+    entered: set[int] = set()
+    stack = [(root, False) for root in roots]
+    while stack:
+        owner, is_leaving = stack.pop()
+        if is_leaving:
+            positions[owner] = len(positions)
+        elif owner not in entered:
+            entered.add(owner)
+            stack.append((owner, True))
+            stack += ((child, False) for child in children[owner])
+    return positions
+
+
+def _resolve(
+    contents: Contents, terms_of: Mapping[int, Sequence[int]], positions: Mapping[int, int]
+) -> Iterable[tuple[int, list[int]]]:
+    """Yields each class after its arguments, with the terms that it keeps.
+
+    A class waits for all its terms. When every class is waiting there is a cycle, and the first in
+    post-order that has a term to offer goes ahead with those that it has.
+    """
+    waiting_on: defaultdict[int, list[int]] = defaultdict(list)
+    missing: dict[int, int] = {}
+    ready: defaultdict[int, list[int]] = defaultdict(list)
+    queue: list[tuple[bool, int, int]] = []
+
+    def offer(term: int) -> None:
+        owner = contents.terms[term][0]
+        ready[owner].append(term)
+        heapq.heappush(queue, (len(ready[owner]) < len(terms_of[owner]), positions[owner], owner))
+
+    for term in (term for owner in positions for term in terms_of[owner]):
+        args = set(contents.terms[term][2])
+        missing[term] = len(args)
+        for arg in args:
+            waiting_on[arg].append(term)
+        if not args:
+            offer(term)
+    done: set[int] = set()
+    while queue:
+        owner = heapq.heappop(queue)[2]
+        if owner not in done:
+            done.add(owner)
+            yield owner, sorted(ready[owner])
+            for term in waiting_on[owner]:
+                missing[term] -= 1
+                if not missing[term]:
+                    offer(term)
+
+
+def _make_class(nodes: list[Node], classes: Sequence[EClass], inputs: Sequence[Input]) -> EClass:
+    def is_frozen(node: Node) -> bool:
+        return inputs[node.attrs[0]].frozen if node.op == "input" else all(classes[a].frozen for a in node.args)
+
+    # What is given needs no kernel, and what can be prepared needs none in a call: nothing else could win.
+    frozen = [node for node in nodes if is_frozen(node)]
+    nodes = [node for node in nodes if node.op in GIVEN][:1] or frozen or nodes
+    rank = max((classes[arg].rank + 1 for node in nodes for arg in node.args), default=0)
+    return EClass(tuple(nodes), nodes[0].type, is_frozen(nodes[0]), rank)
+
+
+def _users(
+    graph: Graph, written: Sequence[int | None], classes: Sequence[EClass]
+) -> tuple[frozenset[int], ...]:
+    readers: list[set[int]] = [set() for _ in classes]
+    for owner, eclass in enumerate(classes):
+        for node in eclass.nodes:
+            for arg in node.args:
+                readers[arg].add(owner)
+    as_written: defaultdict[int | None, set[int | None]] = defaultdict(set)
+    for id, node in enumerate(graph.nodes):
+        for arg in node.args:
+            as_written[written[arg]].add(written[id])
+    return tuple(frozenset(found.intersection(as_written[c]) or found) for c, found in enumerate(readers))

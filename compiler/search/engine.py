@@ -1,0 +1,154 @@
+"""A graph inside egglog: loading it, running rules on it, and reading it back.
+
+All calls to egglog are here. A graph goes in as tables that loader rules turn into terms, which takes linear
+time, where a command for each node takes quadratic time.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from egglog import bindings
+
+from zyxc.compiler.ir.graph import Attrs, Graph, frozen_nodes
+from zyxc.compiler.ir.sizes import Shape, typical
+from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term, to_term
+
+_LOADER = """
+(ruleset load-lists)
+(ruleset load)
+(constructor Node (i64) Term)
+(function list (i64) Ints :merge old)
+(set (list 0) (vec-empty))
+(relation list-row (i64 i64 i64))
+(relation size-row (i64 f64))
+(relation type-row (i64 String i64))
+(relation frozen-row (i64))
+(rule ((list-row id front last) (= v (list front))) ((set (list id) (vec-push v last))) :ruleset load-lists)
+(rule ((size-row code value)) ((set (typical code) value)) :ruleset load)
+(rule ((type-row id t s) (= v (list s)))
+      ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
+(rule ((frozen-row id)) ((frozen (Node id))) :ruleset load)
+"""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """An e-graph as it was read back. Classes are numbered in no useful order, and may form cycles."""
+
+    terms: list[tuple[int, str, tuple[int, ...], Attrs]]
+    """Each term's class, primitive, argument classes and attributes."""
+    node_classes: list[int]
+    """The class of each node of the loaded graph."""
+    fusible: set[tuple[int, int, str]]
+
+
+class Engine:
+    def __init__(self, graph: Graph, sources: Iterable[str]) -> None:
+        self._egraph = bindings.EGraph()
+        self._table = SideTable()
+        self._node_count = len(graph.nodes)
+        for source in (*sources, _LOADER, *map(_term_loader, CONSTRUCTORS)):
+            self._execute(source)
+        with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
+            for relation, rows in _Tables(graph, self._table).rows.items():
+                path = Path(folder, f"{relation}.tsv")
+                path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+                quoted = str(path).replace("\\", "\\\\").replace('"', '\\"')
+                self._execute(f'(input {relation} "{quoted}")')
+        self._execute("(run-schedule (saturate (run load-lists)) (run load))")
+
+    def run(self, ruleset: str) -> tuple[bool, Counter[str]]:
+        """Applies each rule of a set once, everywhere. Says whether anything changed, and what matched."""
+        [output] = self._execute(f"(run-schedule (run {ruleset}))")
+        return output.report.updated, +Counter(output.report.num_matches_per_rule)
+
+    def analyse(self) -> None:
+        self._execute("(run-schedule (saturate (run analysis)))")
+
+    def term_count(self) -> int:
+        [output] = self._execute("(print-size)")
+        return sum(size for name, size in output.sizes if name in CONSTRUCTORS)
+
+    def read(self) -> Contents:
+        egraph, table = self._egraph, self._table
+        tables = egraph.freeze().functions
+        classes: dict[bindings.Value, int] = {}
+
+        def number(value: bindings.Value) -> int:
+            return classes.setdefault(value, len(classes))
+
+        def size(value: bindings.Value) -> Any:
+            return table.size(egraph.value_to_i64(value))
+
+        readers: dict[Field, Callable[[bindings.Value], Any]] = {
+            Field.TERM: number,
+            Field.TEXT: cache(egraph.value_to_string),
+            Field.INT: egraph.value_to_i64,
+            Field.SIZE: size,
+            Field.SIZES: cache(lambda value: tuple(map(size, egraph.value_to_vec(value)))),
+            Field.OPAQUE: lambda value: table.values[egraph.value_to_i64(value)],
+        }
+        nodes = {egraph.value_to_i64(row.inputs[0]): row.output for row in tables["Node"].rows}
+        node_classes = [number(nodes[id]) for id in range(self._node_count)]
+        terms = []
+        for name, constructor in CONSTRUCTORS.items():
+            fields = [readers[field] for field in constructor.fields]
+            for row in tables[name].rows:
+                values = [read(value) for read, value in zip(fields, row.inputs, strict=True)]
+                terms.append((number(row.output), *from_term(name, values)))
+        edges = (row.inputs for row in tables["fusible"].rows)
+        fusible = {(classes[a], classes[b], readers[Field.TEXT](kind)) for a, b, kind in edges}
+        return Contents(terms, node_classes, fusible)
+
+    def _execute(self, program: str) -> list[Any]:
+        return self._egraph.run_program(*self._egraph.parse_program(program))
+
+
+def _term_loader(name: str) -> str:
+    """A table with a row for each term of one constructor, and the rule that makes the terms."""
+    fields = CONSTRUCTORS[name].fields
+    sorts = " ".join("String" if field is Field.TEXT else "i64" for field in fields)
+    columns = " ".join(f"c{i}" for i in range(len(fields)))
+    lists = " ".join(f"(= v{i} (list c{i}))" for i, field in enumerate(fields) if field is Field.SIZES)
+    forms = {Field.TERM: "(Node c{})", Field.SIZES: "v{}"}
+    args = " ".join(forms.get(field, "c{}").format(i) for i, field in enumerate(fields))
+    return f"""
+        (relation {name}-row (i64 {sorts}))
+        (rule (({name}-row id {columns}) {lists}) ((union (Node id) ({name} {args}))) :ruleset load)
+    """
+
+
+class _Tables:
+    """A graph as the rows that the loader rules read."""
+
+    def __init__(self, graph: Graph, table: SideTable) -> None:
+        self.rows: defaultdict[str, list[Sequence[object]]] = defaultdict(list)
+        self._table = table
+        self._lists: dict[Shape, int] = {(): 0}
+        writers: dict[Field, Callable[[Any], object]] = {
+            Field.SIZE: table.size_code,
+            Field.SIZES: self._list,
+            Field.OPAQUE: table.number,
+        }
+        for id, node in enumerate(graph.nodes):
+            name, values = to_term(node)
+            fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
+            self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
+            self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
+        self.rows["frozen-row"] += [(id,) for id in frozen_nodes(graph)]
+        sizes = {size for shape in self._lists for size in shape}
+        self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]
+
+    def _list(self, sizes: Shape) -> int:
+        if sizes not in self._lists:
+            front = self._list(sizes[:-1])
+            self._lists[sizes] = len(self._lists)
+            self.rows["list-row"].append((self._lists[sizes], front, self._table.size_code(sizes[-1])))
+        return self._lists[sizes]

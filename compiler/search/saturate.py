@@ -1,0 +1,69 @@
+"""Equality saturation: applies the rules to a graph until nothing is new, or a limit is reached."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from zyxc import rules
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.options import Numerics
+from zyxc.compiler.search.egraph import EGraph, order_classes
+from zyxc.compiler.search.engine import Engine
+
+
+class Stop(StrEnum):
+    SATURATED = "saturated"
+    ITERATIONS = "iteration limit"
+    NODES = "node limit"
+    TIME = "time limit"
+
+
+@dataclass(frozen=True)
+class Limits:
+    iterations: int = 24
+    growth: float = 2.0
+    """The e-graph may hold this many terms for each node of the graph, and `spare_nodes` more."""
+    spare_nodes: int = 2000
+    seconds: float = 10.0
+
+
+@dataclass(frozen=True)
+class Saturation:
+    stop: Stop
+    iterations: int
+    nodes: int
+    matches: dict[str, int]
+    """For each rule that matched, how often."""
+
+
+def saturate(
+    graph: Graph, numerics: Numerics, files: Sequence[str] = rules.FILES, limits: Limits | None = None
+) -> tuple[EGraph, Saturation]:
+    limits = limits or Limits()
+    engine = Engine(graph, map(rules.source, files))
+    rulesets = ("exact",) if numerics == "strict" else ("exact", "reordering")
+    deadline = time.monotonic() + limits.seconds
+    matches: Counter[str] = Counter()
+    stop, iterations = None, 0
+    while stop is None:
+        changed = False
+        for ruleset in rulesets:
+            engine.analyse()
+            updated, found = engine.run(ruleset)
+            changed |= updated
+            matches += found
+        iterations += 1
+        if not changed:
+            stop = Stop.SATURATED
+        elif engine.term_count() > limits.growth * len(graph.nodes) + limits.spare_nodes:
+            stop = Stop.NODES
+        elif iterations >= limits.iterations:
+            stop = Stop.ITERATIONS
+        elif time.monotonic() > deadline:
+            stop = Stop.TIME
+    engine.analyse()
+    matches += engine.run("fusion")[1]
+    report = Saturation(stop, iterations, engine.term_count(), dict(sorted(matches.items())))
+    return order_classes(graph, engine.read()), report

@@ -1,0 +1,111 @@
+"""The rewrites that are always a gain, and so need no search: constant folding, CSE and dead-code removal.
+
+They also leave the later stages fewer cases. No node but an output is empty, no reduced axis has size 1, and
+a constant that repeats one value is a `fill`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import Array, DType, Scalar, from_bytes
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import Graph, Node, TensorType
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
+from zyxc.compiler.ir.reference import evaluate_node
+from zyxc.compiler.ir.sizes import Expr
+
+MAX_FOLDED_ELEMENTS = 1024
+"""A larger constant is left to the prepare stage, so that plans stay small."""
+
+_KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "take"}
+
+
+def simplify(graph: Graph) -> Graph:
+    builder = Builder()
+    builder.inputs += graph.inputs
+    values: list[Value] = []
+    for node in graph.nodes:
+        args = [values[arg] for arg in node.args]
+        node = Node(node.op, tuple(arg.id for arg in args), node.attrs, node.type)
+        simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
+        values.append(simpler or builder.add(node))
+    return remove_dead(builder.finish([values[output] for output in graph.outputs]))
+
+
+def remove_dead(graph: Graph) -> Graph:
+    """`graph` without the nodes that no output needs. Inputs keep their positions."""
+    live = set(graph.outputs)
+    for id in reversed(range(len(graph.nodes))):
+        if id in live:
+            live.update(graph.nodes[id].args)
+    numbers = {id: number for number, id in enumerate(sorted(live))}
+    nodes = [graph.nodes[id] for id in numbers]
+    nodes = [node._replace(args=tuple(numbers[arg] for arg in node.args)) for node in nodes]
+    return Graph(graph.inputs, tuple(nodes), tuple(numbers[output] for output in graph.outputs))
+
+
+def _fill(builder: Builder, type: TensorType, value: Scalar | Array) -> Value:
+    return builder.apply("fill", (), (type, np.asarray(value, type.dtype.numpy).tobytes()))
+
+
+def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
+    """What `node` comes to because of axes of size 0 or 1, if anything."""
+    if 0 in node.type.shape:
+        return _fill(builder, node.type, 0)
+    is_reduction = PRIMITIVES[node.op].role is Role.REDUCTION
+    if any(0 in arg.shape for arg in args):
+        if node.op == "pad":
+            return builder.apply("fill", (), (node.type, node.attrs[1]))
+        if node.op in ("concat", "scatter_add"):
+            return next(arg for arg in args if 0 not in arg.shape)
+        return _fill(builder, node.type, reduction_identity(node.op, node.type.dtype) if is_reduction else 0)
+    if is_reduction:
+        axes = tuple(axis for axis in node.attrs[0] if args[0].shape[axis] != 1)
+        if not axes:
+            return _fill(builder, node.type, 0) if node.op.startswith("arg") else args[0]
+        if axes != node.attrs[0]:
+            return args[0].apply(node.op, attrs=(axes,))
+    return None
+
+
+def _widen(node: Node, args: Sequence[Value]) -> Value | None:
+    """A scatter sums in the memory of its result, which must not round to half precision at every step."""
+    dtype = node.type.dtype
+    if node.op != "scatter_add" or not dtype.is_half:
+        return None
+    x, indices, updates = args
+    wide = x.astype(dtype.widened).apply(node.op, indices, updates.astype(dtype.widened), attrs=node.attrs)
+    return wide.astype(dtype)
+
+
+def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
+    """`node` as a constant, if its arguments are constants."""
+    if node.op in _KEEP_A_FILL and args[0].node.op == "fill":
+        return builder.apply("fill", (), (node.type, args[0].node.attrs[1]))
+    if node.op in ("input", "iota", "fill") or any(arg.node.op not in ("constant", "fill") for arg in args):
+        return None
+    if PRIMITIVES[node.op].role is Role.ELEMENTWISE and all(arg.node.op == "fill" for arg in args):
+        arrays = [from_bytes(arg.node.attrs[1], arg.dtype) for arg in args]
+    elif _is_small(node.type, *(arg.type for arg in args)) and not _has_named_size(node):
+        arrays = [evaluate_node(arg.node, ()) for arg in args]
+    else:
+        return None
+    try:
+        result = evaluate_node(node, arrays)
+    except BadInputError:
+        return None  # An index or exponent is out of range. The plan's checks report it.
+    data = result.tobytes()
+    first = data[: DType.of(result.dtype).itemsize]
+    if data == first * result.size:
+        return builder.apply("fill", (), (node.type, first))
+    return builder.apply("constant", (), (node.type, data))
+
+
+def _is_small(*types: TensorType) -> bool:
+    return all(isinstance(type.elements, int) and type.elements <= MAX_FOLDED_ELEMENTS for type in types)
+
+
+def _has_named_size(node: Node) -> bool:
+    return any(isinstance(attr, Expr) for attr in node.attrs)
