@@ -27,6 +27,8 @@ Answer: TypeAlias = tuple[Plan, dict[str, Any]]
 EMBEDDED = "embedded"
 DAEMON_ATTEMPTS = 2
 """The first may meet a daemon that is just leaving."""
+RETRY_SECONDS = 0.2
+"""A daemon that was killed drops its clients a moment before it stops listening."""
 
 _homes_without_daemon: set[Path] = set()
 _searching = threading.Lock()
@@ -85,7 +87,8 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
     if home in _homes_without_daemon:
         return None
     order.progress("reaching the daemon")
-    for _ in range(DAEMON_ATTEMPTS):
+    for attempt in range(DAEMON_ATTEMPTS):
+        time.sleep(attempt * RETRY_SECONDS)
         try:
             address = ensure_daemon(home)
             from zyxc._connection import Connection  # While the daemon starts.

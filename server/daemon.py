@@ -52,14 +52,12 @@ def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
         return stop.is_set() or service.idle_seconds > idle_seconds or address.is_gone or in_home.is_gone
 
     log.info("listening on %s", address.path)
-    # A second handle keeps the socket open to the last, so that no successor's is mistaken for it below.
-    with listener.dup():
-        HttpServer(app, service, should_leave).serve_on(listener)
-        _remove(address, home)
+    HttpServer(app, service, should_leave, lambda: _remove(address, home)).serve_on(listener)
     log.info("stopped")
 
 
 def _remove(address: Landmark, home: Path) -> None:
+    """From here on, a client starts a new daemon and does not queue at this one."""
     folder = address.path.parent
     with suppress(OSError), lock_sockets(folder):
         if not address.is_gone:

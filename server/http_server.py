@@ -16,7 +16,11 @@ class HttpServer(uvicorn.Server):
     """Serves until SIGTERM or SIGINT, or until `should_leave`, which it asks ten times a second."""
 
     def __init__(
-        self, app: ASGIApp, service: Service, should_leave: Callable[[], bool] = lambda: False
+        self,
+        app: ASGIApp,
+        service: Service,
+        should_leave: Callable[[], bool] = lambda: False,
+        before_leaving: Callable[[], None] = lambda: None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -30,6 +34,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._should_leave = should_leave
+        self._before_leaving = before_leaving
 
     def serve_on(self, listener: socket.socket) -> None:
         # After a clean stop uvicorn raises its signal again, for the handler that it found: this one.
@@ -44,5 +49,6 @@ class HttpServer(uvicorn.Server):
         return await super().on_tick(counter) or self._should_leave()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.close()  # First, so that those who wait for a job get an answer and hang up.
+        self._before_leaving()
+        self._service.close()  # Early, so that those who wait for a job get an answer and hang up.
         await super().shutdown(sockets)

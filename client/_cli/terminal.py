@@ -34,7 +34,9 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # Whatever reads a pipe wants each row on one line.
-    Console(width=None if sys.stdout.isatty() else 1 << 16).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 1 << 16)
+    for line in console.render_lines(table, pad=False):
+        show("".join(segment.text for segment in line).rstrip())
 
 
 def spell_time(microseconds: float) -> str:
