@@ -54,7 +54,10 @@ def choose_runs(cover: Cover, catalog: Catalog) -> tuple[list[Run], list[Run]]:
             for source, operand in zip(lowered.sources, lowered.kernel.inputs, strict=True)
         ]
         if variant.packer:
-            packing = catalog.rivals(variant.packer.kernel).best, tuple(uses[i] for i in variant.packer.operands)
+            packing = (
+                catalog.rivals(variant.packer.kernel).best,
+                tuple(uses[i] for i in variant.packer.operands),
+            )
             if packing not in packed:
                 packed[packing] = next(spare)
             uses.append(Use(packed[packing]))
@@ -89,7 +92,11 @@ def assemble(
     numbers = {digest: number for number, digest in enumerate(entries)}
     kernels = tuple(map(build, entries.values()))
     return Assembly(
-        kernels, bytes(constants), _stage(prepare, homes, numbers), prepared_bytes, _stage(call, homes, numbers)
+        kernels,
+        bytes(constants),
+        _stage(prepare, homes, numbers),
+        prepared_bytes,
+        _stage(call, homes, numbers),
     )
 
 
@@ -109,7 +116,8 @@ def _stage(runs: Sequence[Run], homes: dict[int, Address], numbers: dict[str, in
         return home._replace(offset=home.offset + use.offset)
 
     steps = (
-        Step(numbers[run.entry.digest], tuple(map(address, (*run.inputs, *map(Use, run.outputs))))) for run in runs
+        Step(numbers[run.entry.digest], tuple(map(address, (*run.inputs, *map(Use, run.outputs)))))
+        for run in runs
     )
     return Stage(tuple(steps), arena_bytes)
 

@@ -28,7 +28,9 @@ class Accumulator:
         best = numbers.number(f, reduction_identity(self.op, self.dtype), self.dtype).stretch(self.lanes)
         return [best] if self.op in COMBINERS else [best, f.literal(0).stretch(self.lanes)]
 
-    def take(self, state: Sequence[Reg], value: Reg, position: Callable[[], Reg], mask: Reg | None) -> list[Reg]:
+    def take(
+        self, state: Sequence[Reg], value: Reg, position: Callable[[], Reg], mask: Reg | None
+    ) -> list[Reg]:
         if self.op in COMBINERS:
             updated = [self._combine(COMBINERS[self.op], state[0], value)]
         else:

@@ -8,7 +8,21 @@ from zyxc.compiler.cpu.emitter import Reg, aligned
 from zyxc.compiler.ir.dtypes import DType
 
 _LIBRARY = (
-    *("expm1", "log1p", "log2", "log10", "pow", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *(
+        "expm1",
+        "log1p",
+        "log2",
+        "log10",
+        "pow",
+        "hypot",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+    ),
     *("sinh", "cosh", "asinh", "acosh", "atanh"),
 )
 _NEVER_ROUND = ("where", "negative", "abs", "maximum", "minimum", "copysign", "nextafter")

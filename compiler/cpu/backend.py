@@ -49,7 +49,9 @@ class CpuBackend:
         source = f.module(name)
         module = llvm.parse_assembly(source)
         module.verify()
-        return KernelCode(name, "cpu", source, self._machine.emit_object(module), schedule.tasks, scratch_bytes)
+        return KernelCode(
+            name, "cpu", source, self._machine.emit_object(module), schedule.tasks, scratch_bytes
+        )
 
     @cached_property
     def _machine(self) -> llvm.TargetMachine:

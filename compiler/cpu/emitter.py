@@ -131,7 +131,11 @@ class Reg:
         return self.binary("urem", other)
 
     def __neg__(self) -> Reg:
-        return self.function.pure(f"fneg {self}", self.element, self.lanes, [self]) if self.is_float else 0 - self
+        return (
+            self.function.pure(f"fneg {self}", self.element, self.lanes, [self])
+            if self.is_float
+            else 0 - self
+        )
 
     def __and__(self, other: Operand) -> Reg:
         return self.binary("and", other)
@@ -243,13 +247,17 @@ class Function:
 
     def load_input(self, pointer: Reg, element: str, lanes: int = 1, mask: Reg | None = None) -> Reg:
         """As `load`, of memory that does not change while the kernel runs."""
-        return self.pure(self._load(pointer, element, lanes, mask), element, lanes, [pointer, mask or pointer])
+        return self.pure(
+            self._load(pointer, element, lanes, mask), element, lanes, [pointer, mask or pointer]
+        )
 
     def store(self, pointer: Reg, value: Reg, mask: Reg | None = None) -> None:
         if mask is None and pointer.lanes == 1:
             self._emit(f"store {value}, {pointer}, align {_BYTES[value.element]}")
         else:
-            name = f"llvm.masked.{'scatter' if pointer.lanes > 1 else 'store'}.{value.mangled}.{pointer.mangled}"
+            name = (
+                f"llvm.masked.{'scatter' if pointer.lanes > 1 else 'store'}.{value.mangled}.{pointer.mangled}"
+            )
             self._emit(self._call(name, [value, pointer, *self._masking(value, mask)], "void"))
 
     def stream(self, pointer: Reg, value: Reg) -> None:
@@ -262,7 +270,9 @@ class Function:
 
     def prefetch(self, pointer: Reg) -> None:
         """Asks for a line in the second-level cache. Any address is safe."""
-        self._emit(self._call("llvm.prefetch.p0", [pointer, *(self.literal(n, "i32") for n in (0, 2, 1))], "void"))
+        self._emit(
+            self._call("llvm.prefetch.p0", [pointer, *(self.literal(n, "i32") for n in (0, 2, 1))], "void")
+        )
 
     @contextmanager
     def loop(self, start: Reg | int, stop: Reg | int, carried: Sequence[Reg] = ()) -> Iterator[Loop]:
@@ -276,7 +286,10 @@ class Function:
         loop = Loop(phis[0], phis[1:])
         self._scopes.append(_Scope(f"{name}.body"))
         yield loop
-        following = [loop.index + 1, *(a.stretch(b.lanes) for a, b in zip(loop.carried, carried, strict=True))]
+        following = [
+            loop.index + 1,
+            *(a.stretch(b.lanes) for a, b in zip(loop.carried, carried, strict=True)),
+        ]
         body, outer = self._scopes.pop(), self._scopes[-1]
         outer.lines += [f"br label %{name}", f"{name}:"]
         for phi, before, after in zip(phis, initial, following, strict=True):
@@ -324,7 +337,10 @@ class Function:
         return f"call {result} @{name}({', '.join(map(str, args))})"
 
     def _masking(self, value: Reg, mask: Reg | None) -> list[Reg]:
-        return [self.literal(_BYTES[value.element], "i32"), (mask or self.literal(1, "i1")).stretch(value.lanes)]
+        return [
+            self.literal(_BYTES[value.element], "i32"),
+            (mask or self.literal(1, "i1")).stretch(value.lanes),
+        ]
 
     def _load(self, pointer: Reg, element: str, lanes: int, mask: Reg | None) -> str:
         if mask is None and pointer.lanes == 1:

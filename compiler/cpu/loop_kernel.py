@@ -149,7 +149,9 @@ class _Generator:
         innermost, whole = loops[-1], self._whole_steps(loops[-1])
 
         def run(totals: State, steps: Callable[[State], State]) -> State:
-            ends = steps([zero if is_sum else total for zero, total, is_sum in zip(start, totals, sums, strict=True)])
+            ends = steps(
+                [zero if is_sum else total for zero, total, is_sum in zip(start, totals, sums, strict=True)]
+            )
             parts = zip(totals, ends, sums, strict=True)
             return [total + end.cast("fpext", "double") if is_sum else end for total, end, is_sum in parts]
 
@@ -157,7 +159,9 @@ class _Generator:
             with self.f.loop(0, -(-whole // MAX_RUN), totals) as outer:
                 first = outer.index * MAX_RUN
                 stop = (first + MAX_RUN).intrinsic("smin", whole)
-                outer.carried = run(outer.carried, lambda s: self._steps(point, innermost, first, stop, s, body))
+                outer.carried = run(
+                    outer.carried, lambda s: self._steps(point, innermost, first, stop, s, body)
+                )
             return run(outer.carried, lambda state: self._last_step(point, innermost, state, body))
 
         zero = numbers.number(self.f, 0, DType.FLOAT64)
@@ -183,7 +187,9 @@ class _Generator:
         """The step that has too few points to fill the lanes, if there is one."""
         if fixed(loop.extent) % self._lanes(loop) == 0:
             return state
-        return body(point.along(loop, self.f.literal(self._whole_steps(loop)), self._lanes(loop), masked=True), state)
+        return body(
+            point.along(loop, self.f.literal(self._whole_steps(loop)), self._lanes(loop), masked=True), state
+        )
 
     def _reserve(self, each: Pass, later: Sequence[Pass]) -> dict[int, Reg]:
         """Finds room for the costly values of this pass that a later one would compute again."""
@@ -209,7 +215,9 @@ class _Generator:
         kernel = self.kernel
         roots = [*(kernel.needs[id][0] for id in each.reductions), *(store.value for store in each.stores)]
         cone = kernel.cone(roots, lambda id: id in known or isinstance(kernel.values[id], Reduce))
-        return {*cone, *roots, *(need for id in cone for need in kernel.needs[id])} if with_known else set(cone)
+        return (
+            {*cone, *roots, *(need for id in cone for need in kernel.needs[id])} if with_known else set(cone)
+        )
 
     def _slot(self, point: Point, row: Reg, each: Pass, id: int) -> Reg:
         return row.offset(numbers.register_element(self.kernel.values[id].dtype), point.first(each.loops[0]))

@@ -95,12 +95,18 @@ class _Generator:
         # One more vector keeps rows that are a power of two long from sharing cache sets.
         self.left_stride = depth + schedule.lanes
         self.sums = self._scratch(schedule.chunk_rows * schedule.columns)
-        self.left = self._scratch(0 if schedule.left is Feed.DIRECT else schedule.chunk_rows * self.left_stride)
-        self.right = self._scratch(depth * schedule.columns if schedule.right in (Feed.PACKED, Feed.TURNED) else 0)
+        self.left = self._scratch(
+            0 if schedule.left is Feed.DIRECT else schedule.chunk_rows * self.left_stride
+        )
+        self.right = self._scratch(
+            depth * schedule.columns if schedule.right in (Feed.PACKED, Feed.TURNED) else 0
+        )
 
     def run(self) -> None:
         f, schedule = self.f, self.schedule
-        with each_unit(f, unit_grid(self.kernel, schedule.chunk_rows, schedule.columns), schedule.tasks) as unit:
+        with each_unit(
+            f, unit_grid(self.kernel, schedule.chunk_rows, schedule.columns), schedule.tasks
+        ) as unit:
             *batch, chunk, panel = unit.coordinates
             point = Point(f, self.kernel).at(dict(zip(self.parts.batch, batch, strict=True)))
             first_row = chunk * schedule.chunk_rows
@@ -139,14 +145,19 @@ class _Generator:
         for position, total in enumerate(step.carried):
             slot = corner.offset(self.element, position * schedule.lanes)
             if self.blocks > 1:
-                total = (block.first_step > 0).select(f.load(slot, self.element, schedule.lanes) + total, total)
+                total = (block.first_step > 0).select(
+                    f.load(slot, self.element, schedule.lanes) + total, total
+                )
             f.store(slot, total)
 
     def _left(self, block: _Block, top: Reg, row: int, step: Reg) -> Reg:
         if self.schedule.left is Feed.PACKED:
             corner = self.left.offset(self.element, top * self.left_stride).offset(self.element, step)
             return self.f.load(corner.offset(self.element, row * self.left_stride), self.element)
-        indices = {self.parts.rows: self._row(block.first_row + top + row), self.parts.depth: block.first_step + step}
+        indices = {
+            self.parts.rows: self._row(block.first_row + top + row),
+            self.parts.depth: block.first_step + step,
+        }
         return block.point.at(indices).value(self.parts.left)
 
     def _row(self, row: Reg) -> Reg:
@@ -161,7 +172,9 @@ class _Generator:
             return self._right_in_place(block, step, vector)
         dtype = self.kernel.inputs[-1].dtype
         pointer = self._prepared(block, step).offset(numbers.memory_element(dtype), vector * schedule.lanes)
-        return numbers.from_memory(self.f.load_input(pointer, numbers.memory_element(dtype), schedule.lanes), dtype)
+        return numbers.from_memory(
+            self.f.load_input(pointer, numbers.memory_element(dtype), schedule.lanes), dtype
+        )
 
     def _right_in_place(self, block: _Block, step: Reg, vector: int) -> Reg:
         schedule = self.schedule
@@ -169,7 +182,9 @@ class _Generator:
         if self.n % schedule.columns and vector:
             column_block = column_block.intrinsic("smin", (self.n - 1) // schedule.lanes)
         point = block.point.at({self.parts.depth: block.first_step + step})
-        point = point.along(self.parts.columns, column_block, schedule.lanes, masked=self.n % schedule.lanes > 0)
+        point = point.along(
+            self.parts.columns, column_block, schedule.lanes, masked=self.n % schedule.lanes > 0
+        )
         return point.value(self.parts.right).stretch(schedule.lanes)
 
     def _right_slot(self, step: Reg, vector: Reg | int) -> Reg:
@@ -202,14 +217,18 @@ class _Generator:
             start = self.left.offset(self.element, row.index * self.left_stride)
 
             def pack(point: Point, step: Reg) -> None:
-                self.f.store(start.offset(self.element, step), point.value(self.parts.left).stretch(schedule.lanes))
+                self.f.store(
+                    start.offset(self.element, step), point.value(self.parts.left).stretch(schedule.lanes)
+                )
 
             self._along_depth(block, point, pack)
 
     def _pack_right(self, block: _Block) -> None:
         with self.f.loop(0, block.step_count) as step:
             for vector in range(self.schedule.vectors):
-                self.f.store(self._right_slot(step.index, vector), self._right_in_place(block, step.index, vector))
+                self.f.store(
+                    self._right_slot(step.index, vector), self._right_in_place(block, step.index, vector)
+                )
 
     def _turn_right(self, block: _Block) -> None:
         f, schedule, lanes = self.f, self.schedule, self.schedule.lanes
@@ -220,7 +239,9 @@ class _Generator:
                 columns = [column.intrinsic("smin", self.n - 1) for column in columns]
 
             def turn(point: Point, step: Reg) -> None:
-                square = [point.at({self.parts.columns: c}).value(self.parts.right).stretch(lanes) for c in columns]
+                square = [
+                    point.at({self.parts.columns: c}).value(self.parts.right).stretch(lanes) for c in columns
+                ]
                 corner = self._right_slot(step, vector.index)
                 for lane, row in enumerate(_transposed(square)):
                     f.store(corner.offset(self.element, lane * schedule.columns), row)
@@ -232,7 +253,10 @@ class _Generator:
         lanes = self.schedule.lanes
         with self.f.loop(0, (block.step_count + (lanes - 1)) // lanes) as vector:
             position = block.first_step // lanes + vector.index
-            body(point.along(self.parts.depth, position, lanes, masked=self.k % lanes > 0), vector.index * lanes)
+            body(
+                point.along(self.parts.depth, position, lanes, masked=self.k % lanes > 0),
+                vector.index * lanes,
+            )
 
     def _finish(self, point: Point, first_row: Reg, row_count: Reg, panel: Reg) -> None:
         f, schedule = self.f, self.schedule

@@ -70,7 +70,7 @@ def convert(x: Reg, source: DType, target: DType) -> Reg:
         return x.cast(("sext" if source.kind == "i" else "zext") if widens else "trunc", element)
     if not source.is_float:
         return round_to(x.cast("sitofp" if source.kind == "i" else "uitofp", element), target)
-    if source is DType.FLOAT64 and target is DType.FLOAT16:
+    if source is DType.FLOAT64 and target.is_half:
         return round_to(_narrow_to_odd(x), target)
     return round_to(x.cast("fptrunc" if source is DType.FLOAT64 else "fpext", element), target)
 

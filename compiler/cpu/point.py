@@ -54,7 +54,9 @@ class Point:
         point = self.at({blocks: block, lane: self.f.lane_numbers(lanes)})
         mask = None
         if masked:
-            remaining = (self.index(loop.extent) - block * lanes).intrinsic("smin", lanes).cast("trunc", "i32")
+            remaining = (
+                (self.index(loop.extent) - block * lanes).intrinsic("smin", lanes).cast("trunc", "i32")
+            )
             mask = self.f.lane_numbers(lanes, "i32") < remaining
         return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, mask=mask)
 
@@ -78,8 +80,12 @@ class Point:
         value = self.value(store.value)
         pointer, lanes = self.address(len(self.kernel.inputs) + store.output, dtype, store.index)
         mask = self.mask if lanes > 1 else None
+        if value.lanes > lanes:  # The loop has one point, so the index does not hold it.
+            value = value.shuffle([0])
         if store.accumulate:
-            value += numbers.from_memory(self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype)
+            value += numbers.from_memory(
+                self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype
+            )
         value = numbers.to_memory(value, dtype).stretch(lanes)
         if streaming and pointer.lanes == 1 and lanes > 1 and mask is None:
             self.f.stream(pointer, value)

@@ -66,14 +66,17 @@ def schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule]:
 def _step(index: Size, loop: Symbol, lanes: int) -> Size | None:
     """How far `index` moves from lane to lane when `loop` runs in vectors."""
     lane = index_symbol("lane", lanes)
-    return stride(substitute(index, {loop: index_symbol("block", loop.extent).expr * lanes + lane.expr}), lane)
+    return stride(
+        substitute(index, {loop: index_symbol("block", loop.extent).expr * lanes + lane.expr}), lane
+    )
 
 
 def _gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int:
     """How many of the loads among `ids` would fetch each lane from a place of its own."""
     loads = [(id, value) for id in ids if isinstance(value := kernel.values[id], Load)]
     return sum(
-        _step(load.index, loop, lanes) not in (0, 1) or any(loop in kernel.varies_with[n] for n in kernel.needs[id])
+        _step(load.index, loop, lanes) not in (0, 1)
+        or any(loop in kernel.varies_with[n] for n in kernel.needs[id])
         for id, load in loads
     )
 
@@ -86,8 +89,11 @@ def _loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     def price(loop: Symbol) -> float:
         extent = fixed(loop.extent)
         lanes = min(native, _power_of_two_above(extent))
-        scatters = sum(_step(store.index, loop, lanes) not in (0, 1) for store in kernel.stores if store.loops == inner)
-        work = body_cost(kernel) + GATHER_PRICE * (scatters + _gathers(kernel, range(len(kernel.values)), loop, lanes))
+        scatters = sum(
+            _step(store.index, loop, lanes) not in (0, 1) for store in kernel.stores if store.loops == inner
+        )
+        gathers = len(kernel.passes) * _gathers(kernel, range(len(kernel.values)), loop, lanes)
+        work = body_cost(kernel) + GATHER_PRICE * (scatters + gathers)
         folding = 12 * len(kernel.passes) / points(inner) if loop in inner else 0
         return work * -(-extent // lanes) / extent + folding
 
@@ -99,7 +105,11 @@ def _loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     choices = [*(inner[-1:] if kernel.kind is not Kind.SCATTER else ()), *reversed(kernel.outer)]
     if kernel.kind is Kind.SCATTER:
         # Lanes must not meet in one place, so they may not differ in their index.
-        choices = [loop for loop in choices if not any(loop in kernel.varies_with[i] for i in kernel.lookups.values())]
+        choices = [
+            loop
+            for loop in choices
+            if not any(loop in kernel.varies_with[i] for i in kernel.lookups.values())
+        ]
     ranked = sorted((loop for loop in choices if loop.extent != 1), key=price)
     if not ranked:
         return [schedule(None, 1)]
@@ -147,7 +157,9 @@ def _tile_schedules(kernel: Kernel, core: Core) -> list[TileSchedule]:
     def schedule(tile: tuple[int, int], left: Feed, right: Feed) -> TileSchedule:
         rows, vectors = tile
         columns, batch = vectors * lanes, points(parts.batch)
-        depth = _even_share(k, min(2048, BLOCK_BYTES // (columns * dtype.itemsize)), lanes) if k > lanes else k
+        depth = (
+            _even_share(k, min(2048, BLOCK_BYTES // (columns * dtype.itemsize)), lanes) if k > lanes else k
+        )
         depth = min(depth, k)
         chunk_rows = _even_share(m, max(64, min(256, 2 * BLOCK_BYTES // (depth * dtype.itemsize))), rows)
         panels = batch * -(-n // columns)
@@ -178,7 +190,9 @@ def _is_plain(kernel: Kernel, id: int, *loops: Symbol) -> bool:
     """Whether a value is just a load, at even steps of `loops`."""
     value = kernel.values[id]
     is_load = isinstance(value, Load) and not value.margins and not kernel.needs[id]
-    return is_load and isinstance(value, Load) and all(stride(value.index, loop) is not None for loop in loops)
+    return (
+        is_load and isinstance(value, Load) and all(stride(value.index, loop) is not None for loop in loops)
+    )
 
 
 def _left_feeds(kernel: Kernel) -> list[Feed]:
@@ -193,7 +207,9 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     cone = kernel.cone([parts.right])
     if gathers := _gathers(kernel, cone, parts.columns, lanes):
         is_small = len(cone) <= 4  # Its code is written once for each lane.
-        return [Feed.TURNED if is_small and _gathers(kernel, cone, parts.depth, lanes) < gathers else Feed.PACKED]
+        return [
+            Feed.TURNED if is_small and _gathers(kernel, cone, parts.depth, lanes) < gathers else Feed.PACKED
+        ]
     if not _is_plain(kernel, parts.right, parts.depth):
         return [Feed.PACKED]
     is_reused = points((parts.rows,)) > 16 and points((parts.columns,)) > 4 * lanes

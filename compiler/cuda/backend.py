@@ -74,7 +74,9 @@ class _Writer:
         first, step = "(long long)blockIdx.x * blockDim.x + threadIdx.x", "(long long)gridDim.x * blockDim.x"
         with (
             self._block(f'extern "C" __global__ void {name}({", ".join(parameters)})'),
-            self._block(f"for (long long point = {first}; point < {points(kernel.outer)}LL; point += {step})"),
+            self._block(
+                f"for (long long point = {first}; point < {points(kernel.outer)}LL; point += {step})"
+            ),
         ):
             for position, loop in enumerate(kernel.outer):
                 inner = points(kernel.outer[position + 1 :])
@@ -90,13 +92,20 @@ class _Writer:
             self._start(id, reduction)
         with ExitStack() as nest:
             for loop in each.loops:
-                nest.enter_context(self._block(f"for (long long {loop} = 0; {loop} < {self._index(loop.extent)}; ++{loop})"))
+                nest.enter_context(
+                    self._block(f"for (long long {loop} = 0; {loop} < {self._index(loop.extent)}; ++{loop})")
+                )
             if not each.loops:
                 nest.enter_context(self._block(""))
-            roots = [*(reduction.arg for reduction in reductions.values()), *(store.value for store in each.stores)]
+            roots = [
+                *(reduction.arg for reduction in reductions.values()),
+                *(store.value for store in each.stores),
+            ]
             roots += kernel.looked_up(*(store.index for store in each.stores))
             for id in kernel.cone(roots, self._finished.__contains__):
-                self._line(f"const {expressions.register_type(kernel.values[id].dtype)} v{id} = {self._value(id)};")
+                self._line(
+                    f"const {expressions.register_type(kernel.values[id].dtype)} v{id} = {self._value(id)};"
+                )
             for id, reduction in reductions.items():
                 self._take(id, reduction)
             for store in each.stores:
@@ -124,7 +133,9 @@ class _Writer:
             self._line(f"{best} = {expressions.apply(COMBINERS[reduction.op], [best, value], dtype, dtype)};")
             return
         wins = f"{value} {'>' if reduction.op == 'argmax' else '<'} {best}"
-        with self._block(f"if ({wins} || ({value} != {value} && {best} == {best}))" if dtype.is_float else f"if ({wins})"):
+        with self._block(
+            f"if ({wins} || ({value} != {value} && {best} == {best}))" if dtype.is_float else f"if ({wins})"
+        ):
             self._line(f"{best} = {value};")
             self._line(f"place{id} = {reduction.loops[0]};")
 
@@ -144,7 +155,9 @@ class _Writer:
             case Inside():
                 return self._inside(value.margins)
             case Load():
-                element = expressions.from_memory(f"in{value.operand}[{self._index(value.index)}]", value.dtype)
+                element = expressions.from_memory(
+                    f"in{value.operand}[{self._index(value.index)}]", value.dtype
+                )
                 return f"{self._inside(value.margins)} ? {element} : 0" if value.margins else element
             case Apply():
                 source = self._kernel.values[value.args[-1]].dtype

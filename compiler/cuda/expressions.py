@@ -7,8 +7,36 @@ from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, never_negative,
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _FUNCTIONS = (
-    *("floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "pow", "hypot"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *(
+        "floor",
+        "ceil",
+        "trunc",
+        "sqrt",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "erf",
+        "pow",
+        "hypot",
+    ),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+    ),
     *("copysign", "nextafter"),
 )
 _COMMON = {
@@ -69,7 +97,13 @@ def register_type(dtype: DType) -> str:
 
 
 def memory_type(dtype: DType) -> str:
-    return "unsigned short" if dtype.is_half else "unsigned char" if dtype is DType.BOOL else register_type(dtype)
+    return (
+        "unsigned short"
+        if dtype.is_half
+        else "unsigned char"
+        if dtype is DType.BOOL
+        else register_type(dtype)
+    )
 
 
 def from_memory(x: str, dtype: DType) -> str:
@@ -91,7 +125,11 @@ def index(size: Size, name: Callable[[Symbol], str]) -> str:
     def atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return name(atom)
-        dividend, divisor, is_quotient = index(atom.dividend, name), index(atom.divisor, name), isinstance(atom, Quotient)
+        dividend, divisor, is_quotient = (
+            index(atom.dividend, name),
+            index(atom.divisor, name),
+            isinstance(atom, Quotient),
+        )
         if never_negative(atom.dividend):
             return f"(({dividend}) {'/' if is_quotient else '%'} ({divisor}))"
         return f"signed_{'floor_divide' if is_quotient else 'remainder'}({dividend}, {divisor})"
@@ -127,6 +165,6 @@ def _convert(x: str, source: DType, target: DType) -> str:
         return f"{x} >= 0x1p63 && {x} < 0x1p64 ? (unsigned long long){x} : to_int64({x})"
     if source.is_float and target.is_integer:
         return f"to_{integer_between(target)}({x})"
-    if source is DType.FLOAT64 and target is DType.FLOAT16:
+    if source is DType.FLOAT64 and target.is_half:
         return f"narrow_to_odd({x})"
     return f"({register_type(target)}){x}"

@@ -20,21 +20,21 @@ class Frame(NamedTuple):
     kind: Kind
     outer: Loops
     inner: Loops
-    index: Shape
+    at: Shape
     """The element that is at hand, in terms of the loops."""
     in_row: bool = False
-    """Whether `index` runs over the inner loops as well."""
+    """Whether `at` runs over the inner loops as well."""
 
 
 def loops_over(prefix: str, shape: Shape) -> tuple[Loops, Shape]:
     """A loop for each axis but those of size 1, and the index that they give."""
-    loops: list[Size] = []
-    symbols = []
+    loops: Loops = ()
+    index: Shape = ()
     for extent in shape:
         if extent != 1:
-            symbols.append(index_symbol(f"{prefix}{len(symbols)}", extent))
-        loops.append(0 if extent == 1 else symbols[-1].expr)
-    return tuple(symbols), tuple(loops)
+            loops += (index_symbol(f"{prefix}{len(loops)}", extent),)
+        index += (0 if extent == 1 else loops[-1].expr,)
+    return loops, index
 
 
 def interleave(kept: Shape, axes: Sequence[int], placed: Shape) -> Shape:
@@ -71,18 +71,18 @@ def follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
     if role is Role.ELEMENTWISE:
         return frame
     if op == "reshape":
-        return frame._replace(index=reshape_index(frame.index, operand, attrs[0]))
+        return frame._replace(at=reshape_index(frame.at, operand, attrs[0]))
     if op == "permute_dims":
-        return frame._replace(index=tuple(frame.index[axis] for axis in attrs[0]))
+        return frame._replace(at=tuple(frame.at[axis] for axis in attrs[0]))
     if frame.kind is not Kind.ROW:
         return None
     row = tuple(loop.expr for loop in frame.inner)
     if op == "broadcast_to" and not frame.in_row:
         axes = [axis for axis, extent in enumerate(attrs[0]) if extent != operand[axis]]
         if [attrs[0][axis] for axis in axes] == [loop.extent for loop in frame.inner]:
-            return frame._replace(index=interleave(frame.index, axes, row), in_row=True)
-    if role is Role.REDUCTION and tuple(frame.index[axis] for axis in attrs[0]) == row:
-        return frame._replace(index=interleave(frame.index, attrs[0], (0,) * len(row)), in_row=False)
+            return frame._replace(at=interleave(frame.at, axes, row), in_row=True)
+    if role is Role.REDUCTION and tuple(frame.at[axis] for axis in attrs[0]) == row:
+        return frame._replace(at=interleave(frame.at, attrs[0], (0,) * len(row)), in_row=False)
     return None
 
 

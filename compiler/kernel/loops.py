@@ -14,7 +14,10 @@ def normalize_loops(kernel: Kernel) -> Kernel:
 
 
 def _expressions(kernel: Kernel) -> list[Size]:
-    return [*(index for value in kernel.values for index in indices(value)), *(s.index for s in kernel.stores)]
+    return [
+        *(index for value in kernel.values for index in indices(value)),
+        *(s.index for s in kernel.stores),
+    ]
 
 
 def _nests(kernel: Kernel) -> list[Loops]:

@@ -53,9 +53,9 @@ class Lowered:
 class _Place(NamedTuple):
     """An element of an array that is asked for."""
 
-    index: Shape
+    at: Shape
     margins: tuple[Size, ...] = ()
-    """If one is negative, `index` is outside the array and its value will not be used."""
+    """If one is negative, `at` is outside the array and its value will not be used."""
     covering: Loops | None = None
     """If each element is asked for exactly once: the inner loops that this takes."""
 
@@ -82,12 +82,14 @@ class _Lowering:
         root = len(self.group.nodes) - 1
         outer, index = loops_over("i", self.group.nodes[root].type.shape)
         frame = self._frames[root] or Frame(Kind.MAP, outer, (), index)
-        self._element(root, _Place(frame.index, covering=frame.inner if frame.in_row else ()))
+        self._element(root, _Place(frame.at, covering=frame.inner if frame.in_row else ()))
         stores = [self._stores[output] for output in range(len(self.group.outputs))]
         if frame.kind is Kind.SCATTER:
             stores.append(self._scatter(self.group.nodes[root], frame))
         outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
-        return Kernel(frame.kind, tuple(self._inputs), outputs, frame.outer, tuple(self._values), tuple(stores))
+        return Kernel(
+            frame.kind, tuple(self._inputs), outputs, frame.outer, tuple(self._values), tuple(stores)
+        )
 
     def _frame(self, node: Node) -> Frame | None:
         for arg in node.args:
@@ -95,7 +97,11 @@ class _Lowering:
                 followed = frames.follow(frame, node.op, node.attrs, self._shape(arg))
                 assert followed, f"{node.op} cannot share a kernel with its argument"
                 return followed
-        return frames.start(node.op, node.attrs, self._shape(node.args[0]), node.type.shape) if node.args else None
+        return (
+            frames.start(node.op, node.attrs, self._shape(node.args[0]), node.type.shape)
+            if node.args
+            else None
+        )
 
     def _shape(self, id: int) -> Shape:
         return self.group.nodes[id].type.shape
@@ -106,13 +112,13 @@ class _Lowering:
     def _element(self, id: int, place: _Place) -> int:
         """The value of one element of a node. The recursion is no deeper than the group is large."""
         if frame := self._frames[id]:
-            place = _Place(frame.index, covering=frame.inner if frame.in_row else ())
+            place = _Place(frame.at, covering=frame.inner if frame.in_row else ())
         if (id, place) not in self._elements:
             node = self.group.nodes[id]
             value = self._elements[id, place] = self._compute(node, place, frame)
             if place.covering is not None and id in self.group.outputs:
                 output = self.group.outputs.index(id)
-                store = Store(output, flatten(place.index, node.type.shape), value, place.covering)
+                store = Store(output, flatten(place.at, node.type.shape), value, place.covering)
                 self._stores.setdefault(output, store)
         return self._elements[id, place]
 
@@ -121,22 +127,24 @@ class _Lowering:
         if role is Role.SOURCE:
             return self._source(node, place)
         if role is Role.ELEMENTWISE:
-            return self._add(Apply(node.type.dtype, node.op, tuple(self._element(a, place) for a in node.args)))
+            return self._add(
+                Apply(node.type.dtype, node.op, tuple(self._element(a, place) for a in node.args))
+            )
         if role is Role.VIEW:
             return self._view(node, place)
         if role is Role.GATHER:
             return self._take(node, place)
         assert frame
         if role is Role.SCATTER:
-            return self._element(node.args[0], _Place(place.index))
+            return self._element(node.args[0], _Place(place.at))
         return self._reduce(node, frame) if role is Role.REDUCTION else self._matmul(node, frame)
 
     def _source(self, node: Node, place: _Place) -> int:
         if node.op == "fill":
             return self._add(Constant(node.type.dtype, node.attrs[1]))
         if node.op != "input":
-            return self._add(Position(place.index[0] if node.op == "iota" else node.attrs[0]))
-        index = flatten(place.index, node.type.shape)
+            return self._add(Position(place.at[0] if node.op == "iota" else node.attrs[0]))
+        index = flatten(place.at, node.type.shape)
         # A slice's offset goes to the step, so that slices which differ only in it share a kernel.
         offset = constant_term(index)
         offset = offset if offset > 0 and never_negative(index - offset) else 0
@@ -151,13 +159,13 @@ class _Lowering:
         return self._add(Load(node.type.dtype, operand, index - offset, place.margins))
 
     def _view(self, node: Node, place: _Place) -> int:
-        index, x = place.index, node.args[0]
+        index, x = place.at, node.args[0]
         shape = self._shape(x)
         match node.op:
             case "reshape":
-                return self._element(x, place._replace(index=reshape_index(index, node.type.shape, shape)))
+                return self._element(x, place._replace(at=reshape_index(index, node.type.shape, shape)))
             case "permute_dims":
-                return self._element(x, place._replace(index=interleave(index, node.attrs[0], index)))
+                return self._element(x, place._replace(at=interleave(index, node.attrs[0], index)))
             case "broadcast_to":
                 index = tuple(0 if extent == 1 else i for i, extent in zip(index, shape, strict=True))
                 return self._element(x, _Place(index, place.margins))
@@ -200,29 +208,29 @@ class _Lowering:
     def _take(self, node: Node, place: _Place) -> int:
         (x, indices), [axis] = node.args, node.attrs
         end = axis + len(self._shape(indices))
-        found = self._look_up(indices, _Place(place.index[axis:end], place.margins), self._shape(x)[axis])
-        return self._element(x, _Place((*place.index[:axis], found, *place.index[end:]), place.margins))
+        found = self._look_up(indices, _Place(place.at[axis:end], place.margins), self._shape(x)[axis])
+        return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), place.margins))
 
     def _scatter(self, node: Node, frame: Frame) -> Store:
         (_, indices, updates), [axis] = node.args, node.attrs
         loops, index = loops_over("j", self._shape(indices))
         found = self._look_up(indices, _Place(index), node.type.shape[axis])
-        update = self._element(updates, _Place((*frame.index[:axis], *index, *frame.index[axis + 1 :])))
-        target = flatten(interleave(frame.index, [axis], (found,)), node.type.shape)
+        update = self._element(updates, _Place((*frame.at[:axis], *index, *frame.at[axis + 1 :])))
+        target = flatten(interleave(frame.at, [axis], (found,)), node.type.shape)
         return Store(0, target, update, loops, accumulate=True)
 
     def _cast(self, value: int, source: DType, target: DType) -> int:
         return value if source is target else self._add(Apply(target, "astype", (value,)))
 
     def _reduce(self, node: Node, frame: Frame) -> int:
-        index = interleave(frame.index, node.attrs[0], tuple(loop.expr for loop in frame.inner))
+        index = interleave(frame.at, node.attrs[0], tuple(loop.expr for loop in frame.inner))
         arg = self._element(node.args[0], _Place(index, covering=frame.inner))
         dtype, source = node.type.dtype, self.group.nodes[node.args[0]].type.dtype
         total = Reduce(dtype.widened, node.op, self._cast(arg, source, source.widened), frame.inner)
         return self._cast(self._add(total), dtype.widened, dtype)
 
     def _matmul(self, node: Node, frame: Frame) -> int:
-        *batch, row, column = frame.index
+        *batch, row, column = frame.at
         step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
         dtype = node.type.dtype
         factors = [

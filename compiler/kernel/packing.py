@@ -28,20 +28,29 @@ def pack_right(kernel: Kernel, columns: int) -> tuple[Part, Part]:
     What fills up the last panel is never stored in a result. Half-precision weights stay half.
     """
     parts = kernel.contraction
-    source, widening = parts.right, kernel.values[parts.right]
-    if isinstance(widening, Apply) and widening.op == "astype" and kernel.values[widening.args[0]].dtype.is_half:
-        source = widening.args[0]
-    dtype, right_dtype = kernel.values[source].dtype, kernel.values[parts.right].dtype
+    source, right = parts.right, kernel.values[parts.right]
+    if (
+        isinstance(right, Apply)
+        and right.op == "astype"
+        and kernel.values[right.args[0]].dtype.widened is right.dtype
+    ):
+        source = right.args[0]
+    dtype, right_dtype = kernel.values[source].dtype, right.dtype
 
     batch = tuple(loop for loop in parts.batch if loop in kernel.varies_with[source])
-    panel, lane = index_symbol("panel", ceil_div(parts.columns.extent, columns)), index_symbol("column", columns)
+    panel, lane = (
+        index_symbol("panel", ceil_div(parts.columns.extent, columns)),
+        index_symbol("column", columns),
+    )
     loops = (*batch, panel, parts.depth, lane)
     shape = tuple(loop.extent for loop in loops)
     packed = Operand(dtype, product(shape), frozen=True)
 
     column = panel.expr * columns + lane.expr
     margins = () if parts.columns.extent % columns == 0 else (parts.columns.high - column,)
-    values = tuple(replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values)
+    values = tuple(
+        replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values
+    )
     packer = replace(kernel, values=values).reindexed({parts.columns: column}, {})
     store = Store(0, flatten(tuple(loop.expr for loop in loops), shape), source)
     packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, packer.values, (store,))

@@ -54,7 +54,9 @@ class Catalog:
 
     def code(self, entry: Entry) -> KernelCode:
         if entry.code is None:
-            entry.code = self.backend.build(entry.variant, f"{entry.variant.main.kernel.kind}_{entry.digest[:8]}")
+            entry.code = self.backend.build(
+                entry.variant, f"{entry.variant.main.kernel.kind}_{entry.digest[:8]}"
+            )
         return entry.code
 
     def _entry(self, variant: Variant) -> Entry:
@@ -66,7 +68,9 @@ class Catalog:
 class Timer:
     """Gives entries their timings, from the store or from the stopwatch."""
 
-    def __init__(self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool
+    ) -> None:
         """`cold` says whether the plan's frozen arrays are too large to stay in cache from call to call."""
         self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
         self.timed = 0
@@ -94,7 +98,10 @@ class Timer:
     def _trial(self, entry: Entry) -> Trial:
         kernel = entry.variant.main.kernel
         inputs, outputs = (
-            tuple(TrialBuffer(dtype, typical(elements), frozen and self._cold) for dtype, elements, frozen in side)
+            tuple(
+                TrialBuffer(dtype, typical(elements), frozen and self._cold)
+                for dtype, elements, frozen in side
+            )
             for side in (kernel.inputs, kernel.outputs)
         )
         return Trial(self._catalog.code(entry), inputs, outputs)

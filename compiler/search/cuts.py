@@ -127,12 +127,16 @@ class _Enumerator:
         is_free = any(len(cut.members) == 1 and cut.members[arg].op in _NEVER_STORED for cut in ways)
         return ways if is_free else [self._as_leaf[arg], *ways]
 
-    def _join(self, id: int, node: Node, label: int, args: Sequence[int], parts: Sequence[_Cut]) -> _Cut | None:
+    def _join(
+        self, id: int, node: Node, label: int, args: Sequence[int], parts: Sequence[_Cut]
+    ) -> _Cut | None:
         members: dict[int, Node] = {}
         leaves = framed = shared = storable = _EMPTY
         source: Frame | None = None
         for arg, part in zip(args, parts, strict=True):
-            if members and any(members[both] is not part.members[both] for both in members.keys() & part.members):
+            if members and any(
+                members[both] is not part.members[both] for both in members.keys() & part.members
+            ):
                 return None
             if part.frame:
                 # Two reductions can share their loops, but a tile of registers holds one matmul.
@@ -152,7 +156,9 @@ class _Enumerator:
         elif args:
             frame = frames.start(node.op, node.attrs, classes[args[0]].type.shape, node.type.shape)
         role = PRIMITIVES[node.op].role
-        if not (source or role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in ("reshape", "permute_dims")):
+        if not (
+            source or role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in ("reshape", "permute_dims")
+        ):
             storable = _EMPTY
         if self._is_shared[id] and node.op not in _NEVER_STORED:
             shared, storable = shared | {id}, storable | {id}
@@ -174,7 +180,9 @@ class _Enumerator:
             outside = self._egraph.users[member] - cut.members.keys()
             if not outside and member not in self._outputs:
                 sure -= scores[member]
-            elif all(classes[user].rank > classes[id].rank for user in outside) or self._can_store(cut, member):
+            elif all(classes[user].rank > classes[id].rank for user in outside) or self._can_store(
+                cut, member
+            ):
                 hope += max(scores[member], 0.0)
         return _Score(sure, sure - hope)
 
@@ -194,7 +202,9 @@ class _Enumerator:
         if extras:
             types = [classes[member].type for member in extras]
             estimate = cut.estimate + sum(cost_model.storing_time(type, self._roofline) for type in types)
-            yield Candidate(cut.members, cut.leaves, (id, *extras), self._sign((cut.signature, *types)), estimate)
+            yield Candidate(
+                cut.members, cut.leaves, (id, *extras), self._sign((cut.signature, *types)), estimate
+            )
 
 
 def _keep(id: int, scores: dict[_Cut, _Score]) -> list[_Cut]:

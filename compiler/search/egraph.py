@@ -49,7 +49,9 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
     for term, (owner, *_) in enumerate(contents.terms):
         terms_of[owner].append(term)
     roots = [contents.node_classes[output] for output in graph.outputs]
-    children = {c: [arg for term in terms for arg in contents.terms[term][2]] for c, terms in terms_of.items()}
+    children = {
+        c: [arg for term in terms for arg in contents.terms[term][2]] for c, terms in terms_of.items()
+    }
 
     numbers: dict[int, int] = {}
     classes: list[EClass] = []
@@ -126,7 +128,9 @@ def _resolve(
 
 def _make_class(nodes: list[Node], classes: Sequence[EClass], inputs: Sequence[Input]) -> EClass:
     def is_frozen(node: Node) -> bool:
-        return inputs[node.attrs[0]].frozen if node.op == "input" else all(classes[a].frozen for a in node.args)
+        return (
+            inputs[node.attrs[0]].frozen if node.op == "input" else all(classes[a].frozen for a in node.args)
+        )
 
     # What is given needs no kernel, and what can be prepared needs none in a call: nothing else could win.
     frozen = [node for node in nodes if is_frozen(node)]

@@ -71,7 +71,9 @@ class _Search:
             if leaf in self._alone and 1 < len(ids) <= MAX_READERS:
                 options = [[k for k in self._candidates[id] if leaf not in k.leaves] for id in ids]
                 if all(options):
-                    improved |= self._try(self._changes([min(each, key=self._added_cost) for each in options]))
+                    improved |= self._try(
+                        self._changes([min(each, key=self._added_cost) for each in options])
+                    )
         return improved
 
     def _added_cost(self, kernel: Candidate) -> float:
@@ -82,7 +84,9 @@ class _Search:
     def _changes(self, kernels: Sequence[Candidate]) -> dict[int, Candidate]:
         """Gives each kernel its outputs. What the kernels that they replace also stored goes back to its own."""
         replaced = (self._chosen[kernel.outputs[0]] for kernel in kernels)
-        changes = {id: self._alone[id] for old in replaced for id in old.outputs[1:] if self._chosen[id] is old}
+        changes = {
+            id: self._alone[id] for old in replaced for id in old.outputs[1:] if self._chosen[id] is old
+        }
         return changes | {id: kernel for kernel in kernels for id in kernel.outputs}
 
     def _try(self, changes: Mapping[int, Candidate]) -> bool:

@@ -21,6 +21,10 @@ from zyxc.compiler.timing import Stopwatch, TimingStore
 
 NOISE = 0.04
 """A gain must be this share of a time, or the spread of its samples if that is more."""
+FUSION_MARGIN = 2
+"""Other fusions must gain this many times the noise, since the model already weighed them and said no."""
+LEAST_SHARE = 0.02
+"""Nor are they worth trying for less than this share of an average launch."""
 EXPLORING_ROUNDS = 3
 EXPLORING_SHARE = 0.4
 """Of the budget, at most this goes to other fusions. Other schedules gain more, and get the rest."""
@@ -129,13 +133,18 @@ class _Tuner:
     def _challenge(self, untimed_factor: float) -> bool:
         """Selects again, and keeps the result if it wins. Says whether there was anything new to try."""
 
+        times = [self._microseconds(kernel) for kernel in self._launches.elements()]
+        least_gain = LEAST_SHARE * sum(times) / max(len(times), 1)
+
         def cost(candidate: Candidate) -> float:
             kernel = self._by_signature.get(candidate.signature)
             if candidate.weight != 1:
                 return candidate.estimate * candidate.weight
-            if kernel in self._launches:
+            if kernel and kernel in self._launches:
                 return self._microseconds(kernel) * (1 - NOISE)
-            return self._microseconds(kernel) if kernel and kernel.best.timing else candidate.estimate * untimed_factor
+            if kernel and kernel.best.timing:
+                return kernel.best.timing.microseconds + least_gain
+            return candidate.estimate * untimed_factor + least_gain
 
         selection = select(self._candidates, wanted_outputs(self._egraph), cost, self._selection)
         if selection == self._selection:
@@ -155,7 +164,9 @@ class _Tuner:
             if not self._has_time(1.0, [kernel] * len(kernel.entries)):
                 return
             self._timer.race(kernel.entries)
-        fastest = min(kernel.entries, key=lambda entry: entry.timing.microseconds if entry.timing else float("inf"))
+        fastest = min(
+            kernel.entries, key=lambda entry: entry.timing.microseconds if entry.timing else float("inf")
+        )
         if fastest is not kernel.best and _is_faster({fastest: 1}, {kernel.best: 1}):
             if not is_known:
                 self._timer.race([fastest, kernel.best])
@@ -164,16 +175,16 @@ class _Tuner:
 
     def _wins(self, new: Mapping[Entry, int], old: Mapping[Entry, int]) -> bool:
         entries = [*new, *old]
-        if self._timer.recall(entries) and not _is_faster(new, old):
+        if self._timer.recall(entries) and not _is_faster(new, old, FUSION_MARGIN):
             return False
         for _ in range(2):
             self._timer.race(entries)
-            if not _is_faster(new, old):
+            if not _is_faster(new, old, FUSION_MARGIN):
                 return False
         return True
 
 
-def _is_faster(new: Mapping[Entry, int], old: Mapping[Entry, int]) -> bool:
+def _is_faster(new: Mapping[Entry, int], old: Mapping[Entry, int], margin: float = 1) -> bool:
     """Whether the launches in `new` take less time than those in `old`, by more than the noise."""
     gain = noise = 0.0
     for sign, launches in ((-1, new), (1, old)):
@@ -182,4 +193,4 @@ def _is_faster(new: Mapping[Entry, int], old: Mapping[Entry, int]) -> bool:
                 return False
             gain += sign * count * entry.timing.microseconds
             noise += count * entry.timing.microseconds * max(NOISE, entry.timing.spread) / 2
-    return gain > noise
+    return gain > margin * noise

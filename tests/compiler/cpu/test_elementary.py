@@ -1,0 +1,63 @@
+"""The vector versions of elementary functions, and the conversions of half precision, over their whole range."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from compiling import run
+
+from zyxc.runtime.host import can_run, resolve_target
+
+TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else "cpu:aarch64"]
+ORACLES = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+
+
+def every_kind_of(dtype):
+    rng = np.random.default_rng(0)
+    any_bits = np.frombuffer(rng.bytes(100_000 * np.dtype(dtype).itemsize), dtype)
+    moderate = [rng.uniform(-scale, scale, 50_000) for scale in (1, 5, 110, 750)]
+    specials = [
+        0.0,
+        -0.0,
+        np.inf,
+        -np.inf,
+        np.nan,
+        1.0,
+        np.finfo(dtype).smallest_subnormal,
+        np.finfo(dtype).max,
+    ]
+    return np.concatenate([any_bits, *moderate, 1 + moderate[0] / 1000, specials], dtype=dtype)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("op", ORACLES)
+def test_within_four_ulp(op, dtype, target):
+    with np.errstate(all="ignore"):
+        x = every_kind_of(dtype)
+        expected = ORACLES[op](x.astype(np.float64)).astype(dtype)
+        actual = run({"x": x}, [("y", op, ["x"])], target=target)
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~finite], expected[~finite])
+        assert (abs(actual - expected)[finite] <= 4 * np.spacing(abs(expected[finite]))).all()
+    np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(expected[finite]))
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "cuda:sm_90"])
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("wide", [np.float32, np.float64])
+def test_half_precision_converts_as_numpy_does(wide, half, target):
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(half)
+        ties = (every[:-1].astype(wide) + every[1:].astype(wide)) / 2
+        x = np.concatenate(
+            [ties, np.nextafter(ties, wide(0)), np.nextafter(ties, 2 * ties), every_kind_of(wide)]
+        )
+        nodes = [
+            ("up", "astype", ["h"], {"dtype": np.dtype(wide).name}),
+            ("down", "astype", ["x"], {"dtype": np.dtype(half).name}),
+        ]
+        up, down = run({"h": every, "x": x}, nodes, ["up", "down"], target)
+        np.testing.assert_array_equal(up, every.astype(wide))
+        np.testing.assert_array_equal(down.astype(wide), x.astype(half).astype(wide))

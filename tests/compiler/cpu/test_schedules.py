@@ -1,0 +1,77 @@
+"""Every schedule that the search can pick gives the right result, at sizes that no tile divides."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from compiling import SAMPLES, compile_document, document, error, evaluate
+
+from zyxc.compiler.cpu.backend import CpuBackend
+
+MATMULS = [
+    (1, 1, 1),
+    (1, 300, 70),
+    (70, 300, 1),
+    (2, 33, 2),
+    (13, 7, 5),
+    (37, 129, 211),
+    (300, 2500, 67),
+    (96, 64, 128),
+]
+TRANSPOSED = [("t", "matrix_transpose", ["b"]), ("p", "matmul", ["a", "t"]), ("y", "tanh", ["p"])]
+PROLOGUES = [("l", "abs", ["a"]), ("r", "negative", ["b"]), ("y", "matmul", ["l", "r"])]
+
+
+def check_each_schedule(monkeypatch, shapes, nodes, frozen=(), dtype=np.float32):
+    rng = np.random.default_rng(0)
+    inputs = {name: (rng.standard_normal(shape) / 4).astype(dtype) for name, shape in shapes.items()}
+    graph = document(inputs, nodes, frozen=frozen)
+    expected, offered, counts = evaluate(graph, inputs)["y"], CpuBackend.variants, [1]
+    for pick in range(8):
+
+        def only_one(self, kernel, pick=pick):
+            variants = offered(self, kernel)
+            counts.append(len(variants))
+            return [variants[pick % len(variants)]]
+
+        if pick < max(counts):
+            monkeypatch.setattr(CpuBackend, "variants", only_one)
+            assert error(compile_document(graph)(inputs)["y"], expected) < 2e-6
+    assert max(counts) <= 8
+
+
+@pytest.mark.parametrize("frozen", [(), ("b",)])
+@pytest.mark.parametrize(("m", "k", "n"), MATMULS)
+def test_matmuls(monkeypatch, m, k, n, frozen):
+    check_each_schedule(monkeypatch, {"a": (m, k), "b": (k, n)}, [("y", "matmul", ["a", "b"])], frozen)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("m", "k", "n"), MATMULS[1:7])
+def test_batched_matmuls_by_a_transpose(monkeypatch, m, k, n, dtype):
+    check_each_schedule(monkeypatch, {"a": (3, m, k), "b": (3, n, k)}, TRANSPOSED, dtype=dtype)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), MATMULS[4:7])
+def test_matmuls_of_computed_operands(monkeypatch, m, k, n):
+    check_each_schedule(monkeypatch, {"a": (m, k), "b": (k, n)}, PROLOGUES)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", [(3, 5), (301, 1031), (1024, 1024), (2, 40_003)])
+def test_rows_and_columns(monkeypatch, shape, axis):
+    check_each_schedule(monkeypatch, {"x": shape}, [("y", "softmax", ["x"], {"axis": axis})])
+
+
+@pytest.mark.parametrize("target", ["cpu:aarch64", "cpu:x86-64", "cpu:x86-64-v3", "cpu:x86-64-v4"])
+def test_each_kernel_of_a_model_builds_alone_for_other_cpus(target, tmp_path):
+    program = compile_document(json.loads((SAMPLES / "minilm.json").read_text()), target)
+    for code in program._plan.kernels:
+        (tmp_path / f"{code.name}.ll").write_text(code.source)
+    script = (
+        "import sys, llvmlite.binding as b\nfor p in sys.argv[1:]: b.parse_assembly(open(p).read()).verify()"
+    )
+    subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
+    assert all(code.binary for code in program._plan.kernels)

@@ -1,0 +1,150 @@
+"""What the search finds, and what decides it."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+from compiling import SAMPLES, MadeUpStopwatch, compile_document, document, error, evaluate
+
+from zyxc import rules
+from zyxc.compiler import pipeline
+from zyxc.compiler.search.saturate import Limits, saturate
+
+
+def sample(name):
+    return json.loads((SAMPLES / f"{name}.json").read_text())
+
+
+def ops(program):
+    return [kernel["ops"] for kernel in program.report["kernels"]]
+
+
+def random_inputs(graph):
+    rng = np.random.default_rng(0)
+    return {spec["name"]: rng.standard_normal(spec["shape"], np.float32) for spec in graph["inputs"]}
+
+
+def chain(sizes):
+    inputs = {f"m{i}": np.zeros(sizes[i : i + 2], np.float32) for i in range(len(sizes) - 1)}
+    nodes = [(f"p{i}", "matmul", [f"p{i - 1}" if i > 1 else "m0", f"m{i}"]) for i in range(1, len(inputs))]
+    return document(inputs, nodes)
+
+
+class Remembered(dict):
+    def get(self, hardware, kernel):
+        return super().get((hardware, kernel))
+
+    def put(self, hardware, kernel, timing):
+        self[hardware, kernel] = timing
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize(
+    ("name", "most"), [("relu_sum", 1), ("softmax", 1), ("residual_norm", 1), ("mlp", 3)]
+)
+def test_the_samples_fuse(name, most, target):
+    assert len(ops(compile_document(sample(name), target))) <= most
+
+
+def test_a_chain_times_a_vector_never_forms_the_large_product():
+    program = compile_document(sample("matmul_chain"))
+    assert program.report["rules"]["matmul-associate"] == 1
+    assert program.report["arena_bytes"] == 1024 * 8 * 4
+
+
+def test_a_long_chain_is_reordered_within_the_limits():
+    graph = chain([40] * 13 + [1])
+    program, inputs = compile_document(graph), random_inputs(graph)
+    assert program.report["arena_bytes"] < 40 * 40 * 4
+    assert error(program(inputs)["p12"], evaluate(graph, inputs)["p12"]) < 1e-5
+
+
+def test_strict_numerics_keep_the_written_order():
+    program = compile_document(sample("matmul_chain"), numerics="strict")
+    assert program.report["arena_bytes"] == 1024 * 1024 * 4
+
+
+def test_products_of_frozen_matrices_are_prepared():
+    graph = chain([64, 64, 64, 64])
+    for spec in graph["inputs"][1:]:
+        spec["frozen"] = True
+    program, inputs = compile_document(graph), random_inputs(graph)
+    assert ops(program) == [["matmul"]]
+    assert error(program(inputs)["p2"], evaluate(graph, inputs)["p2"]) < 1e-6
+
+
+def test_without_the_fusion_rules_each_op_is_a_kernel(monkeypatch):
+    files = [name for name in rules.FILES if name != "fusion.egg"]
+    monkeypatch.setattr(pipeline, "saturate", partial(saturate, files=files))
+    graph = sample("relu_sum")
+    program, inputs = compile_document(graph), random_inputs(graph)
+    assert [op for [op] in ops(program) if op != "reshape"] == ["add", "maximum", "multiply", "sum"]
+    assert error(*program(inputs).values(), *evaluate(graph, inputs).values()) < 1e-6
+
+
+def test_changed_timings_change_the_plan():
+    inputs = {"x": np.ones((64, 64), np.float32)}
+    graph = document(inputs, [("e", "exp", ["x"]), ("y", "sum", ["e"], {"axis": 1, "keepdims": True})])
+
+    def is_fused(trial):
+        return "fmuladd" in trial.code.source and trial.outputs[0].elements == 64
+
+    quick = compile_document(graph, stopwatch=MadeUpStopwatch(lambda trial: 10))
+    slow = compile_document(graph, stopwatch=MadeUpStopwatch(lambda trial: 1000 if is_fused(trial) else 10))
+    assert ops(quick) == [["exp", "sum"]]
+    assert ops(slow) == [["exp"], ["sum"]]
+    assert {(k["cost"], k["microseconds"]) for k in slow.report["kernels"]} == {("measured", 10)}
+    assert error(slow(inputs)["y"], np.full((64, 1), 64 * np.e)) < 1e-6
+
+
+@pytest.mark.parametrize(("rival_time", "switches"), [(50, True), (99, False)])
+def test_a_schedule_gives_way_only_to_a_gain_above_the_noise(rival_time, switches):
+    [first] = compile_document(sample("softmax")).report["kernels"]
+    stopwatch = MadeUpStopwatch(lambda trial: 100 if trial.code.name == first["name"] else rival_time)
+    [kernel] = compile_document(sample("softmax"), stopwatch=stopwatch).report["kernels"]
+    assert (kernel["schedule"] != first["schedule"]) == switches
+
+
+def test_stored_timings_are_not_taken_again():
+    store, first, second = Remembered(), MadeUpStopwatch(lambda trial: 7), MadeUpStopwatch(lambda trial: 9)
+    compile_document(sample("softmax"), stopwatch=first, timings=store)
+    program = compile_document(sample("softmax"), stopwatch=second, timings=store)
+    assert first.trials
+    assert not second.trials
+    assert {(k["cost"], k["microseconds"]) for k in program.report["kernels"]} == {("measured", 7)}
+
+
+def test_what_was_not_timed_is_called_estimated():
+    report = compile_document(sample("mlp")).report
+    assert {kernel["cost"] for kernel in report["kernels"] + report["prepare"]} == {"estimated"}
+
+
+@pytest.mark.parametrize(
+    ("limits", "stop"),
+    [
+        (Limits(), "saturated"),
+        (Limits(iterations=1), "iteration limit"),
+        (Limits(growth=1, spare_nodes=0), "node limit"),
+        (Limits(seconds=0), "time limit"),
+    ],
+)
+def test_a_limit_is_reported_and_still_gives_a_right_plan(monkeypatch, limits, stop):
+    monkeypatch.setattr(pipeline, "saturate", partial(saturate, limits=limits))
+    graph = chain([9, 20, 3, 17, 30, 2])
+    program, inputs = compile_document(graph), random_inputs(graph)
+    assert program.report["saturation"]["stop"] == stop
+    assert error(program(inputs)["p4"], evaluate(graph, inputs)["p4"]) < 1e-6
+
+
+def test_repeated_layers_share_their_kernels():
+    plan = compile_document(sample("minilm"))._plan
+    assert len(plan.call.steps) > 3 * len({step.kernel for step in plan.call.steps})
+
+
+def test_slices_that_differ_in_their_offset_share_a_kernel():
+    inputs = {"x": np.arange(400, dtype=np.float32).reshape(10, 40)}
+    nodes = [(f"s{i}", "slice", ["x"], {"axis": 0, "start": i, "stop": i + 1}) for i in range(10)]
+    program = compile_document(document(inputs, nodes, [name for name, *_ in nodes]))
+    assert len(program._plan.kernels) == 1
+    np.testing.assert_array_equal(np.concatenate(list(program(inputs).values())), inputs["x"])

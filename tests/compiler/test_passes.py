@@ -1,0 +1,76 @@
+"""The passes before the search keep a graph valid and its meaning the same, and memory is laid out safely."""
+
+import random
+
+import numpy as np
+import pytest
+from compiling import document
+from random_graphs import RandomGraph
+
+from zyxc.compiler.checks import add_checks
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.graph_json import read_graph
+from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.memory import Lifetime, lay_out_arena
+from zyxc.compiler.simplify import simplify
+
+
+def assert_invariants(graph):
+    assert len(set(graph.nodes)) == len(graph.nodes)
+    for id, node in enumerate(graph.nodes):
+        assert all(arg < id for arg in node.args)
+        assert (
+            PRIMITIVES[node.op].infer(*(graph.nodes[arg].type for arg in node.args), *node.attrs) == node.type
+        )
+        assert node.op != "input" or graph.inputs[node.attrs[0]].type == node.type
+    assert {*graph.outputs, *(arg for node in graph.nodes for arg in node.args)} == set(
+        range(len(graph.nodes))
+    )
+
+
+def simplified_ops(nodes):
+    graph = read_graph(document({"x": np.zeros(4, np.float32)}, nodes)).graph
+    return [node.op for node in simplify(graph).nodes]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_pass_keeps_the_invariants_and_the_results(seed):
+    sample = RandomGraph(seed)
+    canonical = canonicalize(read_graph(sample.document).graph)
+    inputs = [list(sample.inputs.values())[origin] for origin in canonical.input_origins]
+    graph, expected = canonical.graph, evaluate(canonical.graph, inputs)
+    for step in (lambda graph: graph, lambda graph: add_checks(graph)[0], simplify):
+        graph = step(graph)
+        assert_invariants(graph)
+        for actual, wanted in zip(evaluate(graph, inputs), expected, strict=False):
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+def test_constants_fold():
+    nodes = [
+        ("c", "constant", [], {"value": [1, 2, 3, 4], "dtype": "float32"}),
+        ("e", "exp", ["c"]),
+        ("s", "sum", ["e"]),
+        ("y", "multiply", ["x", "s"]),
+    ]
+    assert sorted(simplified_ops(nodes)) == ["fill", "input", "multiply"]
+
+
+def test_equal_nodes_merge_and_dead_ones_go():
+    nodes = [("a", "exp", ["x"]), ("dead", "sin", ["x"]), ("b", "exp", ["x"]), ("y", "add", ["a", "b"])]
+    assert simplified_ops(nodes) == ["input", "exp", "add"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_arrays_that_are_alive_together_never_overlap(seed):
+    rng = random.Random(seed)
+    lives = {n: Lifetime(n // 2, n // 2 + rng.randrange(9), rng.randrange(1, 5000)) for n in range(120)}
+    offsets, size = lay_out_arena(lives)
+    for a, one in lives.items():
+        assert offsets[a] % 64 == 0
+        assert offsets[a] + one.nbytes <= size
+        for b, other in lives.items():
+            if a < b and other.first <= one.last:
+                assert offsets[a] + one.nbytes <= offsets[b] or offsets[b] + other.nbytes <= offsets[a]
+    assert size < sum(life.nbytes for life in lives.values()) / 3
