@@ -207,7 +207,10 @@ def extreme(size: Size, *, highest: bool) -> Size:
     """A bound of `size` over all its indices, in terms of named sizes alone."""
     total: Size = 0
     for monomial, factor in terms(size):
-        total += factor * product(_atom_extreme(atom, highest == (factor > 0)) for atom in monomial)
+        if _is_monotonic(monomial):
+            total += factor * product(_atom_extreme(atom, highest == (factor > 0)) for atom in monomial)
+        else:
+            total += _interval(Expr(((monomial, factor),)))[highest]
     return total
 
 
@@ -268,8 +271,19 @@ def _expand(size: Size, remainder: Remainder) -> Size:
     return _rebuild(size, lambda atom: expanded if atom == remainder else _lone(atom))
 
 
+def _is_named(atom: Atom) -> bool:
+    return all(symbol.typical is not None for symbol in _atom_symbols(atom))
+
+
+def _is_monotonic(monomial: Monomial) -> bool:
+    """Whether a product is at its extreme where each factor is, which a negative factor can spoil."""
+    if len(monomial) < 2 or all(map(_is_named, monomial)):
+        return True
+    return all(_atom_interval(atom)[0] >= 0 for atom in monomial)
+
+
 def _atom_extreme(atom: Atom, highest: bool) -> Size:
-    if all(symbol.typical is not None for symbol in _atom_symbols(atom)):
+    if _is_named(atom):
         return _lone(atom)
     if isinstance(atom, Symbol):
         return atom.high if highest else atom.low

@@ -5,12 +5,26 @@ from functools import lru_cache
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadAxisError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.sizes import Expr, Quotient, Shape, Size, bounds, ceil_div, never_negative, terms
+from zyxc.compiler.ir.sizes import (
+    Atom,
+    Expr,
+    Quotient,
+    Shape,
+    Size,
+    Symbol,
+    bounds,
+    ceil_div,
+    never_negative,
+    product,
+    terms,
+)
 
 MAX_RANK = 64
 """NumPy's limit."""
 MAX_BYTES = 2**62
 """Leaves a byte offset room in an int64."""
+MAX_EXPANDED_DEGREE = 6
+"""Multiplying out a product of sums doubles its terms with each factor."""
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -70,7 +84,7 @@ def always_at_least(size: Size, least: Size) -> bool:
     excess = size - least
     if isinstance(excess, int):
         return excess >= 0
-    if never_negative(excess):
+    if never_negative(excess) or never_negative(_from_lowest(excess)):
         return True
     # Ranges alone cannot show that n // 2 <= n. Scale by the divisor, and put the dividend in its place.
     for term in terms(excess):
@@ -79,6 +93,17 @@ def always_at_least(size: Size, least: Size) -> bool:
                 worst = dividend - (divisor - 1) if factor > 0 else dividend
                 return always_at_least((excess - Expr((term,))) * divisor + factor * worst, 1 - divisor)
     return False
+
+
+def _from_lowest(size: Size) -> Size:
+    """`size` over each factor's distance from its lowest value, which shows that n * n - n >= 0."""
+    if any(len(monomial) > MAX_EXPANDED_DEGREE for monomial, _ in terms(size)):
+        return size
+    shifted: dict[Atom, Size] = {}
+    for number, atom in enumerate(dict.fromkeys(atom for monomial, _ in terms(size) for atom in monomial)):
+        low, high = bounds(Expr((((atom,), 1),)))
+        shifted[atom] = Symbol(f"above{number}", 0, high - low, 0).expr + low
+    return sum(factor * product(shifted[atom] for atom in monomial) for monomial, factor in terms(size))
 
 
 def clamp(size: Size, low: Size, high: Size | None = None) -> Size:
