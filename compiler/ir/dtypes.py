@@ -58,7 +58,8 @@ class DType(StrEnum):
         if self is DType.BFLOAT16:
             import ml_dtypes  # Here, so that only those who use bfloat16 wait for it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(self.value)
 
     @cached_property

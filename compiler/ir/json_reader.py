@@ -20,7 +20,7 @@ from zyxc.compiler.ir.ops.attributes import (
 )
 from zyxc.compiler.ir.ops.extents import MAX_BYTES, check_limits
 from zyxc.compiler.ir.ops.messages import LONGEST_QUOTE, describe, suggestion, unknown
-from zyxc.compiler.ir.sizes import Expr, Symbol
+from zyxc.compiler.ir.sizes import Expr, Shape, Symbol
 
 VERSION = 1
 DEVICES = ("cpu", "cuda")
@@ -89,11 +89,8 @@ class _Reader:
     def declare_input(self, entry: object, place: str) -> None:
         fields = _Fields(entry, ("name", "dtype", "shape", "frozen", "device", "donate"))
         name = self._new_name(fields)
-        shape = fields.required(
-            "shape", lambda v: check_sizes(tuple(to_size(n, self.sizes) for n in _to_list(v)))
-        )
         spec = Input(
-            TensorType(fields.required("dtype", to_dtype), shape),
+            TensorType(fields.required("dtype", to_dtype), fields.required("shape", self._to_shape)),
             frozen=fields.optional("frozen", to_flag) or False,
             device=fields.optional("device", _to_device),
             donate=fields.optional("donate", self._output_position),
@@ -131,6 +128,9 @@ class _Reader:
                 f"the name is repeated: {'a node' if name in self.steps else 'an input'} has it"
             )
         return name
+
+    def _to_shape(self, value: object) -> Shape:
+        return check_sizes(tuple(to_size(size, self.sizes) for size in _to_list(value)))
 
     def _output_position(self, value: object) -> int:
         name = _to_name(value)

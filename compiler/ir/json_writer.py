@@ -1,7 +1,7 @@
 """Writes a graph of primitives as a graph.json document, which reads back as the same primitives."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from zyxc.compiler.ir.json_reader import VERSION
 from zyxc.compiler.ir.ops.extents import slice_bounds
 from zyxc.compiler.ir.ops.literals import write_elements
 from zyxc.compiler.ir.ops.messages import describe
-from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, terms
+from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, divisions, fixed, terms
 
 Json: TypeAlias = dict[str, Any]
 
@@ -71,7 +71,7 @@ def _input(name: str, spec: Input, output_names: Sequence[str]) -> Json:
 def _node(graph: Graph, node: Node, names: Sequence[str], id: int) -> Json:
     x = graph.nodes[node.args[0]].type if node.args else node.type
     attrs = _ATTRIBUTES[node.op](x, *node.attrs) if node.attrs else {}
-    entry = {"name": names[id], "op": "arange" if node.op == "iota" else node.op}
+    entry = {"name": names[id], "op": _PUBLIC_NAMES.get(node.op, node.op)}
     return entry | _present(args=[names[arg] for arg in node.args], attrs=attrs, device=node.device)
 
 
@@ -103,15 +103,14 @@ def _atom(atom: Atom) -> Any:
 
 
 def _elements(type: TensorType, data: bytes) -> Any:
-    return write_elements(from_bytes(data, type.dtype).reshape(type.shape))  # type: ignore[arg-type]
+    return write_elements(from_bytes(data, type.dtype).reshape(tuple(map(fixed, type.shape))))
 
 
 def _slice(x: TensorType, axis: int, start: Size, step: int, length: Size) -> Json:
     """Python's bounds count from the end when negative, so not every spelling of a position will do."""
     extent = x.shape[axis]
-    past_last = start + step * (length - 1) + (1 if step > 0 else -1)
-    past_next = start + step * length
-    stops = (past_last, None, past_next, past_last - extent, past_next - extent)
+    ends = [start + span if step > 0 else start - span for span in _spans(length, abs(step))]
+    stops = (*ends, None, *(end - extent for end in ends))
     for first, stop in itertools.product((start, None, start - extent), stops):
         with suppress(BadValueError):
             if slice_bounds(extent, first, stop, step) == (start, step, length):
@@ -120,8 +119,23 @@ def _slice(x: TensorType, axis: int, start: Size, step: int, length: Size) -> Js
     raise BadValueError(f"no bounds spell {length} elements of {x}, from {start} in steps of {step}")
 
 
+def _spans(length: Size, stride: int) -> Iterator[Size]:
+    """Distances from a slice's start to its stop that may hold `length` elements."""
+    yield stride * (length - 1) + 1
+    yield stride * length
+    # A length over named sizes is a quotient, whose dividend tells the distance that it came from.
+    for atom in divisions(length):
+        rest = length - atom.dividend // atom.divisor
+        yield stride * (rest - 1) + 1 + stride * atom.dividend // atom.divisor
+
+
 def _pad(x: TensorType, widths: Sequence[Shape], fill: bytes) -> Json:
     return {"pad_width": list(map(_shape, widths)), "value": _elements(TensorType(x.dtype, ()), fill)}
+
+
+def _fill(x: TensorType, type: TensorType, data: bytes) -> Json:
+    value = _elements(TensorType(type.dtype, ()), data)
+    return {"shape": _shape(type.shape), "fill_value": value, "dtype": type.dtype.value}
 
 
 def _axis(x: TensorType, axis: int) -> Json:
@@ -140,8 +154,10 @@ def _accumulation(x: TensorType, axes: tuple[int, ...]) -> Json:
     return _extremum(x, axes) | {"dtype": x.dtype.value}
 
 
+_PUBLIC_NAMES = {"iota": "arange", "fill": "full"}
 _ATTRIBUTES: dict[str, Callable[..., Json]] = {
     "constant": lambda x, type, data: {"value": _elements(type, data), "dtype": type.dtype.value},
+    "fill": _fill,
     "iota": lambda x, length: {"stop": _size(length)},
     "size": lambda x, size: {"value": _size(size)},
     "astype": lambda x, dtype: {"dtype": dtype.value},
@@ -160,4 +176,4 @@ _ATTRIBUTES: dict[str, Callable[..., Json]] = {
     "argmax": _extremum,
     "argmin": _extremum,
 }
-"""For each primitive that has attributes, those of its public op, from its first argument's type and its own."""
+"""The public op's attributes, from the type of a primitive's first argument and its own attributes."""

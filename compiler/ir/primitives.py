@@ -5,6 +5,7 @@ public op, it means the same.
 
     input        (position, type)
     constant     (type, bytes)
+    fill         (type, bytes of one value)   how simplification spells a constant that repeats one value
     iota         (length,)                    0, 1, 2, ... as int64
     size         (size,)                      as an int64 scalar
     astype       x (dtype,)
@@ -172,7 +173,8 @@ def _scatter_type(x: TensorType, indices: TensorType, updates: TensorType, axis:
 
 def _scatter_add(x: Array, indices: Array, updates: Array, axis: int) -> Array:
     result = np.array(_wide(x))
-    np.add.at(result, (slice(None),) * axis + (_in_range(indices, x.shape[axis]),), _wide(updates))
+    places: Any = (slice(None),) * axis + (_in_range(indices, x.shape[axis]),)
+    np.add.at(result, places, _wide(updates))
     return result
 
 
@@ -218,6 +220,11 @@ PRIMITIVES: dict[str, Primitive] = {
         Role.SOURCE,
         lambda type, data: type,
         lambda type, data: from_bytes(data, type.dtype).reshape(type.shape),
+    ),
+    "fill": Primitive(
+        Role.SOURCE,
+        lambda type, data: type,
+        lambda type, data: np.broadcast_to(from_bytes(data, type.dtype)[0], type.shape),
     ),
     "iota": Primitive(Role.SOURCE, lambda length: TensorType(DType.INT64, (length,)), np.arange),
     "size": Primitive(Role.SOURCE, lambda size: TensorType(DType.INT64, ()), np.int64),

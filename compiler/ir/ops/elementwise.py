@@ -8,7 +8,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.attributes import Operand
-from zyxc.compiler.ir.ops.promotion import float_type, number_type, require, result_type, unify
+from zyxc.compiler.ir.ops.promotion import as_element, float_type, number_type, require, result_type, unify
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER
 
 Unary: TypeAlias = Callable[[Value], Value]
@@ -107,7 +107,7 @@ def pow_(x1: Operand, x2: Operand, /) -> Value:
     dtype = number_type(x1, x2)
     if isinstance(x1, Value) and not isinstance(x2, Value):
         base = x1.astype(dtype)
-        if x2 < 0 and dtype.kind == "i":
+        if dtype.kind == "i" and as_element(x2, dtype) < 0:
             raise BadValueError(NEGATIVE_POWER)
         if x2 in (1, 2):
             return base if x2 == 1 else base * base

@@ -32,7 +32,8 @@ def suggestion(word: object, known: Collection[str]) -> str:
         for match in difflib.get_close_matches(word.lower(), by_lowercase, n=1):
             return f"; did you mean {describe(by_lowercase[match])}?"
     if 0 < len(known) <= 16:
-        return f"; expected {' or '.join(map(describe, known))}"
+        *others, last = map(describe, known)
+        return f"; expected {', '.join(others)} or {last}" if others else f"; expected {last}"
     return ""
 
 

@@ -1,0 +1,113 @@
+"""Ops over named sizes: one graph must be right for every value in the range."""
+
+import itertools
+
+import numpy as np
+import pytest
+from op_cases import sample
+
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import Graph, TensorType
+from zyxc.compiler.ir.graph_json import read_graph, write_graph
+from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.ir.sizes import Expr, substitute
+
+HIGHEST = 9
+
+
+def graph_of(op, shapes, attrs, lowest):
+    inputs = [{"name": f"x{i}", "dtype": "float64", "shape": shape} for i, shape in enumerate(shapes)]
+    node = {"name": "y", "op": op, "args": [entry["name"] for entry in inputs], "attrs": attrs}
+    sizes = {"n": {"min": lowest, "max": HIGHEST, "typical": 5}}
+    return read_graph(
+        {"version": 1, "sizes": sizes, "inputs": inputs, "nodes": [node], "outputs": ["y"]}
+    ).graph
+
+
+def run_at(graph, n, arrays):
+    def fix(value):
+        if isinstance(value, Expr):
+            return substitute(value, dict.fromkeys(value.symbols, n))
+        if isinstance(value, TensorType):
+            return TensorType(value.dtype, fix(value.shape))
+        return tuple(map(fix, value)) if isinstance(value, tuple) else value
+
+    nodes = tuple(node._replace(attrs=fix(node.attrs), type=fix(node.type)) for node in graph.nodes)
+    [result] = evaluate(Graph(graph.inputs, nodes, graph.outputs), arrays)
+    assert result.shape == nodes[graph.outputs[0]].type.shape
+    return result
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attrs", "lowest", "oracle"),
+    [
+        ("reshape", [["n", 6]], {"shape": [2, -1]}, 0, lambda n, x: x.reshape(2, 3 * n)),
+        ("reshape", [["n", 6]], {"shape": [-1, "n"]}, 1, lambda n, x: x.reshape(-1, n)),
+        ("mean", [["n", 3]], {"axis": 0}, 1, lambda n, x: x.mean(0)),
+        ("var", [["n", 3]], {"correction": 1}, 1, lambda n, x: x.var(ddof=1)),
+        ("all", [["n", 3]], {"axis": 0}, 0, lambda n, x: x.all(0)),
+        ("softmax", [["n"]], {}, 1, lambda n, x: np.exp(x) / np.exp(x).sum()),
+        ("matmul", [["n", "n", 3], [3, 2]], {}, 0, lambda n, x, y: x @ y),
+        ("concat", [["n"], [2], ["n"]], {}, 0, lambda n, *parts: np.concat(parts)),
+        ("slice", [[HIGHEST]], {"axis": 0, "stop": "n"}, 0, lambda n, x: x[:n]),
+        ("slice", [["n"]], {"axis": 0, "start": ["//", "n", 2]}, 0, lambda n, x: x[n // 2 :]),
+        (
+            "pad",
+            [["n"]],
+            {"pad_width": [[1, ["-", HIGHEST, "n"]]]},
+            0,
+            lambda n, x: np.pad(x, (1, HIGHEST - n)),
+        ),
+        ("flip", [["n"]], {}, 0, lambda n, x: x[::-1]),
+        ("roll", [["n"]], {"shift": 4}, 0, lambda n, x: np.roll(x, 4)),
+        ("tile", [[2]], {"repetitions": ["n"]}, 0, lambda n, x: np.tile(x, n)),
+        ("repeat", [["n"]], {"repeats": 2}, 0, lambda n, x: x.repeat(2)),
+        ("diff", [["n"]], {}, 1, lambda n, x: np.diff(x)),
+        ("tril", [["n", "n"]], {}, 0, lambda n, x: np.tril(x)),
+        ("eye", [], {"n_rows": "n"}, 0, lambda n: np.eye(n)),
+        ("arange", [], {"start": "n", "stop": ["*", "n", 3], "step": 4}, 0, lambda n: np.arange(n, 3 * n, 4)),
+        ("linspace", [], {"start": 1, "stop": 2, "num": "n"}, 0, lambda n: np.linspace(1, 2, n)),
+        ("size", [], {"value": ["+", "n", 1], "dtype": "float32"}, 0, lambda n: np.float32(n + 1)),
+    ],
+)
+def test_op_is_right_over_the_whole_range(op, shapes, attrs, lowest, oracle):
+    graph = graph_of(op, shapes, attrs, lowest)
+    for n in range(lowest, HIGHEST + 1):
+        arrays = [sample("float64", *(n if size == "n" else size for size in shape)) for shape in shapes]
+        np.testing.assert_allclose(run_at(graph, n, arrays), oracle(n, *arrays), 1e-13, strict=True)
+
+
+def test_slice_is_pythons_for_every_size_or_else_refused():
+    bounds = [(None, lambda n: None), *((k, lambda n, k=k: k) for k in (0, 1, 3, -1, -3, 20, -20))]
+    bounds += [("n", lambda n: n), (["-", "n", 2], lambda n: n - 2), (["//", "n", 2], lambda n: n // 2)]
+    accepted = 0
+    for lowest, (start, first), (stop, last), step in itertools.product(
+        (0, 4), bounds, bounds, (1, 2, -1, -3)
+    ):
+        try:
+            graph = graph_of(
+                "slice", [["n"]], {"axis": 0, "start": start, "stop": stop, "step": step}, lowest
+            )
+        except BadValueError as error:
+            assert "named sizes" in str(error)
+            continue
+        accepted += 1
+        assert read_graph(write_graph(graph)).graph == graph
+        for n in range(lowest, HIGHEST + 1):
+            assert run_at(graph, n, [np.arange(n)]).tolist() == list(range(n))[first(n) : last(n) : step]
+    assert accepted > 500
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attrs", "words"),
+    [
+        ("add", [["n"], [5]], {}, r"float64\[n\] and float64\[5\]"),
+        ("reshape", [["n"]], {"shape": [2, -1]}, "cannot be reshaped"),
+        ("slice", [[4]], {"axis": 0, "stop": "n"}, "n may lie outside 0 to 4"),
+        ("unstack", [["n"]], {"index": 0}, "must have a fixed size"),
+        ("arange", [], {"stop": "n", "step": 0.5}, "takes integers"),
+    ],
+)
+def test_op_that_is_wrong_for_some_size_is_refused(op, shapes, attrs, words):
+    with pytest.raises(BadValueError, match=words):
+        graph_of(op, shapes, attrs, 1)
