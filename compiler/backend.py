@@ -36,7 +36,7 @@ class Variant:
         return cls(Part(kernel, tuple(range(len(kernel.inputs)))), schedule)
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def roofline(self) -> Roofline: ...
 

@@ -17,7 +17,7 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     for id, node in enumerate(graph.nodes):
         args = [values[arg] for arg in node.args]
         values.append(builder.add(node._replace(args=tuple(arg.id for arg in args))))
-        if node.op in ("take", "scatter_add") and 0 not in args[1].shape:
+        if node.op in ("take", "scatter_add", "scatter") and 0 not in args[1].shape:
             check = Check("index", id, args[0].shape[node.attrs[0]])
             evidence = args[1].apply("bitwise_left_shift", 1)
             evidence = evidence.apply("bitwise_xor", args[1].apply("bitwise_right_shift", 63))

@@ -1,22 +1,18 @@
 """The compiler's entry: a graph and a target in, a plan out."""
 
-import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
-from zyxc.compiler.assemble import assemble, choose_runs
-from zyxc.compiler.backend import Backend
+from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checks import add_checks
-from zyxc.compiler.cpu.backend import CpuBackend
-from zyxc.compiler.cuda.backend import CudaBackend
-from zyxc.compiler.ir.canonical import structural_hash
+from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.sizes import Expr
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.report import kernels_report, search_report
+from zyxc.compiler.report import search_report
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.saturate import saturate
@@ -47,39 +43,9 @@ def compile_graph(
     candidates = enumerate_candidates(egraph, catalog.backend.roofline)
     cover, tuning = extract(egraph, candidates, catalog, meter, progress)
     progress("building kernels")
-    runs = choose_runs(cover, catalog)
-    assembly = assemble(egraph, cover, runs, catalog.code)
-
-    graph_hash = structural_hash(graph)
-    report = {
-        "hash": graph_hash,
-        "target": str(target),
-        "numerics": options.numerics,
-        "budget": options.budget,
-        "seconds": round(time.monotonic() - start, 3),
-        "arena_bytes": assembly.call.arena_bytes,
-        **search_report(egraph, saturation, tuning),
-        **kernels_report(*runs, catalog),
-    }
-    return Plan(
-        hash=graph_hash,
-        graph=json.dumps(write_graph(graph), separators=(",", ":")),
-        target=target,
-        options=options,
-        inputs=graph.inputs,
-        outputs=graph.output_types,
-        checks=checks,
-        constants=assembly.constants,
-        kernels=assembly.kernels,
-        prepare=assembly.prepare,
-        prepared_bytes=assembly.prepared_bytes,
-        call=assembly.call,
-        report=report,
-    )
-
-
-def backend_for(target: Target) -> Backend:
-    return CpuBackend(target) if target.device == "cpu" else CudaBackend()
+    report = search_report(egraph, saturation, tuning)
+    plan = finish_plan(graph, target, options, checks, egraph, cover, catalog, report)
+    return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - start, 3)})
 
 
 def _require_fixed_sizes(graph: Graph) -> None:

@@ -100,5 +100,6 @@ class Plan:
     """Runs when frozen inputs are bound, and reads no other input."""
     prepared_bytes: Size
     call: Stage
+    """Is right also if a donated input and its output are the same memory."""
     report: dict[str, Any]
     """How the plan came to be, as JSON."""

@@ -1,15 +1,19 @@
 """Writes down how a plan came to be, as JSON."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zyxc.compiler.assemble import Run
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.saturate import Saturation
-from zyxc.compiler.search.tune import Tuning
+
+if TYPE_CHECKING:  # Eager mode writes reports too, and must not load egglog.
+    from zyxc.compiler.search.saturate import Saturation
+    from zyxc.compiler.search.tune import Tuning
 
 
 def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dict[str, Any]:

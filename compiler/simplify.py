@@ -19,7 +19,7 @@ from zyxc.compiler.ir.sizes import Expr
 MAX_FOLDED_ELEMENTS = 1024
 """A larger constant is left to the prepare stage, so that plans stay small."""
 
-_KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "take"}
+_KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -58,9 +58,11 @@ def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> V
     if any(0 in arg.shape for arg in args):
         if node.op == "pad":
             return builder.apply("fill", (), (node.type, node.attrs[1]))
-        if node.op in ("concat", "scatter_add"):
+        if node.op in ("concat", "scatter_add", "scatter"):
             return next(arg for arg in args if 0 not in arg.shape)
         return _fill(builder, node.type, reduction_identity(node.op, node.type.dtype) if is_reduction else 0)
+    if PRIMITIVES[node.op].role in (Role.SCAN, Role.SORT) and node.type.shape[node.attrs[0]] == 1:
+        return _fill(builder, node.type, 0) if node.op == "argsort" else args[0]
     if is_reduction:
         axes = tuple(axis for axis in node.attrs[0] if args[0].shape[axis] != 1)
         if not axes:

@@ -1,6 +1,6 @@
 """Runs a plan on arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,11 @@ class Executable:
         kernels = [LoadedKernel(code) for code in plan.kernels]
         self._prepare = _step_table(plan, plan.prepare, kernels)
         self._call = _step_table(plan, plan.call, kernels)
+        self._donations = [spec.donate for spec in plan.inputs]
+        may_donate = any(output is not None for output in self._donations)
+        self._checking = (
+            _step_table(plan, _up_to_checks(plan), kernels) if may_donate and plan.checks else None
+        )
 
     def prepare(self, frozen: Mapping[int, Array]) -> Prepared:
         """Runs the prepare stage on the frozen inputs, which are given by position."""
@@ -52,19 +57,43 @@ class Executable:
         self._prepare.free_workspaces()
         return Prepared(memory)
 
-    def run(self, prepared: Prepared, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from."""
-        plan = self.plan
-        if len(inputs) != len(plan.inputs):
-            raise BadValueError(f"the plan takes {len(plan.inputs)} inputs, not {len(inputs)}")
-        outputs = [allocate() for allocate in self._allocators]
-        scalars = np.zeros(len(plan.checks), np.uint64) if plan.checks else None
-        self._call.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
+    def run(self, prepared: Prepared, inputs: Sequence[Array], donated: Iterable[int] = ()) -> list[Array]:
+        """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from.
+
+        `donated` are the positions of inputs, each with `Input.donate` set, whose arrays become their outputs.
+        Those must be writable, and overlap no other input. A call that raises leaves them as they were.
+        """
+        if len(inputs) != len(self._donations):
+            raise BadValueError(f"the plan takes {len(self._donations)} inputs, not {len(inputs)}")
+        if not donated:
+            return self._run(self._call, prepared, inputs, [allocate() for allocate in self._allocators])
+        taken = {self._donations[position]: inputs[position] for position in donated}
+        outputs = [taken[n] if n in taken else allocate() for n, allocate in enumerate(self._allocators)]
+        if self._checking:
+            self._run(self._checking, prepared, inputs, outputs)
+        return self._run(self._call, prepared, inputs, outputs)
+
+    def _run(
+        self, steps: StepTable, prepared: Prepared, inputs: Sequence[Array], outputs: list[Array]
+    ) -> list[Array]:
+        checks = self.plan.checks
+        scalars = np.zeros(len(checks), np.uint64) if checks else None
+        steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
         if scalars is not None:
-            for check, scalar in zip(plan.checks, scalars.tolist(), strict=True):
+            for check, scalar in zip(checks, scalars.tolist(), strict=True):
                 if error := _failure(check, scalar):
                     raise error.at(self._places[check.node]) if check.node in self._places else error
         return outputs
+
+
+def _up_to_checks(plan: Plan) -> Stage:
+    """The steps of a call as far as the last that computes a check. None of them writes a donated array."""
+    steps = list(plan.call.steps)
+    while steps and not any(
+        a.space is Space.OUTPUT and a.position >= len(plan.outputs) for a in steps[-1].args
+    ):
+        steps.pop()
+    return Stage(tuple(steps), plan.call.arena_bytes)
 
 
 def _failure(check: Check, scalar: int) -> Error | None:

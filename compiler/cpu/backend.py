@@ -5,11 +5,12 @@ from functools import cached_property
 import llvmlite.binding as llvm
 
 from zyxc.compiler.backend import Roofline, Variant
-from zyxc.compiler.cpu import loop_kernel, matmul_kernel
+from zyxc.compiler.cpu import loop_kernel, matmul_kernel, sort_kernel
 from zyxc.compiler.cpu.emitter import Function
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
 from zyxc.compiler.cpu.schedules import Core, schedules
+from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.packing import pack_right
 from zyxc.compiler.plan import KernelCode
@@ -43,6 +44,8 @@ class CpuBackend:
         f, kernel, schedule = Function(self._target), variant.main.kernel, variant.schedule
         if isinstance(schedule, TileSchedule):
             scratch_bytes = matmul_kernel.generate(f, kernel, schedule)
+        elif isinstance(schedule, SortSchedule):
+            scratch_bytes = sort_kernel.generate(f, kernel, schedule)
         else:
             assert isinstance(schedule, LoopSchedule)
             scratch_bytes = loop_kernel.generate(f, kernel, schedule)

@@ -19,7 +19,7 @@ from zyxc.compiler.target import Target
 Operand: TypeAlias = Union["Reg", int, float]
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
-_BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
+_ALIGNMENTS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "i128": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
 _LITERAL = -1
 
 
@@ -253,7 +253,7 @@ class Function:
 
     def store(self, pointer: Reg, value: Reg, mask: Reg | None = None) -> None:
         if mask is None and pointer.lanes == 1:
-            self._emit(f"store {value}, {pointer}, align {_BYTES[value.element]}")
+            self._emit(f"store {value}, {pointer}, align {_ALIGNMENTS[value.element]}")
         else:
             name = (
                 f"llvm.masked.{'scatter' if pointer.lanes > 1 else 'store'}.{value.mangled}.{pointer.mangled}"
@@ -338,13 +338,13 @@ class Function:
 
     def _masking(self, value: Reg, mask: Reg | None) -> list[Reg]:
         return [
-            self.literal(_BYTES[value.element], "i32"),
+            self.literal(_ALIGNMENTS[value.element], "i32"),
             (mask or self.literal(1, "i1")).stretch(value.lanes),
         ]
 
     def _load(self, pointer: Reg, element: str, lanes: int, mask: Reg | None) -> str:
         if mask is None and pointer.lanes == 1:
-            return f"load {type_name(element, lanes)}, {pointer}, align {_BYTES[element]}"
+            return f"load {type_name(element, lanes)}, {pointer}, align {_ALIGNMENTS[element]}"
         zero = Reg(self, "zeroinitializer", element, lanes, _LITERAL)
         name = f"llvm.masked.{'gather' if pointer.lanes > 1 else 'load'}.{zero.mangled}.{pointer.mangled}"
         return self._call(name, [pointer, *self._masking(zero, mask), zero], zero.type)

@@ -110,13 +110,14 @@ class _Generator:
                 point.values[id] = self.f.load(self._slot(point, row, each, id), element, lanes)
             for id, row in kept.items():
                 self.f.store(self._slot(point, row, each, id), point.value(id).stretch(lanes))
-            for store in each.stores:
-                point.store(store, streaming=self.schedule.streaming)
             mask = point.mask if across_lanes else None
             updated: State = []
-            for reduction, accumulator, own in zip(reductions, accumulators, split(state), strict=True):
-                value = point.value(reduction.arg)
+            for id, accumulator, own in zip(each.reductions, accumulators, split(state), strict=True):
+                value = point.value(kernel.needs[id][0])
                 updated += accumulator.take(own, value, lambda: point.index(each.loops[-1].expr), mask)
+                if kernel.kind is Kind.SCAN:
+                    point.values[id] = updated[-1]
+            point.store(each.stores, streaming=self.schedule.streaming)
             return updated
 
         def split(state: State) -> list[State]:
@@ -126,7 +127,7 @@ class _Generator:
         start = [reg for accumulator in accumulators for reg in accumulator.start(self.f)]
         sums = [accumulator.is_float_sum for accumulator in accumulators for _ in accumulator.start(self.f)]
         steps = prod(fixed(loop.extent) for loop in each.loops) // (lanes if across_lanes else 1)
-        if any(sums) and steps > MAX_RUN:
+        if any(sums) and steps > MAX_RUN and kernel.kind is Kind.ROW:
             end = self._nest_in_runs(point, each.loops, start, sums, body)
         else:
             end = self._nest(point, each.loops, start, body)

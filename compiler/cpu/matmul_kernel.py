@@ -271,8 +271,7 @@ class _Generator:
             slot = self.sums.offset(self.element, row.index * schedule.columns)
             slot = slot.offset(self.element, vector.index * schedule.lanes)
             point.values[self.parts.total] = f.load(slot, self.element, schedule.lanes)
-            for store in self.kernel.stores:
-                point.store(store)
+            point.store(self.kernel.stores)
 
     def _scratch(self, elements: int) -> Reg:
         start = self.f.scratch.offset("i8", self.scratch_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -75,14 +76,20 @@ class Point:
     def argument(self, position: int) -> Reg:
         return self.f.load_input(self.f.args.offset("ptr", position), "ptr")
 
-    def store(self, store: Store, *, streaming: bool = False) -> None:
+    def store(self, stores: Sequence[Store], *, streaming: bool = False) -> None:
+        for store in stores:  # All is read first, since an output may take the place of an input.
+            self.value(store.value)
+        for store in stores:
+            self._store(store, streaming)
+
+    def _store(self, store: Store, streaming: bool) -> None:
         dtype = self.kernel.outputs[store.output].dtype
         value = self.value(store.value)
         pointer, lanes = self.address(len(self.kernel.inputs) + store.output, dtype, store.index)
         mask = self.mask if lanes > 1 else None
         if value.lanes > lanes:  # The loop has one point, so the index does not hold it.
             value = value.shuffle([0])
-        if store.accumulate:
+        if store.scatter == "scatter_add":
             value += numbers.from_memory(
                 self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype
             )

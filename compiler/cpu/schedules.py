@@ -9,6 +9,7 @@ from math import prod
 from zyxc.compiler.cpu import loop_kernel, matmul_kernel
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed, index_symbol, stride, substitute, symbols, terms
 from zyxc.compiler.kernel.description import Kernel, Kind, Load
@@ -50,7 +51,10 @@ class Core:
         return most if most == units or most < self.threads else most - most % self.threads
 
 
-def schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule]:
+def schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule | SortSchedule]:
+    if kernel.kind is Kind.SORT:
+        rows, length = points(kernel.outer), points(kernel.stores[0].loops)
+        return [SortSchedule(core.tasks(rows * length * length.bit_length() * GATHER_PRICE, rows))]
     if kernel.kind is not Kind.CONTRACTION:
         return [*_loop_schedules(kernel, core)]
     parts = kernel.contraction
@@ -102,7 +106,7 @@ def _loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
         units = prod(loop_kernel.unit_grid(kernel, loop, lanes))
         return LoopSchedule(loop, lanes, core.tasks(instructions, units))
 
-    choices = [*(inner[-1:] if kernel.kind is not Kind.SCATTER else ()), *reversed(kernel.outer)]
+    choices = [*(inner[-1:] if kernel.kind in (Kind.ROW, Kind.CONTRACTION) else ()), *reversed(kernel.outer)]
     if kernel.kind is Kind.SCATTER:
         # Lanes must not meet in one place, so they may not differ in their index.
         choices = [
@@ -121,6 +125,8 @@ def _loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     if _can_stream(kernel, found[0]):
         found.insert(1, replace(found[0], streaming=True))
     found += [schedule(other, native) for other in ranked[1:2] if price(other) < 2 * price(best)]
+    if kernel.kind in (Kind.SCAN, Kind.SCATTER) and price(best) > body_cost(kernel) / 2:
+        found.append(schedule(None, 1))
     if 1 < found[0].tasks <= 2 * core.threads:
         found.append(replace(found[0], tasks=1))
     return list(dict.fromkeys(found))
@@ -136,7 +142,7 @@ def _can_stream(kernel: Kernel, schedule: LoopSchedule) -> bool:
             steps = [schedule.lanes, *(factor for _, factor in others)]
             is_large = fixed(elements) * dtype.itemsize >= STREAMING_BYTES
             is_aligned = all(step * dtype.itemsize % ALIGNMENT == 0 for step in steps)
-            if store.accumulate or stride(store.index, loop) != 1 or not (is_large and is_aligned):
+            if store.scatter or stride(store.index, loop) != 1 or not (is_large and is_aligned):
                 return False
     return any(loop in symbols(store.index) for store in kernel.stores)
 

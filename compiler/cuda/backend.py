@@ -20,6 +20,7 @@ from zyxc.compiler.kernel.description import (
     Constant,
     Inside,
     Kernel,
+    Kind,
     Load,
     Lookup,
     Pass,
@@ -67,7 +68,7 @@ class _Writer:
     def function(self, name: str) -> str:
         kernel = self._kernel
         parameters = [
-            f"{prefix}{expressions.memory_type(operand.dtype)}* __restrict__ {side}{position}"
+            f"{prefix}{expressions.memory_type(operand.dtype)}* {side}{position}"
             for prefix, side, operands in (("const ", "in", kernel.inputs), ("", "out", kernel.outputs))
             for position, operand in enumerate(operands)
         ]
@@ -82,7 +83,7 @@ class _Writer:
                 inner = points(kernel.outer[position + 1 :])
                 self._line(f"const long long {loop} = point / {inner}LL % {self._index(loop.extent)};")
             for each in kernel.passes:
-                self._pass(each)
+                (self._sort if kernel.kind is Kind.SORT else self._pass)(each)
         return "\n".join(self._lines) + "\n"
 
     def _pass(self, each: Pass) -> None:
@@ -97,23 +98,44 @@ class _Writer:
                 )
             if not each.loops:
                 nest.enter_context(self._block(""))
-            roots = [
-                *(reduction.arg for reduction in reductions.values()),
-                *(store.value for store in each.stores),
-            ]
-            roots += kernel.looked_up(*(store.index for store in each.stores))
-            for id in kernel.cone(roots, self._finished.__contains__):
-                self._line(
-                    f"const {expressions.register_type(kernel.values[id].dtype)} v{id} = {self._value(id)};"
-                )
+            known = set(self._finished)
+            self._define([reduction.arg for reduction in reductions.values()], known)
             for id, reduction in reductions.items():
                 self._take(id, reduction)
+                if reduction.running:
+                    self._finish(id, reduction)
+            known |= self._finished
+            looked_up = kernel.looked_up(*(store.index for store in each.stores))
+            self._define([*(store.value for store in each.stores), *looked_up], known)
             for store in each.stores:
                 self._store(store)
         for id, reduction in reductions.items():
-            result = f"best{id}" if reduction.op in COMBINERS else f"place{id}"
-            self._line(f"const {expressions.register_type(reduction.dtype)} v{id} = {result};")
-        self._finished.update(reductions)
+            if not reduction.running:
+                self._finish(id, reduction)
+
+    def _sort(self, each: Pass) -> None:
+        """Sorts the positions where they are to be stored, and computes a key whenever it is compared."""
+        [store], [loop] = each.stores, each.loops
+        [key] = self._kernel.needs[store.value]
+        with self._block(f"auto key = [&](long long {loop})", closing="};"):
+            self._define([key], set())
+            self._line(f"return v{key};")
+        self._line(
+            f"auto at = [&](long long {loop}) -> long long& {{ return out0[{self._index(store.index)}]; }};"
+        )
+        self._line(f"heap_argsort(key, at, {self._index(loop.extent)});")
+
+    def _define(self, ids: list[int], known: set[int]) -> None:
+        for id in self._kernel.cone(ids, known.__contains__):
+            self._declare(id, self._value(id))
+            known.add(id)
+
+    def _declare(self, id: int, value: str) -> None:
+        self._line(f"const {expressions.register_type(self._kernel.values[id].dtype)} v{id} = {value};")
+
+    def _finish(self, id: int, reduction: Reduce) -> None:
+        self._declare(id, f"best{id}" if reduction.op in COMBINERS else f"place{id}")
+        self._finished.add(id)
 
     def _state_dtype(self, reduction: Reduce) -> DType:
         """A thread sums a whole row by itself, so it does that in float64."""
@@ -142,7 +164,7 @@ class _Writer:
     def _store(self, store: Store) -> None:
         dtype = self._kernel.outputs[store.output].dtype
         place, value = f"out{store.output}[{self._index(store.index)}]", f"v{store.value}"
-        if store.accumulate:
+        if store.scatter == "scatter_add":
             value = expressions.apply("add", [place, value], dtype, dtype)
         self._line(f"{place} = {expressions.to_memory(value, dtype)};")
 
@@ -179,9 +201,9 @@ class _Writer:
         self._lines.append("  " * self._depth + text)
 
     @contextmanager
-    def _block(self, opening: str) -> Iterator[None]:
+    def _block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self._line(f"{opening} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
-        self._line("}")
+        self._line(closing)

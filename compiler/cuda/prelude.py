@@ -82,6 +82,28 @@ __device__ inline unsigned short half_after(unsigned short bits, float x, float 
   return x == 0 ? (y < 0 ? 0x8001 : 1) : (x < y) != (x < 0) ? bits + 1 : bits - 1;
 }
 """,
+    "heap_argsort": """
+template <class Key, class At> __device__ inline void heap_argsort(Key key, At at, long long length) {
+  auto before = [&](long long i, long long j) {
+    auto x = key(i), y = key(j);
+    return x < y || (x == x && y != y) || (i < j && (x == y || (x != x && y != y)));
+  };
+  auto sink = [&](long long moving, long long hole, long long end) {
+    for (long long child; (child = 2 * hole + 1) < end; hole = child) {
+      child += child + 1 < end && before(at(child), at(child + 1));
+      if (!before(moving, at(child))) break;
+      at(hole) = at(child);
+    }
+    at(hole) = moving;
+  };
+  for (long long i = length; i--;) sink(i, i, length);
+  for (long long end = length; --end > 0;) {
+    long long moving = at(end);
+    at(end) = at(0);
+    sink(moving, 0, end);
+  }
+}
+""",
     "look_up": """
 __device__ inline long long look_up(long long index, long long extent) {
   index += index < 0 ? extent : 0;

@@ -33,7 +33,11 @@ class Kind(StrEnum):
     CONTRACTION = "contraction"
     """One sum, of a product, over one loop. The last two outer loops are a matmul's rows and columns."""
     SCATTER = "scatter"
-    """A store, then an accumulating store whose loops must run in order."""
+    """A store, then a scattering store whose loops must run in order."""
+    SCAN = "scan"
+    """A running reduction, and what follows from it."""
+    SORT = "sort"
+    """One store, of a running `argsort`."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,9 @@ class Reduce:
     op: str
     arg: int
     loops: Loops
+    running: bool = False
+    """Whether it has a value at each step of its one loop: the result so far or, for `argsort`, the position of
+    the element that sorts there."""
 
 
 Value: TypeAlias = Constant | Position | Inside | Load | Apply | Lookup | Reduce
@@ -108,8 +115,8 @@ class Store:
     index: Size
     value: int
     loops: Loops = ()
-    accumulate: bool = False
-    """Whether the value is added to what is there."""
+    scatter: str | None = None
+    """`scatter_add` or `scatter`, if the store adds to or replaces what an earlier one put there."""
 
 
 class Operand(NamedTuple):
@@ -139,7 +146,10 @@ class Contraction(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel's arguments are its `inputs`, then its `outputs`. No output overlaps another argument."""
+    """A kernel's arguments are its `inputs`, then its `outputs`.
+
+    An output may be the same memory as an input that is read only where that output is stored.
+    """
 
     kind: Kind
     inputs: tuple[Operand, ...]
@@ -164,7 +174,9 @@ class Kernel:
         found: list[frozenset[Symbol]] = []
         for value, needs in zip(self.values, self.needs, strict=True):
             free = frozenset[Symbol]().union(*map(symbols, indices(value)), *(found[id] for id in needs))
-            found.append(free.difference(value.loops) if isinstance(value, Reduce) else free)
+            found.append(
+                free.difference(value.loops) if isinstance(value, Reduce) and not value.running else free
+            )
         return tuple(found)
 
     @cached_property
@@ -176,9 +188,11 @@ class Kernel:
             depth = max((depths[need] for need in self.needs[id]), default=0)
             if isinstance(value, Reduce):
                 groups.setdefault((depth, False, value.loops), ([], []))[0].append(id)
-            depths.append(depth + isinstance(value, Reduce))
+            depths.append(depth + (isinstance(value, Reduce) and not value.running))
         for store in self.stores:
-            groups.setdefault((depths[store.value], store.accumulate, store.loops), ([], []))[1].append(store)
+            groups.setdefault((depths[store.value], bool(store.scatter), store.loops), ([], []))[1].append(
+                store
+            )
         ordered = sorted(groups.items(), key=lambda group: group[0][:2])
         return tuple(Pass(key[2], tuple(ids), tuple(stores)) for key, (ids, stores) in ordered)
 

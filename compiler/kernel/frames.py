@@ -15,6 +15,8 @@ from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Shape, Size, flatten, index_symbol, never_negative, product, unflatten
 from zyxc.compiler.kernel.description import Kind, Loops
 
+_ALONG_AN_AXIS = {Role.SCATTER: Kind.SCATTER, Role.SCAN: Kind.SCAN, Role.SORT: Kind.SORT}
+
 
 class Frame(NamedTuple):
     kind: Kind
@@ -55,17 +57,17 @@ def start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
         tile = (index_symbol("m", shape[-2]), index_symbol("n", shape[-1]))
         index += tuple(0 if loop.extent == 1 else loop.expr for loop in tile)
         return Frame(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
-    if role is Role.SCATTER:
+    if role in _ALONG_AN_AXIS:
         outer, index = loops_over("i", interleave(shape, attrs, (1,)))
         inner, along = loops_over("k", (shape[attrs[0]],))
-        return Frame(Kind.SCATTER, outer, inner, interleave(index, attrs, along), in_row=True)
+        return Frame(_ALONG_AN_AXIS[role], outer, inner, interleave(index, attrs, along), in_row=True)
     return None
 
 
 @lru_cache(maxsize=1 << 12)
 def follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
     """The frame of a node that has an argument of shape `operand` in `frame`, if it can have one."""
-    if frame.kind is Kind.SCATTER:
+    if frame.kind in (Kind.SCATTER, Kind.SORT):
         return None
     role = PRIMITIVES[op].role
     if role is Role.ELEMENTWISE:

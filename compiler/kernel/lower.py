@@ -137,6 +137,8 @@ class _Lowering:
         assert frame
         if role is Role.SCATTER:
             return self._element(node.args[0], _Place(place.at))
+        if role in (Role.SCAN, Role.SORT):
+            return self._running(node, frame)
         return self._reduce(node, frame) if role is Role.REDUCTION else self._matmul(node, frame)
 
     def _source(self, node: Node, place: _Place) -> int:
@@ -172,6 +174,10 @@ class _Lowering:
             case "slice":
                 axis, start, step, _ = node.attrs
                 index = interleave(index, [axis], (start + step * index[axis],))
+                return self._element(x, _Place(index, place.margins))
+            case "windows":
+                axis, _, step, dilation = node.attrs
+                index = interleave(index[:-1], [axis], (step * index[axis] + dilation * index[-1],))
                 return self._element(x, _Place(index, place.margins))
             case "pad":
                 index = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
@@ -217,7 +223,7 @@ class _Lowering:
         found = self._look_up(indices, _Place(index), node.type.shape[axis])
         update = self._element(updates, _Place((*frame.at[:axis], *index, *frame.at[axis + 1 :])))
         target = flatten(interleave(frame.at, [axis], (found,)), node.type.shape)
-        return Store(0, target, update, loops, accumulate=True)
+        return Store(0, target, update, loops, scatter=node.op)
 
     def _cast(self, value: int, source: DType, target: DType) -> int:
         return value if source is target else self._add(Apply(target, "astype", (value,)))
@@ -228,6 +234,15 @@ class _Lowering:
         dtype, source = node.type.dtype, self.group.nodes[node.args[0]].type.dtype
         total = Reduce(dtype.widened, node.op, self._cast(arg, source, source.widened), frame.inner)
         return self._cast(self._add(total), dtype.widened, dtype)
+
+    def _running(self, node: Node, frame: Frame) -> int:
+        arg, dtype = self._element(node.args[0], _Place(frame.at)), node.type.dtype
+        # Each sum is a result, so none can be left to a second level of accumulators.
+        wide = DType.FLOAT64 if dtype.is_float else dtype
+        total = Reduce(
+            wide, node.op.removeprefix("cumulative_"), self._cast(arg, dtype, wide), frame.inner, True
+        )
+        return self._cast(self._add(total), wide, dtype)
 
     def _matmul(self, node: Node, frame: Frame) -> int:
         *batch, row, column = frame.at

@@ -11,7 +11,13 @@ COSTLY = 8
 
 _LIBRARY_CALL = 400
 _PRICES = {
-    "divide": 8, "sqrt": 10, "exp": 16, "log": 26, "tanh": 26, "erf": 30, "nextafter": 10,
+    "divide": 8,
+    "sqrt": 10,
+    "exp": 16,
+    "log": 26,
+    "tanh": 26,
+    "erf": 30,
+    "nextafter": 10,
     **dict.fromkeys(("floor_divide", "remainder", "pow", "hypot", "atan2"), _LIBRARY_CALL),
     **dict.fromkeys(("expm1", "log1p", "log2", "log10", "sin", "cos", "tan"), _LIBRARY_CALL),
     **dict.fromkeys(("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), _LIBRARY_CALL),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from zyxc.compiler.backend import Backend, Variant
 from zyxc.compiler.ir.graph import Graph
@@ -13,6 +14,9 @@ from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.lower import Lowered, lower
 from zyxc.compiler.plan import KernelCode
 from zyxc.compiler.timing import Stopwatch, Timing, TimingStore, Trial, TrialBuffer
+
+KEPT_KERNELS = 1024
+"""Built kernels outlive their compile, for later ones in the same process."""
 
 
 @dataclass(eq=False)
@@ -54,15 +58,18 @@ class Catalog:
 
     def code(self, entry: Entry) -> KernelCode:
         if entry.code is None:
-            entry.code = self.backend.build(
-                entry.variant, f"{entry.variant.main.kernel.kind}_{entry.digest[:8]}"
-            )
+            entry.code = _build(self.backend, entry.variant, entry.digest)
         return entry.code
 
     def _entry(self, variant: Variant) -> Entry:
         digest = hashlib.sha256(repr((variant.main.kernel, variant.schedule)).encode()).hexdigest()
         same = self._entries.setdefault(digest, Entry(variant, digest))
         return same if same.variant == variant else Entry(variant, digest, same.code, same.timing)
+
+
+@lru_cache(maxsize=KEPT_KERNELS)
+def _build(backend: Backend, variant: Variant, digest: str) -> KernelCode:
+    return backend.build(variant, f"{variant.main.kernel.kind}_{digest[:10]}")
 
 
 class Timer:
@@ -78,7 +85,7 @@ class Timer:
     def recall(self, entries: Sequence[Entry]) -> bool:
         """Whether all have timings, once the store has been asked for those that lack one."""
         for entry in entries:
-            if entry.timing is None and self._store:
+            if entry.timing is None and self._store is not None:
                 entry.timing = self._store.get(self._stopwatch.hardware, self._key(entry))
         return all(entry.timing for entry in entries)
 
@@ -88,7 +95,7 @@ class Timer:
         for entry, timing in zip(entries, timings, strict=True):
             entry.timing = timing
             self.timed += 1
-            if timing and self._store:
+            if timing and self._store is not None:
                 self._store.put(self._stopwatch.hardware, self._key(entry), timing)
 
     def _key(self, entry: Entry) -> str:

@@ -103,13 +103,15 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Collection[int]
     if role is Role.REDUCTION:
         return _elements(egraph.classes[node.args[0]].type) / _elements(node.type) * 2
     gather = _GATHER_CYCLES * _CYCLE_OPS * lanes
+    if role in (Role.SCAN, Role.SORT):
+        return gather * (1 if role is Role.SCAN else typical(node.type.shape[node.attrs[0]]).bit_length())
     if role is Role.SCATTER:
         return 4 * _elements(egraph.classes[node.args[2]].type) / _elements(node.type)
     if role is Role.GATHER:
         return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
     if node.op == "permute_dims" and _moves_last_axis(node):
         return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
-    is_free = node.op in ("permute_dims", "slice", "broadcast_to") or (
+    is_free = node.op in ("permute_dims", "slice", "windows", "broadcast_to") or (
         node.op == "reshape" and (reader is _Reader.LOOP or node.args[0] not in members)
     )
     if is_free:
@@ -134,7 +136,7 @@ def _passed_on(
             # Each thread that has a share of the columns reads the left operand for itself.
             return _Use(1, _Reader.LEFT), 2 * _elements(arg.type)
         return _Use(2, _Reader.PREPARED if arg.frozen else _Reader.RIGHT), _elements(arg.type)
-    if role in (Role.REDUCTION, Role.SCATTER):
+    if role in (Role.REDUCTION, Role.SCATTER, Role.SCAN, Role.SORT):
         return _Use(position, _Reader.LOOP), _elements(arg.type)
     # What is the same all along the last axis is computed once for it, but as a scalar.
     is_stretched = node.op == "broadcast_to" and arg.type.shape[-1] != node.type.shape[-1]

@@ -66,8 +66,7 @@ def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cove
             results[position] = None
         elif classes[id].is_given or classes[id].frozen or id in taken:
             results[position] = copy = next(spare)
-            estimate = roofline.launch_microseconds + 2 * cost_model.storing_time(type, roofline)
-            call.append(Launch(_copy(type), (id,), (copy,), estimate))
+            call.append(copy_launch(type, id, copy, roofline))
         else:
             results[position] = id
             taken.add(id)
@@ -103,5 +102,7 @@ def _group(egraph: EGraph, kernel: Candidate, outputs: list[int]) -> tuple[Graph
     return Graph(tuple(inputs.values()), tuple(nodes), tuple(numbers[id] for id in outputs)), tuple(inputs)
 
 
-def _copy(type: TensorType) -> Graph:
-    return Graph((Input(type),), (Node("input", (), (0, type), type),), (0,))
+def copy_launch(type: TensorType, source: int, target: int, roofline: Roofline) -> Launch:
+    group = Graph((Input(type),), (Node("input", (), (0, type), type),), (0,))
+    estimate = roofline.launch_microseconds + 2 * cost_model.storing_time(type, roofline)
+    return Launch(group, (source,), (target,), estimate)

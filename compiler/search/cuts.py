@@ -140,7 +140,7 @@ class _Enumerator:
                 return None
             if part.frame:
                 # Two reductions can share their loops, but a tile of registers holds one matmul.
-                is_second = source and source.kind is Kind.CONTRACTION and framed.isdisjoint(part.framed)
+                is_second = source and source.kind is not Kind.ROW and framed.isdisjoint(part.framed)
                 if is_second or source not in (None, part.frame):
                     return None
                 source, framed, operand = part.frame, framed | part.framed, arg

@@ -6,16 +6,23 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from zyxc.compiler.ir.builder import infer
-from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
-
-if TYPE_CHECKING:
-    from zyxc.compiler.search.engine import Contents
+from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
 
 GIVEN = ("input", "constant")
 """The primitives whose values are in memory before any kernel runs."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """An e-graph as it was read back. Classes are numbered in no useful order, and may form cycles."""
+
+    terms: list[tuple[int, str, tuple[int, ...], Attrs]]
+    """Each term's class, primitive, argument classes and attributes."""
+    node_classes: list[int]
+    """The class of each node of the loaded graph."""
+    fusible: set[tuple[int, int, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +48,13 @@ class EGraph:
     users: tuple[frozenset[int], ...]
     """The classes that read each class in the graph as it was written; for a class that rules added, all."""
     fusible: frozenset[tuple[int, int, str]]
+
+
+def as_written(graph: Graph) -> EGraph:
+    """A graph as an e-graph that no rule has seen, in which whatever can share a kernel may."""
+    terms = [(id, node.op, node.args, node.attrs) for id, node in enumerate(graph.nodes)]
+    edges = {(arg, id, kind) for id, _, args, _ in terms for arg in args for kind in ("inline", "epilogue")}
+    return order_classes(graph, Contents(terms, list(range(len(terms))), edges))
 
 
 def order_classes(graph: Graph, contents: Contents) -> EGraph:
@@ -147,8 +161,8 @@ def _users(
         for node in eclass.nodes:
             for arg in node.args:
                 readers[arg].add(owner)
-    as_written: defaultdict[int | None, set[int | None]] = defaultdict(set)
+    written_users: defaultdict[int | None, set[int | None]] = defaultdict(set)
     for id, node in enumerate(graph.nodes):
         for arg in node.args:
-            as_written[written[arg]].add(written[id])
-    return tuple(frozenset(found.intersection(as_written[c]) or found) for c, found in enumerate(readers))
+            written_users[written[arg]].add(written[id])
+    return tuple(frozenset(found.intersection(written_users[c]) or found) for c, found in enumerate(readers))

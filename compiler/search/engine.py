@@ -9,15 +9,15 @@ from __future__ import annotations
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from egglog import bindings
 
-from zyxc.compiler.ir.graph import Attrs, Graph, frozen_nodes
+from zyxc.compiler.ir.graph import Graph, frozen_nodes
 from zyxc.compiler.ir.sizes import Shape, typical
+from zyxc.compiler.search.egraph import Contents
 from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term, to_term
 
 _LOADER = """
@@ -36,17 +36,6 @@ _LOADER = """
       ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
 (rule ((frozen-row id)) ((frozen (Node id))) :ruleset load)
 """
-
-
-@dataclass(frozen=True)
-class Contents:
-    """An e-graph as it was read back. Classes are numbered in no useful order, and may form cycles."""
-
-    terms: list[tuple[int, str, tuple[int, ...], Attrs]]
-    """Each term's class, primitive, argument classes and attributes."""
-    node_classes: list[int]
-    """The class of each node of the loaded graph."""
-    fusible: set[tuple[int, int, str]]
 
 
 class Engine:

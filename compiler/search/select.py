@@ -22,9 +22,10 @@ def select(
     outputs: Iterable[int],
     cost: Callable[[Candidate], float],
     start: Selection | None = None,
+    passes: int = MAX_PASSES,
 ) -> Selection:
     search = _Search(candidates, outputs, cost, start or {})
-    for _ in range(MAX_PASSES):
+    for _ in range(passes):
         if not (search.switch_kernels() | search.drop_stored_classes()):
             break
     return search.selection()

@@ -49,11 +49,16 @@ CONSTRUCTORS = {
     "Pad": _constructor("pad", "term opaque opaque"),
     "Concat": _constructor("concat", "term term int"),
     "Take": _constructor("take", "term term int"),
-    "ScatterAdd": _constructor("scatter_add", "term term term int"),
+    "Windows": _constructor("windows", "term int size int int"),
+    "Scatter": _constructor(None, "text term term term int"),
+    "Along": _constructor(None, "text term int"),
     "Reduce": _constructor(None, "text term sizes"),
     "Matmul": _constructor("matmul", "term term"),
+    "Attend": _constructor("attend", "term term int"),
+    "AttendBack": _constructor("attend_back", "term term term term term"),
 }
 _BY_OP = {constructor.op: name for name, constructor in CONSTRUCTORS.items()}
+_BY_ROLE = {Role.REDUCTION: "Reduce", Role.SCATTER: "Scatter", Role.SCAN: "Along", Role.SORT: "Along"}
 
 
 def to_term(node: Node) -> tuple[str, tuple[Any, ...]]:
@@ -65,7 +70,7 @@ def to_term(node: Node) -> tuple[str, tuple[Any, ...]]:
     role = PRIMITIVES[node.op].role
     if role is Role.SOURCE:
         return "Source", ((node.op, node.attrs),)
-    name = "Reduce" if role is Role.REDUCTION else ("Unary", "Binary")[len(node.args) - 1]
+    name = _BY_ROLE.get(role) or ("Unary", "Binary")[len(node.args) - 1]
     return name, (node.op, *node.args, *node.attrs)
 
 

@@ -1,0 +1,13 @@
+"""Finds the back end of a target."""
+
+from functools import lru_cache
+
+from zyxc.compiler.backend import Backend
+from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.target import Target
+
+
+@lru_cache(maxsize=16)
+def backend_for(target: Target) -> Backend:
+    return CpuBackend(target) if target.device == "cpu" else CudaBackend()

@@ -1,0 +1,104 @@
+"""Makes a plan right whether or not a donated input and its output are the same memory.
+
+The launch that writes such an output waits until nothing else will read the input, and until the plan's checks
+are known, so that a call which fails changes nothing. Where it cannot wait, it writes elsewhere, and a copy ends
+the call.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+from zyxc.compiler.kernel.description import Kind, Load
+from zyxc.compiler.kernel.lower import Lowered
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.cover import Cover, Launch, copy_launch
+from zyxc.compiler.search.egraph import EGraph
+
+
+def allow_donation(cover: Cover, egraph: EGraph, check_count: int, catalog: Catalog) -> Cover:
+    input_classes = {
+        c.nodes[0].attrs[0]: id for id, c in enumerate(egraph.classes) if c.nodes[0].op == "input"
+    }
+    donors = {
+        array: input_classes.get(position)
+        for position, spec in enumerate(egraph.inputs)
+        if spec.donate is not None and (array := cover.outputs[spec.donate]) is not None
+    }
+    if not donors:
+        return cover
+    checks = set(cover.outputs[len(cover.outputs) - check_count :])
+    checkers = {step for step, launch in enumerate(cover.call) if checks.intersection(launch.outputs)}
+    readers: defaultdict[int | None, set[int]] = defaultdict(set)
+    for step, launch in enumerate(cover.call):
+        for array in launch.inputs:
+            readers[array].add(step)
+    waits = {
+        step: checkers.union(*(readers[donors[array]] for array in launch.outputs if array in donors))
+        - {step}
+        for step, launch in enumerate(cover.call)
+        if not donors.keys().isdisjoint(launch.outputs)
+    }
+
+    order = _reordered(cover.call, waits)
+    turns = {step: turn for turn, step in enumerate(order)}
+    spare = count(max(len(egraph.classes), *(max(launch.outputs) for launch in cover.call)) + 1)
+    outputs, copies = list(cover.outputs), []
+    for step in waits:
+        launch = cover.call[step]
+        for position, array in enumerate(launch.outputs):
+            if array not in donors:
+                continue
+            is_last = all(
+                turns[other] < turns[step] for other in checkers | (readers[donors[array]] - {step})
+            )
+            if not (
+                is_last and _can_overwrite(launch, catalog.lowered(launch.group)[0], donors[array], position)
+            ):
+                outputs[outputs.index(array)] = copy = next(spare)
+                copies.append(
+                    copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
+                )
+    return Cover(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
+
+
+def _reordered(launches: Sequence[Launch], waits: Mapping[int, set[int]]) -> list[int]:
+    """The order nearest to the given one in which launches keep their `waits`, as far as they can."""
+    writers = {array: step for step, launch in enumerate(launches) for array in launch.outputs}
+    needs = [{writers[array] for array in launch.inputs if array in writers} for launch in launches]
+    wishes = [set(waits.get(step, ())) for step in range(len(launches))]
+    followers: defaultdict[int, list[int]] = defaultdict(list)
+    for step in range(len(launches)):
+        for earlier in needs[step] | wishes[step]:
+            followers[earlier].append(step)
+    queue = sorted((bool(wishes[step]), step) for step in range(len(launches)) if not needs[step])
+    order: dict[int, None] = {}
+    while queue:
+        if (step := heapq.heappop(queue)[1]) not in order:
+            order[step] = None
+            for later in followers[step]:
+                needs[later].discard(step)
+                wishes[later].discard(step)
+                if not needs[later]:
+                    heapq.heappush(queue, (bool(wishes[later]), later))
+    return list(order)
+
+
+def _can_overwrite(launch: Launch, lowered: Lowered, array: int | None, output: int) -> bool:
+    """Whether the kernel reads `array` only at the very place where it is about to store that output."""
+    kernel = lowered.kernel
+    store = next(store for store in kernel.stores if store.output == output)
+    early: set[int] = set()
+    if kernel.kind is Kind.CONTRACTION:
+        early = set(kernel.cone([kernel.contraction.total]))
+    elif kernel.kind is Kind.SCATTER:
+        scattered = kernel.stores[-1]
+        early = set(kernel.cone([scattered.value, *kernel.looked_up(scattered.index)]))
+    elif kernel.kind is not Kind.MAP:
+        early = set(range(len(kernel.values)))
+    return all(
+        id not in early and value.index == store.index and not lowered.sources[value.operand].offset
+        for id, value in enumerate(kernel.values)
+        if isinstance(value, Load) and launch.inputs[lowered.sources[value.operand].position] == array
+    )

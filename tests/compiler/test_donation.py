@@ -1,0 +1,72 @@
+"""A donated input becomes its output, and the results are the same as without donation."""
+
+import numpy as np
+import pytest
+from compiling import BACK_ENDS, compile_document, document, evaluate
+from random_graphs import RandomGraph, assert_agree
+
+UPDATES = {
+    "a map": [("y", "add", ["x", 1]), ("z", "multiply", ["x", 2])],
+    "a later reader": [("y", "add", ["x", 1]), ("z", "matmul", ["y", "x"])],
+    "a transpose": [("y", "matrix_transpose", ["x"]), ("z", "sum", ["x"])],
+    "a matmul": [("y", "matmul", ["x", "x"]), ("z", "max", ["y"])],
+    "an epilogue": [("z", "matmul", ["w", "w"]), ("y", "subtract", ["x", "z"])],
+    "a shift": [("y", "roll", ["x"], {"shift": 1}), ("z", "abs", ["w"])],
+    "a scatter": [("z", "take", ["x", "i"], {"axis": 0}), ("y", "scatter_add", ["x", "i", "z"])],
+}
+
+
+def arrays():
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-3, 4, (2, 67, 67)).astype(np.float32)
+    return {"x": x.copy(), "w": w.copy(), "i": rng.integers(0, 67, 30)}
+
+
+def donating(nodes):
+    graph = document(arrays(), nodes, ["y", "z"])
+    graph["inputs"][0]["donate"] = "y"
+    return graph
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("update", UPDATES)
+def test_the_output_takes_the_inputs_memory(update, target):
+    graph, inputs = donating(UPDATES[update]), arrays()
+    results = compile_document(graph, target)(inputs)
+    assert results["y"] is inputs["x"]
+    np.testing.assert_equal(results, evaluate(graph, arrays()))
+
+
+@pytest.mark.parametrize("update", ["a map", "an epilogue"])
+def test_an_elementwise_update_needs_no_copy(update):
+    report = compile_document(donating(UPDATES[update])).report
+    assert ["copy"] not in [kernel["ops"] for kernel in report["kernels"]]
+
+
+def test_an_array_that_is_read_only_or_given_twice_is_left_alone():
+    program, inputs = compile_document(donating(UPDATES["an epilogue"])), arrays()
+    program(inputs | {"w": inputs["x"]})
+    inputs["x"].flags.writeable = False
+    program(inputs)
+    np.testing.assert_array_equal(inputs["x"], arrays()["x"])
+
+
+def test_a_call_that_fails_leaves_the_donated_array_as_it_was():
+    inputs = arrays() | {"i": np.full(30, 67)}
+    with pytest.raises(IndexError):
+        compile_document(donating([("y", "add", ["x", 1]), ("z", "take", ["w", "i"], {"axis": 0})]))(inputs)
+    np.testing.assert_array_equal(inputs["x"], arrays()["x"])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_graphs_with_every_donation_that_fits(seed):
+    graph = RandomGraph(seed)
+    expected = evaluate(graph.document, graph.inputs)
+    free = {name: (array.dtype, array.shape) for name, array in expected.items()}
+    for spec in graph.document["inputs"]:
+        array = graph.inputs[spec["name"]]
+        fitting = [name for name, type in free.items() if type == (array.dtype, array.shape)]
+        if fitting and not spec["frozen"]:
+            spec["donate"] = fitting[0]
+            del free[fitting[0]]
+    assert_agree(graph, compile_document(graph.document)(graph.inputs), expected)
