@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
@@ -23,6 +23,8 @@ class Contents:
     node_classes: list[int]
     """The class of each node of the loaded graph."""
     fusible: set[tuple[int, int, str]]
+    makers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """By their places in `terms`, those that the graph did not have, each with the rules that made it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,14 @@ class EGraph:
     users: tuple[frozenset[int], ...]
     """The classes that read each class in the graph as it was written; for a class that rules added, all."""
     fusible: frozenset[tuple[int, int, str]]
+    written: tuple[int | None, ...]
+    """The class of each node of the graph that was saturated, or None if no output can use it any more."""
+    rewrites: Mapping[tuple[int, Node], tuple[str, ...]]
+    """For a class and one of its `nodes` that was not written, the rules that put it there.
+
+    A plan uses the rules that are found here for its kernels' members, so a plan that is as written uses
+    none. The inner terms of a rule's result have no entry, and neither has a rule that only removes an op.
+    """
 
 
 def as_written(graph: Graph) -> EGraph:
@@ -69,11 +79,15 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
 
     numbers: dict[int, int] = {}
     classes: list[EClass] = []
+    rewrites: dict[tuple[int, Node], tuple[str, ...]] = {}
     for owner, ready in _resolve(contents, terms_of, _postorder(roots, children)):
         nodes = []
-        for _, op, old_args, attrs in (contents.terms[term] for term in ready):
+        for term in ready:
+            _, op, old_args, attrs = contents.terms[term]
             args = tuple(numbers[arg] for arg in old_args)
             nodes.append(Node(op, args, attrs, infer(op, tuple(classes[arg].type for arg in args), attrs)))
+            if term in contents.makers:
+                rewrites[len(classes), nodes[-1]] = contents.makers[term]
         numbers[owner] = len(classes)
         classes.append(_make_class(nodes, classes, graph.inputs))
 
@@ -85,6 +99,8 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
         tuple(numbers[root] for root in roots),
         _users(graph, written, classes),
         frozenset((a, b, kind) for a, b, kind in fusible if a is not None and b is not None),
+        tuple(written),
+        rewrites,
     )
 
 

@@ -6,6 +6,7 @@ time, where a command for each node takes quadratic time.
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -42,8 +43,8 @@ class Engine:
     def __init__(self, graph: Graph, sources: Iterable[str]) -> None:
         self._egraph = bindings.EGraph()
         self._table = SideTable()
-        self._node_count = len(graph.nodes)
-        for source in (*sources, _LOADER, *map(_term_loader, CONSTRUCTORS)):
+        self._graph = graph
+        for source in (*map(_recording, sources), _LOADER, *map(_term_loader, CONSTRUCTORS)):
             self._execute(source)
         with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
             for relation, rows in _Tables(graph, self._table).rows.items():
@@ -85,7 +86,7 @@ class Engine:
             Field.OPAQUE: lambda value: table.values[egraph.value_to_i64(value)],
         }
         nodes = {egraph.value_to_i64(row.inputs[0]): row.output for row in tables["Node"].rows}
-        node_classes = [number(nodes[id]) for id in range(self._node_count)]
+        node_classes = [number(nodes[id]) for id in range(len(self._graph.nodes))]
         terms = []
         for name, constructor in CONSTRUCTORS.items():
             fields = [readers[field] for field in constructor.fields]
@@ -94,10 +95,26 @@ class Engine:
                 terms.append((number(row.output), *from_term(name, values)))
         edges = (row.inputs for row in tables["fusible"].rows)
         fusible = {(classes[a], classes[b], readers[Field.TEXT](kind)) for a, b, kind in edges}
-        return Contents(terms, node_classes, fusible)
+        rules: defaultdict[int, list[str]] = defaultdict(list)
+        for term, rule in (row.inputs for row in tables["rewrote"].rows):
+            rules[classes[term]].append(readers[Field.TEXT](rule))
+        written = {(n.op, tuple(node_classes[arg] for arg in n.args), n.attrs) for n in self._graph.nodes}
+        makers = {
+            place: tuple(sorted(rules[term[0]]))
+            for place, term in enumerate(terms)
+            if term[0] in rules and term[1:] not in written
+        }
+        return Contents(terms, node_classes, fusible, makers)
 
     def _execute(self, program: str) -> list[Any]:
         return self._egraph.run_program(*self._egraph.parse_program(program))
+
+
+def _recording(source: str) -> str:
+    """`source`, in which each named rule also notes the class that it adds to."""
+    return re.sub(
+        r'\(union (\w+)\s(?=(?:(?!\(rule\s).)*?:name (".*?"))', r"(rewrote \1 \2) \g<0>", source, flags=re.S
+    )
 
 
 def _term_loader(name: str) -> str:
