@@ -4,7 +4,9 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
+from bench import training_tasks
 from bench.graph import Graph
+from bench.training import training_workload
 from bench.workload import Call, Workload
 
 GRAPHS = Path(__file__).with_name("graphs")
@@ -32,7 +34,11 @@ def graph_workload(path: Path) -> Workload:
     )
 
 
-WORKLOADS: dict[str, Workload] = {path.stem: graph_workload(path) for path in sorted(GRAPHS.glob("*.json"))}
+WORKLOADS: dict[str, Workload] = {
+    **{path.stem: graph_workload(path) for path in sorted(GRAPHS.glob("*.json"))},
+    "mlp_step": training_workload(training_tasks.mlp),
+    "transformer_step": training_workload(training_tasks.transformer),
+}
 
 
 def find(name: str) -> Workload:

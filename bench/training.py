@@ -1,0 +1,48 @@
+"""The workloads that take a whole step of training: forward, backward and Adam's update."""
+
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from bench import training_tasks
+from bench.training_tasks import Task
+from bench.workload import Call, Workload
+
+STEPS_BEFORE_CHECK = 3
+"""The loss that is checked comes after these, so it is right only if their gradients and updates were."""
+
+# Named and not imported, so that a process loads only the one library that it runs.
+_RUNNERS = {
+    "zyxc": "bench.runners.training_zyxc:jitted",
+    "torch": "bench.runners.training_torch:eager",
+    "torch.compile": "bench.runners.training_torch:compiled",
+    "jax": "bench.runners.training_jax:jitted",
+}
+
+
+def training_workload(make_task: Callable[[], Task]) -> Workload:
+    def set_up(runner: str) -> Call:
+        step: Call = resolve_name(runner)(make_task())
+        for _ in range(STEPS_BEFORE_CHECK):
+            step()
+        return step
+
+    return Workload(
+        expected=lambda: set_up("bench.runners.training_torch:in_float64")(),
+        runners={name: partial(set_up, runner) for name, runner in _RUNNERS.items()},
+    )
+
+
+def mlp_step_graph(layers: int = 2) -> Any:
+    """The graph that `zyxc.jit` traces for `mlp_step`, with that many hidden layers."""
+    return _graph(training_tasks.mlp(layers))
+
+
+def transformer_step_graph(layers: int = 2) -> Any:
+    """The graph that `zyxc.jit` traces for `transformer_step`, with that many layers."""
+    return _graph(training_tasks.transformer(layers))
+
+
+def _graph(task: Task) -> Any:
+    return resolve_name("bench.runners.training_zyxc:traced")(task)

@@ -1,0 +1,233 @@
+"""`Module`, which finds the parameters, buffers and submodules among an object's attributes."""
+
+import functools
+import reprlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from numpy.typing import DTypeLike
+
+import zyxc as xp
+from zyxc import Tensor
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.nn._state import FilePath, conform, converted, load_state, save_state
+
+
+class _Slot(NamedTuple):
+    """A place that holds a Tensor."""
+
+    name: str
+    holder: Any
+    """The attributes of a module, or a list or dict among them."""
+    key: object
+    tensor: Tensor
+    is_parameter: bool
+    is_saved: bool
+
+    def bind(self, tensor: Tensor) -> None:
+        if isinstance(self.holder, tuple):
+            raise BadTypeError(f"{self.name!r} lies in a tuple, where it cannot be rebound; use a list")
+        self.holder[self.key] = tensor
+
+
+class Module:
+    """A part of a network. Its floating-point Tensors are parameters, unless registered as buffers.
+
+    Tensors and modules are found in its attributes, and in the lists and dicts among them. A Tensor that is
+    in several places is one parameter, which is how weights are tied.
+    """
+
+    training = True
+    _buffers: Mapping[str, bool] = {}
+    """For each registered buffer, whether it is part of the state."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise BadTypeError(f"{type(self).__name__} cannot be called, since it defines no 'forward'")
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Sets an attribute that is not trained. Only if `persistent` is it part of the state."""
+        self._buffers = {**self._buffers, name: persistent}
+        setattr(self, name, None if tensor is None else xp.asarray(tensor))
+
+    def named_modules(self) -> list[tuple[str, "Module"]]:
+        """This module, whose name is empty, and each one within it, once."""
+        found: dict[int, tuple[str, Module]] = {}
+        for name, module in self._descend("", ()):
+            found.setdefault(id(module), (name, module))
+        return list(found.values())
+
+    def modules(self) -> list["Module"]:
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        return [(first.name, first.tensor) for first, *_ in self._tied_slots(parameters=True)]
+
+    def parameters(self) -> list[Tensor]:
+        """The parameters as they are now. A step of an optimizer replaces them, so ask again after it."""
+        return [tensor for _, tensor in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(first.name, first.tensor) for first, *_ in self._tied_slots(parameters=False)]
+
+    def buffers(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.named_buffers()]
+
+    def set_parameters(self, values: Sequence[Tensor]) -> None:
+        """Replaces the parameters, which come in the order of `parameters()`."""
+        tensors = self._like_parameters(values, f"{type(self).__name__}.set_parameters", "value")
+        _rebind(list(zip(self._tied_slots(parameters=True), tensors, strict=True)))
+
+    def train(self, mode: bool = True) -> Self:
+        """Turns dropout and the gathering of batch statistics on or off, here and in every submodule."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Converts the floating-point parameters and buffers in place. Do so before making an optimizer."""
+        example = xp.zeros(0, dtype=dtype)
+        if not _is_floating(example):
+            raise BadTypeError(f"{type(self).__name__}.astype: {example.dtype} is not a floating-point dtype")
+        groups = [*self._tied_slots(parameters=True), *self._tied_slots(parameters=False)]
+        _rebind([(g, converted(g[0].tensor, example.dtype)) for g in groups if _is_floating(g[0].tensor)])
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The parameters and persistent buffers, under the names that PyTorch would give them."""
+        return {slot.name: slot.tensor for slot in self._slots() if slot.is_saved}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Takes arrays of any library, in this module's dtypes. After an error, nothing has changed.
+
+        Tied parameters stay tied, and any one of their names is enough. Unless `strict`, names may be missing
+        or unknown.
+        """
+        groups = [*self._tied_slots(parameters=True), *([s] for s in self._slots() if not s.is_parameter)]
+        wanted = self.state_dict()
+        for group in groups:
+            if isinstance(state, Mapping) and any(slot.name in state for slot in group):
+                for slot in group:
+                    if slot.name not in state:
+                        del wanted[slot.name]
+        loaded = conform(state, wanted, type(self).__name__, strict)
+        _rebind([(group, loaded[slot.name]) for group in groups for slot in group if slot.name in loaded])
+
+    def save(self, path: FilePath) -> None:
+        """Writes the state as a safetensors file."""
+        save_state(self.state_dict(), path)
+
+    def load(self, path: FilePath, strict: bool = True) -> Self:
+        self.load_state_dict(load_state(path), strict)
+        return self
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        lines = [
+            f"\n{name}: {value.dtype}{list(value.shape)}"
+            if isinstance(value, Tensor)
+            else f"\n{name}: {value}"
+            for name, _, _, value in self._members()
+        ]
+        body = textwrap.indent("".join(lines), "  ") + "\n" if lines else ""
+        return f"{type(self).__name__}({body})"
+
+    def _like_parameters(self, values: Sequence[Tensor], place: str, noun: str) -> list[Tensor]:
+        """The values, if there is one of the right shape for each parameter, in the parameters' dtypes."""
+        parameters = self.named_parameters()
+        if not isinstance(values, Sequence):
+            raise BadTypeError(f"{place}: expected a list of {noun}s, not a {type(values).__name__}")
+        if len(values) != len(parameters):
+            raise BadValueError(f"{place}: {len(values)} {noun}s were given for {len(parameters)} parameters")
+        tensors = []
+        for (name, parameter), value in zip(parameters, values, strict=True):
+            tensor = xp.asarray(value, dtype=parameter.dtype)
+            if tensor.shape != parameter.shape:
+                raise BadValueError(
+                    f"{place}: the {noun} of {name!r} must have the shape {parameter.shape}, not {tensor.shape}"
+                )
+            tensors.append(tensor)
+        return tensors
+
+    def _members(self) -> Iterator[tuple[str, Any, object, "Tensor | Module"]]:
+        """The name, holder, key and value of each Tensor and module that this one holds directly."""
+        return _contents(vars(self), "")
+
+    def _descend(self, name: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, "Module"]]:
+        """A shared module comes under each of its names. A reference back to an ancestor is not followed."""
+        yield name, self
+        ancestors = (*ancestors, id(self))
+        for member, _, _, value in self._members():
+            if isinstance(value, Module) and id(value) not in ancestors:
+                yield from value._descend(_join(name, member), ancestors)
+
+    def _slots(self) -> Iterator[_Slot]:
+        for prefix, module in self._descend("", ()):
+            for name, holder, key, value in module._members():
+                if isinstance(value, Tensor):
+                    is_parameter = name not in module._buffers and _is_floating(value)
+                    is_saved = module._buffers.get(name, True)
+                    yield _Slot(_join(prefix, name), holder, key, value, is_parameter, is_saved)
+
+    def _tied_slots(self, parameters: bool) -> list[list[_Slot]]:
+        """For each parameter, or else each buffer, all the slots that hold it."""
+        groups: dict[int, list[_Slot]] = {}
+        for slot in self._slots():
+            if slot.is_parameter == parameters:
+                groups.setdefault(id(slot.tensor), []).append(slot)
+        return list(groups.values())
+
+
+def value_and_grad(model: Module, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`function`, made to return its scalar result and the gradients of that for `model.parameters()`.
+
+    `function` reaches the model as it likes: through a closure, say. Options go to `zyxc.value_and_grad`.
+    """
+    if not isinstance(model, Module):
+        raise BadTypeError(f"nn.value_and_grad: the first argument is a {type(model).__name__}, not a Module")
+
+    @functools.wraps(function)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        def of_parameters(parameters: list[Tensor]) -> Any:
+            model.set_parameters(parameters)
+            return function(*args, **kwargs)
+
+        original = model.parameters()
+        try:
+            return xp.value_and_grad(of_parameters, **options)(original)
+        finally:
+            model.set_parameters(original)
+
+    return differentiated
+
+
+def _contents(holder: Any, prefix: str) -> Iterator[tuple[str, Any, object, Tensor | Module]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, Tensor | Module):
+            yield _join(prefix, str(key)), holder, key, value
+        elif isinstance(value, dict | list | tuple):
+            yield from _contents(value, _join(prefix, str(key)))
+
+
+def _rebind(changes: Sequence[tuple[list[_Slot], Tensor]]) -> None:
+    bound: set[int] = set()
+    for slots, tensor in changes:
+        # One Tensor given for two parameters must not tie them.
+        own = xp.positive(tensor) if id(tensor) in bound and slots[0].is_parameter else tensor
+        bound.add(id(own))
+        for slot in slots:
+            slot.bind(own)
+
+
+def _is_floating(tensor: Tensor) -> bool:
+    return tensor.dtype.kind not in "biu"
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

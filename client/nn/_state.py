@@ -1,0 +1,77 @@
+"""State as named arrays: checking it against its owner's, and safetensors files of it."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import zyxc as xp
+from zyxc import Tensor
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+NAMES_SHOWN = 5
+
+
+def conform(
+    given: Mapping[str, Any], current: Mapping[str, Tensor], owner: str, strict: bool = True
+) -> dict[str, Tensor]:
+    """The given arrays as Tensors with the shapes and dtypes of the current ones."""
+    if not isinstance(given, Mapping):
+        raise BadTypeError(f"{owner}: a state must map names to arrays, but is a {type(given).__name__}")
+    strays = {"lacks": current.keys() - given.keys(), "has the unexpected": given.keys() - current.keys()}
+    if strict and any(strays.values()):
+        faults = ", and ".join(f"{fault} {_listing(names)}" for fault, names in strays.items() if names)
+        raise BadValueError(f"{owner}: the state {faults}")
+    conformed = {}
+    for name, tensor in current.items():
+        if name in given:
+            try:
+                conformed[name] = _like(given[name], tensor)
+            except Error as error:
+                raise error.at(f"{owner}: {name!r} in the state") from None
+    return conformed
+
+
+def _like(value: Any, current: Tensor) -> Tensor:
+    tensor = xp.asarray(value)
+    if tensor.shape != current.shape:
+        raise BadValueError(f"its shape must be {current.shape}, not {tensor.shape}")
+    return converted(tensor, current.dtype)
+
+
+def converted(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """`astype` by NumPy, which saves compiling a kernel for each shape."""
+    return tensor if tensor.dtype == dtype else xp.asarray(tensor.numpy().astype(dtype))
+
+
+def _listing(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(map(repr, names))[:NAMES_SHOWN])
+    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
+
+
+def save_state(state: Mapping[str, Tensor], path: FilePath) -> None:
+    """Writes the state of a module or an optimizer as a safetensors file."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file({name: np.asarray(tensor, order="C") for name, tensor in state.items()}, path)
+    except (OSError, SafetensorError) as error:
+        raise BadValueError(f"{path}: the file cannot be written: {error}") from None
+
+
+def load_state(path: FilePath) -> dict[str, Array]:
+    """The arrays of a safetensors file, for a `load_state_dict`."""
+    import ml_dtypes  # noqa: F401  (It teaches NumPy the name that safetensors asks for.)
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError, TypeError, AttributeError) as error:
+        # The last two are how safetensors meets a dtype that NumPy lacks.
+        raise BadValueError(f"{path}: it cannot be read as a safetensors file: {error}") from None

@@ -1,0 +1,261 @@
+"""Optimizers with PyTorch's arithmetic, and gradient clipping.
+
+All that changes from step to step is held in Tensors that exist from the start, so every step is one graph.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import zyxc as xp
+from zyxc import Tensor
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.nn._module import Module
+from zyxc.nn._settings import check_range
+from zyxc.nn._state import conform
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_grad_norm", "clip_grad_value"]
+
+_State: TypeAlias = dict[str, Tensor]
+_Rule: TypeAlias = Callable[[Tensor, Tensor, _State], Tensor]
+
+
+class Optimizer(ABC):
+    """Updates the parameters of a module from their gradients."""
+
+    def __init__(self, model: Module, lr: float, state: Sequence[str] = ()) -> None:
+        """`state` names the tensors, at first zeros, that are kept for each parameter."""
+        if not isinstance(model, Module):
+            raise BadTypeError(
+                f"{type(self).__name__} takes the module itself, not a {type(model).__name__}: "
+                "Tensors never change, so a step rebinds the module's attributes"
+            )
+        self.model = model
+        self.lr = lr
+        self._steps = xp.asarray(np.zeros((), np.int64))
+        self._state = {
+            name: {kind: xp.asarray(np.zeros(parameter.shape, parameter.dtype)) for kind in state}
+            for name, parameter in model.named_parameters()
+        }
+        if not self._state:
+            raise BadValueError(f"{type(self).__name__}: the {type(model).__name__} has no parameters")
+
+    @property
+    def lr(self) -> Tensor:
+        """The learning rate. It is an input of a step's graph, so setting it compiles nothing."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        if isinstance(value, int | float):
+            check_range(self, lr=value)
+            rate = xp.asarray(np.array(value, np.float64))
+        else:
+            rate = xp.asarray(value, dtype="float64")
+        if rate.shape != ():
+            raise BadValueError(f"{type(self).__name__}: 'lr' must be a scalar, not of shape {rate.shape}")
+        self._lr = rate
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """Takes one step, given a gradient for each of `model.parameters()`, in that order."""
+        place = f"{type(self).__name__}.step"
+        parameters = dict(self.model.named_parameters())
+        if changed := parameters.keys() ^ self._state.keys():
+            raise BadValueError(f"{place}: the model has gained or lost the parameter {min(changed)!r}")
+        gradients = self.model._like_parameters(gradients, place, "gradient")
+        steps = self._steps + 1
+        rule = functools.cache(functools.partial(self.rule, xp.astype(steps, "float64")))
+        state = {name: dict(self._state[name]) for name in parameters}
+        updated = [
+            rule(parameter.dtype)(parameter, gradient, state[name])
+            for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True)
+        ]
+        self.model.set_parameters(updated)
+        self._steps = steps
+        for name, tensors in state.items():
+            self._state[name].update(tensors)
+
+    @abstractmethod
+    def rule(self, step: Tensor, dtype: np.dtype[Any]) -> _Rule:
+        """The update for this step, counted from 1, of the parameters of one dtype.
+
+        It maps a parameter, its gradient and its state to the new parameter, and rebinds the state's entries.
+        Scalar factors are worked out here, once and in float64, before they meet any array.
+        """
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """`step`, `lr`, and an entry such as `layer.weight.exp_avg` for each tensor of a parameter's state."""
+        kept = {f"{name}.{kind}": x for name, state in self._state.items() for kind, x in state.items()}
+        return {"step": self._steps, "lr": self._lr, **kept}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        loaded = conform(state, self.state_dict(), type(self).__name__)
+        self._steps, self._lr = loaded["step"], loaded["lr"]
+        for name, tensors in self._state.items():
+            tensors.update({kind: loaded[f"{name}.{kind}"] for kind in tensors})
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with classical or Nesterov momentum."""
+
+    def __init__(
+        self,
+        model: Module,
+        lr: float = 1e-3,
+        *,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        check_range(self, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        if nesterov and (not momentum or dampening):
+            raise BadValueError("SGD: 'nesterov' needs a momentum, and no dampening")
+        super().__init__(model, lr, ["momentum_buffer"] if momentum else [])
+        self._momentum, self._dampening, self._nesterov = momentum, dampening, nesterov
+        self._weight_decay = weight_decay
+
+    def rule(self, step: Tensor, dtype: np.dtype[Any]) -> _Rule:
+        lr = xp.astype(self.lr, dtype)
+        # The first gradient enters the buffer whole.
+        share = xp.astype(1 - self._dampening * (step > 1), dtype) if self._dampening else 1
+
+        def update(parameter: Tensor, gradient: Tensor, state: _State) -> Tensor:
+            direction = _with_decay(gradient, parameter, self._weight_decay)
+            if self._momentum:
+                velocity = state["momentum_buffer"] * self._momentum + direction * share
+                state["momentum_buffer"] = velocity
+                direction = direction + velocity * self._momentum if self._nesterov else velocity
+            return parameter - direction * lr
+
+        return update
+
+
+class Adam(Optimizer):
+    """Kingma and Ba's Adam. Weight decay is added to the gradient."""
+
+    _decouples_decay = False
+
+    def __init__(
+        self,
+        model: Module,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        check_range(self, eps=eps, weight_decay=weight_decay)
+        if np.shape(betas) != (2,) or not all(0 <= beta < 1 for beta in betas):
+            raise BadValueError(f"{type(self).__name__}: 'betas' must be two numbers in [0, 1), not {betas}")
+        super().__init__(model, lr, ["exp_avg", "exp_avg_sq"])
+        self._beta1, self._beta2 = map(float, betas)
+        self._eps, self._weight_decay = eps, weight_decay
+
+    def rule(self, step: Tensor, dtype: np.dtype[Any]) -> _Rule:
+        beta1, beta2, decay = self._beta1, self._beta2, self._weight_decay
+        step_size = xp.astype(self.lr / (1 - beta1**step), dtype)
+        correction = xp.astype(xp.rsqrt(1 - beta2**step), dtype)
+        shrinkage = xp.astype(1 - self.lr * decay, dtype) if decay and self._decouples_decay else None
+
+        def update(parameter: Tensor, gradient: Tensor, state: _State) -> Tensor:
+            if shrinkage is None:
+                gradient = _with_decay(gradient, parameter, decay)
+            else:
+                parameter = parameter * shrinkage
+            mean = state["exp_avg"] = _average(state["exp_avg"], gradient, beta1)
+            square = state["exp_avg_sq"] = _average(state["exp_avg_sq"], gradient * gradient, beta2)
+            return parameter - mean * step_size / (xp.sqrt(square) * correction + self._eps)
+
+        return update
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameters directly, after Loshchilov and Hutter."""
+
+    _decouples_decay = True
+
+    def __init__(
+        self,
+        model: Module,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(model, lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by its running root mean square or, if `centered`, its standard deviation."""
+
+    def __init__(
+        self,
+        model: Module,
+        lr: float = 1e-2,
+        *,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        check_range(self, eps=eps, weight_decay=weight_decay, momentum=momentum)
+        check_range(self, most=1, alpha=alpha)
+        needed = {"square_avg": True, "grad_avg": centered, "momentum_buffer": momentum}
+        super().__init__(model, lr, [kind for kind in needed if needed[kind]])
+        self._alpha, self._eps, self._weight_decay = alpha, eps, weight_decay
+        self._momentum, self._centered = momentum, centered
+
+    def rule(self, step: Tensor, dtype: np.dtype[Any]) -> _Rule:
+        lr = xp.astype(self.lr, dtype)
+
+        def update(parameter: Tensor, gradient: Tensor, state: _State) -> Tensor:
+            gradient = _with_decay(gradient, parameter, self._weight_decay)
+            square = state["square_avg"] = _average(state["square_avg"], gradient * gradient, self._alpha)
+            if self._centered:
+                mean = state["grad_avg"] = _average(state["grad_avg"], gradient, self._alpha)
+                square = square - mean * mean
+            direction = gradient / (xp.sqrt(square) + self._eps)
+            if self._momentum:
+                direction = state["momentum_buffer"] = state["momentum_buffer"] * self._momentum + direction
+            return parameter - direction * lr
+
+        return update
+
+
+def _with_decay(gradient: Tensor, parameter: Tensor, weight_decay: float) -> Tensor:
+    return gradient + parameter * weight_decay if weight_decay else gradient
+
+
+def _average(past: Tensor, latest: Tensor, memory: float) -> Tensor:
+    return past * memory + latest * (1 - memory)
+
+
+def clip_grad_norm(
+    gradients: Sequence[Tensor], max_norm: float, norm_type: float = 2.0
+) -> tuple[list[Tensor], Tensor]:
+    """The gradients, scaled down if their joint norm passes `max_norm`, and that norm before scaling."""
+    check_range("clip_grad_norm", max_norm=max_norm)
+    if not norm_type > 0:
+        raise BadValueError(f"clip_grad_norm: 'norm_type' must be more than 0, not {norm_type}")
+    # Squares of half-precision gradients overflow long before their norm does.
+    sizes = [xp.abs(xp.astype(g, "float32") if g.dtype.itemsize < 4 else g) for g in gradients if g.size]
+    norm = xp.zeros((), dtype="float32")
+    if norm_type == math.inf:
+        norm = functools.reduce(xp.maximum, map(xp.max, sizes), norm)
+    else:
+        norm = sum((xp.sum(size**norm_type) for size in sizes), norm) ** (1 / norm_type)
+    scale = xp.minimum(max_norm / (norm + 1e-6), 1)
+    return [xp.astype(gradient * scale, gradient.dtype) for gradient in gradients], norm
+
+
+def clip_grad_value(gradients: Sequence[Tensor], clip_value: float) -> list[Tensor]:
+    """The gradients, with each element held within `clip_value` of zero."""
+    check_range("clip_grad_value", clip_value=clip_value)
+    return [xp.clip(gradient, -clip_value, clip_value) for gradient in gradients]

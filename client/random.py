@@ -1,0 +1,141 @@
+"""Random tensors from a counter-based generator, whose state is an input of the graph that draws."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import zyxc as xp
+from zyxc import Tensor
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "categorical",
+    "default_generator",
+    "integers",
+    "normal",
+    "permutation",
+    "seed",
+    "uniform",
+]
+
+_Shape: TypeAlias = int | Sequence[int]
+
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+_NEXT_STREAM = np.array([0, 1], np.uint64)
+
+
+class Generator:
+    """A source of draws. They depend on the seed and on how many came before, and on nothing else."""
+
+    key: Tensor
+    """The whole state: the seed and the count of draws, as two uint64. Each draw rebinds it."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Starts the sequence of draws for `seed` from its beginning."""
+        if not isinstance(seed, numbers.Integral):
+            raise BadTypeError(f"a seed must be an integer, not {seed!r}")
+        if not 0 <= seed < 2**64:
+            raise BadValueError(f"a seed must be from 0 to 2**64 - 1, not {seed}")
+        self.key = xp.asarray(np.array([seed, 0], np.uint64))
+
+    def uniform(
+        self, shape: _Shape = (), *, low: float = 0.0, high: float = 1.0, dtype: DTypeLike = "float32"
+    ) -> Tensor:
+        """`low + (high - low) * u`, for `u` uniform in [0, 1)."""
+        name = _float_name("uniform", dtype)
+        fractions = self._fractions(shape, _SIGNIFICANT_BITS[name])
+        return xp.astype(fractions * (high - low) + low, name)
+
+    def normal(
+        self, shape: _Shape = (), *, mean: float = 0.0, std: float = 1.0, dtype: DTypeLike = "float32"
+    ) -> Tensor:
+        """Gaussian values, by the Box-Muller transform."""
+        name = _float_name("normal", dtype)
+        if isinstance(std, numbers.Real) and not std >= 0:
+            raise BadValueError(f"normal: 'std' must be 0 or more, not {std}")
+        bits = max(_SIGNIFICANT_BITS[name], _SIGNIFICANT_BITS["float32"])
+        radius = xp.sqrt(xp.log(1 - self._fractions(shape, bits)) * -2)
+        angle = self._fractions(shape, bits) * math.tau
+        return xp.astype(radius * xp.cos(angle) * std + mean, name)
+
+    def integers(self, low: int, high: int, shape: _Shape = (), *, dtype: DTypeLike = "int64") -> Tensor:
+        """Integers from `low` to `high - 1`. The chance of each is right to within 2**-64."""
+        if not all(isinstance(bound, numbers.Integral) for bound in (low, high)):
+            raise BadTypeError(f"integers: the bounds must be integers, not {low!r} and {high!r}")
+        empty = xp.zeros(0, dtype=dtype)
+        if empty.dtype.kind not in "iu":
+            raise BadTypeError(f"integers: 'dtype' must be an integer dtype, not {empty.dtype}")
+        low, high, limits = int(low), int(high), np.iinfo(empty.dtype)
+        if low >= high:
+            raise BadValueError(f"integers: 'low' must be less than 'high', but they are {low} and {high}")
+        if low < limits.min or high - 1 > limits.max:
+            raise BadValueError(f"integers: {empty.dtype} cannot hold every value from {low} to {high - 1}")
+        offsets = self._bits(shape, "uint64")
+        if high - low < 2**64:
+            offsets %= high - low
+        return xp.astype(offsets + low % 2**64, dtype)
+
+    def bernoulli(self, p: Any = 0.5, shape: _Shape | None = None) -> Tensor:
+        """Booleans, each true with probability `p`. The shape is that of `p`, unless it is given."""
+        if isinstance(p, numbers.Real) and not 0 <= float(p) <= 1:
+            raise BadValueError(f"bernoulli: 'p' must be from 0 to 1, not {p}")
+        return xp.less(self._fractions(np.shape(p) if shape is None else shape, 24), p)
+
+    def categorical(self, logits: Any, *, axis: int = -1) -> Tensor:
+        """A position along `axis`, drawn with the probabilities `softmax(logits)`."""
+        logits = xp.asarray(logits)
+        # The middle of each interval is never 0 or 1, so no noise is infinite and a masked logit never wins.
+        inside = self._fractions(logits.shape, 23) + 2**-24
+        return xp.argmax(logits - xp.log(-xp.log(inside)), axis=axis)
+
+    def permutation(self, x: Any, *, axis: int = 0) -> Tensor:
+        """`x` shuffled along `axis`. An integer stands for `arange(x)`."""
+        if isinstance(x, numbers.Integral):
+            return xp.argsort(self._bits(int(x), "uint64"))
+        x = xp.asarray(x)
+        return xp.take(x, self.permutation(xp.moveaxis(x, axis, 0).shape[0]), axis=axis)
+
+    def numpy(self) -> np.random.Generator:
+        """A NumPy generator that is seeded by the next draw, for work that is not worth a kernel."""
+        key = self.key.numpy()
+        self.key = xp.asarray(key + _NEXT_STREAM)
+        return np.random.default_rng(key.view(np.uint32).tolist())
+
+    def _bits(self, shape: _Shape, dtype: str) -> Tensor:
+        bits = xp.random_bits(self.key, shape=shape, dtype=dtype)
+        self.key = self.key + xp.arange(2, dtype="uint64")
+        return bits
+
+    def _fractions(self, shape: _Shape, bits: int) -> Tensor:
+        """Multiples of `2**-bits` in [0, 1), in the first of float32 and float64 that holds them all."""
+        width = 32 if bits <= _SIGNIFICANT_BITS["float32"] else 64
+        whole = xp.astype(self._bits(shape, f"uint{width}") >> (width - bits), f"int{width}")
+        return xp.astype(whole, f"float{width}") * 2.0**-bits
+
+
+def _float_name(function: str, dtype: DTypeLike) -> str:
+    name = xp.zeros(0, dtype=dtype).dtype.name
+    if name not in _SIGNIFICANT_BITS:
+        raise BadTypeError(f"{function}: 'dtype' must be a floating-point dtype, not {name}")
+    return name
+
+
+default_generator = Generator()
+"""What the functions of this module, dropout and the initial weights of layers draw from. Its seed is 0."""
+
+seed = default_generator.seed
+uniform = default_generator.uniform
+normal = default_generator.normal
+integers = default_generator.integers
+bernoulli = default_generator.bernoulli
+categorical = default_generator.categorical
+permutation = default_generator.permutation
