@@ -11,92 +11,30 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES
-from zyxc.compiler.ir.sizes import Shape
+from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.symbolic import Symbolic
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Value:
-    """A node of a graph that is being built.
-
-    The operators apply one primitive. They take a value of the same type, or a number, which is given it.
-    """
+class Value(Symbolic):
+    """A node of a graph that is being built."""
 
     builder: Builder
     id: int
     type: TensorType
 
     @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.type.shape)
-
-    @property
     def node(self) -> Node:
         return self.builder.nodes[self.id]
-
-    def like(self, other: Value | Scalar) -> Value:
-        """`other` itself, or that number in every place of this value's type."""
-        return other if isinstance(other, Value) else self.builder.full(self.type, other)
 
     def apply(self, op: str, *others: Value | Scalar, attrs: Attrs = ()) -> Value:
         return self.builder.apply(op, [self, *map(self.like, others)], attrs)
 
-    def astype(self, dtype: DType) -> Value:
-        return self if dtype is self.dtype else self.apply("astype", attrs=(dtype,))
+    def full(self, type: TensorType, number: Scalar) -> Value:
+        return self.builder.full(type, number)
 
-    def reshape(self, shape: Shape) -> Value:
-        return self if shape == self.shape else self.apply("reshape", attrs=(shape,))
-
-    def permute(self, axes: tuple[int, ...]) -> Value:
-        return self if axes == tuple(range(self.ndim)) else self.apply("permute_dims", attrs=(axes,))
-
-    def broadcast_to(self, shape: Shape) -> Value:
-        aligned = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
-        return aligned if shape == aligned.shape else aligned.apply("broadcast_to", attrs=(shape,))
-
-    def select(self, x: Value, y: Value | Scalar) -> Value:
-        """`x` where this value is true, else `y`."""
-        return self.apply("where", x, x.like(y))
-
-    def __neg__(self) -> Value:
-        return self.apply("negative")
-
-    def __add__(self, other: Value | Scalar) -> Value:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Value | Scalar) -> Value:
-        return self.apply("subtract", other)
-
-    def __mul__(self, other: Value | Scalar) -> Value:
-        return self.apply("multiply", other)
-
-    def __truediv__(self, other: Value | Scalar) -> Value:
-        return self.apply("divide", other)
-
-    def __radd__(self, other: Scalar) -> Value:
-        return self.like(other) + self
-
-    def __rsub__(self, other: Scalar) -> Value:
-        return self.like(other) - self
-
-    def __rmul__(self, other: Scalar) -> Value:
-        return self.like(other) * self
-
-    def __rtruediv__(self, other: Scalar) -> Value:
-        return self.like(other) / self
-
-    def __lt__(self, other: Value | Scalar) -> Value:
-        return self.apply("less", other)
-
-    def __gt__(self, other: Value | Scalar) -> Value:
-        return self.like(other) < self
+    def iota(self, length: Size) -> Value:
+        return self.builder.apply("iota", (), (length,))
 
 
 @lru_cache(maxsize=1 << 14)

@@ -8,6 +8,7 @@ from typing import Any
 
 from zyxc.compiler.ir.graph import Graph, Node, TensorType
 from zyxc.compiler.ir.sizes import Expr, Symbol, substitute
+from zyxc.compiler.ir.unmarking import unmark
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,11 @@ class Canonical:
 
 
 def canonicalize(graph: Graph) -> Canonical:
-    """Numbers nodes and inputs by a depth-first walk from the outputs, which leaves dead ones behind."""
+    """Numbers nodes and inputs by a depth-first walk from the outputs, which leaves dead ones behind.
+
+    Markers end here too, so no hash or compiler meets one.
+    """
+    graph, origins = unmark(graph)
     numbers: dict[int, int] = {}
     nodes: list[Node] = []
     input_origins: list[int] = []
@@ -42,7 +47,8 @@ def canonicalize(graph: Graph) -> Canonical:
     outputs = tuple(numbers[output] for output in graph.outputs)
     numbered = Graph(inputs, tuple(nodes), outputs)
     sizes = named_sizes(numbered)
-    return Canonical(_rename_sizes(numbered, sizes), tuple(input_origins), tuple(numbers), sizes)
+    node_origins = tuple(origins[id] for id in numbers)
+    return Canonical(_rename_sizes(numbered, sizes), tuple(input_origins), node_origins, sizes)
 
 
 def named_sizes(graph: Graph) -> tuple[Symbol, ...]:

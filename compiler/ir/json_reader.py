@@ -15,6 +15,7 @@ from zyxc.compiler.ir.ops.attributes import (
     to_flag,
     to_integer,
     to_size,
+    to_text,
     to_word,
     wrong_type,
 )
@@ -103,10 +104,10 @@ class _Reader:
     def declare_node(self, entry: object, place: str) -> None:
         fields = _Fields(entry, ("name", "op", "args", "attrs", "device", "source"))
         name = self._new_name(fields)
-        op, attrs = fields.required("op", _to_text), fields.optional("attrs", _to_object) or {}
+        op, attrs = fields.required("op", to_text), fields.optional("attrs", _to_object) or {}
         if "index" in find_op(op).attributes and attrs.get("index") is None:
             raise BadValueError("it has several results, so attribute 'index' must choose one")
-        fields.optional("source", _to_text)
+        fields.optional("source", to_text)
         args = fields.optional("args", _to_list) or ()
         self.steps[name] = _Step(op, args, attrs, fields.optional("device", _to_device), place)
 
@@ -262,12 +263,6 @@ def _to_object(value: object) -> Mapping[str, Any]:
 def _to_list(value: object) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         raise wrong_type("a list", value)
-    return value
-
-
-def _to_text(value: object) -> str:
-    if not isinstance(value, str):
-        raise wrong_type("a string", value)
     return value
 
 

@@ -15,6 +15,7 @@ from zyxc.compiler.ir.ops.extents import slice_bounds
 from zyxc.compiler.ir.ops.literals import write_elements
 from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, divisions, fixed, terms
+from zyxc.compiler.ir.unmarking import without_markers
 
 Json: TypeAlias = dict[str, Any]
 
@@ -23,6 +24,7 @@ def write_graph(
     graph: Graph, input_names: Sequence[str] | None = None, output_names: Sequence[str] | None = None
 ) -> Json:
     """A version 1 document of public ops, in strict JSON. The names default to x0, x1, ... and y0, y1, ..."""
+    graph = without_markers(graph)
     if input_names is None:
         input_names = [f"x{position}" for position in range(len(graph.inputs))]
     if output_names is None:
@@ -154,6 +156,14 @@ def _accumulation(x: TensorType, axes: tuple[int, ...]) -> Json:
     return _extremum(x, axes) | {"dtype": x.dtype.value}
 
 
+def _scan(x: TensorType, axis: int) -> Json:
+    return {"axis": axis, "dtype": x.dtype.value}
+
+
+def _windows(x: TensorType, axis: int, size: int, step: int, dilation: int) -> Json:
+    return {"axis": axis, "size": size, "step": step, "dilation": dilation}
+
+
 _PUBLIC_NAMES = {"iota": "arange", "fill": "full"}
 _ATTRIBUTES: dict[str, Callable[..., Json]] = {
     "constant": lambda x, type, data: {"value": _elements(type, data), "dtype": type.dtype.value},
@@ -169,6 +179,11 @@ _ATTRIBUTES: dict[str, Callable[..., Json]] = {
     "concat": _axis,
     "take": _axis,
     "scatter_add": _axis,
+    "scatter": _axis,
+    "argsort": _axis,
+    "windows": _windows,
+    "cumulative_sum": _scan,
+    "cumulative_prod": _scan,
     "sum": _accumulation,
     "prod": _accumulation,
     "max": _extremum,

@@ -149,6 +149,11 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def with_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 

@@ -20,6 +20,12 @@ Integers: TypeAlias = tuple[int, ...]
 Widths: TypeAlias = tuple[tuple[Size, Size], ...]
 Contracted: TypeAlias = int | tuple[Integers, Integers]
 """How many axes to contract, or which ones of each operand."""
+Padding: TypeAlias = Integers | Literal["same", "valid"]
+KeyEntry: TypeAlias = (
+    Size | Literal["...", "array"] | tuple[Literal["slice"], Size | None, Size | None, int | None] | None
+)
+Key: TypeAlias = tuple[KeyEntry, ...]
+"""What stands between the brackets of `x[...]`, with "array" for each index array."""
 NamedSizes: TypeAlias = Mapping[str, Expr]
 Converter: TypeAlias = Callable[[object, NamedSizes], Any]
 
@@ -73,12 +79,16 @@ def to_float(value: object) -> float:
         raise BadNumberError(f"{describe(value)} is too large") from None
 
 
-def to_word(kind: str, value: object, words: tuple[str, ...]) -> str:
+def to_text(value: object) -> str:
     if not isinstance(value, str):
         raise wrong_type("a string", value)
-    if value not in words:
-        raise BadValueError(unknown(kind, value, words))
     return value
+
+
+def to_word(kind: str, value: object, words: tuple[str, ...]) -> str:
+    if (word := to_text(value)) not in words:
+        raise BadValueError(unknown(kind, word, words))
+    return word
 
 
 def to_dtype(value: object) -> DType:
@@ -155,6 +165,28 @@ def _to_contracted(value: object) -> Contracted:
     return to_integers(value[0]), to_integers(value[1])
 
 
+def _to_padding(value: object) -> Integers | str:
+    return to_word("padding", value, ("same", "valid")) if isinstance(value, str) else to_integers(value)
+
+
+def _to_key(value: object, sizes: NamedSizes) -> tuple[object, ...]:
+    if not isinstance(value, list | tuple):
+        raise wrong_type("a list with an entry for each index", value)
+    return tuple(_to_key_entry(entry, sizes) for entry in value)
+
+
+def _to_key_entry(value: object, sizes: NamedSizes) -> object:
+    match value:
+        case None | str("..." | "array"):
+            return value
+        case [str("slice"), start, stop, step]:
+            ends = (None if end is None else to_size(end, sizes) for end in (start, stop))
+            return "slice", *ends, None if step is None else to_integer(step)
+        case [str("slice"), *_]:
+            raise wrong_type('["slice", start, stop, step]', value)
+    return to_size(value, sizes)
+
+
 def _to_size_or_float(value: object, sizes: NamedSizes) -> Size | float:
     return float(value) if isinstance(value, float | np.floating) else to_size(value, sizes)
 
@@ -176,9 +208,12 @@ _CONVERTERS: dict[frozenset[object], Converter] = {
     alternatives(bool): _plain(to_flag),
     alternatives(int): _plain(to_integer),
     alternatives(float): _plain(to_float),
+    alternatives(str): _plain(to_text),
     alternatives(DType): _plain(to_dtype),
     alternatives(Integers): _plain(to_integers),
     alternatives(Contracted): _plain(_to_contracted),
+    alternatives(Padding): _plain(_to_padding),
+    alternatives(Key): _to_key,
     alternatives(Operand): _plain(_to_operand),
     alternatives(Value): _plain(_to_operand),
     alternatives(Size): to_size,

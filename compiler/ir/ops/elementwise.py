@@ -8,6 +8,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.attributes import Operand
+from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.promotion import as_element, float_type, number_type, require, result_type, unify
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER
 
@@ -113,8 +114,14 @@ def pow_(x1: Operand, x2: Operand, /) -> Value:
             return base if x2 == 1 else base * base
         if x2 in (-1, 0.5) and dtype.is_float:
             return 1 / base if x2 == -1 else base.apply("sqrt")
+        return with_derivatives(base.apply("pow", as_element(x2, dtype)), (base, _power_rule), attrs=(x2,))
     base, exponent = unify(dtype, x1, x2)
     return base.apply("pow", exponent)
+
+
+def _power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
+    """Goes through the op, so that the gradient of a cube takes no `pow`."""
+    return g.like(0) if exponent == 0 else g * (pow_(x, exponent - 1) * exponent)
 
 
 def logaddexp(x1: Operand, x2: Operand, /) -> Value:
@@ -122,7 +129,16 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Value:
     x, y = (widen(operand, dtype) for operand in unify(dtype, x1, x2))
     rest = (-(x - y).apply("abs")).apply("exp").apply("log1p")
     # Equal infinities have no difference.
-    return (x.apply("maximum", y) + x.apply("equal", y).select(x.like(math.log(2)), rest)).astype(dtype)
+    total = x.apply("maximum", y) + x.equals(y).select(x.like(math.log(2)), rest)
+    return with_derivatives(total, (x, _share_of_first), (y, _share_of_second)).astype(dtype)
+
+
+def _share_of_first(g: Value, y: Value, a: Value, b: Value) -> Value:
+    return g / (1 + (b - a).apply("exp"))
+
+
+def _share_of_second(g: Value, y: Value, a: Value, b: Value) -> Value:
+    return _share_of_first(g, y, b, a)
 
 
 def clip(x: Value, /, min: Operand | None = None, max: Operand | None = None) -> Value:
@@ -133,5 +149,14 @@ def clip(x: Value, /, min: Operand | None = None, max: Operand | None = None) ->
     steps = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
     x, *bounds = unify(result_type(x, *steps.values()), x, *steps.values())
     for primitive, bound in zip(steps, bounds, strict=True):
-        x = x.apply(primitive, bound)
+        x = with_derivatives(x.apply(primitive, bound), (x, _if_unclipped), (bound, _if_clipped))
     return x
+
+
+def _if_unclipped(g: Value, y: Value, x: Value, bound: Value) -> Value:
+    """At a bound the whole gradient goes to `x`, where `maximum` would share it."""
+    return y.equals(x).select(g, 0)
+
+
+def _if_clipped(g: Value, y: Value, x: Value, bound: Value) -> Value:
+    return y.equals(x).select(g.like(0), g)

@@ -44,11 +44,6 @@ def axes_of(axes: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
     return result
 
 
-def with_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    """`shape` with `sizes` in the place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
 def broadcast_shapes(*shapes: Shape) -> Shape | None:
     """The shape that all of `shapes` stretch to, if there is one."""
     result: list[Size] = [1] * max(map(len, shapes))

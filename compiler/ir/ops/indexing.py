@@ -9,6 +9,7 @@ from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
 from zyxc.compiler.ir.ops.creation import iota, positions
+from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, multiply, subtract
 from zyxc.compiler.ir.ops.extents import (
     always_at_least,
@@ -16,13 +17,12 @@ from zyxc.compiler.ir.ops.extents import (
     broadcast_shapes,
     mismatch,
     stretch,
-    with_axis,
 )
-from zyxc.compiler.ir.ops.logic import isnan, logical_not, not_equal
+from zyxc.compiler.ir.ops.logic import equal, isnan, logical_not, not_equal, where
 from zyxc.compiler.ir.ops.promotion import as_array, require, result_type, size_as_array
 from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
 from zyxc.compiler.ir.primitives import index_problem
-from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product
+from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
 
 MAX_UNEVEN_REPEATS = 2**24
 """Counts that differ become a constant with one index for each element that they make."""
@@ -69,18 +69,34 @@ def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
         return along if stride == 1 else multiply(along, size_as_array(x.builder, stride))
 
     # Looking each index up in 0, 1, 2, ... checks it against its own axis, and counts it from the front.
-    flat = offsets(take(iota(x.builder, x.shape[axis]), indices), axis)
+    chosen = take(iota(x.builder, x.shape[axis]), indices)
+    flat = offsets(chosen, axis)
     for a, size in enumerate(x.shape):
         if a != axis and size != 1:
             flat = add(flat, offsets(positions(x.builder, x.shape, a), a))
-    return take(x, flat)
+    y = take(x, flat)
+    if y.shape != with_axis(x.shape, axis, 1):
+        return y
+    return with_derivatives(y, (x, _to_the_chosen), (chosen, None), attrs=(axis,))
+
+
+def _to_the_chosen(g: Value, y: Value, x: Value, chosen: Value, axis: int) -> Value:
+    """With one index for each row, as a loss has, a comparison does for a scatter, and fuses."""
+    return where(equal(chosen, positions(x.builder, x.shape, axis)), g, 0)
+
+
+def scatter(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
+    return _scatter("scatter", x.astype(result_type(x, updates)), indices, updates, axis)
 
 
 def scatter_add(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
+    return _scatter("scatter_add", x.astype(require(result_type(x, updates), "iuf")), indices, updates, axis)
+
+
+def _scatter(primitive: str, x: Value, indices: Value, updates: Operand, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
-    dtype = require(result_type(x, updates), "iuf")
-    updates = stretch(as_array(x.builder, updates, dtype), with_axis(x.shape, axis, *indices.shape))
-    return x.astype(dtype).apply("scatter_add", _checked(indices, x.shape[axis]), updates, attrs=(axis,))
+    updates = stretch(as_array(x.builder, updates, x.dtype), with_axis(x.shape, axis, *indices.shape))
+    return x.apply(primitive, _checked(indices, x.shape[axis]), updates, attrs=(axis,))
 
 
 def repeat(x: Value, /, *, repeats: Shape, axis: int | None = None) -> Value:

@@ -1,16 +1,23 @@
-"""The activations and normalisations of neural networks. Half precision is computed in float32."""
+"""The activations and normalisations of neural networks. Half precision is computed in float32.
+
+Most state their own derivative, which needs fewer passes and saved arrays than that of their primitives,
+and does not multiply an overflow by zero.
+"""
 
 import math
 from typing import Literal
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import Operand
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
+from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
-from zyxc.compiler.ir.ops.extents import axis_of, broadcast_shapes, mismatch
+from zyxc.compiler.ir.ops.extents import axes_of, axis_of, broadcast_shapes, mismatch
+from zyxc.compiler.ir.ops.logic import equal, isfinite
 from zyxc.compiler.ir.ops.promotion import as_array, float_type
-from zyxc.compiler.ir.ops.reductions import average, center, reduce
+from zyxc.compiler.ir.ops.reductions import average, center, drop_axes, reduce
+from zyxc.compiler.ir.sizes import Size
 
 GELU_CUBIC = 0.044715
 """From Hendrycks and Gimpel's approximation."""
@@ -22,31 +29,82 @@ def _as_float(x: Value) -> tuple[Value, DType]:
 
 
 def relu(x: Value, /) -> Value:
-    return x.apply("maximum", 0) if x.dtype.kind in "if" else x
+    return with_derivatives(x.apply("maximum", 0), (x, _relu_gradient)) if x.dtype.kind in "if" else x
+
+
+def _relu_gradient(g: Value, y: Value, x: Value) -> Value:
+    return (y <= 0).select(g.like(0), g)
+
+
+def leaky_relu(x: Value, /, *, negative_slope: float = 0.01) -> Value:
+    x, dtype = _as_float(x)
+    return (x > 0).select(x, x * negative_slope).astype(dtype)
+
+
+def elu(x: Value, /, *, alpha: float = 1.0) -> Value:
+    x, dtype = _as_float(x)
+    # The branch that is not taken must stay finite, or its gradient of zero turns to NaN.
+    below = (x > 0).select(x.like(0), x)
+    return (x > 0).select(x, below.apply("expm1") * alpha).astype(dtype)
+
+
+def softplus(x: Value, /, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    x, dtype = _as_float(x)
+    scaled = x * beta
+    curve = scaled.apply("maximum", 0) + (-scaled.apply("abs")).apply("exp").apply("log1p")
+    curve = with_derivatives(curve, (scaled, _softplus_gradient))
+    return (scaled > threshold).select(x, curve / beta).astype(dtype)
+
+
+def _softplus_gradient(g: Value, y: Value, x: Value) -> Value:
+    return g * sigmoid(x)
 
 
 def sigmoid(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return (1 / (1 + (-x).apply("exp"))).astype(dtype)
+    return with_derivatives(1 / (1 + (-x).apply("exp")), (x, _sigmoid_gradient)).astype(dtype)
+
+
+def _sigmoid_gradient(g: Value, y: Value, x: Value) -> Value:
+    return g * (y * (1 - y))
 
 
 def silu(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return (x / (1 + (-x).apply("exp"))).astype(dtype)
+    return with_derivatives(x / (1 + (-x).apply("exp")), (x, _silu_gradient)).astype(dtype)
+
+
+def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
+    gate = sigmoid(x)
+    return g * (gate * (1 + x * (1 - gate)))
 
 
 def rsqrt(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return (1 / x.apply("sqrt")).astype(dtype)
+    return with_derivatives(1 / x.apply("sqrt"), (x, _rsqrt_gradient)).astype(dtype)
+
+
+def _rsqrt_gradient(g: Value, y: Value, x: Value) -> Value:
+    return g * -0.5 * (y * y * y)
 
 
 def gelu(x: Value, /, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     x, dtype = _as_float(x)
+    y = x * 0.5 * (_gelu_gate(x, approximate) + 1)
+    return with_derivatives(y, (x, _gelu_gradient), attrs=(approximate,)).astype(dtype)
+
+
+def _gelu_gate(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        gate = ((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)).apply("tanh")
-    else:
-        gate = (x * math.sqrt(0.5)).apply("erf")
-    return (x * 0.5 * (gate + 1)).astype(dtype)
+        return ((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)).apply("tanh")
+    return (x * math.sqrt(0.5)).apply("erf")
+
+
+def _gelu_gradient(g: Value, y: Value, x: Value, approximate: str) -> Value:
+    gate = _gelu_gate(x, approximate)
+    is_exact = approximate == "none"
+    bell = (x * x * -0.5).apply("exp") if is_exact else (1 - gate * gate) * (x * x * (3 * GELU_CUBIC) + 1)
+    return g * ((gate + 1) * 0.5 + x * bell * math.sqrt(0.5 / math.pi))
 
 
 def _less_maximum(x: Value, axis: int) -> Value:
@@ -58,15 +116,38 @@ def softmax(x: Value, /, *, axis: int = -1) -> Value:
     x, dtype = _as_float(x)
     axis = axis_of(axis, x.ndim)
     powers = _less_maximum(x, axis).apply("exp")
-    return (powers / reduce("sum", powers, (axis,)).broadcast_to(x.shape)).astype(dtype)
+    y = powers / powers.sum((axis,)).broadcast_to(x.shape)
+    return with_derivatives(y, (x, _softmax_gradient), attrs=(axis,)).astype(dtype)
+
+
+def _softmax_gradient(g: Value, y: Value, x: Value, axis: int) -> Value:
+    return y * (g - (g * y).sum((axis,)).broadcast_to(x.shape))
 
 
 def log_softmax(x: Value, /, *, axis: int = -1) -> Value:
     x, dtype = _as_float(x)
     axis = axis_of(axis, x.ndim)
     shifted = _less_maximum(x, axis)
-    total = reduce("sum", shifted.apply("exp"), (axis,))
-    return (shifted - total.apply("log").broadcast_to(x.shape)).astype(dtype)
+    y = shifted - shifted.apply("exp").sum((axis,)).apply("log").broadcast_to(x.shape)
+    return with_derivatives(y, (x, _log_softmax_gradient), attrs=(axis,)).astype(dtype)
+
+
+def _log_softmax_gradient(g: Value, y: Value, x: Value, axis: int) -> Value:
+    return g - y.apply("exp") * g.sum((axis,)).broadcast_to(x.shape)
+
+
+def logsumexp(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
+    x, dtype = _as_float(x)
+    axes = axes_of(axis, x.ndim)
+    # An empty array has no maximum, and an infinite one has no difference from itself.
+    top = reduce("sum" if 0 in x.shape else "max", x, axes)
+    top = isfinite(top).select(top, 0)
+    y = reduce("sum", (x - top.broadcast_to(x.shape)).apply("exp"), axes).apply("log") + top
+    return drop_axes(with_derivatives(y, (x, _logsumexp_gradient)).astype(dtype), axes, keepdims)
+
+
+def _logsumexp_gradient(g: Value, y: Value, x: Value) -> Value:
+    return g.broadcast_to(x.shape) * (x - y.broadcast_to(x.shape)).apply("exp")
 
 
 def layer_norm(
@@ -83,11 +164,30 @@ def _normalize(x: Value, weight: Operand | None, bias: Operand | None, eps: floa
     if not eps >= 0:
         raise BadValueError(f"'eps' must be 0 or more, not {eps}")
     steps = {name: operand for name, operand in (("multiply", weight), ("add", bias)) if operand is not None}
-    dtype, axes = float_type(x, *steps.values()), (axis_of(-1, x.ndim),)
-    y = center(widen(x, dtype), axes) if centered else widen(x, dtype)
-    y *= (1 / (average(y * y, axes) + eps).apply("sqrt")).broadcast_to(y.shape)
+    dtype = float_type(x, *steps.values())
+    wide = widen(x, dtype)
+    deviation, scale = _deviation_and_scale(wide, eps, centered)
+    y = with_derivatives(deviation * scale, (wide, _normalize_gradient), attrs=(eps, centered))
     for primitive, operand in steps.items():
         if isinstance(operand, Value) and broadcast_shapes(x.shape, operand.shape) != x.shape:
             raise mismatch("the second does not broadcast to the first", x, operand)
         y = y.apply(primitive, as_array(x.builder, operand, y.dtype).broadcast_to(y.shape))
     return y.astype(dtype)
+
+
+def _deviation_and_scale(x: Value, eps: float, centered: bool) -> tuple[Value, Value]:
+    axes = (axis_of(-1, x.ndim),)
+    deviation = center(x, axes) if centered else x
+    return deviation, rsqrt(average(deviation * deviation, axes) + eps).broadcast_to(x.shape)
+
+
+def _normalize_gradient(g: Value, y: Value, x: Value, eps: float, centered: bool) -> Value:
+    axes, (_, scale) = (x.ndim - 1,), _deviation_and_scale(x, eps, centered)
+    along_y = y * average(g * y, axes).broadcast_to(x.shape)
+    return ((center(g, axes) if centered else g) - along_y) * scale
+
+
+def one_hot(x: Value, /, *, num_classes: Size, dtype: DType = DType.INT64) -> Value:
+    if not x.dtype.is_integer:
+        raise BadTypeError(f"classes must be integers, not {x.type}")
+    return equal(x.reshape((*x.shape, 1)), x.iota(*check_sizes((num_classes,)))).astype(dtype)

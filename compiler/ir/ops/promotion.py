@@ -55,6 +55,11 @@ def quotient_type(*operands: Operand) -> DType:
     return dtype if dtype.is_float else DType.FLOAT64
 
 
+def total_type(x: Value) -> DType:
+    """The dtype of a sum or product of the elements of `x`, for which integers widen to 64 bits."""
+    return {"f": x.dtype, "u": DType.UINT64}.get(x.dtype.kind, DType.INT64)
+
+
 def default_type(number: Scalar) -> DType:
     """The dtype that a number has by itself."""
     dtype = result_type(number)

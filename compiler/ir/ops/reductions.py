@@ -5,10 +5,11 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.attributes import Integers
+from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
 from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of
 from zyxc.compiler.ir.ops.logic import logical_not
-from zyxc.compiler.ir.ops.promotion import as_array, quotient_type, size_as_array
+from zyxc.compiler.ir.ops.promotion import as_array, quotient_type, size_as_array, total_type
 from zyxc.compiler.ir.sizes import Size, product
 
 
@@ -32,14 +33,14 @@ def _count(x: Value, axes: Integers) -> Size:
     return product(x.shape[axis] for axis in axes)
 
 
-def _finish(x: Value, axes: Integers, keepdims: bool) -> Value:
+def drop_axes(x: Value, axes: Integers, keepdims: bool) -> Value:
     return x if keepdims else x.reshape(tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
 
 
 def any_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
     if always_at_least(_count(x, axes), 1):
-        return _finish(reduce("max", x.astype(DType.BOOL), axes), axes, keepdims)
+        return drop_axes(reduce("max", x.astype(DType.BOOL), axes), axes, keepdims)
     # Nothing has no maximum, but it has a count.
     return count_nonzero(x, axis=axes, keepdims=keepdims) > 0
 
@@ -47,7 +48,7 @@ def any_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -
 def all_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
     if always_at_least(_count(x, axes), 1):
-        return _finish(reduce("min", x.astype(DType.BOOL), axes), axes, keepdims)
+        return drop_axes(reduce("min", x.astype(DType.BOOL), axes), axes, keepdims)
     return logical_not(any_(logical_not(x), axis=axes, keepdims=keepdims))
 
 
@@ -57,9 +58,9 @@ def _accumulation(primitive: str, on_bool: Callable[..., Value]) -> Callable[...
     ) -> Value:
         if dtype is DType.BOOL:
             return on_bool(x, axis=axis, keepdims=keepdims)
-        dtype = dtype or {"f": x.dtype, "u": DType.UINT64}.get(x.dtype.kind, DType.INT64)
+        dtype = dtype or total_type(x)
         axes = axes_of(axis, x.ndim)
-        return _finish(reduce(primitive, x.astype(dtype), axes), axes, keepdims)
+        return drop_axes(reduce(primitive, x.astype(dtype), axes), axes, keepdims)
 
     return op
 
@@ -75,7 +76,7 @@ def count_nonzero(x: Value, /, *, axis: Integers | None = None, keepdims: bool =
 def extremum(primitive: str) -> Callable[..., Value]:
     def op(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
         axes = axes_of(axis, x.ndim)
-        return _finish(reduce(primitive, x, axes), axes, keepdims)
+        return drop_axes(reduce(primitive, x, axes), axes, keepdims)
 
     return op
 
@@ -86,14 +87,14 @@ def extremum_position(primitive: str) -> Callable[..., Value]:
             position = reduce(primitive, x.reshape((x.type.elements,)), (0,))
             return position.reshape((1,) * x.ndim if keepdims else ())
         axes = (axis_of(axis, x.ndim),)
-        return _finish(reduce(primitive, x, axes), axes, keepdims)
+        return drop_axes(reduce(primitive, x, axes), axes, keepdims)
 
     return op
 
 
 def mean(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     dtype, axes = quotient_type(x), axes_of(axis, x.ndim)
-    return _finish(average(widen(x, dtype), axes).astype(dtype), axes, keepdims)
+    return drop_axes(average(widen(x, dtype), axes).astype(dtype), axes, keepdims)
 
 
 def center(x: Value, axes: Integers) -> Value:
@@ -108,9 +109,16 @@ def _variance(x: Value, axes: Integers, correction: float) -> Value:
 
 def var(x: Value, /, *, axis: Integers | None = None, correction: float = 0, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
-    return _finish(_variance(x, axes, correction).astype(quotient_type(x)), axes, keepdims)
+    return drop_axes(_variance(x, axes, correction).astype(quotient_type(x)), axes, keepdims)
 
 
 def std(x: Value, /, *, axis: Integers | None = None, correction: float = 0, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
-    return _finish(_variance(x, axes, correction).apply("sqrt").astype(quotient_type(x)), axes, keepdims)
+    variance = _variance(x, axes, correction)
+    deviation = with_derivatives(variance.apply("sqrt"), (variance, _std_gradient))
+    return drop_axes(deviation.astype(quotient_type(x)), axes, keepdims)
+
+
+def _std_gradient(g: Value, y: Value, variance: Value) -> Value:
+    """Zero, and not NaN, where all elements are equal."""
+    return y.equals(0).select(g.like(0), g / (y + y))

@@ -48,7 +48,7 @@ class Schema:
     takes_builder: bool
     arguments: tuple[Argument, ...]
     variadic: bool
-    """Whether the last argument may repeat."""
+    """Whether the last argument may repeat. After other arguments, it may be absent too."""
     attributes: Mapping[str, Converter]
     required: tuple[str, ...]
 
@@ -68,8 +68,10 @@ class Schema:
 
     def _operands(self, builder: Builder, args: Sequence[object]) -> list[Operand | None]:
         least, most = sum(not argument.optional for argument in self.arguments), len(self.arguments)
-        if len(args) < least or (len(args) > most and not self.variadic):
-            lower = "at least " if self.variadic else f"{least} to " if least < most else ""
+        if self.variadic and len(args) < (least := max(most - 1, 1)):
+            raise BadTypeError(f"it takes at least {counted(least, 'argument')}, not {len(args)}")
+        if not self.variadic and not least <= len(args) <= most:
+            lower = f"{least} to " if least < most else ""
             raise BadTypeError(f"it takes {lower}{counted(most, 'argument')}, not {len(args)}")
         # Where all are numbers, the first becomes the array that the others take their dtype from.
         has_array = any(isinstance(arg, Value) for arg in args)

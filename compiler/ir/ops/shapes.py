@@ -14,13 +14,12 @@ from zyxc.compiler.ir.ops.extents import (
     mismatch,
     slice_bounds,
     stretch,
-    with_axis,
 )
 from zyxc.compiler.ir.ops.literals import read_element
 from zyxc.compiler.ir.ops.messages import counted
 from zyxc.compiler.ir.ops.promotion import result_type
 from zyxc.compiler.ir.ops.schema import Result
-from zyxc.compiler.ir.sizes import Shape, Size, product
+from zyxc.compiler.ir.sizes import Shape, Size, product, with_axis
 
 
 def flatten(x: Value) -> Value:

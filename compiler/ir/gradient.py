@@ -1,0 +1,130 @@
+"""Reverse-mode differentiation, which only appends nodes to the graph, and so works to any order."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import cast
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.ops.shapes import concat
+from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.primitives.definition import Derivative
+from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.unmarking import without_markers
+
+__all__ = ["gradients", "without_markers"]
+
+
+def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value]:
+    """For each of `wrt`, the gradient of the sum of `outputs` weighted by `cotangents`.
+
+    All are values of one builder, and each cotangent has its output's type. Any node may be among `wrt`,
+    and gradients flow on through it to the others.
+    """
+    _check(outputs, cotangents, wrt)
+    if not wrt:
+        return []
+    builder, wanted = wrt[0].builder, {x.id for x in wrt}
+    between = _between(builder.nodes, wanted, [output.id for output in outputs])
+    parts: defaultdict[int, list[Value]] = defaultdict(list)
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        parts[output.id].append(cotangent)
+    found: dict[int, Value] = {}
+    for id in reversed(between):
+        node, g = builder.nodes[id], _total(parts.pop(id))
+        if id in wanted:
+            found[id] = g
+        operands = (builder.value(id), *map(builder.value, node.args), *node.attrs)
+        for arg, derivative in _edges(node):
+            if arg in between:
+                parts[arg].append(cast(Value, derivative(g, *operands)))
+    return [found.get(x.id) or x.like(0) for x in wrt]
+
+
+def _check(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> None:
+    for x in wrt:
+        if not x.dtype.is_float:
+            raise BadTypeError(f"a gradient is taken with respect to floats, not {x.type}")
+    if len(outputs) != len(cotangents):
+        raise BadValueError(f"outputs and cotangents differ in number: {len(outputs)} and {len(cotangents)}")
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if output.type != cotangent.type:
+            raise BadValueError(f"an output and its cotangent differ: {output.type} and {cotangent.type}")
+
+
+def _edges(node: Node) -> Iterator[tuple[int, Derivative]]:
+    """The arguments that a gradient flows to, and how."""
+    for arg, derivative in zip(node.args, PRIMITIVES[node.op].derivatives, strict=False):
+        if derivative is not None:
+            yield arg, derivative
+
+
+def _between(nodes: Sequence[Node], sources: set[int], outputs: Sequence[int]) -> dict[int, None]:
+    """The nodes on a differentiable path from a source to an output, as a set in the graph's order."""
+    first, stack = min(sources), list(outputs)
+    reached: dict[int, list[int]] = {}
+    while stack:
+        id = stack.pop()
+        if id >= first and id not in reached and nodes[id].type.dtype.is_float:
+            reached[id] = [arg for arg, _ in _edges(nodes[id])]
+            stack += reached[id]
+    between: dict[int, None] = {}
+    for id in sorted(reached):
+        if id in sources or not between.keys().isdisjoint(reached[id]):
+            between[id] = None
+    return between
+
+
+def _total(parts: list[Value]) -> Value:
+    """The sum of `parts`. Those that come from slices and gathers are mostly zeros, which are not added."""
+    if len(parts) == 1:
+        return parts[0]
+    builder = parts[0].builder
+    dense: list[Value] = []
+    scatters: list[Value] = []
+    padded: defaultdict[int, list[Value]] = defaultdict(list)
+    for part in parts:
+        if part.node.op == "scatter_add" and part.node.args[0] == part.like(0).id:
+            scatters.append(part)
+        elif (axis := _padded_axis(part)) is not None:
+            padded[axis].append(part)
+        else:
+            dense.append(part)
+    for axis, group in padded.items():
+        dense += _side_by_side(group, axis)
+    total = reduce(operator.add, dense) if dense else scatters.pop()
+    for node in (scatter.node for scatter in scatters):
+        total = total.apply(node.op, *map(builder.value, node.args[1:]), attrs=node.attrs)
+    return total
+
+
+def _padded_axis(x: Value) -> int | None:
+    """The axis along which `x` is something padded with zeros, if there is just one and it is fixed."""
+    if x.node.op != "pad" or any(x.node.attrs[1]):
+        return None
+    widths = x.node.attrs[0]
+    axis, *others = (axis for axis, pair in enumerate(widths) if pair != (0, 0))
+    return None if others or not all(isinstance(n, int) for n in (x.shape[axis], *widths[axis])) else axis
+
+
+def _side_by_side(parts: list[Value], axis: int) -> list[Value]:
+    """Addends with the same sum as the padded `parts`, in which those that do not overlap are joined.
+
+    Without this, the gradient of a sequence that is read one step at a time takes quadratic work.
+    """
+    joined: list[Value] = []
+    overlapping: list[Value] = []
+    end = 0
+    for part in sorted(parts, key=lambda part: part.node.attrs[0][axis]):
+        start, piece = part.node.attrs[0][axis][0], part.builder.value(part.node.args[0])
+        if start < end:
+            overlapping.append(part)
+        else:
+            joined.append(piece.pad(axis, start - end, 0))
+            end = start + fixed(piece.shape[axis])
+    if len(joined) == 1:
+        return parts
+    return [concat(*joined, axis=axis).pad(axis, 0, parts[0].shape[axis] - end), *overlapping]

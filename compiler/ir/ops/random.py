@@ -1,0 +1,35 @@
+"""Random bits as a pure function of a key and a position, so that they fuse into whatever uses them.
+
+The generator is SplitMix64, by Steele, Lea and Flood, whose n-th output needs none before it. The seed's
+generator gives each stream a seed of its own.
+"""
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadTypeError
+from zyxc.compiler.ir.ops.attributes import check_sizes
+from zyxc.compiler.ir.sizes import Shape, product
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+
+
+def random_bits(key: Value, /, *, shape: Shape, dtype: DType = DType.UINT32) -> Value:
+    if key.type != (DType.UINT64, (2,)):
+        raise BadTypeError(f"a key is uint64[2], a seed and a stream's number, not {key.type}")
+    if dtype not in (DType.UINT32, DType.UINT64):
+        raise BadTypeError(f"random bits are uint32 or uint64, not {dtype}")
+    positions = key.iota(product(check_sizes(shape))).astype(DType.UINT64)
+    bits = _split_mix(_split_mix(key.slice(0, 0, 1), key.slice(0, 1, 1)), positions)
+    if dtype is DType.UINT32:
+        bits = bits.apply("bitwise_right_shift", 32)
+    return bits.astype(dtype).reshape(shape)
+
+
+def _split_mix(seed: Value, positions: Value) -> Value:
+    state = (seed + GOLDEN_GAMMA).broadcast_to(positions.shape) + positions * GOLDEN_GAMMA
+    state = _fold(state, 30) * 0xBF58476D1CE4E5B9
+    return _fold(_fold(state, 27) * 0x94D049BB133111EB, 31)
+
+
+def _fold(x: Value, shift: int) -> Value:
+    return x.apply("bitwise_xor", x.apply("bitwise_right_shift", shift))

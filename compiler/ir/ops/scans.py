@@ -1,0 +1,38 @@
+"""Ops in which each element depends on a whole axis: running totals, and sorting."""
+
+from collections.abc import Callable
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.elementwise import subtract
+from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.compiler.ir.ops.indexing import take_along_axis
+from zyxc.compiler.ir.ops.promotion import size_as_array, total_type
+
+
+def cumulative(primitive: str, initial: int) -> Callable[..., Value]:
+    def op(
+        x: Value, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+    ) -> Value:
+        if axis is None and x.ndim > 1:
+            raise mismatch("attribute 'axis' is needed for more than 1 axis", x)
+        x = x.reshape(x.shape or (1,)).astype(dtype or total_type(x))
+        axis = axis_of(axis or 0, x.ndim)
+        counted = x.astype(DType.INT64) if x.dtype is DType.BOOL else x
+        totals = counted.apply(primitive, attrs=(axis,)).astype(x.dtype)
+        return totals.pad(axis, int(include_initial), 0, initial)
+
+    return op
+
+
+def argsort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Value:
+    axis = axis_of(axis, x.ndim)
+    if not descending:
+        return x.apply("argsort", attrs=(axis,))
+    # Reversing both before and after keeps equal elements in their order.
+    from_the_end = x.flip(axis).apply("argsort", attrs=(axis,)).flip(axis)
+    return subtract(size_as_array(x.builder, x.shape[axis] - 1), from_the_end)
+
+
+def sort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Value:
+    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)

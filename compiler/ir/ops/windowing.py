@@ -1,0 +1,63 @@
+"""Windows that slide over an array's last axes, which convolutions and pools share."""
+
+from collections.abc import Sequence
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import Scalar
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.attributes import Integers
+from zyxc.compiler.ir.ops.extents import always_at_least, axis_of, mismatch
+from zyxc.compiler.ir.ops.messages import counted
+from zyxc.compiler.ir.ops.shapes import pad
+
+
+def span(size: int, dilation: int) -> int:
+    """How many elements a window reaches over."""
+    return (size - 1) * dilation + 1
+
+
+def for_each_axis(name: str, numbers: Integers, rank: int, least: int = 1) -> Integers:
+    """An attribute that has one number for all of `rank` axes, or one for each."""
+    if len(numbers) not in (1, rank):
+        raise BadValueError(f"{name!r} has {counted(len(numbers), 'number')} for {rank}-dimensional windows")
+    if min(numbers) < least:
+        raise BadValueError(f"{name!r} must be {least} or more, not {min(numbers)}")
+    return numbers * (rank // len(numbers))
+
+
+def require_channels(x: Value, rank: int) -> None:
+    if x.ndim - rank not in (1, 2):
+        raise mismatch(f"it needs {rank + 1} axes, or {rank + 2} with a batch", x)
+
+
+def windows(x: Value, /, *, size: int, axis: int = -1, step: int = 1, dilation: int = 1) -> Value:
+    axis = axis_of(axis, x.ndim)
+    for name, number in (("size", size), ("step", step), ("dilation", dilation)):
+        for_each_axis(name, (number,), 1)
+    _require_room(x, axis, span(size, dilation))
+    return x.apply("windows", attrs=(axis, size, step, dilation))
+
+
+def _require_room(x: Value, axis: int, reach: int) -> None:
+    if not always_at_least(x.shape[axis], reach):
+        raise BadValueError(f"a window that spans {reach} does not fit an axis of size {x.shape[axis]}")
+
+
+def patches(
+    x: Value,
+    kernel: Integers,
+    stride: Integers,
+    dilation: Integers,
+    widths: Sequence[tuple[int, int]],
+    fill: Scalar = 0,
+) -> Value:
+    """Pads the last axes, and turns them into the axes of the windows' positions, and then the kernel's."""
+    first = x.ndim - len(kernel)
+    x = pad(x, pad_width=(*[(0, 0)] * first, *widths), value=fill)
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), first):
+        _require_room(x, axis, span(size, gap))
+        if size == 1:
+            x = x.slice(axis, 0, (x.shape[axis] - 1) // step + 1, step)
+        else:
+            x = x.apply("windows", attrs=(axis, size, step, gap))
+    return x.reshape((*x.shape[: first + len(kernel)], *kernel))
