@@ -1,33 +1,60 @@
-"""An optimizing tensor compiler that runs as a service."""
+"""An optimizing tensor compiler that runs as a service. This is also the array API namespace of `Tensor`."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Error", "Program", "__version__", "compile", "load"]
-
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
     "Program": "zyxc._program",
+    "Tape": "zyxc._tensor.tape",
+    "Tensor": "zyxc._tensor.tensor",
     "__version__": "zyxc.server.version",
     "compile": "zyxc._compile",
+    "grad": "zyxc._tensor.grad",
     "load": "zyxc._program",
+    "stop_gradient": "zyxc._tensor.grad",
+    "value_and_grad": "zyxc._tensor.grad",
 }
+_FAMILIES = ("creation", "elementwise", "reductions", "manipulation", "networks", "data_types")
+"""The modules of `zyxc._tensor` whose `__all__` make up the array namespace."""
+_NAMESPACES = ("nn", "optim", "random")
 
 if TYPE_CHECKING:
-    from zyxc._compile import compile
-    from zyxc._program import Program, load
-    from zyxc.compiler.ir.errors import Error
-    from zyxc.server.version import __version__
+    from zyxc._compile import compile as compile
+    from zyxc._program import Program as Program
+    from zyxc._program import load as load
+    from zyxc._tensor.creation import *  # noqa: F403
+    from zyxc._tensor.data_types import *  # noqa: F403
+    from zyxc._tensor.elementwise import *  # noqa: F403
+    from zyxc._tensor.grad import grad as grad
+    from zyxc._tensor.grad import stop_gradient as stop_gradient
+    from zyxc._tensor.grad import value_and_grad as value_and_grad
+    from zyxc._tensor.manipulation import *  # noqa: F403
+    from zyxc._tensor.networks import *  # noqa: F403
+    from zyxc._tensor.reductions import *  # noqa: F403
+    from zyxc._tensor.tape import Tape as Tape
+    from zyxc._tensor.tensor import Tensor as Tensor
+    from zyxc.compiler.ir.errors import Error as Error
+    from zyxc.server.version import __version__ as __version__
 else:
     # Names load on first use, so that a process pays only for the parts that it needs.
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+    def __getattr__(name):
+        if name == "__all__":
+            return __dir__()
+        if name in _NAMESPACES:
+            return _import_module(f"zyxc.{name}")
+        if name in _MODULES:
+            module = _import_module(_MODULES[name])
+        elif (module := next((x for x in _families() if name in x.__all__), None)) is None:
             raise AttributeError(f"module 'zyxc' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(_MODULES[name]), name)
+        value = globals()[name] = getattr(module, name)
         return value
 
-    def __dir__() -> list[str]:
-        return list(__all__)
+    def __dir__():
+        return sorted([*_MODULES, *_NAMESPACES, *(name for x in _families() for name in x.__all__)])
+
+    def _families():
+        return (_import_module(f"zyxc._tensor.{family}") for family in _FAMILIES)
 
 
 del TYPE_CHECKING

@@ -1,0 +1,146 @@
+"""`grad`, `value_and_grad` and `stop_gradient`: differentiation as a transformation of functions."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from zyxc._tensor.containers import flatten
+from zyxc._tensor.derivative import gradient_nodes
+from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.realize import realize, value_of
+from zyxc._tensor.record import identity
+from zyxc._tensor.tape import check_differentiable, open_scope
+from zyxc._tensor.tensor import Tensor, apply, as_tensor, read, wrap
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """The same values, through which no gradient flows. `x` may be nested containers of Tensors."""
+    leaves, rebuild = flatten(x)
+    return rebuild([apply("stop_gradient", leaf) if _is_tensor(leaf) else leaf for leaf in leaves])
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The function that gives the gradient of `function`, as `value_and_grad` does but without the value.
+
+    With `has_aux`, it gives `(gradient, aux)`.
+    """
+    _check(function, argnums)
+
+    @wraps(function, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return _differentiate(function, args, kwargs, argnums, has_aux, with_value=False)
+
+    return gradient
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """The function that gives `(value, gradient)` of `function`, which returns a floating scalar.
+
+    The results are Tensors if any argument holds one, and otherwise NumPy arrays.
+
+    Args:
+        function: Written with zyxc's functions, or with NumPy's.
+        argnums: The position of the argument to differentiate by, or several for a tuple of gradients. Such an
+            argument is a float, an array or nested containers of them, and its gradient has the same form.
+        has_aux: `function` returns `(value, aux)`, and the result is `((value, aux), gradient)`.
+    """
+    _check(function, argnums)
+
+    @wraps(function, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        return _differentiate(function, args, kwargs, argnums, has_aux, with_value=True)
+
+    return value_and_gradient
+
+
+def _check(function: object, argnums: object) -> None:
+    if not callable(function):
+        raise BadTypeError(f"only a function has a gradient, not {type(function).__name__}")
+    if not all(type(n) is int for n in (argnums if isinstance(argnums, Sequence) else [argnums])):
+        raise BadTypeError(f"argnums must be an integer or several, not {argnums!r}")
+
+
+def _differentiate(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    with_value: bool,
+) -> Any:
+    positions = _positions(argnums, len(args))
+    leaves, rebuild = flatten(tuple(args[position] for position in positions))
+    outer, watched = this_thread.scope, this_thread.watched
+    scope, _history = (outer, None) if outer is not None else open_scope(None)
+    sources = [_source(leaf, scope) for leaf in leaves]
+    arguments = list(args)
+    for position, argument in zip(positions, rebuild(list(map(wrap, sources))), strict=True):
+        arguments[position] = argument
+
+    this_thread.scope, this_thread.watched = scope, (*watched, *sources)
+    try:
+        result = function(*arguments, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise BadTypeError(f"with has_aux, the function must return a pair, not {type(result).__name__}")
+        value = _value(result[0] if has_aux else result)
+    finally:
+        this_thread.scope, this_thread.watched = outer, watched
+
+    check_differentiable(value._node, sources)
+    gradients = rebuild(list(map(wrap, gradient_nodes(value._node, sources, 0, scope))))
+    gradients = gradients[0] if isinstance(argnums, int) else gradients
+    if with_value:
+        results = (value, result[1]) if has_aux else value, gradients
+    else:
+        results = (gradients, result[1]) if has_aux else gradients
+    if outer is not None:
+        return results
+    return _computed(results, scope, as_numpy=not any(map(_is_tensor, flatten((args, kwargs))[0])))
+
+
+def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    for number in numbers:
+        if not -count <= number < count:
+            raise BadTypeError(f"argnums has {number}, but the call has {count} positional arguments")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise BadValueError(f"argnums names an argument twice: {argnums}")
+    return positions
+
+
+def _source(leaf: object, scope: Scope) -> Node:
+    """A node of its own, so that the same Tensor in a closure, or in another argument, stays apart."""
+    try:
+        node = as_tensor(leaf)._node
+    except Error as error:
+        raise error.at("an argument to differentiate by") from None
+    if not node.type.dtype.is_float:
+        raise BadTypeError(f"a gradient is taken with respect to floats, not {node.type}")
+    if node.scope is None and scope.on_read is None:
+        value_of(node)
+    return identity(node, scope)
+
+
+def _value(result: object) -> Tensor:
+    if result is None or isinstance(result, tuple | list | dict):
+        raise BadTypeError(f"the function must return a scalar, not {type(result).__name__}; see has_aux")
+    return as_tensor(result)
+
+
+def _computed(results: Any, scope: Scope, as_numpy: bool) -> Any:
+    leaves, rebuild = flatten(results)
+    realize([leaf._node for leaf in leaves if isinstance(leaf, Tensor)], scope)
+    if not as_numpy:
+        return results
+    # Indexing with () turns an array with no axes into a scalar, as NumPy's own functions return.
+    return rebuild([read(leaf).copy()[()] if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor) or hasattr(x, "__zyxc_tensor__")

@@ -1,0 +1,151 @@
+"""What is recorded: nodes, the scopes that they are recorded in, and the history that gradients need."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet, ref
+
+from zyxc._tensor.signature import Signature
+from zyxc.compiler.ir.dtypes import Array, Scalar
+from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.options import Options
+from zyxc.compiler.target import Target
+
+KEPT_STEPS = 4
+"""How many realised training steps a tape can still differentiate through."""
+
+next_serial = itertools.count().__next__
+
+
+class Node:
+    """Data, a lazy application of an op, a placeholder (neither), or data with its history (both).
+
+    Nodes refer to nodes and never to Tensors, so `handle` tells whether the user can still ask for one. Long
+    chains are freed without recursion, by the interpreter's own deferred deallocation.
+    """
+
+    __slots__ = (
+        *("__weakref__", "args", "data", "handle", "heavy", "numbers", "pending", "place", "scope"),
+        *("serial", "signature", "stale", "step", "type"),
+    )
+
+    def __init__(
+        self,
+        type: TensorType,
+        signature: Signature | None = None,
+        args: tuple[Node, ...] = (),
+        numbers: tuple[Scalar, ...] = (),
+        scope: Scope | None = None,
+    ) -> None:
+        self.type = type
+        self.signature = signature
+        self.args = args
+        self.numbers = numbers
+        self.scope = scope
+        self.serial = next_serial()  # Above those of all that it depends on.
+        self.data: Array | None = None
+        self.handle: ref[Handle] | None = None
+        self.place: str | None = None
+        self.pending = 0  # In eager mode, at least the number of ops that wait in its kernel.
+        self.heavy = False  # And whether one of those is heavy.
+        self.stale = False  # Lazy: computed once, but not kept. With data: kept without being asked for.
+        self.step = 0  # How many realised gradients, one after another, lie behind it.
+
+    @property
+    def held(self) -> bool:
+        return self.handle is not None and self.handle() is not None
+
+    @property
+    def forgotten(self) -> bool:
+        """Whether it was computed from other nodes, which it no longer knows."""
+        return self.signature is not None and not self.args and _has_arrays(self.signature)
+
+    def keep(self, data: Array) -> None:
+        """Gives the node its value. Its history stays for as long as a tape may need it."""
+        self.data = data
+        history = self.scope and self.scope.history and self.scope.history()
+        if history is None:
+            self.forget()
+        else:
+            history.remember(self)
+
+    def forget(self) -> None:
+        if self.data is not None:
+            self.args = ()
+
+
+def _has_arrays(signature: Signature) -> bool:
+    return any(isinstance(operand, TensorType) for operand in signature.operands)
+
+
+class Handle:
+    """The part of a Tensor that the layers below it see."""
+
+    __slots__ = ("__weakref__", "_node")
+    _node: Node
+
+
+class History:
+    """The realised nodes that keep their arguments. Tapes own it, and it lets go when the last one dies."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, WeakSet[Node]] = {}
+
+    def remember(self, node: Node) -> None:
+        if (nodes := self._steps.get(node.step)) is None:
+            nodes = self._steps[node.step] = WeakSet()
+            # A loop that trains within one tape would otherwise hold every step that it ever took.
+            for step in [step for step in self._steps if 0 < step <= node.step - KEPT_STEPS]:
+                self._forget(step)
+        nodes.add(node)
+
+    def _forget(self, step: int) -> None:
+        for node in list(self._steps.pop(step)):
+            node.forget()
+
+    def __del__(self) -> None:
+        for step in list(self._steps):
+            self._forget(step)
+
+
+@dataclass(frozen=True)
+class Search:
+    """How a tape's graphs are compiled: the keywords of `zyxc.compile`."""
+
+    targets: tuple[Target, ...]
+    options: Options
+    server: str | None
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """A stretch of one thread's work in which ops are lazy."""
+
+    search: Search | None = None
+    """None for greedy fusion."""
+    history: ref[History] | None = None
+    on_read: Callable[[Any, str], Array] | None = None
+    """Set while `jit` traces."""
+    at_once: bool = False
+    recorded: list[ref[Handle]] = field(default_factory=list)
+    """Among these are all its Tensors that are lazy and held."""
+
+    def waiting(self) -> list[Node]:
+        """Its lazy nodes that the user still holds, oldest first."""
+        handles = [x for handle in self.recorded if (x := handle()) is not None and x._node.data is None]
+        self.recorded = list(map(ref, handles))
+        return [x._node for x in handles]
+
+
+class _ThisThread(threading.local):
+    scope: Scope | None = None
+    """None in eager mode."""
+    watched: tuple[Node, ...] = ()
+    """The arguments of the `grad` calls that are running."""
+
+
+this_thread = _ThisThread()

@@ -1,0 +1,122 @@
+"""Computes lazy nodes, and chooses which others to keep so that no work is repeated or pinned for ever."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from weakref import ref
+
+from zyxc._tensor.node import Handle, Node, Scope, Search, next_serial
+from zyxc._tensor.trace import Trace, walk
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadInputError, BadTypeError
+from zyxc.compiler.ir.sizes import fixed
+
+SWEEP_PERIOD = 16
+"""How many realisations of tapes pass between two looks at what they have left lazy."""
+
+
+def value_of(node: Node) -> Array:
+    """The node's data, computed as its own scope would have it."""
+    if node.data is None:
+        scope = node.scope
+        realize([node] if scope is None else _with_siblings(node, scope), scope)
+    assert node.data is not None
+    return node.data
+
+
+def _with_siblings(node: Node, scope: Scope) -> list[Node]:
+    """One backward pass gives many gradients, so a read that needs one of them keeps all that are held."""
+    needed = walk([node]).positions
+    others = (x for x in scope.waiting() if x.signature and x.signature.op == "gradient")
+    return [node, *(x for x in others if x.args and x.args[0] in needed)]
+
+
+def realize(nodes: Iterable[Node], scope: Scope | None) -> None:
+    """Gives the nodes their data, with one graph."""
+    if roots := [node for node in dict.fromkeys(nodes) if node.data is None]:
+        search = None if scope is None or scope.at_once else scope.search
+        _realize(roots, search, eager=scope is None)
+        if scope is not None and search is not None:
+            _leftovers.note(scope)
+
+
+def evaluate(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
+    from zyxc._tensor.executables import run  # Here, so that importing and recording load no runtime.
+
+    if any(leaf.data is None for leaf in trace.leaves):
+        raise BadTypeError("this Tensor has no value: it was made while jit traced a function, and kept")
+    return run(trace, outputs, search)
+
+
+def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
+    trace = walk(roots)
+    asked = set(roots)
+    if eager:
+        extras = [node for node in trace.positions if node.data is None and node.held and node not in asked]
+    else:
+        extras = [node for node in _carried(trace) if node not in asked]
+    outputs = roots + extras
+    arrays = evaluate(trace, outputs, search)
+
+    step = max((leaf.step for leaf in trace.leaves), default=0)
+    differentiated = False
+    for node in trace.positions:
+        if node.data is None and node.signature is not None:
+            node.stale = not eager
+            differentiated |= node.signature.op == "gradients"
+    for node, array in zip(outputs, arrays, strict=True):
+        node.stale &= node not in asked
+        node.step = step + differentiated
+        node.keep(array)
+
+
+def _carried(trace: Trace) -> list[Node]:
+    """The held nodes that carry state from step to step without being asked for, as Adam's moments may.
+
+    They show themselves by needing work that was done before, and from then on by following one another.
+    """
+    if not any(node.stale for node in trace.positions):
+        return []
+    tainted: set[Node] = set()
+    carried = []
+    for node in trace.positions:
+        if node.stale or (node.data is None and not tainted.isdisjoint(node.args)):
+            tainted.add(node)
+            if node.data is None and node.held:
+                carried.append(node)
+    return carried
+
+
+class _Leftovers(threading.local):
+    """What tapes left lazy. A running total that is never read would hold the data of every step."""
+
+    def __init__(self) -> None:
+        self._handles: dict[int, ref[Handle]] = {}
+        self._count = 0
+        self._last_sweep = 0
+
+    def note(self, scope: Scope) -> None:
+        self._handles.update((node.serial, node.handle) for node in scope.waiting() if node.handle)
+        self._count += 1
+        if self._count % SWEEP_PERIOD == 0:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        handles, self._handles = self._handles, {}
+        old, self._last_sweep = self._last_sweep, next_serial()
+        for serial, handle in handles.items():
+            if (tensor := handle()) is None or (node := tensor._node).data is not None:
+                continue
+            trace = walk([node])
+            if all(x.serial > old for x in trace.positions if x.data is None):
+                self._handles[serial] = handle
+            elif _bytes([node]) < _bytes(leaf for leaf in trace.leaves if not leaf.held):
+                with suppress(BadInputError):  # Whoever reads it will be told.
+                    _realize([node], search=None, eager=False)
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(fixed(node.type.nbytes) for node in nodes)
+
+
+_leftovers = _Leftovers()

@@ -1,0 +1,133 @@
+"""Records one op as a node, and runs what cannot wait: eager mode's full kernel, or a view of data."""
+
+import os
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.realize import realize, value_of
+from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
+from zyxc.compiler.ir.dtypes import Array, DType, Scalar
+from zyxc.compiler.ir.graph import TensorType
+
+MAX_PENDING = 128
+"""Ops in one of eager mode's kernels. It bounds both the time to compile one and the data that it holds."""
+MAX_CONSTANT = 64
+"""Elements of an array that `jit` may write into a graph."""
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(np.__file__).parent))
+_dtypes: dict[np.dtype[Any], DType] = {}
+
+
+def runs_at_once() -> bool:
+    return os.environ.get("ZYXC_EAGER", "0") not in ("", "0")
+
+
+def dtype_of(dtype: np.dtype[Any]) -> DType:
+    """`DType.of`, without the microseconds that NumPy takes to spell a name."""
+    if (found := _dtypes.get(dtype)) is None:
+        found = _dtypes[dtype] = DType.of(dtype)
+    return found
+
+
+def data_node(array: Array) -> Node:
+    """A node that owns `array`, which is C-contiguous, aligned and in native byte order."""
+    node = Node(TensorType(dtype_of(array.dtype), array.shape))
+    node.data = array
+    return node
+
+
+def constant_node(array: Array) -> Node:
+    """As `data_node`, but while `jit` traces, a small array becomes part of the graph."""
+    scope = this_thread.scope
+    if scope is None or scope.on_read is None or array.size > MAX_CONSTANT:
+        return data_node(array)
+    type = TensorType(dtype_of(array.dtype), array.shape)
+    return Node(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)
+
+
+def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
+    parts: list[Hashable] = [op]
+    args = []
+    for x in operands:
+        if isinstance(x, Node):
+            args.append(x)
+            parts.append(x.type)
+        else:
+            parts.append(x if x is None else number_key(op, x))
+    if attrs:
+        parts += attrs
+        parts += map(attribute_key, attrs.values())
+    key = tuple(parts)
+    signature = known.get(key) or learn(
+        key, op, [x.type if isinstance(x, Node) else x for x in operands], attrs
+    )
+    numbers: Any = ()
+    if signature.has_numbers:
+        numbers = tuple([x for x, at in zip(operands, signature.operands, strict=True) if type(at) is Number])
+
+    scope = this_thread.scope
+    node = Node(signature.type, signature, tuple(args), numbers, scope)
+    if scope is None:
+        _join_kernel(node, signature.heavy)
+    elif scope.on_read is not None:
+        node.place = _users_line()
+    else:
+        for arg in args:
+            if arg.scope is None and arg.data is None:
+                value_of(arg)  # Or the first step's graph would differ from the others by eager mode's ops.
+        if (op == "getitem" or scope.at_once) and not _take_view(node) and scope.at_once:
+            realize([node], scope)
+    return node
+
+
+def _join_kernel(node: Node, heavy: bool) -> None:
+    if _take_view(node):
+        return
+    waiting = [arg for arg in dict.fromkeys(node.args) if arg.data is None]
+    full = sum(arg.pending for arg in waiting) >= MAX_PENDING
+    node.pending, node.heavy = 1, heavy
+    for arg in waiting:
+        if full or arg.scope is not None or (arg.heavy and node.heavy):
+            value_of(arg)
+        else:
+            node.pending += arg.pending
+            node.heavy |= arg.heavy
+    if runs_at_once():
+        realize([node], None)
+
+
+def _take_view(node: Node) -> bool:
+    """Slices data with NumPy, so that each minibatch `x[i : i + n]` is an input and not a new graph."""
+    signature = node.signature
+    assert signature is not None
+    if signature.op not in ("getitem", "reshape") or len(node.args) != 1:
+        return False
+    if (data := node.args[0].data) is None:
+        return False
+    if signature.op == "getitem":
+        key = [
+            slice(*x[1:]) if isinstance(x, tuple) else ... if x == "..." else x
+            for x in signature.attrs["key"]
+        ]
+        data = np.asarray(data[tuple(key)], order="C")
+    node.step = node.args[0].step
+    node.keep(data.reshape(signature.type.shape))  # type: ignore[arg-type]
+    return True
+
+
+def _users_line() -> str | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def identity(node: Node, scope: Scope | None) -> Node:
+    """A new node with the same value, which a gradient can tell from the old."""
+    return Node(node.type, intern("watch", (node.type,), {}, node.type), (node,), scope=scope)

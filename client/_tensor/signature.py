@@ -1,0 +1,132 @@
+"""Types an op when it is recorded. Each kind of application is lowered once, on a scratch builder."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType, Scalar
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.ops import apply_op
+from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.ops.promotion import fits, result_type
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+
+MAX_KNOWN = 1 << 14
+
+_COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+TAKES_NUMBERS = _COMPARISONS | {
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum", "minimum"),
+    *("atan2", "copysign", "hypot", "logaddexp", "nextafter", "clip", "where", "setitem", "additem"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
+}
+"""The ops in which a Python number means the same as a scalar array of the dtype that it takes."""
+
+
+class Number(NamedTuple):
+    """The place of a Python number that may be a constant or an input, in the dtype that it takes."""
+
+    dtype: DType
+
+
+Operand: TypeAlias = TensorType | Number | Scalar | None
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Signature:
+    """All of an application but its data. Equal ones are one object, so a trace's key hashes quickly."""
+
+    op: str
+    operands: tuple[Operand, ...]
+    attrs: Mapping[str, Any]
+    type: TensorType
+    heavy: bool = False
+    """Whether it does more than map elements. A kernel has room for one such op."""
+    has_numbers: bool = False
+
+
+known: dict[Hashable, Signature] = {}
+"""By op, `attribute_key`, and each operand's type or `number_key`."""
+_interned: WeakValueDictionary[Hashable, Signature] = WeakValueDictionary()
+
+
+def attribute_key(value: Any) -> Hashable:
+    """Tells apart what Python takes for equal: 1, 1.0 and True, or the two zeros."""
+    kind = type(value)
+    if kind is int or value is None or isinstance(value, str):
+        return value
+    if kind is tuple or kind is list:
+        return tuple(map(attribute_key, value))
+    if isinstance(value, float | np.floating):
+        return kind, float(value).hex()
+    if isinstance(value, list | tuple):
+        return tuple(map(attribute_key, value))
+    return kind, value if isinstance(value, Hashable) else id(value)
+
+
+def number_key(op: str, number: Scalar) -> Hashable:
+    """The same for numbers that give the same type or the same error."""
+    if _is_structure(op, number):
+        return "fixed", attribute_key(number)
+    if type(number) is int:
+        return number.bit_length() if number >= 0 else ~(~number).bit_length()
+    return type(number)
+
+
+def _is_structure(op: str, number: Scalar) -> bool:
+    # A power of one half is a square root, which treats -0.0 and -inf differently.
+    return op not in TAKES_NUMBERS or (op == "pow" and number == 0.5)
+
+
+def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Signature:
+    """The signature of a new kind of application, or an error that names the op and its operands."""
+    builder = Builder()
+    args = [builder.input(Input(x)) if isinstance(x, TensorType) else x for x in operands]
+    try:
+        result = apply_op(builder, op, args, attrs)
+    except BadInputError as error:
+        shown = (str(x) if isinstance(x, TensorType) else describe(x) for x in operands if x is not None)
+        raise error.at(f"{op}({', '.join(shown)})") from None
+    assert isinstance(result, Value), "an op with several results is recorded with an index"
+
+    places = list(operands)
+    reusable = True
+    for position, number in enumerate(operands):
+        if isinstance(number, int | float) and not _is_structure(op, number):
+            dtype = _number_dtype(op, args, result)
+            if dtype.is_float or (fits(number, dtype) and not isinstance(number, float)):
+                places[position] = Number(dtype)
+            else:
+                reusable = False  # It stays in the signature, where it cannot stand for others of its key.
+    light = (Role.SOURCE, Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
+    heavy = any(PRIMITIVES[node.op].role not in light for node in builder.nodes)
+    signature = intern(op, tuple(places), attrs, result.type, heavy)
+    if reusable:
+        if len(known) >= MAX_KNOWN:
+            known.clear()
+        known[key] = signature
+    return signature
+
+
+def _number_dtype(op: str, args: Sequence[Any], result: Value) -> DType:
+    return result_type(*args) if op in _COMPARISONS else result.dtype
+
+
+def intern(
+    op: str, operands: tuple[Operand, ...], attrs: Mapping[str, Any], type: TensorType, heavy: bool = False
+) -> Signature:
+    places = tuple(x if isinstance(x, TensorType | Number) else attribute_key(x) for x in operands)
+    key = (op, places, tuple(attrs), attribute_key(tuple(attrs.values())), type)
+    if (signature := _interned.get(key)) is None:
+        has_numbers = any(isinstance(x, Number) for x in operands)
+        snapshot = {name: _immutable(value) for name, value in attrs.items()}
+        signature = _interned[key] = Signature(op, operands, snapshot, type, heavy, has_numbers)
+    return signature
+
+
+def _immutable(value: Any) -> Any:
+    return tuple(map(_immutable, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,135 @@
+"""`Tape`: a block in which ops are lazy and differentiable, and are compiled as one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any, Self
+from weakref import ref
+
+from zyxc._tensor.containers import flatten
+from zyxc._tensor.derivative import gradient_nodes
+from zyxc._tensor.frozen import Frozen
+from zyxc._tensor.node import History, Node, Scope, Search, next_serial, this_thread
+from zyxc._tensor.realize import realize
+from zyxc._tensor.record import runs_at_once
+from zyxc._tensor.tensor import Tensor, wrap
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.options import Numerics, Options
+
+
+def open_scope(search: Search | None) -> tuple[Scope, History | None]:
+    """A scope to enter, and the history that lasts while its owner holds it. Nested scopes share one."""
+    outer = this_thread.scope
+    if outer is not None and outer.on_read is not None:
+        return outer, None
+    history = (outer and outer.history and outer.history()) or History()
+    return Scope(search, ref(history), at_once=runs_at_once()), history
+
+
+class Tape:
+    """Within `with Tape() as tape:`, the ops of this thread are lazy, and can be differentiated.
+
+    If `realize` is never called, leaving the block computes every Tensor of it that is still referenced. The
+    keywords are those of `zyxc.compile`.
+    """
+
+    def __init__(
+        self,
+        *,
+        target: str | Iterable[str] | None = None,
+        server: str | None = None,
+        numerics: Numerics = "default",
+        budget: float = 3.0,
+    ) -> None:
+        from zyxc._compile import resolve_targets  # Here, so that importing Tape loads no runtime.
+
+        self._search = Search(resolve_targets(target), Options(numerics, budget), server)
+        self._scope: Scope | None = None
+        self._end: int | None = None
+        self._realized = False
+
+    def __enter__(self) -> Self:
+        if self._scope is not None:
+            raise BadValueError("a Tape records once: make a new one")
+        self._outer = this_thread.scope
+        self._scope, self._history = open_scope(self._search)
+        self._start = next_serial()
+        this_thread.scope = self._scope
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        scope = self._entered()
+        this_thread.scope, self._outer = self._outer, None
+        self._end = next_serial()
+        if error is None and not self._realized and scope.on_read is None:
+            realize(scope.waiting(), scope)
+
+    def gradient(self, output: Tensor, wrt: Any) -> Any:
+        """The gradients of the scalar `output` with respect to a Tensor, or to each one in nested containers.
+
+        They are lazy, and can be differentiated again. Where `output` does not depend on a Tensor, its gradient
+        is zero.
+        """
+        scope = self._entered()
+        [root] = _nodes([output], "the output of a gradient")
+        leaves, rebuild = flatten(wrt)
+        sources = _nodes(leaves, "what a gradient is taken with respect to")
+        check_differentiable(root, sources)
+        if not self._recorded(root) and root not in sources:
+            raise BadValueError("the output of this gradient was not computed within the tape")
+        nodes = gradient_nodes(root, sources, self._start, scope)
+        gradients = list(map(wrap, nodes))
+        if scope.at_once:
+            realize(nodes, scope)
+        return rebuild(gradients)
+
+    def realize(self, *tensors: Any) -> None:
+        """Computes these Tensors, which may lie in nested containers, as one graph. Others stay lazy."""
+        scope = self._entered()
+        nodes = _nodes(flatten(tensors)[0], "what is realised")
+        self._realized = True
+        if scope.on_read is None:
+            realize(nodes, scope)
+
+    def freeze(self, inputs: Sequence[Any] | Tensor, outputs: Any) -> Frozen:
+        """A function that replays, without tracing, how `outputs` were computed from `inputs`.
+
+        It takes one argument for each of `inputs`, and returns Tensors in the containers of `outputs`. Any other
+        Tensor, and any Python number, keeps the value that it has now.
+        """
+        scope = self._entered()
+        arguments = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+        sources = _nodes(flatten(arguments)[0], "an input of freeze")
+        roots = _nodes(flatten(outputs)[0], "an output of freeze")
+        if len(set(sources)) < len(sources):
+            raise BadValueError("the same Tensor is given twice as an input of freeze")
+        return Frozen(arguments, outputs, sources, roots, self._start, scope)
+
+    def _entered(self) -> Scope:
+        if self._scope is None:
+            raise BadValueError("this Tape has recorded nothing: use it as `with zyxc.Tape() as tape:`")
+        return self._scope
+
+    def _recorded(self, node: Node) -> bool:
+        if self._end is not None and node.serial > self._end:
+            return node.scope is self._scope
+        return node.serial > self._start and (node.scope is not None or node.signature is None)
+
+
+def _nodes(values: Iterable[Any], what: str) -> list[Node]:
+    nodes = []
+    for value in values:
+        tensor = value.__zyxc_tensor__() if hasattr(value, "__zyxc_tensor__") else value
+        if not isinstance(tensor, Tensor):
+            raise BadTypeError(f"{what} must be a Tensor, not {type(value).__name__}")
+        nodes.append(tensor._node)
+    return nodes
+
+
+def check_differentiable(output: Node, sources: Sequence[Node]) -> None:
+    if not output.type.dtype.is_float or output.type.shape:
+        raise BadTypeError(f"only a floating scalar has a gradient, not {output.type}: sum it first")
+    for source in sources:
+        if not source.type.dtype.is_float:
+            raise BadTypeError(f"a gradient is taken with respect to floats, not {source.type}")

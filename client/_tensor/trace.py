@@ -1,0 +1,133 @@
+"""Flattens lazy nodes into a trace, whose key is cheap, and lowers a trace to a graph of primitives.
+
+Beside the public ops, four are recorded. `array` is a small constant. `watch` is an identity that a gradient is
+taken with respect to. `gradients` stands for all the gradients of its first argument with respect to the others,
+and `gradient` picks one of them.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zyxc._tensor.node import Node
+from zyxc._tensor.signature import Number, Signature
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import Scalar, from_bytes
+from zyxc.compiler.ir.gradient import gradients, without_markers
+from zyxc.compiler.ir.graph import Graph, Input, TensorType
+from zyxc.compiler.ir.ops import apply_op
+from zyxc.compiler.ir.ops.promotion import as_array
+
+
+@dataclass(slots=True)
+class Trace:
+    """The nodes that some roots need, each after its arguments."""
+
+    positions: dict[Node, int] = field(default_factory=dict)
+    steps: list[tuple[Any, ...]] = field(default_factory=list)
+    """For a leaf, its type. Otherwise the signature, and then the positions of the arguments."""
+    leaves: list[Node] = field(default_factory=list)
+    numbers: list[Scalar] = field(default_factory=list)
+
+    def key(self, outputs: Sequence[Node]) -> Hashable:
+        """Equal for traces that differ only in their data and their numbers."""
+        return tuple(self.steps), tuple(map(self.positions.__getitem__, outputs))
+
+    def places_of_numbers(self) -> list[tuple[Signature, int]]:
+        """For each of `numbers`, its op and its position among the operands."""
+        signatures = (step[0] for step in self.steps if isinstance(step[0], Signature))
+        return [
+            (signature, position)
+            for signature in signatures
+            for position, operand in enumerate(signature.operands)
+            if isinstance(operand, Number)
+        ]
+
+
+def walk(roots: Sequence[Node], is_leaf: Callable[[Node], bool] | None = None) -> Trace:
+    """Leaves are data, placeholders, and what `is_leaf` picks."""
+    trace = Trace()
+    positions, steps = trace.positions, trace.steps
+    stack = list(reversed(roots))
+    while stack:
+        node = stack[-1]
+        if node in positions:
+            stack.pop()
+            continue
+        args = node.args  # Before the data: another thread may be realising this node.
+        if node.data is not None or node.signature is None or (is_leaf is not None and is_leaf(node)):
+            trace.leaves.append(node)
+            steps.append(node.type)
+        else:
+            step: list[object] = [node.signature]
+            for arg in args:
+                if (position := positions.get(arg)) is None:
+                    stack += args[::-1]
+                    break
+                step.append(position)
+            if len(step) <= len(args):
+                continue
+            steps.append(tuple(step))
+            trace.numbers += node.numbers
+        positions[stack.pop()] = len(positions)
+    return trace
+
+
+def lower(
+    trace: Trace, outputs: Sequence[Node], lifted: Collection[int] = (), first: Sequence[Node] = ()
+) -> tuple[Graph, list[Node], dict[int, str]]:
+    """The graph, the nodes that are its first inputs, and the places of its nodes.
+
+    The inputs are `first`, the other leaves, and then the numbers whose positions are in `lifted`.
+    """
+    builder = Builder()
+    leaves = list(dict.fromkeys([*first, *trace.leaves]))
+    inputs = {leaf: builder.input(Input(leaf.type)) for leaf in leaves}
+    numbers = enumerate(trace.numbers)
+
+    def operand(place: object, arrays: Any) -> object:
+        if isinstance(place, Number):
+            position, number = next(numbers)
+            return builder.input(Input(TensorType(place.dtype, ()))) if position in lifted else number
+        return next(arrays) if isinstance(place, TensorType) else place
+
+    values: list[Any] = []
+    places: dict[int, str] = {}
+    for node, step in zip(trace.positions, trace.steps, strict=True):
+        if isinstance(step, TensorType):
+            values.append(inputs[node])
+            continue
+        signature, start = step[0], len(builder.nodes)
+        arrays = (values[position] for position in step[1:])
+        args = [operand(place, arrays) for place in signature.operands]
+        values.append(_expand(builder, signature, args, len(values)))
+        if node.place is not None:
+            places.update(dict.fromkeys(range(start, len(builder.nodes)), node.place))
+    graph = builder.finish([values[trace.positions[output]] for output in outputs])
+    plain, places = _unmarked(graph, places)
+    return plain, leaves, places
+
+
+def _expand(builder: Builder, signature: Signature, args: list[Any], position: int) -> Any:
+    match signature.op:
+        case "array":
+            type = signature.type
+            return builder.constant(from_bytes(signature.attrs["data"], type.dtype).reshape(type.shape))
+        case "watch":
+            return args[0].apply("watch", attrs=(position,))
+        case "gradients":
+            output: Value = args[0]
+            return gradients(
+                [output], [as_array(builder, 1, output.dtype).broadcast_to(output.shape)], args[1:]
+            )
+        case "gradient":
+            return args[0][signature.attrs["index"]]
+    return apply_op(builder, signature.op, args, signature.attrs)
+
+
+def _unmarked(graph: Graph, places: dict[int, str]) -> tuple[Graph, dict[int, str]]:
+    """The graph without markers. Nodes with places go through as outputs, which tells their new numbers."""
+    count = len(graph.outputs)
+    plain = without_markers(Graph(graph.inputs, graph.nodes, (*graph.outputs, *places)))
+    moved = dict(reversed(list(zip(plain.outputs[count:], places.values(), strict=True))))
+    return Graph(plain.inputs, plain.nodes, plain.outputs[:count]), moved

@@ -1,0 +1,67 @@
+"""What `jit` builds on: placeholders, a scope in which nothing runs, and lowering Tensors to a graph.
+
+    with Tracer(on_read) as tracer:
+        x = tracer.placeholder(TensorType(DType.FLOAT32, (3,)))
+        y = f(x)
+    graph, inputs, places = tracer.lower([y], [x])
+
+`on_read(tensor, how)` is called for a value that depends on a placeholder, and returns its array or raises. `how`
+is one of bool, float, int, index, item, tolist, numpy, array, format and repr. It may call `lower`, and
+`executables.Runner(graph, None)(arrays)` runs a graph with greedy fusion. A tape or `grad` within the trace only
+records. A missing NumPy function raises `dispatch.UnsupportedError`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.tensor import Tensor, tensor_of, wrap
+from zyxc._tensor.trace import lower, walk
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.graph import Graph, TensorType
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    inputs: list[Tensor]
+    """One for each input of the graph."""
+    places: dict[int, str]
+    """The user's file and line, by node."""
+
+
+def is_recording() -> bool:
+    """Whether this thread is within a tape, a `grad` or a trace, which need to see every op."""
+    return this_thread.scope is not None
+
+
+def is_tracing() -> bool:
+    return this_thread.scope is not None and this_thread.scope.on_read is not None
+
+
+class Tracer:
+    def __init__(self, on_read: Callable[[Tensor, str], Array]) -> None:
+        self._scope = Scope(on_read=on_read)
+
+    def __enter__(self) -> Self:
+        self._outer = this_thread.scope, this_thread.watched
+        this_thread.scope, this_thread.watched = self._scope, ()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        this_thread.scope, this_thread.watched = self._outer
+        self._scope.recorded.clear()
+
+    def placeholder(self, type: TensorType) -> Tensor:
+        return wrap(Node(type, scope=self._scope))
+
+    def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Lowered:
+        """The graph of `outputs`, in which Python numbers and small arrays are constants.
+
+        Its inputs are `inputs`, used or not, and then the other leaves: placeholders, arrays past 64 elements,
+        and Tensors from outside the trace, which may be lazy.
+        """
+        roots, first = [x._node for x in outputs], [x._node for x in inputs]
+        given = set(first)
+        trace = walk(roots, lambda node: node.scope is not self._scope or node in given)
+        graph, leaves, places = lower(trace, roots, first=first)
+        return Lowered(graph, list(map(tensor_of, leaves)), places)
