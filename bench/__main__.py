@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bench import catalogue, machine, startup, table
+from bench import catalogue, machine, overheads, startup, table
 from bench.race import race
 from bench.workload import RUNNERS
 
 STARTUP = "startup"
+OVERHEADS = "overheads"
 
 
 def main() -> int:
@@ -20,7 +21,7 @@ def main() -> int:
     report: dict[str, Any] = {"machine": host._asdict()}
     races = {}
     for name in options.workloads:
-        if name != STARTUP:
+        if name not in (STARTUP, OVERHEADS):
             print(f"racing on {name}", file=sys.stderr)
             races[name] = race(name, options.runners, options.rounds, options.turn)
     if races:
@@ -34,6 +35,11 @@ def main() -> int:
         figures = startup.measure(catalogue.GRAPHS / "minilm.json")
         print(table.markdown(["minilm", "median"], figures.rows()), end="\n\n")
         report[STARTUP] = asdict(figures)
+    if OVERHEADS in options.workloads:
+        print("timing overheads", file=sys.stderr)
+        libraries = [library for library in overheads.LIBRARIES if library in options.runners]
+        report[OVERHEADS] = overheads.measure(libraries, repeats=max(options.rounds, 1))
+        print(table.markdown(["median", *libraries], overheads.rows(report[OVERHEADS])), end="\n\n")
     print(host)
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
@@ -53,7 +59,8 @@ def _parse() -> argparse.Namespace:
         default=list(catalogue.WORKLOADS),
         metavar="WORKLOAD",
         help=f"any of {', '.join(catalogue.WORKLOADS)} (the default is all of them); the path of a "
-        f"graph.json of the same ops; or {STARTUP}, for zyxc's cold compile and warm start",
+        f"graph.json of the same ops; {STARTUP}, for zyxc's cold compile and warm start; or {OVERHEADS}, "
+        "for the costs of tracing, of a cached jit call and of an import",
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
     parser.add_argument(
@@ -67,7 +74,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _workload(name: str) -> str:
-    if name != STARTUP and name not in catalogue.WORKLOADS and not Path(name).is_file():
+    if name not in (STARTUP, OVERHEADS, *catalogue.WORKLOADS) and not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"{name!r} is neither a workload nor a file")
     return name
 

@@ -27,7 +27,6 @@ __all__ = [
 _Shape: TypeAlias = int | Sequence[int]
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
-_NEXT_STREAM = np.array([0, 1], np.uint64)
 
 
 class Generator:
@@ -106,13 +105,15 @@ class Generator:
 
     def numpy(self) -> np.random.Generator:
         """A NumPy generator that is seeded by the next draw, for work that is not worth a kernel."""
-        key = self.key.numpy()
-        self.key = xp.asarray(key + _NEXT_STREAM)
+        key = self.key.numpy() + np.array([0, 1], np.uint64)
+        self.key = xp.asarray(key)
         return np.random.default_rng(key.view(np.uint32).tolist())
 
     def _bits(self, shape: _Shape, dtype: str) -> Tensor:
-        bits = xp.random_bits(self.key, shape=shape, dtype=dtype)
-        self.key = self.key + xp.arange(2, dtype="uint64")
+        # A draw uses the new key, so computing it computes the key too, and no lazy chain of keys grows.
+        key = self.key + xp.arange(2, dtype="uint64")
+        bits = xp.random_bits(key, shape=shape, dtype=dtype)
+        self.key = key
         return bits
 
     def _fractions(self, shape: _Shape, bits: int) -> Tensor:

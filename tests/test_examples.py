@@ -27,3 +27,19 @@ def test_the_demo_compiles_checks_its_result_and_prints_both_times(tmp_path):
     assert "compiles 1," in daemon
     assert "matches NumPy" in first
     assert re.findall(r"^(\w+) +\d+\.\d+ ms$", first, re.MULTILINE) == ["zyxc", "NumPy"]
+
+
+def output_of(example, *args, cwd):
+    return subprocess.check_output([sys.executable, EXAMPLES / example, *args], cwd=cwd, text=True)
+
+
+def test_the_digits_classifier_passes_95_percent_on_held_out_data(tmp_path):
+    [accuracy] = re.findall(r"held-out digits: ([\d.]+)%", output_of("digits.py", cwd=tmp_path))
+    assert float(accuracy) > 95
+
+
+def test_the_character_gpt_learns_its_text_and_writes_more_of_it(tmp_path):
+    output = output_of("char_gpt.py", "--steps", "200", "--budget", "0", cwd=tmp_path)
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first / 4
+    assert len(re.findall(r"^\w+ plus \w+ is \w+\.$", output, re.MULTILINE)) > 3

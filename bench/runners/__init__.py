@@ -2,4 +2,5 @@
 
 A runner takes a graph and its inputs, does all that can be done ahead, and returns the call to time. Frozen
 inputs become constants, and the others are put in the library's own array type beforehand.
+The `training_` runners take a `Task` instead, and each of their calls is the next step of training.
 """

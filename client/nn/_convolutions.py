@@ -143,6 +143,10 @@ class ConvTranspose2d(_ConvTranspose, op=xp.conv_transpose2d, rank=2):
     """A transposed convolution, over an image."""
 
 
+class ConvTranspose3d(_ConvTranspose, op=xp.conv_transpose3d, rank=3):
+    """A transposed convolution, over a volume."""
+
+
 class MaxPool1d(_MaxPool, op=xp.max_pool1d, rank=1):
     """The maximum of each window, over a sequence."""
 

@@ -12,6 +12,7 @@ import zyxc as xp
 from zyxc import Tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._state import FilePath, conform, converted, load_state, save_state
+from zyxc.random import default_generator
 
 
 class _Slot(NamedTuple):
@@ -184,25 +185,33 @@ class Module:
         return list(groups.values())
 
 
-def value_and_grad(model: Module, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def value_and_grad(
+    model: Module, function: Callable[..., Any], has_aux: bool = False
+) -> Callable[..., tuple[Any, list[Tensor]]]:
     """`function`, made to return its scalar result and the gradients of that for `model.parameters()`.
 
-    `function` reaches the model as it likes: through a closure, say. Options go to `zyxc.value_and_grad`.
+    `function` reaches the model as it likes: through a closure, say. With `has_aux` it returns a pair, of
+    which only the first is differentiated.
     """
     if not isinstance(model, Module):
         raise BadTypeError(f"nn.value_and_grad: the first argument is a {type(model).__name__}, not a Module")
 
-    @functools.wraps(function)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, list[Tensor]]:
         def of_parameters(parameters: list[Tensor]) -> Any:
             model.set_parameters(parameters)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise BadTypeError("nn.value_and_grad: with has_aux, the function must return a pair")
+            # What is returned is computed. Left lazy, running statistics would hold every step's graph.
+            return result[0] if has_aux else result, (result, model.buffers(), default_generator.key)
 
         original = model.parameters()
         try:
-            return xp.value_and_grad(of_parameters, **options)(original)
+            (_, (result, *_)), gradients = xp.value_and_grad(of_parameters, has_aux=True)(original)
         finally:
             model.set_parameters(original)
+        return result, gradients
 
     return differentiated
 
