@@ -16,9 +16,32 @@ from zyxc.compiler.ir.ops.extents import MAX_RANK
 from zyxc.compiler.ir.ops.messages import unknown
 
 __all__ = [
-    "__array_api_version__", "__array_namespace_info__", "astype", "bfloat16", "bool", "can_cast", "e",
-    "finfo", "float16", "float32", "float64", "iinfo", "inf", "int16", "int32", "int64", "int8", "isdtype",
-    "nan", "newaxis", "pi", "result_type", "uint16", "uint32", "uint64", "uint8",
+    "__array_api_version__",
+    "__array_namespace_info__",
+    "astype",
+    "bfloat16",
+    "bool",
+    "can_cast",
+    "e",
+    "finfo",
+    "float16",
+    "float32",
+    "float64",
+    "iinfo",
+    "inf",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isdtype",
+    "nan",
+    "newaxis",
+    "pi",
+    "result_type",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
 ]  # fmt: skip
 
 bool = DType.BOOL.numpy

@@ -279,8 +279,7 @@ class Tensor(Handle):
         return adopt, (read(self, "array"),)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        watched = this_thread.watched
-        if watched and (self._node in watched or dependents([self._node], watched, 0, carries_gradient)):
+        if is_differentiated(self):
             raise BadTypeError(
                 "this Tensor is being differentiated, and a NumPy array of it would lose the gradient: use "
                 "zyxc.asarray or zyxc.stack to keep it, or .numpy() for the value alone"
@@ -439,6 +438,12 @@ def read(x: Tensor, how: str = "array") -> Array:
     if any(leaf.data is None for leaf in trace.leaves):
         return scope.on_read(x, how)
     return evaluate(trace, [node], None)[0]
+
+
+def is_differentiated(x: Tensor) -> bool:
+    """Whether a `grad` that is running needs the gradient to flow through it."""
+    watched = this_thread.watched
+    return bool(watched and (x._node in watched or dependents([x._node], watched, 0, carries_gradient)))
 
 
 def to_dtype(dtype: Any) -> DType:

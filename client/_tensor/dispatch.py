@@ -1,0 +1,118 @@
+"""Sends NumPy's ufuncs and functions to their recorded forms.
+
+`call_ufunc` and `call_function` record, or raise `UnsupportedError`. `array_ufunc` and `array_function` are
+Tensor's own, which outside `jit` fall back to NumPy on the values.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from zyxc._tensor import numpy_arithmetic, numpy_shapes
+from zyxc._tensor.numpy_ufuncs import METHODS
+from zyxc._tensor.tensor import Tensor, is_differentiated
+from zyxc._tensor.tracing import is_tracing
+from zyxc._tensor.unsupported import UnsupportedError
+from zyxc.compiler.ir.errors import BadTypeError, Error
+
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **numpy_shapes.FUNCTIONS,
+    **numpy_arithmetic.FUNCTIONS,
+}
+
+_DEFAULTS = {
+    "out": (None,),
+    "where": (True,),
+    "order": (None, "C", "K"),
+    "subok": (True, False),
+    "casting": ("same_kind", "safe"),
+    "device": (None, "cpu"),
+    "like": (None,),
+}
+"""Values of NumPy's keywords that ask for nothing special."""
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if method not in METHODS:
+        raise UnsupportedError(f"{ufunc.__name__}.{method} cannot be recorded")
+    return _call(ufunc.__name__, METHODS[method], (ufunc, *inputs), kwargs)
+
+
+def call_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}"
+    if function not in FUNCTIONS:
+        raise UnsupportedError(f"{name} cannot be recorded")
+    return _call(name, FUNCTIONS[function], args, kwargs)
+
+
+def _call(name: str, form: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    keywords = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
+    try:
+        return form(*args, **keywords)
+    except Error:
+        raise
+    except TypeError:
+        try:
+            inspect.signature(form).bind(*args, **keywords)
+        except TypeError as error:
+            raise UnsupportedError(f"this call of {name} cannot be recorded: {error}") from None
+        raise
+
+
+def _is_default(key: str, value: object) -> bool:
+    return key in _DEFAULTS and isinstance(value, str | bool | None) and value in _DEFAULTS[key]
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    outputs = (*kwargs.get("out", ()), *(inputs[:1] if method == "at" else ()))
+    if any(_is_foreign(type(x), "__array_ufunc__") for x in (*inputs, *outputs)):
+        return NotImplemented
+    if any(isinstance(x, Tensor) for x in outputs):
+        raise BadTypeError(f"{ufunc.__name__} cannot write into a Tensor, which never changes")
+    try:
+        return call_ufunc(ufunc, method, inputs, kwargs)
+    except UnsupportedError as error:
+        return _on_values(getattr(ufunc, method), inputs, kwargs, error)
+
+
+def array_function(
+    function: Callable[..., Any], types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if any(_is_foreign(kind, "__array_function__") for kind in types):
+        return NotImplemented
+    try:
+        return call_function(function, args, kwargs)
+    except UnsupportedError as error:
+        return _on_values(function, args, kwargs, error)
+
+
+def _is_foreign(kind: type, protocol: str) -> bool:
+    """Whether it is another library's array, or jit's stand-in for one, which should have its own say."""
+    return kind is not Tensor and not issubclass(kind, np.ndarray) and hasattr(kind, protocol)
+
+
+def _on_values(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], error: UnsupportedError
+) -> Any:
+    if is_tracing():
+        raise error
+
+    def value(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(value, x)) if isinstance(x, list) else tuple(map(value, x))
+        if not isinstance(x, Tensor):
+            return x
+        if function not in _WITHOUT_GRADIENT and is_differentiated(x):
+            raise BadTypeError(f"{error}, so no gradient can flow through it") from None
+        return x.numpy()
+
+    return function(*map(value, args), **{key: value(x) for key, x in kwargs.items()})
+
+
+_WITHOUT_GRADIENT = {
+    *(np.allclose, np.argwhere, np.array2string, np.array_equal, np.digitize, np.flatnonzero, np.nonzero),
+    *(np.array_repr, np.array_str, np.argpartition, np.isin, np.where),
+}
+"""These give no floats, so they may look at values that are being differentiated."""
