@@ -3,17 +3,12 @@
 Anything that runs a graph is tested by `case.check(run(case.document, case.inputs)["y"])`.
 """
 
-from dataclasses import dataclass
 from functools import cache
 
-import ml_dtypes
 import numpy as np
-
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-DTYPES = ("bool", *INTEGERS, *FLOATS)
-SPECIALS = (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, np.inf, -np.inf, np.nan)
+from network_cases import network_cases
+from op_case import DTYPES, FLOATS, INTEGERS, bfloat16, case, edges, numpy_case, sample, widened
+from subscript_cases import subscript_cases
 
 ELEMENTARY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "exp", "expm1", "log", "log10"),
@@ -30,107 +25,6 @@ BINARY = (
     *("logical_and", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "nextafter"),
     *("not_equal", "remainder", "subtract"),
 )
-ULPS = 6
-
-
-@dataclass(frozen=True)
-class Case:
-    """One op, whose output is "y". `measure` is how floats must agree:
-
-    "bits"    exactly, with the sign of zero, though any NaN will do
-    "values"  exactly, but for the sign of zero
-    "ulps"    each element within 6 ulp
-    "norm"    within 6 epsilon of the 2-norm
-    """
-
-    id: str
-    op: str
-    document: dict
-    inputs: dict
-    expected: np.ndarray
-    measure: str
-
-    def check(self, actual):
-        expected = self.expected
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), self.id
-        if expected.dtype.name not in FLOATS:
-            np.testing.assert_array_equal(actual, expected, self.id)
-            return
-        info = ml_dtypes.finfo(expected.dtype)
-        epsilon, smallest = float(info.eps), float(info.smallest_subnormal)
-        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(expected)
-        np.testing.assert_array_equal(actual[~finite], expected[~finite], self.id)
-        actual, expected = actual[finite], expected[finite]
-        if self.measure == "norm":
-            assert np.linalg.norm(actual - expected) <= ULPS * epsilon * np.linalg.norm(expected), self.id
-        elif self.measure == "ulps":
-            np.testing.assert_allclose(actual, expected, ULPS * epsilon, ULPS * smallest, err_msg=self.id)
-        else:
-            np.testing.assert_array_equal(actual, expected, self.id)
-        if self.measure == "bits":
-            np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected), self.id)
-
-
-def one_op(op, args, attrs=None):
-    """The document and inputs for `op` on `args`, of which the arrays become inputs."""
-    inputs = {f"x{i}": arg for i, arg in enumerate(args) if isinstance(arg, np.ndarray)}
-    names = [f"x{i}" if f"x{i}" in inputs else arg for i, arg in enumerate(args)]
-    document = {
-        "version": 1,
-        "inputs": [
-            {"name": name, "dtype": x.dtype.name, "shape": list(x.shape)} for name, x in inputs.items()
-        ],
-        "nodes": [{"name": "y", "op": op, "args": names, "attrs": attrs or {}}],
-        "outputs": ["y"],
-    }
-    return document, inputs
-
-
-def case(op, args, expected, measure="bits", **attrs):
-    words = [f"{a.dtype}{list(a.shape)}" if isinstance(a, np.ndarray) else str(a) for a in args]
-    id = "-".join([op, *words, *(f"{key}={value}" for key, value in attrs.items())]).replace(" ", "")
-    return Case(id, op, *one_op(op, args, attrs), np.asarray(expected), measure)
-
-
-def sample(dtype, *shape, seed=0):
-    """Moderate values, with no special ones."""
-    rng = np.random.default_rng([seed, *shape])
-    if dtype in FLOATS:
-        return np.array(rng.normal(0, 2, shape)).astype(dtype)
-    return np.array(rng.integers(0 if dtype[0] in "bu" else -9, 2 if dtype == "bool" else 10, shape), dtype)
-
-
-def edges(dtype):
-    """The values of `dtype` at which code goes wrong."""
-    if dtype in FLOATS:
-        return np.array(SPECIALS, dtype)
-    if dtype == "bool":
-        return np.array([False, True])
-    info = np.iinfo(dtype)
-    return np.array([0, 1, 2, 7, info.bits, info.max, *([-1, -2, -7, info.min] if info.min else [])], dtype)
-
-
-def widened(x):
-    return x.astype(np.float64) if isinstance(x, np.ndarray) and x.dtype.name in FLOATS else x
-
-
-def rounded(function, *args, **attrs):
-    """What `function` gives in float64, in the dtype that it gives by itself."""
-    dtype = np.asarray(function(*args, **attrs)).dtype
-    if dtype.name not in FLOATS:
-        return function(*args, **attrs)
-    wide = (arg.astype(np.float64) if isinstance(arg, np.ndarray) else arg for arg in args)
-    return np.asarray(function(*wide, **attrs)).astype(dtype)
-
-
-def numpy_case(op, *args, measure="bits", **attrs):
-    """A case of an op that NumPy has under the same name, with the same parameters."""
-    keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
-    function = getattr(np, op)
-    exact = measure in ("bits", "values")
-    expected = function(*args, **keywords) if exact else rounded(function, *args, **keywords)
-    return case(op, args, expected, measure, **attrs)
 
 
 def is_defined(op, dtype):
@@ -247,6 +141,21 @@ def _shapes(dtype):
     yield case("slice", [x], x[..., 1:6:2], axis=-1, start=1, stop=6, step=2)
     yield case("slice", [x], x[:, :, -2::-3], axis=2, start=-2, step=-3)
     yield case("slice", [x], x[9:], axis=0, start=9)
+    long = sample(dtype, 2, 41, 3)
+    for size, step, dilation in (
+        (3, 1, 1),
+        (2, 2, 1),
+        (2, 5, 1),
+        (7, 3, 1),
+        (3, 2, 4),
+        (20, 1, 1),
+        (41, 1, 1),
+    ):
+        starts = range(0, 41 - (size - 1) * dilation, step)
+        expected = np.moveaxis(long[:, np.add.outer(starts, np.arange(size) * dilation)], 2, -1)
+        yield case("windows", [long], expected, axis=1, size=size, step=step, dilation=dilation)
+    yield case("windows", [row], np.lib.stride_tricks.sliding_window_view(row, 2), size=2)
+    yield case("stop_gradient", [x], x)
     widths = [[1, 0], [0, 0], [0, 2], [3, 1]]
     yield case("pad", [x], np.pad(x, widths, constant_values=1), pad_width=widths, value=1)
     parts = [sample(dtype, 3, n, seed=n) for n in (2, 0, 17, 1, 5, 3)]
@@ -273,6 +182,14 @@ def _indexing():
             total = np.array(widened(x))
             np.add.at(total, (slice(None),) * axis + (indices,), updates)
             yield case("scatter_add", [x, indices, updates], total.astype(dtype), "norm", axis=axis)
+    for dtype, axis in (("bool", 0), ("int16", 1), ("float16", 2), ("float32", 0), ("float32", 2)):
+        x = sample(dtype, 5, 5, 19)
+        updates, result = sample(dtype, *np.take(x, indices, axis).shape), x.copy()
+        for place in np.ndindex(indices.shape):
+            result[(slice(None),) * axis + (indices[place],)] = updates[(slice(None),) * axis + place]
+        yield case("scatter", [x, indices, updates], result, axis=axis)
+    yield case("scatter", [np.array([10, 20]), -1, 2.5], [10, 2.5])
+    yield numpy_case("take_along_axis", sample("float32", 4, 10), sample("int64", 4, 1), axis=1)
     row = sample("float32", 10)
     yield from (numpy_case("take", row, sample(dtype, 4)) for dtype in ("int8", "uint8", "uint64"))
     yield numpy_case("take", row, -1)
@@ -314,6 +231,9 @@ def _creation():
         yield case(op, [], function((2, 3)), shape=[2, 3])
         yield case(op, [], function((), "bool"), shape=[], dtype="bool")
         yield case(f"{op}_like", [x], function((2, 3), "int16"))
+        yield case(f"{op}_like", [x.astype("float32")], function((2, 3), "float32"))
+    yield numpy_case("full_like", x.astype("float32"), fill_value=2.5)
+    yield numpy_case("asarray", x.astype("float32"))
     yield from (numpy_case("full", shape=[3], fill_value=value) for value in (True, 2, -0.0, 2**63))
     yield numpy_case("full_like", x, fill_value=2.5)
     yield numpy_case("asarray", x, dtype="float32")
@@ -337,42 +257,35 @@ def _creation():
     yield case("eye", [], np.eye(3, 19, 2, "int8"), n_rows=3, n_cols=19, k=2, dtype="int8")
 
 
-def _networks():
-    import torch  # Here, so that those who only build documents do not wait for it.
-    from torch.nn import functional
+def _scans():
+    for op in ("cumulative_sum", "cumulative_prod"):
+        for dtype in ("bool", "int8", "uint16", "float32", "float64"):
+            x = sample(dtype, 3, 5, 19)
+            yield numpy_case(op, x, axis=-1, measure="norm")
+            yield numpy_case(op, x, axis=1, include_initial=True, measure="norm")
+        yield numpy_case(op, sample("float16", 7, 3), axis=0, measure="norm")
+        yield numpy_case(op, edges("float32"), measure="values")
+        yield from (numpy_case(op, sample("int8", 21), dtype=dtype) for dtype in ("int8", "bool"))
+        yield from (numpy_case(op, sample("float32", *shape), include_initial=True) for shape in ((), (0,)))
+    yield numpy_case("cumulative_sum", sample("float32", 5000), measure="norm")
 
-    def torch_case(op, function, *args, **attrs):
-        expected = function(*(torch.from_numpy(widened(arg)) for arg in args)).numpy()
-        return case(op, args, expected.astype(args[0].dtype), "norm", **attrs)
 
-    for dtype in FLOATS:
-        x = np.concatenate([edges(dtype), np.array([-90, 90], dtype), sample(dtype, 25)])
-        for op in ("relu", "sigmoid", "erf", "rsqrt"):
-            yield torch_case(op, getattr(torch, op), x)
-        yield torch_case("silu", functional.silu, x)
-        x = sample(dtype, 3, 5, 37)
-        weight, bias = sample(dtype, 37, seed=1), sample(dtype, 37, seed=2)
-        yield torch_case("gelu", functional.gelu, x)
-        yield torch_case("gelu", lambda x: functional.gelu(x, approximate="tanh"), x, approximate="tanh")
-        masked = np.array(
-            [[-np.inf, -np.inf, 0, 0], [-np.inf] * 4, [6e4, 1, 6e4, np.nan], [6e4, 0, 1, 2]], dtype
-        )
-        for op in ("softmax", "log_softmax"):
-            yield torch_case(op, lambda x, op=op: getattr(x, op)(-1), masked)
-            yield torch_case(op, lambda x, op=op: getattr(x, op)(-1), x)
-            yield torch_case(op, lambda x, op=op: getattr(x, op)(1), x, axis=1)
-        yield torch_case(
-            "layer_norm", lambda x, *rest: functional.layer_norm(x, [37], *rest), x, weight, bias
-        )
-        yield torch_case("layer_norm", lambda x: functional.layer_norm(x, [37], eps=0.5), x, eps=0.5)
-        yield torch_case("rms_norm", lambda x, w: functional.rms_norm(x, [37], w, 1e-5), x, weight)
-    yield torch_case("softmax", lambda x: x.softmax(-1), sample("float32", 2, 0))
-    yield case("relu", [edges("int8")], np.maximum(edges("int8"), 0))
+def _sorts():
+    for dtype in ("bool", "int8", "uint64", *FLOATS):
+        x = np.random.default_rng(0).choice(np.concatenate([edges(dtype), sample(dtype, 9)]), (3, 37, 5))
+        ranks = np.unique(widened(x), return_inverse=True)[1].reshape(x.shape)
+        for axis, descending in ((-1, False), (1, False), (1, True)):
+            order = np.argsort(-ranks if descending else ranks, axis, stable=True)
+            yield case("argsort", [x], order, axis=axis, descending=descending)
+            yield case("sort", [x], np.take_along_axis(x, order, axis), axis=axis, descending=descending)
+    for op in ("sort", "argsort"):
+        yield from (numpy_case(op, sample("float32", *shape)) for shape in ((1000,), (2, 0), (3, 1)))
 
 
 @cache
 def op_cases():
-    groups = (_elementwise(), _reductions(), _indexing(), _products(), _creation(), _networks())
+    groups = (_elementwise(), _reductions(), _indexing(), _products(), _creation(), _scans(), _sorts())
+    groups += (subscript_cases(), network_cases())
     with np.errstate(all="ignore"):
         return tuple(
             case for group in (*groups, *map(_shapes, ("bool", "int16", "float32"))) for case in group

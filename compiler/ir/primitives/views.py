@@ -18,7 +18,7 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.primitives.definition import Primitive, Role, require
-from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
+from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, never_negative, product, with_axis
 from zyxc.compiler.ir.symbolic import Symbolic
 
 MAX_SHIFTED_COPIES = 16
@@ -79,7 +79,7 @@ def _lay_in_strides(x: S, axis: int, start: Size, step: int, extent: Size) -> S:
     count, width = x.shape[axis : axis + 2]
     rows = x.pad(axis + 1, 0, step - width).reshape((*x.shape[:axis], count * step, *x.shape[axis + 2 :]))
     spare = extent - start - count * step
-    if isinstance(spare, int):
+    if isinstance(spare, int) and never_negative(extent - start):
         return rows.slice(axis, 0, count * step + min(spare, 0)).pad(axis, start, max(spare, 0))
     # Whether the last row's padding passes the end depends on the named sizes.
     return rows.pad(axis, start, spare + step).slice(axis, 0, extent)

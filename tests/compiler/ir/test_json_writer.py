@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from op_cases import DTYPES, FLOATS, op_cases
+from op_case import DTYPES, FLOATS
+from op_cases import op_cases
 
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
@@ -48,6 +49,9 @@ def random_graph(rng):
         **dict.fromkeys(["shape", "repetitions", "repeats"], ([-1], [2, -1], [n, m], [2, n, m], [-1, m], 2)),
         "pad_width": ([[1, n]], [[0, 1], [m, 0]]),
         "step": (1, 2, 3, -1, -2),
+        **dict.fromkeys(["size", "kernel_size", "output_size", "num_classes"], (1, 2, 3)),
+        "key": ([0], ["...", ["slice", 1, None, None]], [None, "array"], ["array", "array"]),
+        "subscripts": ("ii", "ij,j", "...i,...i"),
         "dtype": DTYPES,
         "keepdims": (True, False),
     }
@@ -72,7 +76,7 @@ def test_sample_survives(path):
 
 
 def test_every_case_of_every_op_survives():
-    seen = {"size", "fill"}  # The next two tests have these.
+    seen = {"size", "fill", "watch"}  # Other tests have these.
     for case in op_cases():
         graph = read_graph(case.document).graph
         seen |= {node.op for node in graph.nodes}

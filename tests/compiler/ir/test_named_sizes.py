@@ -4,9 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from op_cases import sample
+from op_case import sample
 
+from zyxc.compiler.ir.builder import Builder
+from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.ir.reference import evaluate
@@ -38,7 +41,19 @@ def run_at(graph, n, arrays):
     return result
 
 
-@pytest.mark.parametrize(
+def slopes_of(graph):
+    """For each input, the gradient of half the sum of the output's squares, which must survive the file."""
+    builder = Builder()
+    builder.inputs += graph.inputs
+    values = [builder.add(node) for node in graph.nodes]
+    y = values[graph.outputs[0]]
+    for slope in gradients([y], [y], values[: len(graph.inputs)]) if y.dtype.is_float else ():
+        sent = builder.finish([slope])
+        assert canonicalize(read_graph(write_graph(sent)).graph).graph == canonicalize(sent).graph
+        yield sent
+
+
+over_the_range = pytest.mark.parametrize(
     ("op", "shapes", "attrs", "lowest", "oracle"),
     [
         ("reshape", [["n", 6]], {"shape": [2, -1]}, 0, lambda n, x: x.reshape(2, 3 * n)),
@@ -68,13 +83,65 @@ def run_at(graph, n, arrays):
         ("arange", [], {"start": "n", "stop": ["*", "n", 3], "step": 4}, 0, lambda n: np.arange(n, 3 * n, 4)),
         ("linspace", [], {"start": 1, "stop": 2, "num": "n"}, 0, lambda n: np.linspace(1, 2, n)),
         ("size", [], {"value": ["+", "n", 1], "dtype": "float32"}, 0, lambda n: np.float32(n + 1)),
+        ("slice", [["n"]], {"axis": 0, "start": 1, "step": 3}, 1, lambda n, x: x[1::3]),
+        ("slice", [["n"]], {"axis": 0, "step": -2}, 0, lambda n, x: x[::-2]),
+        ("prod", [["n", 2]], {}, 0, lambda n, x: x.prod()),
+        ("cumulative_sum", [["n"]], {}, 0, lambda n, x: x.cumsum()),
+        ("cumulative_prod", [["n"]], {}, 0, lambda n, x: x.cumprod()),
+        ("sort", [[2, "n"]], {"descending": True}, 1, lambda n, x: np.sort(x)[:, ::-1]),
+        ("logsumexp", [["n"]], {}, 1, lambda n, x: np.logaddexp.reduce(x)),
+        ("einsum", [["n", "n"], ["n", 2]], {"subscripts": "ii,ij->j"}, 0, lambda n, x, y: np.diag(x) @ y),
+        ("getitem", [["n", "n"]], {"key": [-1, ["slice", 1, None, 2]]}, 1, lambda n, x: x[-1, 1::2]),
+        ("setitem", [["n"], []], {"key": [-1]}, 1, lambda n, x, y: np.append(x[:-1], y)),
+        (
+            "conv1d",
+            [[1, "n"], [1, 1, 3]],
+            {"stride": 2, "padding": 1},
+            1,
+            lambda n, x, w: np.correlate(np.pad(x[0], 1), w[0, 0])[None, ::2],
+        ),
+        (
+            "conv_transpose1d",
+            [[1, "n"], [1, 1, 3]],
+            {},
+            1,
+            lambda n, x, w: sum(np.pad(x * w[0, 0, k], [(0, 0), (k, 2 - k)]) for k in range(3)),
+        ),
+        (
+            "avg_pool1d",
+            [[1, "n"]],
+            {"kernel_size": 2, "ceil_mode": True},
+            1,
+            lambda n, x: np.array([[x[0, i : i + 2].mean() for i in range(0, n, 2)]]),
+        ),
+        ("adaptive_avg_pool1d", [[2, "n"]], {"output_size": 1}, 1, lambda n, x: x.mean(1, keepdims=True)),
     ],
 )
+
+
+def arrays_at(n, shapes):
+    return [sample("float64", *(n if size == "n" else size for size in shape)) for shape in shapes]
+
+
+@over_the_range
 def test_op_is_right_over_the_whole_range(op, shapes, attrs, lowest, oracle):
     graph = graph_of(op, shapes, attrs, lowest)
     for n in range(lowest, HIGHEST + 1):
-        arrays = [sample("float64", *(n if size == "n" else size for size in shape)) for shape in shapes]
+        arrays = arrays_at(n, shapes)
         np.testing.assert_allclose(run_at(graph, n, arrays), oracle(n, *arrays), 1e-13, strict=True)
+
+
+@over_the_range
+def test_gradient_is_right_over_the_whole_range(op, shapes, attrs, lowest, oracle):
+    for i, slope in enumerate(slopes_of(graph_of(op, shapes, attrs, lowest))):
+        for n in range(lowest, HIGHEST + 1):
+            arrays = arrays_at(n, shapes)
+            direction = sample("float64", *arrays[i].shape, seed=1)
+            above, below = (
+                oracle(n, *arrays[:i], arrays[i] + h * direction, *arrays[i + 1 :]) for h in (1e-6, -1e-6)
+            )
+            expected = np.sum(oracle(n, *arrays) * (above - below)) / 2e-6
+            assert np.sum(run_at(slope, n, arrays) * direction) == pytest.approx(expected, 1e-6, 1e-7)
 
 
 def test_slice_is_pythons_for_every_size_or_else_refused():
@@ -93,8 +160,12 @@ def test_slice_is_pythons_for_every_size_or_else_refused():
             continue
         accepted += 1
         assert read_graph(write_graph(graph)).graph == graph
+        [slope] = slopes_of(graph)
         for n in range(lowest, HIGHEST + 1):
             assert run_at(graph, n, [np.arange(n)]).tolist() == list(range(n))[first(n) : last(n) : step]
+            x, expected = np.arange(1.0, n + 1), np.zeros(n)
+            expected[first(n) : last(n) : step] = x[first(n) : last(n) : step]
+            assert run_at(slope, n, [x]).tolist() == expected.tolist()
     assert accepted > 500
 
 

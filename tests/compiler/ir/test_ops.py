@@ -7,22 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from network_cases import functional_case
+from op_case import DTYPES, edges, one_op, sample
 from op_cases import (
     APPROXIMATE_BINARY,
     BINARY,
-    DTYPES,
     ELEMENTARY,
     UNARY,
     binary_operands,
-    edges,
-    one_op,
     op_cases,
-    sample,
     unary_operand,
 )
 
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.gradient import without_markers
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
 from zyxc.compiler.ir.reference import evaluate
@@ -37,7 +36,8 @@ def run(op, *args, **attrs):
 
 
 def primitives(op, *args, **attrs):
-    return [node for node in read_graph(one_op(op, args, attrs)[0]).graph.nodes if node.op != "input"]
+    graph = without_markers(read_graph(one_op(op, args, attrs)[0]).graph)
+    return [node for node in graph.nodes if node.op != "input"]
 
 
 def assert_as_numpy(op, *args):
@@ -166,6 +166,34 @@ matrix, vector = sample("float32", 2, 3), sample("float32", 3)
         ("constant", [], {"value": "nan", "dtype": "int32"}, ValueError, "nan does not fit int32"),
         ("zeros", [], {"shape": [2**31, 2**31]}, ValueError, "too large"),
         ("unstack", [matrix], {"index": 2}, IndexError, "2 results"),
+        ("cumulative_sum", [matrix], {}, ValueError, "'axis' is needed"),
+        ("windows", [matrix], {"size": 2, "dilation": 3}, ValueError, "spans 4 does not fit"),
+        ("getitem", [matrix], {"key": [0, 3]}, IndexError, "index 3 is out of range"),
+        ("getitem", [matrix], {"key": [0, 0, 0]}, IndexError, "too many indices: 3 for float32[2, 3]"),
+        ("getitem", [matrix], {"key": ["...", "..."]}, IndexError, "one ellipsis"),
+        ("getitem", [matrix], {"key": ["array"]}, TypeError, "1 index array, not 0"),
+        ("getitem", [matrix], {"key": [["slice", 1]]}, TypeError, "start, stop, step"),
+        ("getitem", [matrix, vector], {"key": ["array"]}, IndexError, "must be integers"),
+        ("getitem", [vector, vector > 0], {"key": ["array"]}, IndexError, "depends on data"),
+        ("getitem", [matrix, 0, np.array(3)], {"key": ["array"] * 2}, IndexError, "3 is out of range"),
+        ("getitem", [matrix, np.arange(2), np.arange(3)], {"key": ["array"] * 2}, IndexError, "broadcast"),
+        ("setitem", [matrix, matrix], {"key": [0]}, ValueError, "float32[2, 3] does not broadcast"),
+        ("einsum", [matrix], {"subscripts": "i,j"}, ValueError, "2 terms for 1 operand"),
+        ("einsum", [matrix], {"subscripts": "ijk"}, ValueError, "does not match the rank"),
+        ("einsum", [matrix], {"subscripts": "i1"}, ValueError, "letters"),
+        ("einsum", [matrix], {"subscripts": "ii"}, ValueError, "sizes of 'i' differ"),
+        ("einsum", [matrix], {"subscripts": "ij->k"}, ValueError, "'k' is in no operand"),
+        ("einsum", [matrix], {"subscripts": "ij->ii"}, ValueError, "'i' is repeated"),
+        ("einsum", [matrix], {"subscripts": "...j->j"}, ValueError, "needs an ellipsis"),
+        ("conv1d", [matrix, matrix], {}, ValueError, "the weight needs"),
+        ("conv1d", [matrix, matrix[:, None]], {}, ValueError, "float32[2, 3] and float32[2, 1, 3]"),
+        ("conv1d", [matrix, matrix[None], vector], {}, ValueError, "bias"),
+        ("conv1d", [matrix, matrix[None]], {"padding": "same", "stride": 2}, ValueError, "stride of 1"),
+        ("conv2d", [matrix, matrix], {}, ValueError, "needs 3 axes, or 4"),
+        ("max_pool1d", [matrix], {"kernel_size": 2, "padding": 2}, ValueError, "at most half"),
+        ("avg_pool1d", [matrix], {"kernel_size": [2, 2]}, ValueError, "has 2 numbers"),
+        ("scaled_dot_product_attention", [matrix, matrix.T, matrix], {}, ValueError, "differ in width"),
+        ("random_bits", [vector], {"shape": [1]}, TypeError, "a key is uint64[2]"),
     ],
 )
 def test_misuse_raises_numpys_error_with_its_cause(op, args, attrs, kind, words):
@@ -236,6 +264,34 @@ def test_concat_is_a_balanced_tree():
 def test_layer_norm_takes_one_root_and_no_division_for_each_element():
     nodes = primitives("layer_norm", matrix, vector, vector)
     assert {node.type.shape for node in nodes if node.op in ("sqrt", "divide")} == {(2, 1)}
+
+
+def test_convolution_is_one_product_of_the_weight_and_a_column_for_each_position():
+    nodes = primitives("conv2d", sample("float32", 2, 3, 8, 8), sample("float32", 5, 3, 3, 3), padding=1)
+    assert [node.type.shape for node in nodes if node.op == "matmul"] == [(2, 5, 64)]
+    nodes = primitives("conv2d", sample("float32", 2, 3, 8, 8), sample("float32", 3, 1, 3, 3), groups=3)
+    assert "matmul" not in {node.op for node in nodes}
+
+
+def test_einsum_contracts_a_chain_from_its_vector():
+    square = sample("float32", 9, 9)
+    nodes = primitives("einsum", square, square, square, square[0], subscripts="ij,jk,kl,l")
+    assert [node.type.elements for node in nodes if node.op == "matmul"] == [9, 9, 9]
+
+
+def test_pools_follow_pytorch_for_every_small_geometry():
+    for extent, size, stride, padding, ceil_mode in itertools.product(
+        range(4, 8), range(1, 5), range(1, 5), range(3), (False, True)
+    ):
+        if padding <= size // 2:
+            attrs = {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+            x = sample("float64", 1, extent)
+            for op, more in (
+                ("max_pool1d", {}),
+                ("avg_pool1d", {}),
+                ("avg_pool1d", {"count_include_pad": False}),
+            ):
+                functional_case(op, x, **attrs, **more).check(run(op, x, **attrs, **more))
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "layer_norm", "gelu", "sigmoid", "mean", "var"])
