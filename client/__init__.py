@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
+    "Graph": "zyxc._graph",
     "Program": "zyxc._program",
     "Tape": "zyxc._tensor.tape",
     "Tensor": "zyxc._tensor.tensor",
     "__version__": "zyxc.server.version",
     "compile": "zyxc._compile",
     "grad": "zyxc._tensor.grad",
+    "jit": "zyxc._jit.function",
     "load": "zyxc._program",
     "stop_gradient": "zyxc._tensor.grad",
     "value_and_grad": "zyxc._tensor.grad",
@@ -21,6 +23,8 @@ _NAMESPACES = ("nn", "optim", "random")
 
 if TYPE_CHECKING:
     from zyxc._compile import compile as compile
+    from zyxc._graph import Graph as Graph
+    from zyxc._jit.function import jit as jit
     from zyxc._program import Program as Program
     from zyxc._program import load as load
     from zyxc._tensor.creation import *  # noqa: F403

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from zyxc._graph import Graph
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program
 from zyxc.compiler.ir.canonical import canonicalize
@@ -17,7 +18,7 @@ from zyxc.compiler.target import Target
 from zyxc.runtime.host import host_target, resolve_target
 from zyxc.server.log import configure_log
 
-GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | NamedGraph
+GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
 
 
 def compile(
@@ -31,7 +32,7 @@ def compile(
     """Compiles a graph, or finds its plan in the cache.
 
     Args:
-        graph: The path of a graph.json, or its content as a dict.
+        graph: The path of a graph.json, its content as a dict, or the `trace` of a jitted function.
         target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, this machine.
         server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
             without that the local daemon, which starts on demand.
@@ -39,6 +40,9 @@ def compile(
         budget: Seconds to spend on timing kernels. With 0 the cost model decides alone.
     """
     options = Options(numerics, budget)
+    if isinstance(graph, Graph):
+        program = compile_named(graph._named, resolve_targets(target), options, server)
+        return program.bind(graph._constants) if graph._constants else program
     return compile_named(_read(graph), resolve_targets(target), options, server)
 
 

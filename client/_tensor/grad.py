@@ -99,7 +99,7 @@ def _differentiate(
     else:
         results = (gradients, result[1]) if has_aux else gradients
     if outer is not None:
-        return results
+        return results if watched else _as_traced(results, outer, (args, kwargs))
     return _computed(results, scope, as_numpy=not any(map(_is_tensor, flatten((args, kwargs))[0])))
 
 
@@ -140,6 +140,14 @@ def _computed(results: Any, scope: Scope, as_numpy: bool) -> Any:
         return results
     # Indexing with () turns an array with no axes into a scalar, as NumPy's own functions return.
     return rebuild([read(leaf).copy()[()] if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def _as_traced(results: Any, scope: Scope, arguments: Any) -> Any:
+    """Within `jit` too, NumPy arguments give NumPy results."""
+    if scope.as_array is None or any(type(leaf) is Tensor for leaf in flatten(arguments)[0]):
+        return results
+    leaves, rebuild = flatten(results)
+    return rebuild([scope.as_array(leaf) if type(leaf) is Tensor else leaf for leaf in leaves])
 
 
 def _is_tensor(x: object) -> bool:

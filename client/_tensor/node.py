@@ -130,6 +130,8 @@ class Scope:
     history: ref[History] | None = None
     on_read: Callable[[Any, str], Array] | None = None
     """Set while `jit` traces."""
+    as_array: Callable[[Any], Any] | None = None
+    """While `jit` traces, makes what stands for a Tensor's value as a NumPy array."""
     at_once: bool = False
     recorded: list[ref[Handle]] = field(default_factory=list)
     """Among these are all its Tensors that are lazy and held."""

@@ -44,7 +44,7 @@ def evaluate(trace: Trace, outputs: Sequence[Node], search: Search | None) -> li
     from zyxc._tensor.executables import run  # Here, so that importing and recording load no runtime.
 
     if any(leaf.data is None for leaf in trace.leaves):
-        raise BadTypeError("this Tensor has no value: it was made while jit traced a function, and kept")
+        raise BadTypeError("this Tensor has no value: it was donated to a jitted function, or kept from its trace")
     return run(trace, outputs, search)
 
 

@@ -51,7 +51,7 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Tensor, TensorLike], 
         elif type(other) not in _NUMBERS:
             if not _is_array_like(other):
                 return NotImplemented
-            other = as_tensor(other)._node
+            other = _operand(other, (self,))
         return wrap(record(op, (other, self._node) if reflected else (self._node, other), {}))
 
     return method
@@ -367,12 +367,19 @@ def apply(op: str, /, *operands: Any, **attrs: Any) -> Tensor:
     """Records an op of `OPS`."""
     try:
         nodes = [
-            x._node if type(x) is Tensor else x if x is None or type(x) in _NUMBERS else as_tensor(x)._node
+            x._node if type(x) is Tensor else x if x is None or type(x) in _NUMBERS else _operand(x, operands)
             for x in operands
         ]
     except (BadTypeError, BadValueError) as error:
         raise error.at(op) from None
     return wrap(record(op, nodes, attrs))
+
+
+def _operand(x: Any, beside: Sequence[Any]) -> Any:
+    """The node of an array-like. What stands for a Python number takes its dtype from the operands beside it."""
+    if hasattr(x, "__zyxc_number__") and type(x := x.__zyxc_number__(beside)) in _NUMBERS:
+        return x
+    return as_tensor(x)._node
 
 
 def as_tensor(x: Any, dtype: DType | None = None) -> Tensor:

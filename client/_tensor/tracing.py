@@ -39,20 +39,22 @@ def is_tracing() -> bool:
 
 
 class Tracer:
-    def __init__(self, on_read: Callable[[Tensor, str], Array]) -> None:
-        self._scope = Scope(on_read=on_read)
+    def __init__(
+        self, on_read: Callable[[Tensor, str], Array], as_array: Callable[[Tensor], object] | None = None
+    ) -> None:
+        self.scope = Scope(on_read=on_read, as_array=as_array)
 
     def __enter__(self) -> Self:
         self._outer = this_thread.scope, this_thread.watched
-        this_thread.scope, this_thread.watched = self._scope, ()
+        this_thread.scope, this_thread.watched = self.scope, ()
         return self
 
     def __exit__(self, *exception: object) -> None:
         this_thread.scope, this_thread.watched = self._outer
-        self._scope.recorded.clear()
+        self.scope.recorded.clear()
 
     def placeholder(self, type: TensorType) -> Tensor:
-        return wrap(Node(type, scope=self._scope))
+        return wrap(Node(type, scope=self.scope))
 
     def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Lowered:
         """The graph of `outputs`, in which Python numbers and small arrays are constants.
@@ -62,6 +64,6 @@ class Tracer:
         """
         roots, first = [x._node for x in outputs], [x._node for x in inputs]
         given = set(first)
-        trace = walk(roots, lambda node: node.scope is not self._scope or node in given)
+        trace = walk(roots, lambda node: node.scope is not self.scope or node in given)
         graph, leaves, places = lower(trace, roots, first=first)
         return Lowered(graph, list(map(tensor_of, leaves)), places)

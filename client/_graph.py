@@ -1,0 +1,43 @@
+"""`Graph`, a traced function as its user holds it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.graph_json import write_graph
+
+
+class Graph:
+    """What `trace` of a jitted function gives. `zyxc.compile` takes it, and binds its `constants`."""
+
+    def __init__(self, named: NamedGraph, constants: Mapping[str, Array]) -> None:
+        self._named = named
+        self._constants = constants
+
+    @property
+    def constants(self) -> dict[str, Array]:
+        """The large arrays that the function made by itself. Each is a frozen input of the graph."""
+        return {name: array.copy() for name, array in self._constants.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of its graph.json."""
+        return write_graph(self._named.graph, self._named.input_names, self._named.output_names)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as a graph.json, which holds no values of inputs."""
+        if not isinstance(path, str | os.PathLike):
+            raise BadTypeError(f"expected a path, not {type(path).__name__}")
+        text = json.dumps(self.to_dict(), indent=1)
+        try:
+            Path(path).write_text(text + "\n", encoding="utf-8")
+        except (OSError, ValueError) as error:
+            raise BadValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(names) for names in (self._named.input_names, self._named.output_names))
+        return f"<zyxc.Graph ({inputs}) -> ({outputs})>"

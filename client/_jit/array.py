@@ -1,0 +1,380 @@
+"""The stand-in for a NumPy array: mutable, with views, and computed by the Tensor's own NumPy protocols."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+import zyxc as xp
+from zyxc import Tensor
+from zyxc._jit import numpy_functions as known
+from zyxc._jit.memory import Index, Memory, Reshape, Step, Transpose, follow
+from zyxc._jit.number import Number
+from zyxc._jit.recorder import Recorder
+from zyxc._jit.refusal import refuse_here, refusing_errors
+from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
+from zyxc.compiler.ir.dtypes import Array
+
+
+class TracedArray(StandIn, NDArrayOperatorsMixin):
+    """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for."""
+
+    __slots__ = ("dtype", "is_dense", "is_scalar", "memory", "shape", "steps")
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        memory: Memory,
+        steps: tuple[Step, ...] = (),
+        is_dense: bool = True,
+        is_scalar: bool = False,
+    ) -> None:
+        super().__init__(recorder)
+        self.memory = memory
+        self.steps = steps
+        self.is_dense = is_dense
+        """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
+        self.is_scalar = is_scalar
+        self.dtype: np.dtype[Any] = memory.content.dtype
+        self.shape: tuple[int, ...] = follow(steps, _ghost(memory.content.shape)).shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return np.transpose(self)
+
+    @property
+    def mT(self) -> Any:
+        return np.matrix_transpose(self)
+
+    def as_tensor(self) -> Tensor:
+        return self.memory.read(self.steps) if self.is_live else xp.asarray(self.hidden())
+
+    __zyxc_tensor__ = as_tensor
+
+    def hidden(self) -> Any:
+        if self.memory.slot is not None:
+            return follow(self.steps, self.recorder.registers[self.memory.slot])
+        if self.memory.is_known:
+            return follow(self.steps, self.memory.content)
+        raise self.recorder.leaked()
+
+    def __len__(self) -> int:
+        return len(_ghost(self.shape))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._decide(lambda tensor: xp.astype(tensor, "bool")))
+
+    def __index__(self) -> int:
+        return operator.index(self._decide_integer())
+
+    def __int__(self) -> int:
+        return int(self._decide_integer())
+
+    def __float__(self) -> float:
+        return float(self._decide_integer() if self.dtype.kind in "biu" else self._reveal("float()"))
+
+    def __hash__(self) -> int:
+        return hash(self._decide_integer()[()] if self.is_scalar else _ghost(()))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._reveal("code that needs a real NumPy array"), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return repr(self._reveal("repr()"))
+
+    def __str__(self) -> str:
+        return str(self._reveal("str()"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self._reveal("format()"), specification)
+
+    def __copy__(self) -> Any:
+        return np.copy(self)[()] if self.is_scalar else np.copy(self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if not self.is_live:
+            return getattr(self.hidden(), name)
+        if name in known.METHODS:
+            return lambda *args, **kwargs: self._call_method(name, args, kwargs)
+        if name in known.PROPERTIES:
+            return known.PROPERTIES[name](self)
+        if name in ("item", "tolist") and self.ndim == 0 and self.dtype.kind in "biu":
+            return getattr(self._decide_integer(), name)
+        return getattr(self._reveal(f".{name}"), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.is_live:
+            index = _read_numbers(index if type(index) is tuple else (index,))
+            if all(map(_is_basic, index)) and not self.is_scalar:
+                index = replace_within(index, _as_bound)
+                view = _ghost(self.shape, is_dense=self.is_dense)[(*index, *_ellipsis_unless_in(index))]
+                if view.ndim or not _ellipsis_unless_in(index):
+                    return self._view(Index(index), self.is_dense and view.flags.c_contiguous)
+        return apply(self.recorder, operator.getitem, (self, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not self.is_live or _all_known((self, index, value)):
+            apply(self.recorder, operator.setitem, (self, index, value))
+        else:
+            self._update(index, value, "set")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        if not self.is_live or _all_known((operands, keywords)):
+            return apply(self.recorder, function, operands, keywords)
+        if method == "at" and ufunc is np.add:
+            return _destination(operands[0])._update(operands[1], operands[2], "add")
+        if "out" not in keywords or ufunc.nout > 1:
+            return apply(self.recorder, function, operands, keywords)
+        [out] = keywords.pop("out")
+        mask = keywords.pop("where", True) if method == "__call__" else True
+        casting = keywords.get("casting", "same_kind") if method == "__call__" else "no"
+        return _destination(out)._store(apply(self.recorder, function, operands, keywords), casting, mask)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self.is_live:
+            return apply(self.recorder, function, args, kwargs)
+        if function in known.BY_TYPE:
+            return function(*replace_within(args, _as_ghost), **replace_within(kwargs, _as_ghost))
+        if args and args[0] is self and not self.is_scalar:
+            view = self._view_by(function, _read_numbers(args[1:]), _read_numbers(kwargs))
+            if view is not None:
+                return view
+        if not _all_known((args, kwargs)):
+            if function is np.copyto:
+                options = dict(zip(("dst", "src", "casting", "where"), args, strict=False)) | kwargs
+                casting, mask = options.get("casting", "same_kind"), options.get("where", True)
+                _destination(options["dst"])._store(options["src"], casting, mask)
+                return None
+            if (out := kwargs.pop("out", None)) is not None:
+                return _destination(out)._store(apply(self.recorder, function, args, kwargs), "no")
+        return apply(self.recorder, function, args, kwargs)
+
+    def _call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with refusing_errors():
+            result = known.METHODS[name](self, *args, **kwargs)
+        return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
+
+    def _view_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The view that `function` gives, if it is sure to give one."""
+        if function in known.MADE_OF_VIEWS:
+            return function.__wrapped__(self, *args, **kwargs)
+        if function in known.TRANSPOSES:
+            # Each axis is known by its stride, wherever the function puts it.
+            probe = np.lib.stride_tricks.as_strided(_ghost(()), (1,) * self.ndim, range(self.ndim))
+            axes = normalize_axis_tuple(function(probe, *args, **kwargs).strides, self.ndim)
+            return self._view(Transpose(axes), self.is_dense and axes == tuple(range(self.ndim)))
+        is_plain = len(args) <= (function is not np.ravel) and kwargs.keys() <= {"shape", "axis"}
+        if is_plain and (function in known.UNIT_AXES or (function in known.RESHAPES and self.is_dense)):
+            shape = function(_ghost(self.shape, is_dense=self.is_dense), *args, **kwargs).shape
+            return self._view(Reshape(shape), self.is_dense)
+        return None
+
+    def _view(self, step: Step, is_dense: bool) -> TracedArray:
+        return TracedArray(self.recorder, self.memory, (*self.steps, step), is_dense)
+
+    def _update(self, index: Any, value: Any, kind: str) -> None:
+        index = replace_within(_read_numbers(index), _as_operand)
+        with refusing_errors():
+            old, new = self.as_tensor(), self._converted(value, "unsafe" if kind == "set" else "safe")
+            self._write(getattr(old.at[index], kind)(new))
+
+    def _store(self, value: Any, casting: Any, mask: Any = True) -> TracedArray:
+        with refusing_errors():
+            new = self._converted(value, casting)
+            if mask is not True:
+                new = xp.where(_as_operand(mask), new, self.as_tensor())
+            self._write(xp.broadcast_to(new, self.shape))
+        return self
+
+    def _converted(self, value: Any, casting: Any) -> Tensor:
+        if type(value) is Number:
+            value = value.as_tensor(self) if self.dtype.kind == "f" else value.read()
+        if type(value) in (bool, int, float):
+            value = np.array(value, self.dtype if casting == "unsafe" else np.result_type(self.dtype, value))
+        tensor = xp.asarray(_as_operand(stacked(value)))
+        if not np.can_cast(tensor.dtype, self.dtype, casting):
+            raise TypeError(f"cannot store {tensor.dtype} in {self.dtype} under the casting rule {casting!r}")
+        return xp.astype(tensor, self.dtype)
+
+    def _write(self, value: Tensor) -> None:
+        if self.is_scalar:
+            raise TypeError("a NumPy scalar cannot be written")
+        self.memory.write(self.steps, value)
+        self.recorder.has_writes = True
+
+    def _decide_integer(self) -> Any:
+        return self._decide(lambda tensor: tensor) if self.dtype.kind in "biu" else self._reveal("int()")
+
+    def _decide(self, convert: Callable[[Tensor], Tensor]) -> Any:
+        if not self.is_live or self.memory.is_known:
+            return self.hidden()
+        if self.size != 1:
+            return _ghost(self.shape)  # Whatever asked for one value now raises NumPy's own error.
+        return self.recorder.decide(convert(self.as_tensor()))
+
+    def _reveal(self, reader: str) -> Any:
+        if self.is_live and not self.memory.is_known:
+            raise refuse_here(f"{reader} reads the values of a traced array")
+        self.memory.has_escaped |= self.is_live
+        return self.hidden()
+
+
+def _in_place(name: str) -> Callable[[TracedArray, Any], Any]:
+    """A scalar never changes, so for one Python goes on to the operator that makes a new value."""
+    method = getattr(NDArrayOperatorsMixin, name)
+    return lambda self, other: NotImplemented if self.is_scalar else method(self, other)
+
+
+for _name in known.IN_PLACE_OPERATORS:
+    setattr(TracedArray, _name, _in_place(_name))
+
+
+def apply(
+    recorder: Recorder,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Calls a NumPy function on stand-ins: by NumPy if all their values are known, and else on Tensors."""
+    args, kwargs = unhide((tuple(args), kwargs or {}))
+    leaves = list(found_within((args, kwargs)))
+    if not any(isinstance(leaf, StandIn) for leaf in leaves):
+        return function(*args, **kwargs)
+    arrays = [leaf for leaf in leaves if type(leaf) is TracedArray]
+    if _all_known(leaves):
+        return _apply_to_known(recorder, function, args, kwargs, arrays)
+
+    if isinstance(function, np.ufunc) or function in known.TAKE_NUMBERS:
+        operands = args[1:] if function is np.where else args
+        args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
+    if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
+        args = (args[0].as_tensor(), *args[1:])
+    args, kwargs = replace_within(_read_numbers((args, kwargs)), _as_operand)
+    with refusing_errors():
+        result = function(*args, **kwargs)
+    if any(type(leaf) is Tensor for leaf in leaves):
+        return result
+
+    may_be_view = function in known.MAY_GIVE_VIEWS and (function is not np.einsum or len(arrays) == 1)
+    sources = [array.memory for array in arrays if may_be_view and not array.is_scalar]
+    is_dense = function in known.GIVE_DENSE or (not sources and all(x.is_dense or x.ndim < 2 for x in arrays))
+    gives_scalars = function not in known.KEEP_ARRAYS
+
+    def wrap(value: Any) -> Any:
+        if type(value) is not Tensor:
+            return value
+        is_scalar = gives_scalars and value.ndim == 0
+        return TracedArray(recorder, Memory(value, sources), (), is_dense or value.ndim < 2, is_scalar)
+
+    return replace_within(result, wrap)
+
+
+def _apply_to_known(
+    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, arrays: list[TracedArray]
+) -> Any:
+    real = {id(array): array.hidden() for array in arrays}
+    args, kwargs = replace_within((args, kwargs), lambda x: real.get(id(x), x))
+
+    def wrap(value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            return value
+        for array in arrays:
+            if real[id(array)] is value:
+                return array
+        shared = [array.memory for array in arrays if np.may_share_memory(real[id(array)], value)]
+        for memory in shared:
+            memory.has_escaped = True
+        return value if shared else known_array(recorder, value)
+
+    return replace_within(function(*args, **kwargs), wrap)
+
+
+def known_array(recorder: Recorder, array: Array) -> Any:
+    """A stand-in for an array that the function has just made, so that traced values can be stored in it."""
+    if array.dtype.kind not in "biuf" or not array.flags.writeable:
+        return array
+    return TracedArray(recorder, Memory(array), (), array.flags.c_contiguous)
+
+
+def stacked(value: Any) -> Any:
+    """Nested lists that hold traced arrays, as one array."""
+    if type(value) in (list, tuple) and not _all_known(_read_numbers(value)):
+        return np.stack([stacked(item) for item in _read_numbers(value)])
+    return value
+
+
+def _destination(value: object) -> TracedArray:
+    if type(value) is not TracedArray:
+        raise refuse_here("it stores traced values in an array that untraced code made")
+    return value
+
+
+def _all_known(value: Any) -> bool:
+    leaves = found_within(value)
+    return all(
+        x.memory.is_known if type(x) is TracedArray else type(x) not in (Tensor, Number) for x in leaves
+    )
+
+
+def _as_operand(value: Any) -> Any:
+    if type(value) is not TracedArray:
+        return value
+    return value.hidden().copy() if value.memory.is_known else value.as_tensor()
+
+
+def _read_numbers(value: Any) -> Any:
+    return replace_within(value, lambda x: x.read() if type(x) is Number else x)
+
+
+def _as_bound(part: Any) -> Any:
+    return part if part is None or part is Ellipsis else operator.index(part)
+
+
+def _is_basic(index: object) -> bool:
+    if type(index) is slice:
+        return True
+    return index is None or index is Ellipsis or type(index) is int or issubclass(type(index), np.integer)
+
+
+def _ellipsis_unless_in(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return () if any(part is Ellipsis for part in index) else (Ellipsis,)
+
+
+def _ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
+    """An array that is asked only for its shape and layout. Its memory is never touched."""
+    return np.empty(shape, dtype) if is_dense else np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _as_ghost(value: Any) -> Any:
+    if type(value) is TracedArray:
+        return _ghost(value.shape, value.dtype)
+    return value.hidden() if type(value) is Number else value

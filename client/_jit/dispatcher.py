@@ -1,0 +1,143 @@
+"""Finds the specialisation that fits a call, makes one, or runs the function as it is and says why."""
+
+import warnings
+from typing import Any
+
+from zyxc._graph import Graph
+from zyxc._jit.key import Registers
+from zyxc._jit.reach import Unwalked
+from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable
+from zyxc._jit.specialise import Change, Specialisation, Specialiser, tracing_lock
+from zyxc._program import Program
+from zyxc.compiler.ir.errors import BadIndexError, BadInputError, Error
+from zyxc.server.log import configure_log, log
+
+MOST_SPECIALISATIONS = 16
+
+
+class Dispatcher(Unwalked):
+    def __init__(self, specialiser: Specialiser, fallback: bool) -> None:
+        self._specialiser = specialiser
+        self._function = specialiser.function
+        self._fallback = fallback
+        self.name: str = getattr(self._function, "__qualname__", type(self._function).__name__)
+        self._made: list[Specialisation] = []
+        self._by_last_use: tuple[Specialisation, ...] = ()
+        self._has_warned = False
+        self._past_limit: Untraceable | None = None
+
+    @property
+    def programs(self) -> list[Program]:
+        return [each.replay.program for each in self._made if each.replay and each.replay.program]
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        candidates = self._by_last_use
+        for each in candidates:
+            registers = each.match(args, kwargs)
+            if type(registers) is list and not (
+                each.prelude and any(step(registers) for step in each.prelude)
+            ):
+                if each is not candidates[0]:
+                    self._put_first(each)
+                return self._run(each, registers, args, kwargs)
+        registers = []  # Or the references in them would stop a donation.
+        return self._call_anew(args, kwargs)
+
+    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        try:
+            return self._specialiser.graph(args, kwargs)
+        except Untraceable as refusal:
+            raise self._as_error(refusal) from refusal.__cause__
+
+    def _put_first(self, first: Specialisation) -> None:
+        self._by_last_use = (first, *(each for each in self._made[::-1] if each is not first))
+
+    def _call_anew(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        found = self._past_limit or self._specialisation(args, kwargs)
+        if isinstance(found, Untraceable):
+            return self._run_plain(found, args, kwargs)
+        if found.refusal is not None:
+            # If the function fails by itself too, the fault was the call's, and it uses up no specialisation.
+            result = self._run_plain(found.refusal, args, kwargs)
+            found.refusal.__cause__ = found.refusal.__context__ = found.refusal.__traceback__ = None
+            self._keep(found)
+            return result
+        registers = found.fit(args, kwargs)
+        if isinstance(registers, Change):  # Another thread changed the state, or has its own stand-ins in it.
+            return self._function(*args, **kwargs)
+        return self._run(found, registers, args, kwargs)
+
+    def _specialisation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialisation | Untraceable:
+        with tracing_lock:
+            change = None
+            for each in self._made:  # Another thread may have made it, or hidden the state for its own trace.
+                if not isinstance(fit := each.fit(args, kwargs), Change):
+                    return each
+                change = fit if change is None or fit.depth >= change.depth else change
+            if change is not None:
+                configure_log()
+                log.info("jit of %s: no specialisation fits, since %s", self.name, change.details)
+                if len(self._made) >= MOST_SPECIALISATIONS:
+                    reason = f"it has {len(self._made)} specialisations, and {change.part} keeps changing"
+                    self._past_limit = Untraceable(reason) if self._fallback else None
+                    return Untraceable(reason)
+            try:
+                made = self._specialiser.specialise(args, kwargs)
+            except Disturbed as refusal:
+                return refusal
+            if made.refusal is None:
+                self._keep(made)
+            return made
+
+    def _keep(self, made: Specialisation) -> None:
+        with tracing_lock:
+            if made not in self._made:
+                self._made.append(made)
+            self._put_first(made)
+
+    def _run(
+        self, each: Specialisation, registers: Registers, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        refusal = each.refusal
+        if each.replay is not None:
+            try:
+                return each.replay.run(registers)
+            except Untraceable as overlap:
+                refusal = overlap
+            except BadInputError as error:
+                if each.replay.has_tensors:
+                    raise
+                return self._fail_as_plain(error, args, kwargs)
+        assert refusal is not None
+        return self._run_plain(refusal, args, kwargs)
+
+    def _fail_as_plain(self, error: Error, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The function may handle the error, or write something before it meets it."""
+        try:
+            return self._function(*args, **kwargs)
+        except IndexError if isinstance(error, BadIndexError) else ValueError:
+            raise error from None
+
+    def _run_plain(self, refusal: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(refusal, Disturbed):
+            return self._function(*args, **kwargs)
+        if not self._fallback:
+            raise self._as_error(refusal) from refusal.__cause__
+        result = self._function(*args, **kwargs)
+        if not self._has_warned:
+            self._has_warned = True
+            file, line = self._place(refusal)
+            message = f"{file}:{line}: {self.name} runs uncompiled, since {refusal.reason}"
+            warnings.warn_explicit(message, FallbackWarning, file, line)
+        return result
+
+    def _as_error(self, refusal: Untraceable) -> BaseException:
+        place, cause = ":".join(map(str, self._place(refusal))), refusal.__cause__
+        if cause is None or isinstance(cause, TypeError | NotImplementedError):
+            return TraceError(f"{place}: {self.name} cannot be compiled, since {refusal.reason}")
+        refusal.__cause__ = cause.__cause__
+        return cause.at(place) if isinstance(cause, Error) else cause
+
+    def _place(self, refusal: Untraceable) -> tuple[str, int]:
+        code = getattr(self._function, "__code__", None)
+        return refusal.place or ((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0))

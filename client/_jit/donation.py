@@ -1,0 +1,162 @@
+"""Which inputs may give their memory to an output: planned once for a trace, and checked in each call."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._jit.key import Registers
+from zyxc._jit.reach import Reach
+from zyxc._jit.recipes import Recipes
+from zyxc._jit.slots import ARGS, KWARGS, Access
+from zyxc._jit.swap import Swap
+from zyxc.runtime.memory import _Lease
+
+
+@dataclass(frozen=True)
+class Donation:
+    slot: int
+    output: int
+    counts: Sequence[tuple[int, int]] | None = None
+    """For state that the call replaces: the reference count, by slot, of the Tensor and of each container that
+    goes with it, if nothing else holds them. None for an argument that the caller gives up."""
+
+
+def plan_donations(
+    reach: Reach, swap: Swap, recipes: Recipes, given_up: Collection[object], taken: Collection[int]
+) -> list[Donation]:
+    """`given_up` are positions and names of arguments. `taken` are the outputs that go to written arrays."""
+    free = {position: output for position, output in enumerate(recipes.outputs) if position not in taken}
+    state = _DyingState(reach, swap, recipes.kept)
+    donations = []
+    for slot in reach.leaves:
+        value, stand_in = reach.values[slot], swap.values[slot]
+        if type(value) not in (Tensor, np.ndarray) or id(stand_in) in recipes.kept:
+            continue
+        if type(value) is np.ndarray and (stand_in.memory.writes or id(stand_in.memory) in recipes.kept):
+            continue
+        fitting = (
+            position
+            for position, (tensor, kind) in free.items()
+            if (kind, tensor.shape, tensor.dtype) == (type(value), value.shape, value.dtype)
+        )
+        if _argument_of(reach, slot) in given_up:
+            output, counts = next(fitting, None), None
+        elif type(value) is Tensor and slot in state.dead:
+            successor = recipes.position_of(state.successor(slot))
+            output, counts = successor if successor in fitting else None, state.counts(slot)
+        else:
+            continue
+        if output is not None:
+            del free[output]
+            donations.append(Donation(slot, output, counts))
+    return donations
+
+
+def _argument_of(reach: Reach, slot: int) -> object:
+    while slot >= 0 and reach.slots[slot].parent not in (ARGS, KWARGS):
+        slot = reach.slots[slot].parent
+    return reach.slots[slot].key if slot >= 0 else None
+
+
+class _DyingState:
+    """The Tensors and plain containers that no slot holds any more, once a call has made its changes."""
+
+    def __init__(self, reach: Reach, swap: Swap, kept: Collection[int]) -> None:
+        self._reach = reach
+        self._replaced: dict[int, Any] = {}
+        for change in swap.changes:
+            children = change.holder.children
+            keys = children if change.is_refill else children.keys() & change.items.keys()
+            self._replaced |= {children[key]: change.items.get(key) for key in keys}
+        self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        for slot in range(len(reach.slots)):
+            self._holders[reach.aliases.get(slot, slot)].append(slot)
+        mortal = [
+            first
+            for first in self._holders
+            if (type(reach.values[first]) in (Tensor, list, dict) or isinstance(reach.values[first], tuple))
+            and id(swap.values[first]) not in kept
+        ]
+        self.dead: set[int] = set()
+        while (
+            dying := {first for first in mortal if all(map(self._lets_go, self._holders[first]))} - self.dead
+        ):
+            self.dead |= dying
+
+    def _lets_go(self, slot: int) -> bool:
+        return slot in self._replaced or self._reach.slots[slot].parent in self.dead
+
+    def successor(self, slot: int) -> Any:
+        """What takes the place of this slot's value."""
+        if slot in self._replaced:
+            return self._replaced[slot]
+        place = self._reach.slots[slot]
+        parent = self.successor(place.parent)
+        if type(parent) is dict:
+            return parent.get(place.key)
+        is_sequence = type(parent) is list or issubclass(type(parent), tuple)
+        return parent[place.key] if is_sequence and place.key in range(len(parent)) else None
+
+    def counts(self, first: int) -> list[tuple[int, int]]:
+        """Each slot is a register, each place a reference, and the argument of `getrefcount` is one more."""
+        holders = self._holders[first]
+        counts = {(first, len(holders) + len(set(map(self._place, holders))) + 1): None}
+        for slot in holders:
+            if slot not in self._replaced:
+                counts |= dict.fromkeys(self.counts(self._reach.slots[slot].parent))
+        return list(counts)
+
+    def _place(self, slot: int) -> tuple[int, Any]:
+        """Two slots may be one place, such as a global that is also reached as an attribute of its module."""
+        place = self._reach.slots[slot]
+        owner = self._reach.values[place.parent]
+        is_in_dict = place.access is Access.FIELD and not isinstance(owner, type)
+        return id(vars(owner) if is_in_dict else owner), place.key
+
+
+def can_give(donation: Donation, registers: Registers) -> bool:
+    """Whether nothing else can see the Tensor's memory. Call it before anything is gathered from the Tensor."""
+    if donation.counts is not None:
+        for slot, count in donation.counts:
+            if getrefcount(registers[slot]) != count:
+                return False
+    # Each of these has one reference from its owner, and one as the argument.
+    if getrefcount(registers[donation.slot]._node) != 2:
+        return False
+    node = registers[donation.slot]._node
+    if node.data is None or getrefcount(node.data) != 2 or not node.data.flags.writeable:
+        return False
+    if node.data.base is None:
+        return bool(node.data.flags.owndata)
+    # NumPy makes each view refer to the first array over the memory, and not to the one that it was taken from.
+    return getrefcount(node.data.base) == 2 and type(getattr(node.data.base, "base", None)) is _Lease
+
+
+def is_alone() -> bool:
+    """Another thread could take a Tensor from the state after the check, while kernels overwrite it."""
+    return threading.active_count() == 1
+
+
+def overlap_finder(slots: Sequence[int], others: Sequence[int]) -> Callable[[Registers], set[int]]:
+    """A function that finds those of `slots` whose array may share memory with that of another slot."""
+
+    def find(registers: Registers) -> set[int]:
+        arrays = {slot: x._node.data if type(x := registers[slot]) is Tensor else x for slot in others}
+        return {
+            slot
+            for slot in slots
+            for other, array in arrays.items()
+            if other != slot and array is not None and _may_overlap(registers[slot], array)
+        }
+
+    return find
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    return a is b or ((a.base is not None or b.base is not None) and np.may_share_memory(a, b))

@@ -1,0 +1,127 @@
+"""`jit`, the decorator, and the functions that it makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from zyxc._compile import resolve_targets
+from zyxc._graph import Graph
+from zyxc._jit.dispatcher import Dispatcher
+from zyxc._jit.specialise import Specialiser, positional_parameters
+from zyxc._program import Program
+from zyxc._tensor.node import Search, this_thread
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.options import Numerics, Options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def jit(function: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    fallback: bool = True,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
+    target: str | Iterable[str] | None = None,
+    server: str | None = None,
+    numerics: Numerics = "default",
+    budget: float = 3.0,
+) -> Any:
+    """Compiles a function of NumPy arrays or Tensors. It is a decorator, bare or with keywords.
+
+    The result returns what the function returns, and does what it does to its arguments and to the state that it
+    reaches. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`.
+
+    Args:
+        function: Any callable.
+        fallback: Whether what cannot be compiled runs as it is, with a warning. If not, it raises.
+        static_argnums: The positions of numbers that stay constants of the graph, however often they change.
+        static_argnames: The names of such numbers.
+        donate_argnums: The positions of arguments that the caller gives up, so that results may take their memory.
+    """
+    search = Search(resolve_targets(target), Options(numerics, budget), server)
+    static, given_up = (
+        _listed("static_argnums", static_argnums, int),
+        _listed("donate_argnums", donate_argnums, int),
+    )
+    names = _listed("static_argnames", static_argnames, str)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
+        if not callable(function):
+            raise BadTypeError(f"jit takes a function, not {type(function).__name__}")
+        specialiser = Specialiser(
+            function, search, {*names, *_with_names(function, static)}, _with_names(function, given_up)
+        )
+        return Jitted(function, Dispatcher(specialiser, fallback))
+
+    return decorate if function is None else decorate(function)
+
+
+class Jitted(Generic[P, R]):
+    """What `jit` makes of a function. Any number of threads may call it at once."""
+
+    def __init__(self, function: Callable[P, R], dispatcher: Dispatcher) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
+        self._dispatcher = dispatcher
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # A tape, a grad or another trace must see the ops themselves.
+        result: R = (
+            self.__wrapped__(*args, **kwargs) if this_thread.scope else self._dispatcher.call(args, kwargs)
+        )
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _BoundJitted(self, instance)
+
+    @property
+    def programs(self) -> list[Program]:
+        """One for each compiled specialisation so far, oldest first."""
+        return self._dispatcher.programs
+
+    def trace(self, *args: P.args, **kwargs: P.kwargs) -> Graph:
+        """The graph of this call. Nothing is compiled for it, and nothing is changed."""
+        return self._dispatcher.graph(args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<zyxc.jit of {self._dispatcher.name}>"
+
+
+class _BoundJitted(functools.partial[Any]):
+    """A jitted method of one instance. All instances share the specialisations."""
+
+    func: Jitted[..., Any]
+
+    @property
+    def programs(self) -> list[Program]:
+        return self.func.programs
+
+    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+        return self.func.trace(*self.args, *args, **kwargs)
+
+
+def _listed(keyword: str, value: Any, kind: type) -> list[Any]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(type(item) is kind for item in items):
+        raise BadTypeError(f"jit: {keyword} must be one {kind.__name__} or several, not {value!r}")
+    if kind is int and any(item < 0 for item in items):
+        raise BadValueError(f"jit: {keyword} cannot be negative, as in {value!r}")
+    return items
+
+
+def _with_names(function: Callable[..., Any], positions: list[int]) -> set[object]:
+    """The positions, and the names by which the same arguments may be given."""
+    names = positional_parameters(function)
+    return {*positions, *(names[n] if n < len(names) else f"args[{n}]" for n in positions)}

@@ -1,0 +1,122 @@
+"""The key of a specialisation, and the function that holds a call against it.
+
+A key is a list of slots and of guards, each of which projects one slot's value to what the trace relied on.
+"""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from zyxc._jit.slots import MISSING, Slot, member
+
+Registers: TypeAlias = list[Any]
+"""The value of each slot in one call. A replay appends what it computes."""
+
+
+class Aspect(Enum):
+    """A name for messages, a projection, and the test that it has changed."""
+
+    TYPE = "type", "type({value})", "{seen} is not {expected}"
+    SHAPE = "shape", "{value}.shape", "{seen} != {expected}"
+    DTYPE = "dtype", "{value}.dtype", "{seen} != {expected}"
+    LAYOUT = "contiguity", "{value}.flags.c_contiguous", "{seen} is not {expected}"
+    WRITEABLE = "writeable flag", "{value}.flags.writeable", "{seen} is not {expected}"
+    VALUE = "value", "{value}", "{seen} is not {expected} and not same({seen}, {expected})"
+    IDENTITY = "identity", "{value}", "{seen} is not {expected}"
+    LENGTH = "length", "len({value})", "{seen} != {expected}"
+    KEYS = "keys", "[*{value}]", "{seen} != {expected}"
+    ATTRIBUTES = "attributes", "[*{value}.__dict__]", "{seen} != {expected}"
+    CODE = "code", "{value}.__code__", "{seen} is not {expected}"
+    GLOBALS = "module", "{value}.__globals__", "{seen} is not {expected}"
+    NAME = "name", "{value}.__name__", "{seen} != {expected}"
+    ALIAS = "identity", "{value}", "{seen} is not v{alias}"
+    """The slot holds the same object as an earlier one, whose position is what is expected."""
+
+
+class Guard(NamedTuple):
+    slot: int
+    aspect: Aspect
+    expected: Any
+
+
+class Miss(NamedTuple):
+    """The first guard that a call fails. Without one, it is that two slots hold one object."""
+
+    guard: Guard | None
+    seen: Any
+
+
+@dataclass(frozen=True)
+class Key:
+    slots: Sequence[Slot]
+    guards: Sequence[Guard]
+    distinct: Sequence[int]
+    """Slots that hold a different object each."""
+
+    def part(self, miss: Miss) -> str:
+        """The part of the key that changed."""
+        if miss.guard is None:
+            return "which arrays and objects are one and the same"
+        return f"the {miss.guard.aspect.value[0]} of {self.slots[miss.guard.slot].label}"
+
+    def explain(self, miss: Miss) -> str:
+        if miss.guard is None or miss.guard.aspect in (Aspect.ALIAS, Aspect.IDENTITY, Aspect.GLOBALS):
+            return f"{self.part(miss)} changed"
+        return f"{self.part(miss)} changed from {_show(miss.guard.expected)} to {_show(miss.seen)}"
+
+
+Matcher: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Registers | Miss]
+
+
+def make_matcher(key: Key) -> Matcher:
+    """Writes the guards as straight-line Python, which is several times as fast as a loop over them.
+
+    The source has only numbered variables. Names, keys and values reach it through its globals.
+    """
+    scope: dict[str, Any] = {"MISSING": MISSING, "Miss": Miss, "member": member, "same": same}
+
+    def constant(value: object) -> str:
+        scope[name := f"c{len(scope)}"] = value
+        return name
+
+    tests: list[list[str]] = [[] for _ in key.slots]
+    for guard in key.guards:
+        _, projection, changed = guard.aspect.value
+        seen = projection.format(value=f"v{guard.slot}")
+        test = changed.format(seen=seen, expected=constant(guard.expected), alias=guard.expected)
+        tests[guard.slot].append(f"if {test}: return Miss({constant(guard)}, {seen})")
+
+    lines = []
+    for position, slot in enumerate(key.slots):
+        lines.append(
+            f"v{position} = " + slot.access.value.format(parent=f"v{slot.parent}", key=constant(slot.key))
+        )
+        lines += tests[position]
+    if len(key.distinct) > 1:
+        identities = ", ".join(f"id(v{position})" for position in key.distinct)
+        lines.append(f"if len({{{identities}}}) != {len(key.distinct)}: return Miss(None, None)")
+    lines.append(f"return [{', '.join(f'v{position}' for position in range(len(key.slots)))}]")
+    exec("def match(args, kwargs):\n " + "\n ".join(lines), scope)
+    matcher: Matcher = scope["match"]
+    return matcher
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether no code could tell two static values apart: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, float | complex | np.inexact | slice):
+        return repr(a) == repr(b)
+    return bool(a == b)
+
+
+def _show(value: object) -> str:
+    if value is MISSING:
+        return "undefined"
+    if isinstance(value, np.dtype):
+        return str(value)
+    return value.__name__ if isinstance(value, type) else reprlib.repr(value)

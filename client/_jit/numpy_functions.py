@@ -1,0 +1,97 @@
+"""What a trace must know of NumPy's functions beyond their values: views, scalars, layouts and methods."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Function = Callable[..., Any]
+
+TRANSPOSES: set[Function] = {np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose}
+RESHAPES: set[Function] = {np.reshape, np.ravel}
+"""These give views of a contiguous array."""
+UNIT_AXES: set[Function] = {np.squeeze, np.expand_dims}
+"""These reshapes give views of any array."""
+MADE_OF_VIEWS: set[Function] = {
+    np.flip,
+    np.split,
+    np.array_split,
+    np.hsplit,
+    np.vsplit,
+    np.dsplit,
+    np.unstack,
+}
+"""NumPy writes these with indexing and transposes alone."""
+MAY_GIVE_VIEWS: set[Function] = {
+    *(
+        np.atleast_1d,
+        np.atleast_2d,
+        np.atleast_3d,
+        np.broadcast_arrays,
+        np.broadcast_to,
+        np.diag,
+        np.diagonal,
+    ),
+    *(np.einsum, np.fliplr, np.flipud, np.linalg.diagonal, np.linalg.matrix_transpose, np.real, np.rot90),
+    *(*TRANSPOSES, *RESHAPES, *UNIT_AXES, *MADE_OF_VIEWS),
+}
+GIVE_DENSE: set[Function] = {np.dot, np.outer, np.tensordot}
+"""The result is C-contiguous, whatever the operands are."""
+KEEP_ARRAYS: set[Function] = {
+    *(np.where, np.copy, np.astype, np.broadcast_to, np.broadcast_arrays, np.tensordot, np.roll, np.tile),
+    *(np.zeros_like, np.ones_like, np.empty_like, np.full_like, *RESHAPES, *UNIT_AXES),
+}
+"""A result without axes is an array. From any other function it is a scalar."""
+TAKE_NUMBERS: set[Function] = {np.where, np.clip}
+"""Like ufuncs, these promote a Python number to the dtype of the arrays beside it."""
+BY_TYPE: set[Function] = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+"""These look only at shapes and dtypes."""
+
+IN_PLACE_OPERATORS = tuple(
+    f"__i{name}__" for name in ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "xor", "or"]
+)
+
+
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return np.astype(x, dtype) if copy or x.dtype != dtype else x
+
+
+def _copy(x: Any) -> Any:
+    return np.reshape(np.copy(np.ravel(x)), x.shape)  # Unlike the function, the method gives C's order.
+
+
+def _reshape(x: Any, *shape: Any, **options: Any) -> Any:
+    return np.reshape(x, shape[0] if len(shape) == 1 else shape, **options)
+
+
+def _transpose(x: Any, *axes: Any) -> Any:
+    return np.transpose(x, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+
+def _fill(x: Any, value: Any) -> None:
+    x[...] = value
+
+
+def _sort(x: Any, *args: Any, **options: Any) -> None:
+    x[...] = np.sort(x, *args, **options)
+
+
+_AS_FUNCTIONS = """all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max mean min prod
+ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
+
+METHODS: dict[str, Function] = {
+    **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
+    "astype": _astype,
+    "copy": _copy,
+    "fill": _fill,
+    "flatten": lambda x: np.copy(np.ravel(x)),
+    "reshape": _reshape,
+    "sort": _sort,
+    "transpose": _transpose,
+}
+PROPERTIES: dict[str, Function] = {
+    "device": lambda x: "cpu",
+    "itemsize": lambda x: x.dtype.itemsize,
+    "nbytes": lambda x: x.size * x.dtype.itemsize,
+    "real": lambda x: x,
+}

@@ -1,0 +1,103 @@
+"""Stand-ins for the `numpy` module and for `type`, which no protocol lets a traced array answer.
+
+With them `np.asarray(x)` stays traced, and `np.zeros(n)` makes an array that traced values can be stored in.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._jit.array import TracedArray, apply, known_array, stacked
+from zyxc._jit.number import Number
+from zyxc._jit.recorder import Recorder, current_recorder
+from zyxc._jit.slots import MISSING, Access, Slot
+from zyxc._jit.stand_in import StandIn, found_within, unhide
+
+_CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")
+_CONVERTERS = ("array", "asanyarray", "asarray", "ascontiguousarray")
+
+
+def _create(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    return known_array(recorder, result) if type(result) is np.ndarray else result
+
+
+def _full(
+    recorder: Recorder, function: Any, shape: Any, fill_value: Any, dtype: Any = None, **more: Any
+) -> Any:
+    if not isinstance(fill_value, StandIn) or more:
+        return _create(recorder, function, shape, fill_value, dtype, **more)
+    dtype = (
+        np.result_type(fill_value.hidden() if type(fill_value) is Number else fill_value)
+        if dtype is None
+        else dtype
+    )
+    result = known_array(recorder, np.empty(shape, dtype))
+    result[...] = fill_value
+    return result
+
+
+def _convert(recorder: Recorder, function: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
+    if type(value) is Number:
+        return _full(recorder, np.full, (), value, dtype)
+    array = stacked(value)
+    if type(array) is not TracedArray or options.keys() - {"copy"} or options.get("copy") is False:
+        result = apply(recorder, function, (value, dtype), options)
+        is_new = type(result) is np.ndarray and result is not value and result.flags.owndata
+        return (
+            known_array(recorder, result)
+            if is_new and isinstance(value, list | tuple | int | float)
+            else result
+        )
+    if function is np.ascontiguousarray:
+        array = array if array.is_dense and array.ndim else np.reshape(np.ravel(array), array.shape or (1,))
+    if dtype is not None and array.dtype != dtype:
+        return np.astype(array, dtype)
+    return np.copy(array) if array.is_scalar or options.get("copy", function is np.array) else array
+
+
+def _in_trace(traced: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        recorder = current_recorder()
+        if recorder is None or any(type(x) is Tensor for x in found_within(args)):
+            return function(*unhide(args), **unhide(kwargs))
+        return traced(recorder, function, *args, **kwargs)
+
+    return stand_in
+
+
+_FUNCTIONS = {
+    **{name: _in_trace(_create, getattr(np, name)) for name in _CREATORS},
+    **{name: _in_trace(_convert, getattr(np, name)) for name in _CONVERTERS},
+    "full": _in_trace(_full, np.full),
+}
+
+
+class _NumPy(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return _FUNCTIONS.get(name) or getattr(np, name)
+
+
+class _Type:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return args[0].__class__ if len(args) == 1 and isinstance(args[0], StandIn) else type(*args, **kwargs)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, type)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(type, name)
+
+
+_STAND_INS = {id(np): _NumPy("numpy"), **{id(getattr(np, name)): each for name, each in _FUNCTIONS.items()}}
+
+
+def stand_in_for(slot: Slot, value: object) -> object | None:
+    if slot.access is Access.GLOBAL and slot.key == "type" and value is MISSING:
+        return _Type()
+    return _STAND_INS.get(id(value))

@@ -1,0 +1,414 @@
+"""Finds all that a call can reach, through its arguments and its code, and builds the key from it."""
+
+import datetime
+import enum
+import functools
+import logging
+import numbers
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, is_dataclass
+from importlib import import_module
+from importlib.util import resolve_name
+from pathlib import PurePath
+from types import (
+    BuiltinMethodType,
+    CellType,
+    EllipsisType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
+from typing import Any
+from weakref import ProxyType, ReferenceType
+
+import numpy as np
+
+import zyxc
+from zyxc import Tensor
+from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.key import Aspect, Guard, Key
+from zyxc._jit.refusal import Untraceable
+from zyxc._jit.side_effects import GENERATORS
+from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Slot, contents, member
+from zyxc.compiler.ir.dtypes import DType
+
+MOST_SLOTS = 50_000
+"""Past this, checking the key would cost more than compiling can gain."""
+
+STATIC = (
+    *(NoneType, EllipsisType, numbers.Number, str, bytes, range, slice, frozenset, np.generic, np.dtype),
+    *(enum.Enum, PurePath, datetime.date, datetime.timedelta),
+)
+"""Values that never change, and are told apart by equality."""
+_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
+_NEUTRAL_BASES = ("builtins", "abc", "typing", "types", "argparse")
+"""Classes of these modules read no attribute of an instance unasked."""
+_FIXED_FOR_AN_OBJECT = (Aspect.TYPE, Aspect.IDENTITY, Aspect.GLOBALS)
+_DTYPE_NAMES = frozenset(DType)
+
+
+class Unwalked:
+    """The base of jit's own bookkeeping, which no traced function reads."""
+
+
+@dataclass
+class Holder:
+    """A container or a namespace that the function could change."""
+
+    slot: int
+    access: Access
+    children: dict[Any, int] = field(default_factory=dict)
+    """The slot of each key that the function may read."""
+    is_whole: bool = True
+    """If not, the function touches only what its code names."""
+    is_constructed: bool = False
+    """For a class: whether the function may call it."""
+
+
+class Reach:
+    """The walk. It has no recursion, and leaves every slot after its parent.
+
+    `is_changing` says of a label and a number whether that is to be an input and not a constant.
+    """
+
+    def __init__(
+        self, function: object, parameters: Sequence[str], is_changing: Callable[[str, Any], bool]
+    ) -> None:
+        self.slots: list[Slot] = []
+        self.values: list[Any] = []
+        self.holders: list[Holder] = []
+        self.leaves: list[int] = []
+        """The first slot of each array, Tensor and changing number."""
+        self.aliases: dict[int, int] = {}
+        self.generators: list[Any] = []
+        self.assigned: set[str] = set()
+        self.is_reflective = False
+        self._function = function
+        self._package = package_of(getattr(function, "__module__", None))
+        self._parameters = parameters
+        self._is_changing = is_changing
+        self._guards: list[Guard] = []
+        self._distinct: list[int] = []
+        self._visited = 0
+        self._skipped: set[int] = set()
+        """Slots that only lead to others, and were dealt with when they were added."""
+        self._first: dict[int, int] = {}
+        self._attributes: set[str] = set()
+        self._namespaces: dict[int, Holder] = {}
+
+    def walk_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Returns the slot of the function."""
+        self._add(-1, Access.ARGUMENTS, None, "the arguments", args)
+        self._add(-1, Access.KEYWORDS, None, "the keyword arguments", kwargs)
+        function_slot = self._walk(self._function, getattr(self._function, "__name__", "the function"))
+        if self._may_draw():
+            self._walk(import_module("zyxc.random").default_generator, "zyxc.random.default_generator")
+        return function_slot
+
+    def _may_draw(self) -> bool:
+        """Whether the function may use zyxc's default generator, which lies within a library."""
+        if any(value is zyxc for value in self.values) and not self._attributes.isdisjoint(("nn", "random")):
+            return True
+        modules = {module for value in self.values for module in modules_behind(value)}
+        return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
+
+    def _walk(self, root: object, label: str) -> int:
+        position = self._root(root, label)
+        while self._visited < len(self.slots):
+            while self._visited < len(self.slots):
+                self._visited += 1
+                if self._visited - 1 not in self._skipped:
+                    self._visit(self._visited - 1)
+            # Code that was found late may name attributes of objects that were found early.
+            for holder in list(self._namespaces.values()):
+                if holder.access is Access.FIELD:
+                    self._add_fields(holder)
+        return position
+
+    def key(self, more_guards: Sequence[Guard]) -> Key:
+        """The key over the slots that were visited. That is all of them, unless the walk was refused."""
+        length = self._visited
+        guards = [guard for guard in (*self._guards, *more_guards) if guard.slot < length]
+        return Key(self.slots[:length], guards, [slot for slot in self._distinct if slot < length])
+
+    def _add(self, parent: int, access: Access, key: object, label: str, value: object) -> int:
+        if len(self.slots) == MOST_SLOTS:
+            self._visited = 0
+            raise Untraceable(f"it reaches more than {MOST_SLOTS:,} values, such as {label}")
+        self.slots.append(Slot(parent, access, key, label))
+        self.values.append(value)
+        return len(self.slots) - 1
+
+    def _root(self, value: object, label: str) -> int:
+        return self._add(-1, Access.ROOT, value, label, value)
+
+    def _guard(self, slot: int, aspect: Aspect, expected: object) -> None:
+        if self.slots[slot].access is not Access.ROOT or aspect not in _FIXED_FOR_AN_OBJECT:
+            self._guards.append(Guard(slot, aspect, expected))
+
+    def _visit(self, slot: int) -> None:
+        value, label = self.values[slot], self.slots[slot].label
+        kind = type(value)
+        if slot in (ARGS, KWARGS):
+            self._visit_arguments(slot, value)
+        elif _can_be_input(value) and self._is_changing(label, value):
+            self._guard(slot, Aspect.TYPE, kind)
+            self.leaves.append(slot)
+        elif issubclass(kind, STATIC):
+            self._guard(slot, Aspect.VALUE, value)
+        elif issubclass(kind, ModuleType):
+            self._guard(slot, Aspect.IDENTITY, value)
+            if not is_library_module(value.__name__):
+                self._namespace(slot, is_whole=False)
+        elif issubclass(kind, type):
+            self._guard(slot, Aspect.IDENTITY, value)
+            self._visit_class(value, is_constructed=True)
+        elif parts := _PARTS.get(functools.partial if issubclass(kind, functools.partial) else kind):
+            self._guard(slot, Aspect.TYPE, kind)
+            for name in parts:
+                self._add(slot, Access.PART, name, label, getattr(value, name))
+        elif kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType | NoneType | type):
+            self._guard(slot, Aspect.TYPE, kind)
+            self._guard(slot, Aspect.NAME, value.__name__)
+            self._add(slot, Access.PART, "__self__", label, value.__self__)
+        elif issubclass(kind, tuple):
+            self._guard(slot, Aspect.TYPE, kind)
+            self._visit_items(slot, value)
+            self._visit_class(kind, is_constructed=False)
+        elif (first := self._first.setdefault(id(value), slot)) != slot:
+            self._guards.append(Guard(slot, Aspect.ALIAS, first))
+            self.aliases[slot] = first
+        else:
+            self._visit_mutable(slot, value)
+
+    def _visit_arguments(self, slot: int, value: Any) -> None:
+        if slot == KWARGS:
+            self._guard(slot, *((Aspect.KEYS, [*value]) if value else (Aspect.LENGTH, 0)))
+            holder = self._holder(slot, Access.ITEM)
+            holder.children = {name: self._add(slot, Access.ITEM, name, name, value[name]) for name in value}
+            return
+        self._guard(slot, Aspect.LENGTH, len(value))
+        for position, argument in enumerate(value):
+            label = self._parameters[position] if position < len(self._parameters) else f"args[{position}]"
+            self._add(slot, Access.ITEM, position, label, argument)
+
+    def _visit_mutable(self, slot: int, value: Any) -> None:
+        kind = type(value)
+        if kind is Tensor or (kind is np.ndarray and _is_supported(value.dtype)):
+            self._guard(slot, Aspect.TYPE, kind)
+            self._guard(slot, Aspect.SHAPE, value.shape)
+            self._guard(slot, Aspect.DTYPE, value.dtype)
+            self._distinct.append(slot)
+            self.leaves.append(slot)
+        elif kind is FunctionType:
+            self._visit_function(slot, value)
+        elif issubclass(kind, GENERATORS):
+            self._guard(slot, Aspect.TYPE, kind)
+            self.generators.append(value)
+        elif problem := self._hidden_state(value):
+            self._guard(slot, Aspect.TYPE, kind)
+            if kind is np.ndarray:
+                self._guard(slot, Aspect.DTYPE, value.dtype)
+            raise Untraceable(f"{self.slots[slot].label} is {problem}")
+        elif self._is_opaque(value):
+            self._guard(slot, Aspect.IDENTITY, value)
+        else:
+            self._guard(slot, Aspect.TYPE, kind)
+            self._distinct.append(slot)
+            if isinstance(value, list | deque | dict | set):
+                self._visit_items(slot, value)
+            self._visit_object(slot, value)
+
+    def _visit_items(self, slot: int, value: Any) -> None:
+        is_keyed = isinstance(value, dict | set)
+        self._guard(slot, *((Aspect.KEYS, [*value]) if is_keyed else (Aspect.LENGTH, len(value))))
+        children = {} if isinstance(value, tuple) else self._holder(slot, Access.ITEM).children
+        if isinstance(value, set):
+            return
+        label = self.slots[slot].label
+        for key, item in contents(value, Access.ITEM, ()).items():
+            children[key] = self._add(slot, Access.ITEM, key, f"{label}[{key!r}]", item)
+
+    def _visit_object(self, slot: int, value: Any) -> None:
+        kind = type(value)
+        if has_dict(value):
+            self._namespace(slot, is_whole=is_dataclass(kind) or self._has_library_base(kind))
+        if names := slot_names(kind):
+            self._add_members(slot, {name: f"{self.slots[slot].label}.{name}" for name in names})
+        if isinstance(value, functools.cached_property) and value.attrname:
+            self.assigned.add(value.attrname)
+        self._visit_class(kind, is_constructed=False)
+
+    def _visit_class(self, kind: type, is_constructed: bool) -> None:
+        for base in kind.__mro__:
+            if self._is_users(base.__module__):
+                if id(base) not in self._namespaces:
+                    self._skipped.add(slot := self._root(base, base.__name__))
+                    self._namespace(slot, is_whole=False)
+                holder = self._namespaces[id(base)]
+                holder.is_constructed |= is_constructed
+                holder.is_whole |= self._has_library_base(kind)
+
+    def _visit_function(self, slot: int, function: FunctionType) -> None:
+        """A library's function is followed only into its closure, where a wrapper keeps what it wraps."""
+        code, label = function.__code__, self.slots[slot].label
+        self._guard(slot, Aspect.TYPE, FunctionType)
+        self._guard(slot, Aspect.CODE, code)
+        for position, (name, cell) in enumerate(
+            zip(code.co_freevars, function.__closure__ or (), strict=True)
+        ):
+            if position == 0:
+                closure = self._add(slot, Access.PART, "__closure__", label, function.__closure__)
+                self._skipped.add(closure)
+            self._skipped.add(held := self._add(closure, Access.ITEM, position, name, cell))
+            self._visit_cell(held, cell, name)
+        if not self._is_users(function.__globals__.get("__name__")):
+            return
+        names = names_in(code)
+        if hiding := {"eval", "exec", "globals"}.intersection(names.globals).difference(function.__globals__):
+            raise Untraceable(f"{function.__name__} calls {min(hiding)}, which hides what it reads")
+        self._attributes |= names.attributes
+        self.assigned |= names.assigned
+        self.is_reflective |= names.is_reflective
+        self._guard(slot, Aspect.GLOBALS, function.__globals__)
+        self._namespace(slot, is_whole=False)
+        defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+        self._add_members(slot, dict.fromkeys(defaults, f"{label}'s defaults"))
+        self._add_globals(function.__globals__, names.globals)
+        for name, level in names.imports:
+            self._add_import("." * level + name, function.__globals__.get("__package__"))
+
+    def _visit_cell(self, slot: int, cell: CellType, name: str) -> None:
+        if (first := self._first.setdefault(id(cell), slot)) == slot:
+            self._add_members(slot, {"cell_contents": name})
+        else:
+            self._guards.append(Guard(slot, Aspect.ALIAS, first))
+
+    def _add_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
+        if id(namespace) not in self._namespaces:
+            self._skipped.add(slot := self._root(namespace, "globals"))
+            self._namespaces[id(namespace)] = self._holder(slot, Access.GLOBAL, is_whole=False)
+        holder = self._namespaces[id(namespace)]
+        for name in names:
+            if name not in holder.children:
+                value = namespace.get(name, MISSING)
+                holder.children[name] = self._add(holder.slot, Access.GLOBAL, name, name, value)
+
+    def _add_import(self, name: str, package: str | None) -> None:
+        with suppress(ImportError):  # The function may not reach that line, or may handle the error.
+            name = resolve_name(name, package)
+            # What the user's own module holds must be seen now, though the function would import it later.
+            if package_of(name) in sys.modules or not is_library_module(name):
+                for each in dict.fromkeys((package_of(name), name)):
+                    self._root(import_module(each), each)
+
+    def _add_members(self, slot: int, labels: dict[str, str]) -> None:
+        holder = self._holder(slot, Access.MEMBER)
+        for name, label in labels.items():
+            holder.children[name] = self._add(
+                slot, Access.MEMBER, name, label, member(self.values[slot], name)
+            )
+
+    def _holder(self, slot: int, access: Access, is_whole: bool = True) -> Holder:
+        self.holders.append(Holder(slot, access, is_whole=is_whole))
+        return self.holders[-1]
+
+    def _namespace(self, slot: int, is_whole: bool) -> None:
+        value = self.values[slot]
+        if id(value) not in self._namespaces:
+            self._guard(slot, Aspect.ATTRIBUTES, [*vars(value)])
+            self._namespaces[id(value)] = self._holder(slot, Access.FIELD, is_whole)
+
+    def _add_fields(self, holder: Holder) -> None:
+        owner = self.values[holder.slot]
+        for name, value in contents(owner, Access.FIELD, ()).items():
+            if name not in holder.children and self._may_read(holder, name, value):
+                label = f"{self.slots[holder.slot].label}.{name}"
+                holder.children[name] = self._add(holder.slot, Access.FIELD, name, label, value)
+
+    def _may_read(self, holder: Holder, name: object, value: object) -> bool:
+        if name in self._attributes:
+            return True
+        if name in _CONSTRUCTORS:
+            return holder.is_constructed or self.is_reflective
+        if isinstance(name, str) and name.startswith("__") and name.endswith("__"):
+            return isinstance(value, FunctionType | MethodType) or name == "__wrapped__"
+        owner = self.values[holder.slot]
+        if isinstance(owner, ModuleType) and not self._is_users(owner.__name__):
+            return False
+        return holder.is_whole or self.is_reflective
+
+    def _is_users(self, module: object) -> bool:
+        """An installed package is a library too, unless the jitted function is its own."""
+        if is_library_module(module):
+            return False
+        return package_of(module) == self._package or not is_installed_module(module)
+
+    def _has_library_base(self, kind: type) -> bool:
+        modules = (base.__module__ for base in kind.__mro__)
+        return not all(module in _NEUTRAL_BASES or self._is_users(module) for module in modules)
+
+    def _hidden_state(self, value: object) -> str | None:
+        """Why the walk cannot see all that `value` holds."""
+        kind = type(value)
+        if isinstance(value, np.ndarray) and kind is np.ndarray:
+            return f"an array of {value.dtype}"
+        if issubclass(kind, Iterator) and not self._is_users(kind.__module__):
+            return None if hasattr(kind, "write") else f"an iterator ({kind.__name__})"
+        is_foreign_array = hasattr(kind, "__array__") and self._has_library_base(kind)
+        is_hidden = issubclass(kind, ContextVar | MappingProxyType | ProxyType | ReferenceType)
+        if is_foreign_array or is_hidden or _is_buffer(value):
+            return f"a {kind.__name__}, whose contents cannot be followed"
+        return None
+
+    def _is_opaque(self, value: object) -> bool:
+        if isinstance(value, Unwalked | logging.Logger | np.ufunc) or hasattr(type(value), "cache_clear"):
+            return True
+        if callable(value) and package_of(getattr(value, "__module__", None)) == "numpy":
+            return not isinstance(value, np.vectorize)
+        is_container = isinstance(value, list | deque | dict | set)
+        kind = type(value)
+        return not (is_container or has_dict(value) or slot_names(kind) or self._is_users(kind.__module__))
+
+
+def _can_be_input(value: object) -> bool:
+    if isinstance(value, np.number):
+        return _is_supported(value.dtype)
+    return type(value) in (int, float)
+
+
+def _is_supported(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and dtype.name in _DTYPE_NAMES
+
+
+def _is_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def has_dict(value: object) -> bool:
+    return isinstance(member(value, "__dict__"), dict)
+
+
+def slot_names(kind: type) -> list[str]:
+    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [
+        name for base in slotted for name, each in vars(base).items() if type(each) is MemberDescriptorType
+    ]

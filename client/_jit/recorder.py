@@ -1,0 +1,196 @@
+"""One trace's placeholders, and its prelude: the numbers that each call computes and the branches it checks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._jit.key import Registers, same
+from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, users_line
+from zyxc._jit.side_effects import unwatched
+from zyxc._tensor.executables import Runner
+from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.realize import value_of
+from zyxc._tensor.record import dtype_of
+from zyxc._tensor.tensor import wrap
+from zyxc._tensor.tracing import Tracer
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import TensorType
+
+MOST_DECISIONS = 32
+"""Each is a program of its own that starts from the inputs, so a long loop on data would cost its square."""
+
+Check: TypeAlias = Callable[[Registers], str | None]
+"""A step of a prelude. It names the part that has changed, if this call is not like the traced one."""
+
+
+class Register(int):
+    """A position among the registers, as opposed to a constant."""
+
+
+class Source(NamedTuple):
+    """Where a graph's input comes from: a register, or else an array that is the same in every call."""
+
+    name: str
+    register: int | None
+    constant: Array | None = None
+
+
+class Feed:
+    """Gathers a graph's inputs from the registers, as arrays that kernels can read."""
+
+    def __init__(self, sources: Sequence[Source], registers: Registers) -> None:
+        self._constants: list[Any] = [source.constant for source in sources]
+        varying = [(n, source.register) for n, source in enumerate(sources) if source.register is not None]
+        self._tensors = [(n, register) for n, register in varying if type(registers[register]) is Tensor]
+        self._arrays = [(n, register) for n, register in varying if type(registers[register]) is not Tensor]
+
+    def __call__(self, registers: Registers) -> list[Array]:
+        inputs = self._constants.copy()
+        for position, register in self._arrays:
+            array = registers[register]
+            inputs[position] = array if array.flags.carray else np.require(array, None, "CA")
+        for position, register in self._tensors:
+            inputs[position] = value_of(registers[register]._node)
+        return inputs
+
+
+class _Placeholder(Node):
+    """It has no value within its trace. Another thread that finds it in an attribute sees the value."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Array, scope: Scope | None) -> None:
+        super().__init__(TensorType(dtype_of(value.dtype), value.shape), scope=scope)
+        self._value = value
+
+    @property
+    def data(self) -> Array | None:
+        return None if this_thread.scope is self.scope else self._value
+
+    @data.setter
+    def data(self, value: Array | None) -> None:
+        """`Node` starts by setting none."""
+
+
+class _ThisThread(threading.local):
+    recorder: Recorder | None = None
+
+
+_running = _ThisThread()
+
+
+def current_recorder() -> Recorder | None:
+    return _running.recorder
+
+
+class Recorder:
+    """`registers` hold the traced call's values. `as_array` makes the stand-in for a NumPy array of a Tensor."""
+
+    def __init__(self, registers: Registers, as_array: Callable[[Recorder, Tensor], object]) -> None:
+        self.registers = registers
+        self.prelude: list[Check] = []
+        self.has_writes = False
+        self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor))
+        self.placeholders: dict[int, Tensor] = {}
+        self._sources: dict[Node, Source] = {}
+        self._decided: dict[object, Array] = {}
+        self._required: set[int] = set()
+
+    def __enter__(self) -> Self:
+        self.tracer.__enter__()
+        _running.recorder = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _running.recorder = None
+        self.tracer.__exit__()
+
+    def placeholder(self, register: int, name: str) -> Tensor:
+        value = self.registers[register]
+        array = value_of(value._node) if type(value) is Tensor else value
+        node = _Placeholder(array, self.tracer.scope)
+        self._sources[node] = Source(name, register)
+        self.placeholders[register] = wrap(node)
+        return self.placeholders[register]
+
+    def sources(self, leaves: Sequence[Tensor]) -> list[Source]:
+        nodes = (leaf._node for leaf in leaves)
+        return [self._sources.get(node) or Source("constant", None, value_of(node)) for node in nodes]
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Register:
+        """Calls `function` now and in each replay. An operand is a `Register` or a constant."""
+
+        def result(registers: Registers) -> Any:
+            return function(*[registers[x] if type(x) is Register else x for x in operands])
+
+        with refusing_errors():
+            self.registers.append(result(self.registers))
+        kind, part = type(self.registers[-1]), f"the kind of result of arithmetic{_at_users_line()}"
+
+        def step(registers: Registers) -> str | None:
+            try:
+                registers.append(result(registers))
+            except (ArithmeticError, ValueError):
+                return part
+            return None if type(registers[-1]) is kind else part
+
+        self.prelude.append(step)
+        return Register(len(self.registers) - 1)
+
+    def require(self, register: int, part: str) -> Any:
+        """The register's value, which each replay must then have too."""
+        value, part = self.registers[register], part + _at_users_line()
+        if register not in self._required:
+            self._required.add(register)
+            self.prelude.append(lambda registers: None if same(registers[register], value) else part)
+        return value
+
+    def decide(self, tensor: Tensor) -> Array:
+        """The Tensor's value, which each replay computes by a program of its own and must find the same."""
+        with unwatched(), refusing_errors():
+            graph, leaves, _ = self.tracer.lower([tensor])
+            question = graph, tuple(leaf._node for leaf in leaves)
+            if question not in self._decided:
+                if len(self._decided) == MOST_DECISIONS:
+                    raise refuse_here(f"it branches on data more than {MOST_DECISIONS} times")
+                runner, feed = Runner(graph, None), Feed(self.sources(leaves), self.registers)
+                [self._decided[question]] = runner(feed(self.registers))
+                self.prelude.append(_branch_check(runner, feed, self._decided[question].tobytes()))
+        return self._decided[question]
+
+    def leaked(self) -> BaseException:
+        message = "an array that was made in one trace of a jitted function is used outside it"
+        return Untraceable(message) if current_recorder() else TraceError(message)
+
+
+def _branch_check(runner: Runner, feed: Feed, outcome: bytes) -> Check:
+    part = f"the outcome of the branch{_at_users_line()}"
+
+    def check(registers: Registers) -> str | None:
+        try:
+            return None if runner(feed(registers))[0].tobytes() == outcome else part
+        except BadInputError:
+            return part
+
+    return check
+
+
+def _read(tensor: Tensor, how: str) -> Array:
+    recorder = current_recorder()
+    assert recorder is not None
+    if how == "bool":
+        return recorder.decide(tensor.astype(bool))
+    if tensor.dtype.kind in "biu" and how in ("int", "index", "item", "float"):
+        return recorder.decide(tensor)
+    raise refuse_here(f"it reads the values of a traced Tensor ({how})")
+
+
+def _at_users_line() -> str:
+    place = users_line()
+    return "" if place is None else f" at {place[0]}:{place[1]}"

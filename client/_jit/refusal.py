@@ -1,0 +1,67 @@
+"""How a trace gives up, and the error and the warning that tell the user of it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from zyxc._jit.code import is_library_file
+from zyxc.compiler.ir.errors import BadTypeError
+
+
+class TraceError(BadTypeError):
+    """A function cannot be compiled, and `fallback=False` forbids running it as it is."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A jitted function runs uncompiled."""
+
+
+class Untraceable(BaseException):
+    """Ends a trace. It is no `Exception`, so that the function's own handlers let it pass."""
+
+    def __init__(self, reason: str, place: tuple[str, int] | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.place = place
+        """The file and the line, if one line is at fault."""
+
+
+class Disturbed(Untraceable):
+    """The trace is of no use, but the next one may be."""
+
+    def __init__(self) -> None:
+        super().__init__("another thread changed a variable that it reads while it was traced")
+
+
+def users_line() -> tuple[str, int] | None:
+    """The file and the line of the user's that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def refuse_here(reason: str) -> Untraceable:
+    return Untraceable(reason, users_line())
+
+
+def refuse_for(error: BaseException) -> Untraceable:
+    """A refusal at the last line of the user's that `error` came through."""
+    refusal = Untraceable(f"tracing raised {type(error).__name__}: {error}")
+    refusal.__cause__ = error
+    entry = error.__traceback__
+    while entry is not None:
+        if not is_library_file(file := entry.tb_frame.f_code.co_filename):
+            refusal.place = file, entry.tb_lineno
+        entry = entry.tb_next
+    return refusal
+
+
+@contextmanager
+def refusing_errors() -> Iterator[None]:
+    """An op that zyxc rejects may be fine for NumPy, so the function must not get to handle the error."""
+    try:
+        yield
+    except Exception as error:
+        raise refuse_here(str(error)) from error

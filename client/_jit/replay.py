@@ -1,0 +1,106 @@
+"""A compiled trace, which does to a call's registers what the function would have done."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._compile import compile_named
+from zyxc._jit.donation import can_give, is_alone, overlap_finder
+from zyxc._jit.key import Registers
+from zyxc._jit.recorder import Feed
+from zyxc._jit.refusal import Untraceable
+from zyxc._jit.trace import Trace
+from zyxc._program import Program
+from zyxc._tensor.node import Node, Search
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.graph import NamedGraph
+
+
+class Replay:
+    """Any number of threads may run it at once."""
+
+    def __init__(self, trace: Trace, registers: Registers, labels: Sequence[str], search: Search) -> None:
+        """`registers` are the traced call's, and `labels` name those that are slots."""
+        self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
+        self._writes = trace.writes
+        self.program = _compile(trace, search) if trace.named.graph.outputs else None
+        by_position = {} if self.program is None else self.program._positions
+        sources = dict(zip(trace.named.input_names, trace.sources, strict=True))
+        used = [sources[name] for name in sorted(by_position, key=by_position.__getitem__)]
+        self._feed = Feed(used, registers)
+        self._positions = {source.register: position for position, source in enumerate(used)}
+        if self.program is not None:
+            self._executable = self.program._load()
+            self._prepared = self.program._prepared
+
+        donations = [donation for donation in trace.donations if donation.slot in self._positions]
+        self._tensors = [donation for donation in donations if type(registers[donation.slot]) is Tensor]
+        self._arrays = [*trace.writes, *(d.slot for d in donations if type(registers[d.slot]) is not Tensor)]
+        arrays = [slot for slot in range(len(labels)) if type(registers[slot]) in (Tensor, np.ndarray)]
+        firsts = {id(registers[slot]): slot for slot in reversed(arrays)}
+        self._find_overlaps = overlap_finder(self._arrays, list(firsts.values()))
+        self.has_tensors = any(type(registers[slot]) is Tensor for slot in arrays)
+        self._changes_memory = bool(self._tensors or self._arrays)
+
+    def run(self, registers: Registers) -> Any:
+        """An error leaves everything as it was."""
+        if self.program is None:
+            registers.append(None)
+        elif self._changes_memory:
+            registers.append(self._run_in_place(registers))
+        else:
+            registers.append(self._executable.run(self._prepared, self._feed(registers)))
+        for recipe in self._recipes:
+            registers.append(recipe(registers))
+        return registers[self._result]
+
+    def _run_in_place(self, registers: Registers) -> list[Array]:
+        overlapping = self._find_overlaps(registers) if self._arrays else set()
+        for slot in overlapping.intersection(self._writes):
+            raise Untraceable(
+                f"it writes to {self._labels[slot]}, which overlaps another array that it reaches"
+            )
+        alone = self._tensors and is_alone()
+        given = [
+            each for each in self._tensors if (alone or each.counts is None) and can_give(each, registers)
+        ]
+
+        inputs = self._feed(registers)
+        donated = [self._positions[donation.slot] for donation in given]
+        for slot in self._arrays:
+            position = self._positions.get(slot)
+            if position is not None and slot not in overlapping and inputs[position].flags.writeable:
+                donated.append(position)
+        outputs = self._executable.run(self._prepared, inputs, donated)
+
+        for slot, output in self._writes.items():
+            if outputs[output] is not registers[slot]:
+                np.copyto(registers[slot], outputs[output])
+        for donation in given:
+            if donation.counts is None:  # The caller still holds this Tensor, and must not see it change.
+                tensor = registers[donation.slot]
+                tensor._node = Node(tensor._node.type)
+        return outputs
+
+
+def with_frozen_constants(trace: Trace, donations: dict[int, int]) -> tuple[NamedGraph, dict[str, Array]]:
+    """The trace's graph with `donations`, from register to output, and the values of its frozen inputs."""
+    named = trace.named
+    inputs = tuple(
+        replace(spec, frozen=True)
+        if source.register is None
+        else replace(spec, donate=donations.get(source.register))
+        for spec, source in zip(named.graph.inputs, trace.sources, strict=True)
+    )
+    sources = zip(named.input_names, trace.sources, strict=True)
+    constants = {name: source.constant for name, source in sources if source.constant is not None}
+    return replace(named, graph=replace(named.graph, inputs=inputs)), constants
+
+
+def _compile(trace: Trace, search: Search) -> Program:
+    donations = trace.writes | {donation.slot: donation.output for donation in trace.donations}
+    named, constants = with_frozen_constants(trace, donations)
+    return compile_named(named, search.targets, search.options, search.server).bind(constants)

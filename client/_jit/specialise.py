@@ -1,0 +1,125 @@
+"""Makes a specialisation for one call: a key, a prelude, and a replay or the reason why there is none."""
+
+import inspect
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._graph import Graph
+from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
+from zyxc._jit.reach import Reach
+from zyxc._jit.recorder import Check, Recorder
+from zyxc._jit.refusal import Disturbed, Untraceable
+from zyxc._jit.replay import Replay, with_frozen_constants
+from zyxc._jit.trace import Trace, start_recording, trace_call
+from zyxc._tensor.node import Search
+
+tracing_lock = threading.RLock()
+"""Two traces may reach the same state, and neither must meet the other's stand-ins."""
+
+
+class Change(NamedTuple):
+    """Why a call does not fit a specialisation."""
+
+    part: str
+    details: str
+    depth: int
+    """How far the call got among the checks. The specialisation that it nearly fits tells the most."""
+
+
+@dataclass(frozen=True, eq=False)
+class Specialisation:
+    key: Key
+    match: Matcher
+    prelude: Sequence[Check]
+    replay: Replay | None
+    refusal: Untraceable | None = None
+
+    def fit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Registers | Change:
+        found = self.match(args, kwargs)
+        if isinstance(found, Miss):
+            depth = len(self.key.slots) if found.guard is None else found.guard.slot
+            return Change(self.key.part(found), self.key.explain(found), depth)
+        for depth, step in enumerate(self.prelude, len(self.key.slots)):
+            if part := step(found):
+                return Change(part, f"{part} changed", depth)
+        return found
+
+
+@dataclass
+class _Attempt:
+    reach: Reach
+    recorder: Recorder | None = None
+    trace: Trace | None = None
+    refusal: Untraceable | None = None
+
+
+@dataclass
+class Specialiser:
+    """`static` and `given_up` hold positions and names of parameters."""
+
+    function: Callable[..., Any]
+    search: Search
+    static: Collection[object]
+    given_up: Collection[object]
+    _numbers: dict[str, Any] = field(default_factory=dict)
+    """The first value of each number that a walk has met, by label."""
+
+    def specialise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialisation:
+        with tracing_lock:
+            attempt = self._attempt(args, kwargs, self._is_changing)
+            reach = attempt.reach
+            has_numbers = any(type(reach.values[slot]) not in (Tensor, np.ndarray) for slot in reach.leaves)
+            if attempt.refusal is not None and has_numbers:
+                # The stand-in for a number may be what failed. If not, its key spares later calls a trace.
+                plain = self._attempt(args, kwargs, lambda label, value: False)
+                attempt = plain if plain.refusal is None else attempt
+        key = attempt.reach.key(attempt.trace.guards if attempt.trace else ())
+        prelude = attempt.recorder.prelude if attempt.recorder else ()
+        if attempt.trace is None or attempt.recorder is None:
+            return Specialisation(key, make_matcher(key), prelude, None, attempt.refusal)
+        labels = [slot.label for slot in key.slots]
+        replay = Replay(attempt.trace, attempt.recorder.registers, labels, self.search)
+        return Specialisation(key, make_matcher(key), prelude, replay)
+
+    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        with tracing_lock:
+            attempt = self._attempt(args, kwargs, lambda label, value: False)
+        if attempt.trace is None:
+            assert attempt.refusal is not None
+            raise attempt.refusal
+        return Graph(*with_frozen_constants(attempt.trace, {}))
+
+    def _attempt(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_changing: Callable[[str, Any], bool]
+    ) -> _Attempt:
+        attempt = _Attempt(Reach(self.function, positional_parameters(self.function), is_changing))
+        try:
+            function_slot = attempt.reach.walk_call(args, dict(kwargs))
+            attempt.recorder = start_recording(attempt.reach)
+            attempt.trace = trace_call(attempt.reach, function_slot, attempt.recorder, self.given_up)
+        except Disturbed:
+            raise
+        except Untraceable as refusal:
+            attempt.refusal = refusal
+        return attempt
+
+    def _is_changing(self, label: str, value: Any) -> bool:
+        if label in self.static:
+            return False
+        first = self._numbers.setdefault(label, value)
+        if type(first) is type(value) and not same(first, value):
+            self._numbers[label] = first = None
+        return first is None
+
+
+def positional_parameters(function: Callable[..., Any]) -> list[str]:
+    with suppress(TypeError, ValueError):  # Some callables that are written in C have no signature.
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    return []

@@ -1,0 +1,50 @@
+"""What the stand-ins for arrays and for numbers share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from zyxc._jit.recorder import Recorder, current_recorder
+
+
+class StandIn:
+    """Takes a value's place in one trace.
+
+    Another thread may come upon it in a global or an attribute. There it acts as the value that it hides.
+    """
+
+    __slots__ = ("recorder",)
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    @property
+    def is_live(self) -> bool:
+        return self.recorder is current_recorder()
+
+    def hidden(self) -> Any:
+        raise NotImplementedError
+
+
+def replace_within(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Maps what lies in the lists, tuples, dicts and slices of a NumPy function's arguments."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(replace_within(item, replace) for item in value)
+    if kind is dict:
+        return {key: replace_within(item, replace) for key, item in value.items()}
+    if kind is slice:
+        return slice(*replace_within((value.start, value.stop, value.step), replace))
+    return replace(value)
+
+
+def found_within(value: Any) -> Iterator[Any]:
+    found: list[Any] = []
+    replace_within(value, found.append)
+    return iter(found)
+
+
+def unhide(value: Any) -> Any:
+    """`value` without the stand-ins of other traces."""
+    return replace_within(value, lambda x: x.hidden() if isinstance(x, StandIn) and not x.is_live else x)

@@ -1,0 +1,119 @@
+"""Puts stand-ins where the function will look for values, and afterwards finds and undoes all it changed."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+from zyxc._jit.reach import Holder, Reach
+from zyxc._jit.slots import MISSING, Access, contents, refill, writer
+
+
+@dataclass(frozen=True)
+class Change:
+    """What the function left in a holder."""
+
+    holder: Holder
+    items: dict[Any, Any]
+    is_refill: bool = False
+    """Whether `items` is all that the container now holds. If not, it is only what changed."""
+
+
+class Swap:
+    """A context in which each slot of `stand_ins` holds its stand-in."""
+
+    def __init__(self, reach: Reach, stand_ins: Mapping[int, object]) -> None:
+        self._reach = reach
+        self.values = _with_stand_ins(reach, stand_ins)
+        """What the function finds in each slot."""
+        self.changes: list[Change] = []
+        self.was_disturbed = False
+        """Whether another thread set a variable meanwhile, so that the function may have seen it unguarded."""
+        self._originals = [self._contents(holder) for holder in reach.holders]
+        self._given: list[dict[Any, Any]] = []
+
+    def __enter__(self) -> "Swap":
+        try:
+            for holder in self._reach.holders:
+                for key, slot in holder.children.items():
+                    if self.values[slot] is not self._reach.values[slot]:
+                        self._write(holder, key, self.values[slot])
+            self._given = [self._contents(holder) for holder in self._reach.holders]
+        except BaseException:
+            self._given = self._originals
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Two holders may be one namespace, as a module and a function's globals are. So look first, then undo.
+        left = [self._contents(holder) for holder in self._reach.holders]
+        for holder, original, given, now in zip(
+            self._reach.holders, self._originals, self._given, left, strict=True
+        ):
+            if holder.access is Access.ITEM and not _same_keys(now, given, self._reach.values[holder.slot]):
+                self.changes.append(Change(holder, now, is_refill=True))
+                refill(self._reach.values[holder.slot], original)
+                continue
+            changed = _difference(given, now)
+            foreign = {key for key in changed if not self._may_assign(holder, key)}
+            self.was_disturbed |= not foreign.isdisjoint(holder.children)
+            if own := {key: value for key, value in changed.items() if key not in foreign}:
+                self.changes.append(Change(holder, own))
+            for key, value in _difference(now, original).items():
+                if key not in foreign:
+                    self._write(holder, key, value)
+
+    def _may_assign(self, holder: Holder, key: Any) -> bool:
+        reach = self._reach
+        return holder.is_whole or reach.is_reflective or key in reach.assigned
+
+    def _contents(self, holder: Holder) -> dict[Any, Any]:
+        return contents(self._reach.values[holder.slot], holder.access, holder.children)
+
+    def _write(self, holder: Holder, key: object, value: object) -> None:
+        owner = self._reach.values[holder.slot]
+        writer(owner, holder.access)(owner, key, value)
+
+
+def _with_stand_ins(reach: Reach, stand_ins: Mapping[int, object]) -> list[Any]:
+    """A holder that cannot change, such as a tuple, is built anew around its stand-ins."""
+    values = list(reach.values)
+    for slot, stand_in in stand_ins.items():
+        values[slot] = stand_in
+    for slot, first in reach.aliases.items():
+        values[slot] = values[first]
+    replaced: dict[int, dict[Any, Any]] = {}
+    for position in reversed(range(len(values))):
+        if parts := replaced.get(position):
+            values[position] = _rebuild(values[position], parts)
+        if values[position] is not reach.values[position]:
+            slot_of_part = reach.slots[position]
+            replaced.setdefault(slot_of_part.parent, {})[slot_of_part.key] = values[position]
+    return values
+
+
+def _rebuild(value: Any, parts: dict[Any, Any]) -> Any:
+    match value:
+        case tuple():
+            return tuple.__new__(type(value), (parts.get(n, item) for n, item in enumerate(value)))
+        case MethodType():
+            return MethodType(parts.get("__func__", value.__func__), parts.get("__self__", value.__self__))
+        case BuiltinMethodType():
+            return lambda *args, **kwargs: getattr(parts["__self__"], value.__name__)(*args, **kwargs)
+        case functools.partial():
+            return lambda *args, **kwargs: parts.get("func", value.func)(
+                *parts.get("args", value.args), *args, **(value.keywords | kwargs)
+            )
+    return value
+
+
+def _same_keys(now: dict[Any, Any], given: dict[Any, Any], container: object) -> bool:
+    return [*now] == [*given] and not (isinstance(container, set) and _difference(given, now))
+
+
+def _difference(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    """The writes that make `old` into `new`."""
+    writes = {key: value for key, value in new.items() if old.get(key, MISSING) is not value}
+    return writes | dict.fromkeys(old.keys() - new.keys(), MISSING)

@@ -1,0 +1,122 @@
+"""Runs a function on stand-ins, and gives the graph and the recipes that repeat the call."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zyxc import Tensor
+from zyxc._jit.array import TracedArray
+from zyxc._jit.donation import Donation, plan_donations
+from zyxc._jit.key import Aspect, Guard
+from zyxc._jit.memory import Memory
+from zyxc._jit.number import Number
+from zyxc._jit.numpy_module import stand_in_for
+from zyxc._jit.reach import Reach
+from zyxc._jit.recipes import Recipe, Recipes
+from zyxc._jit.recorder import Recorder, Register, Source
+from zyxc._jit.refusal import Disturbed, refuse_for
+from zyxc._jit.side_effects import no_draws, no_impure_calls
+from zyxc._jit.slots import ARGS, KWARGS
+from zyxc._jit.swap import Swap
+from zyxc.compiler.ir.graph import NamedGraph
+
+
+@dataclass(frozen=True)
+class Trace:
+    named: NamedGraph
+    sources: Sequence[Source]
+    """One for each input of the graph."""
+    recipes: Sequence[Recipe]
+    result: int
+    """The register of the return value."""
+    writes: dict[int, int]
+    """For the slot of each array that the function writes, the output that holds its new values."""
+    donations: Sequence[Donation]
+    guards: Sequence[Guard]
+    """What the trace relied on beyond the key of the walk."""
+
+
+def start_recording(reach: Reach) -> Recorder:
+    return Recorder(list(reach.values), _as_array)
+
+
+def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]) -> Trace:
+    """Leaves arguments and state as it found them, whether it succeeds or not."""
+    stand_ins = _stand_ins(reach, recorder)
+    swap = Swap(reach, stand_ins)
+    with recorder:
+        try:
+            with no_draws(reach.generators), swap, no_impure_calls():
+                result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
+            if swap.was_disturbed:
+                raise Disturbed
+            return _conclude(reach, swap, recorder, result, given_up)
+        except Exception as error:
+            raise refuse_for(error) from error
+
+
+def _stand_ins(reach: Reach, recorder: Recorder) -> dict[int, object]:
+    found = {n: stand_in_for(slot, reach.values[n]) for n, slot in enumerate(reach.slots)}
+    stand_ins = {slot: stand_in for slot, stand_in in found.items() if stand_in is not None}
+    for slot in reach.leaves:
+        value, label = reach.values[slot], reach.slots[slot].label
+        if type(value) is Tensor:
+            stand_ins[slot] = recorder.placeholder(slot, label)
+        elif type(value) is np.ndarray:
+            memory = Memory(recorder.placeholder(slot, label), slot=slot)
+            stand_ins[slot] = TracedArray(recorder, memory, (), value.flags.c_contiguous)
+        else:
+            stand_ins[slot] = Number(recorder, Register(slot), label)
+    return stand_ins
+
+
+def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:
+    return TracedArray(recorder, Memory(tensor), is_scalar=tensor.ndim == 0)
+
+
+def _conclude(
+    reach: Reach, swap: Swap, recorder: Recorder, result: Any, given_up: Collection[object]
+) -> Trace:
+    recipes = Recipes(swap.values, len(recorder.registers))
+    result_register = recipes.build(result)
+    for change in swap.changes:
+        recipes.repeat(change, reach.values[change.holder.slot])
+
+    arrays = {slot: swap.values[slot] for slot in reach.leaves if type(reach.values[slot]) is np.ndarray}
+    written = {slot: array for slot, array in arrays.items() if array.memory.writes}
+    writes = {slot: recipes.output(array.as_tensor(), np.ndarray) for slot, array in written.items()}
+    guards = [Guard(slot, Aspect.WRITEABLE, True) for slot in writes]
+    if recorder.has_writes:  # Layout says whether a reshape is a view, which only a write can show.
+        guards += [Guard(slot, Aspect.LAYOUT, array.is_dense) for slot, array in arrays.items()]
+
+    arguments = [recorder.placeholders[slot] for slot in reach.leaves if _is_input(reach, slot, written)]
+    graph, leaves, places = recorder.tracer.lower([output.tensor for output in recipes.outputs], arguments)
+    sources = recorder.sources(leaves)
+    written_names = {position: f"new {reach.slots[slot].label}" for slot, position in writes.items()}
+    names = _unique(
+        [
+            *(source.name for source in sources),
+            *(written_names.get(position, f"output{position}") for position in range(len(graph.outputs))),
+        ]
+    )
+    named = NamedGraph(graph, names[: len(sources)], names[len(sources) :], places)
+    donations = plan_donations(reach, swap, recipes, given_up, writes.values())
+    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards)
+
+
+def _is_input(reach: Reach, slot: int, written: Collection[int]) -> bool:
+    """An argument is an input of the graph even if nothing reads it."""
+    is_array = type(reach.values[slot]) in (Tensor, np.ndarray)
+    return is_array and (slot in written or reach.slots[slot].parent in (ARGS, KWARGS))
+
+
+def _unique(names: Iterable[str]) -> tuple[str, ...]:
+    counts: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        counts[name] += 1
+        unique.append(name if counts[name] == 1 else f"{name} #{counts[name]}")
+    return tuple(unique)
