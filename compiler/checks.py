@@ -10,13 +10,13 @@ from zyxc.compiler.plan import Check
 
 
 def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
+    """The graph's own nodes keep their numbers."""
     builder = Builder()
     builder.inputs += graph.inputs
-    values: list[Value] = []
+    builder.nodes += graph.nodes
     checks: dict[tuple[int, object], tuple[Check, Value]] = {}
     for id, node in enumerate(graph.nodes):
-        args = [values[arg] for arg in node.args]
-        values.append(builder.add(node._replace(args=tuple(arg.id for arg in args))))
+        args = [builder.value(arg) for arg in node.args]
         if node.op in ("take", "scatter_add", "scatter") and 0 not in args[1].shape:
             check = Check("index", id, args[0].shape[node.attrs[0]])
             evidence = args[1].apply("bitwise_left_shift", 1)
@@ -27,5 +27,5 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
             continue
         worst = evidence.astype(DType.UINT64).apply("max", attrs=(tuple(range(evidence.ndim)),))
         checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
-    outputs = [*(values[output] for output in graph.outputs), *(worst for _, worst in checks.values())]
+    outputs = [*map(builder.value, graph.outputs), *(worst for _, worst in checks.values())]
     return builder.finish(outputs), tuple(check for check, _ in checks.values())

@@ -5,6 +5,7 @@ from typing import Any
 
 from zyxc.compiler.assemble import assemble, choose_runs
 from zyxc.compiler.donation import allow_donation
+from zyxc.compiler.explanation import Search, explain
 from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
@@ -15,6 +16,7 @@ from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Target
+from zyxc.compiler.verify import Checker, Verdicts, verify
 
 
 def finish_plan(
@@ -26,8 +28,12 @@ def finish_plan(
     cover: Cover,
     catalog: Catalog,
     search_report: dict[str, Any],
+    checker: Checker | None = None,
+    search: Search | None = None,
 ) -> Plan:
+    """Without a `checker` every kernel is unchecked, and without a `search` the report has no explanation."""
     cover = allow_donation(cover, egraph, len(checks), catalog)
+    verdicts = verify(cover, catalog, checker) if checker else Verdicts()
     runs = choose_runs(cover, catalog)
     assembly = assemble(egraph, cover, runs, catalog.code)
     graph_hash = structural_hash(graph)
@@ -38,8 +44,10 @@ def finish_plan(
         "budget": options.budget,
         "arena_bytes": assembly.call.arena_bytes,
         **search_report,
-        **kernels_report(*runs, catalog),
+        **kernels_report(*runs, catalog, verdicts),
     }
+    if search:
+        report["explanation"] = explain(search, cover, *runs, catalog)
     return Plan(
         hash=graph_hash,
         graph=json.dumps(write_graph(graph), separators=(",", ":")),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checks import add_checks
+from zyxc.compiler.explanation import Search
 from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph
@@ -17,9 +18,13 @@ from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.saturate import saturate
 from zyxc.compiler.search.tune import Meter, extract
-from zyxc.compiler.simplify import simplify
+from zyxc.compiler.simplify import simplify_and_follow
 from zyxc.compiler.target import Target
 from zyxc.compiler.timing import Stopwatch, TimingStore
+from zyxc.compiler.verify import Checker
+
+TUNING_SHARE = 0.9
+"""Of the budget. The rest is for whoever times the plan as a whole."""
 
 
 def compile_graph(
@@ -29,22 +34,25 @@ def compile_graph(
     stopwatch: Stopwatch | None = None,
     timings: TimingStore | None = None,
     progress: Callable[[str], None] | None = None,
+    checker: Checker | None = None,
 ) -> Plan:
     """`graph` is canonical. Without a stopwatch, or a budget for it, all costs are estimates."""
     _require_fixed_sizes(graph)
     start, progress = time.monotonic(), progress or (lambda stage: None)
     catalog = Catalog(backend_for(target))
-    meter = Meter(stopwatch, timings, options.budget) if stopwatch and options.budget else None
+    meter = Meter(stopwatch, timings, TUNING_SHARE * options.budget) if stopwatch and options.budget else None
 
     progress("saturating")
     checked, checks = add_checks(graph)
-    egraph, saturation = saturate(simplify(checked), options.numerics)
+    simpler, simplified = simplify_and_follow(checked)
+    egraph, saturation = saturate(simpler, options.numerics)
     progress("finding kernels")
     candidates = enumerate_candidates(egraph, catalog.backend.roofline)
     cover, tuning = extract(egraph, candidates, catalog, meter, progress)
-    progress("building kernels")
+    progress("building and checking kernels")
     report = search_report(egraph, saturation, tuning)
-    plan = finish_plan(graph, target, options, checks, egraph, cover, catalog, report)
+    search = Search(graph, egraph, simplified, candidates)
+    plan = finish_plan(graph, target, options, checks, egraph, cover, catalog, report, checker, search)
     return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - start, 3)})
 
 

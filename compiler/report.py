@@ -10,6 +10,7 @@ from zyxc.compiler.assemble import Run
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.verify import Verdicts
 
 if TYPE_CHECKING:  # Eager mode writes reports too, and must not load egglog.
     from zyxc.compiler.search.saturate import Saturation
@@ -29,16 +30,19 @@ def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dic
     }
 
 
-def kernels_report(prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog) -> dict[str, Any]:
-    kernels = [_kernel(run, catalog) for run in call]
+def kernels_report(
+    prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog, verdicts: Verdicts
+) -> dict[str, Any]:
+    kernels = [_kernel(run, catalog, verdicts) for run in call]
     return {
         "microseconds": round(sum(kernel["microseconds"] for kernel in kernels), 3),
         "kernels": kernels,
-        "prepare": [_kernel(run, catalog) for run in prepare],
+        "prepare": [_kernel(run, catalog, verdicts) for run in prepare],
+        "check_failures": [failure._asdict() for failure in verdicts.failures],
     }
 
 
-def _kernel(run: Run, catalog: Catalog) -> dict[str, Any]:
+def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
     code, kernel, timing = catalog.code(run.entry), run.entry.variant.main.kernel, run.entry.timing
     if run.launch:
         ops = [node.op for node in run.launch.group.nodes if node.op not in ("input", "fill")] or ["copy"]
@@ -54,4 +58,5 @@ def _kernel(run: Run, catalog: Catalog) -> dict[str, Any]:
         "bytes": nbytes(kernel.inputs + kernel.outputs),
         "microseconds": round(timing.microseconds if timing else estimate, 3),
         "cost": "measured" if timing else "estimated",
+        "check": "passed" if run.entry.digest in verdicts.passed else "unchecked",
     }

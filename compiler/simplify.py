@@ -23,6 +23,11 @@ _KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "
 
 
 def simplify(graph: Graph) -> Graph:
+    return simplify_and_follow(graph)[0]
+
+
+def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
+    """The simpler graph, and what each node of `graph` became in it, if anything."""
     builder = Builder()
     builder.inputs += graph.inputs
     values: list[Value] = []
@@ -31,11 +36,12 @@ def simplify(graph: Graph) -> Graph:
         node = Node(node.op, tuple(arg.id for arg in args), node.attrs, node.type)
         simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
         values.append(simpler or builder.add(node))
-    return remove_dead(builder.finish([values[output] for output in graph.outputs]))
+    live, numbers = _remove_dead(builder.finish([values[output] for output in graph.outputs]))
+    return live, [numbers.get(value.id) for value in values]
 
 
-def remove_dead(graph: Graph) -> Graph:
-    """`graph` without the nodes that no output needs. Inputs keep their positions."""
+def _remove_dead(graph: Graph) -> tuple[Graph, dict[int, int]]:
+    """`graph` without the nodes that no output needs, and the others' new numbers. Inputs keep their positions."""
     live = set(graph.outputs)
     for id in reversed(range(len(graph.nodes))):
         if id in live:
@@ -43,7 +49,7 @@ def remove_dead(graph: Graph) -> Graph:
     numbers = {id: number for number, id in enumerate(sorted(live))}
     nodes = [graph.nodes[id] for id in numbers]
     nodes = [node._replace(args=tuple(numbers[arg] for arg in node.args)) for node in nodes]
-    return Graph(graph.inputs, tuple(nodes), tuple(numbers[output] for output in graph.outputs))
+    return Graph(graph.inputs, tuple(nodes), tuple(numbers[output] for output in graph.outputs)), numbers
 
 
 def _fill(builder: Builder, type: TensorType, value: Scalar | Array) -> Value:

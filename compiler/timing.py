@@ -1,10 +1,10 @@
-"""What the compiler needs of a machine to measure costs: something that times kernels, and a memory of it."""
+"""What the compiler needs of a machine: something that times kernels, something that runs them, and memories."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.plan import KernelCode
 
 
@@ -45,3 +45,19 @@ class TimingStore(Protocol):
     def get(self, hardware: str, kernel: str) -> Timing | None: ...
 
     def put(self, hardware: str, kernel: str, timing: Timing) -> None: ...
+
+
+class Runner(Protocol):
+    def allocate(self, count: int) -> Array:
+        """Bytes that are aligned as a plan's outputs are."""
+
+    def run(self, code: KernelCode, args: Sequence[Array]) -> None:
+        """Launches a kernel once, on its inputs and then its outputs."""
+
+
+class Passes(Protocol):
+    """The kernels of one target that have passed their check."""
+
+    def __contains__(self, kernel: str, /) -> bool: ...
+
+    def add(self, kernel: str, /) -> None: ...

@@ -69,7 +69,7 @@ class CpuStopwatch:
                     rival.take_sample()
         except OutOfMemoryError:
             return [None] * len(trials)
-        return [_summary(rival.samples) for rival in rivals]
+        return [summarize(rival.samples) for rival in rivals]
 
 
 class _Burst:
@@ -129,7 +129,8 @@ class _Rival:
         return seconds
 
 
-def _summary(samples: Sequence[float]) -> Timing:
+def summarize(samples: Sequence[float]) -> Timing:
+    """The timing of samples that are in seconds."""
     if len(samples) == 1:
         return Timing(samples[0] * 1e6, 0.0, 1)
     low, median, high = statistics.quantiles(samples, method="inclusive")

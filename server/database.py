@@ -1,4 +1,4 @@
-"""The SQLite file that holds kernel timings and the index of cached plans.
+"""The SQLite file that holds kernel timings, the kernels that passed their checks, and the index of cached plans.
 
 All of it can be found again, so no fault of this file fails a compile.
 """
@@ -16,7 +16,7 @@ from zyxc.server.cache_key import CacheKey
 from zyxc.server.home import make_folder
 from zyxc.server.log import log
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS plans (
@@ -29,6 +29,10 @@ CREATE TABLE IF NOT EXISTS timings (
     compiler TEXT NOT NULL, hardware TEXT NOT NULL, kernel TEXT NOT NULL,
     microseconds REAL NOT NULL, spread REAL NOT NULL, samples INTEGER NOT NULL,
     PRIMARY KEY (compiler, hardware, kernel)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS passes (
+    compiler TEXT NOT NULL, target TEXT NOT NULL, kernel TEXT NOT NULL,
+    PRIMARY KEY (compiler, target, kernel)
 ) WITHOUT ROWID;
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
@@ -76,6 +80,13 @@ class Database:
         )
         return Timing(*rows[0]) if rows else None
 
+    def add_pass(self, compiler: str, target: str, kernel: str) -> None:
+        self._execute("REPLACE INTO passes VALUES (?, ?, ?)", (compiler, target, kernel))
+
+    def has_passed(self, compiler: str, target: str, kernel: str) -> bool:
+        statement = "SELECT 1 FROM passes WHERE (compiler, target, kernel) = (?, ?, ?)"
+        return bool(self._execute(statement, (compiler, target, kernel)))
+
     def clear(self) -> None:
         self.path.unlink(missing_ok=True)
 
@@ -97,7 +108,7 @@ class Database:
         with closing(sqlite3.connect(self.path, isolation_level=None)) as connection:
             connection.execute("PRAGMA synchronous = OFF")
             [version] = connection.execute("PRAGMA user_version").fetchone()
-            if version == 0:
+            if version < SCHEMA_VERSION:
                 connection.executescript(SCHEMA)
             elif version != SCHEMA_VERSION:
                 raise sqlite3.NotSupportedError(f"its schema has version {version}, not {SCHEMA_VERSION}")
@@ -120,6 +131,25 @@ class StoredTimings:
     def put(self, hardware: str, kernel: str, timing: Timing) -> None:
         self._known[hardware, kernel] = timing
         self._database.add_timing(self._compiler, hardware, kernel, timing)
+
+    def latest(self, hardware: str, digest: str) -> Timing | None:
+        """A kernel's timing as this search took it, in cache or out of it, or else as it was stored."""
+        taken = (timing for (_, key), timing in self._known.items() if timing and key.startswith(digest))
+        return next(taken, None) or self.get(hardware, digest)
+
+
+class StoredPasses:
+    """The `Passes` of one target."""
+
+    def __init__(self, database: Database, compiler: str, target: Target) -> None:
+        self._database = database
+        self._key = compiler, repr(target)
+
+    def __contains__(self, kernel: str) -> bool:
+        return self._database.has_passed(*self._key, kernel)
+
+    def add(self, kernel: str) -> None:
+        self._database.add_pass(*self._key, kernel)
 
 
 def _read_target(text: str) -> Target:

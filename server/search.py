@@ -1,26 +1,61 @@
-"""Hands the compiler this machine's stopwatch and stored timings. Workers and embedded compiles run this."""
+"""Hands the compiler this machine's instruments, and times its plan. Workers and embedded compiles run this."""
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
-from zyxc.compiler.pipeline import compile_graph
+from zyxc.compiler.pipeline import TUNING_SHARE, compile_graph
+from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
+from zyxc.compiler.verify import Checker
 from zyxc.runtime.host import can_run, host_target
+from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.runtime.peaks import measure_peaks
+from zyxc.runtime.plan_race import least_seconds, race
 from zyxc.runtime.stopwatch import CpuStopwatch
-from zyxc.server.database import Database, StoredTimings
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.contest import contest, run_alike, with_actual
+from zyxc.server.database import Database, StoredPasses, StoredTimings
 from zyxc.server.digest import compiler_digest
-from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.log import log
+from zyxc.server.plan_cache import PlanCache, StoredPlan
 
 
 def search(
     graph: Graph, target: Target, options: Options, database: Database, progress: Callable[[str], None]
 ) -> StoredPlan:
-    stopwatch = CpuStopwatch(target) if can_measure(target) else None
+    """The plan to cache. If the cache has one from a smaller budget, it may be that one again."""
+    end = time.monotonic() + options.budget
+    stopwatch = CpuStopwatch(target) if options.budget and can_measure(target) else None
     timings = StoredTimings(database, compiler_digest())
-    plan = compile_graph(graph, target, options, stopwatch, timings, progress)
+    is_runnable = target.device == "cpu" and can_run(target)
+    checker = Checker(CpuRunner(), StoredPasses(database, compiler_digest(), target)) if is_runnable else None
+    plan = compile_graph(graph, target, options, stopwatch, timings, progress, checker)
+    for failure in plan.report["check_failures"]:
+        log.warning("kernel %(kernel)s failed its check and is not used: %(fault)s", failure)
+    if stopwatch:
+        progress("timing the whole plan")
+        seconds = (1 - TUNING_SHARE) * options.budget
+        old = _cached_rival(plan, database)
+        if old and not run_alike(old, plan):
+            timing_of = partial(timings.latest, stopwatch.hardware)
+            plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
+        elif least_seconds(plan) <= max(seconds, end - time.monotonic()):
+            if whole := race(graph, [plan], seconds / 2):
+                plan = with_actual(plan, whole[0])
+        if peaks := measure_peaks(target, stopwatch, timings):
+            plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
     return StoredPlan(plan, encode_plan(plan))
+
+
+def _cached_rival(plan: Plan, database: Database) -> Plan | None:
+    key = CacheKey(plan.hash, plan.target, plan.options.numerics)
+    old = PlanCache(database.home).find(key, 0)
+    return old if old and old.options.budget < plan.options.budget else None
 
 
 def can_measure(target: Target) -> bool:

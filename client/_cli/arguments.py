@@ -1,21 +1,26 @@
-"""The arguments that `compile` and `run` share."""
+"""The arguments that `compile`, `run` and `explain` share."""
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, cast
 
 import typer
 
 from zyxc._cli.terminal import progress_display
-from zyxc._compile import compile_named, read_file, resolve_targets
-from zyxc._program import Program
+from zyxc._compile import compile_named, parse_graph_at, read_file, resolve_targets
+from zyxc._program import Program, load
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.options import Numerics, Options
+from zyxc.compiler.plan_file import MAGIC
 
 DEFAULTS = Options()
 
+SourceArgument = Annotated[
+    str, typer.Argument(metavar="GRAPH_OR_PLAN", help="A graph.json, - for standard input, or a saved plan.")
+]
 TargetFlag = Annotated[
     list[str] | None,
     typer.Option(
@@ -54,6 +59,22 @@ def compile_with_flags(
     options = Options(cast(Numerics, numerics), budget)
     with progress_display() as progress:
         return compile_named(graph, resolve_targets(target), options, server, progress)
+
+
+def load_or_compile(
+    source: str, target: list[str] | None, server: str | None, numerics: str, budget: float
+) -> Program:
+    if _is_plan(Path(source)):
+        return load(source)
+    return compile_with_flags(parse_graph_at(*read_argument(source)), target, server, numerics, budget)
+
+
+def _is_plan(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():  # Reading from a pipe would use up its start.
+            with path.open("rb") as file:
+                return path.suffix == ".zyxc" or file.read(len(MAGIC)) == MAGIC
+    return False
 
 
 def check_writable(path: Path | None) -> None:

@@ -1,7 +1,6 @@
 """`zyxc run`."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Annotated
 
@@ -13,28 +12,24 @@ from zyxc._cli.arguments import (
     BudgetFlag,
     NumericsFlag,
     ServerFlag,
+    SourceArgument,
     TargetFlag,
     check_writable,
-    compile_with_flags,
-    read_argument,
+    load_or_compile,
 )
 from zyxc._cli.array_files import read_inputs, write_outputs
-from zyxc._cli.random_inputs import make_up_inputs
 from zyxc._cli.terminal import show_table
-from zyxc._compile import parse_graph_at
-from zyxc._program import load
+from zyxc._program import Program
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.plan_file import MAGIC
+from zyxc.compiler.ir.graph_json import parse_graph
+from zyxc.runtime.random_inputs import make_up_inputs
 
 VALUES_SHOWN = 4
 
 
 def run_command(
-    source: Annotated[
-        str,
-        typer.Argument(metavar="GRAPH_OR_PLAN", help="A graph.json, - for standard input, or a saved plan."),
-    ],
+    source: SourceArgument,
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -52,13 +47,10 @@ def run_command(
 ) -> None:
     """Run a graph or a saved plan, and save or describe its outputs."""
     check_writable(output)
-    if _is_plan(Path(source)):
-        program = load(source)
-    else:
-        program = compile_with_flags(parse_graph_at(*read_argument(source)), target, server, numerics, budget)
+    program = load_or_compile(source, target, server, numerics, budget)
     arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
     if random:
-        arrays |= make_up_inputs(program, arrays.keys())
+        arrays |= _made_up(program, arrays.keys())
     results = program(arrays)
     if output is None:
         _describe(results)
@@ -66,12 +58,11 @@ def run_command(
         write_outputs(output, results)
 
 
-def _is_plan(path: Path) -> bool:
-    with suppress(OSError):
-        if path.is_file():  # Reading from a pipe would use up its start.
-            with path.open("rb") as file:
-                return path.suffix == ".zyxc" or file.read(len(MAGIC)) == MAGIC
-    return False
+def _made_up(program: Program, given: Set[str]) -> dict[str, Array]:
+    """Arrays for the inputs that are neither `given` nor bound."""
+    names = list(program._unbound - given)
+    graph = parse_graph(program._plan.graph.encode()).graph
+    return dict(zip(names, make_up_inputs(graph, [program._positions[name] for name in names]), strict=True))
 
 
 def _describe(results: Mapping[str, Array]) -> None:

@@ -1,30 +1,27 @@
-"""Makes up inputs for `zyxc run --random`."""
+"""Makes up inputs for a graph, to try it or to time it."""
 
 import math
-from collections.abc import Set
+from collections.abc import Iterable
 
 import numpy as np
 
-from zyxc._program import Program
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.graph import Graph, Input
-from zyxc.compiler.ir.graph_json import parse_graph
+from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.sizes import typical
+from zyxc.runtime.memory import aligned_array
 
 SEED = 0
 MAX_FLOAT_INDEX = 256
 """Every floating dtype holds the whole numbers up to this exactly."""
-INDEXING_OPS = ("take", "scatter_add")
+INDEXING_OPS = ("take", "scatter_add", "scatter")
 MOVING_OPS = ("astype", "broadcast_to", "concat", "pad", "permute_dims", "reshape", "slice", "take")
 """Each value of their result is one of their first arguments' values."""
 
 
-def make_up_inputs(program: Program, given: Set[str]) -> dict[str, Array]:
-    """Arrays for the inputs that are neither `given` nor bound. They are the same each time."""
-    plan = program._plan
-    limits = _index_limits(parse_graph(plan.graph.encode()).graph)
-    positions = {name: program._positions[name] for name in program._unbound - given}
-    return {name: _make_up(plan.inputs[n], limits.get(n), n) for name, n in positions.items()}
+def make_up_inputs(graph: Graph, positions: Iterable[int], most_draws: int | None = None) -> list[Array]:
+    """Arrays for the inputs at `positions`, the same each time. Past `most_draws` elements, each repeats."""
+    limits = _index_limits(graph)
+    return [_make_up(graph.inputs[n], limits.get(n), n, most_draws) for n in positions]
 
 
 def _index_limits(graph: Graph) -> dict[int, int]:
@@ -48,16 +45,22 @@ def _index_limits(graph: Graph) -> dict[int, int]:
     return {graph.nodes[id].attrs[0]: limit for id, limit in limits.items() if graph.nodes[id].op == "input"}
 
 
-def _make_up(spec: Input, limit: int | None, position: int) -> Array:
+def _make_up(spec: Input, limit: int | None, position: int, most_draws: int | None) -> Array:
     random = np.random.default_rng([SEED, position])
     dtype, shape = spec.type.dtype, tuple(map(typical, spec.type.shape))
+    elements = math.prod(shape)
+    draws = min(elements, most_draws or elements)
     values: Array
     if limit is None and dtype.is_float:
         # Weights of this scale keep a deep model's values from growing with each layer.
         scale = 1 / math.sqrt(max(shape[-1], 1)) if spec.frozen and len(shape) > 1 else 1
-        values = random.standard_normal(shape, np.float32) * np.float32(scale)
+        values = random.standard_normal(draws, np.float32) * np.float32(scale)
     else:
         # Integers that index nothing are most often masks.
         end = 2 if limit is None else min(limit, dtype.highest + 1 if dtype.is_integer else MAX_FLOAT_INDEX)
-        values = random.integers(max(int(end), 1), size=shape)
-    return np.asarray(values).astype(dtype.numpy, copy=False)
+        values = random.integers(max(int(end), 1), size=draws)
+    array = aligned_array(TensorType(dtype, shape))
+    flat, whole = array.reshape(-1), elements - elements % max(draws, 1)
+    flat[:whole].reshape(-1, max(draws, 1))[:] = values.astype(dtype.numpy, copy=False) if draws else 0
+    flat[whole:] = flat[: elements - whole]
+    return array

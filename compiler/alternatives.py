@@ -1,0 +1,150 @@
+"""Compares a plan's launches with the kernels that the search had and did not choose."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.kernel.description import Kind
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.cover import Cover, Launch, make_cover
+from zyxc.compiler.search.cuts import Candidate
+from zyxc.compiler.search.egraph import EGraph
+
+MOST_KERNELS = 4
+"""An alternative that needs more new kernels than this is another plan, not a runner-up."""
+
+_NO_WORK = ("input", "fill", "reshape", "broadcast_to")
+
+
+class Alternative(NamedTuple):
+    kernels: tuple[tuple[str, ...], ...]
+    """The ops of each."""
+    microseconds: float
+    against: float
+    """The time of the launches that it would replace."""
+    cost: str
+    """`measured` if both times are, else `estimated`, and then both are the model's."""
+
+
+class Refusal(StrEnum):
+    """Why a launch does not compute an array that it reads."""
+
+    RULE = "rule"
+    LOOPS = "loops"
+    READERS = "readers"
+    SLOWER = "slower"
+    NO_GAIN = "no gain"
+    PRUNED = "pruned"
+
+
+class Alternatives:
+    def __init__(
+        self, egraph: EGraph, candidates: Sequence[Sequence[Candidate]], cover: Cover, catalog: Catalog
+    ) -> None:
+        self._egraph, self._candidates, self._catalog = egraph, candidates, catalog
+        self._writers = {array: launch for launch in cover.call for array in launch.outputs}
+        self._readers: Counter[int | None] = Counter(cover.outputs)
+        self._readers.update(array for launch in cover.call for array in launch.inputs)
+
+    def has_several_readers(self, array: int) -> bool:
+        return self._readers[array] > 1
+
+    def runner_up(self, launch: Launch) -> Alternative | None:
+        """The best other way to make what `launch` stores."""
+        own = _work(launch.group.nodes)
+        return self._best(launch, (k for k in self._rivals(launch) if _work(k.members.values()) != own))
+
+    def refusal(
+        self, launch: Launch, members: Iterable[tuple[int, Node]], array: int
+    ) -> tuple[Refusal, Alternative | None]:
+        """Why `launch` is not one kernel with the launch that writes `array`, and that kernel if there was one."""
+        fused = self._best(launch, (kernel for kernel in self._rivals(launch) if array in kernel.members))
+        if fused is None:
+            readers = [id for id, node in members if array in node.args]
+            kind = self._catalog.lowered(self._writers[array].group)[0].kernel.kind
+            edges = {Kind.MAP: ("inline",), Kind.ROW: ("epilogue", "row")}.get(kind, ("epilogue",))
+            if not any((array, id, edge) in self._egraph.fusible for id in readers for edge in edges):
+                return Refusal.RULE, None
+            if kind is not Kind.MAP and not self.has_several_readers(array):
+                return Refusal.LOOPS, None
+        if self.has_several_readers(array):
+            return Refusal.READERS, fused
+        if fused is None:
+            return Refusal.PRUNED, None
+        return Refusal.SLOWER if fused.microseconds > fused.against else Refusal.NO_GAIN, fused
+
+    def _rivals(self, launch: Launch) -> list[Candidate]:
+        stored = (array for array in launch.outputs if array < len(self._candidates))
+        return [k for array in stored for k in self._candidates[array] if k.signature != launch.signature]
+
+    def _best(self, launch: Launch, rivals: Iterable[Candidate]) -> Alternative | None:
+        changes = [(new, self._replaced(launch, new)) for k in rivals if (new := self._completed(launch, k))]
+        if not changes:
+            return None
+        new, old = min(changes, key=lambda change: _estimate(set(change[0].values())) - _estimate(change[1]))
+        outputs = tuple(array for array in launch.outputs if array in new)
+        launches = make_cover(
+            replace(self._egraph, outputs=outputs), new, self._catalog.backend.roofline
+        ).call
+        ops = tuple(tuple(op for op in _ops(each.group.nodes)) for each in launches)
+        if (against := self._timed(old)) is not None and (microseconds := self._timed(launches)) is not None:
+            return Alternative(ops, round(microseconds, 3), round(against, 3), "measured")
+        return Alternative(ops, round(_estimate(launches), 3), round(_estimate(old), 3), "estimated")
+
+    def _completed(self, launch: Launch, rival: Candidate) -> dict[int, Candidate] | None:
+        """A selection of `rival`, and of kernels for all that it reads and no other launch stores."""
+        classes = self._egraph.classes
+        if classes[rival.outputs[0]].frozen:
+            return None
+        selection = dict.fromkeys(rival.outputs, rival)
+        waiting = [*rival.leaves, *(array for array in launch.outputs if array < len(classes))]
+        while waiting:
+            array = waiting.pop()
+            is_stored = self._writers.get(array, launch) is not launch
+            if not (array in selection or is_stored or classes[array].is_given or classes[array].frozen):
+                if len(selection) >= MOST_KERNELS + len(rival.outputs) - 1 or not self._candidates[array]:
+                    return None
+                selection[array] = kernel = self._candidates[array][0]
+                waiting += kernel.leaves
+        return selection
+
+    def _replaced(self, launch: Launch, selection: dict[int, Candidate]) -> list[Launch]:
+        """`launch`, and the launches that nothing would need after it."""
+        read = {leaf for kernel in selection.values() for leaf in kernel.leaves}
+        replaced, dropped = [launch], Counter[int]()
+        for each in replaced:
+            dropped.update(each.inputs)
+            for writer in filter(None, map(self._writers.get, each.inputs)):
+                is_unread = (
+                    array in selection or (dropped[array] == self._readers[array] and array not in read)
+                    for array in writer.outputs
+                )
+                if len(replaced) < 2 * MOST_KERNELS and writer not in replaced and all(is_unread):
+                    replaced.append(writer)
+        return replaced
+
+    def _timed(self, launches: Iterable[Launch]) -> float | None:
+        total = 0.0
+        for launch in launches:
+            if (timing := self._catalog.lowered(launch.group)[1].best.timing) is None:
+                return None
+            total += timing.microseconds
+        return total
+
+
+def _estimate(kernels: Iterable[Launch | Candidate]) -> float:
+    return sum(kernel.estimate for kernel in kernels)
+
+
+def _ops(nodes: Iterable[Node]) -> list[str]:
+    return [node.op for node in nodes if node.op not in _NO_WORK] or ["copy"]
+
+
+def _work(nodes: Iterable[Node]) -> Counter[object]:
+    """What a kernel does, but for the views that cost nothing."""
+    return Counter((node.op, node.type.elements) for node in nodes if node.op not in _NO_WORK)

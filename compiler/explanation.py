@@ -1,0 +1,189 @@
+"""Writes down why a plan is what it is, as JSON: its rewrites, what each launch stands for, and what lost.
+
+Whatever needs a comparison is worked out once for each distinct kernel, and a launch gets only numbers.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from zyxc.compiler.alternatives import Alternative, Alternatives
+from zyxc.compiler.assemble import Run
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.kernel.work import nbytes
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.search.cuts import Candidate
+from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.traffic import Traffic, traffic
+
+MOST_NAMESAKES = 8
+"""Of the written nodes that turn out to be equal, a launch names this many."""
+MOST_COMPARED = 256
+"""The dearest kernels, whose alternatives are looked at."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a search knew, beyond the cover that it chose."""
+
+    graph: Graph
+    egraph: EGraph
+    simplified: Sequence[int | None]
+    """What each node of `graph` became in the graph that was saturated."""
+    candidates: Sequence[Sequence[Candidate]]
+
+
+def explain(
+    search: Search, cover: Cover, prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog
+) -> dict[str, Any]:
+    egraph, runs = search.egraph, [*prepare, *call]
+    classes = {(n.op, n.attrs, n.args): id for id, c in enumerate(egraph.classes) for n in c.nodes}
+    members = [_members(run.launch, classes) if run.launch else [] for run in runs]
+    rewrites = Counter(rule for each in members for term in each for rule in egraph.rewrites.get(term, ()))
+    nodes = _written_nodes(search, runs, members)
+    comparer = _Comparer(Alternatives(egraph, search.candidates, cover, catalog), call, catalog)
+    given = {
+        egraph.written[new]: id
+        for id, (node, new) in enumerate(zip(search.graph.nodes, search.simplified, strict=False))
+        if node.op == "input" and new is not None
+    }
+    outputs = {array: position for position, array in enumerate(cover.outputs[: len(search.graph.outputs)])}
+    launches = [
+        {
+            "nodes": nodes[number],
+            "inputs": [given[array] for array in run.launch.inputs if array in given],
+            "reads": comparer.reads(run, run.launch, members[number]),
+            "outputs": [outputs[array] for array in run.outputs if array in outputs],
+        }
+        for number, run in enumerate(call, len(prepare))
+        if run.launch
+    ]
+    distinct = {catalog.code(run.entry).name: run for run in reversed(runs)}
+    return {
+        "rewrites": dict(sorted(rewrites.items())),
+        "kernels": {name: _kernel(run, comparer) for name, run in reversed(distinct.items())},
+        "launches": launches,
+        "refusals": comparer.refusals,
+    }
+
+
+def _members(launch: Launch, classes: dict[Any, int]) -> list[tuple[int, Node]]:
+    """The classes that a launch computes, each with its term."""
+    ids: list[int] = []
+    members = []
+    for node in launch.group.nodes:
+        if node.op == "input":
+            ids.append(launch.inputs[node.attrs[0]])
+        else:
+            term = Node(node.op, tuple(ids[arg] for arg in node.args), node.attrs, node.type)
+            ids.append(classes.get((term.op, term.attrs, term.args), -1))
+            members.append((ids[-1], term))
+    return members
+
+
+def _written_nodes(
+    search: Search, runs: Sequence[Run], members: Sequence[Sequence[tuple[int, Node]]]
+) -> list[list[int]]:
+    """For each run, the nodes of the graph that it stands for.
+
+    A node that was rewritten away goes to the run that has its first reader. A run that only rules asked for
+    stands for the same nodes as the first run that reads it.
+    """
+    graph, egraph = search.graph, search.egraph
+    computed_in: defaultdict[int | None, list[int]] = defaultdict(list)
+    for number, each in enumerate(members):
+        for id, _ in each:
+            computed_in[id].append(number)
+    varies: list[bool] = []
+    for node in graph.nodes:
+        varies.append(node.op in ("input", "iota") or any(varies[arg] for arg in node.args))
+
+    nodes: list[list[int]] = [[] for _ in runs]
+    namesakes: Counter[int | None] = Counter()
+    readers: dict[int, int] = {}
+    for id, node in reversed(list(enumerate(graph.nodes))):
+        if node.op == "input" or not varies[id]:
+            continue
+        eclass = None if (new := search.simplified[id]) is None else egraph.written[new]
+        homes = computed_in.get(eclass, [])
+        namesakes[eclass] += 1
+        homes = (homes if namesakes[eclass] <= MOST_NAMESAKES else homes[:1]) or [
+            readers[known] for known in [id] if known in readers
+        ]
+        for home in homes:
+            nodes[home].append(id)
+        if homes:
+            readers.update(dict.fromkeys(node.args, homes[0]))
+
+    first_readers: dict[int, int] = {}
+    for number, run in reversed(list(enumerate(runs))):
+        heirs = [first_readers[array] for array in run.outputs if array in first_readers]
+        nodes[number] = nodes[number][::-1] or (nodes[heirs[0]][:MOST_NAMESAKES] if heirs else [])
+        first_readers.update((use.array, number) for use in run.inputs)
+    return nodes
+
+
+def _kernel(run: Run, comparer: _Comparer) -> dict[str, Any]:
+    kernel = run.entry.variant.main.kernel
+    work = traffic(run.launch.group) if run.launch else Traffic(0, nbytes(kernel.inputs + kernel.outputs))
+    return {"digest": run.entry.digest, **work._asdict(), "runners_up": comparer.runners_up(run)}
+
+
+class _Comparer:
+    def __init__(self, alternatives: Alternatives, call: Sequence[Run], catalog: Catalog) -> None:
+        self._alternatives, self._catalog, self._call = alternatives, catalog, call
+        self._writers = {array: number for number, run in enumerate(call) for array in run.outputs}
+        times: defaultdict[str, float] = defaultdict(float)
+        for run in call:
+            if run.launch:
+                times[run.entry.digest] += run.launch.estimate
+        self._compared = set(sorted(times, key=lambda digest: -times[digest])[:MOST_COMPARED])
+        self._numbers: dict[Hashable, int] = {}
+        self.refusals: list[dict[str, Any]] = []
+
+    def reads(self, run: Run, launch: Launch, members: Sequence[tuple[int, Node]]) -> list[list[int | None]]:
+        """The launches whose results `launch` reads, each with the number of its refusal if it was compared."""
+        reads: dict[int, int | None] = {}
+        for position, array in enumerate(launch.inputs):
+            if (writer := self._writers.get(array)) is None or writer in reads:
+                continue
+            is_shared = self._alternatives.has_several_readers(array)
+            key = (run.entry.digest, position, self._call[writer].entry.digest, is_shared)
+            if key not in self._numbers and run.entry.digest in self._compared:
+                self._numbers[key] = len(self.refusals)
+                reason, fused = self._alternatives.refusal(launch, members, array)
+                self.refusals.append({"reason": str(reason), "fused": fused and _as_json(fused)})
+            reads[writer] = self._numbers.get(key)
+        return [[writer, refusal] for writer, refusal in reads.items()]
+
+    def runners_up(self, run: Run) -> list[dict[str, Any]]:
+        """The best other schedule that was timed, and the best other fusion, the closer first."""
+        if run.launch is None or run.entry.digest not in self._compared:
+            return []
+        found: list[dict[str, Any]] = []
+        entries = self._catalog.lowered(run.launch.group)[1].entries
+        timed = [
+            (e.timing.microseconds, str(e.variant.schedule))
+            for e in entries
+            if e.timing and e is not run.entry
+        ]
+        if timed and run.entry.timing:
+            microseconds, schedule = min(timed)
+            times = {
+                "microseconds": round(microseconds, 3),
+                "against": round(run.entry.timing.microseconds, 3),
+            }
+            found.append({"schedule": schedule, **times, "cost": "measured"})
+        if other := self._alternatives.runner_up(run.launch):
+            found.append(_as_json(other))
+        return sorted(
+            found, key=lambda each: (each["cost"] != "measured", each["microseconds"] - each["against"])
+        )
+
+
+def _as_json(alternative: Alternative) -> dict[str, Any]:
+    return alternative._asdict() | {"kernels": [list(ops) for ops in alternative.kernels]}

@@ -1,0 +1,40 @@
+"""Counts the arithmetic that a kernel's group asks for, and the bytes that it must move."""
+
+from typing import NamedTuple
+
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import typical
+
+_NO_ARITHMETIC = ("astype", "where")
+
+
+class Traffic(NamedTuple):
+    flops: int
+    """Each op on floats is one, however many instructions it takes. What is recomputed counts once."""
+    bytes: int
+    """Each element that is read or written counts once."""
+
+
+def traffic(group: Graph) -> Traffic:
+    wanted = [0] * len(group.nodes)
+    for output in group.outputs:
+        wanted[output] = typical(group.nodes[output].type.elements)
+    flops, moved = 0, sum(typical(type.nbytes) for type in group.output_types)
+    for id, node in reversed(list(enumerate(group.nodes))):
+        role, count = PRIMITIVES[node.op].role, min(wanted[id], typical(node.type.elements))
+        types = [group.nodes[arg].type for arg in node.args]
+        is_pointwise = role in (Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
+        for arg, type in zip(node.args, types, strict=True):
+            wanted[arg] += count if is_pointwise else typical(type.elements)
+        if node.op == "input":
+            moved += count * node.type.dtype.itemsize
+        elif not types or not types[0].dtype.is_float or node.op in _NO_ARITHMETIC:
+            continue
+        elif role is Role.ELEMENTWISE:
+            flops += count
+        elif node.op == "matmul":
+            flops += 2 * count * typical(types[0].shape[-1])
+        elif not is_pointwise:
+            flops += typical(types[-1].elements)
+    return Traffic(flops, moved)

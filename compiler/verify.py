@@ -1,0 +1,230 @@
+"""Runs each kernel of a plan on random inputs, and holds it against the reference before it may be served.
+
+Every element of an output must be stored, nothing beside it may be, and a sample of the elements must lie
+within the bounds that `sampling.py` derives from the kernel's group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from zyxc.compiler.bounds import GRAIN
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import ServiceError
+from zyxc.compiler.ir.graph import Graph, TensorType
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.sampling import Index, OutOfReachError, Sampler
+from zyxc.compiler.search.catalog import Catalog, Entry
+from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.timing import Passes, Runner
+
+MOST_BYTES = 256 << 20
+MOST_MICROSECONDS = 250_000
+"""A kernel that is larger or is expected to take longer is left unchecked."""
+MOST_POINTS = 4096
+"""Of each output. One with no more elements than this is compared whole."""
+MOST_TERMS = 1 << 17
+"""The sample shrinks where each of its points needs a long reduction."""
+
+_PERIOD = 16411
+"""Of a large input. A prime, so that no two rows are alike."""
+_GUARD_BYTES = 256
+_POISONS = (0xA5, 0x5A)
+"""An element that holds the first after one run and the second after another was never stored."""
+
+
+class Checker(NamedTuple):
+    runner: Runner
+    passes: Passes
+
+
+class Failure(NamedTuple):
+    kernel: str
+    schedule: str
+    fault: str
+
+
+@dataclass
+class Verdicts:
+    passed: set[str] = field(default_factory=set)
+    """The digests of kernels."""
+    failures: list[Failure] = field(default_factory=list)
+
+
+class _Draw(Enum):
+    """Kinds of input. The next is tried where one leaves most results unknown, as negatives do under a `log`."""
+
+    SIGNED = auto()
+    POSITIVE = auto()
+    UNITS = auto()
+
+
+class _WrongKernelError(Exception):
+    pass
+
+
+def verify(cover: Cover, catalog: Catalog, checker: Checker) -> Verdicts:
+    """Takes the variants that fail out of the catalog, so that each kernel's best is one that did not."""
+    verdicts, seen = Verdicts(), set()
+    for launch in (*cover.prepare, *cover.call):
+        rivals = catalog.lowered(launch.group)[1]
+        while (entry := rivals.best) not in seen:
+            try:
+                if _passes(launch, entry, catalog, checker):
+                    verdicts.passed.update(part.digest for part in _parts(entry, catalog))
+                seen.add(entry)
+            except _WrongKernelError as fault:
+                name = catalog.code(entry).name
+                verdicts.failures.append(Failure(name, str(entry.variant.schedule), str(fault)))
+                rivals.entries.remove(entry)
+                if not rivals.entries:
+                    ops = ", ".join(dict.fromkeys(node.op for node in launch.group.nodes if node.args))
+                    raise ServiceError(
+                        f"no variant of the kernel for {ops or 'a copy'} agrees with the reference, which is a"
+                        f" fault in zyxc: in {name}, {fault}"
+                    ) from None
+                rivals.best = min(rivals.entries, key=lambda e: e.timing.microseconds if e.timing else np.inf)
+    return verdicts
+
+
+def _parts(entry: Entry, catalog: Catalog) -> list[Entry]:
+    """What runs for a variant, in order."""
+    packer = entry.variant.packer
+    return [catalog.rivals(packer.kernel).best, entry] if packer else [entry]
+
+
+def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) -> bool:
+    """False if nothing could be told."""
+    key, group = "+".join(part.digest for part in _parts(entry, catalog)), launch.group
+    if key in checker.passes:
+        return True
+    types = (*(spec.type for spec in group.inputs), *group.output_types)
+    microseconds = entry.timing.microseconds if entry.timing else launch.estimate
+    if sum(fixed(type.nbytes) for type in types) > MOST_BYTES or microseconds > MOST_MICROSECONDS:
+        return False
+    random, known = np.random.default_rng(0), 0.0
+    samples = [_sample(type, _depth(group), random) for type in group.output_types]
+    try:
+        for draw in _Draw:
+            inputs = _draw_inputs(group, draw, random)
+            sampler = Sampler(group, inputs)
+            expected = [sampler.at(id, index) for id, index in zip(group.outputs, samples, strict=True)]
+            if not any(each.is_known.any() for each in expected):
+                continue
+            outputs = _run(group, entry, inputs, catalog, checker.runner)
+            for number, (output, index, each) in enumerate(zip(outputs, samples, expected, strict=True)):
+                _compare(number, output, index, each.low, each.high, each.is_known)
+            known += min(float(each.is_known.mean()) for each in expected)
+            if known > 0.5:
+                break
+    except (OutOfReachError, MemoryError):
+        return False
+    if known:
+        checker.passes.add(key)
+    return known > 0
+
+
+def _depth(group: Graph) -> int:
+    """The most terms that go into one element of any node."""
+    depth = 1
+    for node in group.nodes:
+        shapes = [group.nodes[arg].type.shape for arg in node.args]
+        match PRIMITIVES[node.op].role:
+            case Role.REDUCTION:
+                depth = max(depth, prod(fixed(shapes[0][axis]) for axis in node.attrs[0]))
+            case Role.CONTRACTION:
+                depth = max(depth, fixed(shapes[0][-1]))
+            case Role.SCATTER:
+                depth = max(depth, prod(map(fixed, shapes[1])))
+    return depth
+
+
+def _sample(type: TensorType, depth: int, random: np.random.Generator) -> Index:
+    """A grid of elements. It has both ends of each axis, since tails are where kernels go wrong."""
+    shape, points = tuple(map(fixed, type.shape)), float(min(MOST_POINTS, MOST_TERMS // depth))
+    sides: dict[int, Array] = {}
+    for axis in sorted(range(len(shape)), key=shape.__getitem__):
+        extent = shape[axis]
+        count = min(extent, max(2, int(points ** (1 / (len(shape) - len(sides))))))
+        inner = 1 + random.choice(extent - 2, count - 2, replace=False) if count > 2 else []
+        sides[axis] = np.unique(np.array([0, extent - 1, *inner], np.int64))
+        points /= count
+    return np.ix_(*(sides[axis] for axis in range(len(shape))))
+
+
+def _draw_inputs(group: Graph, draw: _Draw, random: np.random.Generator) -> list[Array]:
+    """Floats are on the grain that keeps sums exact, and are never zero, so that every term counts."""
+    lengths = [
+        fixed(group.nodes[node.args[0]].type.shape[node.attrs[0]])
+        for node in group.nodes
+        if PRIMITIVES[node.op].role in (Role.GATHER, Role.SCATTER)
+    ]
+    inputs = []
+    for spec in group.inputs:
+        dtype, elements = spec.type.dtype, fixed(spec.type.elements)
+        count = min(elements, _PERIOD)
+        values: Array
+        if dtype.is_float:
+            values = np.ones(count) if draw is _Draw.UNITS else GRAIN * random.integers(1, 17, count)
+            values *= 1 if draw is _Draw.POSITIVE else 2 * random.integers(2, size=count) - 1
+        elif dtype is DType.BOOL or draw is _Draw.UNITS:
+            values = random.integers(2, size=count)
+        else:
+            end = min(min(lengths, default=9), int(dtype.highest))
+            values = random.integers(-end if draw is _Draw.SIGNED and dtype.kind == "i" else 0, end, count)
+        repeated = np.tile(values.astype(dtype.numpy), -(-elements // count))
+        inputs.append(repeated[:elements].reshape(tuple(map(fixed, spec.type.shape))))
+    return inputs
+
+
+def _run(
+    group: Graph, entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Runner
+) -> list[Array]:
+    sources, variant = catalog.lowered(group)[0].sources, entry.variant
+    operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
+    if variant.packer:
+        packer = catalog.rivals(variant.packer.kernel).best
+        operands += _launch(packer, [operands[i] for i in variant.packer.operands], catalog, runner)
+    outputs = _launch(entry, [operands[i] for i in variant.main.operands], catalog, runner)
+    return [x.reshape(tuple(map(fixed, t.shape))) for x, t in zip(outputs, group.output_types, strict=True)]
+
+
+def _launch(entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Runner) -> list[Array]:
+    operands = entry.variant.main.kernel.outputs
+    blocks = [runner.allocate(fixed(x.elements) * x.dtype.itemsize + 2 * _GUARD_BYTES) for x in operands]
+    outputs = [
+        block[_GUARD_BYTES:-_GUARD_BYTES].view(f"u{x.dtype.itemsize}")
+        for block, x in zip(blocks, operands, strict=True)
+    ]
+    untouched: list[Array | bool] = [True] * len(outputs)
+    for poison in _POISONS:
+        for block in blocks:
+            block.fill(poison)
+        runner.run(catalog.code(entry), [*inputs, *outputs])
+        for number, (block, output) in enumerate(zip(blocks, outputs, strict=True)):
+            if (block[:_GUARD_BYTES] != poison).any() or (block[-_GUARD_BYTES:] != poison).any():
+                raise _WrongKernelError(f"memory beside output {number} is written")
+            untouched[number] &= output == block[: output.itemsize].view(output.dtype)[0]
+        if not any(map(np.any, untouched)):
+            return [output.view(x.dtype.numpy) for output, x in zip(outputs, operands, strict=True)]
+    number = next(number for number, places in enumerate(untouched) if np.any(places))
+    raise _WrongKernelError(f"element {np.argmax(untouched[number])} of output {number} is never stored")
+
+
+def _compare(number: int, output: Array, index: Index, low: Array, high: Array, is_known: Array) -> None:
+    with np.errstate(all="ignore"):
+        actual = np.asarray(output[index]).astype(low.dtype)
+    is_wrong = is_known & ~((low <= actual) & (actual <= high))
+    if is_wrong.any():
+        got, least, most, *place = (
+            np.broadcast_to(x, is_wrong.shape)[is_wrong][0].item() for x in (actual, low, high, *index)
+        )
+        expected = least if least == most else f"between {least} and {most}"
+        raise _WrongKernelError(f"output {number} at {place} is {got}, not {expected}")

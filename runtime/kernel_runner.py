@@ -1,0 +1,21 @@
+"""Runs one kernel on arrays, so that the compiler can check it."""
+
+from collections.abc import Sequence
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.plan import KernelCode
+from zyxc.runtime.host import host_threads
+from zyxc.runtime.loader import LoadedKernel
+from zyxc.runtime.memory import aligned_bytes
+from zyxc.runtime.steps import Launch, StepTable
+
+
+class CpuRunner:
+    """A `Runner` for kernels whose target this machine can run."""
+
+    def allocate(self, count: int) -> Array:
+        return aligned_bytes(count)
+
+    def run(self, code: KernelCode, args: Sequence[Array]) -> None:
+        launch = Launch(LoadedKernel(code), [(position, 0) for position in range(len(args))])
+        StepTable([launch], [arg.nbytes for arg in args], host_threads()).run(*args)

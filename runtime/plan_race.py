@@ -1,0 +1,63 @@
+"""Times whole plans of one graph in turns, on made-up inputs, as a user would call them."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.timing import Timing
+from zyxc.runtime.executable import Executable
+from zyxc.runtime.limits import usable_memory
+from zyxc.runtime.random_inputs import make_up_inputs
+from zyxc.runtime.stopwatch import MEMORY_SHARE, SAMPLE_SECONDS, summarize
+
+FEWEST_SAMPLES = 3
+MOST_SAMPLES = 15
+MOST_DRAWS = 65521
+"""Larger inputs repeat, with this prime for a period."""
+SETUP_BYTES_PER_SECOND = 1e9
+SETUP_SECONDS_PER_STEP = 1e-5
+
+
+def least_seconds(plan: Plan) -> float:
+    """About the least time in which `race` could time this plan."""
+    calls = (FEWEST_SAMPLES + 1) * float(plan.report["microseconds"]) / 1e6
+    return calls + _bytes(plan) / SETUP_BYTES_PER_SECOND + len(plan.call.steps) * SETUP_SECONDS_PER_STEP
+
+
+def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | None:
+    """Takes more than the fewest samples only for `seconds`. None if the plans cannot be run here."""
+    if sum(map(_bytes, plans)) > 2 * MEMORY_SHARE * usable_memory():
+        return None
+    end = perf_counter() + seconds
+    try:
+        inputs = make_up_inputs(graph, range(len(graph.inputs)), MOST_DRAWS)
+        frozen = {n: inputs[n] for n, spec in enumerate(graph.inputs) if spec.frozen}
+        ready = [(executable, executable.prepare(frozen)) for executable in map(Executable, plans)]
+
+        def call(number: int, repeats: int) -> float:
+            executable, prepared = ready[number]
+            start = perf_counter()
+            for _ in range(repeats):
+                executable.run(prepared, inputs)
+            return (perf_counter() - start) / repeats
+
+        numbers = range(len(plans))
+        # The first call pays for fresh pages, and the first after a rival's for what that pushed out of cache.
+        is_quick = min(call(number, 1) for number in numbers) < seconds / (4 * MOST_SAMPLES)
+        samples: list[list[float]] = [[] for _ in plans]
+        while len(samples[0]) < FEWEST_SAMPLES or (len(samples[0]) < MOST_SAMPLES and perf_counter() < end):
+            for number in numbers:
+                repeats = 1 + int(SAMPLE_SECONDS / call(number, 1)) if is_quick else 1
+                samples[number].append(call(number, repeats))
+    except (BadInputError, MemoryError):  # The first is for an index that no made-up input keeps in range.
+        return None
+    return [summarize(each) for each in samples]
+
+
+def _bytes(plan: Plan) -> int:
+    types = (*(spec.type for spec in plan.inputs), *plan.outputs)
+    own = fixed(plan.prepared_bytes) + max(fixed(plan.prepare.arena_bytes), fixed(plan.call.arena_bytes))
+    return own + sum(fixed(type.nbytes) for type in types)
