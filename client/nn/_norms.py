@@ -99,7 +99,8 @@ class _BatchNorm(Module):
             self.register_buffer("num_batches_tracked", np.zeros((), np.int64))
 
     def forward(self, x: Any) -> Tensor:
-        x = shaped(self, "the input", x, *(("batch", self.num_features, *a) for a in self._spatial_axes))
+        layouts: list[list[int | str]] = [["batch", self.num_features, *axes] for axes in self._spatial_axes]
+        x = shaped(self, "the input", x, *layouts)
         wide = xp.astype(x, _working_dtype(x))
         if self.training or not self.track_running_stats:
             mean, variance = self._measure(wide)

@@ -158,6 +158,7 @@ def test_initial_weights_have_pytorchs_distributions(name, args):
 
 LABELS = np.array([0, 3, -100, 1, 3])
 CLASS_WEIGHTS = RNG.uniform(0.5, 2, 4)
+SHARES = RNG.dirichlet(np.ones(4), 5)
 MASKED = np.where(np.arange(4) == 2, -np.inf, floats(5, 4))
 
 
@@ -168,7 +169,7 @@ MASKED = np.where(np.arange(4) == 2, -np.inf, floats(5, 4))
         ("cross_entropy", (floats(5, 4), LABELS), {"weight": CLASS_WEIGHTS, "label_smoothing": 0.2}),
         ("cross_entropy", (floats(2, 4, 3), RNG.integers(4, size=(2, 3))), {"ignore_index": 1, "reduction": "none"}),
         ("cross_entropy", (floats(4), np.array(2)), {"reduction": "sum"}),
-        ("cross_entropy", (floats(5, 4), RNG.dirichlet(np.ones(4), 5)), {"weight": CLASS_WEIGHTS, "label_smoothing": 0.1}),
+        ("cross_entropy", (floats(5, 4), SHARES), {"weight": CLASS_WEIGHTS, "label_smoothing": 0.1}),
         ("nll_loss", (floats(5, 4), LABELS), {"weight": CLASS_WEIGHTS}),
         ("mse_loss", (floats(5, 4), floats(5, 4)), {}),
         ("l1_loss", (floats(5, 4), floats(5, 4)), {"reduction": "sum"}),
