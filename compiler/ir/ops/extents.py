@@ -1,5 +1,6 @@
 """What ops ask about axes and sizes: valid axes, broadcast shapes, a slice's bounds, and limits."""
 
+import math
 from functools import lru_cache
 
 from zyxc.compiler.ir.builder import Value
@@ -81,6 +82,9 @@ def always_at_least(size: Size, least: Size) -> bool:
         return excess >= 0
     if never_negative(excess) or never_negative(_from_lowest(excess)):
         return True
+    # Dividing by a common factor rounds the constant down, which the steps below would lose.
+    if (common := math.gcd(*(factor for monomial, factor in terms(excess) if monomial))) > 1:
+        return always_at_least(excess // common, 0)
     # Ranges alone cannot show that n // 2 <= n. Scale by the divisor, and put the dividend in its place.
     for term in terms(excess):
         match term:
