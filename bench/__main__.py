@@ -39,7 +39,9 @@ def main() -> int:
         print("timing overheads", file=sys.stderr)
         libraries = [library for library in overheads.LIBRARIES if library in options.runners]
         report[OVERHEADS] = overheads.measure(libraries, repeats=max(options.rounds, 1))
-        print(table.markdown(["median", *libraries], overheads.rows(report[OVERHEADS])), end="\n\n")
+        print(
+            table.markdown(["median", *libraries], overheads.rows(report[OVERHEADS], libraries)), end="\n\n"
+        )
     print(host)
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -36,7 +36,8 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
-    "trace": Measure("tracing, for each op", "us", 1e6),
+    "tape": Measure("recording on a tape, for each op", "us", 1e6),
+    "trace": Measure("tracing a function to a graph, for each op", "us", 1e6),
     "call": Measure("a cached jit call, NumPy in and out", "us", 1e6),
     "import": Measure("import, beyond NumPy's", "ms", 1e3),
     "import_all": Measure("the same, with arrays and jit loaded", "ms", 1e3),
@@ -54,7 +55,7 @@ def measure(libraries: Sequence[str], repeats: int) -> Figures:
             return float(subprocess.check_output(command, env=environment, cwd=folder).split()[-1])
 
         for library in libraries:
-            for name in ("trace", "call"):
+            for name in ("tape", "trace", "call") if library == "zyxc" else ("trace", "call"):
                 figures[name][library] = python("-m", __name__, name, library, str(repeats))
             plain = f"import {library}"
             for name, code in (("import", plain), ("import_all", f"{plain}; {_LAZY_PARTS[library]}")):
@@ -63,9 +64,9 @@ def measure(libraries: Sequence[str], repeats: int) -> Figures:
     return figures
 
 
-def rows(figures: Figures) -> list[list[str]]:
+def rows(figures: Figures, libraries: Sequence[str]) -> list[list[str]]:
     return [
-        [label, *(f"{seconds * scale:.1f} {unit}" for seconds in figures[name].values())]
+        [label, *(f"{figures[name][x] * scale:.1f} {unit}" if x in figures[name] else "-" for x in libraries)]
         for name, (label, unit, scale) in MEASURES.items()
     ]
 
@@ -78,6 +79,14 @@ def _chain(x: Any, w: Any, b: Any) -> Any:
 
 def _small(x: Any, w: Any, b: Any) -> Any:
     return x * w + b
+
+
+def _on_a_tape(function: Callable[..., object], *arrays: NDArray[Any]) -> None:
+    """Nothing holds the result, so the tape computes nothing."""
+    import zyxc
+
+    with zyxc.Tape():
+        function(*map(zyxc.asarray, arrays))
 
 
 def _tracer(library: str) -> Callable[..., object]:
@@ -114,13 +123,13 @@ def _jitted(library: str) -> Callable[..., NDArray[Any]]:
 
 def _seconds(name: str, library: str, repeats: int) -> float:
     x, w, b = np.random.default_rng(0).standard_normal((3, *SHAPE), np.float32)
-    if name == "trace":
-        trace = _tracer(library)
-        # A new function each time, so that no cache of traces answers.
-        return _median(lambda: trace(lambda x, w, b: _chain(x, w, b), x, w, b), 1, repeats) / (3 * LINKS)
-    function = _jitted(library)
-    np.testing.assert_allclose(function(x, w, b), _small(x, w, b), rtol=1e-6, atol=1e-6)
-    return _median(lambda: function(x, w, b), CALLS, repeats)
+    if name == "call":
+        function = _jitted(library)
+        np.testing.assert_allclose(function(x, w, b), _small(x, w, b), rtol=1e-6, atol=1e-6)
+        return _median(lambda: function(x, w, b), CALLS, repeats)
+    trace = _on_a_tape if name == "tape" else _tracer(library)
+    # A new function each time, so that no cache of traces answers.
+    return _median(lambda: trace(lambda x, w, b: _chain(x, w, b), x, w, b), 1, repeats) / (3 * LINKS)
 
 
 def _median(work: Callable[[], object], calls: int, repeats: int) -> float:

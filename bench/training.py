@@ -1,10 +1,12 @@
 """The workloads that take a whole step of training: forward, backward and Adam's update."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
 
+import zyxc
 from bench import training_tasks
 from bench.training_tasks import Task
 from bench.workload import Call, Workload
@@ -34,15 +36,17 @@ def training_workload(make_task: Callable[[], Task]) -> Workload:
     )
 
 
-def mlp_step_graph(layers: int = 2) -> Any:
+def mlp_step_graph(layers: int = 2) -> zyxc.Graph:
     """The graph that `zyxc.jit` traces for `mlp_step`, with that many hidden layers."""
     return _graph(training_tasks.mlp(layers))
 
 
-def transformer_step_graph(layers: int = 2) -> Any:
+def transformer_step_graph(layers: int = 2) -> zyxc.Graph:
     """The graph that `zyxc.jit` traces for `transformer_step`, with that many layers."""
     return _graph(training_tasks.transformer(layers))
 
 
-def _graph(task: Task) -> Any:
-    return resolve_name("bench.runners.training_zyxc:traced")(task)
+def _graph(task: Task) -> zyxc.Graph:
+    from bench.runners.training_zyxc import traced
+
+    return traced(task)

@@ -46,13 +46,14 @@ def main() -> None:
 
     rng = np.random.default_rng(0)
     text = options.text.read_text() if options.text else sums_in_words(rng)
-    alphabet, tokens = np.unique(list(text), return_inverse=True)
+    alphabet = sorted(set(text))
+    tokens = np.searchsorted(alphabet, list(text))
     windows = np.lib.stride_tricks.sliding_window_view(tokens, CONTEXT + 1)
     model = GPT(len(alphabet))
     optimizer = optim.AdamW(model)
 
     def loss_of(batch: Tensor) -> Tensor:
-        logits = zyxc.reshape(model(batch[:, :-1]), (-1, len(alphabet)))
+        logits = zyxc.reshape(model(batch[:, :-1]), (BATCH * CONTEXT, -1))
         return nn.cross_entropy(logits, zyxc.reshape(batch[:, 1:], (-1,)))
 
     @zyxc.jit(budget=options.budget, fallback=False)

@@ -88,7 +88,9 @@ def _transformer(weights: Weights, layers: int, tokens: Tensor) -> Tensor:
     for n in range(layers):
         prefix = f"layers.{n}."
         projected = _linear(weights, f"{prefix}self_attn.in_proj_", _norm(weights, f"{prefix}norm1.", x))
-        q, k, v = (part.unflatten(-1, (tasks.HEADS, -1)).transpose(1, 2) for part in projected.chunk(3, -1))
+        q, k, v = (
+            part.view(*tokens.shape, tasks.HEADS, -1).transpose(1, 2) for part in projected.chunk(3, -1)
+        )
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + _linear(weights, f"{prefix}self_attn.out_proj.", mixed.transpose(1, 2).flatten(2))
         hidden = _linear(weights, f"{prefix}linear1.", _norm(weights, f"{prefix}norm2.", x))

@@ -49,8 +49,9 @@ def jitted(task: Task) -> Call:
     return lambda: [step(*next(batches)).numpy()]
 
 
-def traced(task: Task) -> Any:
-    return _step(task).trace(*next(task.batches(zyxc.asarray)))
+def traced(task: Task) -> zyxc.Graph:
+    graph: zyxc.Graph = _step(task).trace(*next(task.batches(zyxc.asarray)))
+    return graph
 
 
 def _step(task: Task) -> Any:

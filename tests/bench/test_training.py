@@ -33,11 +33,13 @@ def test_the_mlp_has_the_stated_sizes():
 
 
 def test_a_steps_graph_takes_the_parameters_and_adams_state_of_every_layer():
-    one, two = (len(training.transformer_step_graph(layers).inputs) for layers in (1, 2))
+    one, two = (len(training.transformer_step_graph(layers).to_dict()["inputs"]) for layers in (1, 2))
     assert two - one == 12 * 3  # A layer has twelve parameters, and Adam two averages of each.
 
 
 def test_every_overhead_is_measured_and_has_a_row():
     figures = overheads.measure(["zyxc"], repeats=1)
     assert all(figures[name]["zyxc"] > 0 for name in overheads.MEASURES)
-    assert [len(row) for row in overheads.rows(figures)] == [2] * len(overheads.MEASURES)
+    _, ours, theirs = zip(*overheads.rows(figures, ["zyxc", "jax"]), strict=True)
+    assert [cell.split()[1] for cell in ours] == ["us", "us", "us", "ms", "ms"]
+    assert set(theirs) == {"-"}
