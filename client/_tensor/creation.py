@@ -5,17 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from zyxc._tensor.tensor import (
-    DTypeLike,
-    Tensor,
-    TensorLike,
-    adopt,
-    apply,
-    as_tensor,
-    check_device,
-    optional_dtype,
-    to_array,
-)
+from zyxc._tensor.conversion import check_device, optional_dtype, to_array
+from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, adopt, apply, as_tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 __all__ = [
@@ -40,6 +31,8 @@ def asarray(obj: Any, /, *, dtype: Dtype = None, device: Device = None, copy: bo
     """
     check_device(device)
     wanted = optional_dtype(dtype)
+    if copy and isinstance(obj, Tensor):
+        return apply("asarray", obj, dtype=wanted)
     if copy is not False:
         return as_tensor(obj, wanted)
     if not isinstance(obj, Tensor) and not hasattr(obj, "__zyxc_tensor__"):

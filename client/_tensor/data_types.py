@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply, check_device, to_dtype
+from zyxc._tensor.conversion import check_device, to_dtype
+from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -98,7 +99,7 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
 
     if not (dtype := _dtype(type)).is_float:
         raise BadValueError(f"finfo: {dtype} is not a floating dtype")
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     return FloatInfo(
         dtype.bits,
         float(info.eps),

@@ -7,7 +7,7 @@ their originals again.
 
 from collections.abc import Callable, Collection, Sequence
 
-from zyxc._tensor.node import KEPT_STEPS, Node, Scope
+from zyxc._tensor.node import Node, Scope
 from zyxc._tensor.record import identity
 from zyxc._tensor.signature import intern
 from zyxc.compiler.ir.errors import BadValueError
@@ -33,8 +33,8 @@ def dependents(
             continue
         if node.forgotten and node not in sources:
             raise BadValueError(
-                f"this reaches back past the {KEPT_STEPS} realised training steps that a tape remembers: open "
-                "a tape for each step, cut the path with stop_gradient, or leave the steps lazy"
+                "this reaches back through more realised training steps than a tape remembers: open a tape "
+                "for each step, cut the path with stop_gradient, or leave the steps lazy"
             )
         inner.append(node)
         for arg in node.args:

@@ -41,7 +41,7 @@ class Runner:
         if search is None:
             plan = _greedy_plan(canonical.graph)
         else:
-            target = choose_target(canonical.graph, search.targets)
+            target = choose_target(canonical.graph, search.targets or (host_target(),))
             plan, _ = obtain_plan(canonical.graph, target, search.options, search.server, lambda text: None)
         self._origins = canonical.input_origins
         self._executable = Executable(plan)

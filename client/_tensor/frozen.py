@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from zyxc._tensor.containers import flatten, flatten_with_structure
+from zyxc._tensor.conversion import to_array
 from zyxc._tensor.derivative import copy_of, dependents
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import value_of
-from zyxc._tensor.tensor import Tensor, adopt, as_tensor, tensor_of, to_array
+from zyxc._tensor.tensor import Tensor, adopt, as_tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error

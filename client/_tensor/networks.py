@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
+from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.elementwise import named
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply, to_dtype
+from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d",

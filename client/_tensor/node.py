@@ -15,8 +15,8 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 
-KEPT_STEPS = 4
-"""How many realised training steps a tape can still differentiate through."""
+FEWEST_STEPS, MOST_STEPS, MOST_BYTES = 2, 16, 64 << 20
+"""Limits on the realised training steps that a tape can still differentiate through."""
 
 next_serial = itertools.count().__next__
 
@@ -53,7 +53,7 @@ class Node:
         self.pending = 0  # In eager mode, at least the number of ops that wait in its kernel.
         self.heavy = False  # And whether one of those is heavy.
         self.stale = False  # Lazy: computed once, but not kept. With data: kept without being asked for.
-        self.step = 0  # How many realised gradients, one after another, lie behind it.
+        self.step = 0  # How many realised gradients, one after another, lie behind it in its history.
 
     @property
     def held(self) -> bool:
@@ -64,11 +64,14 @@ class Node:
         """Whether it was computed from other nodes, which it no longer knows."""
         return self.signature is not None and not self.args and _has_arrays(self.signature)
 
+    @property
+    def history(self) -> History | None:
+        return None if self.scope is None or self.scope.history is None else self.scope.history()
+
     def keep(self, data: Array) -> None:
         """Gives the node its value. Its history stays for as long as a tape may need it."""
         self.data = data
-        history = self.scope and self.scope.history and self.scope.history()
-        if history is None:
+        if (history := self.history) is None:
             self.forget()
         else:
             history.remember(self)
@@ -98,10 +101,17 @@ class History:
     def remember(self, node: Node) -> None:
         if (nodes := self._steps.get(node.step)) is None:
             nodes = self._steps[node.step] = WeakSet()
-            # A loop that trains within one tape would otherwise hold every step that it ever took.
-            for step in [step for step in self._steps if 0 < step <= node.step - KEPT_STEPS]:
-                self._forget(step)
+            if not this_thread.watched:  # A running grad is sure to need all of it.
+                self._forget_before(node.step)
         nodes.add(node)
+
+    def _forget_before(self, latest: int) -> None:
+        """A loop that trains within one tape would otherwise hold every step that it ever took."""
+        last_step = self._steps.get(latest - 1, ())
+        step_bytes = sum(node.data.nbytes for node in last_step if node.data is not None)
+        kept = min(max(MOST_BYTES // (step_bytes + 1), FEWEST_STEPS), MOST_STEPS)
+        for step in [step for step in self._steps if 0 < step <= latest - kept]:
+            self._forget(step)
 
     def _forget(self, step: int) -> None:
         for node in list(self._steps.pop(step)):
@@ -117,6 +127,7 @@ class Search:
     """How a tape's graphs are compiled: the keywords of `zyxc.compile`."""
 
     targets: tuple[Target, ...]
+    """Empty for this machine, which takes longer to describe than a small step takes to run."""
     options: Options
     server: str | None
 

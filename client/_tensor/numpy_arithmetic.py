@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.data_types import finfo
 from zyxc._tensor.numpy_shapes import diagonal, ravel
-from zyxc._tensor.tensor import Tensor, apply, as_tensor, optional_dtype
+from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.extents import axis_of

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from zyxc._tensor import creation, manipulation
+from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.data_types import result_type
-from zyxc._tensor.tensor import Tensor, apply, as_tensor, optional_dtype
+from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.extents import axis_of
@@ -27,7 +28,7 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     a = as_tensor(a)
     order, i, j = list(range(a.ndim)), axis_of(axis1, a.ndim), axis_of(axis2, a.ndim)
     order[i], order[j] = j, i
-    return a.transpose(order)
+    return apply("permute_dims", a, axes=order)
 
 
 def _at_least(rank: int, array: Any) -> Tensor:
@@ -179,7 +180,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.result_type: _result_type,
     np.iscomplexobj: lambda x: False,
     np.isrealobj: lambda x: True,
-    np.copy: lambda a: as_tensor(a),
+    np.copy: lambda a: as_tensor(a).copy(),
     np.astype: lambda x, dtype, *, copy=True: as_tensor(x).astype(dtype),
     np.zeros_like: partial(_filled_like, creation.zeros),
     np.empty_like: partial(_filled_like, creation.zeros),

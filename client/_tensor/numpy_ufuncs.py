@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor.tensor import Tensor, apply, as_tensor, optional_dtype, to_dtype
+from zyxc._tensor.conversion import optional_dtype, to_dtype
+from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 
 _SAME_NAME = (

@@ -13,6 +13,8 @@ from zyxc.compiler.ir.sizes import fixed
 
 SWEEP_PERIOD = 16
 """How many realisations of tapes pass between two looks at what they have left lazy."""
+NODE_BYTES = 256
+"""About what a node itself takes."""
 
 
 def value_of(node: Node) -> Array:
@@ -26,9 +28,9 @@ def value_of(node: Node) -> Array:
 
 def _with_siblings(node: Node, scope: Scope) -> list[Node]:
     """One backward pass gives many gradients, so a read that needs one of them keeps all that are held."""
-    needed = walk([node]).positions
-    others = (x for x in scope.waiting() if x.signature and x.signature.op == "gradient")
-    return [node, *(x for x in others if x.args and x.args[0] in needed)]
+    gradients = [x for x in scope.waiting() if x.signature is not None and x.signature.op == "gradient"]
+    needed = walk([node]).positions if gradients else {}
+    return [node, *(x for x in gradients if x.args and x.args[0] in needed)]
 
 
 def realize(nodes: Iterable[Node], scope: Scope | None) -> None:
@@ -44,7 +46,9 @@ def evaluate(trace: Trace, outputs: Sequence[Node], search: Search | None) -> li
     from zyxc._tensor.executables import run  # Here, so that importing and recording load no runtime.
 
     if any(leaf.data is None for leaf in trace.leaves):
-        raise BadTypeError("this Tensor has no value: it was donated to a jitted function, or kept from its trace")
+        raise BadTypeError(
+            "this Tensor has no value: it was donated to a jitted function, or kept from its trace"
+        )
     return run(trace, outputs, search)
 
 
@@ -58,7 +62,8 @@ def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
     outputs = roots + extras
     arrays = evaluate(trace, outputs, search)
 
-    step = max((leaf.step for leaf in trace.leaves), default=0)
+    history = roots[0].history
+    step = max((leaf.step for leaf in trace.leaves if leaf.step and leaf.history is history), default=0)
     differentiated = False
     for node in trace.positions:
         if node.data is None and node.signature is not None:
@@ -110,13 +115,13 @@ class _Leftovers(threading.local):
             trace = walk([node])
             if all(x.serial > old for x in trace.positions if x.data is None):
                 self._handles[serial] = handle
-            elif _bytes([node]) < _bytes(leaf for leaf in trace.leaves if not leaf.held):
+            elif fixed(node.type.nbytes) < _pinned_bytes(trace):
                 with suppress(BadInputError):  # Whoever reads it will be told.
                     _realize([node], search=None, eager=False)
 
 
-def _bytes(nodes: Iterable[Node]) -> int:
-    return sum(fixed(node.type.nbytes) for node in nodes)
+def _pinned_bytes(trace: Trace) -> int:
+    return NODE_BYTES * len(trace.steps) + sum(fixed(x.type.nbytes) for x in trace.leaves if not x.held)
 
 
 _leftovers = _Leftovers()

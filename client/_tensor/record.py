@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.sizes import fixed
 
 MAX_PENDING = 128
 """Ops in one of eager mode's kernels. It bounds both the time to compile one and the data that it holds."""
@@ -21,6 +22,7 @@ MAX_CONSTANT = 64
 """Elements of an array that `jit` may write into a graph."""
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(np.__file__).parent))
+_VIEWS = frozenset({"getitem", "reshape", "asarray", "stop_gradient"})
 _dtypes: dict[np.dtype[Any], DType] = {}
 
 
@@ -52,7 +54,7 @@ def constant_node(array: Array) -> Node:
 
 
 def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
-    parts: list[Hashable] = [op]
+    parts: list[object] = [op]
     args = []
     for x in operands:
         if isinstance(x, Node):
@@ -81,7 +83,9 @@ def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str
         for arg in args:
             if arg.scope is None and arg.data is None:
                 value_of(arg)  # Or the first step's graph would differ from the others by eager mode's ops.
-        if (op == "getitem" or scope.at_once) and not _take_view(node) and scope.at_once:
+        if op == "getitem":
+            _take_view(node)
+        if scope.at_once:
             realize([node], scope)
     return node
 
@@ -106,7 +110,11 @@ def _take_view(node: Node) -> bool:
     """Slices data with NumPy, so that each minibatch `x[i : i + n]` is an input and not a new graph."""
     signature = node.signature
     assert signature is not None
-    if signature.op not in ("getitem", "reshape") or len(node.args) != 1:
+    if (
+        signature.op not in _VIEWS
+        or len(node.args) != 1
+        or signature.type.dtype is not node.args[0].type.dtype
+    ):
         return False
     if (data := node.args[0].data) is None:
         return False
@@ -116,8 +124,9 @@ def _take_view(node: Node) -> bool:
             for x in signature.attrs["key"]
         ]
         data = np.asarray(data[tuple(key)], order="C")
-    node.step = node.args[0].step
-    node.keep(data.reshape(signature.type.shape))  # type: ignore[arg-type]
+    source = node.args[0]
+    node.step = source.step if source.history is node.history else 0
+    node.keep(data.reshape(tuple(map(fixed, signature.type.shape))))
     return True
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.elementwise import named
-from zyxc._tensor.tensor import Axes, DTypeLike, Tensor, TensorLike, apply, optional_dtype
+from zyxc._tensor.tensor import Axes, DTypeLike, Tensor, TensorLike, apply
 
 __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "einsum",

@@ -18,6 +18,7 @@ from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 
 MAX_KNOWN = 1 << 14
 
+_PLAIN = frozenset({int, str, DType, type(None)})
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 TAKES_NUMBERS = _COMPARISONS | {
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum", "minimum"),
@@ -54,21 +55,23 @@ known: dict[Hashable, Signature] = {}
 _interned: WeakValueDictionary[Hashable, Signature] = WeakValueDictionary()
 
 
-def attribute_key(value: Any) -> Hashable:
+def attribute_key(value: Any) -> object:
     """Tells apart what Python takes for equal: 1, 1.0 and True, or the two zeros."""
     kind = type(value)
-    if kind is int or value is None or isinstance(value, str):
+    if kind in _PLAIN:
         return value
+    if kind is bool:
+        return kind, value
     if kind is tuple or kind is list:
-        return tuple(map(attribute_key, value))
+        return tuple([x if type(x) in _PLAIN else attribute_key(x) for x in value])
     if isinstance(value, float | np.floating):
         return kind, float(value).hex()
-    if isinstance(value, list | tuple):
-        return tuple(map(attribute_key, value))
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return attribute_key(_immutable(value))
     return kind, value if isinstance(value, Hashable) else id(value)
 
 
-def number_key(op: str, number: Scalar) -> Hashable:
+def number_key(op: str, number: Scalar) -> object:
     """The same for numbers that give the same type or the same error."""
     if _is_structure(op, number):
         return "fixed", attribute_key(number)
@@ -85,6 +88,7 @@ def _is_structure(op: str, number: Scalar) -> bool:
 def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Signature:
     """The signature of a new kind of application, or an error that names the op and its operands."""
     builder = Builder()
+    attrs = {name: _immutable(value) for name, value in attrs.items()}
     args = [builder.input(Input(x)) if isinstance(x, TensorType) else x for x in operands]
     try:
         result = apply_op(builder, op, args, attrs)
@@ -123,10 +127,10 @@ def intern(
     key = (op, places, tuple(attrs), attribute_key(tuple(attrs.values())), type)
     if (signature := _interned.get(key)) is None:
         has_numbers = any(isinstance(x, Number) for x in operands)
-        snapshot = {name: _immutable(value) for name, value in attrs.items()}
-        signature = _interned[key] = Signature(op, operands, snapshot, type, heavy, has_numbers)
+        signature = _interned[key] = Signature(op, operands, attrs, type, heavy, has_numbers)
     return signature
 
 
 def _immutable(value: Any) -> Any:
-    return tuple(map(_immutable, value)) if isinstance(value, list | tuple) else value
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(_immutable, value)) if isinstance(value, list | tuple | range) else value

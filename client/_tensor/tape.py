@@ -7,6 +7,8 @@ from types import TracebackType
 from typing import Any, Self
 from weakref import ref
 
+import numpy as np
+
 from zyxc._tensor.containers import flatten
 from zyxc._tensor.derivative import gradient_nodes
 from zyxc._tensor.frozen import Frozen
@@ -16,6 +18,7 @@ from zyxc._tensor.record import runs_at_once
 from zyxc._tensor.tensor import Tensor, wrap
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
+from zyxc.compiler.target import Target
 
 
 def open_scope(search: Search | None) -> tuple[Scope, History | None]:
@@ -42,9 +45,7 @@ class Tape:
         numerics: Numerics = "default",
         budget: float = 3.0,
     ) -> None:
-        from zyxc._compile import resolve_targets  # Here, so that importing Tape loads no runtime.
-
-        self._search = Search(resolve_targets(target), Options(numerics, budget), server)
+        self._search = Search(() if target is None else _targets(target), Options(numerics, budget), server)
         self._scope: Scope | None = None
         self._end: int | None = None
         self._realized = False
@@ -87,7 +88,8 @@ class Tape:
     def realize(self, *tensors: Any) -> None:
         """Computes these Tensors, which may lie in nested containers, as one graph. Others stay lazy."""
         scope = self._entered()
-        nodes = _nodes(flatten(tensors)[0], "what is realised")
+        leaves = [x for x in flatten(tensors)[0] if not isinstance(x, int | float | np.ndarray | np.generic)]
+        nodes = _nodes(leaves, "what is realised")
         self._realized = True
         if scope.on_read is None:
             realize(nodes, scope)
@@ -115,6 +117,12 @@ class Tape:
         if self._end is not None and node.serial > self._end:
             return node.scope is self._scope
         return node.serial > self._start and (node.scope is not None or node.signature is None)
+
+
+def _targets(target: str | Iterable[str]) -> tuple[Target, ...]:
+    from zyxc._compile import resolve_targets  # Here, so that importing Tape loads no runtime.
+
+    return resolve_targets(target)
 
 
 def _nodes(values: Iterable[Any], what: str) -> list[Node]:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -23,14 +24,15 @@ from weakref import ref
 import numpy as np
 import numpy.typing as npt
 
+from zyxc._tensor.conversion import check_device, optional_dtype, to_array, to_dtype
 from zyxc._tensor.derivative import carries_gradient, dependents
 from zyxc._tensor.indexing import encode_index
 from zyxc._tensor.node import Handle, Node, this_thread
 from zyxc._tensor.realize import evaluate, value_of
-from zyxc._tensor.record import constant_node, data_node, dtype_of, record
+from zyxc._tensor.record import constant_node, data_node, record
 from zyxc._tensor.trace import walk
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 Axes: TypeAlias = int | Sequence[int] | None
 DTypeLike: TypeAlias = npt.DTypeLike
@@ -162,8 +164,8 @@ class Tensor(Handle):
         return self.reshape(self.size)
 
     def copy(self) -> Tensor:
-        """This Tensor: it never changes, so it is its own copy."""
-        return self
+        """Another Tensor of the same value, which a gradient can tell from this one."""
+        return apply("asarray", self)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """This Tensor, since `cpu` is the only device that holds any."""
@@ -244,6 +246,10 @@ class Tensor(Handle):
         return bool(self._scalar("bool", BadValueError))
 
     def __float__(self) -> float:
+        if is_differentiated(self):  # It may be hidden, as in math.exp(x) or array[i] = x.
+            warnings.warn(
+                "float() of a Tensor loses its gradient: if that is meant, use .item()", stacklevel=2
+            )
         return float(self._scalar("float", BadTypeError))
 
     def __int__(self) -> int:
@@ -268,12 +274,10 @@ class Tensor(Handle):
     def __format__(self, spec: str) -> str:
         return format(self._scalar("format", BadTypeError), spec) if spec else repr(self)
 
-    def __copy__(self) -> Tensor:
-        return self
+    __copy__ = copy
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        # Not itself: the parameters of a copied model must have gradients of their own.
-        return apply("stop_gradient", self) if self._node.data is None else adopt(self._node.data)
+        return apply("stop_gradient", self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return adopt, (read(self, "array"),)
@@ -352,7 +356,8 @@ def wrap(node: Node) -> Tensor:
     """The Tensor of a node that has none."""
     tensor = object.__new__(Tensor)
     tensor._node = node
-    node.handle = handle = ref(tensor)
+    handle: ref[Handle] = ref(tensor)
+    node.handle = handle
     if node.scope is not None and node.data is None:
         node.scope.recorded.append(handle)
     return tensor
@@ -403,31 +408,6 @@ def _holds_tensor(items: Sequence[Any]) -> bool:
     return nested and any(_holds_tensor(item) for item in items if isinstance(item, list | tuple))
 
 
-def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
-    """`x` as an array that kernels can read."""
-    try:
-        array = (
-            np.asarray(x)
-            if dtype is None
-            else np.asarray(x, dtype.numpy, copy=False if copy is False else None)
-        )
-    except OverflowError as error:
-        raise BadNumberError(str(error)) from None
-    except ValueError as error:
-        raise BadValueError(f"this {type(x).__name__} cannot be a Tensor: {error}") from None
-    except (TypeError, RuntimeError) as error:
-        raise BadTypeError(f"this {type(x).__name__} cannot be a Tensor: {error}") from None
-    if array.dtype.kind in "OSU" or x is None:
-        raise BadTypeError(f"expected an array of numbers, and this {type(x).__name__} is not one")
-    native = dtype_of(array.dtype).numpy
-    usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-    if copy is False and (not usable or isinstance(x, int | float | list | tuple)):
-        raise BadValueError(
-            "only a C-contiguous, aligned array in native byte order can be used without a copy"
-        )
-    return np.array(array, native, order="C") if copy or not usable else array
-
-
 def adopt(array: Array) -> Tensor:
     """A Tensor over `array` itself, which must be C-contiguous and aligned, and never be written again."""
     return wrap(data_node(array))
@@ -451,21 +431,3 @@ def is_differentiated(x: Tensor) -> bool:
     """Whether a `grad` that is running needs the gradient to flow through it."""
     watched = this_thread.watched
     return bool(watched and (x._node in watched or dependents([x._node], watched, 0, carries_gradient)))
-
-
-def to_dtype(dtype: Any) -> DType:
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        return DType.BFLOAT16  # NumPy knows that name only once ml_dtypes is loaded.
-    try:
-        return dtype_of(np.dtype(dtype))
-    except (TypeError, ValueError) as error:
-        raise BadTypeError(str(error)) from None
-
-
-def optional_dtype(dtype: Any) -> DType | None:
-    return None if dtype is None else to_dtype(dtype)
-
-
-def check_device(device: object) -> None:
-    if device is not None and device != "cpu":
-        raise BadValueError(f"a Tensor lives on the device 'cpu', not {device!r}")

@@ -17,6 +17,7 @@ from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.promotion import as_array
+from zyxc.compiler.ir.sizes import fixed
 
 
 @dataclass(slots=True)
@@ -111,8 +112,10 @@ def lower(
 def _expand(builder: Builder, signature: Signature, args: list[Any], position: int) -> Any:
     match signature.op:
         case "array":
-            type = signature.type
-            return builder.constant(from_bytes(signature.attrs["data"], type.dtype).reshape(type.shape))
+            dtype, shape = signature.type
+            return builder.constant(
+                from_bytes(signature.attrs["data"], dtype).reshape(tuple(map(fixed, shape)))
+            )
         case "watch":
             return args[0].apply("watch", attrs=(position,))
         case "gradients":

@@ -1,0 +1,52 @@
+"""Checks what users give for an array, a dtype or a device, and puts it in the library's own form."""
+
+from typing import Any
+
+import numpy as np
+
+from zyxc._tensor.record import dtype_of
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
+
+
+def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
+    """`x` as an array that kernels can read."""
+    try:
+        array = (
+            np.asarray(x)
+            if dtype is None
+            else np.asarray(x, dtype.numpy, copy=False if copy is False else None)
+        )
+    except OverflowError as error:
+        raise BadNumberError(str(error)) from None
+    except ValueError as error:
+        raise BadValueError(f"this {type(x).__name__} cannot be a Tensor: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise BadTypeError(f"this {type(x).__name__} cannot be a Tensor: {error}") from None
+    if array.dtype.kind in "OSU" or x is None:
+        raise BadTypeError(f"expected an array of numbers, and this {type(x).__name__} is not one")
+    native = dtype_of(array.dtype).numpy
+    usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    if copy is False and (not usable or isinstance(x, int | float | list | tuple)):
+        raise BadValueError(
+            "only a C-contiguous, aligned array in native byte order can be used without a copy"
+        )
+    return np.array(array, native, order="C") if copy or not usable else array
+
+
+def to_dtype(dtype: Any) -> DType:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return DType.BFLOAT16  # NumPy knows that name only once ml_dtypes is loaded.
+    try:
+        return dtype_of(np.dtype(dtype))
+    except (TypeError, ValueError) as error:
+        raise BadTypeError(str(error)) from None
+
+
+def optional_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else to_dtype(dtype)
+
+
+def check_device(device: object) -> None:
+    if device is not None and device != "cpu":
+        raise BadValueError(f"a Tensor lives on the device 'cpu', not {device!r}")
