@@ -2,6 +2,7 @@
 
 import builtins
 import math
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,8 +49,8 @@ __all__ = [
 bool = DType.BOOL.numpy
 int8, int16, int32, int64 = DType.INT8.numpy, DType.INT16.numpy, DType.INT32.numpy, DType.INT64.numpy
 uint8, uint16, uint32, uint64 = DType.UINT8.numpy, DType.UINT16.numpy, DType.UINT32.numpy, DType.UINT64.numpy
-float16, bfloat16 = DType.FLOAT16.numpy, DType.BFLOAT16.numpy
-float32, float64 = DType.FLOAT32.numpy, DType.FLOAT64.numpy
+float16, float32, float64 = DType.FLOAT16.numpy, DType.FLOAT32.numpy, DType.FLOAT64.numpy
+bfloat16: np.dtype[Any]
 
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
 __array_api_version__ = "2024.12"
@@ -81,6 +82,12 @@ class IntegerInfo(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def __getattr__(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        raise AttributeError(name)
+    return DType.BFLOAT16.numpy  # On demand, since it loads ml_dtypes.
+
+
 def _dtype(x: object) -> DType:
     return to_dtype(x.dtype if not isinstance(x, type) and hasattr(x, "dtype") else x)
 
@@ -95,11 +102,9 @@ def astype(
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
     """The limits of a floating dtype."""
-    import ml_dtypes
-
     if not (dtype := _dtype(type)).is_float:
         raise BadValueError(f"finfo: {dtype} is not a floating dtype")
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = (import_module("ml_dtypes") if dtype is DType.BFLOAT16 else np).finfo(dtype.numpy)
     return FloatInfo(
         dtype.bits,
         float(info.eps),

@@ -58,7 +58,7 @@ def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
     if eager:
         extras = [node for node in trace.positions if node.data is None and node.held and node not in asked]
     else:
-        extras = [node for node in _carried(trace) if node not in asked]
+        extras = [node for node in _carried(trace, roots[0].scope) if node not in asked]
     outputs = roots + extras
     arrays = evaluate(trace, outputs, search)
 
@@ -75,19 +75,22 @@ def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
         node.keep(array)
 
 
-def _carried(trace: Trace) -> list[Node]:
-    """The held nodes that carry state from step to step without being asked for, as Adam's moments may.
+def _carried(trace: Trace, scope: Scope | None) -> list[Node]:
+    """The nodes that carry state from step to step without being asked for, as Adam's moments may.
 
-    They show themselves by needing work that was done before, and from then on by following one another.
+    They show themselves by needing work that was done before, and from then on by following one another. Of
+    those, it is enough to keep the ones that are held, or that a held Tensor outside the trace needs.
     """
     if not any(node.stale for node in trace.positions):
         return []
+    needed = set() if scope is None else set(walk(scope.waiting(), trace.positions.__contains__).leaves)
     tainted: set[Node] = set()
     carried = []
     for node in trace.positions:
         if node.stale or (node.data is None and not tainted.isdisjoint(node.args)):
             tainted.add(node)
-            if node.data is None and node.held:
+            # A node that never had a Tensor is part of a gradient, and must stay lazy.
+            if node.data is None and node.handle is not None and (node.held or node in needed):
                 carried.append(node)
     return carried
 

@@ -10,6 +10,7 @@ import numpy as np
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.gradient import without_markers
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.messages import describe
@@ -107,7 +108,9 @@ def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[st
             else:
                 reusable = False  # It stays in the signature, where it cannot stand for others of its key.
     light = (Role.SOURCE, Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
-    heavy = any(PRIMITIVES[node.op].role not in light for node in builder.nodes)
+    heavy = any(
+        PRIMITIVES[node.op].role not in light for node in without_markers(builder.finish([result])).nodes
+    )
     signature = intern(op, tuple(places), attrs, result.type, heavy)
     if reusable:
         if len(known) >= MAX_KNOWN:

@@ -1,0 +1,28 @@
+"""Counts what Tensors compile and run."""
+
+from collections import Counter
+
+import pytest
+
+from zyxc._tensor import executables
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Starts from an empty table of executables, and counts `searched`, `greedy` and `runs`."""
+    counts = Counter()
+    counts.graphs = []
+
+    class Counting(executables.Runner):
+        def __init__(self, graph, search):
+            counts["greedy" if search is None else "searched"] += 1
+            counts.graphs.append(graph)
+            super().__init__(graph, search)
+
+        def __call__(self, inputs):
+            counts["runs"] += 1
+            return super().__call__(inputs)
+
+    monkeypatch.setattr(executables, "Runner", Counting)
+    monkeypatch.setattr(executables, "_table", executables._Table())
+    return counts
