@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.kernel.description import Operand
 from zyxc.compiler.memory import Lifetime, aligned, lay_out_arena
 from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step
@@ -37,7 +37,7 @@ class Assembly:
     kernels: tuple[KernelCode, ...]
     constants: bytes
     prepare: Stage
-    prepared_bytes: int
+    prepared_bytes: Size
     call: Stage
 
 
@@ -79,9 +79,10 @@ def assemble(
             homes[array] = Address(Space.INPUT, node.attrs[0], 0)
         elif node.op == "constant":
             homes[array] = Address(Space.CONSTANT, 0, len(constants))
-            constants += node.attrs[1].ljust(aligned(len(node.attrs[1])), b"\0")
+            constants += node.attrs[1].ljust(fixed(aligned(len(node.attrs[1]))), b"\0")
 
-    prepared_bytes, read_in_calls = 0, {use.array for run in call for use in run.inputs}
+    prepared_bytes: Size = 0
+    read_in_calls = {use.array for run in call for use in run.inputs}
     for run in prepare:
         for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True):
             if array in read_in_calls:
@@ -102,25 +103,25 @@ def assemble(
 
 def _stage(runs: Sequence[Run], homes: dict[int, Address], numbers: dict[str, int]) -> Stage:
     lifetimes: dict[int, Lifetime] = {}
-    for step, run in enumerate(runs):
+    for turn, run in enumerate(runs):
         for use in run.inputs:
             if use.array not in homes:
-                lifetimes[use.array] = lifetimes[use.array]._replace(last=step)
+                lifetimes[use.array] = lifetimes[use.array]._replace(last=turn)
         for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True):
             if array not in homes:
-                lifetimes[array] = Lifetime(step, step, _nbytes(operand))
+                lifetimes[array] = Lifetime(turn, turn, _nbytes(operand))
     offsets, arena_bytes = lay_out_arena(lifetimes)
 
     def address(use: Use) -> Address:
         home = homes.get(use.array) or Address(Space.ARENA, 0, offsets[use.array])
         return home._replace(offset=home.offset + use.offset)
 
-    steps = (
-        Step(numbers[run.entry.digest], tuple(map(address, (*run.inputs, *map(Use, run.outputs)))))
-        for run in runs
-    )
-    return Stage(tuple(steps), arena_bytes)
+    def step(run: Run) -> Step:
+        sizes = (Address(Space.SIZE, 0, size.expr) for size in run.entry.variant.main.kernel.sizes)
+        return Step(numbers[run.entry.digest], (*map(address, (*run.inputs, *map(Use, run.outputs))), *sizes))
+
+    return Stage(tuple(map(step, runs)), arena_bytes)
 
 
-def _nbytes(operand: Operand) -> int:
-    return fixed(operand.elements) * operand.dtype.itemsize
+def _nbytes(operand: Operand) -> Size:
+    return operand.elements * operand.dtype.itemsize

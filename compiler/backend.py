@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
-from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.kernel.packing import Part
 from zyxc.compiler.plan import KernelCode
 
@@ -17,10 +17,15 @@ class Roofline:
 
     launch_microseconds: float
     bytes: float
+    far_bytes: float
+    """For an array of more than `cache_bytes`."""
+    cache_bytes: int
     ops: float
     """Elements through a plain 32-bit instruction."""
     flops: float
     lanes: int
+    kinds: frozenset[Kind]
+    """The kinds of kernel that it has code for."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Space(StrEnum):
     """Written by the prepare stage, and only read after it."""
     ARENA = "arena"
     """Intermediates. Nothing in it lasts from one stage or call to the next."""
+    SIZE = "size"
+    """No memory: the kernel gets the address's `offset` itself, as a 64-bit integer."""
 
 
 class Address(NamedTuple):
@@ -54,6 +56,8 @@ class KernelCode:
     tasks: Size
     scratch_bytes: Size = 0
     block_threads: int = 0
+    most_tasks: int = 0
+    """If `tasks` holds a named size, the number launched is its value, but at least 1 and at most this."""
 
 
 class Step(NamedTuple):

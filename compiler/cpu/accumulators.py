@@ -29,11 +29,12 @@ class Accumulator:
         return [best] if self.op in COMBINERS else [best, f.literal(0).stretch(self.lanes)]
 
     def take(
-        self, state: Sequence[Reg], value: Reg, position: Callable[[], Reg], mask: Reg | None
+        self, state: Sequence[Reg], value: Reg, mask: Reg | None, position: Callable[[], Reg] | None = None
     ) -> list[Reg]:
         if self.op in COMBINERS:
             updated = [self._combine(COMBINERS[self.op], state[0], value)]
         else:
+            assert position
             wins = self._beats(value, state[0])
             updated = [wins.select(value, state[0]), wins.select(position(), state[1])]
         return [mask.select(new, old) if mask else new for new, old in zip(updated, state, strict=True)]

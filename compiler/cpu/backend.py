@@ -1,23 +1,36 @@
 """The CPU back end: picks schedules, generates LLVM IR, and compiles it to an object file."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import llvmlite.binding as llvm
 
 from zyxc.compiler.backend import Roofline, Variant
-from zyxc.compiler.cpu import loop_kernel, matmul_kernel, sort_kernel
+from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
+from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.emitter import Function
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
+from zyxc.compiler.cpu.loop_schedules import loop_schedules, sort_schedules
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
-from zyxc.compiler.cpu.schedules import Core, schedules
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.cpu.scratch import Scratch
 from zyxc.compiler.cpu.sort_kernel import SortSchedule
-from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.cpu.tile_schedules import attention_schedules, contraction_schedules
+from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.kernel.packing import pack_right
 from zyxc.compiler.plan import KernelCode
 from zyxc.compiler.target import Target
 
 _CYCLES_PER_MICROSECOND = 3500
 _BYTES_PER_CYCLE = 20
+_FAR_BYTES_PER_CYCLE = 6
+
+_Schedule = LoopSchedule | TileSchedule | AttentionSchedule | SortSchedule
+_SCHEDULES: dict[Kind, Callable[[Kernel, Core], Sequence[_Schedule]]] = {
+    Kind.CONTRACTION: contraction_schedules,
+    Kind.ATTENTION: attention_schedules,
+    Kind.SORT: sort_schedules,
+}
 
 
 class CpuBackend:
@@ -28,32 +41,39 @@ class CpuBackend:
     @cached_property
     def roofline(self) -> Roofline:
         lanes, cycles = self._core.vector_bytes // 4, _CYCLES_PER_MICROSECOND * self._core.threads
-        return Roofline(0.5, cycles * _BYTES_PER_CYCLE, cycles * lanes * 3, cycles * lanes * 4, lanes)
+        return Roofline(
+            launch_microseconds=0.5,
+            bytes=cycles * _BYTES_PER_CYCLE,
+            far_bytes=cycles * _FAR_BYTES_PER_CYCLE,
+            cache_bytes=24 << 20,
+            ops=cycles * lanes * 3,
+            flops=cycles * lanes * 4,
+            lanes=lanes,
+            kinds=frozenset(Kind),
+        )
 
     def variants(self, kernel: Kernel) -> list[Variant]:
         variants = []
-        for schedule in schedules(kernel, self._core):
+        for schedule in _SCHEDULES.get(kernel.kind, loop_schedules)(kernel, self._core):
             if isinstance(schedule, TileSchedule) and schedule.right is Feed.PREPARED:
-                packer, main = pack_right(kernel, schedule.columns)
+                packer, main = pack_right(kernel, schedule.tile.columns)
                 variants.append(Variant(main, schedule, packer))
             else:
                 variants.append(Variant.of(kernel, schedule))
         return variants
 
     def build(self, variant: Variant, name: str) -> KernelCode:
-        f, kernel, schedule = Function(self._target), variant.main.kernel, variant.schedule
-        if isinstance(schedule, TileSchedule):
-            scratch_bytes = matmul_kernel.generate(f, kernel, schedule)
-        elif isinstance(schedule, SortSchedule):
-            scratch_bytes = sort_kernel.generate(f, kernel, schedule)
-        else:
-            assert isinstance(schedule, LoopSchedule)
-            scratch_bytes = loop_kernel.generate(f, kernel, schedule)
-        source = f.module(name)
+        schedule = variant.schedule
+        assert isinstance(schedule, _Schedule)
+        origin = Point.origin(Function(self._target), variant.main.kernel)
+        scratch = Scratch(origin)
+        schedule.generate(origin, scratch)
+        source = origin.f.module(name)
         module = llvm.parse_assembly(source)
         module.verify()
+        binary = self._machine.emit_object(module)
         return KernelCode(
-            name, "cpu", source, self._machine.emit_object(module), schedule.tasks, scratch_bytes
+            name, "cpu", source, binary, schedule.tasks.wanted, scratch.nbytes, 0, schedule.tasks.most
         )
 
     @cached_property

@@ -40,6 +40,13 @@ def exp(x: Reg) -> Reg:
     return (rest + 1.0) * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
 
 
+def exp_of_negative(x: Reg) -> Reg:
+    """For the weights of a softmax, where a result below the normal numbers is nothing beside the weight 1."""
+    n, rest = _exp_parts(_at_least(x, -_FORMATS[x.element].bias * math.log(2)))
+    scale = _power_of_two(n, x)
+    return multiply_add(scale, rest, scale)
+
+
 def tanh(x: Reg) -> Reg:
     limit = (_FORMATS[x.element].fraction_bits + 4) * math.log(2)
     n, rest = _exp_parts(_at_most(x.intrinsic("fabs") * 2.0, limit))

@@ -8,8 +8,9 @@ its operands.
 from __future__ import annotations
 
 import math
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias, Union
@@ -21,6 +22,15 @@ Operand: TypeAlias = Union["Reg", int, float]
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _ALIGNMENTS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "i128": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
 _LITERAL = -1
+_IDENTITIES = {("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)}
+_FOLDED: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "udiv": lambda a, b: a % 2**64 // (b % 2**64 or 1),
+    "icmp slt": operator.lt,
+    "icmp sgt": operator.gt,
+}
 
 
 def type_name(element: str, lanes: int) -> str:
@@ -56,6 +66,13 @@ class Reg:
     def is_float(self) -> bool:
         return self.element in ("half", "float", "double")
 
+    @property
+    def number(self) -> int | None:
+        """The value of a counter or a condition, if it is known now."""
+        if self.depth != _LITERAL or self.lanes > 1 or self.element not in ("i1", "i64"):
+            return None
+        return int(self.text == "true") if self.element == "i1" else int(self.text)
+
     def like(self, other: Operand) -> Reg:
         return other if isinstance(other, Reg) else self.function.literal(other, self.element)
 
@@ -79,6 +96,14 @@ class Reg:
 
     def binary(self, opcode: str, other: Operand, result: str | None = None) -> Reg:
         a, b = aligned(self, self.like(other))
+        if opcode in _FOLDED and a.number is not None and b.number is not None:
+            return self.function.literal(_FOLDED[opcode](a.number, b.number), result or a.element)
+        if a.element == "i64" and (opcode, b.number) in _IDENTITIES:
+            return a
+        if (opcode, a.number) == ("add", 0):
+            return b
+        if (opcode, b.number) == ("urem", 1):
+            return b.like(0)
         return self.function.pure(f"{opcode} {a}, {b.text}", result or a.element, a.lanes, [a, b])
 
     def compare(self, predicate: str, other: Operand) -> Reg:
@@ -103,6 +128,22 @@ class Reg:
         step = index if isinstance(index, Reg) else self.function.literal(index)
         text = f"getelementptr {element}, {self}, {step}"
         return self.function.pure(text, "ptr", max(self.lanes, step.lanes), [self, step])
+
+    def at_most(self, limit: Operand) -> Reg:
+        """For counters, as are `at_least` and `ceil_div`."""
+        return self._bounded(min, limit)
+
+    def at_least(self, limit: Operand) -> Reg:
+        return self._bounded(max, limit)
+
+    def ceil_div(self, divisor: Operand) -> Reg:
+        return (self + (self.like(divisor) - 1)) // divisor
+
+    def _bounded(self, choose: Callable[[int, int], int], limit: Operand) -> Reg:
+        known = self.like(limit).number
+        if self.number is None or known is None:
+            return self.intrinsic(f"s{choose.__name__}", limit)
+        return self.like(choose(self.number, known))
 
     def is_nan(self) -> Reg:
         return self.compare("uno", self)
@@ -277,7 +318,7 @@ class Function:
     @contextmanager
     def loop(self, start: Reg | int, stop: Reg | int, carried: Sequence[Reg] = ()) -> Iterator[Loop]:
         first, last = (bound if isinstance(bound, Reg) else self.literal(bound) for bound in (start, stop))
-        if isinstance(start, int) and stop == start + 1:
+        if first.number is not None and last.number == first.number + 1:
             yield Loop(first, list(carried))
             return
         name, depth = self._label("loop"), len(self._scopes)
@@ -291,6 +332,9 @@ class Function:
             *(a.stretch(b.lanes) for a, b in zip(loop.carried, carried, strict=True)),
         ]
         body, outer = self._scopes.pop(), self._scopes[-1]
+        if first.number is not None and first.number == last.number:
+            loop.carried = list(carried)
+            return
         outer.lines += [f"br label %{name}", f"{name}:"]
         for phi, before, after in zip(phis, initial, following, strict=True):
             edges = f"[{before.text}, %{outer.block}], [{after.text}, %{body.block}]"

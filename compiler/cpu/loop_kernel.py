@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import TypeAlias
 
 from zyxc.compiler.cpu import numbers
+from zyxc.compiler.cpu.access import is_ragged
 from zyxc.compiler.cpu.accumulators import Accumulator
-from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.tasks import each_unit
+from zyxc.compiler.cpu.scratch import Matrix, Scratch
+from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, fixed
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Loops, Pass, Reduce
-from zyxc.compiler.kernel.work import COSTLY, op_cost
+from zyxc.compiler.kernel.work import COSTLY, op_cost, volume
 
 MAX_RUN = 512
 """A float sum takes at most this many values in a row before it is added to a float64 total."""
@@ -34,28 +35,24 @@ Body: TypeAlias = Callable[[Point, State], State]
 class LoopSchedule:
     vector_loop: Symbol | None
     lanes: int
-    tasks: int
+    tasks: Tasks
     streaming: bool = False
     """Whether stores go past the cache. They must be whole, aligned cache lines."""
 
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
-        return f"{along}, {self.tasks} task{'s' * (self.tasks > 1)}{', streaming' * self.streaming}"
+        return f"{along}, {self.tasks}{', streaming' * self.streaming}"
+
+    def generate(self, origin: Point, scratch: Scratch) -> None:
+        _Generator(origin, scratch, self).run()
 
 
-def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[int]:
+def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Size]:
     """The units of work: one for each point of the other outer loops, and each stretch of the vector loop."""
-    grid = [fixed(loop.extent) for loop in kernel.outer if loop != vector_loop]
+    grid = [loop.extent for loop in kernel.outer if loop != vector_loop]
     if vector_loop in kernel.outer:
-        grid.append(-(-fixed(vector_loop.extent) // (lanes * _unit_blocks(kernel, lanes))))
+        grid.append(ceil_div(vector_loop.extent, lanes * _unit_blocks(kernel, lanes)))
     return grid
-
-
-def generate(f: Function, kernel: Kernel, schedule: LoopSchedule) -> int:
-    """Writes the kernel into `f`, and returns the bytes of scratch memory that it needs."""
-    generator = _Generator(f, kernel, schedule)
-    generator.run()
-    return generator.scratch_bytes
 
 
 def _unit_blocks(kernel: Kernel, lanes: int) -> int:
@@ -63,17 +60,17 @@ def _unit_blocks(kernel: Kernel, lanes: int) -> int:
 
 
 class _Generator:
-    def __init__(self, f: Function, kernel: Kernel, schedule: LoopSchedule) -> None:
-        self.f, self.kernel, self.schedule = f, kernel, schedule
-        self.scratch_bytes = 0
-        self._kept: dict[int, Reg] = {}
+    def __init__(self, origin: Point, scratch: Scratch, schedule: LoopSchedule) -> None:
+        self.origin, self.f, self.kernel = origin, origin.f, origin.kernel
+        self.scratch, self.schedule = scratch, schedule
+        self._kept: dict[int, Matrix] = {}
         """Where costly values wait in scratch memory for a later pass over the same row."""
 
     def run(self) -> None:
         kernel, vector_loop, lanes = self.kernel, self.schedule.vector_loop, self.schedule.lanes
-        with each_unit(self.f, unit_grid(kernel, vector_loop, lanes), self.schedule.tasks) as unit:
+        with each_unit(self.origin, unit_grid(kernel, vector_loop, lanes), self.schedule.tasks) as unit:
             others = [loop for loop in kernel.outer if loop != vector_loop]
-            point = Point(self.f, kernel).at(dict(zip(others, unit.coordinates, strict=False)))
+            point = self.origin.at(dict(zip(others, unit.coordinates, strict=False)))
             if vector_loop in kernel.outer:
                 self._outer_vectors(point, vector_loop, unit.coordinates[-1])
             else:
@@ -83,13 +80,13 @@ class _Generator:
 
     def _outer_vectors(self, point: Point, loop: Symbol, stretch: Reg) -> None:
         f, lanes = self.f, self.schedule.lanes
-        whole, blocks = fixed(loop.extent) // lanes, _unit_blocks(self.kernel, lanes)
-        if whole:
-            with f.loop(stretch * blocks, (stretch * blocks + blocks).intrinsic("smin", whole)) as block:
+        whole, blocks = self._whole_steps(loop), _unit_blocks(self.kernel, lanes)
+        if whole.number != 0:
+            with f.loop(stretch * blocks, (stretch * blocks + blocks).at_most(whole)) as block:
                 self._passes(point.along(loop, block.index, lanes, masked=False))
-        if fixed(loop.extent) % lanes:
-            with f.only_if(stretch.equals(whole // blocks)):
-                self._passes(point.along(loop, f.here(f.literal(whole)), lanes, masked=True))
+        if is_ragged(loop, lanes):
+            with f.only_if(stretch.equals(whole // blocks) & (whole * lanes < point.index(loop.extent))):
+                self._passes(point.along(loop, f.here(whole), lanes, masked=True))
 
     def _passes(self, point: Point) -> None:
         for position, each in enumerate(self.kernel.passes):
@@ -106,15 +103,14 @@ class _Generator:
 
         def body(point: Point, state: State) -> State:
             for id, row in reused.items():
-                element = numbers.register_element(kernel.values[id].dtype)
-                point.values[id] = self.f.load(self._slot(point, row, each, id), element, lanes)
+                point.values[id] = row.load(0, point.first(each.loops[0]), lanes)
             for id, row in kept.items():
-                self.f.store(self._slot(point, row, each, id), point.value(id).stretch(lanes))
+                row.store(0, point.first(each.loops[0]), point.value(id).stretch(lanes))
             mask = point.mask if across_lanes else None
             updated: State = []
             for id, accumulator, own in zip(each.reductions, accumulators, split(state), strict=True):
                 value = point.value(kernel.needs[id][0])
-                updated += accumulator.take(own, value, lambda: point.index(each.loops[-1].expr), mask)
+                updated += accumulator.take(own, value, mask, lambda: point.index(each.loops[-1].expr))
                 if kernel.kind is Kind.SCAN:
                     point.values[id] = updated[-1]
             point.store(each.stores, streaming=self.schedule.streaming)
@@ -126,8 +122,8 @@ class _Generator:
 
         start = [reg for accumulator in accumulators for reg in accumulator.start(self.f)]
         sums = [accumulator.is_float_sum for accumulator in accumulators for _ in accumulator.start(self.f)]
-        steps = prod(fixed(loop.extent) for loop in each.loops) // (lanes if across_lanes else 1)
-        if any(sums) and steps > MAX_RUN and kernel.kind is Kind.ROW:
+        steps = bounds(volume(each.loops))[1] // (lanes if across_lanes else 1)
+        if any(sums) and steps > MAX_RUN and kernel.kind is not Kind.SCAN:
             end = self._nest_in_runs(point, each.loops, start, sums, body)
         else:
             end = self._nest(point, each.loops, start, body)
@@ -157,9 +153,9 @@ class _Generator:
             return [total + end.cast("fpext", "double") if is_sum else end for total, end, is_sum in parts]
 
         def runs(point: Point, totals: State) -> State:
-            with self.f.loop(0, -(-whole // MAX_RUN), totals) as outer:
+            with self.f.loop(0, whole.ceil_div(MAX_RUN), totals) as outer:
                 first = outer.index * MAX_RUN
-                stop = (first + MAX_RUN).intrinsic("smin", whole)
+                stop = (first + MAX_RUN).at_most(whole)
                 outer.carried = run(
                     outer.carried, lambda s: self._steps(point, innermost, first, stop, s, body)
                 )
@@ -172,13 +168,13 @@ class _Generator:
     def _lanes(self, loop: Symbol) -> int:
         return self.schedule.lanes if loop == self.schedule.vector_loop else 1
 
-    def _whole_steps(self, loop: Symbol) -> int:
-        return fixed(loop.extent) // self._lanes(loop)
+    def _whole_steps(self, loop: Symbol) -> Reg:
+        return self.origin.index(loop.extent // self._lanes(loop))
 
     def _steps(
         self, point: Point, loop: Symbol, start: Reg | int, stop: Reg | int, state: State, body: Body
     ) -> State:
-        if not self._whole_steps(loop):
+        if self._whole_steps(loop).number == 0:
             return state
         with self.f.loop(start, stop, state) as step:
             step.carried = body(point.along(loop, step.index, self._lanes(loop), masked=False), step.carried)
@@ -186,16 +182,17 @@ class _Generator:
 
     def _last_step(self, point: Point, loop: Symbol, state: State, body: Body) -> State:
         """The step that has too few points to fill the lanes, if there is one."""
-        if fixed(loop.extent) % self._lanes(loop) == 0:
+        lanes = self._lanes(loop)
+        if not is_ragged(loop, lanes):
             return state
-        return body(
-            point.along(loop, self.f.literal(self._whole_steps(loop)), self._lanes(loop), masked=True), state
-        )
+        with self.f.loop(self._whole_steps(loop), point.index(ceil_div(loop.extent, lanes)), state) as step:
+            step.carried = body(point.along(loop, step.index, lanes, masked=True), step.carried)
+        return step.carried
 
-    def _reserve(self, each: Pass, later: Sequence[Pass]) -> dict[int, Reg]:
+    def _reserve(self, each: Pass, later: Sequence[Pass]) -> dict[int, Matrix]:
         """Finds room for the costly values of this pass that a later one would compute again."""
         kernel, [loop, *others] = self.kernel, each.loops
-        if others or fixed(loop.extent) > MAX_KEPT_ROW:
+        if others or typical(loop.extent) > MAX_KEPT_ROW:
             return {}
         costly = {
             id
@@ -206,10 +203,9 @@ class _Generator:
             and loop in kernel.varies_with[id]
         }
         needed = {need for other in later for need in self._computed(other, costly, with_known=True)}
-        reserved = {}
-        for id in sorted(costly & needed):
-            reserved[id] = self._kept[id] = self.f.scratch.offset("i8", self.scratch_bytes)
-            self.scratch_bytes += 8 * -(-fixed(loop.extent) // self.schedule.lanes) * self.schedule.lanes
+        length = round_up(loop.extent, self.schedule.lanes)
+        reserved = {id: self.scratch.row(length, kernel.values[id].dtype) for id in sorted(costly & needed)}
+        self._kept |= reserved
         return reserved
 
     def _computed(self, each: Pass, known: set[int], *, with_known: bool = False) -> set[int]:
@@ -219,6 +215,3 @@ class _Generator:
         return (
             {*cone, *roots, *(need for id in cone for need in kernel.needs[id])} if with_known else set(cone)
         )
-
-    def _slot(self, point: Point, row: Reg, each: Pass, id: int) -> Reg:
-        return row.offset(numbers.register_element(self.kernel.values[id].dtype), point.first(each.loops[0]))

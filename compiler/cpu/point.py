@@ -40,6 +40,15 @@ class Point:
     mask: Reg | None = None
     """The lanes that are inside that loop, if not all. The first always is."""
 
+    @classmethod
+    def origin(cls, f: Function, kernel: Kernel) -> Point:
+        """Outside all loops, where only the named sizes are known."""
+        first = len(kernel.inputs) + len(kernel.outputs)
+        sizes = {
+            size: f.load_input(f.args.offset("ptr", first + n), "i64") for n, size in enumerate(kernel.sizes)
+        }
+        return cls(f, kernel, sizes)
+
     @property
     def lanes(self) -> int:
         return self.bound[self.lane].lanes if self.lane else 1
@@ -55,9 +64,7 @@ class Point:
         point = self.at({blocks: block, lane: self.f.lane_numbers(lanes)})
         mask = None
         if masked:
-            remaining = (
-                (self.index(loop.extent) - block * lanes).intrinsic("smin", lanes).cast("trunc", "i32")
-            )
+            remaining = (self.index(loop.extent) - block * lanes).at_most(lanes).cast("trunc", "i32")
             mask = self.f.lane_numbers(lanes, "i32") < remaining
         return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, mask=mask)
 
@@ -161,7 +168,10 @@ class Point:
     def _atom(self, atom: Atom) -> Reg:
         if isinstance(atom, Symbol):
             return self._symbol(atom)
-        dividend, divisor = self._sum(atom.dividend), self._sum(atom.divisor)
+        dividend, divisor = (
+            self._sum(atom.dividend),
+            self._sum(atom.divisor).at_least(1),
+        )  # It may be hoisted.
         if never_negative(atom.dividend):
             return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
         sign = dividend >> 63

@@ -2,10 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.ir.sizes import Size, product, typical
+
+
+class Tasks(NamedTuple):
+    """There are `wanted` tasks, but at least one and at most `most`."""
+
+    wanted: Size
+    most: int
+
+    def __str__(self) -> str:
+        count = max(1, min(typical(self.wanted), self.most))
+        return f"{count} task{'s' * (count > 1)}"
+
+
+ONE_TASK = Tasks(1, 1)
 
 
 class Unit(NamedTuple):
@@ -15,13 +30,14 @@ class Unit(NamedTuple):
 
 
 @contextmanager
-def each_unit(f: Function, grid: Sequence[int], tasks: int) -> Iterator[Unit]:
+def each_unit(origin: Point, grid: Sequence[Size], tasks: Tasks) -> Iterator[Unit]:
     """Loops over this task's run of the points of `grid`, in row-major order."""
-    share, extra = divmod(prod(grid), tasks)
-    start, stop = (task * share + task.intrinsic("smin", extra) for task in (f.task, f.task + 1))
+    f = origin.f
+    units, count = origin.index(product(grid)), origin.index(tasks.wanted).at_most(tasks.most).at_least(1)
+    start, stop = (task * units // count for task in (f.task, f.task + 1))
     with f.loop(start, stop) as unit:
         coordinates, rest = [], unit.index
-        for extent in reversed(grid):
-            coordinates.append(rest % extent if extent > 1 else f.literal(0))
-            rest = rest // extent if extent > 1 else rest
+        for extent in (origin.index(size).at_least(1) for size in reversed(grid)):
+            coordinates.append(rest % extent)
+            rest = rest // extent
         yield Unit(coordinates[::-1], unit.index.equals(start))

@@ -28,7 +28,7 @@ from zyxc.compiler.kernel.description import (
     Reduce,
     Store,
 )
-from zyxc.compiler.kernel.work import points
+from zyxc.compiler.kernel.work import points, volume
 from zyxc.compiler.plan import KernelCode
 
 BLOCK_THREADS = 256
@@ -44,11 +44,22 @@ class GridSchedule:
 
 
 class CudaBackend:
-    roofline = Roofline(launch_microseconds=3.0, bytes=3e6, ops=3e7, flops=6e7, lanes=1)
+    roofline = Roofline(
+        launch_microseconds=3.0,
+        bytes=5e6,
+        far_bytes=3e6,
+        cache_bytes=25 << 20,
+        ops=3e7,
+        flops=6e7,
+        lanes=1,
+        kinds=frozenset(Kind) - {Kind.ATTENTION},
+    )
     """From the data sheet of an H100. Nothing here is measured."""
 
     def variants(self, kernel: Kernel) -> list[Variant]:
-        return [Variant.of(kernel, GridSchedule(min(-(-points(kernel.outer) // BLOCK_THREADS), MAX_BLOCKS)))]
+        """The threads stride over the points, so a grid for typical sizes is right for all."""
+        blocks = -(-points(kernel.outer) // BLOCK_THREADS)
+        return [Variant.of(kernel, GridSchedule(max(1, min(blocks, MAX_BLOCKS))))]
 
     def build(self, variant: Variant, name: str) -> KernelCode:
         assert isinstance(variant.schedule, GridSchedule)
@@ -72,16 +83,17 @@ class _Writer:
             for prefix, side, operands in (("const ", "in", kernel.inputs), ("", "out", kernel.outputs))
             for position, operand in enumerate(operands)
         ]
+        parameters += [f"long long {size}" for size in kernel.sizes]
         first, step = "(long long)blockIdx.x * blockDim.x + threadIdx.x", "(long long)gridDim.x * blockDim.x"
         with (
             self._block(f'extern "C" __global__ void {name}({", ".join(parameters)})'),
             self._block(
-                f"for (long long point = {first}; point < {points(kernel.outer)}LL; point += {step})"
+                f"for (long long point = {first}; point < {self._index(volume(kernel.outer))}; point += {step})"
             ),
         ):
             for position, loop in enumerate(kernel.outer):
-                inner = points(kernel.outer[position + 1 :])
-                self._line(f"const long long {loop} = point / {inner}LL % {self._index(loop.extent)};")
+                inner = self._index(volume(kernel.outer[position + 1 :]))
+                self._line(f"const long long {loop} = point / ({inner}) % ({self._index(loop.extent)});")
             for each in kernel.passes:
                 (self._sort if kernel.kind is Kind.SORT else self._pass)(each)
         return "\n".join(self._lines) + "\n"

@@ -158,6 +158,10 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def round_up(size: Size, multiple: int) -> Size:
+    return ceil_div(size, multiple) * multiple
+
+
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     if isinstance(size, int) or size.symbols.isdisjoint(values):
         return size

@@ -32,6 +32,8 @@ class Kind(StrEnum):
     """Reductions, and what follows from them. All passes that have loops have the same ones."""
     CONTRACTION = "contraction"
     """One sum, of a product, over one loop. The last two outer loops are a matmul's rows and columns."""
+    ATTENTION = "attention"
+    """Contractions of contractions, whose parts `Kernel.tiles` names. The outer loops are its batch."""
     SCATTER = "scatter"
     """A store, then a scattering store whose loops must run in order."""
     SCAN = "scan"
@@ -144,6 +146,38 @@ class Contraction(NamedTuple):
     total: int
 
 
+class Product(NamedTuple):
+    """The value `total` is the sum over the loop `over` of `left * right`."""
+
+    total: int
+    left: int
+    right: int
+    over: Symbol
+
+
+class Softmax(NamedTuple):
+    """The values of a score, the highest in its row, and the row's sum of `exp(score - highest)`."""
+
+    score: int
+    highest: int
+    total: int
+
+
+class Attention(NamedTuple):
+    """The parts of an attention kernel. Each of `results` sums, over rows or columns, a function of `scores`."""
+
+    rows: Symbol
+    columns: Symbol
+    depth: Symbol
+    features: Symbol
+    scores: tuple[Product, ...]
+    results: tuple[Product, ...]
+    softmax: Softmax | None
+    """In the forward kernel. The backward one reads the highest scores and the totals from memory."""
+    masked: int | None
+    """A value that needs no score, and is true only where the score adds nothing to any result."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A kernel's arguments are its `inputs`, then its `outputs`.
@@ -157,6 +191,23 @@ class Kernel:
     outer: Loops
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
+    tiles: Attention | None = None
+
+    @property
+    def attention(self) -> Attention:
+        assert self.tiles
+        return self.tiles
+
+    @cached_property
+    def sizes(self) -> tuple[Symbol, ...]:
+        """The named sizes that it needs. Their values are its last arguments."""
+        used = [
+            *(index for value in self.values for index in indices(value)),
+            *(store.index for store in self.stores),
+            *(loop.extent for each in (*self.stores, *self.values) for loop in getattr(each, "loops", ())),
+            *(loop.extent for loop in (*self.outer, *self.lookups)),
+        ]
+        return tuple(sorted({s for size in used for s in symbols(size) if s.typical is not None}, key=str))
 
     @cached_property
     def lookups(self) -> dict[Symbol, int]:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from zyxc.compiler.ir.graph import Attrs
+from zyxc.compiler.ir.graph import Attrs, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Shape, Size, flatten, index_symbol, never_negative, product, unflatten
 from zyxc.compiler.kernel.description import Kind, Loops
 
+_WIDTHS = range(2, 513)
+"""Attention keeps whole rows of its queries, keys and values in scratch memory."""
 _ALONG_AN_AXIS = {Role.SCATTER: Kind.SCATTER, Role.SCAN: Kind.SCAN, Role.SORT: Kind.SORT}
 
 
@@ -26,6 +28,12 @@ class Frame(NamedTuple):
     """The element that is at hand, in terms of the loops."""
     in_row: bool = False
     """Whether `at` runs over the inner loops as well."""
+    is_final: bool = False
+    """Whether the kernel must end here."""
+
+
+class UnfusibleError(Exception):
+    """A node cannot share a kernel with arguments in these frames."""
 
 
 def loops_over(prefix: str, shape: Shape) -> tuple[Loops, Shape]:
@@ -45,8 +53,52 @@ def interleave(kept: Shape, axes: Sequence[int], placed: Shape) -> Shape:
     return tuple(replacements.get(axis, entry) for axis, entry in enumerate(kept))
 
 
-@lru_cache(maxsize=1 << 12)
-def start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
+def frame_of(node: Node, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]) -> Frame | None:
+    """The frame of a node, if it has one, from the frames and shapes of its arguments."""
+    if (frame := _frame_of(node.op, node.attrs, node.type.shape, frames, shapes)) is False:
+        raise UnfusibleError(node.op)
+    return frame
+
+
+@lru_cache(maxsize=1 << 13)
+def _frame_of(
+    op: str, attrs: Attrs, shape: Shape, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]
+) -> Frame | Literal[False] | None:
+    if PRIMITIVES[op].role is Role.ATTENTION:
+        return _attention(op, attrs, frames, shapes) or False
+    framed = {frame: operand for frame, operand in zip(frames, shapes, strict=True) if frame}
+    if not framed:
+        return _start(op, attrs, shapes[0], shape) if shapes else None
+    [(frame, operand), *others] = framed.items()
+    return False if others else _follow(frame, op, attrs, operand) or False
+
+
+def _attention(
+    op: str, attrs: Attrs, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]
+) -> Frame | None:
+    """The scores must be a matmul's, in its own rows and columns, and the other operands narrow."""
+    scored = 1 if op == "attend" else 2
+    scores = frames[0]
+    if (
+        not scores
+        or scores.kind is not Kind.CONTRACTION
+        or set(frames[:scored]) != {scores}
+        or any(frames[scored:])
+    ):
+        return None
+    *batch, rows, columns = scores.outer
+    depth, features = scores.inner[0].extent, shapes[-1][-1]
+    if scores.at[-2:] != (rows.expr, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
+        return None
+    if op == "attend_back":
+        return Frame(Kind.ATTENTION, tuple(batch), (), (), is_final=True) if depth == features else None
+    along = index_symbol("j", features)
+    return Frame(
+        Kind.ATTENTION, tuple(batch), (rows, along), (*scores.at[:-1], along.expr), True, bool(attrs[0])
+    )
+
+
+def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
     """The frame of a node whose arguments have none. `operand` is the shape of the first."""
     role = PRIMITIVES[op].role
     if role is Role.REDUCTION:
@@ -60,14 +112,15 @@ def start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
     if role in _ALONG_AN_AXIS:
         outer, index = loops_over("i", interleave(shape, attrs, (1,)))
         inner, along = loops_over("k", (shape[attrs[0]],))
-        return Frame(_ALONG_AN_AXIS[role], outer, inner, interleave(index, attrs, along), in_row=True)
+        return Frame(
+            _ALONG_AN_AXIS[role], outer, inner, interleave(index, attrs, along), True, role is not Role.SCAN
+        )
     return None
 
 
-@lru_cache(maxsize=1 << 12)
-def follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
+def _follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
     """The frame of a node that has an argument of shape `operand` in `frame`, if it can have one."""
-    if frame.kind in (Kind.SCATTER, Kind.SORT):
+    if frame.is_final:
         return None
     role = PRIMITIVES[op].role
     if role is Role.ELEMENTWISE:

@@ -24,6 +24,8 @@ def _nests(kernel: Kernel) -> list[Loops]:
     """The runs of loops that may be reshaped. A matmul's own loops may not, nor one that `argmax` counts."""
     if kernel.kind is Kind.CONTRACTION:
         return [kernel.outer[:-2]]
+    if kernel.kind is Kind.ATTENTION:
+        return [kernel.outer]
     if any(
         isinstance(value, Reduce) and (value.running or value.op.startswith("arg")) for value in kernel.values
     ):

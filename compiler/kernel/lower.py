@@ -8,6 +8,7 @@ from typing import NamedTuple
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.primitives.attention import part_start
 from zyxc.compiler.ir.sizes import (
     Shape,
     Size,
@@ -17,9 +18,10 @@ from zyxc.compiler.ir.sizes import (
     index_symbol,
     never_negative,
 )
-from zyxc.compiler.kernel import frames
+from zyxc.compiler.kernel import attention
 from zyxc.compiler.kernel.description import (
     Apply,
+    Attention,
     Constant,
     Inside,
     Kernel,
@@ -31,10 +33,10 @@ from zyxc.compiler.kernel.description import (
     Position,
     Reduce,
     Store,
-    Value,
 )
-from zyxc.compiler.kernel.frames import Frame, interleave, loops_over, reshape_index
+from zyxc.compiler.kernel.frames import Frame, frame_of, interleave, loops_over, reshape_index
 from zyxc.compiler.kernel.loops import normalize_loops
+from zyxc.compiler.kernel.values import Values
 
 
 class Source(NamedTuple):
@@ -61,7 +63,7 @@ class _Place(NamedTuple):
 
 
 def lower(group: Graph) -> Lowered:
-    """The group's last node is an output. Any other output has each element computed once on the way to it."""
+    """The first output decides the loops. Any other is computed on the way to it, or has the same loops."""
     lowering = _Lowering(group)
     return Lowered(normalize_loops(lowering.kernel()), tuple(lowering.sources))
 
@@ -71,43 +73,38 @@ class _Lowering:
         self.group = group
         self.sources: dict[Source, int] = {}
         self._inputs: list[Operand] = []
-        self._values: dict[Value, int] = {}
+        self._values = Values()
         self._elements: dict[tuple[int, _Place], int] = {}
         self._stores: dict[int, Store] = {}
         self._frames: list[Frame | None] = []
+        self._tiles: Attention | None = None
         for node in group.nodes:
-            self._frames.append(self._frame(node))
+            frames = tuple(self._frames[arg] for arg in node.args)
+            self._frames.append(frame_of(node, frames, tuple(map(self._shape, node.args))))
 
     def kernel(self) -> Kernel:
-        root = len(self.group.nodes) - 1
-        outer, index = loops_over("i", self.group.nodes[root].type.shape)
-        frame = self._frames[root] or Frame(Kind.MAP, outer, (), index)
-        self._element(root, _Place(frame.at, covering=frame.inner if frame.in_row else ()))
+        frames: list[Frame] = []
+        for output, id in enumerate(self.group.outputs):
+            if output not in self._stores or not frames:
+                outer, index = loops_over("i", self._shape(id))
+                frames.append(frame := self._frames[id] or Frame(Kind.MAP, outer, (), index))
+                if frame.kind is Kind.ATTENTION and frame.is_final:
+                    return self._finished(frame, self._bundle(self.group.nodes[id], frame))
+                self._element(id, _Place(frame.at, covering=frame.inner if frame.in_row else ()))
         stores = [self._stores[output] for output in range(len(self.group.outputs))]
-        if frame.kind is Kind.SCATTER:
-            stores.append(self._scatter(self.group.nodes[root], frame))
-        outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
-        return Kernel(
-            frame.kind, tuple(self._inputs), outputs, frame.outer, tuple(self._values), tuple(stores)
-        )
+        if frames[0].kind is Kind.SCATTER:
+            stores.append(self._scatter(self.group.nodes[self.group.outputs[0]], frames[0]))
+        return self._finished(frames[0], stores)
 
-    def _frame(self, node: Node) -> Frame | None:
-        for arg in node.args:
-            if frame := self._frames[arg]:
-                followed = frames.follow(frame, node.op, node.attrs, self._shape(arg))
-                assert followed, f"{node.op} cannot share a kernel with its argument"
-                return followed
-        return (
-            frames.start(node.op, node.attrs, self._shape(node.args[0]), node.type.shape)
-            if node.args
-            else None
+    def _finished(self, frame: Frame, stores: list[Store]) -> Kernel:
+        outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
+        values = tuple(self._values.all)
+        return Kernel(
+            frame.kind, tuple(self._inputs), outputs, frame.outer, values, tuple(stores), self._tiles
         )
 
     def _shape(self, id: int) -> Shape:
         return self.group.nodes[id].type.shape
-
-    def _add(self, value: Value) -> int:
-        return self._values.setdefault(value, len(self._values))
 
     def _element(self, id: int, place: _Place) -> int:
         """The value of one element of a node. The recursion is no deeper than the group is large."""
@@ -127,7 +124,7 @@ class _Lowering:
         if role is Role.SOURCE:
             return self._source(node, place)
         if role is Role.ELEMENTWISE:
-            return self._add(
+            return self._values.add(
                 Apply(node.type.dtype, node.op, tuple(self._element(a, place) for a in node.args))
             )
         if role is Role.VIEW:
@@ -137,15 +134,17 @@ class _Lowering:
         assert frame
         if role is Role.SCATTER:
             return self._element(node.args[0], _Place(place.at))
+        if role is Role.ATTENTION:
+            return self._attend(node, frame)
         if role in (Role.SCAN, Role.SORT):
             return self._running(node, frame)
         return self._reduce(node, frame) if role is Role.REDUCTION else self._matmul(node, frame)
 
     def _source(self, node: Node, place: _Place) -> int:
         if node.op == "fill":
-            return self._add(Constant(node.type.dtype, node.attrs[1]))
+            return self._values.add(Constant(node.type.dtype, node.attrs[1]))
         if node.op != "input":
-            return self._add(Position(place.at[0] if node.op == "iota" else node.attrs[0]))
+            return self._values.add(Position(place.at[0] if node.op == "iota" else node.attrs[0]))
         index = flatten(place.at, node.type.shape)
         # A slice's offset goes to the step, so that slices which differ only in it share a kernel.
         offset = constant_term(index)
@@ -158,7 +157,7 @@ class _Lowering:
         if not never_negative(known - reach):
             is_tight = never_negative(reach - known) and never_negative(limit - reach)
             self._inputs[operand] = self._inputs[operand]._replace(elements=reach if is_tight else limit)
-        return self._add(Load(node.type.dtype, operand, index - offset, place.margins))
+        return self._values.add(Load(node.type.dtype, operand, index - offset, place.margins))
 
     def _view(self, node: Node, place: _Place) -> int:
         index, x = place.at, node.args[0]
@@ -175,6 +174,9 @@ class _Lowering:
                 axis, start, step, _ = node.attrs
                 index = interleave(index, [axis], (start + step * index[axis],))
                 return self._element(x, _Place(index, place.margins))
+            case "part":
+                position = part_start(*node.attrs) + flatten(index, node.type.shape)
+                return self._element(x, _Place((position,), place.margins))
             case "windows":
                 axis, _, step, dilation = node.attrs
                 index = interleave(index[:-1], [axis], (step * index[axis] + dilation * index[-1],))
@@ -182,7 +184,7 @@ class _Lowering:
             case "pad":
                 index = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
                 margins = (*index, *(extent - 1 - i for i, extent in zip(index, shape, strict=True)))
-                border = self._add(Constant(node.type.dtype, node.attrs[1]))
+                border = self._values.add(Constant(node.type.dtype, node.attrs[1]))
                 inside = self._within(x, index, place, margins)
                 return self._choose(node.type.dtype, margins, inside, border)
         [axis] = node.attrs
@@ -195,7 +197,7 @@ class _Lowering:
         """An element that is only wanted where no margin is negative."""
         if any(never_negative(-1 - margin) for margin in margins):
             dtype = self.group.nodes[id].type.dtype
-            return self._add(Constant(dtype, bytes(dtype.itemsize)))
+            return self._values.add(Constant(dtype, bytes(dtype.itemsize)))
         return self._element(id, _Place(index, (*place.margins, *_in_doubt(margins))))
 
     def _choose(self, dtype: DType, margins: tuple[Size, ...], inside: int, outside: int) -> int:
@@ -203,19 +205,22 @@ class _Lowering:
             return outside
         if not _in_doubt(margins):
             return inside
-        return self._add(Apply(dtype, "where", (self._add(Inside(_in_doubt(margins))), inside, outside)))
+        return self._values.add(
+            Apply(dtype, "where", (self._values.add(Inside(_in_doubt(margins))), inside, outside))
+        )
 
     def _look_up(self, id: int, place: _Place, extent: Size) -> Size:
         arg = self._element(id, place)
         symbol = index_symbol(f"t{arg}<{extent}>", extent)
-        self._add(Lookup(arg, symbol))
+        self._values.add(Lookup(arg, symbol))
         return symbol.expr
 
     def _take(self, node: Node, place: _Place) -> int:
         (x, indices), [axis] = node.args, node.attrs
         end = axis + len(self._shape(indices))
         found = self._look_up(indices, _Place(place.at[axis:end], place.margins), self._shape(x)[axis])
-        return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), place.margins))
+        margins = (*place.margins, *_in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
+        return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), margins))
 
     def _scatter(self, node: Node, frame: Frame) -> Store:
         (_, indices, updates), [axis] = node.args, node.attrs
@@ -225,35 +230,65 @@ class _Lowering:
         target = flatten(interleave(frame.at, [axis], (found,)), node.type.shape)
         return Store(0, target, update, loops, scatter=node.op)
 
-    def _cast(self, value: int, source: DType, target: DType) -> int:
-        return value if source is target else self._add(Apply(target, "astype", (value,)))
-
     def _reduce(self, node: Node, frame: Frame) -> int:
         index = interleave(frame.at, node.attrs[0], tuple(loop.expr for loop in frame.inner))
         arg = self._element(node.args[0], _Place(index, covering=frame.inner))
-        dtype, source = node.type.dtype, self.group.nodes[node.args[0]].type.dtype
-        total = Reduce(dtype.widened, node.op, self._cast(arg, source, source.widened), frame.inner)
-        return self._cast(self._add(total), dtype.widened, dtype)
+        dtype = node.type.dtype
+        total = Reduce(dtype.widened, node.op, self._values.widen(arg), frame.inner)
+        return self._values.cast(self._values.add(total), dtype)
 
     def _running(self, node: Node, frame: Frame) -> int:
         arg, dtype = self._element(node.args[0], _Place(frame.at)), node.type.dtype
         # Each sum is a result, so none can be left to a second level of accumulators.
         wide = DType.FLOAT64 if dtype.is_float else dtype
         total = Reduce(
-            wide, node.op.removeprefix("cumulative_"), self._cast(arg, dtype, wide), frame.inner, True
+            wide, node.op.removeprefix("cumulative_"), self._values.cast(arg, wide), frame.inner, True
         )
-        return self._cast(self._add(total), wide, dtype)
+        return self._values.cast(self._values.add(total), dtype)
 
     def _matmul(self, node: Node, frame: Frame) -> int:
         *batch, row, column = frame.at
         step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
-        dtype = node.type.dtype
-        factors = [
-            self._cast(self._element(arg, _Place((*batch, *index))), dtype, dtype.widened)
+        left, right = (
+            self._values.widen(self._element(arg, _Place((*batch, *index))))
             for arg, index in zip(node.args, [(row, step), (step, column)], strict=True)
+        )
+        return self._values.cast(self._values.sum_of_products(left, right, frame.inner[0]), node.type.dtype)
+
+    def _attend(self, node: Node, frame: Frame) -> int:
+        scores, values = node.args
+        tile = self._frames[scores]
+        assert tile
+        weighted = self._element(values, _Place((*tile.at[:-2], tile.at[-1], frame.at[-1])))
+        score = self._element(scores, _Place(tile.at))
+        result, self._tiles = attention.forward(self._values, tile, frame.inner[-1], score, weighted)
+        return result
+
+    def _bundle(self, node: Node, frame: Frame) -> list[Store]:
+        """The stores of three arrays, end to end."""
+        tile = self._frames[node.args[0]]
+        assert tile
+        (*batch, row, column), (*_, rows, columns), [depth] = tile.at, tile.outer, tile.inner
+        parts: list[tuple[int, Shape, Shape, Loops]]
+        if node.op == "attend":
+            result, shape = self._attend(node, frame), self._shape(node.args[0])[:-1]
+            assert self._tiles and self._tiles.softmax
+            parts = [(result, frame.at, (*shape, frame.inner[-1].extent), frame.inner)]
+            parts += [(value, frame.at[:-1], shape, (rows,)) for value in self._tiles.softmax[1:]]
+        else:
+            by_row, by_column = (*batch, row, depth.expr), (*batch, column, depth.expr)
+            places = zip(node.args, (tile.at, tile.at, by_row, by_row, by_column), strict=True)
+            self._tiles = attention.backward(
+                self._values, tile, *(self._element(a, _Place(at)) for a, at in places)
+            )
+            dq, dk, dv = (product.total for product in self._tiles.results)
+            parts = [(dq, by_row, self._shape(node.args[3]), (rows, depth))]
+            parts += [(value, by_column, self._shape(node.args[4]), (columns, depth)) for value in (dk, dv)]
+        shapes = [shape for _, _, shape, _ in parts]
+        return [
+            Store(0, part_start(position, *shapes) + flatten(at, shape), value, loops)
+            for position, (value, at, shape, loops) in enumerate(parts)
         ]
-        term = self._add(Apply(dtype.widened, "multiply", tuple(factors)))
-        return self._cast(self._add(Reduce(dtype.widened, "sum", term, frame.inner)), dtype.widened, dtype)
 
 
 def _in_doubt(margins: tuple[Size, ...]) -> tuple[Size, ...]:

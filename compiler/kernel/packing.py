@@ -19,7 +19,9 @@ class Part:
 def can_pack(kernel: Kernel) -> bool:
     parts = kernel.contraction
     loads = [value for id in kernel.cone([parts.right]) if isinstance(value := kernel.values[id], Load)]
-    return bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
+    is_fixed = all(isinstance(loop.extent, int) for loop in (parts.columns, parts.depth))
+    is_fixed &= all(s.typical is None and isinstance(s.extent, int) for s in kernel.varies_with[parts.right])
+    return is_fixed and bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
 
 
 def pack_right(kernel: Kernel, columns: int) -> tuple[Part, Part]:

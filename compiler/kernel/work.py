@@ -1,9 +1,8 @@
 """Rough prices of elementwise primitives, in plain vector instructions, for estimates and for sizing tasks."""
 
 from collections.abc import Iterable
-from math import prod
 
-from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.sizes import Size, product, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Loops, Operand
 
 COSTLY = 8
@@ -28,8 +27,12 @@ def op_cost(op: str) -> int:
     return _PRICES.get(op, 1)
 
 
+def volume(loops: Loops) -> Size:
+    return product(loop.extent for loop in loops)
+
+
 def points(loops: Loops) -> int:
-    return prod(typical(loop.extent) for loop in loops)
+    return typical(volume(loops))
 
 
 def body_cost(kernel: Kernel) -> int:

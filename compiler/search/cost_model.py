@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from zyxc.compiler.backend import Roofline
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import typical
@@ -43,10 +44,16 @@ class _Use(NamedTuple):
     reader: _Reader
 
 
+class Estimate(NamedTuple):
+    microseconds: float
+    moved: float
+    """Bytes read and written."""
+
+
 def estimate(
     egraph: EGraph, members: Mapping[int, Node], framed: Collection[int], roofline: Roofline
-) -> float | None:
-    """Microseconds for the kernel that stores the last of `members`, or None if it would be too large."""
+) -> Estimate | None:
+    """For the kernel that stores the last of `members`, or None if it would be too large."""
     root = max(members)
     uses: defaultdict[int, dict[_Use, float]] = defaultdict(dict)
     uses[root][_Use(0, _Reader.LOOP)] = _elements(members[root].type)
@@ -67,22 +74,33 @@ def estimate(
                 uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))
         if node.op == "matmul":
             flops += _matmul_flops(egraph, node, roofline.lanes)
+        elif PRIMITIVES[node.op].role is Role.ATTENTION:
+            scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
+            padded = -(-typical(narrow.shape[-1]) // roofline.lanes) * roofline.lanes
+            flops += 2 * _elements(scores) * padded * _width(scores) * (1 if node.op == "attend" else 3)
 
-    moved = float(typical(members[root].type.nbytes))
+    moved, waiting = float(typical(members[root].type.nbytes)), storing_time(members[root].type, roofline)
     for leaf, leaf_uses in uses.items():
         type = egraph.classes[leaf].type
-        moved += min(sum(leaf_uses.values()), _elements(type)) * type.dtype.itemsize
-    times = (moved / roofline.bytes, flops / roofline.flops + ops / roofline.ops)
+        nbytes = sum(leaf_uses.values()) * type.dtype.itemsize
+        if typical(type.nbytes) <= roofline.cache_bytes:  # Reading it again is as good as free.
+            nbytes = min(nbytes, typical(type.nbytes))
+        moved, waiting = moved + nbytes, waiting + _moving_time(nbytes, roofline)
+    times = (waiting, flops / roofline.flops + ops / roofline.ops)
     # Memory and arithmetic overlap, but never so well that the lesser is free.
-    return roofline.launch_microseconds + max(times) + min(times) / 2
+    return Estimate(roofline.launch_microseconds + max(times) + min(times) / 2, moved)
 
 
 def storing_time(type: TensorType, roofline: Roofline) -> float:
-    return typical(type.nbytes) / roofline.bytes
+    return _moving_time(typical(type.nbytes), roofline)
+
+
+def _moving_time(nbytes: float, roofline: Roofline) -> float:
+    return nbytes / (roofline.far_bytes if nbytes > roofline.cache_bytes else roofline.bytes)
 
 
 def _elements(type: TensorType) -> float:
-    return float(typical(type.elements))
+    return float(max(typical(type.elements), 1))
 
 
 def _matmul_flops(egraph: EGraph, node: Node, lanes: int) -> float:
@@ -95,13 +113,22 @@ def _width(type: TensorType) -> float:
     return max(type.dtype.itemsize, 4) / 4
 
 
-def _price(egraph: EGraph, node: Node, reader: _Reader, members: Collection[int], lanes: int) -> float:
+def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, Node], lanes: int) -> float:
     """Instructions for each element of `node` that is computed."""
     role = PRIMITIVES[node.op].role
     if reader is _Reader.PREPARED or role is Role.SOURCE:
         return 0
     if role is Role.REDUCTION:
         return _elements(egraph.classes[node.args[0]].type) / _elements(node.type) * 2
+    if role is Role.ATTENTION:
+        scores = egraph.classes[node.args[0]].type
+        # The keys and values are packed again for each block of rows, however few those are.
+        packing = (
+            _TURNING_OPS
+            * typical(egraph.classes[node.args[-1]].type.shape[-1])
+            / min(typical(scores.shape[-2]), 96)
+        )
+        return _elements(scores) / _elements(node.type) * (op_cost("exp") + 6 + packing)
     gather = _GATHER_CYCLES * _CYCLE_OPS * lanes
     if role in (Role.SCAN, Role.SORT):
         return gather * (1 if role is Role.SCAN else typical(node.type.shape[node.attrs[0]]).bit_length())
@@ -111,12 +138,20 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Collection[int]
         return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
     if node.op == "permute_dims" and _moves_last_axis(node):
         return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
-    is_free = node.op in ("permute_dims", "slice", "windows", "broadcast_to") or (
+    is_free = node.op in ("permute_dims", "slice", "part", "windows", "broadcast_to") or (
         node.op == "reshape" and (reader is _Reader.LOOP or node.args[0] not in members)
     )
+    # Comparing two counters, as a causal mask does, is less work than fetching the answer.
+    is_free |= node.type.dtype is DType.BOOL and all(_is_counter(arg, members) for arg in node.args)
     if is_free:
         return 0
     return op_cost(node.op) * _width(node.type) + (_PACKING_OPS if reader is not _Reader.LOOP else 0)
+
+
+def _is_counter(id: int, members: Mapping[int, Node]) -> bool:
+    while id in members and members[id].op in ("reshape", "broadcast_to"):
+        [id] = members[id].args
+    return id in members and members[id].op == "iota"
 
 
 def _moves_last_axis(node: Node) -> bool:
@@ -136,6 +171,8 @@ def _passed_on(
             # Each thread that has a share of the columns reads the left operand for itself.
             return _Use(1, _Reader.LEFT), 2 * _elements(arg.type)
         return _Use(2, _Reader.PREPARED if arg.frozen else _Reader.RIGHT), _elements(arg.type)
+    if role is Role.ATTENTION:
+        return _Use(2, _Reader.RIGHT), _elements(arg.type)
     if role in (Role.REDUCTION, Role.SCATTER, Role.SCAN, Role.SORT):
         return _Use(position, _Reader.LOOP), _elements(arg.type)
     # What is the same all along the last axis is computed once for it, but as a scalar.

@@ -92,7 +92,7 @@ def _group(egraph: EGraph, kernel: Candidate, outputs: list[int]) -> tuple[Graph
     numbers: dict[int, int] = {}
     nodes: list[Node] = []
     inputs: dict[int, Input] = {}
-    for id in _in_order(outputs[:1], lambda id: members[id].args if id in members else ()):
+    for id in _in_order(outputs, lambda id: members[id].args if id in members else ()):
         numbers[id], eclass = len(nodes), egraph.classes[id]
         if id in members:
             nodes.append(members[id]._replace(args=tuple(numbers[arg] for arg in members[id].args)))

@@ -31,6 +31,10 @@ def select(
     return search.selection()
 
 
+def total_cost(selection: Selection, cost: Callable[[Candidate], float]) -> float:
+    return sum(map(cost, dict.fromkeys(selection.values())))
+
+
 class _Search:
     """Every class has a kernel chosen for it, but only those of classes that are needed count."""
 

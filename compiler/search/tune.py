@@ -16,6 +16,7 @@ from zyxc.compiler.search.catalog import Catalog, Entry, Rivals, Timer
 from zyxc.compiler.search.cover import Cover, make_cover, wanted_outputs
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.first_choice import first_choices
 from zyxc.compiler.search.select import Selection, select
 from zyxc.compiler.timing import Stopwatch, TimingStore
 
@@ -48,16 +49,16 @@ class Tuning:
 
 def extract(
     egraph: EGraph,
-    candidates: Sequence[Sequence[Candidate]],
+    candidates: list[list[Candidate]],
     catalog: Catalog,
     meter: Meter | None,
     progress: Callable[[str], None],
 ) -> tuple[Cover, Tuning]:
     """The cheapest cover found. The catalog is left with the best variant of each kernel, and its timing."""
-    selection = select(candidates, wanted_outputs(egraph), lambda kernel: kernel.estimate * kernel.weight)
+    selection, *rivals = first_choices(egraph, candidates, catalog.backend.roofline)
     if meter is None:
         return make_cover(egraph, selection, catalog.backend.roofline), Tuning()
-    return _Tuner(egraph, candidates, catalog, meter, progress, selection).run()
+    return _Tuner(egraph, candidates, catalog, meter, progress, selection).run(rivals)
 
 
 class _Tuner:
@@ -78,11 +79,13 @@ class _Tuner:
         self._cover, self._launches = self._lay_out(selection)
         self._timer = Timer(catalog, meter.stopwatch, meter.store, cold=self._frozen_bytes() > CACHE_BYTES)
 
-    def run(self) -> tuple[Cover, Tuning]:
+    def run(self, rivals: Sequence[Selection]) -> tuple[Cover, Tuning]:
         for done, kernel in enumerate(by_share := self._by_share()):
             self._progress(f"timing kernel {done + 1} of {len(by_share)}")
             if not self._timer.recall([kernel.best]) and self._has_time(1.0, [kernel]):
                 self._timer.race([kernel.best])
+        for rival in rivals:
+            self._try(rival, margin=1)
         rounds = 0
         while rounds < EXPLORING_ROUNDS and self._has_time(EXPLORING_SHARE):
             rounds += 1
@@ -147,16 +150,17 @@ class _Tuner:
             return candidate.estimate * untimed_factor + least_gain
 
         selection = select(self._candidates, wanted_outputs(self._egraph), cost, self._selection)
-        if selection == self._selection:
-            return False
+        is_new = selection != self._selection
+        if is_new:
+            self._try(selection, FUSION_MARGIN)
+        return is_new
+
+    def _try(self, selection: Selection, margin: float) -> None:
         cover, launches = self._lay_out(selection)
         gained, lost = launches - self._launches, self._launches - launches
-        if self._has_time(1.0, [*gained, *lost]) and self._wins(
-            {kernel.best: count for kernel, count in gained.items()},
-            {kernel.best: count for kernel, count in lost.items()},
-        ):
+        new, old = ({kernel.best: count for kernel, count in side.items()} for side in (gained, lost))
+        if self._has_time(1.0, [*gained, *lost]) and self._wins(new, old, margin):
             self._selection, self._cover, self._launches = selection, cover, launches
-        return True
 
     def _choose_schedule(self, kernel: Rivals) -> None:
         is_known = self._timer.recall(kernel.entries)
@@ -173,13 +177,13 @@ class _Tuner:
             if _is_faster({fastest: 1}, {kernel.best: 1}):
                 kernel.best = fastest
 
-    def _wins(self, new: Mapping[Entry, int], old: Mapping[Entry, int]) -> bool:
+    def _wins(self, new: Mapping[Entry, int], old: Mapping[Entry, int], margin: float) -> bool:
         entries = [*new, *old]
-        if self._timer.recall(entries) and not _is_faster(new, old, FUSION_MARGIN):
+        if self._timer.recall(entries) and not _is_faster(new, old, margin):
             return False
         for _ in range(2):
             self._timer.race(entries)
-            if not _is_faster(new, old, FUSION_MARGIN):
+            if not _is_faster(new, old, margin):
                 return False
         return True
 

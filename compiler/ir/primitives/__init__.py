@@ -4,6 +4,7 @@ Primitives never promote or broadcast: the ops in `ops/` spell that out. Where a
 public op, it means the same. Each family's file lists the arguments and attributes of its members.
 """
 
+from zyxc.compiler.ir.primitives.attention import ATTENTION
 from zyxc.compiler.ir.primitives.definition import Primitive, Role
 from zyxc.compiler.ir.primitives.elementwise import ELEMENTWISE, NEGATIVE_POWER
 from zyxc.compiler.ir.primitives.indexing import INDEXING, index_problem
@@ -13,6 +14,7 @@ from zyxc.compiler.ir.primitives.sources import SOURCES
 from zyxc.compiler.ir.primitives.views import VIEWS
 
 __all__ = [
+    "ATTENTION",
     "MARKERS",
     "NEGATIVE_POWER",
     "PRIMITIVES",
@@ -22,4 +24,4 @@ __all__ = [
     "reduction_identity",
 ]
 
-PRIMITIVES: dict[str, Primitive] = SOURCES | ELEMENTWISE | VIEWS | INDEXING | REDUCTIONS | MARKERS
+PRIMITIVES: dict[str, Primitive] = SOURCES | ELEMENTWISE | VIEWS | INDEXING | REDUCTIONS | ATTENTION | MARKERS

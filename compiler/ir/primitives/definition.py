@@ -28,6 +28,7 @@ class Role(StrEnum):
     SCAN = "scan"
     SORT = "sort"
     CONTRACTION = "contraction"
+    ATTENTION = "attention"
     MARKER = "marker"
 
 

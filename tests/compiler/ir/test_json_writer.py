@@ -17,7 +17,7 @@ from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph, write_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
 from zyxc.compiler.ir.ops.attributes import to_dtype
-from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.primitives import ATTENTION, PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.sizes import Symbol
 
@@ -81,7 +81,7 @@ def test_every_case_of_every_op_survives():
         graph = read_graph(case.document).graph
         seen |= {node.op for node in graph.nodes}
         assert_survives(graph)
-    assert seen == set(PRIMITIVES)
+    assert seen == PRIMITIVES.keys() - ATTENTION.keys()
 
 
 def test_fill_which_no_op_makes_keeps_its_values():

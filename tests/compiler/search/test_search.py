@@ -148,3 +148,19 @@ def test_slices_that_differ_in_their_offset_share_a_kernel():
     program = compile_document(document(inputs, nodes, [name for name, *_ in nodes]))
     assert len(program._plan.kernels) == 1
     np.testing.assert_array_equal(np.concatenate(list(program(inputs).values())), inputs["x"])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [("a", "sum", ["x"], {"axis": 1}), ("b", "max", ["x"], {"axis": 1})],
+        [("a", "mean", ["x"], {"axis": 0}), ("e", "abs", ["x"]), ("b", "max", ["e"], {"axis": 0})],
+        [("a", "exp", ["x"]), ("b", "abs", ["x"])],
+    ],
+)
+def test_siblings_read_their_input_once(nodes):
+    graph = document({"x": np.zeros((300, 500), np.float32)}, nodes, ["a", "b"])
+    program, inputs = compile_document(graph), random_inputs(graph)
+    assert len(ops(program)) == 1
+    for actual, expected in zip(program(inputs).values(), evaluate(graph, inputs).values(), strict=True):
+        assert error(actual, expected) < 1e-6

@@ -1,0 +1,34 @@
+"""Says how a kernel's loads move through memory when one of its loops runs in vectors."""
+
+from collections.abc import Iterable
+
+from zyxc.compiler.ir.sizes import Size, Symbol, index_symbol, stride, substitute
+from zyxc.compiler.kernel.description import Kernel, Load
+
+
+def is_scattered(index: Size, loop: Symbol, lanes: int) -> bool:
+    """Whether the lanes are neither in one place nor side by side."""
+    block, lane = index_symbol("block", loop.extent), index_symbol("lane", lanes)
+    return stride(substitute(index, {loop: block.expr * lanes + lane.expr}), lane) not in (0, 1)
+
+
+def gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int:
+    """How many of the loads among `ids` would fetch each lane from a place of its own."""
+    loads = [(id, value) for id in ids if isinstance(value := kernel.values[id], Load)]
+    return sum(
+        is_scattered(load.index, loop, lanes) or any(loop in kernel.varies_with[n] for n in kernel.needs[id])
+        for id, load in loads
+    )
+
+
+def plain_stride(kernel: Kernel, id: int, loop: Symbol) -> Size | None:
+    """If a value is just a load, at even steps of `loop`: their length."""
+    value = kernel.values[id]
+    if not isinstance(value, Load) or value.margins or kernel.needs[id]:
+        return None
+    return stride(value.index, loop)
+
+
+def is_ragged(loop: Symbol, lanes: int) -> bool:
+    """Whether a loop may end in the middle of a vector."""
+    return loop.extent % lanes != 0

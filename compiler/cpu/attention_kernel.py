@@ -1,0 +1,311 @@
+"""Generates attention and its gradient a block of scores at a time, so that no more of them ever exist.
+
+The forward kernel keeps each row's highest score and sum so far, and rescales what it has when the highest
+rises. The backward kernel is given both, so its blocks stand alone. Either skips a block that is wholly masked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from zyxc.compiler.cpu import arithmetic, elementary
+from zyxc.compiler.cpu.accumulators import Accumulator
+from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.cpu.scratch import Matrix, Scratch
+from zyxc.compiler.cpu.tasks import Tasks, each_unit
+from zyxc.compiler.cpu.tiles import Span, Tile, multiply_tile, pack
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up
+from zyxc.compiler.kernel.description import Kernel, Product
+
+_INFINITY = float("inf")
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    score_tile: Tile
+    result_tile: Tile
+    block_rows: int
+    block_columns: int
+    """Both are multiples of the tiles' rows and lanes, and this one of the score tile's columns."""
+    tasks: Tasks
+
+    def __str__(self) -> str:
+        tiles = f"{self.score_tile} and {self.result_tile} tiles"
+        return f"{tiles} in {self.block_rows}x{self.block_columns} blocks, {self.tasks}"
+
+    def generate(self, origin: Point, scratch: Scratch) -> None:
+        (_Forward if origin.kernel.attention.softmax else _Backward)(origin, scratch, self).run()
+
+
+def unit_grid(kernel: Kernel, block_rows: int) -> list[Size]:
+    parts = kernel.attention
+    batch = [loop.extent for loop in kernel.outer]
+    return [*batch, ceil_div(parts.rows.extent, block_rows)] if parts.softmax else batch
+
+
+class _Blocks:
+    """What the two directions share."""
+
+    def __init__(self, origin: Point, scratch: Scratch, schedule: AttentionSchedule) -> None:
+        self.origin, self.f, self.kernel, self.schedule = origin, origin.f, origin.kernel, schedule
+        self.scratch, self.parts, self.lanes = scratch, origin.kernel.attention, schedule.score_tile.lanes
+        self.dtype = self.kernel.values[self.parts.scores[0].total].dtype
+        self.depth, self.features = self._whole(self.parts.depth), self._whole(self.parts.features)
+        self.scores = {
+            p.total: self.matrix(schedule.block_rows, schedule.block_columns) for p in self.parts.scores
+        }
+        self._packed: dict[tuple[int, Symbol], Matrix] = {}
+
+    def matrix(self, rows: Size, columns: int) -> Matrix:
+        return self.scratch.matrix(round_up(rows, self.lanes), columns, self.dtype)
+
+    def results(self, rows: Size) -> Matrix:
+        return self.matrix(rows, fixed(round_up(self.features.length, self.schedule.result_tile.columns)))
+
+    def pack(self, point: Point, id: int, rows: Span, columns: Span) -> None:
+        """Packs an operand, unless this is the second product to ask for it."""
+        if (id, rows.loop) not in self._packed:
+            width = fixed(round_up(columns.length, self.schedule.result_tile.columns))
+            self._packed[id, rows.loop] = self.matrix(rows.length, width)
+            pack(point, id, rows, columns, self._packed[id, rows.loop], self.lanes)
+
+    def compute_scores(self, rows: Span, columns: Span) -> None:
+        for product in self.parts.scores:
+            left, right = self._packed[product.left, rows.loop], self._packed[product.right, self.depth.loop]
+            target = self.scores[product.total]
+            self._multiply(
+                self.schedule.score_tile, target, (rows, self.depth, columns), left, right, adds=False
+            )
+
+    def add_product(
+        self, product: Product, weights: Matrix, kept: Span, summed: Span, target: Matrix
+    ) -> None:
+        spans, right = (kept, summed, self.features), self._packed[product.right, summed.loop]
+        self._multiply(self.schedule.result_tile, target, spans, weights, right, adds=True)
+
+    def at_score(self, point: Point, columns: Span, row: Reg, vector: Reg) -> Point:
+        """`point` is at its row. The result is at a vector of that row's scores, and has their sums."""
+        point = columns.vector(point, vector, self.lanes)
+        for id, matrix in self.scores.items():
+            point.values[id] = matrix.load(row, vector * self.lanes, self.lanes)
+        return point
+
+    def clear(self, matrix: Matrix, rows: Reg | int) -> None:
+        zeros = self.f.literal(0, matrix.element).stretch(self.lanes)
+        with self.f.loop(0, (self.f.literal(0) + rows) * (matrix.stride // self.lanes)) as vector:
+            matrix.store(0, vector.index * self.lanes, zeros)
+
+    @contextmanager
+    def unless_masked(self, point: Point, rows: Span, columns: Span) -> Iterator[None]:
+        """A look at two corners settles most blocks that are not masked."""
+        f, masked = self.f, self.parts.masked
+        if masked is None:
+            yield
+            return
+        corners = [(rows.count - 1, f.literal(0)), (f.literal(0), columns.count - 1)]
+        first, second = (columns.step(rows.step(point, r), c).value(masked) for r, c in corners)
+        is_likely = first & second
+        everywhere = Accumulator("min", self.kernel.values[masked].dtype, self.lanes)
+        with f.loop(0, is_likely.select(rows.count, 0), everywhere.start(f)) as row:
+            with f.loop(0, columns.vector_count(self.lanes), row.carried) as vector:
+                at = columns.vector(rows.step(point, row.index), vector.index, self.lanes)
+                vector.carried = everywhere.take(vector.carried, at.value(masked), at.mask)
+            row.carried = vector.carried
+        with f.only_if(~(is_likely & everywhere.result(row.carried, across_lanes=True))):
+            yield
+
+    def store_rows(self, point: Point, row: Reg, product: Product, results: Matrix) -> None:
+        """Makes the stores that need a product, for the row that `point` is at."""
+        stores = [store for store in self.kernel.stores if product.total in self.kernel.cone([store.value])]
+        with self.f.loop(0, self.features.vector_count(self.lanes)) as vector:
+            point = self.features.vector(point, vector.index, self.lanes)
+            point.values[product.total] = results.load(row, vector.index * self.lanes, self.lanes)
+            point.store(stores)
+
+    def _whole(self, loop: Symbol) -> Span:
+        return Span.of(self.origin, loop, fixed(loop.extent), self.f.literal(0))
+
+    def _multiply(
+        self,
+        tile: Tile,
+        target: Matrix,
+        spans: tuple[Span, Span, Span],
+        left: Matrix,
+        right: Matrix,
+        *,
+        adds: bool,
+    ) -> None:
+        """Whole tiles are computed. What lies past the spans' ends stays in the matrices' margins."""
+        f, (rows, steps, columns) = self.f, spans
+        is_turned = steps.loop == self.parts.rows
+        with (
+            f.loop(0, columns.count.ceil_div(tile.columns)) as panel,
+            f.loop(0, rows.count.ceil_div(tile.rows)) as band,
+        ):
+            top, first = band.index * tile.rows, panel.index * tile.columns
+
+            def factor(row: int, step: Reg) -> Reg:
+                return (
+                    left.shifted(step, top).load(0, row)
+                    if is_turned
+                    else left.shifted(top, step).load(row, 0)
+                )
+
+            def vector(step: Reg, position: int) -> Reg:
+                return right.shifted(step, first).load(0, position * tile.lanes, tile.lanes)
+
+            multiply_tile(
+                tile, target.shifted(top, first), steps.count, factor, vector, f.literal(adds, "i1")
+            )
+
+
+class _Forward(_Blocks):
+    def run(self) -> None:
+        f, parts, schedule = self.f, self.parts, self.schedule
+        [score], [weighted] = parts.scores, parts.results
+        self.weights, self.sums = self.scores[score.total], self.matrix(schedule.block_rows, self.lanes)
+        self.outputs = self.results(schedule.block_rows)
+        self.highest, self.rising, self.decay = (
+            self.scratch.row(schedule.block_rows, self.dtype) for _ in range(3)
+        )
+        with each_unit(self.origin, unit_grid(self.kernel, schedule.block_rows), schedule.tasks) as unit:
+            *batch, band = unit.coordinates
+            point = self.origin.at(dict(zip(self.kernel.outer, batch, strict=True)))
+            rows = Span.of(point, parts.rows, schedule.block_rows, band)
+            self.pack(point, score.left, rows, self.depth)
+            self._start()
+            with f.loop(0, point.index(ceil_div(parts.columns.extent, schedule.block_columns))) as block:
+                columns = Span.of(point, parts.columns, schedule.block_columns, block.index)
+                with self.unless_masked(point, rows, columns):
+                    self.pack(point, score.right, self.depth, columns)
+                    self.compute_scores(rows, columns)
+                    self._find_highest(point, rows, columns)
+                    self._exponentiate(rows, columns)
+                    self.pack(point, weighted.right, columns, self.features)
+                    self.add_product(weighted, self.weights, rows, columns, self.outputs)
+            self._finish(point, rows)
+
+    def _start(self) -> None:
+        self.clear(self.outputs, self.schedule.block_rows)
+        self.clear(self.sums, self.schedule.block_rows)
+        lowest = self.f.literal(-_INFINITY, self.highest.element).stretch(self.lanes)
+        with self.f.loop(0, self.schedule.block_rows // self.lanes) as vector:
+            for matrix in (self.highest, self.rising):
+                matrix.store(0, vector.index * self.lanes, lowest)
+
+    def _find_highest(self, point: Point, rows: Span, columns: Span) -> None:
+        """Turns sums into scores, and notes each row's highest so far in `rising`."""
+        f, lanes, highest = self.f, self.lanes, Accumulator("max", self.dtype, self.lanes)
+        assert self.parts.softmax
+        with f.loop(0, rows.count) as row:
+            at_row = rows.step(point, row.index)
+            with f.loop(0, columns.vector_count(lanes), highest.start(f)) as vector:
+                at = self.at_score(at_row, columns, row.index, vector.index)
+                score = at.value(self.parts.softmax.score).stretch(lanes)
+                score = at.mask.select(score, -_INFINITY) if at.mask else score
+                self.weights.store(row.index, vector.index * lanes, score)
+                vector.carried = highest.take(vector.carried, score, None)
+            both = [self.highest.load(0, row.index), highest.result(vector.carried, across_lanes=True)]
+            self.rising.store(0, row.index, arithmetic.apply("maximum", both, self.dtype, self.dtype))
+
+    def _exponentiate(self, rows: Span, columns: Span) -> None:
+        f, lanes = self.f, self.lanes
+        with f.loop(0, rows.vector_count(lanes)) as band:
+            old, new = (matrix.load(0, band.index * lanes, lanes) for matrix in (self.highest, self.rising))
+            self.decay.store(0, band.index * lanes, elementary.exp_of_negative(old - _finite(new)))
+            self.highest.store(0, band.index * lanes, new)
+        with f.loop(0, rows.count) as row:
+            decay, shift = self.decay.load(0, row.index), _finite(self.highest.load(0, row.index))
+            with f.loop(
+                0, columns.vector_count(lanes), [self.sums.load(row.index, 0, lanes) * decay]
+            ) as vector:
+                weight = elementary.exp_of_negative(
+                    self.weights.load(row.index, vector.index * lanes, lanes) - shift
+                )
+                self.weights.store(row.index, vector.index * lanes, weight)
+                vector.carried = [vector.carried[0] + weight]
+            self.sums.store(row.index, 0, vector.carried[0])
+            for column in range(0, self.features.length, lanes):
+                self.outputs.store(row.index, column, self.outputs.load(row.index, column, lanes) * decay)
+
+    def _finish(self, point: Point, rows: Span) -> None:
+        softmax = self.parts.softmax
+        assert softmax
+        with self.f.loop(0, rows.count) as row:
+            point = rows.step(point, row.index)
+            sums = [self.sums.load(row.index, 0, self.lanes)]
+            total = Accumulator("sum", self.dtype, self.lanes).result(sums, across_lanes=True)
+            highest = point.values[softmax.highest] = self.highest.load(0, row.index)
+            point.values[softmax.total] = (highest > -_INFINITY).select(total, float("nan"))
+            self.store_rows(point, row.index, self.parts.results[0], self.outputs)
+            results = self.parts.results[0].total
+            point.store(
+                [store for store in self.kernel.stores if results not in self.kernel.cone([store.value])]
+            )
+
+
+class _Backward(_Blocks):
+    """Goes through the blocks column by column, so sums over rows are soon done, and those over columns wait."""
+
+    def run(self) -> None:
+        f, parts, schedule = self.f, self.parts, self.schedule
+        lefts = dict.fromkeys(product.left for product in parts.results)
+        self.weights = {id: self.matrix(schedule.block_rows, schedule.block_columns) for id in lefts}
+        all_rows = round_up(parts.rows.extent, schedule.block_rows)
+        self.of_rows = {p: self.results(all_rows) for p in parts.results if p.over == parts.columns}
+        self.of_columns = {
+            p: self.results(schedule.block_columns) for p in parts.results if p.over == parts.rows
+        }
+        with each_unit(self.origin, unit_grid(self.kernel, schedule.block_rows), schedule.tasks) as unit:
+            point = self.origin.at(dict(zip(self.kernel.outer, unit.coordinates, strict=True)))
+            for matrix in self.of_rows.values():
+                self.clear(matrix, point.index(all_rows))
+            with f.loop(0, point.index(ceil_div(parts.columns.extent, schedule.block_columns))) as block:
+                self._column_of_blocks(
+                    point, Span.of(point, parts.columns, schedule.block_columns, block.index)
+                )
+            with f.loop(0, point.index(parts.rows.extent)) as row:
+                for product, matrix in self.of_rows.items():
+                    self.store_rows(point.at({parts.rows: row.index}), row.index, product, matrix)
+
+    def _column_of_blocks(self, point: Point, columns: Span) -> None:
+        f, parts, schedule = self.f, self.parts, self.schedule
+        for product in parts.scores:
+            self.pack(point, product.right, self.depth, columns)
+        for product in self.of_rows:
+            self.pack(point, product.right, columns, self.features)
+        for matrix in self.of_columns.values():
+            self.clear(matrix, schedule.block_columns)
+        with f.loop(0, point.index(ceil_div(parts.rows.extent, schedule.block_rows))) as band:
+            rows = Span.of(point, parts.rows, schedule.block_rows, band.index)
+            with self.unless_masked(point, rows, columns):
+                self._block(point, rows, columns)
+        with f.loop(0, columns.count) as column:
+            for product, matrix in self.of_columns.items():
+                self.store_rows(columns.step(point, column.index), column.index, product, matrix)
+
+    def _block(self, point: Point, rows: Span, columns: Span) -> None:
+        f, lanes = self.f, self.lanes
+        for product in self.parts.scores:
+            self.pack(point, product.left, rows, self.depth)
+        for product in self.of_columns:
+            self.pack(point, product.right, rows, self.features)
+        self.compute_scores(rows, columns)
+        with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
+            at = self.at_score(rows.step(point, row.index), columns, row.index, vector.index)
+            for id, matrix in self.weights.items():
+                matrix.store(row.index, vector.index * lanes, at.value(id).stretch(lanes))
+        for product, matrix in self.of_rows.items():
+            self.add_product(
+                product, self.weights[product.left], rows, columns, matrix.shifted(rows.first, 0)
+            )
+        for product, matrix in self.of_columns.items():
+            self.add_product(product, self.weights[product.left], columns, rows, matrix)
+
+
+def _finite(highest: Reg) -> Reg:
+    """What to subtract from a row's scores. While all are masked it is 0, so that their weights are 0 and not NaN."""
+    return highest.equals(-_INFINITY).select(highest.like(0.0), highest)

@@ -1,0 +1,57 @@
+"""Hands out a task's scratch memory, as rows of numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zyxc.compiler.cpu import numbers
+from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, round_up
+from zyxc.compiler.plan import ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Matrix:
+    start: Reg
+    element: str
+    stride: int
+
+    def at(self, row: Reg | int, column: Reg | int) -> Reg:
+        first = self.start.function.literal(0)
+        steps = sorted(
+            [(first + row) * self.stride, first + column], key=lambda reg: (reg.depth < 0, reg.depth)
+        )
+        return self.start.offset(self.element, steps[0]).offset(self.element, steps[1])
+
+    def load(self, row: Reg | int, column: Reg | int, lanes: int = 1) -> Reg:
+        return self.start.function.load(self.at(row, column), self.element, lanes)
+
+    def store(self, row: Reg | int, column: Reg | int, value: Reg) -> None:
+        self.start.function.store(self.at(row, column), value)
+
+    def shifted(self, row: Reg | int, column: Reg | int) -> Matrix:
+        return Matrix(self.at(row, column), self.element, self.stride)
+
+
+class Scratch:
+    def __init__(self, origin: Point) -> None:
+        self._origin = origin
+        self.nbytes: Size = 0
+
+    def take(self, nbytes: Size) -> Reg:
+        start = self._origin.f.scratch.offset("i8", self._origin.index(self.nbytes))
+        self.nbytes += round_up(nbytes, ALIGNMENT)
+        return start
+
+    def row(self, length: Size, dtype: DType) -> Matrix:
+        return Matrix(self.take(length * dtype.widened.itemsize), numbers.register_element(dtype), 0)
+
+    def matrix(self, rows: Size, columns: int, dtype: DType) -> Matrix:
+        """Rows of more than a few cache lines are an odd number of them apart, so that they share no cache sets."""
+        lines = -(-columns * dtype.itemsize // ALIGNMENT)
+        row_bytes = (lines if lines <= 4 else lines | 1) * ALIGNMENT
+        return Matrix(
+            self.take(rows * row_bytes), numbers.register_element(dtype), row_bytes // dtype.itemsize
+        )

@@ -1,0 +1,42 @@
+"""Adds the values of attention and of its gradient to those of the scores, and names their parts."""
+
+from zyxc.compiler.ir.sizes import Symbol
+from zyxc.compiler.kernel.description import Attention, Product, Reduce, Softmax, arguments
+from zyxc.compiler.kernel.frames import Frame
+from zyxc.compiler.kernel.masks import Masks
+from zyxc.compiler.kernel.values import Values
+
+
+def forward(
+    values: Values, tile: Frame, features: Symbol, score: int, weighted: int
+) -> tuple[int, Attention]:
+    """The value of `softmax(score) @ weighted`, and the parts. `tile` is the frame of the scores."""
+    *_, rows, columns = tile.outer
+    scores, dtype = _products(values), values.all[score].dtype
+    masked = Masks(values, [product.total for product in scores]).is_minus_infinity(score)
+    highest = values.add(Reduce(dtype, "max", score, (columns,)))
+    weight = values.apply("exp", values.apply("subtract", score, highest))
+    softmax = Softmax(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
+    result = _product(values, weight, weighted, columns)
+    parts = Attention(rows, columns, tile.inner[0], features, scores, (result,), softmax, masked)
+    return values.apply("divide", result.total, softmax.total), parts
+
+
+def backward(values: Values, tile: Frame, *operands: int) -> Attention:
+    """The operands are the values of `attend_back`'s arguments."""
+    (*_, rows, columns), [depth], (p, ds, g, q, k) = tile.outer, tile.inner, operands
+    scores = _products(values)
+    masked = Masks(values, [product.total for product in scores]).all_zero([p, ds])
+    results = (_product(values, ds, k, columns), _product(values, ds, q, rows), _product(values, p, g, rows))
+    return Attention(rows, columns, depth, depth, scores, results, None, masked)
+
+
+def _product(values: Values, left: int, right: int, over: Symbol) -> Product:
+    return Product(values.sum_of_products(left, right, over), left, right, over)
+
+
+def _products(values: Values) -> tuple[Product, ...]:
+    """The matmuls among the values so far."""
+    totals = {id: value for id, value in enumerate(values.all) if isinstance(value, Reduce)}
+    factors = {id: arguments(values.all[total.arg]) for id, total in totals.items()}
+    return tuple(Product(id, left, right, totals[id].loops[0]) for id, (left, right) in factors.items())

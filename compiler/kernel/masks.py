@@ -1,0 +1,82 @@
+"""Works out from a score's expression where a mask hides it, without computing the score."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.kernel.description import Apply, Lookup, Reduce, arguments
+from zyxc.compiler.kernel.values import Values
+
+
+class Masks:
+    """Each method gives a bool value that needs none of `products`, or None where that would be false."""
+
+    def __init__(self, values: Values, products: Collection[int]) -> None:
+        self._values = values
+        self._unknown: set[int] = set(products)
+        for id, value in enumerate(values.all):
+            if isinstance(value, Apply | Lookup | Reduce) and not self._unknown.isdisjoint(arguments(value)):
+                self._unknown.add(id)
+        self.is_minus_infinity = cache(self._is_minus_infinity)
+        self.is_zero = cache(self._is_zero)
+
+    def all_zero(self, ids: Sequence[int]) -> int | None:
+        found = [self.is_zero(id) for id in ids]
+        while len(found) > 1:
+            found.append(self._both(found.pop(), found.pop()))
+        return found[0]
+
+    def _is_minus_infinity(self, id: int) -> int | None:
+        values = self._values
+        if (number := values.number_of(id)) is not None:
+            return self._truth(number == float("-inf"))
+        if id not in self._unknown:
+            lowest = values.number(float("-inf"), values.all[id].dtype)
+            return values.add(Apply(DType.BOOL, "equal", (id, lowest)))
+        match self._operation(id):
+            case "where", (condition, x, y) if condition not in self._unknown:
+                return self._choose(condition, self.is_minus_infinity(x), self.is_minus_infinity(y))
+            case "add", (x, y):
+                return self._either(self.is_minus_infinity(x), self.is_minus_infinity(y))
+            case ("subtract", (x, _)) | ("astype", (x,)):
+                return self.is_minus_infinity(x)
+            case "multiply" | "divide", (x, y) if (values.number_of(y) or 0) > 0:
+                return self.is_minus_infinity(x)
+        return None
+
+    def _is_zero(self, id: int) -> int | None:
+        if id not in self._unknown:
+            return self._truth(self._values.number_of(id) == 0)
+        match self._operation(id):
+            case "where", (condition, x, y) if condition not in self._unknown:
+                return self._choose(condition, self.is_zero(x), self.is_zero(y))
+            case "exp", (x,):
+                return self.is_minus_infinity(x)
+            case "multiply", (x, y):
+                return self._either(self.is_zero(x), self.is_zero(y))
+            case "add" | "subtract", (x, y):
+                return self._both(self.is_zero(x), self.is_zero(y))
+            case ("divide", (x, _)) | ("negative" | "astype", (x,)):
+                return self.is_zero(x)
+        return None
+
+    def _operation(self, id: int) -> tuple[str, tuple[int, ...]]:
+        value = self._values.all[id]
+        return (value.op, value.args) if isinstance(value, Apply) else ("", ())
+
+    def _truth(self, is_true: bool) -> int | None:
+        return self._values.number(True, DType.BOOL) if is_true else None
+
+    def _choose(self, condition: int, x: int | None, y: int | None) -> int | None:
+        if x is None and y is None:
+            return None
+        never = self._values.number(False, DType.BOOL)
+        return self._values.apply("where", condition, *(never if id is None else id for id in (x, y)))
+
+    def _either(self, x: int | None, y: int | None) -> int | None:
+        if x is None or y is None:
+            return y if x is None else x
+        return self._values.apply("bitwise_or", x, y)
+
+    def _both(self, x: int | None, y: int | None) -> int | None:
+        return None if x is None or y is None else self._values.apply("bitwise_and", x, y)

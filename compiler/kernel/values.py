@@ -1,0 +1,40 @@
+"""Collects a kernel's values as they are made, and keeps equal ones as one."""
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes
+from zyxc.compiler.ir.sizes import Symbol
+from zyxc.compiler.kernel.description import Apply, Constant, Reduce, Value
+
+
+class Values:
+    def __init__(self) -> None:
+        self.all: list[Value] = []
+        self._ids: dict[Value, int] = {}
+
+    def add(self, value: Value) -> int:
+        if value not in self._ids:
+            self._ids[value] = len(self.all)
+            self.all.append(value)
+        return self._ids[value]
+
+    def number(self, number: Scalar, dtype: DType) -> int:
+        return self.add(Constant(dtype, np.array(number, dtype.numpy).tobytes()))
+
+    def number_of(self, id: int) -> float | None:
+        value = self.all[id]
+        return float(from_bytes(value.data, value.dtype)[0]) if isinstance(value, Constant) else None
+
+    def apply(self, op: str, *args: int) -> int:
+        """For a primitive whose result has the dtype of its last argument."""
+        return self.add(Apply(self.all[args[-1]].dtype, op, args))
+
+    def cast(self, id: int, dtype: DType) -> int:
+        return id if self.all[id].dtype is dtype else self.add(Apply(dtype, "astype", (id,)))
+
+    def widen(self, id: int) -> int:
+        return self.cast(id, self.all[id].dtype.widened)
+
+    def sum_of_products(self, left: int, right: int, loop: Symbol) -> int:
+        term = self.apply("multiply", left, right)
+        return self.add(Reduce(self.all[term].dtype, "sum", term, (loop,)))

@@ -1,0 +1,64 @@
+"""Selects kernels on the cost model alone."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from zyxc.compiler.backend import Roofline
+from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.search.cover import wanted_outputs
+from zyxc.compiler.search.cuts import MAX_LEAVES, MAX_MEMBERS, Candidate, estimated, is_orderable
+from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.select import Selection, select, total_cost
+
+THRIFT = 30
+"""In the second start, moving a byte costs this many times more."""
+
+
+def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: Roofline) -> list[Selection]:
+    """Good selections that are far apart, the cheapest first. Sibling kernels are added to `candidates`."""
+    outputs = wanted_outputs(egraph)
+    found = [select(candidates, outputs, estimated)]
+    if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
+        # Recomputing the scores pays only once nothing stores them, and no single switch shows that.
+        def thrifty(kernel: Candidate) -> float:
+            return estimated(kernel) + THRIFT * kernel.weight * kernel.moved / roofline.bytes
+
+        found.append(select(candidates, outputs, estimated, select(candidates, outputs, thrifty)))
+    for position, selection in enumerate(found):
+        if siblings := list(_siblings(egraph, selection, roofline)):
+            for kernel in siblings:
+                candidates[kernel.outputs[0]].append(kernel)
+            found[position] = select(candidates, outputs, estimated, selection, passes=1)
+    return sorted(found, key=lambda selection: total_cost(selection, estimated))
+
+
+def _siblings(egraph: EGraph, selection: Selection, roofline: Roofline) -> Iterator[Candidate]:
+    """Joins kernels that have the same loops and read the same array, so that it is read once."""
+    families: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
+    for kernel in dict.fromkeys(selection.values()):
+        for leaf in kernel.leaves:
+            if kernel.loops and kernel.weight == 1 and (leaf, leaf, "siblings") in egraph.fusible:
+                families[leaf, kernel.loops].append(kernel)
+    joined: set[Candidate] = set()
+    for family in sorted(families.values(), key=lambda family: -family[0].moved):
+        whole, *others = [kernel for kernel in family if kernel not in joined] or family[:1]
+        first = whole
+        for other in others:
+            if both := _join(egraph, whole, other, roofline):
+                whole = both
+                joined |= {first, other}
+        if whole is not first:
+            yield whole
+
+
+def _join(egraph: EGraph, a: Candidate, b: Candidate, roofline: Roofline) -> Candidate | None:
+    members, leaves, outputs = a.members | b.members, a.leaves | b.leaves, (*a.outputs, *b.outputs)
+    if len(members) > MAX_MEMBERS or len(leaves) > MAX_LEAVES or len(set(outputs)) < len(outputs):
+        return None
+    agree = all(members[id] is node for id, node in a.members.items()) and leaves.isdisjoint(members)
+    if not (agree and all(is_orderable(egraph, leaves, output) for output in outputs)):
+        return None
+    saved = sum(typical(egraph.classes[leaf].type.nbytes) for leaf in a.leaves & b.leaves)
+    gain = min(roofline.launch_microseconds + saved / roofline.bytes / 2, a.estimate, b.estimate)
+    signature, estimate = hash((a.signature, b.signature)), a.estimate + b.estimate - gain
+    return Candidate(members, leaves, outputs, signature, estimate, a.moved + b.moved - saved, a.loops)

@@ -1,0 +1,143 @@
+"""Attention becomes one tiled kernel however it is spelled, and so does its gradient."""
+
+import numpy as np
+import pytest
+import torch
+from compiling import compile_document, document, error, evaluate, random_stopwatch
+
+from zyxc.compiler.ir.builder import Builder
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.gradient import gradients, without_markers
+from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.ops import apply_op
+
+ROW = {"axis": -1, "keepdims": True}
+SCORES = [("kt", "matrix_transpose", ["k"]), ("s", "matmul", ["q", "kt"])]
+LOWEST = ("lowest", "constant", [], {"value": "-inf", "dtype": "float32"})
+POWERS = [
+    *SCORES,
+    ("m", "max", ["s"], ROW),
+    ("d", "subtract", ["s", "m"]),
+    ("e", "exp", ["d"]),
+    ("t", "sum", ["e"], ROW),
+]
+
+
+def after(*nodes):
+    return [*nodes, ("p", "softmax", [nodes[-1][0]]), ("y", "matmul", ["p", "v"])]
+
+
+SPELLINGS = {
+    "scaled after": after(*SCORES, ("z", "divide", ["s", 7.0])),
+    "scaled before": after(("r", "multiply", ["q", 0.3]), SCORES[0], ("s", "matmul", ["r", "kt"])),
+    "einsum": after(("s", "einsum", ["q", "k"], {"subscripts": "bhqd,bhkd->bhqk"})),
+    "additive mask": after(*SCORES, ("z", "add", ["s", "bias"])),
+    "boolean mask": after(*SCORES, LOWEST, ("z", "where", ["keep", "s", "lowest"])),
+    "capped": after(*SCORES, ("z", "tanh", ["s"])),
+    "causal": [("y", "scaled_dot_product_attention", ["q", "k", "v"], {"is_causal": True})],
+    "grouped heads": [("y", "scaled_dot_product_attention", ["q", "k2", "v2"], {"enable_gqa": True})],
+    "reciprocal": [
+        *POWERS,
+        ("r", "reciprocal", ["t"]),
+        ("p", "multiply", ["e", "r"]),
+        ("y", "matmul", ["p", "v"]),
+    ],
+    "divided late": [*POWERS, ("o", "matmul", ["e", "v"]), ("y", "divide", ["o", "t"])],
+    "logarithm": [*SCORES, ("l", "log_softmax", ["s"]), ("p", "exp", ["l"]), ("y", "matmul", ["p", "v"])],
+    "guarded": [
+        *after(*SCORES, LOWEST, ("z", "where", ["some_rows", "s", "lowest"]))[:-1],
+        ("hidden", "equal", ["z", "lowest"]),
+        ("empty", "all", ["hidden"], ROW),
+        ("g", "where", ["empty", 0.0, "p"]),
+        ("y", "matmul", ["g", "v"]),
+    ],
+}
+
+
+def arrays(m, n, d, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    shapes = {"q": (2, 4, m, d), "k": (2, 4, n, d), "v": (2, 4, n, d), "k2": (2, 2, n, d), "v2": (2, 2, n, d)}
+    inputs = {name: (rng.standard_normal(shape) / 2).astype(dtype) for name, shape in shapes.items()}
+    keep = (rng.random((m, n)) < 0.8) & (np.arange(n) <= np.arange(m)[:, None] + 3) | (np.arange(n) == 1)
+    bias = np.where(keep, rng.standard_normal((m, n)), -np.inf).astype(dtype)
+    return inputs | {"keep": keep, "bias": bias, "some_rows": keep & (np.arange(m) % 7 > 0)[:, None]}
+
+
+def kinds(program):
+    return [kernel["kind"] for kernel in program.report["kernels"]]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_is_one_tiled_kernel(spelling):
+    inputs = arrays(421, 531, 40)
+    graph = document(inputs, SPELLINGS[spelling])
+    program = compile_document(graph)
+    assert kinds(program).count("attention") == 1
+    assert "contraction" not in kinds(program)
+    assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < 2e-6
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("m", "n", "d"), [(2, 2, 2), (1, 50, 16), (97, 17, 3), (200, 300, 130)])
+def test_any_size_under_any_timings(m, n, d, dtype, target):
+    inputs = arrays(m, n, d, dtype)
+    graph = document(inputs, SPELLINGS["additive mask"])
+    program = compile_document(graph, target, random_stopwatch(m))
+    assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < 30 * np.finfo(dtype).eps
+
+
+def test_masked_rows_and_special_scores_are_as_in_the_plain_form():
+    inputs = arrays(400, 600, 16)
+    inputs["bias"][3] = inputs["bias"][200:] = -np.inf
+    inputs["bias"][5, 550], inputs["bias"][6, 0], inputs["bias"][7, 599] = np.nan, np.inf, 1e30
+    graph = document(inputs, SPELLINGS["additive mask"])
+    program = compile_document(graph)
+    assert kinds(program) == ["attention"]
+    np.testing.assert_allclose(program(inputs)["y"], evaluate(graph, inputs)["y"], atol=1e-5)
+
+
+def test_blocks_that_are_wholly_masked_are_never_read():
+    inputs = arrays(100, 1500, 16)
+    program = compile_document(document(inputs, SPELLINGS["boolean mask"]))
+    expected = program(inputs)["y"]
+    inputs["v"][..., 600:, :] = np.nan
+    np.testing.assert_array_equal(program(inputs)["y"], expected)
+
+
+def test_strict_numerics_keep_the_plain_form():
+    graph = document(arrays(400, 600, 16), SPELLINGS["causal"])
+    assert "attention" not in kinds(compile_document(graph, numerics="strict"))
+
+
+def forward_and_backward(shape, **attrs):
+    builder = Builder()
+    q, k, v, g = (builder.input(Input(TensorType(DType.FLOAT32, shape))) for _ in range(4))
+    y = apply_op(builder, "scaled_dot_product_attention", [q, k, v], attrs)
+    graph = without_markers(builder.finish([y, *gradients([y], [g], [q, k, v])]))
+    return compile_document(write_graph(graph, list("qkvg")))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_gradient_recomputes_its_scores_and_agrees_with_pytorch(is_causal):
+    shape = (3, 1531, 40)
+    inputs = dict(zip("qkvg", np.random.default_rng(0).standard_normal((4, *shape), np.float32), strict=True))
+    program = forward_and_backward(shape, is_causal=is_causal)
+    assert kinds(program).count("attention") == 2
+    q, k, v, g = (torch.from_numpy(x).double().requires_grad_() for x in inputs.values())
+    y = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+    for actual, expected in zip(
+        program(inputs).values(), [y, *torch.autograd.grad(y, [q, k, v], g)], strict=True
+    ):
+        assert error(actual, expected.detach()) < 2e-6
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_memory_grows_linearly_with_length(is_causal):
+    plans = [forward_and_backward((8, length, 64), is_causal=is_causal)._plan for length in (1024, 10240)]
+    short, long = (
+        p.call.arena_bytes + p.prepared_bytes + max(k.scratch_bytes for k in p.kernels) for p in plans
+    )
+    assert short < 8 * 1024 * 1024 * 4 / 2
+    assert long <= 10 * short
