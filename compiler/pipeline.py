@@ -8,9 +8,7 @@ from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.explanation import Search
 from zyxc.compiler.finish import finish_plan
-from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.sizes import Expr
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.report import search_report
@@ -37,7 +35,6 @@ def compile_graph(
     checker: Checker | None = None,
 ) -> Plan:
     """`graph` is canonical. Without a stopwatch, or a budget for it, all costs are estimates."""
-    _require_fixed_sizes(graph)
     start, progress = time.monotonic(), progress or (lambda stage: None)
     catalog = Catalog(backend_for(target))
     meter = Meter(stopwatch, timings, TUNING_SHARE * options.budget) if stopwatch and options.budget else None
@@ -54,8 +51,3 @@ def compile_graph(
     search = Search(graph, egraph, simplified, candidates)
     plan = finish_plan(graph, target, options, checks, egraph, cover, catalog, report, checker, search)
     return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - start, 3)})
-
-
-def _require_fixed_sizes(graph: Graph) -> None:
-    if any(isinstance(size, Expr) for node in graph.nodes for size in (*node.type.shape, *node.attrs)):
-        raise BadValueError("a graph with named sizes cannot be compiled yet: give each size a number")

@@ -22,6 +22,8 @@ class Trial:
     code: KernelCode
     inputs: tuple[TrialBuffer, ...]
     outputs: tuple[TrialBuffer, ...]
+    sizes: tuple[int, ...] = ()
+    """The values of named sizes, which are its last arguments. `code` has numbers in their place."""
 
 
 class Timing(NamedTuple):

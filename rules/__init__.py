@@ -2,7 +2,15 @@
 
 from importlib import resources
 
-FILES = ("language.egg", "analysis.egg", "identities.egg", "views.egg", "matmul.egg", "fusion.egg")
+FILES = (
+    "language.egg",
+    "analysis.egg",
+    "identities.egg",
+    "views.egg",
+    "matmul.egg",
+    "fusion.egg",
+    "attention.egg",
+)
 """In the order they are loaded. The first two declare and derive what the others match on."""
 
 

@@ -31,7 +31,7 @@ template <class... Pointers>
 static void call(void (*kernel)(Pointers...), void** args) {
   // The arguments of a braced constructor call are evaluated in order.
   struct InOrder { InOrder(void (*kernel)(Pointers...), Pointers... pointers) { kernel(pointers...); } };
-  InOrder{kernel, static_cast<Pointers>(*args++)...};
+  InOrder{kernel, (Pointers)*args++...};
 }
 
 // The entry of a CPU kernel with one task, which runs the whole grid, last thread first.

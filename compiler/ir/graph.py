@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Shape, Size, product
+from zyxc.compiler.ir.sizes import Expr, Shape, Size, product
 
 Attrs: TypeAlias = tuple[Any, ...]
 
@@ -77,9 +77,16 @@ class NamedGraph:
 
 
 def frozen_nodes(graph: Graph) -> set[int]:
-    """The nodes that depend on no input but frozen ones."""
+    """The nodes that are the same in every call."""
     frozen: set[int] = set()
     for id, node in enumerate(graph.nodes):
-        if graph.inputs[node.attrs[0]].frozen if node.op == "input" else frozen.issuperset(node.args):
+        if can_be_frozen(node, graph.inputs) and frozen.issuperset(node.args):
             frozen.add(id)
     return frozen
+
+
+def can_be_frozen(node: Node, inputs: Sequence[Input]) -> bool:
+    """Whether a node is the same in every call if its arguments are."""
+    if node.op == "input" and not inputs[node.attrs[0]].frozen:
+        return False
+    return not any(isinstance(size, Expr) for size in (*node.type.shape, *node.attrs))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from zyxc.compiler.ir.builder import infer
-from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
+from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
 
 GIVEN = ("input", "constant")
 """The primitives whose values are in memory before any kernel runs."""
@@ -158,9 +158,7 @@ def _resolve(
 
 def _make_class(nodes: list[Node], classes: Sequence[EClass], inputs: Sequence[Input]) -> EClass:
     def is_frozen(node: Node) -> bool:
-        return (
-            inputs[node.attrs[0]].frozen if node.op == "input" else all(classes[a].frozen for a in node.args)
-        )
+        return can_be_frozen(node, inputs) and all(classes[arg].frozen for arg in node.args)
 
     # What is given needs no kernel, and what can be prepared needs none in a call: nothing else could win.
     frozen = [node for node in nodes if is_frozen(node)]

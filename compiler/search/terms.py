@@ -55,6 +55,7 @@ CONSTRUCTORS = {
     "Reduce": _constructor(None, "text term sizes"),
     "Matmul": _constructor("matmul", "term term"),
     "Attend": _constructor("attend", "term term int"),
+    "Part": _constructor("part", "term int sizes sizes sizes"),
     "AttendBack": _constructor("attend_back", "term term term term term"),
 }
 _BY_OP = {constructor.op: name for name, constructor in CONSTRUCTORS.items()}
