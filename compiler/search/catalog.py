@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from zyxc.compiler.backend import Backend, Variant
@@ -111,4 +111,9 @@ class Timer:
             )
             for side in (kernel.inputs, kernel.outputs)
         )
-        return Trial(self._catalog.code(entry), inputs, outputs)
+        code = self._catalog.code(entry)
+        tasks = (
+            code.tasks if isinstance(code.tasks, int) else max(1, min(typical(code.tasks), code.most_tasks))
+        )
+        code = replace(code, tasks=tasks, scratch_bytes=typical(code.scratch_bytes))
+        return Trial(code, inputs, outputs, tuple(typical(size.expr) for size in kernel.sizes))
