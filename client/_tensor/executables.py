@@ -53,7 +53,7 @@ class Runner:
 
 def _greedy_plan(graph: Graph) -> Plan:
     # It counts as another compiler's work, so that no search ever takes it for its own.
-    key = CacheKey(structural_hash(graph), host_target(), "default", f"{compiler_digest()} greedy")
+    key = CacheKey(structural_hash(graph), host_target(), "strict", f"{compiler_digest()} greedy")
     cache = PlanCache(find_home())
     if (plan := cache.find(key, budget=0)) is None:
         from zyxc.compiler.greedy import compile_greedily  # Here, since a warm cache needs no compiler.

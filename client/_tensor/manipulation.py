@@ -10,7 +10,7 @@ from zyxc._tensor.tensor import Axes, Tensor, TensorLike, apply, as_tensor
 __all__ = [
     "argsort", "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis", "pad",
     "permute_dims", "repeat", "reshape", "roll", "scatter", "scatter_add", "searchsorted", "sort", "squeeze",
-    "stack", "take", "take_along_axis", "tile", "unstack",
+    "stack", "take", "take_along_axis", "tile", "unstack", "windows",
 ]  # fmt: skip
 
 
@@ -91,6 +91,11 @@ def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
 def pad(x: TensorLike, /, pad_width: Sequence[Sequence[int]], *, value: float = 0) -> Tensor:
     """`x` within a border of `value`. `pad_width` has a pair, before and after, for each axis."""
     return apply("pad", x, pad_width=pad_width, value=value)
+
+
+def windows(x: TensorLike, /, size: int, *, axis: int = -1, step: int = 1, dilation: int = 1) -> Tensor:
+    """Sliding windows: `axis` counts them, and a new last axis runs inside each."""
+    return apply("windows", x, size=size, axis=axis, step=step, dilation=dilation)
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:

@@ -290,8 +290,8 @@ def test_memory_is_flat_over_training_steps(work, ask, steps, one_tape):
             tracemalloc.start()
         if step in (steps % 320 + 320, steps - 640, steps):
             gc.collect()
-            objects.append((len(gc.get_objects()), tracemalloc.get_traced_memory()[0]))
+            objects.append((len(gc.get_objects()), tracemalloc.get_traced_memory()[0], len(work.graphs)))
     tracemalloc.stop()
     assert objects[-1][0] - objects[0][0] < 200
     assert objects[-1][1] - objects[-2][1] < 20_000
-    assert work["searched"] <= (2 if ask == "all" else 5)
+    assert objects[-1][2] == objects[0][2], "a late step was compiled"
