@@ -14,6 +14,7 @@ from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, make_cover
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.select import Selection
 
 MOST_KERNELS = 4
 """An alternative that needs more new kernels than this is another plan, not a runner-up."""
@@ -57,13 +58,17 @@ class Alternatives:
     def runner_up(self, launch: Launch) -> Alternative | None:
         """The best other way to make what `launch` stores."""
         own = _work(launch.group.nodes)
-        return self._best(launch, (k for k in self._rivals(launch) if _work(k.members.values()) != own))
+        selections = self._selections(launch, self._rivals(launch))
+        return self._best(
+            launch, [s for s in selections if all(_work(k.members.values()) != own for k in s.values())]
+        )
 
     def refusal(
         self, launch: Launch, members: Iterable[tuple[int, Node]], array: int
     ) -> tuple[Refusal, Alternative | None]:
         """Why `launch` is not one kernel with the launch that writes `array`, and that kernel if there was one."""
-        fused = self._best(launch, (kernel for kernel in self._rivals(launch) if array in kernel.members))
+        rivals = [kernel for kernel in self._rivals(launch) if array in kernel.members]
+        fused = self._best(launch, self._selections(launch, rivals))
         if fused is None:
             readers = [id for id, node in members if array in node.args]
             kind = self._catalog.lowered(self._writers[array].group)[0].kernel.kind
@@ -82,8 +87,11 @@ class Alternatives:
         stored = (array for array in launch.outputs if array < len(self._candidates))
         return [k for array in stored for k in self._candidates[array] if k.signature != launch.signature]
 
-    def _best(self, launch: Launch, rivals: Iterable[Candidate]) -> Alternative | None:
-        changes = [(new, self._replaced(launch, new)) for k in rivals if (new := self._completed(launch, k))]
+    def _selections(self, launch: Launch, rivals: Iterable[Candidate]) -> list[Selection]:
+        return [selection for rival in rivals if (selection := self._completed(launch, rival))]
+
+    def _best(self, launch: Launch, selections: Iterable[Selection]) -> Alternative | None:
+        changes = [(new, self._replaced(launch, new)) for new in selections]
         if not changes:
             return None
         new, old = min(changes, key=lambda change: _estimate(set(change[0].values())) - _estimate(change[1]))
@@ -91,12 +99,12 @@ class Alternatives:
         launches = make_cover(
             replace(self._egraph, outputs=outputs), new, self._catalog.backend.roofline
         ).call
-        ops = tuple(tuple(op for op in _ops(each.group.nodes)) for each in launches)
+        ops = tuple(tuple(_ops(each.group.nodes)) for each in launches)
         if (against := self._timed(old)) is not None and (microseconds := self._timed(launches)) is not None:
             return Alternative(ops, round(microseconds, 3), round(against, 3), "measured")
         return Alternative(ops, round(_estimate(launches), 3), round(_estimate(old), 3), "estimated")
 
-    def _completed(self, launch: Launch, rival: Candidate) -> dict[int, Candidate] | None:
+    def _completed(self, launch: Launch, rival: Candidate) -> Selection | None:
         """A selection of `rival`, and of kernels for all that it reads and no other launch stores."""
         classes = self._egraph.classes
         if classes[rival.outputs[0]].frozen:
@@ -113,7 +121,7 @@ class Alternatives:
                 waiting += kernel.leaves
         return selection
 
-    def _replaced(self, launch: Launch, selection: dict[int, Candidate]) -> list[Launch]:
+    def _replaced(self, launch: Launch, selection: Selection) -> list[Launch]:
         """`launch`, and the launches that nothing would need after it."""
         read = {leaf for kernel in selection.values() for leaf in kernel.leaves}
         replaced, dropped = [launch], Counter[int]()

@@ -95,7 +95,8 @@ def elementwise(node: Node, args: Sequence[Bounds], source: DType) -> Bounds:
     result = _hull(results)
     if is_approximate:
         info = np.finfo(dtype.widened.numpy)
-        error = ELEMENTARY_ULPS * (float(info.eps) * _magnitude(result) + float(info.smallest_subnormal))
+        # Attention drops the weights that are below the normal numbers.
+        error = ELEMENTARY_ULPS * (float(info.eps) * _magnitude(result) + float(info.smallest_normal))
         if op in ("sin", "cos"):
             error = error + (args[0].high - args[0].low)
         result = _rounded(result, error, dtype)

@@ -13,6 +13,7 @@ from typing import Any
 from zyxc.compiler.alternatives import Alternative, Alternatives
 from zyxc.compiler.assemble import Run
 from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch
@@ -44,7 +45,7 @@ def explain(
     classes = {(n.op, n.attrs, n.args): id for id, c in enumerate(egraph.classes) for n in c.nodes}
     members = [_members(run.launch, classes) if run.launch else [] for run in runs]
     rewrites = Counter(rule for each in members for term in each for rule in egraph.rewrites.get(term, ()))
-    nodes = _written_nodes(search, runs, members)
+    nodes = [_sorted_out(search.graph, ids) for ids in _written_nodes(search, runs, members)]
     comparer = _Comparer(Alternatives(egraph, search.candidates, cover, catalog), call, catalog)
     given = {
         egraph.written[new]: id
@@ -54,7 +55,7 @@ def explain(
     outputs = {array: position for position, array in enumerate(cover.outputs[: len(search.graph.outputs)])}
     launches = [
         {
-            "nodes": nodes[number],
+            **nodes[number],
             "inputs": [given[array] for array in run.launch.inputs if array in given],
             "reads": comparer.reads(run, run.launch, members[number]),
             "outputs": [outputs[array] for array in run.outputs if array in outputs],
@@ -67,6 +68,7 @@ def explain(
         "rewrites": dict(sorted(rewrites.items())),
         "kernels": {name: _kernel(run, comparer) for name, run in reversed(distinct.items())},
         "launches": launches,
+        "prepare": nodes[: len(prepare)],
         "refusals": comparer.refusals,
     }
 
@@ -125,6 +127,12 @@ def _written_nodes(
         nodes[number] = nodes[number][::-1] or (nodes[heirs[0]][:MOST_NAMESAKES] if heirs else [])
         first_readers.update((use.array, number) for use in run.inputs)
     return nodes
+
+
+def _sorted_out(graph: Graph, ids: Sequence[int]) -> dict[str, list[int]]:
+    """Views stand apart, since one that an op needed may serve other ops, in kernels that do nothing of its."""
+    views = {id for id in ids if PRIMITIVES[graph.nodes[id].op].role is Role.VIEW}
+    return {"nodes": [id for id in ids if id not in views], "views": sorted(views)}
 
 
 def _kernel(run: Run, comparer: _Comparer) -> dict[str, Any]:

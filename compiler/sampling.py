@@ -74,7 +74,7 @@ class Sampler:
                 return self._take(node, index)
             case Role.REDUCTION:
                 return self._reduce(node, index)
-            case Role.CONTRACTION if node.op == "matmul":
+            case Role.CONTRACTION:
                 return self._matmul(node, index)
             case Role.SCAN | Role.SORT:
                 return self._along(node, index)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.unbundle import unbundle
 
 _NO_ARITHMETIC = ("astype", "where")
 
@@ -17,6 +18,7 @@ class Traffic(NamedTuple):
 
 
 def traffic(group: Graph) -> Traffic:
+    group = unbundle(group)[0]
     wanted = [0] * len(group.nodes)
     for output in group.outputs:
         wanted[output] = typical(group.nodes[output].type.elements)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zyxc.compiler.bounds import GRAIN
+from zyxc.compiler.bounds import GRAIN, Bounds
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph, TensorType
@@ -24,6 +24,7 @@ from zyxc.compiler.sampling import Index, OutOfReachError, Sampler
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.timing import Passes, Runner
+from zyxc.compiler.unbundle import unbundle
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000
@@ -35,6 +36,7 @@ MOST_TERMS = 1 << 17
 
 _PERIOD = 16411
 """Of a large input. A prime, so that no two rows are alike."""
+_SHARING = 4
 _GUARD_BYTES = 256
 _POISONS = (0xA5, 0x5A)
 """An element that holds the first after one run and the second after another was never stored."""
@@ -110,17 +112,19 @@ def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) ->
     if sum(fixed(type.nbytes) for type in types) > MOST_BYTES or microseconds > MOST_MICROSECONDS:
         return False
     random, known = np.random.default_rng(0), 0.0
-    samples = [_sample(type, _depth(group), random) for type in group.output_types]
+    plain, pieces = unbundle(group)
+    samples = [_sample(type, _depth(plain), random) for type in plain.output_types]
     try:
         for draw in _Draw:
             inputs = _draw_inputs(group, draw, random)
-            sampler = Sampler(group, inputs)
-            expected = [sampler.at(id, index) for id, index in zip(group.outputs, samples, strict=True)]
+            sampler = Sampler(plain, inputs)
+            expected = [sampler.at(id, index) for id, index in zip(plain.outputs, samples, strict=True)]
             if not any(each.is_known.any() for each in expected):
                 continue
             outputs = _run(group, entry, inputs, catalog, checker.runner)
-            for number, (output, index, each) in enumerate(zip(outputs, samples, expected, strict=True)):
-                _compare(number, output, index, each.low, each.high, each.is_known)
+            for piece, type, index, each in zip(pieces, plain.output_types, samples, expected, strict=True):
+                stored = outputs[piece.output][piece.start :][: fixed(type.elements)]
+                _compare(piece.output, stored.reshape(tuple(map(fixed, type.shape))), index, each)
             known += min(float(each.is_known.mean()) for each in expected)
             if known > 0.5:
                 break
@@ -132,18 +136,23 @@ def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) ->
 
 
 def _depth(group: Graph) -> int:
-    """The most terms that go into one element of any node."""
-    depth = 1
+    """About the most terms that go into one element of any node."""
+    terms: list[int] = []
+    products: list[int] = []
     for node in group.nodes:
-        shapes = [group.nodes[arg].type.shape for arg in node.args]
+        shapes = [tuple(map(fixed, group.nodes[arg].type.shape)) for arg in node.args]
+        own, before = 1, max((products[arg] for arg in node.args), default=1)
         match PRIMITIVES[node.op].role:
             case Role.REDUCTION:
-                depth = max(depth, prod(fixed(shapes[0][axis]) for axis in node.attrs[0]))
+                own = prod(shapes[0][axis] for axis in node.attrs[0])
             case Role.CONTRACTION:
-                depth = max(depth, fixed(shapes[0][-1]))
+                own = shapes[0][-1]
             case Role.SCATTER:
-                depth = max(depth, prod(map(fixed, shapes[1])))
-    return depth
+                own = prod(shapes[1])
+        # The elements of a grid share rows, and so share what an earlier matmul makes for those.
+        terms.append(own * max(before // _SHARING, 1))
+        products.append(own * before if node.op == "matmul" else before)
+    return max(terms)
 
 
 def _sample(type: TensorType, depth: int, random: np.random.Generator) -> Index:
@@ -153,7 +162,7 @@ def _sample(type: TensorType, depth: int, random: np.random.Generator) -> Index:
     for axis in sorted(range(len(shape)), key=shape.__getitem__):
         extent = shape[axis]
         count = min(extent, max(2, int(points ** (1 / (len(shape) - len(sides))))))
-        inner = 1 + random.choice(extent - 2, count - 2, replace=False) if count > 2 else []
+        inner = 1 + random.choice(max(extent - 2, 0), max(count - 2, 0), replace=False)
         sides[axis] = np.unique(np.array([0, extent - 1, *inner], np.int64))
         points /= count
     return np.ix_(*(sides[axis] for axis in range(len(shape))))
@@ -192,8 +201,7 @@ def _run(
     if variant.packer:
         packer = catalog.rivals(variant.packer.kernel).best
         operands += _launch(packer, [operands[i] for i in variant.packer.operands], catalog, runner)
-    outputs = _launch(entry, [operands[i] for i in variant.main.operands], catalog, runner)
-    return [x.reshape(tuple(map(fixed, t.shape))) for x, t in zip(outputs, group.output_types, strict=True)]
+    return _launch(entry, [operands[i] for i in variant.main.operands], catalog, runner)
 
 
 def _launch(entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Runner) -> list[Array]:
@@ -218,13 +226,14 @@ def _launch(entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Run
     raise _WrongKernelError(f"element {np.argmax(untouched[number])} of output {number} is never stored")
 
 
-def _compare(number: int, output: Array, index: Index, low: Array, high: Array, is_known: Array) -> None:
+def _compare(number: int, output: Array, index: Index, expected: Bounds) -> None:
+    low, high = expected
     with np.errstate(all="ignore"):
         actual = np.asarray(output[index]).astype(low.dtype)
-    is_wrong = is_known & ~((low <= actual) & (actual <= high))
+    is_wrong = expected.is_known & ~((low <= actual) & (actual <= high))
     if is_wrong.any():
         got, least, most, *place = (
             np.broadcast_to(x, is_wrong.shape)[is_wrong][0].item() for x in (actual, low, high, *index)
         )
-        expected = least if least == most else f"between {least} and {most}"
-        raise _WrongKernelError(f"output {number} at {place} is {got}, not {expected}")
+        right = least if least == most else f"between {least} and {most}"
+        raise _WrongKernelError(f"output {number} at {place} is {got}, not {right}")

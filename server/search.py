@@ -40,13 +40,13 @@ def search(
     if stopwatch:
         progress("timing the whole plan")
         seconds = (1 - TUNING_SHARE) * options.budget
+        is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
         old = _cached_rival(plan, database)
         if old and not run_alike(old, plan):
             timing_of = partial(timings.latest, stopwatch.hardware)
             plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
-        elif least_seconds(plan) <= max(seconds, end - time.monotonic()):
-            if whole := race(graph, [plan], seconds / 2):
-                plan = with_actual(plan, whole[0])
+        elif is_affordable and (whole := race(graph, [plan], seconds / 2)):
+            plan = with_actual(plan, whole[0])
         if peaks := measure_peaks(target, stopwatch, timings):
             plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
     return StoredPlan(plan, encode_plan(plan))

@@ -37,6 +37,10 @@ def show_summary(report: Mapping[str, Any]) -> None:
     }
     if report["prepare"]:
         facts["Bind"] = f"{spell_count(len(report['prepare']), 'kernel')}, once for each set of weights"
+    if failures := report.get("check_failures"):
+        facts["Checks"] = (
+            f"{spell_count(len(failures), 'variant')} failed, and will not run: see zyxc explain"
+        )
     for label, fact in facts.items():
         show(f"{label:<8}{fact}")
     if kernels:

@@ -41,7 +41,7 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
 
 def spell_time(microseconds: float) -> str:
     if microseconds < 1e3:
-        return f"{microseconds:.1f} us"
+        return f"{microseconds:.{1 if microseconds >= 1 else 2}f} us"
     return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
 
 

@@ -1,0 +1,76 @@
+"""`zyxc explain`."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zyxc._cli.arguments import (
+    DEFAULTS,
+    BudgetFlag,
+    NumericsFlag,
+    ServerFlag,
+    SourceArgument,
+    TargetFlag,
+    check_writable,
+    load_or_compile,
+)
+from zyxc._cli.terminal import show, show_table
+from zyxc._explain.account import Account, make_account
+from zyxc._explain.page import render_page
+from zyxc._explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
+from zyxc.compiler.ir.errors import BadValueError
+
+MOST_KERNELS = 20
+MOST_NODES = 8
+
+
+def explain_command(
+    source: SourceArgument,
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="FILE", help="Write a page with the graph and a roofline."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the explanation as JSON.")] = False,
+    target: TargetFlag = None,
+    server: ServerFlag = None,
+    numerics: NumericsFlag = DEFAULTS.numerics,
+    budget: BudgetFlag = DEFAULTS.budget,
+) -> None:
+    """Say why the plan of a graph, or a saved plan, is what it is."""
+    check_writable(html)
+    program = load_or_compile(source, target, server, numerics, budget)
+    account = make_account(program.report, program._attachment.places, [x.name for x in program.outputs])
+    if html is not None:
+        page = render_page(account, "standard input" if source == "-" else Path(source).name)
+        try:
+            html.write_text(page, "utf-8")
+        except OSError as error:
+            raise BadValueError(f"cannot write {html}: {error.strerror}") from None
+    if as_json:
+        print(json.dumps(asdict(account), indent=2))
+    else:
+        _show_account(account)
+
+
+def _show_account(account: Account) -> None:
+    _show_facts(plan_facts(account))
+    if kernels := account.kernels[:MOST_KERNELS]:
+        show()
+        show_table(COLUMNS, [kernel_row(kernel, account) for kernel in kernels], NUMERIC_COLUMNS)
+    if len(account.kernels) > MOST_KERNELS:
+        show(f"and {len(account.kernels) - MOST_KERNELS:,} more; --json lists every one")
+    for kernel in kernels:
+        show()
+        show(kernel.name + ", at bind" * (kernel.stage == "prepare"))
+        _show_facts(kernel_facts(kernel, MOST_NODES), "  ")
+
+
+def _show_facts(facts: Iterable[tuple[str, str]], indent: str = "") -> None:
+    last = None
+    for label, text in facts:
+        show(f"{indent}{label * (label != last):<11}{text}")
+        last = label

@@ -1,0 +1,148 @@
+"""Joins a plan's report, which knows nodes by number, with the places where its user wrote them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from zyxc.compiler.ir.errors import BadValueError
+
+Json: TypeAlias = dict[str, Any]
+
+
+@dataclass
+class Neighbour:
+    """A kernel whose result another reads from memory."""
+
+    kernel: str
+    reason: str
+    fused: Json | None
+    """The two as one kernel, if the search had that."""
+
+
+@dataclass
+class Kernel:
+    """A distinct kernel. Its figures are for one launch."""
+
+    name: str
+    stage: str
+    ops: list[str]
+    schedule: str
+    microseconds: float
+    cost: str
+    check: str
+    flops: int
+    bytes: int
+    runners_up: list[Json]
+    share: float | None = None
+    """The time that the roofline allows, over the time taken. None unless both were measured."""
+    bound: str | None = None
+    launches: int = 0
+    nodes: list[str] = field(default_factory=list)
+    not_fused: list[Neighbour] = field(default_factory=list)
+
+    @property
+    def total_microseconds(self) -> float:
+        return self.launches * self.microseconds
+
+
+@dataclass
+class Launch:
+    kernel: str
+    nodes: list[str]
+    inputs: list[str]
+    reads: list[int]
+    """The earlier launches whose results it reads."""
+    outputs: list[str]
+
+
+@dataclass
+class Account:
+    hash: str
+    target: str
+    numerics: str
+    budget: float
+    cache: str | None
+    miss_reason: str | None
+    rewrites: dict[str, int]
+    predicted_microseconds: float
+    actual: Json | None
+    contest: Json | None
+    roofline: Json | None
+    check_failures: list[Json]
+    kernels: list[Kernel]
+    """Those of a call and then those of the prepare stage, the dearest first."""
+    launches: list[Launch]
+
+
+def make_account(report: Mapping[str, Any], places: Mapping[int, str], outputs: Sequence[str]) -> Account:
+    if "explanation" not in report:
+        raise BadValueError("the plan holds no explanation: compile its graph again")
+    explanation, roofline = report["explanation"], report.get("roofline")
+    kernels: dict[tuple[str, str], Kernel] = {}
+    for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
+        for entry in entries:
+            if (key := (stage, entry["name"])) not in kernels:
+                kernels[key] = _kernel(entry, stage, explanation["kernels"][entry["name"]], roofline)
+            kernels[key].launches += 1
+
+    def named(nodes: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(places[node] for node in nodes if node in places))
+
+    results = set({places[node]: node for node in sorted(places)}.values())
+
+    def computed(known: Json) -> list[str]:
+        """A view counts only if it is the result of what the user wrote, and not a step on the way."""
+        return named(sorted([*known["nodes"], *results.intersection(known["views"])]))
+
+    launches: list[Launch] = []
+    neighbours: dict[tuple[str, str, str], Neighbour] = {}
+    for entry, known in zip(report["kernels"], explanation["launches"], strict=True):
+        name, reads = entry["name"], [writer for writer, _ in known["reads"]]
+        written = [outputs[position] for position in known["outputs"]]
+        launches.append(Launch(name, computed(known), named(known["inputs"]), reads, written))
+        kernels["call", name].nodes += launches[-1].nodes
+        for writer, number in known["reads"]:
+            if number is not None:
+                neighbour = Neighbour(launches[writer].kernel, **explanation["refusals"][number])
+                neighbours.setdefault((name, neighbour.kernel, neighbour.reason), neighbour)
+    for (name, _, _), neighbour in neighbours.items():
+        kernels["call", name].not_fused.append(neighbour)
+    for entry, known in zip(report["prepare"], explanation["prepare"], strict=True):
+        kernels["prepare", entry["name"]].nodes += computed(known)
+    for kernel in kernels.values():
+        kernel.nodes = list(dict.fromkeys(kernel.nodes))
+
+    return Account(
+        **{key: report[key] for key in ("hash", "target", "numerics", "budget", "check_failures")},
+        cache=report.get("cache"),
+        miss_reason=report.get("miss_reason"),
+        actual=report.get("actual"),
+        contest=report.get("contest"),
+        roofline=roofline,
+        rewrites=explanation["rewrites"],
+        predicted_microseconds=report["microseconds"],
+        kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
+        launches=launches,
+    )
+
+
+def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> Kernel:
+    kernel = Kernel(
+        stage=stage,
+        **{key: entry[key] for key in ("name", "ops", "schedule", "microseconds", "cost", "check")},
+        **{key: known[key] for key in ("flops", "bytes", "runners_up")},
+    )
+    if roofline and kernel.cost == "measured" and kernel.microseconds:
+        cached = min(kernel.bytes, roofline["cache_bytes"])
+        moving = {
+            "cache": cached / roofline["cache_bandwidth"],
+            "memory": (kernel.bytes - cached) / roofline["memory_bandwidth"],
+        }
+        least, kernel.bound = max(
+            (kernel.flops / roofline["flops"], "arithmetic"),
+            (sum(moving.values()), max(moving, key=moving.__getitem__)),
+        )
+        kernel.share = round(least / kernel.microseconds, 4)
+    return kernel

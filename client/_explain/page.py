@@ -1,0 +1,93 @@
+"""Writes an account as one HTML page, which has no script and fetches nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
+from itertools import groupby
+
+from zyxc._explain.account import Account, Kernel
+from zyxc._explain.drawing import draw_graph, omissions
+from zyxc._explain.markup import Markup, tag
+from zyxc._explain.plot import can_plot, plot_roofline
+from zyxc._explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
+
+MOST_KERNELS = 200
+MOST_NODES = 12
+COLOURS = 10
+"""The dearest kernels get one each."""
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def render_page(account: Account, title: str) -> str:
+    called = [kernel for kernel in account.kernels if kernel.stage == "call"]
+    colours = {kernel.name: f"c{rank}" for rank, kernel in enumerate(called[:COLOURS])}
+
+    def colour(name: str) -> str:
+        return colours.get(name, "plain")
+
+    shown = account.kernels[:MOST_KERNELS]
+    rest = [f"The {MOST_KERNELS} dearest of {len(account.kernels):,} are shown."] * (shown != account.kernels)
+    summary = [
+        tag("h2", "Kernels"),
+        _notes(rest),
+        _table(shown, account, colour),
+        tag("h2", "Roofline"),
+        *_roofline(account, called[:MOST_KERNELS], colour),
+        tag("h2", "Why each kernel"),
+        *(_card(kernel, colour) for kernel in shown),
+    ]
+    graph = [tag("h2", "Graph, by kernel"), _notes(["A call runs no kernel."])]
+    if account.launches:
+        legend = (
+            "A box is a launch, in running order. Dashed names are inputs, and arrows are stored results."
+        )
+        graph[1:] = [_notes([legend, *omissions(account)]), draw_graph(account, colour)]
+    style = Markup(files("zyxc._explain").joinpath("page.css").read_text("utf-8"))
+    head = tag("head", _HEAD, tag("title", f"zyxc explain: {title}"), tag("style", style))
+    main = tag("main", tag("section", graph), tag("section", summary, id="kernels"))
+    body = tag("body", tag("h1", title), _facts(plan_facts(account)), main)
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _notes(sentences: Sequence[str]) -> Markup:
+    return tag("p", " ".join(sentences)) if sentences else Markup()
+
+
+def _facts(facts: Iterable[tuple[str, str]]) -> Markup:
+    groups = groupby(facts, key=lambda fact: fact[0])
+    return tag(
+        "dl", *([tag("dt", label), *(tag("dd", text) for _, text in lines)] for label, lines in groups)
+    )
+
+
+def _name(kernel: Kernel, colour: Callable[[str], str]) -> Markup:
+    return tag("a", kernel.name, href=f"#{kernel.stage}-{kernel.name}", class_=f"key {colour(kernel.name)}")
+
+
+def _table(kernels: Sequence[Kernel], account: Account, colour: Callable[[str], str]) -> Markup:
+    def row(kind: str, cells: Sequence[str]) -> Markup:
+        aligned = ("number" if column in NUMERIC_COLUMNS else "word" for column in COLUMNS)
+        return tag("tr", (tag(kind, cell, class_=each) for cell, each in zip(cells, aligned, strict=True)))
+
+    rows = (row("td", [_name(kernel, colour), *kernel_row(kernel, account)[1:]]) for kernel in kernels)
+    return tag("table", row("th", COLUMNS), rows)
+
+
+def _roofline(account: Account, kernels: Sequence[Kernel], colour: Callable[[str], str]) -> list[Markup]:
+    if account.roofline is None:
+        return [_notes(["Nothing was measured, so there is no roofline to plot."])]
+    plotted = list(filter(can_plot, kernels))
+    notes = ["A dot's area is its kernel's share of the time."]
+    if len(plotted) < len(kernels):
+        notes.append("Kernels that were not timed, or that do no arithmetic on floats, have none.")
+    return [_notes(notes), plot_roofline(account.roofline, plotted, colour)]
+
+
+def _card(kernel: Kernel, colour: Callable[[str], str]) -> Markup:
+    heading = tag("h3", _name(kernel, colour), " at bind" * (kernel.stage == "prepare"))
+    return tag(
+        "article", heading, _facts(kernel_facts(kernel, MOST_NODES)), id=f"{kernel.stage}-{kernel.name}"
+    )

@@ -1,0 +1,140 @@
+"""Puts an account into words, the same for the terminal and for the page."""
+
+from collections.abc import Sequence
+
+from zyxc._cli.summary import MISS_REASONS
+from zyxc._cli.terminal import spell_bytes, spell_count, spell_time
+from zyxc._explain.account import Account, Json, Kernel, Neighbour
+
+COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
+NUMERIC_COLUMNS = COLUMNS[1:7]
+MOST_NEIGHBOURS = 6
+
+_REFUSALS = {
+    "rule": "no fusion rule allows that edge",
+    "loops": "their loops do not agree",
+    "readers": "its result has several readers",
+    "slower": "the fused kernel is slower",
+    "no gain": "the fused kernel did not win by enough",
+    "pruned": "the fused kernel is too large, or was estimated slower than those the search kept",
+}
+_BOUNDS = {"arithmetic": "peak arithmetic", "cache": "cache bandwidth", "memory": "memory bandwidth"}
+
+
+def plan_facts(account: Account) -> list[tuple[str, str]]:
+    rewrites = ", ".join(f"{name} x{count}" for name, count in account.rewrites.items())
+    facts = [
+        ("Graph", account.hash[:12]),
+        ("Target", f"{account.target}, {account.numerics} numerics, budget {account.budget:g} s"),
+    ]
+    if account.cache:
+        reason = MISS_REASONS.get(account.miss_reason or "")
+        facts.append(("Cache", f"miss, on {account.miss_reason}: {reason}" if reason else account.cache))
+    facts += [
+        ("Rewrites", rewrites or "none: the ops are as written"),
+        ("Predicted", _predicted(account)),
+        ("Actual", _actual(account)),
+        ("Roofline", _roofline(account.roofline)),
+    ]
+    if account.contest:
+        facts.append(("Contest", _contest(account.contest)))
+    return facts + [("Rejected", "{kernel}: {fault}".format_map(each)) for each in account.check_failures]
+
+
+def kernel_row(kernel: Kernel, account: Account) -> tuple[str, ...]:
+    """The cells under `COLUMNS`."""
+    is_called = kernel.stage == "call" and account.predicted_microseconds
+    return (
+        kernel.name,
+        f"{kernel.launches:,}",
+        spell_time(kernel.microseconds),
+        f"{kernel.total_microseconds / account.predicted_microseconds:.0%}" if is_called else "at bind",
+        spell_amount(kernel.flops),
+        spell_bytes(kernel.bytes),
+        "-" if kernel.share is None else f"{kernel.share:.0%}",
+        kernel.cost,
+        kernel.check,
+    )
+
+
+def kernel_facts(kernel: Kernel, most_nodes: int) -> list[tuple[str, str]]:
+    """A label may have several lines."""
+    facts = [("Ops", ", ".join(dict.fromkeys(kernel.ops)))]
+    facts += [("Nodes", node) for node in abridged(kernel.nodes, most_nodes)]
+    facts.append(("Schedule", kernel.schedule))
+    if kernel.bound:
+        facts.append(("Roofline", f"{kernel.share:.0%} of {_BOUNDS[kernel.bound]}"))
+    if kernel.stage == "call":
+        facts += [("Runner-up", text) for text in map(_runner_up, kernel.runners_up)] or [
+            ("Runner-up", "none: no other fusion was compared, and no other schedule was timed")
+        ]
+    neighbours = abridged([_neighbour(each) for each in kernel.not_fused], MOST_NEIGHBOURS)
+    return facts + [("Not fused", text) for text in neighbours]
+
+
+def abridged(items: Sequence[str], most: int) -> list[str]:
+    return [*items] if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1:,} more"]
+
+
+def spell_amount(count: float) -> str:
+    for prefix in ("", " k", " M", " G"):
+        if count < 999.5:
+            return f"{count:.3g}{prefix}"
+        count /= 1000
+    return f"{count:.3g} T"
+
+
+def _predicted(account: Account) -> str:
+    estimated = sum(k.launches for k in account.kernels if k.stage == "call" and k.cost != "measured")
+    basis = "all timed" if not estimated else f"{estimated:,} estimated by the model, not timed"
+    launches = spell_count(len(account.launches), "kernel")
+    return f"{spell_time(account.predicted_microseconds)}, the sum over {launches} ({basis})"
+
+
+def _actual(account: Account) -> str:
+    if account.actual is None:
+        cause = "it did not fit the budget or could not be run" if account.roofline else "nothing was timed"
+        return f"not measured: {cause}"
+    actual = account.actual["microseconds"]
+    ratio = (
+        f", {actual / account.predicted_microseconds:.2f}x predicted"
+        if account.predicted_microseconds
+        else ""
+    )
+    return f"{spell_time(actual)} for a whole call, spread {account.actual['spread']:.0%}{ratio}"
+
+
+def _roofline(roofline: Json | None) -> str:
+    if roofline is None:
+        return "not measured: that needs a budget above 0, on the target's own hardware"
+    flops, cache, memory = (roofline[key] / 1e3 for key in ("flops", "cache_bandwidth", "memory_bandwidth"))
+    return f"{flops:.0f} GFLOP/s, {cache:.0f} GB/s from cache, {memory:.0f} GB/s from memory"
+
+
+def _contest(contest: Json) -> str:
+    old = f"the plan from budget {contest['old_budget']:g} s"
+    if "new" not in contest:
+        return f"{old} stays, since it could not be raced against the new one"
+    outcome = (
+        "was replaced" if contest["winner"] == "new" else "stays, as it did not lose by more than the noise"
+    )
+    return (
+        f"{old} {outcome}: {spell_time(contest['old'])} against {spell_time(contest['new'])} for the new one"
+    )
+
+
+def _times(alternative: Json) -> str:
+    theirs, ours = spell_time(alternative["microseconds"]), spell_time(alternative["against"])
+    return f"{theirs} against {ours}, {alternative['cost']}"
+
+
+def _runner_up(alternative: Json) -> str:
+    if "schedule" in alternative:
+        return f"{_times(alternative)}: {alternative['schedule']}"
+    kernels = " then ".join(f"[{', '.join(dict.fromkeys(ops))}]" for ops in alternative["kernels"])
+    return f"{_times(alternative)}: {kernels}"
+
+
+def _neighbour(neighbour: Neighbour) -> str:
+    times = f" ({_times(neighbour.fused)})" if neighbour.fused else ""
+    return f"{neighbour.kernel}: {_REFUSALS[neighbour.reason]}{times}"

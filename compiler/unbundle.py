@@ -1,0 +1,59 @@
+"""Spells attention's primitives out in plain ones, and takes the bundles that a group stores apart."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.primitives.attention import part_start
+from zyxc.compiler.ir.sizes import fixed
+
+
+class Piece(NamedTuple):
+    """Where an array lies in a group's outputs."""
+
+    output: int
+    start: int
+
+
+def unbundle(group: Graph) -> tuple[Graph, list[Piece]]:
+    """A graph of the same inputs, and where each of its outputs lies in those of `group`."""
+    builder = Builder()
+    builder.inputs += group.inputs
+    parts: list[Sequence[Value]] = []
+    for node in group.nodes:
+        parts.append(_spelled_out(builder, node, [_bundled(parts[arg]) for arg in node.args]))
+    pieces = [
+        Piece(number, fixed(part_start(position, *(part.shape for part in parts[output]))))
+        for number, output in enumerate(group.outputs)
+        for position in range(len(parts[output]))
+    ]
+    return builder.finish([part for output in group.outputs for part in parts[output]]), pieces
+
+
+def _bundled(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    flat = (part.reshape((part.type.elements,)) for part in parts)
+    return reduce(lambda first, second: first.apply("concat", second, attrs=(0,)), flat)
+
+
+def _spelled_out(builder: Builder, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+    match node.op:
+        case "attend":
+            scores, values = args
+            along_rows = ((scores.ndim - 1,),)
+            highest = scores.apply("max", attrs=along_rows)
+            weights = (scores - highest.broadcast_to(scores.shape)).apply("exp")
+            total, weighted = weights.apply("sum", attrs=along_rows), weights.apply("matmul", values)
+            result = weighted / total.broadcast_to(weighted.shape)
+            return [result, highest, total] if node.attrs[0] else [result]
+        case "attend_back":
+            p, ds, g, q, k = args
+            turn = (*range(p.ndim - 2), p.ndim - 1, p.ndim - 2)
+            return [x.apply("matmul", y) for x, y in ((ds, k), (ds.permute(turn), q), (p.permute(turn), g))]
+        case "part":
+            flat = args[0].apply("slice", attrs=(0, part_start(*node.attrs), 1, node.type.elements))
+            return [flat.reshape(node.type.shape)]
+    return [builder.add(node._replace(args=tuple(arg.id for arg in args)))]

@@ -1,0 +1,249 @@
+"""`zyxc explain`, as JSON, as text, and as a page in a browser."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from compiling import SAMPLES, MadeUpStopwatch, compile_document, document
+from playwright.sync_api import sync_playwright
+from service_harness import Shell, assert_refused
+
+import zyxc
+from zyxc._explain.account import make_account
+from zyxc._explain.drawing import MOST_LAUNCHES
+from zyxc._explain.page import render_page
+
+HOSTILE = "<img src=x onerror=alert(1)></svg>&\"'\x1b[31m\ud800"
+ROOFLINE = {"flops": 1e5, "cache_bandwidth": 1e5, "memory_bandwidth": 1e4, "cache_bytes": 1 << 20}
+
+
+def graph_of(nodes, outputs=None, **shapes):
+    return document({name: np.empty(shape, np.float32) for name, shape in shapes.items()}, nodes, outputs)
+
+
+def small_graph(name="y"):
+    graph = graph_of(
+        [("p", "matmul", ["x", "w"]), ("r", "relu", ["p"]), (name, "matmul", ["r", "v"])],
+        x=(64, 96),
+        w=(96, 128),
+        v=(128, 32),
+    )
+    for line, node in enumerate(graph["nodes"], 7):
+        node["source"] = f"model.py:{line}"
+    return graph
+
+
+def account_of(graph, stopwatch=None, **report):
+    program = compile_document(graph, stopwatch=stopwatch)
+    return make_account(program.report | report, program._attachment.places, graph["outputs"])
+
+
+def reasons(account):
+    return {neighbour.reason for kernel in account.kernels for neighbour in kernel.not_fused}
+
+
+@pytest.fixture(scope="module")
+def shell(tmp_path_factory):
+    with Shell(tmp_path_factory.mktemp("explain")) as shell:
+        shell.environment["ZYXC_SERVER"] = "embedded"
+        yield shell
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        chromium = shutil.which("chromium")
+        assert chromium, "these tests need chromium on PATH"
+        flags = ["--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+
+
+@pytest.fixture
+def open_page(browser):
+    page, requests = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_page(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert len(requests) == 1
+
+
+def test_each_kernel_has_its_users_nodes_source_lines_bytes_and_flops():
+    account = account_of(small_graph())
+    first, second = account.launches
+    assert (first.nodes, first.inputs) == (
+        ["node 'p' (matmul) at model.py:7", "node 'r' (relu) at model.py:8"],
+        ["input 'x'", "input 'w'"],
+    )
+    assert (second.nodes, second.reads, second.outputs) == (["node 'y' (matmul) at model.py:9"], [0], ["y"])
+    assert {(kernel.flops, kernel.bytes) for kernel in account.kernels} == {
+        (2 * 64 * 96 * 128 + 64 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128)),
+        (2 * 64 * 128 * 32, 4 * (64 * 128 + 128 * 32 + 64 * 32)),
+    }
+
+
+def test_nodes_are_followed_past_checks_and_folding_and_a_gather_moves_only_its_rows():
+    nodes = [("c", "constant", [], {"value": 2, "dtype": "float32"}), ("d", "exp", ["c"])]
+    nodes += [("t", "take", ["x", "i"], {"axis": 0}), ("y", "multiply", ["t", "d"])]
+    account = account_of(document({"x": np.empty((9999, 2), np.float32), "i": np.empty(5, np.int64)}, nodes))
+    [launch] = [launch for launch in account.launches if launch.outputs]
+    assert launch.nodes == ["node 't' (take)", "node 'y' (multiply)"]
+    assert max(kernel.bytes for kernel in account.kernels) == 5 * 8 + 2 * (5 * 2 * 4)
+
+
+def test_only_the_rewrites_that_the_plan_uses_are_listed():
+    chain = [("ab", "matmul", ["a", "b"]), ("y", "matmul", ["ab", "c"])]
+    rewritten = account_of(graph_of(chain, a=(512, 512), b=(512, 512), c=(512, 4)))
+    assert any("associate" in rule for rule in rewritten.rewrites)
+    assert all("node 'ab' (matmul)" in launch.nodes for launch in rewritten.launches)
+    assert account_of(graph_of(chain, a=(4, 512), b=(512, 512), c=(512, 512))).rewrites == {}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "outputs", "reason"),
+    [
+        ([("s", "argsort", ["x"]), ("y", "cumulative_sum", ["s"], {"axis": 0})], ["y"], "rule"),
+        ([("s", "sum", ["x"], {"axis": 0}), ("t", "exp", ["s"]), ("y", "max", ["t"])], ["y"], "loops"),
+        (
+            [("e", "tan", ["x"]), ("y", "matmul", ["e", "x"]), ("z", "argsort", ["e"])],
+            ["y", "z"],
+            "readers",
+        ),
+    ],
+)
+def test_a_neighbour_has_the_reason_why_it_was_not_fused(nodes, outputs, reason):
+    assert reason in reasons(account_of(graph_of(nodes, outputs, x=(256, 256))))
+
+
+def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
+    graph = graph_of([("e", "exp", ["x"]), ("y", "add", ["e", "w"])], x=(512, 512), w=(512, 512))
+    [fused] = account_of(graph).kernels
+    account = account_of(
+        graph, MadeUpStopwatch(lambda trial: 9000 if trial.code.name == fused.name else 1000)
+    )
+    [neighbour] = [neighbour for kernel in account.kernels for neighbour in kernel.not_fused]
+    assert neighbour.reason == "slower"
+    assert neighbour.fused == {
+        "kernels": [["exp", "add"]],
+        "microseconds": 9000,
+        "against": 2000,
+        "cost": "measured",
+    }
+
+
+def test_the_runner_up_and_the_share_of_the_roofline_follow_from_the_timings():
+    graph = graph_of([("y", "sum", ["x"], {"axis": -1})], x=(1024, 512))
+    [first] = account_of(graph).kernels
+    stopwatch = MadeUpStopwatch(lambda trial: 300 if trial.code.name == first.name else 200)
+    [kernel] = account_of(graph, stopwatch, roofline=ROOFLINE).kernels
+    assert first.share is None and kernel.microseconds == 200
+    assert kernel.runners_up[0]["schedule"] != kernel.schedule and kernel.runners_up[0]["cost"] == "measured"
+    least = 2**20 / 1e5 + (2**20 + 4096) / 1e4
+    assert (kernel.bound, kernel.share) == ("memory", pytest.approx(least / 200, abs=1e-4))
+
+
+def test_what_repeats_is_explained_once():
+    def explanation(steps):
+        nodes = [("h0", "tanh", ["x"])]
+        for n in range(steps):
+            nodes += [(f"p{n}", "matmul", [f"h{n}", "w"]), (f"h{n + 1}", "tanh", [f"p{n}"])]
+        return compile_document(graph_of(nodes, x=(32, 64), w=(64, 64))).report["explanation"]
+
+    short, long = explanation(20), explanation(200)
+    assert [len(long[key]) for key in ("kernels", "refusals")] == [
+        len(short[k]) for k in ("kernels", "refusals")
+    ]
+    assert len(json.dumps(long)) < 150 * len(long["launches"])
+
+
+def test_the_text_says_what_was_not_measured_and_why_the_cache_missed(shell):
+    graph = shell.write(small_graph(HOSTILE))
+    text = shell.ok("explain", graph, "--budget", 0)
+    for words in (
+        "miss, on graph",
+        "Roofline   not measured",
+        "Actual     not measured",
+        "model.py:8",
+        "passed",
+    ):
+        assert words in text
+    assert "\x1b" not in text
+    assert "miss, on numerics" in shell.ok("explain", graph, "--budget", 0, "--numerics", "strict")
+
+
+def test_a_saved_plan_is_explained_as_its_graph_is(shell):
+    graph = shell.write(small_graph())
+    shell.ok("compile", graph, "--budget", 0, "-o", "plan.zyxc")
+    of_plan, of_graph = (
+        json.loads(shell.ok("explain", x, "--json", "--budget", 0)) for x in ("plan.zyxc", graph)
+    )
+    assert of_plan["launches"] and all(of_plan[key] == of_graph[key] for key in ("launches", "kernels"))
+
+
+def test_a_page_that_cannot_be_written_is_refused(shell):
+    assert_refused(shell.run("explain", shell.write(small_graph()), "--html", "no/page.html"), "no folder")
+
+
+LAYOUT_FAULTS = """() => {
+  const rect = element => element.getBoundingClientRect();
+  const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const holds = (a, b) => a.left <= b.left && b.right <= a.right && a.top <= b.top && b.bottom <= a.bottom;
+  let faults = document.documentElement.scrollWidth > innerWidth ? 1 : 0;
+  for (const launch of document.querySelectorAll('.launch')) {
+    const box = rect(launch.querySelector('.box')), texts = [...launch.querySelectorAll('text')].map(rect);
+    faults += !holds(rect(document.querySelector('#graph')), box);
+    faults += texts.filter((a, n) => !holds(box, a) || a.height < 8 || texts.slice(n + 1).some(b => meet(a, b))).length;
+  }
+  for (const dot of document.querySelectorAll('circle')) faults += !holds(rect(dot.ownerSVGElement), rect(dot));
+  return faults;
+}"""
+
+
+def test_the_page_draws_a_measured_plan_and_keeps_its_users_text_as_text(shell, open_page):
+    shell.ok("explain", shell.write(small_graph(HOSTILE)), "--budget", 2, "--html", "page.html")
+    page = open_page(shell.folder / "page.html")
+    assert [page.locator(part).count() for part in (".launch", ".edge", ".roof")] == [2, 1, 2]
+    assert page.locator("circle").count() == page.get_by_role("cell", name="measured").count()
+    assert page.locator("img, script").count() == 0
+    assert "<img src=x onerror=alert(1)></svg>&" in page.locator("#graph").text_content()
+    assert page.evaluate(LAYOUT_FAULTS) == 0
+    page.locator(".launch").first.click()
+    assert "model.py:7" in page.locator("article:target").inner_text()
+
+
+def test_the_page_of_a_real_model_has_every_launch_and_no_overlap(tmp_path, open_page):
+    graph = json.loads((SAMPLES / "minilm.json").read_text())
+    account = account_of(graph)
+    (tmp_path / "page.html").write_text(render_page(account, "minilm"), "utf-8")
+    page = open_page(tmp_path / "page.html")
+    assert page.locator(".launch").count() == len(account.launches) > 30
+    assert page.locator(".edge").count() == sum(len(launch.reads) for launch in account.launches)
+    assert page.evaluate(LAYOUT_FAULTS) == 0
+    assert "Nothing was measured" in page.inner_text("#kernels")
+
+
+def test_the_page_of_a_huge_plan_is_bounded(tmp_path, open_page):
+    account = account_of(small_graph())
+    nodes = [f"node 'n{n}' (add)" for n in range(100)]
+    account.launches = [replace(account.launches[1], nodes=nodes, reads=[n // 2][:n]) for n in range(20_000)]
+    (tmp_path / "page.html").write_text(render_page(account, "huge"), "utf-8")
+    assert (tmp_path / "page.html").stat().st_size < 4 << 20
+    page = open_page(tmp_path / "page.html")
+    assert page.locator(".launch").count() == MOST_LAUNCHES
+    assert "of 20,000 launches" in page.inner_text("main")
+
+
+def test_a_plan_without_kernels_has_a_page():
+    graph = graph_of([("y", "exp", ["x"])], x=(0, 3))
+    assert "A call runs no kernel" in render_page(account_of(graph, roofline=ROOFLINE), "empty")
+
+
+def test_a_plan_without_an_explanation_is_refused():
+    with pytest.raises(zyxc.Error, match="no explanation"):
+        make_account({}, {}, [])

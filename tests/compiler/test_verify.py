@@ -1,0 +1,301 @@
+"""Kernel checks: a right kernel never fails one, and a wrong one is never served."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from compiling import document, evaluate, random_stopwatch
+from op_cases import APPROXIMATE_BINARY, BINARY, DTYPES, ELEMENTARY, UNARY, op_cases
+from random_graphs import Known, RandomGraph
+
+import zyxc
+from zyxc._program import make_program
+from zyxc.compiler import pipeline
+from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.greedy import compile_greedily
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.errors import BadInputError, ServiceError
+from zyxc.compiler.ir.graph_json import read_graph
+from zyxc.compiler.ir.ops import OPS, apply_op
+from zyxc.compiler.ir.sizes import index_symbol
+from zyxc.compiler.kernel.description import Constant, Kind
+from zyxc.compiler.options import Options
+from zyxc.compiler.verify import Checker
+from zyxc.runtime.host import host_target
+from zyxc.runtime.kernel_runner import CpuRunner
+
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+
+
+class CountingRunner(CpuRunner):
+    runs = 0
+
+    def run(self, code, args):
+        self.runs += 1
+        super().run(code, args)
+
+
+def compile_checked(graph, stopwatch=None, checker=None):
+    named = read_graph(graph)
+    canonical, checker = canonicalize(named.graph), checker or Checker(CpuRunner(), set())
+    target = replace(host_target(), threads=3)
+    plan = pipeline.compile_graph(canonical.graph, target, Options(budget=1000.0), stopwatch, checker=checker)
+    return make_program(plan, named, canonical, plan.report)
+
+
+def checks(report):
+    assert report["check_failures"] == []
+    return [kernel["check"] for kernel in report["kernels"] + report["prepare"]]
+
+
+def described(nodes, dtype="float32", frozen=(), **shapes):
+    """A graph whose inputs have these shapes. The input `i` holds indices."""
+    graph = document({name: np.zeros(()) for name in shapes}, nodes, frozen=frozen)
+    for spec in graph["inputs"]:
+        spec.update(shape=shapes[spec["name"]], dtype="int64" if spec["name"] == "i" else dtype)
+    return graph
+
+
+@pytest.mark.parametrize("first", range(1000, 1200, 25))
+def test_the_kernels_of_random_graphs_pass(first):
+    found = []
+    for seed in range(first, first + 25):
+        stopwatch = random_stopwatch(seed) if seed % 5 == 0 else None
+        found += checks(compile_checked(RandomGraph(seed).document, stopwatch).report)
+    assert found.count("passed") >= 0.95 * len(found)
+
+
+class WildGraph(RandomGraph):
+    """Any op takes any value, however inexact, large or undefined."""
+
+    def apply(self, op, *args, exact=True, **attrs):
+        if any(arg is None for arg in args):
+            return None
+        try:
+            value = apply_op(self.builder, op, [getattr(arg, "value", arg) for arg in args], attrs)
+        except BadInputError:
+            return None
+        if value.type.elements > 60_000:
+            return None
+        self.nodes.append((f"n{len(self.nodes)}", op, [getattr(arg, "name", arg) for arg in args], attrs))
+        self.known.append(Known(self.nodes[-1][0], value, True))
+        return self.known[-1]
+
+    def add_unary(self, x):
+        self.apply(self.random.choice([*UNARY, *ELEMENTARY]), x)
+
+    def add_binary(self, x):
+        other = self.random.choice([self.partner(x), self.partner(x), 3, -0.1, 1e4, 1e-30])
+        self.apply(self.random.choice([*BINARY, *APPROXIMATE_BINARY]), *self.random.sample([x, other], 2))
+
+    def add_any_cast(self, x):
+        self.apply("astype", x, dtype=self.random.choice([*DTYPES, *FLOATS, *FLOATS]))
+
+    def add_along(self, x):
+        op = self.random.choice(["cumulative_sum", "cumulative_prod", "sort", "prod", "argmin", "var"])
+        self.apply(op, x, axis=self.axis(x))
+
+    add_unary_2 = add_unary_3 = add_unary_4 = add_unary_5 = add_unary
+    add_binary_2 = add_binary_3 = add_binary_4 = add_binary
+
+
+@pytest.mark.parametrize("first", range(0, 100, 25))
+def test_no_kernel_of_a_wild_graph_fails(first):
+    found = [
+        x
+        for seed in range(first, first + 25)
+        for x in checks(compile_checked(WildGraph(seed).document).report)
+    ]
+    assert found.count("passed") >= 0.8 * len(found)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_kernel_of_an_op_fails(op):
+    graph = {"version": 1, "inputs": [], "nodes": [], "outputs": []}
+    for number, case in enumerate(case for case in op_cases() if case.op == op):
+        for key in ("inputs", "nodes"):
+            for entry in case.document[key]:
+                args = [f"{arg}.{number}" if isinstance(arg, str) else arg for arg in entry.get("args", ())]
+                renamed = {"name": f"{entry['name']}.{number}"} | ({"args": args} if args else {})
+                graph[key].append(entry | renamed)
+        graph["outputs"].append(f"y.{number}")
+    found = checks(compile_checked(graph).report)
+    assert found.count("passed") >= 0.5 * len(found)
+
+
+ROUNDED_SUM = [("t", "tanh", ["x"]), ("s", "sum", ["t"], {"axis": -1, "keepdims": True})]
+TREACHEROUS = {
+    "argmax of sums": [*ROUNDED_SUM, ("y", "argmax", ["s"], {"axis": 0})],
+    "floor": [*ROUNDED_SUM, ("b", "multiply", ["s", 4096]), ("y", "floor", ["b"])],
+    "cast": [*ROUNDED_SUM, ("b", "multiply", ["s", 30000]), ("y", "astype", ["b"], {"dtype": "int8"})],
+    "comparison": [("e", "exp", ["x"]), ("l", "log", ["e"]), ("y", "less", ["l", "x"])],
+    "cancellation": [
+        ("e", "exp", ["x"]),
+        ("l", "log", ["e"]),
+        ("d", "subtract", ["l", "x"]),
+        ("y", "divide", [1, "d"]),
+    ],
+    "overflow": [("b", "multiply", ["x", 88.5]), ("e", "exp", ["b"]), ("y", "sum", ["e"], {"axis": -1})],
+    "underflow": [("y", "prod", ["x"], {"axis": -1})],
+    "poles": [*ROUNDED_SUM, ("b", "multiply", ["s", 3000]), ("y", "tan", ["b"])],
+    "remainder": [*ROUNDED_SUM, ("y", "remainder", ["s", 0.001])],
+    "sign of zero": [
+        ("z", "multiply", ["x", 0]),
+        ("m", "max", ["z"], {"axis": -1}),
+        ("y", "divide", [1, "m"]),
+    ],
+    "sign of NaN": [("l", "log", ["x"]), ("y", "copysign", ["x", "l"])],
+    "sort of ties": [
+        ("e", "exp", ["x"]),
+        ("l", "log", ["e"]),
+        ("d", "subtract", ["l", "x"]),
+        ("y", "argsort", ["d"]),
+    ],
+    "integer division": [
+        ("b", "multiply", ["x", 3]),
+        ("n", "astype", ["b"], {"dtype": "int32"}),
+        ("y", "floor_divide", [-(2**31), "n"]),
+    ],
+    "computed indices": [("j", "multiply", ["i", "i"]), ("y", "take", ["x", "j"], {"axis": 1})],
+    "scattering out of range": [("j", "multiply", ["i", 3]), ("y", "scatter_add", ["x", "j", "x"])],
+    "negative exponents": [("y", "pow", ["i", "i"])],
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", TREACHEROUS)
+def test_a_group_that_magnifies_rounding_raises_no_false_alarm(name, dtype):
+    graph = described(TREACHEROUS[name], dtype, x=[37, 301], i=[37])
+    assert checks(compile_checked(graph).report)
+
+
+def attention_graph(length, keys, masked, backward):
+    def attend(q, k, v):
+        scores = q @ k.mT * 3.7
+        if masked:
+            scores = zyxc.where(zyxc.arange(length)[:, None] >= zyxc.arange(keys), scores, -np.inf)
+        return zyxc.softmax(scores) @ v
+
+    def loss(q, k, v):
+        return zyxc.sum(attend(q, k, v) * q)
+
+    function = zyxc.grad(loss, argnums=(0, 1, 2)) if backward else attend
+    arrays = [np.zeros((2, n, 24), np.float32) for n in (length, keys, keys)]
+    return zyxc.jit(function).trace(*arrays).to_dict()
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_tiled_attention_passes(masked, backward):
+    report = compile_checked(attention_graph(701, 650, masked, backward)).report
+    assert any(op.startswith("attend") for kernel in report["kernels"] for op in kernel["ops"])
+    assert set(checks(report)) == {"passed"}
+
+
+def wrong_tail(kernel):
+    """Each loop ends a step early, outer ones if there are no others."""
+    loops = {loop for each in kernel.passes for loop in each.loops} or kernel.outer[-1:]
+    shorter = {loop: index_symbol(loop.name, loop.extent - 1) for loop in loops}
+    return kernel.reindexed(
+        {old: new.expr for old, new in shorter.items()}, {o: (n,) for o, n in shorter.items()}
+    )
+
+
+def wrong_constant(kernel):
+    def nudged(value):
+        return replace(value, data=(np.frombuffer(value.data, value.dtype.numpy) * 1.001).tobytes())
+
+    return replace(kernel, values=tuple(nudged(v) if isinstance(v, Constant) else v for v in kernel.values))
+
+
+def missing_store(kernel):
+    """Every row goes where the first should."""
+    store = kernel.reindexed({kernel.outer[0]: 0}, {}).stores
+    return replace(kernel, stores=store)
+
+
+def stray_store(kernel):
+    return replace(kernel, stores=tuple(replace(store, index=store.index + 1) for store in kernel.stores))
+
+
+class FaultyBackend(CpuBackend):
+    """Builds the kernel that `fault` makes, for the variants that `is_hit` picks."""
+
+    def __init__(self, target, fault, is_hit):
+        super().__init__(target)
+        self.fault, self.is_hit = fault, is_hit
+
+    def build(self, variant, name):
+        if self.is_hit(self, variant):
+            variant = self.variants(self.fault(variant.main.kernel))[0]
+        return super().build(variant, name)
+
+
+def plant(monkeypatch, fault, is_hit=lambda backend, variant: True):
+    monkeypatch.setattr(pipeline, "backend_for", lambda target: FaultyBackend(target, fault, is_hit))
+
+
+SCALED = ("y", "multiply", ["s", 0.3])
+VICTIMS = {
+    "map": described([("s", "exp", ["x"]), SCALED], x=[300, 333]),
+    "row": described([("e", "exp", ["x"]), ("s", "sum", ["e"], {"axis": -1}), SCALED], x=[5000, 333]),
+    "softmax": described([("s", "softmax", ["x"]), SCALED], x=[300, 333]),
+    "matmul": described([("s", "matmul", ["x", "w"]), SCALED], x=[100, 1537], w=[1537, 2000]),
+}
+
+
+@pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.parametrize("fault", [wrong_tail, wrong_constant, missing_store, stray_store])
+def test_a_kernel_with_no_right_variant_is_refused(monkeypatch, fault, victim):
+    assert set(checks(compile_checked(VICTIMS[victim]).report)) == {"passed"}
+    plant(monkeypatch, fault)
+    with pytest.raises(ServiceError, match=r"no variant of the kernel for .* agrees with the reference"):
+        compile_checked(VICTIMS[victim])
+
+
+def test_a_wrong_variant_is_reported_and_the_next_is_served(monkeypatch):
+    graph = VICTIMS["softmax"]
+    plant(monkeypatch, wrong_constant, lambda backend, v: v == backend.variants(v.main.kernel)[0])
+    program = compile_checked(graph)
+    [failure], [kernel] = program.report["check_failures"], program.report["kernels"]
+    assert failure["kernel"] != kernel["name"] and kernel["check"] == "passed"
+    inputs = {"x": np.random.default_rng(0).standard_normal((300, 333), np.float32)}
+    np.testing.assert_allclose(program(inputs)["y"], evaluate(graph, inputs)["y"], 1e-5)
+
+
+def test_a_wrong_packer_takes_the_variants_that_need_it_out_of_the_plan(monkeypatch):
+    graph = described([("y", "matmul", ["x", "w"])], frozen=["w"], x=[64, 96], w=[96, 128])
+    assert [(k["ops"], k["check"]) for k in compile_checked(graph).report["prepare"]] == [
+        (["pack"], "passed")
+    ]
+    plant(monkeypatch, wrong_tail, lambda backend, variant: variant.main.kernel.kind is Kind.MAP)
+    monkeypatch.setattr(
+        FaultyBackend,
+        "variants",
+        lambda self, k: (
+            CpuBackend.variants(self, k)
+            + CpuBackend.variants(self, replace(k, inputs=tuple(x._replace(frozen=False) for x in k.inputs)))
+        ),
+    )
+    report = compile_checked(graph).report
+    assert report["check_failures"] and report["prepare"] == []
+
+
+def test_a_pass_is_not_repeated():
+    checker = Checker(CountingRunner(), set())
+    compile_checked(VICTIMS["softmax"], checker=checker)
+    runs = checker.runner.runs
+    assert checks(compile_checked(VICTIMS["softmax"], checker=checker).report) == ["passed"]
+    assert checker.runner.runs == runs > 0
+
+
+@pytest.mark.parametrize("shape", [[1 << 16, 1 << 16], [1 << 25]])
+def test_a_kernel_that_is_too_large_is_left_unchecked(shape):
+    checker = Checker(CountingRunner(), set())
+    report = compile_checked(described([("y", "max", ["x"])], x=shape), checker=checker).report
+    assert checks(report)[0] == "unchecked"
+
+
+def test_the_greedy_compiler_checks_nothing():
+    graph = canonicalize(read_graph(VICTIMS["map"]).graph).graph
+    assert checks(compile_greedily(graph, host_target()).report) == ["unchecked"]

@@ -1,0 +1,113 @@
+"""A larger budget goes on from what is stored, and its plan must beat the cached one."""
+
+import numpy as np
+import pytest
+from compiling import MadeUpStopwatch, document
+
+import zyxc
+from zyxc.compiler.timing import Timing
+from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.server import search
+
+X = np.random.default_rng(0).standard_normal((256, 512), np.float32)
+SOFTMAX = document({"x": X}, [("y", "softmax", ["x"])])
+AMPLE = 1000.0
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
+
+
+@pytest.fixture
+def stopwatch(monkeypatch):
+    """The first kernel that it times is the slowest, so that the model's choice always has a better rival."""
+    stopwatch = MadeUpStopwatch(lambda trial: 100 if trial.code.name == stopwatch.trials[0].code.name else 70)
+    monkeypatch.setattr(search, "CpuStopwatch", lambda target: stopwatch)
+    return stopwatch
+
+
+def race_gives(monkeypatch, *results):
+    """Each result is the old plan's time and the new one's."""
+    waiting = [each and [Timing(time, 0.01, 9) for time in each] for each in results]
+    monkeypatch.setattr(search, "race", lambda graph, plans, seconds: waiting.pop(0))
+
+
+def kernels(report):
+    return [(kernel["name"], kernel["cost"], kernel["microseconds"]) for kernel in report["kernels"]]
+
+
+@pytest.mark.parametrize(
+    "races",
+    [[(100, 98)], [(100, 120)], [(100, 50), (100, 99)], [None]],
+    ids=["close", "slow", "once", "unrun"],
+)
+def test_a_plan_that_does_not_clearly_lose_stays_with_the_new_budget_and_timings(
+    stopwatch, monkeypatch, races
+):
+    [(name, cost, _)] = kernels(zyxc.compile(SOFTMAX, budget=0).report)
+    race_gives(monkeypatch, *races)
+    report = zyxc.compile(SOFTMAX, budget=AMPLE).report
+    assert (cost, report["contest"]["winner"], report["miss_reason"]) == ("estimated", "old", "budget")
+    assert (kernels(report), report["microseconds"]) == ([(name, "measured", 100)], 100)
+    again = zyxc.compile(SOFTMAX, budget=AMPLE).report
+    assert (again["cache"], again["budget"], kernels(again)) == ("hit", AMPLE, kernels(report))
+
+
+def test_a_plan_that_wins_twice_replaces_the_cached_one(stopwatch, monkeypatch):
+    [(old, *_)] = kernels(zyxc.compile(SOFTMAX, budget=0).report)
+    race_gives(monkeypatch, (100, 80), (101, 81))
+    report = zyxc.compile(SOFTMAX, budget=AMPLE).report
+    assert report["contest"] == {"winner": "new", "old_budget": 0, "old": 101, "new": 81}
+    assert report["actual"]["microseconds"] == 81
+    [(name, _, microseconds)] = kernels(zyxc.compile(SOFTMAX, budget=0).report)
+    assert name != old and microseconds == 70
+
+
+def test_real_plans_are_raced_and_the_winner_is_right(stopwatch):
+    zyxc.compile(SOFTMAX, budget=0)
+    program = zyxc.compile(SOFTMAX, budget=AMPLE)
+    assert min(program.report["contest"]["old"], program.report["contest"]["new"]) > 0
+    weights = np.exp(X.astype(np.float64))
+    np.testing.assert_allclose(program({"x": X})["y"], weights / weights.sum(-1, keepdims=True), 1e-5)
+
+
+def test_a_larger_budget_times_nothing_that_is_stored(stopwatch):
+    first = zyxc.compile(SOFTMAX, budget=AMPLE).report
+    timed = len(stopwatch.trials)
+    second = zyxc.compile(SOFTMAX, budget=2 * AMPLE).report
+    assert (second["cache"], kernels(second)) == ("miss", kernels(first))
+    assert len(stopwatch.trials) == timed > 0
+
+
+def test_timings_and_checks_of_one_graph_serve_the_next(stopwatch, monkeypatch):
+    [known] = kernels(zyxc.compile(SOFTMAX, budget=AMPLE).report)
+    stopwatch.trials.clear()
+    ran, run = [], CpuRunner.run
+    monkeypatch.setattr(
+        CpuRunner, "run", lambda self, code, args: ran.append(code.name) or run(self, code, args)
+    )
+    nodes = [("y", "softmax", ["x"]), ("z", "tanh", ["other"])]
+    report = zyxc.compile(document({"x": X, "other": X[0]}, nodes, ["y", "z"]), budget=AMPLE).report
+    [fresh] = {name for name, *_ in kernels(report)} - {known[0]}
+    assert known in kernels(report) and {kernel["check"] for kernel in report["kernels"]} == {"passed"}
+    assert known[0] not in {trial.code.name for trial in stopwatch.trials}
+    assert ran == [fresh]
+
+
+def test_the_roofline_is_measured_once_for_each_hardware():
+    first = zyxc.compile(SOFTMAX, budget=0.01).report["roofline"]
+    assert min(first.values()) > 0
+    assert zyxc.compile(document({"x": X}, [("y", "exp", ["x"])]), budget=0.01).report["roofline"] == first
+
+
+def test_a_plan_is_timed_whole_only_if_the_budget_allows():
+    assert zyxc.compile(SOFTMAX, budget=0).report.keys().isdisjoint({"actual", "roofline"})
+    assert "actual" not in zyxc.compile(SOFTMAX, budget=1e-6, numerics="strict").report
+    assert zyxc.compile(SOFTMAX, budget=5).report["actual"]["microseconds"] > 0
+
+
+def test_a_plan_whose_made_up_indices_are_out_of_range_is_not_timed_whole():
+    nodes = [("j", "add", ["i", 1000]), ("y", "take", ["x", "j"], {"axis": 0})]
+    report = zyxc.compile(document({"x": X, "i": np.zeros(4, np.int64)}, nodes), budget=5).report
+    assert "actual" not in report
