@@ -43,3 +43,7 @@ def test_the_character_gpt_learns_its_text_and_writes_more_of_it(tmp_path):
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first / 4
     assert len(re.findall(r"^\w+ plus \w+ is \w+\.$", output, re.MULTILINE)) > 3
+
+
+def test_the_jitted_numpy_function_matches_numpy_from_two_programs(tmp_path):
+    assert "matches NumPy, from 2 programs" in output_of("jit_numpy.py", cwd=tmp_path)

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-import zyxc as xp
-from zyxc import Tensor
 from zyxc._jit import numpy_functions as known
-from zyxc._jit.memory import Index, Memory, Reshape, Step, Transpose, follow
-from zyxc._jit.number import Number
+from zyxc._jit.memory import Memory
+from zyxc._jit.number import Number, read_numbers
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
 from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
+from zyxc._jit.views import Step, follow, function_step, ghost, index_step, is_basic
+from zyxc._tensor.creation import asarray
+from zyxc._tensor.elementwise import where
+from zyxc._tensor.manipulation import broadcast_to
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 
 
 class TracedArray(StandIn, NDArrayOperatorsMixin):
     """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for."""
 
-    __slots__ = ("dtype", "is_dense", "is_scalar", "memory", "shape", "steps")
+    __slots__ = ("_ghost", "is_dense", "is_scalar", "memory", "steps")
 
     def __init__(
         self,
@@ -41,12 +43,19 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         self.is_dense = is_dense
         """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
         self.is_scalar = is_scalar
-        self.dtype: np.dtype[Any] = memory.content.dtype
-        self.shape: tuple[int, ...] = follow(steps, _ghost(memory.content.shape)).shape
+        self._ghost: Array = follow(steps, ghost(memory.content.shape, memory.content.dtype))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._ghost.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._ghost.shape
 
     @property
     def ndim(self) -> int:
@@ -54,7 +63,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self._ghost.size
 
     @property
     def T(self) -> Any:
@@ -65,7 +74,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return np.matrix_transpose(self)
 
     def as_tensor(self) -> Tensor:
-        return self.memory.read(self.steps) if self.is_live else xp.asarray(self.hidden())
+        return self.memory.read(self.steps) if self.is_live else asarray(self.hidden())
 
     __zyxc_tensor__ = as_tensor
 
@@ -77,13 +86,19 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         raise self.recorder.leaked()
 
     def __len__(self) -> int:
-        return len(_ghost(self.shape))
+        return len(self._ghost)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        return np
+
     def __bool__(self) -> bool:
-        return bool(self._decide(lambda tensor: xp.astype(tensor, "bool")))
+        return bool(self._decide(lambda tensor: tensor.astype(bool)))
 
     def __index__(self) -> int:
         return operator.index(self._decide_integer())
@@ -95,7 +110,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return float(self._decide_integer() if self.dtype.kind in "biu" else self._reveal("float()"))
 
     def __hash__(self) -> int:
-        return hash(self._decide_integer()[()] if self.is_scalar else _ghost(()))
+        return hash(self._decide_integer()[()] if self.is_scalar else ghost(()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._reveal("code that needs a real NumPy array"), dtype, copy=copy)
@@ -130,13 +145,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Any:
         if self.is_live:
-            index = _read_numbers(index if type(index) is tuple else (index,))
-            if all(map(_is_basic, index)) and not self.is_scalar:
-                index = replace_within(index, _as_bound)
-                view = _ghost(self.shape, is_dense=self.is_dense)[(*index, *_ellipsis_unless_in(index))]
-                if view.ndim or not _ellipsis_unless_in(index):
-                    return self._view(Index(index), self.is_dense and view.flags.c_contiguous)
-        return apply(self.recorder, operator.getitem, (self, index))
+            index = self._index(index)
+            if not self.is_scalar and (step := index_step(index, self.shape)):
+                return self._view(step)
+        return apply(self.recorder, operator.getitem, (self, _unwrapped(index)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not self.is_live or _all_known((self, index, value)):
@@ -164,11 +176,15 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             return apply(self.recorder, function, args, kwargs)
         if function in known.BY_TYPE:
             return function(*replace_within(args, _as_ghost), **replace_within(kwargs, _as_ghost))
-        if args and args[0] is self and not self.is_scalar:
-            view = self._view_by(function, _read_numbers(args[1:]), _read_numbers(kwargs))
+        if function in known.MAY_GIVE_VIEWS and args and args[0] is self and not self.is_scalar:
+            view = self._view_by(function, read_numbers(args[1:]), read_numbers(kwargs))
             if view is not None:
                 return view
         if not _all_known((args, kwargs)):
+            if kwargs.get("copy") is False or (function in known.RESHAPES and _asks_for_layout(args, kwargs)):
+                raise refuse_here(
+                    f"this call of {function.__name__} depends on where the array lies in memory"
+                )
             if function is np.copyto:
                 options = dict(zip(("dst", "src", "casting", "where"), args, strict=False)) | kwargs
                 casting, mask = options.get("casting", "same_kind"), options.get("where", True)
@@ -183,26 +199,29 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             result = known.METHODS[name](self, *args, **kwargs)
         return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
 
+    def _index(self, index: Any) -> tuple[Any, ...]:
+        """A changing integer becomes an input. The bounds of a slice make a shape, so they are read."""
+        parts = index if type(index) is tuple else (index,)
+        return tuple(
+            TracedArray(self.recorder, Memory(x.as_tensor()), is_scalar=True)
+            if type(x) is Number
+            else read_numbers(x)
+            for x in parts
+        )
+
     def _view_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The view that `function` gives, if it is sure to give one."""
         if function in known.MADE_OF_VIEWS:
             return function.__wrapped__(self, *args, **kwargs)
-        if function in known.TRANSPOSES:
-            # Each axis is known by its stride, wherever the function puts it.
-            probe = np.lib.stride_tricks.as_strided(_ghost(()), (1,) * self.ndim, range(self.ndim))
-            axes = normalize_axis_tuple(function(probe, *args, **kwargs).strides, self.ndim)
-            return self._view(Transpose(axes), self.is_dense and axes == tuple(range(self.ndim)))
-        is_plain = len(args) <= (function is not np.ravel) and kwargs.keys() <= {"shape", "axis"}
-        if is_plain and (function in known.UNIT_AXES or (function in known.RESHAPES and self.is_dense)):
-            shape = function(_ghost(self.shape, is_dense=self.is_dense), *args, **kwargs).shape
-            return self._view(Reshape(shape), self.is_dense)
-        return None
+        step = function_step(function, args, kwargs, ghost(self.shape, is_dense=self.is_dense))
+        return step and self._view(step)
 
-    def _view(self, step: Step, is_dense: bool) -> TracedArray:
+    def _view(self, step: Step) -> TracedArray:
+        is_dense = self.is_dense and step(ghost(self.shape, is_dense=True)).flags.c_contiguous
         return TracedArray(self.recorder, self.memory, (*self.steps, step), is_dense)
 
     def _update(self, index: Any, value: Any, kind: str) -> None:
-        index = replace_within(_read_numbers(index), _as_operand)
+        index = replace_within(_unwrapped(self._index(index)), _as_operand)
         with refusing_errors():
             old, new = self.as_tensor(), self._converted(value, "unsafe" if kind == "set" else "safe")
             self._write(getattr(old.at[index], kind)(new))
@@ -211,8 +230,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         with refusing_errors():
             new = self._converted(value, casting)
             if mask is not True:
-                new = xp.where(_as_operand(mask), new, self.as_tensor())
-            self._write(xp.broadcast_to(new, self.shape))
+                new = where(_as_operand(mask), new, self.as_tensor())
+            self._write(broadcast_to(new, self.shape))
         return self
 
     def _converted(self, value: Any, casting: Any) -> Tensor:
@@ -220,10 +239,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             value = value.as_tensor(self) if self.dtype.kind == "f" else value.read()
         if type(value) in (bool, int, float):
             value = np.array(value, self.dtype if casting == "unsafe" else np.result_type(self.dtype, value))
-        tensor = xp.asarray(_as_operand(stacked(value)))
+        tensor = asarray(_as_operand(stacked(value)))
         if not np.can_cast(tensor.dtype, self.dtype, casting):
             raise TypeError(f"cannot store {tensor.dtype} in {self.dtype} under the casting rule {casting!r}")
-        return xp.astype(tensor, self.dtype)
+        return tensor.astype(self.dtype)
 
     def _write(self, value: Tensor) -> None:
         if self.is_scalar:
@@ -238,7 +257,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         if not self.is_live or self.memory.is_known:
             return self.hidden()
         if self.size != 1:
-            return _ghost(self.shape)  # Whatever asked for one value now raises NumPy's own error.
+            return self._ghost  # Whatever asked for one value now raises NumPy's own error.
         return self.recorder.decide(convert(self.as_tensor()))
 
     def _reveal(self, reader: str) -> Any:
@@ -273,29 +292,43 @@ def apply(
     if _all_known(leaves):
         return _apply_to_known(recorder, function, args, kwargs, arrays)
 
+    given = args
     if isinstance(function, np.ufunc) or function in known.TAKE_NUMBERS:
         operands = args[1:] if function is np.where else args
         args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
     if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
         args = (args[0].as_tensor(), *args[1:])
-    args, kwargs = replace_within(_read_numbers((args, kwargs)), _as_operand)
+    args, kwargs = replace_within(read_numbers((args, kwargs)), _as_operand)
     with refusing_errors():
         result = function(*args, **kwargs)
     if any(type(leaf) is Tensor for leaf in leaves):
         return result
 
-    may_be_view = function in known.MAY_GIVE_VIEWS and (function is not np.einsum or len(arrays) == 1)
-    sources = [array.memory for array in arrays if may_be_view and not array.is_scalar]
-    is_dense = function in known.GIVE_DENSE or (not sources and all(x.is_dense or x.ndim < 2 for x in arrays))
-    gives_scalars = function not in known.KEEP_ARRAYS
+    sources = [array.memory for array in _possible_bases(function, given, arrays) if not array.is_scalar]
+    keeps_dense = function in known.KEEP_DENSE or isinstance(
+        getattr(function, "__self__", function), np.ufunc
+    )
+    is_dense = function in known.GIVE_DENSE or (keeps_dense and all(x.is_dense or x.ndim < 2 for x in arrays))
 
     def wrap(value: Any) -> Any:
         if type(value) is not Tensor:
             return value
-        is_scalar = gives_scalars and value.ndim == 0
-        return TracedArray(recorder, Memory(value, sources), (), is_dense or value.ndim < 2, is_scalar)
+        if value.ndim == 0 and function not in known.KEEP_ARRAYS:
+            return TracedArray(recorder, Memory(value), is_scalar=True)
+        memory = Memory(value, sources, is_writeable=not sources or function in known.RESHAPES)
+        return TracedArray(recorder, memory, (), is_dense or (value.ndim < 2 and not sources))
 
     return replace_within(result, wrap)
+
+
+def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray]) -> list[TracedArray]:
+    """The operands that NumPy's result may be a view of."""
+    if function is operator.getitem:
+        parts = args[1] if type(args[1]) is tuple else (args[1],)
+        return arrays[:1] if all(is_basic(x) or getattr(x, "shape", None) == () for x in parts) else []
+    return (
+        arrays if function in known.MAY_GIVE_VIEWS and (function is not np.einsum or len(arrays) == 1) else []
+    )
 
 
 def _apply_to_known(
@@ -327,9 +360,18 @@ def known_array(recorder: Recorder, array: Array) -> Any:
 
 def stacked(value: Any) -> Any:
     """Nested lists that hold traced arrays, as one array."""
-    if type(value) in (list, tuple) and not _all_known(_read_numbers(value)):
-        return np.stack([stacked(item) for item in _read_numbers(value)])
+    if type(value) in (list, tuple) and not _all_known(read_numbers(value)):
+        return np.stack([stacked(item) for item in read_numbers(value)])
     return value
+
+
+def _asks_for_layout(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(type(x) is str and x.upper() in "AK" for x in (*args, *kwargs.values()))
+
+
+def _unwrapped(index: Any) -> Any:
+    """A Tensor keeps a mask lazy only if that is the whole index."""
+    return index[0] if type(index) is tuple and len(index) == 1 and type(index[0]) is not tuple else index
 
 
 def _destination(value: object) -> TracedArray:
@@ -351,30 +393,7 @@ def _as_operand(value: Any) -> Any:
     return value.hidden().copy() if value.memory.is_known else value.as_tensor()
 
 
-def _read_numbers(value: Any) -> Any:
-    return replace_within(value, lambda x: x.read() if type(x) is Number else x)
-
-
-def _as_bound(part: Any) -> Any:
-    return part if part is None or part is Ellipsis else operator.index(part)
-
-
-def _is_basic(index: object) -> bool:
-    if type(index) is slice:
-        return True
-    return index is None or index is Ellipsis or type(index) is int or issubclass(type(index), np.integer)
-
-
-def _ellipsis_unless_in(index: tuple[Any, ...]) -> tuple[Any, ...]:
-    return () if any(part is Ellipsis for part in index) else (Ellipsis,)
-
-
-def _ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
-    """An array that is asked only for its shape and layout. Its memory is never touched."""
-    return np.empty(shape, dtype) if is_dense else np.broadcast_to(np.zeros((), dtype), shape)
-
-
 def _as_ghost(value: Any) -> Any:
     if type(value) is TracedArray:
-        return _ghost(value.shape, value.dtype)
+        return value._ghost
     return value.hidden() if type(value) is Number else value

@@ -5,7 +5,7 @@ from typing import Any
 
 from zyxc._graph import Graph
 from zyxc._jit.key import Registers
-from zyxc._jit.reach import Unwalked
+from zyxc._jit.kinds import Unwalked
 from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable
 from zyxc._jit.specialise import Change, Specialisation, Specialiser, tracing_lock
 from zyxc._program import Program
@@ -113,9 +113,10 @@ class Dispatcher(Unwalked):
 
     def _fail_as_plain(self, error: Error, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The function may handle the error, or write something before it meets it."""
+        builtin = IndexError if isinstance(error, BadIndexError) else ValueError
         try:
             return self._function(*args, **kwargs)
-        except IndexError if isinstance(error, BadIndexError) else ValueError:
+        except builtin:
             raise error from None
 
     def _run_plain(self, refusal: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

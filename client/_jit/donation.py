@@ -2,19 +2,20 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._jit.key import Registers
 from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Recipes
 from zyxc._jit.slots import ARGS, KWARGS, Access
 from zyxc._jit.swap import Swap
+from zyxc._tensor.tensor import Tensor
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.runtime.memory import _Lease
 
 
@@ -31,7 +32,8 @@ def plan_donations(
     reach: Reach, swap: Swap, recipes: Recipes, given_up: Collection[object], taken: Collection[int]
 ) -> list[Donation]:
     """`given_up` are positions and names of arguments. `taken` are the outputs that go to written arrays."""
-    free = {position: output for position, output in enumerate(recipes.outputs) if position not in taken}
+    outputs = enumerate(recipes.outputs)
+    free = {n: (kind, tensor.shape, tensor.dtype) for n, (tensor, kind) in outputs if n not in taken}
     state = _DyingState(reach, swap, recipes.kept)
     donations = []
     for slot in reach.leaves:
@@ -40,19 +42,14 @@ def plan_donations(
             continue
         if type(value) is np.ndarray and (stand_in.memory.writes or id(stand_in.memory) in recipes.kept):
             continue
-        fitting = (
-            position
-            for position, (tensor, kind) in free.items()
-            if (kind, tensor.shape, tensor.dtype) == (type(value), value.shape, value.dtype)
-        )
+        wanted = type(value), value.shape, value.dtype
         if _argument_of(reach, slot) in given_up:
-            output, counts = next(fitting, None), None
+            output, counts = next((position for position in free if free[position] == wanted), None), None
         elif type(value) is Tensor and slot in state.dead:
-            successor = recipes.position_of(state.successor(slot))
-            output, counts = successor if successor in fitting else None, state.counts(slot)
+            output, counts = recipes.position_of(state.successor(slot)), state.counts(slot)
         else:
             continue
-        if output is not None:
+        if output is not None and free.get(output) == wanted:
             del free[output]
             donations.append(Donation(slot, output, counts))
     return donations
@@ -132,10 +129,8 @@ def can_give(donation: Donation, registers: Registers) -> bool:
     node = registers[donation.slot]._node
     if node.data is None or getrefcount(node.data) != 2 or not node.data.flags.writeable:
         return False
-    if node.data.base is None:
-        return bool(node.data.flags.owndata)
     # NumPy makes each view refer to the first array over the memory, and not to the one that it was taken from.
-    return getrefcount(node.data.base) == 2 and type(getattr(node.data.base, "base", None)) is _Lease
+    return _owner(node.data) is not None and (node.data.base is None or getrefcount(node.data.base) == 2)
 
 
 def is_alone() -> bool:
@@ -143,20 +138,24 @@ def is_alone() -> bool:
     return threading.active_count() == 1
 
 
-def overlap_finder(slots: Sequence[int], others: Sequence[int]) -> Callable[[Registers], set[int]]:
-    """A function that finds those of `slots` whose array may share memory with that of another slot."""
+def overlapping(slots: Sequence[int], among: Sequence[int], registers: Registers) -> set[int]:
+    """Those of `slots` whose array may share memory with that of another slot."""
+    arrays = {slot: x._node.data if type(x := registers[slot]) is Tensor else x for slot in among}
+    owners = [_owner(array) for array in arrays.values() if array is not None]
+    if None not in owners and len(set(owners)) == len(owners):
+        return set()
+    return {
+        slot
+        for slot in slots
+        for other, array in arrays.items()
+        if other != slot and array is not None and np.may_share_memory(registers[slot], array)
+    }
 
-    def find(registers: Registers) -> set[int]:
-        arrays = {slot: x._node.data if type(x := registers[slot]) is Tensor else x for slot in others}
-        return {
-            slot
-            for slot in slots
-            for other, array in arrays.items()
-            if other != slot and array is not None and _may_overlap(registers[slot], array)
-        }
 
-    return find
-
-
-def _may_overlap(a: Any, b: Any) -> bool:
-    return a is b or ((a.base is not None or b.base is not None) and np.may_share_memory(a, b))
+def _owner(array: Array) -> int | None:
+    """The id of the one array through which this memory can be reached, if there is such."""
+    first: Any = array if array.base is None else array.base
+    is_sole = type(getattr(first, "base", None)) is _Lease or (
+        type(first) is np.ndarray and first.flags.owndata
+    )
+    return id(first) if is_sole else None

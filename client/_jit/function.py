@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from zyxc._compile import resolve_targets
 from zyxc._graph import Graph
@@ -86,6 +86,10 @@ class Jitted(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _BoundJitted(self, instance)
 
+    def __reduce__(self) -> str:
+        """Like a function, it is its own copy, and other processes find it by its name."""
+        return self._dispatcher.name
+
     @property
     def programs(self) -> list[Program]:
         """One for each compiled specialisation so far, oldest first."""
@@ -102,14 +106,12 @@ class Jitted(Generic[P, R]):
 class _BoundJitted(functools.partial[Any]):
     """A jitted method of one instance. All instances share the specialisations."""
 
-    func: Jitted[..., Any]
-
     @property
     def programs(self) -> list[Program]:
-        return self.func.programs
+        return cast("Jitted[..., Any]", self.func).programs
 
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
-        return self.func.trace(*self.args, *args, **kwargs)
+        return cast("Jitted[..., Any]", self.func).trace(*self.args, *args, **kwargs)
 
 
 def _listed(keyword: str, value: Any, kind: type) -> list[Any]:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
+from zyxc._jit.numpy_functions import TAKE_NUMBERS
 from zyxc._jit.recorder import Recorder, Register
-from zyxc._jit.stand_in import StandIn, unhide
+from zyxc._jit.stand_in import StandIn, replace_within, unhide
+from zyxc._tensor.creation import asarray
+from zyxc._tensor.tensor import Tensor
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -77,10 +78,10 @@ class Number(StandIn):
         return self.as_tensor(*operands) if self.is_live else self.hidden()
 
     def __zyxc_tensor__(self) -> Tensor:
-        return self.as_tensor() if self.is_live else xp.asarray(self.hidden())
+        return self.as_tensor() if self.is_live else asarray(self.hidden())
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(self._compute(bool, self))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.hidden(), name):
@@ -104,6 +105,18 @@ class Number(StandIn):
         )
         return getattr(ufunc, method)(*plain, **keywords)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(issubclass(kind, StandIn) and kind is not Number for kind in types):
+            return NotImplemented
+        if self.is_live and function in TAKE_NUMBERS:
+            if Tensor in types:
+                return function(
+                    *(x.as_tensor(*args) if type(x) is Number else x for x in args), **read_numbers(kwargs)
+                )
+            if all(map(_is_number, args)) and not kwargs:
+                return self._compute(function, *args)
+        return function(*read_numbers(args), **read_numbers(kwargs))
+
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not self.is_live:
             return function(*unhide(operands))
@@ -118,10 +131,13 @@ class Number(StandIn):
         )
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.number | np.bool) and (
-        type(value) is Number or not isinstance(value, StandIn)
-    )
+def read_numbers(value: Any) -> Any:
+    return replace_within(value, lambda x: x.read() if type(x) is Number else x)
+
+
+def _is_number(value: Any) -> bool:
+    is_other_stand_in = isinstance(value, StandIn) and not isinstance(value, Number)
+    return isinstance(value, int | float | np.number | np.bool) and not is_other_stand_in
 
 
 def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callable[[Number, Any], Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 Function = Callable[..., Any]
 
@@ -22,34 +23,42 @@ MADE_OF_VIEWS: set[Function] = {
     np.unstack,
 }
 """NumPy writes these with indexing and transposes alone."""
-MAY_GIVE_VIEWS: set[Function] = {
-    *(
-        np.atleast_1d,
-        np.atleast_2d,
-        np.atleast_3d,
-        np.broadcast_arrays,
-        np.broadcast_to,
-        np.diag,
-        np.diagonal,
-    ),
-    *(np.einsum, np.fliplr, np.flipud, np.linalg.diagonal, np.linalg.matrix_transpose, np.real, np.rot90),
-    *(*TRANSPOSES, *RESHAPES, *UNIT_AXES, *MADE_OF_VIEWS),
-}
-GIVE_DENSE: set[Function] = {np.dot, np.outer, np.tensordot}
+MAY_GIVE_VIEWS: set[Function] = TRANSPOSES | RESHAPES | UNIT_AXES | MADE_OF_VIEWS
+MAY_GIVE_VIEWS |= {np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.broadcast_to, np.real}
+MAY_GIVE_VIEWS |= {np.diag, np.diagonal, np.einsum, np.fliplr, np.flipud, np.meshgrid, np.rot90}
+MAY_GIVE_VIEWS |= {np.linalg.diagonal, np.linalg.matrix_transpose}
+GIVE_DENSE: set[Function] = {np.outer, np.tensordot}
 """The result is C-contiguous, whatever the operands are."""
+KEEP_DENSE: set[Function] = {
+    *(
+        np.astype,
+        np.clip,
+        np.concatenate,
+        np.copy,
+        np.cumsum,
+        np.dot,
+        np.max,
+        np.mean,
+        np.min,
+        np.stack,
+        np.sum,
+    ),
+    *(np.take, np.where, np.zeros_like, np.ones_like, np.empty_like, np.full_like),
+}
+"""Like ufuncs, these give a C-contiguous result if their operands are."""
 KEEP_ARRAYS: set[Function] = {
     *(np.where, np.copy, np.astype, np.broadcast_to, np.broadcast_arrays, np.tensordot, np.roll, np.tile),
-    *(np.zeros_like, np.ones_like, np.empty_like, np.full_like, *RESHAPES, *UNIT_AXES),
-}
+    *(np.zeros_like, np.ones_like, np.empty_like, np.full_like),
+} | (RESHAPES | UNIT_AXES)
 """A result without axes is an array. From any other function it is a scalar."""
 TAKE_NUMBERS: set[Function] = {np.where, np.clip}
 """Like ufuncs, these promote a Python number to the dtype of the arrays beside it."""
 BY_TYPE: set[Function] = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 """These look only at shapes and dtypes."""
 
-IN_PLACE_OPERATORS = tuple(
-    f"__i{name}__" for name in ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "xor", "or"]
-)
+IN_PLACE_OPERATORS = [
+    name for name in vars(NDArrayOperatorsMixin) if name.startswith("__i") and name != "__invert__"
+]
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -76,12 +85,14 @@ def _sort(x: Any, *args: Any, **options: Any) -> None:
     x[...] = np.sort(x, *args, **options)
 
 
-_AS_FUNCTIONS = """all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max mean min prod
+_AS_FUNCTIONS = """all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean min prod
 ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 
 METHODS: dict[str, Function] = {
     **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
     "astype": _astype,
+    "conj": lambda x: x,
+    "conjugate": lambda x: x,
     "copy": _copy,
     "fill": _fill,
     "flatten": lambda x: np.copy(np.ravel(x)),

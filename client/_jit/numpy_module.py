@@ -4,18 +4,20 @@ With them `np.asarray(x)` stays traced, and `np.zeros(n)` makes an array that tr
 """
 
 import functools
+import random
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._jit.array import TracedArray, apply, known_array, stacked
 from zyxc._jit.number import Number
+from zyxc._jit.random_sources import GENERATORS, WatchedSource
 from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.slots import MISSING, Access, Slot
 from zyxc._jit.stand_in import StandIn, found_within, unhide
+from zyxc._tensor.tensor import Tensor
 
 _CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")
 _CONVERTERS = ("array", "asanyarray", "asarray", "ascontiguousarray")
@@ -31,11 +33,10 @@ def _full(
 ) -> Any:
     if not isinstance(fill_value, StandIn) or more:
         return _create(recorder, function, shape, fill_value, dtype, **more)
-    dtype = (
-        np.result_type(fill_value.hidden() if type(fill_value) is Number else fill_value)
-        if dtype is None
-        else dtype
-    )
+    if dtype is None:
+        dtype = (
+            fill_value.dtype if isinstance(fill_value, TracedArray) else np.result_type(fill_value.hidden())
+        )
     result = known_array(recorder, np.empty(shape, dtype))
     result[...] = fill_value
     return result
@@ -80,7 +81,8 @@ _FUNCTIONS = {
 
 class _NumPy(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        return _FUNCTIONS.get(name) or getattr(np, name)
+        value = getattr(np, name)
+        return _STAND_INS.get(id(value), value)
 
 
 class _Type:
@@ -94,10 +96,16 @@ class _Type:
         return getattr(type, name)
 
 
-_STAND_INS = {id(np): _NumPy("numpy"), **{id(getattr(np, name)): each for name, each in _FUNCTIONS.items()}}
+_STAND_INS = {
+    id(np): _NumPy("numpy"),
+    **{id(module): WatchedSource(module) for module in (np.random, random)},
+    **{id(getattr(np, name)): each for name, each in _FUNCTIONS.items()},
+}
 
 
 def stand_in_for(slot: Slot, value: object) -> object | None:
     if slot.access is Access.GLOBAL and slot.key == "type" and value is MISSING:
         return _Type()
+    if issubclass(type(value), GENERATORS) and slot.access is not Access.PART:
+        return WatchedSource(value)
     return _STAND_INS.get(id(value))

@@ -1,68 +1,50 @@
 """Finds all that a call can reach, through its arguments and its code, and builds the key from it."""
 
-import datetime
-import enum
 import functools
-import logging
-import numbers
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
 from importlib import import_module
 from importlib.util import resolve_name
-from pathlib import PurePath
 from types import (
-    BuiltinMethodType,
     CellType,
-    EllipsisType,
     FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     NoneType,
 )
 from typing import Any
-from weakref import ProxyType, ReferenceType
 
 import numpy as np
 
-import zyxc
-from zyxc import Tensor
 from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
 from zyxc._jit.key import Aspect, Guard, Key
+from zyxc._jit.kinds import (
+    BUILTIN_METHODS,
+    CONTAINERS,
+    STATIC,
+    can_be_input,
+    fixed_parts,
+    has_dict,
+    hidden_state,
+    is_supported,
+    is_transparent,
+    is_trusted,
+    slot_names,
+)
+from zyxc._jit.random_sources import GENERATORS
 from zyxc._jit.refusal import Untraceable
-from zyxc._jit.side_effects import GENERATORS
 from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Slot, contents, member
-from zyxc.compiler.ir.dtypes import DType
+from zyxc._tensor.tensor import Tensor
 
 MOST_SLOTS = 50_000
 """Past this, checking the key would cost more than compiling can gain."""
 
-STATIC = (
-    *(NoneType, EllipsisType, numbers.Number, str, bytes, range, slice, frozenset, np.generic, np.dtype),
-    *(enum.Enum, PurePath, datetime.date, datetime.timedelta),
-)
-"""Values that never change, and are told apart by equality."""
-_PARTS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _NEUTRAL_BASES = ("builtins", "abc", "typing", "types", "argparse")
 """Classes of these modules read no attribute of an instance unasked."""
 _FIXED_FOR_AN_OBJECT = (Aspect.TYPE, Aspect.IDENTITY, Aspect.GLOBALS)
-_DTYPE_NAMES = frozenset(DType)
-
-
-class Unwalked:
-    """The base of jit's own bookkeeping, which no traced function reads."""
 
 
 @dataclass
@@ -121,9 +103,9 @@ class Reach:
 
     def _may_draw(self) -> bool:
         """Whether the function may use zyxc's default generator, which lies within a library."""
-        if any(value is zyxc for value in self.values) and not self._attributes.isdisjoint(("nn", "random")):
-            return True
         modules = {module for value in self.values for module in modules_behind(value)}
+        if any(value is sys.modules["zyxc"] for value in self.values):
+            modules |= {f"zyxc.{name}" for name in self._attributes}
         return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
 
     def _walk(self, root: object, label: str) -> int:
@@ -165,11 +147,13 @@ class Reach:
         kind = type(value)
         if slot in (ARGS, KWARGS):
             self._visit_arguments(slot, value)
-        elif _can_be_input(value) and self._is_changing(label, value):
+        elif can_be_input(value) and self._is_changing(label, value):
             self._guard(slot, Aspect.TYPE, kind)
             self.leaves.append(slot)
         elif issubclass(kind, STATIC):
             self._guard(slot, Aspect.VALUE, value)
+        elif value is MISSING or is_trusted(value):
+            self._guard(slot, Aspect.IDENTITY, value)
         elif issubclass(kind, ModuleType):
             self._guard(slot, Aspect.IDENTITY, value)
             if not is_library_module(value.__name__):
@@ -177,11 +161,11 @@ class Reach:
         elif issubclass(kind, type):
             self._guard(slot, Aspect.IDENTITY, value)
             self._visit_class(value, is_constructed=True)
-        elif parts := _PARTS.get(functools.partial if issubclass(kind, functools.partial) else kind):
+        elif parts := fixed_parts(kind):
             self._guard(slot, Aspect.TYPE, kind)
             for name in parts:
                 self._add(slot, Access.PART, name, label, getattr(value, name))
-        elif kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType | NoneType | type):
+        elif kind in BUILTIN_METHODS and not isinstance(value.__self__, ModuleType | NoneType | type):
             self._guard(slot, Aspect.TYPE, kind)
             self._guard(slot, Aspect.NAME, value.__name__)
             self._add(slot, Access.PART, "__self__", label, value.__self__)
@@ -208,7 +192,7 @@ class Reach:
 
     def _visit_mutable(self, slot: int, value: Any) -> None:
         kind = type(value)
-        if kind is Tensor or (kind is np.ndarray and _is_supported(value.dtype)):
+        if kind is Tensor or (kind is np.ndarray and is_supported(value.dtype)):
             self._guard(slot, Aspect.TYPE, kind)
             self._guard(slot, Aspect.SHAPE, value.shape)
             self._guard(slot, Aspect.DTYPE, value.dtype)
@@ -219,17 +203,17 @@ class Reach:
         elif issubclass(kind, GENERATORS):
             self._guard(slot, Aspect.TYPE, kind)
             self.generators.append(value)
-        elif problem := self._hidden_state(value):
+        elif not self._is_written_by_user(kind) and (problem := hidden_state(value)):
             self._guard(slot, Aspect.TYPE, kind)
             if kind is np.ndarray:
                 self._guard(slot, Aspect.DTYPE, value.dtype)
             raise Untraceable(f"{self.slots[slot].label} is {problem}")
-        elif self._is_opaque(value):
+        elif not (is_transparent(value) or self._is_users(kind.__module__)):
             self._guard(slot, Aspect.IDENTITY, value)
         else:
             self._guard(slot, Aspect.TYPE, kind)
             self._distinct.append(slot)
-            if isinstance(value, list | deque | dict | set):
+            if isinstance(value, CONTAINERS):
                 self._visit_items(slot, value)
             self._visit_object(slot, value)
 
@@ -237,9 +221,12 @@ class Reach:
         is_keyed = isinstance(value, dict | set)
         self._guard(slot, *((Aspect.KEYS, [*value]) if is_keyed else (Aspect.LENGTH, len(value))))
         children = {} if isinstance(value, tuple) else self._holder(slot, Access.ITEM).children
+        label = self.slots[slot].label
+        for key in value if is_keyed else ():
+            if not isinstance(key, STATIC):
+                self._root(key, f"a key of {label}")
         if isinstance(value, set):
             return
-        label = self.slots[slot].label
         for key, item in contents(value, Access.ITEM, ()).items():
             children[key] = self._add(slot, Access.ITEM, key, f"{label}[{key!r}]", item)
 
@@ -276,13 +263,13 @@ class Reach:
                 self._skipped.add(closure)
             self._skipped.add(held := self._add(closure, Access.ITEM, position, name, cell))
             self._visit_cell(held, cell, name)
+        names = names_in(code)
+        self.assigned |= names.assigned
         if not self._is_users(function.__globals__.get("__name__")):
             return
-        names = names_in(code)
         if hiding := {"eval", "exec", "globals"}.intersection(names.globals).difference(function.__globals__):
             raise Untraceable(f"{function.__name__} calls {min(hiding)}, which hides what it reads")
         self._attributes |= names.attributes
-        self.assigned |= names.assigned
         self.is_reflective |= names.is_reflective
         self._guard(slot, Aspect.GLOBALS, function.__globals__)
         self._namespace(slot, is_whole=False)
@@ -362,53 +349,5 @@ class Reach:
         modules = (base.__module__ for base in kind.__mro__)
         return not all(module in _NEUTRAL_BASES or self._is_users(module) for module in modules)
 
-    def _hidden_state(self, value: object) -> str | None:
-        """Why the walk cannot see all that `value` holds."""
-        kind = type(value)
-        if isinstance(value, np.ndarray) and kind is np.ndarray:
-            return f"an array of {value.dtype}"
-        if issubclass(kind, Iterator) and not self._is_users(kind.__module__):
-            return None if hasattr(kind, "write") else f"an iterator ({kind.__name__})"
-        is_foreign_array = hasattr(kind, "__array__") and self._has_library_base(kind)
-        is_hidden = issubclass(kind, ContextVar | MappingProxyType | ProxyType | ReferenceType)
-        if is_foreign_array or is_hidden or _is_buffer(value):
-            return f"a {kind.__name__}, whose contents cannot be followed"
-        return None
-
-    def _is_opaque(self, value: object) -> bool:
-        if isinstance(value, Unwalked | logging.Logger | np.ufunc) or hasattr(type(value), "cache_clear"):
-            return True
-        if callable(value) and package_of(getattr(value, "__module__", None)) == "numpy":
-            return not isinstance(value, np.vectorize)
-        is_container = isinstance(value, list | deque | dict | set)
-        kind = type(value)
-        return not (is_container or has_dict(value) or slot_names(kind) or self._is_users(kind.__module__))
-
-
-def _can_be_input(value: object) -> bool:
-    if isinstance(value, np.number):
-        return _is_supported(value.dtype)
-    return type(value) in (int, float)
-
-
-def _is_supported(dtype: np.dtype[Any]) -> bool:
-    return dtype.isnative and dtype.name in _DTYPE_NAMES
-
-
-def _is_buffer(value: Any) -> bool:
-    try:
-        memoryview(value).release()
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def has_dict(value: object) -> bool:
-    return isinstance(member(value, "__dict__"), dict)
-
-
-def slot_names(kind: type) -> list[str]:
-    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [
-        name for base in slotted for name, each in vars(base).items() if type(each) is MemberDescriptorType
-    ]
+    def _is_written_by_user(self, kind: type) -> bool:
+        return all(base is object or self._is_users(base.__module__) for base in kind.__mro__)

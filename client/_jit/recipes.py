@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._jit.array import TracedArray
 from zyxc._jit.key import Registers
-from zyxc._jit.memory import Memory, follow
+from zyxc._jit.kinds import STATIC, has_dict, slot_names
+from zyxc._jit.memory import Memory
 from zyxc._jit.number import Number
-from zyxc._jit.reach import STATIC, has_dict, slot_names
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.slots import MISSING, Access, contents, member, refill, writer
 from zyxc._jit.swap import Change
-from zyxc._tensor.tensor import adopt
+from zyxc._jit.views import follow
+from zyxc._tensor.tensor import Tensor, adopt
 
 Recipe: TypeAlias = Callable[[Registers], Any]
 """Its result becomes the next register."""

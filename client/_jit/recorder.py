@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._jit.key import Registers, same
 from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, users_line
 from zyxc._jit.side_effects import unwatched
@@ -16,7 +15,7 @@ from zyxc._tensor.executables import Runner
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import dtype_of
-from zyxc._tensor.tensor import wrap
+from zyxc._tensor.tensor import Tensor, wrap
 from zyxc._tensor.tracing import Tracer
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
@@ -54,7 +53,7 @@ class Feed:
         inputs = self._constants.copy()
         for position, register in self._arrays:
             array = registers[register]
-            inputs[position] = array if array.flags.carray else np.require(array, None, "CA")
+            inputs[position] = array if array.flags.carray else np.require(array, None, ("C", "A"))
         for position, register in self._tensors:
             inputs[position] = value_of(registers[register]._node)
         return inputs

@@ -1,6 +1,7 @@
 """How a trace gives up, and the error and the warning that tell the user of it."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -15,6 +16,13 @@ class TraceError(BadTypeError):
 
 class FallbackWarning(RuntimeWarning):
     """A jitted function runs uncompiled."""
+
+
+class _Latest(threading.local):
+    refusal: BaseException | None = None
+
+
+_latest = _Latest()
 
 
 class Untraceable(BaseException):
@@ -43,7 +51,19 @@ def users_line() -> tuple[str, int] | None:
 
 
 def refuse_here(reason: str) -> Untraceable:
-    return Untraceable(reason, users_line())
+    _latest.refusal = refusal = Untraceable(reason, users_line())
+    return refusal
+
+
+@contextmanager
+def no_refusals() -> Iterator[None]:
+    """Raises a refusal again if the function swallowed it, as a bare `except` does."""
+    try:
+        yield
+    finally:
+        refusal, _latest.refusal = _latest.refusal, None
+        if refusal is not None:
+            raise refusal
 
 
 def refuse_for(error: BaseException) -> Untraceable:

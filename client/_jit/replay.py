@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._compile import compile_named
-from zyxc._jit.donation import can_give, is_alone, overlap_finder
+from zyxc._jit.donation import can_give, is_alone, overlapping
 from zyxc._jit.key import Registers
 from zyxc._jit.recorder import Feed
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import Trace
 from zyxc._program import Program
 from zyxc._tensor.node import Node, Search
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.runtime.executable import Prepared
 
 
 class Replay:
@@ -34,14 +35,14 @@ class Replay:
         self._positions = {source.register: position for position, source in enumerate(used)}
         if self.program is not None:
             self._executable = self.program._load()
-            self._prepared = self.program._prepared
+            self._prepared = cast(Prepared, self.program._prepared)
 
         donations = [donation for donation in trace.donations if donation.slot in self._positions]
         self._tensors = [donation for donation in donations if type(registers[donation.slot]) is Tensor]
         self._arrays = [*trace.writes, *(d.slot for d in donations if type(registers[d.slot]) is not Tensor)]
         arrays = [slot for slot in range(len(labels)) if type(registers[slot]) in (Tensor, np.ndarray)]
         firsts = {id(registers[slot]): slot for slot in reversed(arrays)}
-        self._find_overlaps = overlap_finder(self._arrays, list(firsts.values()))
+        self._all_arrays = list(firsts.values())
         self.has_tensors = any(type(registers[slot]) is Tensor for slot in arrays)
         self._changes_memory = bool(self._tensors or self._arrays)
 
@@ -58,8 +59,8 @@ class Replay:
         return registers[self._result]
 
     def _run_in_place(self, registers: Registers) -> list[Array]:
-        overlapping = self._find_overlaps(registers) if self._arrays else set()
-        for slot in overlapping.intersection(self._writes):
+        shared = overlapping(self._arrays, self._all_arrays, registers) if self._arrays else set()
+        for slot in shared.intersection(self._writes):
             raise Untraceable(
                 f"it writes to {self._labels[slot]}, which overlaps another array that it reaches"
             )
@@ -72,7 +73,7 @@ class Replay:
         donated = [self._positions[donation.slot] for donation in given]
         for slot in self._arrays:
             position = self._positions.get(slot)
-            if position is not None and slot not in overlapping and inputs[position].flags.writeable:
+            if position is not None and slot not in shared and inputs[position].flags.writeable:
                 donated.append(position)
         outputs = self._executable.run(self._prepared, inputs, donated)
 

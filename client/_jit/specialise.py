@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._graph import Graph
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.reach import Reach
@@ -18,6 +17,7 @@ from zyxc._jit.refusal import Disturbed, Untraceable
 from zyxc._jit.replay import Replay, with_frozen_constants
 from zyxc._jit.trace import Trace, start_recording, trace_call
 from zyxc._tensor.node import Search
+from zyxc._tensor.tensor import Tensor
 
 tracing_lock = threading.RLock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""

@@ -1,9 +1,10 @@
 """Puts stand-ins where the function will look for values, and afterwards finds and undoes all it changed."""
 
 import functools
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from zyxc._jit.reach import Holder, Reach
@@ -34,40 +35,51 @@ class Swap:
         self._given: list[dict[Any, Any]] = []
 
     def __enter__(self) -> "Swap":
+        written: list[tuple[Holder, Any, int]] = []
         try:
             for holder in self._reach.holders:
                 for key, slot in holder.children.items():
                     if self.values[slot] is not self._reach.values[slot]:
                         self._write(holder, key, self.values[slot])
-            self._given = [self._contents(holder) for holder in self._reach.holders]
-        except BaseException:
-            self._given = self._originals
-            self.__exit__()
+                        written.append((holder, key, slot))
+        except BaseException:  # A subclass of dict or list may refuse to be written.
+            for holder, key, slot in written:
+                self._write(holder, key, self._reach.values[slot])
             raise
+        self._given = [self._contents(holder) for holder in self._reach.holders]
         return self
 
     def __exit__(self, *exception: object) -> None:
         # Two holders may be one namespace, as a module and a function's globals are. So look first, then undo.
         left = [self._contents(holder) for holder in self._reach.holders]
-        for holder, original, given, now in zip(
-            self._reach.holders, self._originals, self._given, left, strict=True
-        ):
-            if holder.access is Access.ITEM and not _same_keys(now, given, self._reach.values[holder.slot]):
-                self.changes.append(Change(holder, now, is_refill=True))
-                refill(self._reach.values[holder.slot], original)
-                continue
-            changed = _difference(given, now)
-            foreign = {key for key in changed if not self._may_assign(holder, key)}
-            self.was_disturbed |= not foreign.isdisjoint(holder.children)
-            if own := {key: value for key, value in changed.items() if key not in foreign}:
-                self.changes.append(Change(holder, own))
-            for key, value in _difference(now, original).items():
-                if key not in foreign:
-                    self._write(holder, key, value)
+        for each in zip(self._reach.holders, self._originals, self._given, left, strict=True):
+            self._undo(*each)
 
-    def _may_assign(self, holder: Holder, key: Any) -> bool:
-        reach = self._reach
-        return holder.is_whole or reach.is_reflective or key in reach.assigned
+    def _undo(
+        self, holder: Holder, original: dict[Any, Any], given: dict[Any, Any], now: dict[Any, Any]
+    ) -> None:
+        owner = self._reach.values[holder.slot]
+        if holder.access is Access.ITEM and not _same_keys(now, given, owner):
+            self.changes.append(Change(holder, now, is_refill=True))
+            refill(owner, original)
+            return
+        changed = _difference(given, now)
+        foreign = {key for key in changed if not self._may_be_own(holder, key)}
+        self.was_disturbed |= not foreign.isdisjoint(holder.children)
+        if own := {key: value for key, value in changed.items() if key not in foreign}:
+            self.changes.append(Change(holder, own))
+        for key, value in _difference(now, original).items():
+            if key not in foreign:
+                self._write(holder, key, value)
+
+    def _may_be_own(self, holder: Holder, key: Any) -> bool:
+        """Whether the function may have made this write. Others are another thread's or an import's, and stay."""
+        reach, owner = self._reach, self._reach.values[holder.slot]
+        if isinstance(owner, CellType):
+            key = reach.slots[holder.children[key]].label
+        elif holder.is_whole or (reach.is_reflective and holder.access is not Access.GLOBAL):
+            return True
+        return key in reach.assigned or (threading.active_count() == 1 and not isinstance(owner, ModuleType))
 
     def _contents(self, holder: Holder) -> dict[Any, Any]:
         return contents(self._reach.values[holder.slot], holder.access, holder.children)
@@ -100,7 +112,7 @@ def _rebuild(value: Any, parts: dict[Any, Any]) -> Any:
             return tuple.__new__(type(value), (parts.get(n, item) for n, item in enumerate(value)))
         case MethodType():
             return MethodType(parts.get("__func__", value.__func__), parts.get("__self__", value.__self__))
-        case BuiltinMethodType():
+        case BuiltinMethodType() | MethodWrapperType():
             return lambda *args, **kwargs: getattr(parts["__self__"], value.__name__)(*args, **kwargs)
         case functools.partial():
             return lambda *args, **kwargs: parts.get("func", value.func)(

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from zyxc import Tensor
 from zyxc._jit.array import TracedArray
 from zyxc._jit.donation import Donation, plan_donations
 from zyxc._jit.key import Aspect, Guard
 from zyxc._jit.memory import Memory
 from zyxc._jit.number import Number
 from zyxc._jit.numpy_module import stand_in_for
+from zyxc._jit.random_sources import no_draws
 from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Recipe, Recipes
 from zyxc._jit.recorder import Recorder, Register, Source
-from zyxc._jit.refusal import Disturbed, refuse_for
-from zyxc._jit.side_effects import no_draws, no_impure_calls
+from zyxc._jit.refusal import Disturbed, no_refusals, refuse_for
+from zyxc._jit.side_effects import no_impure_calls
 from zyxc._jit.slots import ARGS, KWARGS
 from zyxc._jit.swap import Swap
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.graph import NamedGraph
 
 
@@ -49,7 +50,7 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
     swap = Swap(reach, stand_ins)
     with recorder:
         try:
-            with no_draws(reach.generators), swap, no_impure_calls():
+            with no_draws(reach.generators), swap, no_refusals(), no_impure_calls():
                 result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
             if swap.was_disturbed:
                 raise Disturbed

@@ -1,0 +1,110 @@
+"""The kinds of value that the walk tells apart, by what each can hold and how that can be seen."""
+
+import datetime
+import enum
+import functools
+import gc
+import logging
+import numbers
+from collections import deque
+from collections.abc import Iterator, MappingView
+from contextvars import ContextVar
+from pathlib import PurePath
+from types import (
+    BuiltinMethodType,
+    EllipsisType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    NoneType,
+)
+from typing import Any
+from weakref import ProxyType, ReferenceType
+
+import numpy as np
+
+from zyxc._jit.slots import member
+from zyxc._tensor.tensor import Tensor
+from zyxc.compiler.ir.dtypes import DType
+
+STATIC = (
+    *(NoneType, EllipsisType, numbers.Number, str, bytes, range, slice, frozenset, np.generic, np.dtype),
+    *(enum.Enum, PurePath, datetime.date, datetime.timedelta),
+)
+"""Values that never change, and are told apart by equality."""
+_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+BUILTIN_METHODS = (BuiltinMethodType, MethodWrapperType)
+CONTAINERS = (list, deque, dict, set)
+_HIDING = (ContextVar, MappingProxyType, MappingView, ProxyType, ReferenceType)
+_DTYPE_NAMES = frozenset(DType)
+
+
+class Unwalked:
+    """The base of jit's own bookkeeping, which no traced function reads."""
+
+
+def fixed_parts(kind: type) -> tuple[str, ...]:
+    """The attributes of a wrapper, such as a bound method, that are set once and for all."""
+    return _PARTS.get(functools.partial if issubclass(kind, functools.partial) else kind, ())
+
+
+def is_trusted(value: object) -> bool:
+    """Whether it acts the same in every call, whatever it keeps inside: a logger, a cache, a NumPy function."""
+    if isinstance(value, Unwalked | logging.Logger | np.ufunc) or hasattr(type(value), "cache_clear"):
+        return True
+    return type(value) is type(np.sum)
+
+
+def is_transparent(value: object) -> bool:
+    """Whether it has items or attributes to walk."""
+    return isinstance(value, CONTAINERS) or has_dict(value) or bool(slot_names(type(value)))
+
+
+def hidden_state(value: object) -> str | None:
+    """Why the walk cannot see all that this instance of a library's class holds."""
+    kind = type(value)
+    if type(value) is np.ndarray:
+        return f"an array of {value.dtype}"
+    if issubclass(kind, Iterator):  # Each use of a stream is caught as it happens.
+        return None if hasattr(kind, "write") else f"an iterator ({kind.__name__})"
+    inside = () if is_transparent(value) else gc.get_referents(value)
+    holds_array = hasattr(kind, "__array__") or any(isinstance(x, np.ndarray | Tensor) for x in inside)
+    if holds_array or issubclass(kind, _HIDING) or _is_buffer(value):
+        return f"a {kind.__name__}, whose contents cannot be followed"
+    return None
+
+
+def can_be_input(value: object) -> bool:
+    if isinstance(value, np.number):
+        return is_supported(value.dtype)
+    return type(value) in (int, float)
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and dtype.name in _DTYPE_NAMES
+
+
+def _is_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def has_dict(value: object) -> bool:
+    return isinstance(member(value, "__dict__"), dict)
+
+
+def slot_names(kind: type) -> list[str]:
+    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [
+        name for base in slotted for name, each in vars(base).items() if type(each) is MemberDescriptorType
+    ]

@@ -1,0 +1,78 @@
+"""Keeps a trace from drawing random numbers, which a replay would only repeat."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from zyxc._jit.refusal import Untraceable, refuse_here
+from zyxc._tensor.tracing import is_tracing
+
+GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+
+
+class WatchedSource:
+    """Stands for a generator or a module of draws, so that a refusal can name the line that draws."""
+
+    def __init__(self, source: object) -> None:
+        self._source = source
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._source)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._source, name)
+        if is_tracing() and isinstance(getattr(value, "__self__", None), GENERATORS):
+            raise refuse_here(_reason(self._source))
+        return value
+
+
+@contextmanager
+def no_draws(generators: Iterable[Any]) -> Iterator[None]:
+    """Refuses a trace that drew from these generators or the global ones by any way, and takes its draws back."""
+    watched = [np.random, random, *(each for each in generators if not isinstance(each, random.SystemRandom))]
+    before = [_state(generator) for generator in watched]
+    try:
+        yield
+    finally:
+        drawn = [
+            (generator, state)
+            for generator, state in zip(watched, before, strict=True)
+            if not _equal(_state(generator), state)
+        ]
+        for generator, state in drawn:
+            _set_state(generator, state)
+        if drawn:
+            raise Untraceable(_reason(drawn[0][0]))
+
+
+def _reason(source: object) -> str:
+    name = source.__name__ if isinstance(source, ModuleType) else f"a {type(source).__name__}"
+    return f"it draws random numbers from {name} (those of zyxc.random can be compiled)"
+
+
+def _state(generator: Any) -> Any:
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return getattr(generator, "bit_generator", generator).state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)

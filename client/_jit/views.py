@@ -1,0 +1,90 @@
+"""The steps from an array to a view of it, how each is undone, and which of NumPy's calls are such a step."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from zyxc._jit.numpy_functions import RESHAPES, TRANSPOSES, UNIT_AXES
+from zyxc._jit.stand_in import replace_within
+from zyxc._tensor.tensor import Tensor
+from zyxc.compiler.ir.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Index:
+    """Integers, slices, None and an Ellipsis: the indices that give a view."""
+
+    index: tuple[Any, ...]
+
+    def __call__(self, parent: Any) -> Any:
+        return parent[self.index]
+
+    def undo(self, parent: Tensor, value: Tensor) -> Tensor:
+        return parent.at[self.index].set(value)
+
+
+@dataclass(frozen=True)
+class Transpose:
+    axes: tuple[int, ...]
+
+    def __call__(self, parent: Any) -> Any:
+        return np.transpose(parent, self.axes)
+
+    def undo(self, parent: Tensor, value: Tensor) -> Tensor:
+        return value.transpose(np.argsort(self.axes).tolist())
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: tuple[int, ...]
+
+    def __call__(self, parent: Any) -> Any:
+        return np.reshape(parent, self.shape)
+
+    def undo(self, parent: Tensor, value: Tensor) -> Tensor:
+        return value.reshape(parent.shape)
+
+
+Step: TypeAlias = Index | Transpose | Reshape
+"""It applies to NumPy's arrays and to Tensors alike."""
+
+
+def follow(steps: Sequence[Step], root: Any) -> Any:
+    for step in steps:
+        root = step(root)
+    return root
+
+
+def ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
+    """An array that is asked only for its shape and layout. Its memory is never touched."""
+    return np.empty(shape, dtype) if is_dense else np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def is_basic(part: object) -> bool:
+    kind = type(part)
+    return part is None or part is Ellipsis or kind in (int, slice) or issubclass(kind, np.integer)
+
+
+def index_step(index: tuple[Any, ...], shape: tuple[int, ...]) -> Step | None:
+    """None if indexing gives a copy or a scalar."""
+    if not all(map(is_basic, index)):
+        return None
+    step = Index(replace_within(index, lambda x: x if x is None or x is Ellipsis else operator.index(x)))
+    return step if isinstance(step(ghost(shape)), np.ndarray) else None
+
+
+def function_step(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Array
+) -> Step | None:
+    """What `function(array, *args, **kwargs)` is, if that is sure to be a view of an array `like` this ghost."""
+    if function in TRANSPOSES:
+        # Each axis is known by its stride, wherever the function puts it.
+        probe = np.lib.stride_tricks.as_strided(ghost(()), (1,) * like.ndim, range(like.ndim))
+        return Transpose(function(probe, *args, **kwargs).strides)
+    has_options = len(args) > (function is not np.ravel) or kwargs.keys() - {"shape", "axis"}
+    if not has_options and (function in UNIT_AXES or (function in RESHAPES and like.flags.c_contiguous)):
+        return Reshape(function(like, *args, **kwargs).shape)
+    return None
