@@ -11,15 +11,18 @@ from zyxc.runtime.memory import OutOfMemoryError
 _PYTHON_VALUES = (bool, int, float, list, tuple)
 
 
-def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """`value` as a C-contiguous, aligned array of `dtype` and `shape`. It is copied only if it must be."""
-    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> Array:
+    """`value` as a C-contiguous, aligned array of `dtype` and `shape`. It is copied only if it must be.
+
+    With no `shape`, any will do.
+    """
+    if type(value) is np.ndarray and value.dtype == dtype and (value.shape == shape or shape is None):
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value
     try:
         array = _as_array(value)
-        if array.shape != shape:
+        if shape is not None and array.shape != shape:
             raise BadValueError(f"expected shape {shape}, not {array.shape}")
         if array.dtype.newbyteorder("=") != dtype:
             array = _convert(array, dtype, may_round=type(value) in _PYTHON_VALUES)

@@ -8,19 +8,22 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from zyxc._arrays import conform
+from zyxc._named_sizes import SizeFinder, SizeRange, size_ranges
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
+from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import aligned_array, fixed_shape
+from zyxc.runtime.size_solver import spell_shape
 
 _MOST_NAMES_SHOWN = 5
 
@@ -31,8 +34,25 @@ class ArraySpec:
 
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]
+    """A named size is its name, and an expression its text, such as "past + 1"."""
     frozen: bool = False
+
+
+class _Form(NamedTuple):
+    """What a call needs to know of an input."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...] | None
+    """None if it holds a named size."""
+    position: int | None
+    is_prepared: bool
+    """Whether the prepare stage may read it."""
+
+    @classmethod
+    def of(cls, x: NamedInput) -> _Form:
+        shape = fixed_shape(x.type) if x.type.is_fixed else None
+        return cls(x.type.dtype.numpy, shape, x.position, x.frozen and x.type.is_fixed)
 
 
 class Program:
@@ -45,10 +65,13 @@ class Program:
         self._plan = plan
         self._attachment = attachment
         self._inputs = {x.name: _spec(x.name, x.type, x.frozen) for x in attachment.inputs}
+        self._forms = {x.name: _Form.of(x) for x in attachment.inputs}
         self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}
+        self._donors = [position for position, spec in enumerate(plan.inputs) if spec.donate is not None]
         # Loading waits for the first use, so that a plan for another machine can be inspected and saved.
         self._executable: Executable | None = None
         self._prepared: Prepared | None = None
+        self._size_finder: SizeFinder | None = None
         self._set_weights({name: _snapshot(array) for name, array in attachment.weights.items()})
 
     @property
@@ -59,7 +82,15 @@ class Program:
     @property
     def outputs(self) -> tuple[ArraySpec, ...]:
         """The `name`, `dtype` and `shape` of each output, in the graph's order."""
-        return tuple(map(_spec, self._attachment.output_names, self._plan.outputs))
+        symbols = zip(self._plan.sizes, self._attachment.sizes, strict=False)
+        names = {ours: theirs.expr for ours, theirs in symbols}
+        types = (type.substitute(names) for type in self._plan.outputs)
+        return tuple(map(_spec, self._attachment.output_names, types))
+
+    @property
+    def sizes(self) -> dict[str, SizeRange]:
+        """The `min`, `max` and `typical` of each named size, by name."""
+        return size_ranges(self._attachment.sizes)
 
     @property
     def report(self) -> dict[str, Any]:
@@ -73,45 +104,60 @@ class Program:
         """
         self._load()
         _require_mapping(weights, "weights")
-        snapshots = {}
+        arrays = {}
         for name, spec in self._inputs.items():
             if name in weights:
                 if not spec.frozen:
                     raise BadValueError(f"input {name!r} is not frozen: give it in each call, not to bind")
-                array = conform(name, weights[name], spec.dtype, spec.shape)
-                if name in self._positions:
-                    snapshots[name] = _snapshot(array)
+                arrays[name] = conform(name, weights[name], spec.dtype, self._forms[name].shape)
+        if self._attachment.sizes:
+            self._sizes().check(arrays, self._attachment.weights)
+        # An input that no output needs is kept only for the named sizes that its shape gives.
+        kept = [name for name in arrays if name in self._positions or self._forms[name].shape is None]
+        snapshots = {name: _snapshot(arrays[name]) for name in kept}
         bound = copy.copy(self)
         bound._set_weights({**self._attachment.weights, **snapshots})
         if not any(self._inputs[name].frozen for name in bound._unbound):
             bound._prepared = bound._prepare(bound._bound)
         return bound
 
-    def __call__(self, inputs: Mapping[str, Any] | None = None, /) -> dict[str, Array]:
+    def __call__(
+        self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
+    ) -> dict[str, Array]:
         """The outputs by name, in the graph's order.
 
         A frozen input may be given here too. It holds for this call alone, which repeats the work of `bind`.
+        Named sizes follow from the inputs' shapes, and `sizes` gives the values of any that do not.
         """
         executable = self._executable or self._load()
         if type(inputs) is not dict:
             inputs = {} if inputs is None else _require_mapping(inputs, "inputs")
         arrays = self._bound.copy()
+        carriers = {}
         brings_weights = False
         for name, value in inputs.items():
-            if (spec := self._inputs.get(name)) is None:
+            if (form := self._forms.get(name)) is None:
                 raise self._unknown(name)
-            array = conform(name, value, spec.dtype, spec.shape)
-            if name in self._positions:
-                arrays[self._positions[name]] = array
-                brings_weights |= spec.frozen
+            dtype, shape, position, is_prepared = form
+            array = conform(name, value, dtype, shape)
+            if shape is None:
+                carriers[name] = array
+            if position is not None:
+                arrays[position] = array
+                brings_weights |= is_prepared
         if not inputs.keys() >= self._unbound:
             raise self._missing(self._unbound - inputs.keys())
+        values = None
+        if self._attachment.sizes or sizes is not None:
+            values = self._sizes().find(carriers, self._attachment.weights, sizes)
 
         if brings_weights:
             prepared = self._prepare(arrays)
         else:
             prepared = self._prepared = self._prepared or self._prepare(arrays)
-        return dict(zip(self._attachment.output_names, executable.run(prepared, arrays), strict=True))
+        donated = self._donors and [position for position in self._donors if _can_give(position, arrays)]
+        outputs = executable.run(prepared, arrays, donated, values)
+        return dict(zip(self._attachment.output_names, outputs, strict=True))
 
     def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
         """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
@@ -140,6 +186,11 @@ class Program:
             self._executable = Executable(self._plan, self._attachment.places)
         return self._executable
 
+    def _sizes(self) -> SizeFinder:
+        if self._size_finder is None:
+            self._size_finder = SizeFinder(self._plan, self._attachment)
+        return self._size_finder
+
     def _prepare(self, arrays: list[Array]) -> Prepared:
         return self._load().prepare({n: arrays[n] for n, spec in enumerate(self._plan.inputs) if spec.frozen})
 
@@ -153,7 +204,9 @@ class Program:
         if len(specs) > 1:
             return BadValueError(f"inputs {_list([spec.name for spec in specs])} are missing")
         [spec] = specs
-        return BadValueError(f"input {spec.name!r} is missing: expected {spec.dtype} of shape {spec.shape}")
+        return BadValueError(
+            f"input {spec.name!r} is missing: expected {spec.dtype} of shape {spell_shape(spec.shape)}"
+        )
 
 
 def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: dict[str, Any]) -> Program:
@@ -165,14 +218,17 @@ def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: di
     )
     origins = enumerate(canonical.node_origins)
     places = {node: named.places[origin] for node, origin in origins if origin in named.places}
-    return Program(plan, Attachment(inputs, named.output_names, places, report, weights={}))
+    carried = {symbol for x in inputs for size in x.type.shape for symbol in symbols(size)}
+    sizes = (*canonical.size_origins, *sorted(carried.difference(canonical.size_origins), key=str))
+    return Program(plan, Attachment(inputs, named.output_names, places, report, {}, sizes))
 
 
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads a Program that `save` or `zyxc compile -o` wrote, with its weights bound if they were saved.
 
     The file holds machine code, so load only one that you trust. A plan straight from a cache or a server
-    has no names: its inputs are `input0`, `input1` and so on, and its outputs likewise.
+    has no names: its inputs are `input0`, `input1` and so on, its outputs likewise, and its sizes
+    `s0`, `s1` and so on.
     """
     file = _as_path(path)
     try:
@@ -185,11 +241,18 @@ def load(path: str | os.PathLike[str]) -> Program:
 def _numbered(plan: Plan) -> Attachment:
     inputs = tuple(NamedInput(f"input{n}", spec.type, spec.frozen, n) for n, spec in enumerate(plan.inputs))
     output_names = tuple(f"output{n}" for n in range(len(plan.outputs)))
-    return Attachment(inputs, output_names, places={}, report=plan.report, weights={})
+    return Attachment(inputs, output_names, places={}, report=plan.report, weights={}, sizes=plan.sizes)
 
 
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:
-    return ArraySpec(name, type.dtype.numpy, fixed_shape(type), frozen)
+    shape = tuple(size if isinstance(size, int) else str(size) for size in type.shape)
+    return ArraySpec(name, type.dtype.numpy, shape, frozen)
+
+
+def _can_give(position: int, arrays: Sequence[Array]) -> bool:
+    array = arrays[position]
+    others = (other for n, other in enumerate(arrays) if n != position)
+    return array.flags.writeable and not any(np.may_share_memory(array, other) for other in others)
 
 
 def _snapshot(array: Array) -> Array:

@@ -6,7 +6,8 @@ Kernels then need no way to fail, and no rewrite can lose an error by skipping t
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.plan import Check
+from zyxc.compiler.ir.sizes import bounds
+from zyxc.compiler.plan import Check, Nonempty
 
 
 def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
@@ -18,14 +19,25 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     for id, node in enumerate(graph.nodes):
         args = [builder.value(arg) for arg in node.args]
         if node.op in ("take", "scatter_add", "scatter") and 0 not in args[1].shape:
-            check = Check("index", id, args[0].shape[node.attrs[0]])
+            check = Check("index", id, args[0].shape[node.attrs[0]], args[1].type.elements)
             evidence = args[1].apply("bitwise_left_shift", 1)
             evidence = evidence.apply("bitwise_xor", args[1].apply("bitwise_right_shift", 63))
         elif node.op == "pow" and node.type.dtype.kind == "i" and 0 not in node.type.shape:
-            check, evidence = Check("exponent", id), args[1] < 0
+            check, evidence = Check("exponent", id, count=node.type.elements), args[1] < 0
         else:
             continue
         worst = evidence.astype(DType.UINT64).apply("max", attrs=(tuple(range(evidence.ndim)),))
         checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
     outputs = [*map(builder.value, graph.outputs), *(worst for _, worst in checks.values())]
     return builder.finish(outputs), tuple(check for check, _ in checks.values())
+
+
+def nonempty_axes(graph: Graph) -> tuple[Nonempty, ...]:
+    """The reductions without an identity whose axes some call could leave empty, the first for each length."""
+    axes: dict[object, Nonempty] = {}
+    for id, node in enumerate(graph.nodes):
+        if node.op in ("max", "min", "argmax", "argmin"):
+            for length in (graph.nodes[node.args[0]].type.shape[axis] for axis in node.attrs[0]):
+                if bounds(length)[0] <= 0:
+                    axes.setdefault(length, Nonempty(id, node.op, length))
+    return tuple(axes.values())

@@ -4,11 +4,13 @@ import json
 from typing import Any
 
 from zyxc.compiler.assemble import assemble, choose_runs
+from zyxc.compiler.checks import nonempty_axes
 from zyxc.compiler.donation import allow_donation
 from zyxc.compiler.explanation import Search, explain
-from zyxc.compiler.ir.canonical import structural_hash
+from zyxc.compiler.ir.canonical import named_sizes, structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Check, Plan
 from zyxc.compiler.report import kernels_report
@@ -42,7 +44,7 @@ def finish_plan(
         "target": str(target),
         "numerics": options.numerics,
         "budget": options.budget,
-        "arena_bytes": assembly.call.arena_bytes,
+        "arena_bytes": typical(assembly.call.arena_bytes),
         **search_report,
         **kernels_report(*runs, catalog, verdicts),
     }
@@ -62,4 +64,6 @@ def finish_plan(
         prepared_bytes=assembly.prepared_bytes,
         call=assembly.call,
         report=report,
+        sizes=named_sizes(graph),
+        nonempty=nonempty_axes(graph),
     )

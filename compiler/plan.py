@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.sizes import Size, Symbol
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Device, Target
 
@@ -84,6 +84,16 @@ class Check:
     node: int
     """The node of the canonical graph that needs it."""
     length: Size = 0
+    count: Size = 1
+    """How many indices or exponents there are. In a call that has none, the scalar means nothing."""
+
+
+class Nonempty(NamedTuple):
+    """An axis of named size under a reduction that has no identity. A call in which it is empty fails."""
+
+    node: int
+    op: str
+    length: Size
 
 
 @dataclass(frozen=True)
@@ -107,3 +117,6 @@ class Plan:
     """Is right also if a donated input and its output are the same memory."""
     report: dict[str, Any]
     """How the plan came to be, as JSON."""
+    sizes: tuple[Symbol, ...] = ()
+    """The named sizes s0, s1, ... No type, address or kernel of the prepare stage holds one."""
+    nonempty: tuple[Nonempty, ...] = ()

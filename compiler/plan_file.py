@@ -18,6 +18,7 @@ A data class is an object of its fields, and a reader ignores keys that it does 
                 binary, and each weight are blobs. Text is UTF-8, and arrays are little-endian in C order.
     a size      an integer, a named size {"name", "min", "max", "typical"}, or ["+" | "*" | "//" | "%", a, b]
     a type      {"dtype", "shape"}
+    a weight    {"shape", "data"}
     a step      [kernel, [address, ...]], where an address is [space, position, offset]
 
 The checksum finds damage, not forgery. A plan holds machine code, so trust one as you would a program.
@@ -28,7 +29,7 @@ import json
 import operator
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import reduce
 from pathlib import Path
@@ -39,9 +40,9 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
+from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, could_be, symbols
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import Address, Check, KernelCode, Plan, Space, Stage, Step
+from zyxc.compiler.plan import Address, Check, KernelCode, Nonempty, Plan, Space, Stage, Step
 from zyxc.compiler.target import Device, Target
 
 MAGIC = b"\x89zyxc\r\n\x1a"
@@ -76,6 +77,8 @@ class Attachment:
     report: dict[str, Any]
     weights: Mapping[str, Array]
     """The values of bound inputs, by name."""
+    sizes: tuple[Symbol, ...] = ()
+    """The user's symbols for `Plan.sizes`, and after them those that only inputs without a position have."""
 
 
 def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
@@ -159,7 +162,13 @@ class _Writer:
             ],
             "outputs": [_write_type(type) for type in plan.outputs],
             "checks": [
-                {"kind": c.kind, "node": c.node, "length": _write_size(c.length)} for c in plan.checks
+                {
+                    "kind": c.kind,
+                    "node": c.node,
+                    "length": _write_size(c.length),
+                    "count": _write_size(c.count),
+                }
+                for c in plan.checks
             ],
             "constants": self._blob(plan.constants),
             "kernels": [self._kernel(code) for code in plan.kernels],
@@ -167,6 +176,8 @@ class _Writer:
             "prepared_bytes": _write_size(plan.prepared_bytes),
             "call": _write_stage(plan.call),
             "report": plan.report,
+            "sizes": [_write_atom(symbol) for symbol in plan.sizes],
+            "nonempty": [[node, op, _write_size(length)] for node, op, length in plan.nonempty],
         }
 
     def attachment(self, attachment: Attachment) -> dict[str, Any]:
@@ -179,9 +190,10 @@ class _Writer:
             "places": list(attachment.places.items()),
             "report": attachment.report,
             "weights": {
-                name: self._blob(array.ravel().view(np.uint8).data)
+                name: {"shape": array.shape, "data": self._blob(array.ravel().view(np.uint8).data)}
                 for name, array in attachment.weights.items()
             },
+            "sizes": [_write_atom(symbol) for symbol in attachment.sizes],
         }
 
     def _kernel(self, code: KernelCode) -> dict[str, Any]:
@@ -193,6 +205,7 @@ class _Writer:
             "tasks": _write_size(code.tasks),
             "scratch_bytes": _write_size(code.scratch_bytes),
             "block_threads": code.block_threads,
+            "most_tasks": code.most_tasks,
         }
 
     def _blob(self, data: bytes | memoryview) -> list[int]:
@@ -252,19 +265,21 @@ class _Reader:
                 for x in value["inputs"]
             ),
             outputs=tuple(map(_read_type, value["outputs"])),
-            checks=tuple(
-                Check(
-                    _one_of(c["kind"], ("index", "exponent")), _typed(c["node"], int), _read_size(c["length"])
-                )
-                for c in value["checks"]
-            ),
+            checks=tuple(map(_read_check, value["checks"])),
             constants=bytes(self._blob(value["constants"])),
             kernels=tuple(map(self._kernel, value["kernels"])),
             prepare=_read_stage(value["prepare"]),
             prepared_bytes=_read_size(value["prepared_bytes"]),
             call=_read_stage(value["call"]),
             report=_typed(value["report"], dict),
+            sizes=tuple(map(_read_symbol, value["sizes"])),
+            nonempty=tuple(
+                Nonempty(_typed(node, int), _typed(op, str), _read_size(length))
+                for node, op, length in value["nonempty"]
+            ),
         )
+        if not set(plan.sizes).issuperset(s for size in _sizes_in(plan) for s in symbols(size)):
+            raise ValueError("it uses a named size that it does not list")
         counts = {Space.INPUT: len(plan.inputs), Space.OUTPUT: len(plan.outputs) + len(plan.checks)}
         for kernel, args in plan.prepare.steps + plan.call.steps:
             if not 0 <= kernel < len(plan.kernels) or any(
@@ -281,10 +296,15 @@ class _Reader:
             for x in value["inputs"]
         )
         output_names = tuple(_typed(name, str) for name in value["output_names"])
+        sizes = tuple(map(_read_symbol, value["sizes"]))
+        names = {ours: theirs.expr for ours, theirs in zip(plan.sizes, sizes, strict=False)}
         needed = {_typed(x.position, int): (x.type, x.frozen) for x in inputs if x.position is not None}
-        expected = {position: (x.type, x.frozen) for position, x in enumerate(plan.inputs)}
+        expected = {position: (x.type.substitute(names), x.frozen) for position, x in enumerate(plan.inputs)}
         if needed != expected or len(output_names) != len(plan.outputs):
             raise ValueError("its names do not match its inputs and outputs")
+        used = (symbol for x in inputs for size in x.type.shape for symbol in symbols(size))
+        if len(sizes) < len(plan.sizes) or not set(sizes).issuperset(used):
+            raise ValueError("its names do not match its sizes")
         types = {x.name: x.type for x in inputs if x.frozen}
         return Attachment(
             inputs,
@@ -294,6 +314,7 @@ class _Reader:
             weights={
                 name: self._array(at, types[name]) for name, at in _typed(value["weights"], dict).items()
             },
+            sizes=sizes,
         )
 
     def _kernel(self, value: Any) -> KernelCode:
@@ -305,11 +326,14 @@ class _Reader:
             tasks=_read_size(value["tasks"]),
             scratch_bytes=_read_size(value["scratch_bytes"]),
             block_threads=_typed(value["block_threads"], int),
+            most_tasks=_typed(value["most_tasks"], int),
         )
 
     def _array(self, value: Any, type: TensorType) -> Array:
-        shape = [_typed(size, int) for size in type.shape]
-        return np.frombuffer(self._blob(value), type.dtype.numpy).reshape(shape)
+        array = np.frombuffer(self._blob(value["data"]), type.dtype.numpy).reshape(value["shape"])
+        if not could_be(array.shape, type.shape):
+            raise ValueError("a weight does not have its input's shape")
+        return array
 
     def _blob(self, value: Any) -> memoryview:
         offset, length = value
@@ -327,6 +351,21 @@ def _read_target(value: Any) -> Target:
         model=_typed(value["model"], str),
         threads=_typed(value["threads"], int),
     )
+
+
+def _sizes_in(plan: Plan) -> Iterator[Size]:
+    for type in (*(x.type for x in plan.inputs), *plan.outputs):
+        yield from type.shape
+    yield from (size for check in plan.checks for size in (check.length, check.count))
+    yield from (axis.length for axis in plan.nonempty)
+    yield from (size for code in plan.kernels for size in (code.tasks, code.scratch_bytes))
+    yield from (address.offset for step in plan.call.steps for address in step.args)
+    yield plan.call.arena_bytes
+
+
+def _read_check(value: Any) -> Check:
+    kind, node = _one_of(value["kind"], ("index", "exponent")), _typed(value["node"], int)
+    return Check(kind, node, _read_size(value["length"]), _read_size(value["count"]))
 
 
 def _read_stage(value: Any) -> Stage:
@@ -348,12 +387,11 @@ def _read_size(value: Any) -> Size:
         name, left, right = value
         size: Size = _OPERATORS[_one_of(name, tuple(_OPERATORS))](_read_size(left), _read_size(right))
         return size
-    if isinstance(value, dict):
-        typical = None if value["typical"] is None else _typed(value["typical"], int)
-        return Symbol(
-            _typed(value["name"], str), _typed(value["min"], int), _read_size(value["max"]), typical
-        ).expr
-    return _typed(value, int)
+    return _read_symbol(value).expr if isinstance(value, dict) else _typed(value, int)
+
+
+def _read_symbol(value: Any) -> Symbol:
+    return Symbol(_typed(value["name"], str), *(_typed(value[key], int) for key in ("min", "max", "typical")))
 
 
 def _typed(value: object, kind: type[T]) -> T:

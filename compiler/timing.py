@@ -53,8 +53,8 @@ class Runner(Protocol):
     def allocate(self, count: int) -> Array:
         """Bytes that are aligned as a plan's outputs are."""
 
-    def run(self, code: KernelCode, args: Sequence[Array]) -> None:
-        """Launches a kernel once, on its inputs and then its outputs."""
+    def run(self, code: KernelCode, args: Sequence[Array], sizes: Sequence[int] = ()) -> None:
+        """Launches a kernel once, on its inputs, then its outputs, then the values of its named sizes."""
 
 
 class Passes(Protocol):

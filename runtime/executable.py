@@ -8,12 +8,13 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.compiler.plan import Address, Check, Plan, Space, Stage
+from zyxc.runtime.call_layout import CallLayout
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, output_allocator
-from zyxc.runtime.steps import ARENA, Launch, StepTable
+from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
 
 # The buffers of a run are these three, then the inputs, then the outputs.
 _CONSTANTS, _PREPARED, _CHECKS, _FIRST_INPUT = range(4)
@@ -40,14 +41,18 @@ class Executable:
         self._places = places or {}
         self._constants = aligned_bytes(len(plan.constants))
         self._constants[:] = np.frombuffer(plan.constants, np.uint8)
-        self._allocators = [output_allocator(type) for type in plan.outputs]
+        self._layout = CallLayout(plan, self._places) if plan.sizes else None
+        self._allocators = [] if plan.sizes else [output_allocator(type) for type in plan.outputs]
+        self._limits = [] if plan.sizes else [(fixed(c.length), fixed(c.count)) for c in plan.checks]
         kernels = [LoadedKernel(code) for code in plan.kernels]
-        self._prepare = _step_table(plan, plan.prepare, kernels)
-        self._call = _step_table(plan, plan.call, kernels)
+        self._prepare = _step_table(plan, plan.prepare, kernels, ())
+        self._call = _step_table(plan, plan.call, kernels, plan.sizes)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
         self._checking = (
-            _step_table(plan, _up_to_checks(plan), kernels) if may_donate and plan.checks else None
+            _step_table(plan, _up_to_checks(plan), kernels, plan.sizes)
+            if may_donate and plan.checks
+            else None
         )
 
     def prepare(self, frozen: Mapping[int, Array]) -> Prepared:
@@ -57,31 +62,40 @@ class Executable:
         self._prepare.free_workspaces()
         return Prepared(memory)
 
-    def run(self, prepared: Prepared, inputs: Sequence[Array], donated: Iterable[int] = ()) -> list[Array]:
+    def run(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        donated: Iterable[int] = (),
+        sizes: Sequence[int] | None = None,
+    ) -> list[Array]:
         """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from.
 
         `donated` are the positions of inputs, each with `Input.donate` set, whose arrays become their outputs.
         Those must be writable, and overlap no other input. A call that raises leaves them as they were.
+
+        `sizes` are the values of `plan.sizes`. Without them, they are found from the inputs' shapes.
         """
         if len(inputs) != len(self._donations):
             raise BadValueError(f"the plan takes {len(self._donations)} inputs, not {len(inputs)}")
-        if not donated:
-            return self._run(self._call, prepared, inputs, [allocate() for allocate in self._allocators])
-        taken = {self._donations[position]: inputs[position] for position in donated}
-        outputs = [taken[n] if n in taken else allocate() for n, allocate in enumerate(self._allocators)]
-        if self._checking:
-            self._run(self._checking, prepared, inputs, outputs)
-        return self._run(self._call, prepared, inputs, outputs)
-
-    def _run(
-        self, steps: StepTable, prepared: Prepared, inputs: Sequence[Array], outputs: list[Array]
-    ) -> list[Array]:
-        checks = self.plan.checks
-        scalars = np.zeros(len(checks), np.uint64) if checks else None
-        steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
-        if scalars is not None:
-            for check, scalar in zip(checks, scalars.tolist(), strict=True):
-                if error := _failure(check, scalar):
+        taken = {self._donations[position]: inputs[position] for position in donated} if donated else None
+        if self._layout:
+            sizes, outputs, limits = self._layout.lay_out(inputs, sizes, taken)
+        elif taken:
+            sizes, limits = (), self._limits
+            outputs = [taken[n] if n in taken else allocate() for n, allocate in enumerate(self._allocators)]
+        else:
+            sizes, outputs, limits = (), [allocate() for allocate in self._allocators], self._limits
+        if not limits:
+            self._call.run(self._constants, prepared.memory, None, *inputs, *outputs, sizes=sizes)
+            return outputs
+        for steps in (self._checking, self._call) if taken and self._checking else (self._call,):
+            scalars = np.zeros(len(limits), np.uint64)
+            steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs, sizes=sizes)
+            for check, scalar, (length, count) in zip(
+                self.plan.checks, scalars.tolist(), limits, strict=True
+            ):
+                if count and (error := _failure(check, scalar, length)):
                     raise error.at(self._places[check.node]) if check.node in self._places else error
         return outputs
 
@@ -96,33 +110,36 @@ def _up_to_checks(plan: Plan) -> Stage:
     return Stage(tuple(steps), plan.call.arena_bytes)
 
 
-def _failure(check: Check, scalar: int) -> Error | None:
+def _failure(check: Check, scalar: int, length: int) -> Error | None:
     if check.kind == "exponent":
         return BadValueError(NEGATIVE_POWER) if scalar else None
-    length = fixed(check.length)
     if scalar < 2 * length:
         return None
     return BadIndexError(index_problem(-(scalar + 1) // 2 if scalar % 2 else scalar // 2, length))
 
 
-def _step_table(plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel]) -> StepTable:
+def _step_table(
+    plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel], symbols: Sequence[Symbol]
+) -> StepTable:
     launches = [Launch(kernels[step.kernel], [_locate(plan, at) for at in step.args]) for step in stage.steps]
     buffer_bytes = [
         len(plan.constants),
         fixed(plan.prepared_bytes),
         _CHECK_BYTES * len(plan.checks),
-        *(fixed(spec.type.nbytes) for spec in plan.inputs),
-        *(fixed(type.nbytes) for type in plan.outputs),
+        *(spec.type.nbytes for spec in plan.inputs),
+        *(type.nbytes for type in plan.outputs),
     ]
-    return StepTable(launches, buffer_bytes, host_threads(), fixed(stage.arena_bytes))
+    return StepTable(launches, buffer_bytes, host_threads(), stage.arena_bytes, symbols)
 
 
-def _locate(plan: Plan, address: Address) -> tuple[int, int]:
+def _locate(plan: Plan, address: Address) -> tuple[int, Size]:
     """The buffer that `address` lies in, and the offset into it."""
-    position, offset = address.position, fixed(address.offset)
+    position, offset = address.position, address.offset
     match address.space:
         case Space.ARENA:
             return ARENA, offset
+        case Space.SIZE:
+            return NUMBER, offset
         case Space.CONSTANT:
             return _CONSTANTS, offset
         case Space.PREPARED:

@@ -7,7 +7,7 @@ from zyxc.compiler.plan import KernelCode
 from zyxc.runtime.host import host_threads
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes
-from zyxc.runtime.steps import Launch, StepTable
+from zyxc.runtime.steps import NUMBER, Launch, StepTable
 
 
 class CpuRunner:
@@ -16,6 +16,7 @@ class CpuRunner:
     def allocate(self, count: int) -> Array:
         return aligned_bytes(count)
 
-    def run(self, code: KernelCode, args: Sequence[Array]) -> None:
-        launch = Launch(LoadedKernel(code), [(position, 0) for position in range(len(args))])
+    def run(self, code: KernelCode, args: Sequence[Array], sizes: Sequence[int] = ()) -> None:
+        places = [(position, 0) for position in range(len(args))] + [(NUMBER, value) for value in sizes]
+        launch = Launch(LoadedKernel(code), places)
         StepTable([launch], [arg.nbytes for arg in args], host_threads()).run(*args)

@@ -1,14 +1,16 @@
 """Allocates aligned memory, and recycles large outputs, since each fresh page costs a fault."""
 
 import ctypes
+import math
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import Error
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
@@ -17,6 +19,8 @@ from zyxc.compiler.plan import ALIGNMENT
 LARGE_BYTES = 64 * 1024
 IDLE_BLOCKS = 2
 """How many released blocks are kept for each large output. A loop that rebinds its result needs one."""
+MOST_SLACK = 4
+"""An output takes no block of more than this many times its bytes, since it may keep the block for long."""
 
 
 class OutOfMemoryError(Error, MemoryError):
@@ -46,11 +50,28 @@ def output_allocator(type: TensorType) -> Callable[[], Array]:
     """A function that gives uninitialised arrays of `type`, none sharing memory with one still in use."""
     if fixed(type.nbytes) < LARGE_BYTES:
         return partial(np.empty, fixed_shape(type), type.dtype.numpy)
-    return _Recycler(type).take
+    return partial(_Recycler().take, fixed_shape(type), type.dtype.numpy, fixed(type.nbytes))
+
+
+def varying_allocator(dtype: DType) -> Callable[[Sequence[int]], Array]:
+    """As `output_allocator`, for an output whose shape changes from call to call."""
+    take, element, itemsize = _Recycler(may_grow=True).take, dtype.numpy, dtype.itemsize
+
+    def allocate(shape: Sequence[int]) -> Array:
+        count = math.prod(shape) * itemsize
+        return np.empty(shape, element) if count < LARGE_BYTES else take(shape, element, count)
+
+    return allocate
+
+
+def with_headroom(count: int) -> int:
+    """Room for a size that grows a little with every call. Pages that nothing touches cost nothing."""
+    return count + count // 4
 
 
 class _Block:
     def __init__(self, count: int) -> None:
+        self.count = count
         self.memory = aligned_bytes(count)
         self.interface = self.memory.__array_interface__
 
@@ -73,15 +94,15 @@ class _Lease:
 class _Recycler:
     """Takes no lock, as a lease may end in any thread at any time. A deque's ends are atomic."""
 
-    def __init__(self, type: TensorType) -> None:
-        self._bytes = fixed(type.nbytes)
-        self._shape = fixed_shape(type)
-        self._dtype = type.dtype.numpy
+    def __init__(self, may_grow: bool = False) -> None:
+        self._may_grow = may_grow
         self._idle: deque[_Block] = deque(maxlen=IDLE_BLOCKS)
 
-    def take(self) -> Array:
+    def take(self, shape: Sequence[int], dtype: np.dtype[Any], count: int) -> Array:
         try:
             block = self._idle.pop()
         except IndexError:
-            block = _Block(self._bytes)
-        return np.ndarray(self._shape, self._dtype, np.asarray(_Lease(block, weakref.ref(self._idle))))
+            block = None
+        if block is None or not count <= block.count <= MOST_SLACK * count:
+            block = _Block(with_headroom(count) if self._may_grow else count)
+        return np.ndarray(shape, dtype, np.asarray(_Lease(block, weakref.ref(self._idle))))

@@ -1,4 +1,4 @@
-"""Builds the runtime's native half, `pool.ll` and `stage.ll`, at first use, and starts its thread pools."""
+"""Builds the runtime's native half, the `.ll` files beside this one, at first use, and starts its thread pools."""
 
 import ctypes
 import os
@@ -14,6 +14,8 @@ from zyxc.runtime.loader import LOCK, Library, build_object
 
 StageRunner: TypeAlias = Callable[[int, list[Any], int], int]
 
+_SOURCES = ("pool.ll", "stage.ll", "formulas.ll")
+
 # Tells the core that the thread is only waiting. On aarch64 `yield` does nothing, so `isb` stands in.
 _RELAX = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
 
@@ -28,6 +30,13 @@ def stage_runner() -> StageRunner:
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     with LOCK:
         return signature(_library().address("run_stage"))
+
+
+def calculator() -> Callable[[int, int, int], int]:
+    """`calculate` of `formulas.ll`."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    with LOCK:
+        return signature(_library().address("calculate"))
 
 
 def thread_pool(threads: int) -> int:
@@ -51,16 +60,16 @@ def _start_pool(threads: int) -> int:
 
 
 def native_source(architecture: str) -> str:
-    """The LLVM IR of the pool and the executor."""
+    """The LLVM IR of the pool, the executor and the calculator."""
     platform = (
         f"@monotonic_clock = private constant i32 {time.CLOCK_MONOTONIC}\n"
         f"define internal void @relax() nounwind {{\n  {_RELAX[architecture]}\n  ret void\n}}\n"
     )
-    parts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("pool.ll", "stage.ll"))
+    parts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES)
     return "".join((*parts, platform))
 
 
 @cache
 def _library() -> Library:
     """Stays loaded while workers run: llvmlite unloads nothing once the interpreter is exiting."""
-    return Library(build_object(native_source(host_architecture())), "start_pool", "run_stage")
+    return Library(build_object(native_source(host_architecture())), "start_pool", "run_stage", "calculate")

@@ -18,7 +18,7 @@
   [0 x %Arg]    ; 3: the arguments, and after them the next step
 }
 %Arg = type {
-  i64,          ; 0: a slot
+  i64,          ; 0: a slot, or -1 if the offset itself is the argument
   i64           ; 1: an offset into its buffer
 }
 ; Py_buffer, of Python's stable ABI: the address, the owner, the length in bytes, and more.
@@ -35,7 +35,10 @@ declare void @PyEval_RestoreThread(ptr)
 define i64 @run_stage(ptr %table, ptr %buffers, ptr %pool) nounwind {
 entry:
   %slots = load i64, ptr %table
-  %bases = alloca ptr, i64 %slots
+  %room = add i64 %slots, 1
+  %no_base = alloca ptr, i64 %room
+  store ptr null, ptr %no_base
+  %bases = getelementptr ptr, ptr %no_base, i64 1
   %unfit = call i64 @find_bases(ptr %table, ptr %buffers, ptr %bases)
   %all_fit = icmp eq i64 %unfit, -1
   br i1 %all_fit, label %run, label %exit

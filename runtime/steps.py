@@ -1,80 +1,118 @@
 """Writes a sequence of kernel launches as the table that `stage.ll` runs."""
 
-import array
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Size, Symbol, round_up
 from zyxc.compiler.plan import ALIGNMENT
+from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.memory import OutOfMemoryError, aligned_bytes
+from zyxc.runtime.memory import aligned_bytes, with_headroom
 from zyxc.runtime.native import stage_runner, thread_pool
 
 ARENA = -1
 """In place of a buffer's position: memory that the table provides for the length of one run."""
+NUMBER = -2
+"""In place of a buffer's position: the kernel gets the offset itself, as a 64-bit integer."""
 MAX_TASKS = 2**32 - 1
 """A range of tasks is two halves of one word."""
 IDLE_WORKSPACES = 4
 """Each run at the same time needs a workspace. This many are kept for later runs."""
 
+_NO_SLOT = -1
+_WORKSPACE_BYTES = 5
+"""The word of a table that holds the length of slot 0."""
+
 
 class Launch(NamedTuple):
     kernel: LoadedKernel
-    args: Sequence[tuple[int, int]]
+    args: Sequence[tuple[int, Size]]
     """For each argument, the position of a buffer and an offset into it."""
 
 
 class StepTable:
-    """Launches that run in order, in one native call, on buffers whose lengths are `buffer_bytes`."""
+    """Launches that run in order, in one native call, on buffers whose lengths are `buffer_bytes`.
+
+    Its sizes may hold `symbols`. Each run then works on its own copy of the table, with their values filled in.
+    """
 
     def __init__(
-        self, launches: Sequence[Launch], buffer_bytes: Sequence[int], threads: int, arena_bytes: int = 0
+        self,
+        launches: Sequence[Launch],
+        buffer_bytes: Sequence[Size],
+        threads: int,
+        arena_bytes: Size = 0,
+        symbols: Sequence[Symbol] = (),
     ) -> None:
         launches = [launch for launch in launches if launch.kernel.code.tasks != 0]
         self._kernels = {launch.kernel for launch in launches}  # The table holds only their addresses.
-        most_tasks = max((fixed(kernel.code.tasks) for kernel in self._kernels), default=1)
+        codes = [kernel.code for kernel in self._kernels]
+        most_tasks = max((c.tasks if isinstance(c.tasks, int) else c.most_tasks for c in codes), default=1)
         if most_tasks > MAX_TASKS:
             raise BadValueError(f"a kernel has {most_tasks} tasks, and at most {MAX_TASKS} can run")
         self._threads = threads if most_tasks > 1 else 1
-
-        # A workspace is each thread's scratch memory, and then the arena.
-        scratch_bytes = max((fixed(kernel.code.scratch_bytes) for kernel in self._kernels), default=0)
-        scratch_bytes += -scratch_bytes % ALIGNMENT
-        arena_start = self._threads * scratch_bytes
-        self._workspace_bytes = arena_start + arena_bytes
         self._workspaces: deque[Array] = deque(maxlen=IDLE_WORKSPACES)
 
+        # A workspace is each thread's scratch memory, and then the arena.
+        scratch_bytes = _largest({round_up(code.scratch_bytes, ALIGNMENT) for code in codes})
+        arena_start = self._threads * scratch_bytes
         slots = {ARENA: 0}
-        steps: list[int] = []
+        steps: list[Size | Clamped] = []
         for kernel, args in launches:
-            steps += kernel.address, fixed(kernel.code.tasks), len(args)
+            tasks = kernel.code.tasks
+            steps += (
+                kernel.address,
+                tasks if isinstance(tasks, int) else Clamped(tasks, kernel.code.most_tasks),
+            )
+            steps.append(len(args))
             for buffer, offset in args:
-                steps += slots.setdefault(buffer, len(slots)), offset + arena_start * (buffer == ARENA)
+                steps.append(_NO_SLOT if buffer == NUMBER else slots.setdefault(buffer, len(slots)))
+                steps.append(arena_start + offset if buffer == ARENA else offset)
         most_args = max((len(launch.args) for launch in launches), default=0)
-        words = [len(slots), len(launches), most_args, scratch_bytes]
+        words: list[Size | Clamped] = [len(slots), len(launches), most_args, scratch_bytes]
         for buffer in slots:
-            words += buffer + 1, self._workspace_bytes if buffer == ARENA else buffer_bytes[buffer]
-        try:
-            self._words = array.array("q", words + steps)
-        except OverflowError:
-            raise OutOfMemoryError("out of memory: the plan needs more than 64 bits can address") from None
-        self._address = self._words.buffer_info()[0]
+            words += buffer + 1, arena_start + arena_bytes if buffer == ARENA else buffer_bytes[buffer]
+        self._formulas = Formulas(words + steps, symbols)
+        if not symbols:
+            self._words = self._formulas.evaluate(())
+            self._address = self._words.buffer_info()[0]
         self._run_stage = stage_runner()
 
-    def run(self, *buffers: Array | None) -> None:
-        """Buffers that no launch uses are not looked at. Any number of threads may call this at once."""
+    def run(self, *buffers: Array | None, sizes: Sequence[int] = ()) -> None:
+        """Buffers that no launch uses are not looked at. Any number of threads may call this at once.
+
+        `sizes` has a value for each symbol, within its range.
+        """
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = aligned_bytes(self._workspace_bytes)
+            workspace = None
+        if sizes:
+            words = self._formulas.evaluate(sizes)
+            table, count = words.buffer_info()[0], words[_WORKSPACE_BYTES]
+            if workspace is None or len(workspace) < count:
+                del workspace  # So that the old and the new are not held at once.
+                workspace = aligned_bytes(with_headroom(count))
+            used = workspace[:count]
+        else:
+            table = self._address
+            used = workspace = (
+                aligned_bytes(self._words[_WORKSPACE_BYTES]) if workspace is None else workspace
+            )
         pool = thread_pool(self._threads) if self._threads > 1 else 0
-        unfit = self._run_stage(self._address, [workspace, *buffers], pool)
+        unfit = self._run_stage(table, [used, *buffers], pool)
         self._workspaces.append(workspace)
         if unfit >= 0:
             raise BadValueError("an array does not have the size that the plan was made for")
 
     def free_workspaces(self) -> None:
         self._workspaces.clear()
+
+
+def _largest(sizes: set[Size]) -> Size:
+    """A size that is never below any of `sizes`, none of which is negative."""
+    largest = max((size for size in sizes if isinstance(size, int)), default=0)
+    return sum((size for size in sizes if not isinstance(size, int)), largest)

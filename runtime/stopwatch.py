@@ -12,7 +12,7 @@ from zyxc.runtime.host import check_runnable, host_target
 from zyxc.runtime.limits import last_level_cache_bytes, usable_memory
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import OutOfMemoryError
-from zyxc.runtime.steps import Launch, StepTable
+from zyxc.runtime.steps import NUMBER, Launch, StepTable
 from zyxc.runtime.trial_data import TrialData, lay_out
 
 SAMPLES = ((0.0005, 9), (0.001, 7), (0.005, 5), (0.25, 3), (math.inf, 1))
@@ -87,6 +87,7 @@ class _Burst:
         }
         self._data = data
         places = [(list(footprint).index(block), start, strides[block]) for block, start in args]
+        places += [(NUMBER, value, 0) for value in trial.sizes]
         launches = [
             Launch(kernel, [(buffer, start + repeat * stride) for buffer, start, stride in places])
             for repeat in range(self._repeats)

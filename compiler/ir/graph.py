@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Expr, Shape, Size, product
+from zyxc.compiler.ir.sizes import Expr, Shape, Size, Symbol, product, substitute
 
 Attrs: TypeAlias = tuple[Any, ...]
 
@@ -20,12 +20,20 @@ class TensorType(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether the shape holds no named size."""
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
     def elements(self) -> Size:
         return product(self.shape)
 
     @property
     def nbytes(self) -> Size:
         return self.elements * self.dtype.itemsize
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> TensorType:
+        return TensorType(self.dtype, tuple(substitute(size, values) for size in self.shape))
 
 
 class Node(NamedTuple):

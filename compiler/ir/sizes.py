@@ -31,6 +31,9 @@ class Symbol:
     def __str__(self) -> str:
         return self.name
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @cached_property
     def expr(self) -> Expr:
         return Expr((((self,), 1),))
@@ -154,6 +157,13 @@ def with_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def could_be(shape: tuple[int, ...], declared: Shape) -> bool:
+    """Whether `shape` has the rank and the fixed sizes of `declared`."""
+    return len(shape) == len(declared) and all(
+        isinstance(size, Expr) or size == length for length, size in zip(shape, declared, strict=True)
+    )
+
+
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
@@ -173,6 +183,18 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
 
     return _rebuild(size, replace)
+
+
+def value_of(size: Size, values: Mapping[Symbol, int]) -> int:
+    """`size`, given a value for each of its symbols. A divisor of 0, which only an empty array has, counts as 1."""
+
+    def atom_value(atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return values[atom]
+        both = divmod(value_of(atom.dividend, values), max(value_of(atom.divisor, values), 1))
+        return both[isinstance(atom, Remainder)]
+
+    return sum(factor * math.prod(map(atom_value, monomial)) for monomial, factor in terms(size))
 
 
 def typical(size: Size) -> int:

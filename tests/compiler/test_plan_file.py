@@ -15,7 +15,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, ceil_div
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import Address, Check, KernelCode, Plan, Space, Stage, Step
+from zyxc.compiler.plan import Address, Check, KernelCode, Nonempty, Plan, Space, Stage, Step
 from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
 from zyxc.compiler.target import Target
 
@@ -30,13 +30,15 @@ PLAN = Plan(
     options=Options("strict", 0.5),
     inputs=(Input(TYPE, True, "cpu", 0),),
     outputs=(TYPE,),
-    checks=(Check("index", 4, 7),),
+    checks=(Check("index", 4, 7, LENGTH),),
     constants=b"\1\2\3",
-    kernels=(KernelCode("k", "cpu", "; é", b"\0\xff", 2 * LENGTH + 1, 64, 0),),
+    kernels=(KernelCode("k", "cpu", "; é", b"\0\xff", 2 * LENGTH + 1, 64, 0, 12),),
     prepare=Stage(),
     prepared_bytes=128,
     call=Stage((Step(0, (Address(Space.INPUT, 0, 4), Address(Space.OUTPUT, 1, 0))),), 192),
     report={"seconds": 1.5},
+    sizes=tuple(LENGTH.symbols),
+    nonempty=(Nonempty(3, "max", LENGTH - 1),),
 )
 
 
@@ -53,13 +55,15 @@ def version_1_header():
         "options": {"numerics": "strict", "budget": 0.5},
         "inputs": [{"type": type, "frozen": True, "device": "cpu", "donate": 0}],
         "outputs": [type],
-        "checks": [{"kind": "index", "node": 4, "length": 7}],
+        "checks": [{"kind": "index", "node": 4, "length": 7, "count": length}],
         "constants": [64, 3],
-        "kernels": [{**kernel, "tasks": ["+", ["*", 2, length], 1], "scratch_bytes": 64}],
+        "kernels": [{**kernel, "tasks": ["+", ["*", 2, length], 1], "scratch_bytes": 64, "most_tasks": 12}],
         "prepare": {"steps": [], "arena_bytes": 0},
         "prepared_bytes": 128,
         "call": {"steps": [[0, [["input", 0, 4], ["output", 1, 0]]]], "arena_bytes": 192},
         "report": {"seconds": 1.5},
+        "sizes": [length],
+        "nonempty": [[3, "max", ["+", length, -1]]],
     }
     return {"plan": plan, "attachment": None}
 
@@ -96,7 +100,7 @@ def test_an_attachment_comes_back_with_its_weights(dtype, shape):
     type, name = TensorType(dtype, shape), 'w "é\ud800\n'
     weight = np.random.default_rng(0).integers(0, 3, shape).astype(dtype.numpy)
     inputs = (NamedInput("unused", type, False, None), NamedInput(name, type, True, 0))
-    attachment = Attachment(inputs, ("y",), {4: "node 'y'"}, {"cache": "hit"}, {name: weight})
+    attachment = Attachment(inputs, ("y",), {4: "node 'y'"}, {"cache": "hit"}, {name: weight}, PLAN.sizes)
     _, read = decode_plan(encode_plan(replace(PLAN, inputs=(Input(type, True),)), attachment))
     assert replace(read, weights={}) == replace(attachment, weights={})
     np.testing.assert_array_equal(read.weights[name], weight, strict=True)
@@ -147,6 +151,7 @@ def test_a_foreign_file_is_refused_with_the_cause(data, cause):
         {"prepared_bytes": ["**", 2, 2]},
         {"kernels": []},
         {"checks": []},
+        {"sizes": []},
         {"options": {"numerics": "fast", "budget": 1}},
     ],
     ids=str,

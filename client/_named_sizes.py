@@ -1,0 +1,67 @@
+"""The named sizes of a Program, under its user's names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.ops.messages import unknown
+from zyxc.compiler.ir.sizes import Symbol, fixed, typical
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan_file import Attachment
+from zyxc.runtime.size_solver import SizeSolver
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """The values that a named size may take, both ends included, and the one that its plan was tuned for."""
+
+    min: int
+    max: int
+    typical: int
+
+
+def size_ranges(symbols: Sequence[Symbol]) -> dict[str, SizeRange]:
+    return {s.name: SizeRange(s.low, fixed(s.high), typical(s.expr)) for s in sorted(symbols, key=str)}
+
+
+class SizeFinder:
+    """Finds a plan's sizes from all the inputs that have them, also those that no output needs."""
+
+    def __init__(self, plan: Plan, attachment: Attachment) -> None:
+        self._symbols = {symbol.name: symbol for symbol in attachment.sizes}
+        carriers = {x.name: x.type.shape for x in attachment.inputs if not x.type.is_fixed}
+        self._carriers = list(carriers)
+        shapes = {f"input {name!r}": shape for name, shape in carriers.items()}
+        self._solver = SizeSolver(attachment.sizes, shapes, len(plan.sizes))
+
+    def find(
+        self, arrays: Mapping[str, Array], weights: Mapping[str, Array], given: Mapping[str, int] | None
+    ) -> Sequence[int]:
+        """The values of `Plan.sizes`. An input that is not among `arrays` may be among `weights`."""
+        values = None if given is None else self._read(given)
+        return self._solver.solve(self._shapes(arrays, weights), values)
+
+    def check(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
+        self._solver.check(self._shapes(arrays, weights))
+
+    def _shapes(
+        self, arrays: Mapping[str, Array], weights: Mapping[str, Array]
+    ) -> list[tuple[int, ...] | None]:
+        return [
+            arrays[name].shape if name in arrays else weights[name].shape if name in weights else None
+            for name in self._carriers
+        ]
+
+    def _read(self, given: Mapping[str, int]) -> dict[Symbol, int]:
+        if not isinstance(given, Mapping):
+            raise BadTypeError(f"sizes must be a mapping from names to integers, not {type(given).__name__}")
+        for name, value in given.items():
+            if name not in self._symbols:
+                raise BadValueError(
+                    unknown("size", name, self._symbols) if self._symbols else "the graph has no named sizes"
+                )
+            if not isinstance(value, Integral) or isinstance(value, bool):
+                raise BadTypeError(f"size {name!r} must be an integer, not {type(value).__name__}")
+        return {self._symbols[name]: int(value) for name, value in given.items()}

@@ -1,0 +1,69 @@
+"""Works out what named sizes leave open until a call: their values, the outputs, and the checks' limits."""
+
+from collections.abc import Mapping, Sequence
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
+from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.plan import Plan
+from zyxc.runtime.formulas import Formulas
+from zyxc.runtime.memory import varying_allocator
+from zyxc.runtime.size_solver import SizeSolver, spans
+
+Limits = Sequence[Sequence[int]]
+"""The `length` and `count` of each of a plan's checks."""
+
+
+class CallLayout:
+    def __init__(self, plan: Plan, places: Mapping[int, str]) -> None:
+        self._plan, self._places = plan, places
+        self._carriers = [n for n, spec in enumerate(plan.inputs) if not spec.type.is_fixed]
+        shapes = {f"input {n}": plan.inputs[n].type.shape for n in self._carriers}
+        self._solver = SizeSolver(plan.sizes, shapes, len(plan.sizes))
+        self._ranges = [range(symbol.low, fixed(symbol.high) + 1) for symbol in plan.sizes]
+
+        groups = [
+            tuple(axis.length for axis in plan.nonempty),
+            *((check.length, check.count) for check in plan.checks),
+            *(type.shape for type in plan.outputs),
+        ]
+        self._formulas = Formulas([size for group in groups for size in group], plan.sizes)
+        self._nonempty, *others = spans([len(group) for group in groups])
+        self._checks, shape_spans = others[: len(plan.checks)], others[len(plan.checks) :]
+        allocators = (varying_allocator(type.dtype) for type in plan.outputs)
+        self._outputs = list(zip(allocators, shape_spans, strict=True))
+
+    def lay_out(
+        self, inputs: Sequence[Array], sizes: Sequence[int] | None, taken: Mapping[int | None, Array] | None
+    ) -> tuple[Sequence[int], list[Array], Limits]:
+        """`taken` has the arrays that become outputs. Raises for sizes at which no kernel may run."""
+        if sizes is None:
+            sizes = self._solver.solve([inputs[n].shape for n in self._carriers])
+        elif len(sizes) != len(self._ranges):
+            raise BadValueError(f"the plan has {len(self._ranges)} named sizes, not {len(sizes)}")
+        elif not all(map(range.__contains__, self._ranges, sizes)):
+            self._solver.solve([None] * len(self._carriers), dict(zip(self._plan.sizes, sizes, strict=True)))
+        words = self._formulas.evaluate(sizes)
+        limits = [words[span] for span in self._checks]
+        if 0 in words[self._nonempty] or not all(length or not count for length, count in limits):
+            self._refuse_empty_axes(words[self._nonempty], limits)
+        if taken:
+            outputs = [
+                taken[n] if n in taken else allocate(words[span])
+                for n, (allocate, span) in enumerate(self._outputs)
+            ]
+        else:
+            outputs = [allocate(words[span]) for allocate, span in self._outputs]
+        return sizes, outputs, limits
+
+    def _refuse_empty_axes(self, lengths: Sequence[int], limits: Limits) -> None:
+        errors: dict[int, Error] = {}
+        for axis, length in zip(self._plan.nonempty, lengths, strict=True):
+            if not length:
+                errors[axis.node] = BadValueError(f"cannot take the {axis.op} over an axis that is empty")
+        for check, (length, count) in zip(self._plan.checks, limits, strict=True):
+            if check.kind == "index" and count and not length:
+                errors[check.node] = BadIndexError("no index is in range for an axis of size 0")
+        if errors:
+            node = min(errors)
+            raise errors[node].at(self._places[node]) if node in self._places else errors[node]
