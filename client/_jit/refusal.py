@@ -58,6 +58,7 @@ def refuse_here(reason: str) -> Untraceable:
 @contextmanager
 def no_refusals() -> Iterator[None]:
     """Raises a refusal again if the function swallowed it, as a bare `except` does."""
+    _latest.refusal = None
     try:
         yield
     finally:

@@ -48,9 +48,9 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     stand_ins = _stand_ins(reach, recorder)
     swap = Swap(reach, stand_ins)
-    with recorder:
+    with recorder, no_refusals():
         try:
-            with no_draws(reach.generators), swap, no_refusals(), no_impure_calls():
+            with no_draws(reach.generators), swap, no_impure_calls():
                 result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
             if swap.was_disturbed:
                 raise Disturbed

@@ -1,6 +1,7 @@
 """Seeded random programs of views, copies and writes, against NumPy."""
 
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -49,8 +50,8 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.filterwarnings("ignore:.*runs uncompiled")
 def test_random_programs_do_what_numpy_does_and_most_compile(lenient_jit, agrees):
+    warnings.filterwarnings("ignore", ".*runs uncompiled")
     x, y = np.arange(24).reshape(2, 3, 4), np.arange(6).reshape(3, 2)
     functions = [lenient_jit(random_program(seed)) for seed in range(40)]
     for function in functions:
