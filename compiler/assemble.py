@@ -50,7 +50,7 @@ def choose_runs(cover: Cover, catalog: Catalog) -> tuple[list[Run], list[Run]]:
         lowered, rivals = catalog.lowered(launch.group)
         variant = rivals.best.variant
         uses = [
-            Use(launch.inputs[source.position], source.offset * operand.dtype.itemsize)
+            Use(launch.inputs[source.position], launch.start(source) * operand.dtype.itemsize)
             for source, operand in zip(lowered.sources, lowered.kernel.inputs, strict=True)
         ]
         if variant.packer:

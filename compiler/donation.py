@@ -98,7 +98,7 @@ def _can_overwrite(launch: Launch, lowered: Lowered, array: int | None, output: 
     elif kernel.kind is not Kind.MAP:
         early = set(range(len(kernel.values)))
     return all(
-        id not in early and value.index == store.index and not lowered.sources[value.operand].offset
+        id not in early and value.index == store.index and not launch.start(lowered.sources[value.operand])
         for id, value in enumerate(kernel.values)
         if isinstance(value, Load) and launch.inputs[lowered.sources[value.operand].position] == array
     )

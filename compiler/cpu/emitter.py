@@ -364,6 +364,10 @@ class Function:
         """`reg`, such that what is computed from it stays inside the current loop or branch."""
         return Reg(self, reg.text, reg.element, reg.lanes, len(self._scopes) - 1)
 
+    def hidden(self, reg: Reg) -> Reg:
+        """An integer whose value LLVM cannot see."""
+        return self.pure(f'call {reg.type} asm "", "=r,0"({reg})', reg.element, 1, [reg])
+
     def _label(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"

@@ -37,8 +37,8 @@ class Point:
     spread: dict[Symbol, Size] = field(default_factory=dict)
     """The loop that lanes run along, in terms of a block of lanes and `lane`."""
     lane: Symbol | None = None
-    mask: Reg | None = None
-    """The lanes that are inside that loop, if not all. The first always is."""
+    remaining: Reg | None = None
+    """How many lanes are inside that loop, if not all. The first always is."""
 
     @classmethod
     def origin(cls, f: Function, kernel: Kernel) -> Point:
@@ -53,6 +53,10 @@ class Point:
     def lanes(self) -> int:
         return self.bound[self.lane].lanes if self.lane else 1
 
+    @property
+    def mask(self) -> Reg | None:
+        return self.remaining and self.f.lane_numbers(self.lanes, "i32") < self.remaining
+
     def at(self, indices: dict[Symbol, Reg]) -> Point:
         return replace(self, bound=self.bound | indices, values=dict(self.values))
 
@@ -62,11 +66,10 @@ class Point:
             return self.at({loop: block})
         blocks, lane = index_symbol("block", ceil_div(loop.extent, lanes)), index_symbol("lane", lanes)
         point = self.at({blocks: block, lane: self.f.lane_numbers(lanes)})
-        mask = None
-        if masked:
-            remaining = (self.index(loop.extent) - block * lanes).at_most(lanes).cast("trunc", "i32")
-            mask = self.f.lane_numbers(lanes, "i32") < remaining
-        return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, mask=mask)
+        remaining = (
+            (self.index(loop.extent) - block * lanes).at_most(lanes).cast("trunc", "i32") if masked else None
+        )
+        return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, remaining=remaining)
 
     def value(self, id: int) -> Reg:
         for needed in self.kernel.cone([id], self.values.__contains__):
@@ -101,6 +104,9 @@ class Point:
                 self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype
             )
         value = numbers.to_memory(value, dtype).stretch(lanes)
+        if mask and self.remaining and not value.is_float:
+            # If LLVM 22 sees that a masked store of truncated lanes has just one, it stores it untruncated.
+            mask = replace(self, remaining=self.f.hidden(self.remaining)).mask
         if streaming and pointer.lanes == 1 and lanes > 1 and mask is None:
             self.f.stream(pointer, value)
         else:

@@ -239,6 +239,8 @@ class _Lowering:
 
     def _running(self, node: Node, frame: Frame) -> int:
         arg, dtype = self._element(node.args[0], _Place(frame.at)), node.type.dtype
+        if node.op == "argsort":
+            return self._values.add(Reduce(dtype, node.op, arg, frame.inner, running=True))
         # Each sum is a result, so none can be left to a second level of accumulators.
         wide = DType.FLOAT64 if dtype.is_float else dtype
         total = Reduce(

@@ -86,6 +86,10 @@ def estimate(
         if typical(type.nbytes) <= roofline.cache_bytes:  # Reading it again is as good as free.
             nbytes = min(nbytes, typical(type.nbytes))
         moved, waiting = moved + nbytes, waiting + _moving_time(nbytes, roofline)
+    if any(members[id].op == "permute_dims" and _moves_last_axis(members[id]) for id in framed):
+        # What follows a transposed result meets its other operands out of order too.
+        scattered = sum(egraph.classes[leaf].type.shape == members[root].type.shape for leaf in uses)
+        ops += 2 * scattered * _elements(members[root].type) * _GATHER_CYCLES * _CYCLE_OPS * roofline.lanes
     times = (waiting, flops / roofline.flops + ops / roofline.ops)
     # Memory and arithmetic overlap, but never so well that the lesser is free.
     return Estimate(roofline.launch_microseconds + max(times) + min(times) / 2, moved)

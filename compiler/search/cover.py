@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
+from zyxc.compiler.ir.sizes import product
+from zyxc.compiler.kernel.lower import Source
 from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
@@ -26,6 +28,12 @@ class Launch:
     outputs: tuple[int, ...]
     estimate: float
     signature: int | None = None
+    offsets: Mapping[int, int] = field(default_factory=dict)
+    """For an input, by position: how many elements into its array the group's input starts, if any."""
+
+    def start(self, source: Source) -> int:
+        """How many elements into its array a kernel's input starts."""
+        return self.offsets.get(source.position, 0) + source.offset
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,10 @@ def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cove
     for kernel in _in_order(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves))):
         root, *extras = kernel.outputs
         extras = [id for id in extras if selection.get(id) is kernel]
-        group, inputs = _group(egraph, kernel, [root, *extras])
+        group, inputs, offsets = _group(egraph, kernel, [root, *extras])
         outputs = (root if selection.get(root) is kernel else next(spare), *extras)
         (prepare if classes[root].frozen else call).append(
-            Launch(group, inputs, outputs, kernel.estimate, kernel.signature)
+            Launch(group, inputs, outputs, kernel.estimate, kernel.signature, offsets)
         )
 
     # Each output owns its memory, so one that is also an input, frozen or another output is a copy.
@@ -86,20 +94,46 @@ def _in_order(roots: list[T], before: Callable[[T], Iterable[T]]) -> Iterator[T]
             stack += [(item, True), *((earlier, False) for earlier in reversed(list(before(item))))]
 
 
-def _group(egraph: EGraph, kernel: Candidate, outputs: list[int]) -> tuple[Graph, tuple[int, ...]]:
-    """The kernel's members as a graph, and the classes that are its inputs."""
+def _group(
+    egraph: EGraph, kernel: Candidate, outputs: list[int]
+) -> tuple[Graph, tuple[int, ...], dict[int, int]]:
+    """The kernel's members as a graph, the classes that are its inputs, and where in them it starts."""
     members, in_call = kernel.members, not egraph.classes[outputs[0]].frozen
     numbers: dict[int, int] = {}
     nodes: list[Node] = []
-    inputs: dict[int, Input] = {}
-    for id in _in_order(outputs, lambda id: members[id].args if id in members else ()):
-        numbers[id], eclass = len(nodes), egraph.classes[id]
-        if id in members:
-            nodes.append(members[id]._replace(args=tuple(numbers[arg] for arg in members[id].args)))
+    inputs: dict[tuple[int, int], int] = {}
+
+    def read(leaf: int, offset: int = 0) -> int:
+        if (leaf, offset) not in inputs:
+            type = egraph.classes[leaf].type
+            nodes.append(Node("input", (), (len(inputs), type), type))
+            inputs[leaf, offset] = len(nodes) - 1
+        return inputs[leaf, offset]
+
+    for id in _in_order(outputs, lambda id: [arg for arg in members[id].args if arg in members]):
+        node = members[id]
+        # Slices that differ only in where they start, as in an unrolled loop, make one group.
+        if node.op == "slice" and node.args[0] not in members and (offset := _offset(egraph, node)):
+            node = node._replace(
+                args=(read(node.args[0], offset),), attrs=(node.attrs[0], 0, *node.attrs[2:])
+            )
         else:
-            nodes.append(Node("input", (), (len(inputs), eclass.type), eclass.type))
-            inputs[id] = Input(eclass.type, frozen=eclass.frozen and in_call)
-    return Graph(tuple(inputs.values()), tuple(nodes), tuple(numbers[id] for id in outputs)), tuple(inputs)
+            node = node._replace(
+                args=tuple(numbers[arg] if arg in members else read(arg) for arg in node.args)
+            )
+        numbers[id] = len(nodes)
+        nodes.append(node)
+    specs = (Input(egraph.classes[leaf].type, egraph.classes[leaf].frozen and in_call) for leaf, _ in inputs)
+    offsets = {position: offset for position, (_, offset) in enumerate(inputs) if offset}
+    group = Graph(tuple(specs), tuple(nodes), tuple(numbers[id] for id in outputs))
+    return group, tuple(leaf for leaf, _ in inputs), offsets
+
+
+def _offset(egraph: EGraph, slice: Node) -> int:
+    """How far into its array a forward slice starts, if that is a number."""
+    axis, start, step, _ = slice.attrs
+    offset = start * product(egraph.classes[slice.args[0]].type.shape[axis + 1 :])
+    return offset if isinstance(offset, int) and step > 0 else 0
 
 
 def copy_launch(type: TensorType, source: int, target: int, roofline: Roofline) -> Launch:

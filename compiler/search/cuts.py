@@ -80,6 +80,9 @@ class _Cut:
     estimate: Estimate
 
 
+_NOTHING = _Cut({}, _EMPTY, None, _EMPTY, _EMPTY, _EMPTY, _EMPTY, 0, Estimate(0, 0))
+
+
 class _Score(NamedTuple):
     """What a cut costs, with the kernels that only it needs, less those of the shared members that it replaces."""
 
@@ -99,6 +102,9 @@ class _Enumerator:
         self._egraph, self._roofline = egraph, roofline
         self._outputs = set(egraph.outputs)
         self._is_shared = [len(users) + (id in self._outputs) > 1 for id, users in enumerate(egraph.users)]
+        self._last_readers = {
+            a: id for id, c in enumerate(egraph.classes) for node in c.nodes for a in node.args
+        }
         self._cuts: list[list[_Cut]] = []
         self._as_leaf: list[_Cut] = []
         self._scores: list[float] = []
@@ -112,7 +118,7 @@ class _Enumerator:
         eclass = self._egraph.classes[id]
         signature = self._sign((eclass.type, eclass.frozen))
         self._as_leaf.append(
-            _Cut({}, frozenset((id,)), None, _EMPTY, _EMPTY, _EMPTY, _EMPTY, signature, Estimate(0, 0))
+            _Cut({}, frozenset((id,)), None, _EMPTY, _EMPTY, _EMPTY, _EMPTY, signature, _NOTHING.estimate)
         )
         weight = PREPARE_WEIGHT if eclass.frozen else 1.0
         cuts = [] if eclass.is_given else [cut for node in eclass.nodes for cut in self._cuts_of(id, node)]
@@ -121,6 +127,8 @@ class _Enumerator:
             min((score.sure for cut, score in scores.items() if len(cut.matmuls) < 2), default=0.0)
         )
         self._cuts.append(_keep(id, scores, in_tile=(id, id, "tile") in self._egraph.fusible))
+        for arg in (arg for node in eclass.nodes for arg in node.args if self._last_readers[arg] == id):
+            self._cuts[arg] = []
         whole = [cut for cut in self._cuts[id] if len(cut.matmuls) < 2]
         if not (whole or eclass.is_given):
             self._unreachable.add(id)
@@ -131,15 +139,30 @@ class _Enumerator:
 
     def _cuts_of(self, id: int, node: Node) -> list[_Cut]:
         args = list(dict.fromkeys(node.args))
-        label = self._sign((node.label, tuple(map(args.index, node.args))))
+        attrs = (
+            node.attrs[:1] + node.attrs[2:] if node.op == "slice" else node.attrs
+        )  # Any start costs alike.
+        label = self._sign((node.op, attrs, node.type, tuple(map(args.index, node.args))))
         ways = [self._ways_to_read(arg, id) for arg in args]
         if PRIMITIVES[node.op].role is Role.ATTENTION:
             ways = [self._ways_to_attend(arg, id) or way[:2] for arg, way in zip(args, ways, strict=True)]
-        cuts = [cut for parts in product(*ways) if (cut := self._join(id, node, label, args, parts))]
+        cuts = self._joins(id, node, label, ways)
         if not cuts and self._unreachable.isdisjoint(args):
-            cuts = [
-                cut for cut in [self._join(id, node, label, args, [self._as_leaf[a] for a in args])] if cut
-            ]
+            return self._joins(id, node, label, [[self._as_leaf[arg]] for arg in args])
+        return cuts
+
+    def _joins(self, id: int, node: Node, label: int, ways: Sequence[Sequence[_Cut]]) -> list[_Cut]:
+        """A cut for each choice of one way to read each distinct argument, if those can share a kernel."""
+        places = [list(dict.fromkeys(node.args)).index(arg) for arg in node.args]
+        shapes = tuple(self._egraph.classes[arg].type.shape for arg in node.args)
+        cuts = []
+        for parts in product(*ways):
+            try:
+                frame = frame_of(node, tuple([parts[place].frame for place in places]), shapes)
+            except UnfusibleError:
+                continue
+            if cut := self._join(id, node, label, frame, parts):
+                cuts.append(cut)
         return cuts
 
     def _ways_to_read(self, arg: int, reader: int) -> list[_Cut]:
@@ -161,26 +184,24 @@ class _Enumerator:
         return [cut for cut in self._cuts[arg] if is_scores and cut.matmuls]
 
     def _join(
-        self, id: int, node: Node, label: int, args: Sequence[int], parts: Sequence[_Cut]
+        self, id: int, node: Node, label: int, frame: Frame | None, parts: Sequence[_Cut]
     ) -> _Cut | None:
-        classes, role = self._egraph.classes, PRIMITIVES[node.op].role
-        frames = {arg: part.frame for arg, part in zip(args, parts, strict=True)}
-        try:
-            frame = frame_of(
-                node, tuple(map(frames.get, node.args)), tuple(classes[a].type.shape for a in node.args)
-            )
-        except UnfusibleError:
-            return None
-        members: dict[int, Node] = {}
-        leaves = framed = shared = storable = matmuls = _EMPTY
-        for part in parts:
-            if any(members[both] is not part.members[both] for both in members.keys() & part.members.keys()):
-                return None
+        role = PRIMITIVES[node.op].role
+        first, *others = parts or [_NOTHING]
+        members, leaves, framed, matmuls = dict(first.members), first.leaves, first.framed, first.matmuls
+        shared, storable = first.shared, first.storable
+        for part in others:
+            leaves |= part.leaves
+            if not part.members:
+                continue
+            for both in members.keys() & part.members.keys():
+                if members[both] is not part.members[both]:
+                    return None
             is_second = framed and part.frame and framed.isdisjoint(part.framed)
             if is_second and part.frame and part.frame.kind not in (Kind.ROW, Kind.CONTRACTION):
                 return None
             members |= part.members
-            leaves, framed, matmuls = leaves | part.leaves, framed | part.framed, matmuls | part.matmuls
+            framed, matmuls = framed | part.framed, matmuls | part.matmuls
             shared, storable = shared | part.shared, storable | part.storable
         too_many = len(members) >= MAX_MEMBERS or len(leaves) > MAX_LEAVES or len(matmuls) > 2
         if too_many or not leaves.isdisjoint(framed) or (frame and frame.kind not in self._roofline.kinds):
@@ -216,10 +237,9 @@ class _Enumerator:
             outside = self._egraph.users[member] - cut.members.keys()
             if not outside and member not in self._outputs:
                 sure -= scores[member]
-            elif all(classes[user].rank > classes[id].rank for user in outside) or self._can_store(
-                cut, member
-            ):
-                hope += max(scores[member], 0.0)
+            elif member in cut.storable:
+                may_join = all(classes[user].rank > classes[id].rank for user in outside)
+                hope += max(scores[member], 0.0) if may_join or self._can_store(cut, member) else 0.0
         return _Score(sure, sure - hope)
 
     def _can_store(self, cut: _Cut, member: int) -> bool:
@@ -251,8 +271,9 @@ def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     ranked = sorted(scores, key=lambda cut: scores[cut].sure)
     sorts = {(cut.members[id].args, cut.frame, cut.matmuls, cut.shared): cut for cut in reversed(ranked)}
     hopeful = sorted(sorts.values(), key=lambda cut: scores[cut].hopeful)
-    by_frame = sorted({cut.frame: cut for cut in reversed(hopeful)}.values(), key=hopeful.index)
+    surest, likeliest = ({cut.frame: cut for cut in reversed(order)}.values() for order in (ranked, hopeful))
     smallest = sorted(ranked, key=lambda cut: len(cut.members))[:1]
+    by_frame = sorted({*surest, *likeliest}, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
     kept = list(dict.fromkeys([*ranked[:1], *smallest, *by_frame, *hopeful]))[:MAX_CUTS]
     if in_tile:  # Attention wants, for each set of matmuls, the cut that reads the least.
         by_bytes = sorted(ranked, key=lambda cut: -cut.estimate.moved)

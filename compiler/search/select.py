@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -15,6 +15,7 @@ MAX_PASSES = 8
 MAX_READERS = 6
 """A class with more readers than this is not tried for recomputing in them all."""
 _LEAST_GAIN = 1e-7
+_LEAST_PASS_GAIN = 2e-3
 
 
 def select(
@@ -26,7 +27,10 @@ def select(
 ) -> Selection:
     search = _Search(candidates, outputs, cost, start or {})
     for _ in range(passes):
-        if not (search.switch_kernels() | search.drop_stored_classes()):
+        before = search.total
+        search.switch_kernels()
+        search.drop_stored_classes()
+        if search.total >= before * (1 - _LEAST_PASS_GAIN):
             break
     return search.selection()
 
@@ -50,36 +54,33 @@ class _Search:
         """For each class, the best kernel found that stores nothing else."""
         self._chosen = self._alone | start
         self._needs = [0] * len(candidates)
-        self._uses: Counter[Candidate] = Counter()
-        self._count([self._chosen[output] for output in outputs if self._need(output, 1)], 1)
+        self._uses: dict[Candidate, int] = {}
+        wanted = {output for output in outputs if output in self._chosen}
+        for output in wanted:
+            self._needs[output] = 1
+        self.total = self._count([self._chosen[output] for output in sorted(wanted)], 1)
 
     def selection(self) -> Selection:
         return {id: kernel for id, kernel in self._chosen.items() if self._needs[id]}
 
-    def switch_kernels(self) -> bool:
+    def switch_kernels(self) -> None:
         """Tries each other kernel of each needed class."""
-        improved = False
         for id in reversed(self._alone):
             for kernel in self._candidates[id]:
                 if self._needs[id] and any(self._chosen[output] is not kernel for output in kernel.outputs):
-                    improved |= self._try(self._changes([kernel]))
-        return improved
+                    self._try(self._changes([kernel]))
 
-    def drop_stored_classes(self) -> bool:
+    def drop_stored_classes(self) -> None:
         """Tries having all the readers of a class compute it themselves, which no single switch would show."""
         readers: defaultdict[int, list[int]] = defaultdict(list)
         for id, kernel in self.selection().items():
             for leaf in kernel.leaves:
                 readers[leaf].append(id)
-        improved = False
         for leaf, ids in readers.items():
             if leaf in self._alone and 1 < len(ids) <= MAX_READERS:
                 options = [[k for k in self._candidates[id] if leaf not in k.leaves] for id in ids]
                 if all(options):
-                    improved |= self._try(
-                        self._changes([min(each, key=self._added_cost) for each in options])
-                    )
-        return improved
+                    self._try(self._changes([min(each, key=self._added_cost) for each in options]))
 
     def _added_cost(self, kernel: Candidate) -> float:
         """Its own cost, and that of the kernels that would be needed for its leaves alone."""
@@ -94,13 +95,13 @@ class _Search:
         }
         return changes | {id: kernel for kernel in kernels for id in kernel.outputs}
 
-    def _try(self, changes: Mapping[int, Candidate]) -> bool:
+    def _try(self, changes: Mapping[int, Candidate]) -> None:
         before = {id: self._chosen[id] for id in changes}
-        if self._apply(changes) < -_LEAST_GAIN:
+        if (change := self._apply(changes)) < -_LEAST_GAIN:
+            self.total += change
             self._alone |= {id: kernel for id, kernel in changes.items() if len(kernel.outputs) == 1}
-            return True
-        self._apply(before)
-        return False
+        else:
+            self._apply(before)
 
     def _apply(self, changes: Mapping[int, Candidate]) -> float:
         """Returns the change in cost. Adding before removing keeps both walks to what really differs."""
@@ -111,16 +112,14 @@ class _Search:
 
     def _count(self, kernels: list[Candidate], step: int) -> float:
         """Adds or removes a use of each kernel, and returns the cost of all that start or stop being used."""
-        total = 0.0
+        total, uses, needs, chosen, edge = 0.0, self._uses, self._needs, self._chosen, int(step > 0)
         while kernels:
             kernel = kernels.pop()
-            self._uses[kernel] += step
-            if self._uses[kernel] == (step > 0):
+            uses[kernel] = count = uses.get(kernel, 0) + step
+            if count == edge:
                 total += self._cost(kernel)
-                kernels += [self._chosen[leaf] for leaf in kernel.leaves if self._need(leaf, step)]
+                for leaf in kernel.leaves:
+                    needs[leaf] += step
+                    if needs[leaf] == edge and leaf in chosen:
+                        kernels.append(chosen[leaf])
         return total
-
-    def _need(self, id: int, step: int) -> bool:
-        """Adds or removes a need of a class, and says whether that starts or stops its kernel's use."""
-        self._needs[id] += step
-        return self._needs[id] == (step > 0) and id in self._chosen

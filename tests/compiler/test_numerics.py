@@ -244,3 +244,12 @@ def test_a_plan_gives_the_same_bits_on_every_call(target):
     nodes = [("t", "matrix_transpose", ["x"]), ("p", "matmul", ["x", "t"]), ("y", "sum", ["p"], {"axis": 0})]
     program = compile_document(document(inputs, nodes), target)
     assert len({program(inputs)["y"].tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("length", [17, 33, 34])
+def test_a_narrowing_store_ends_where_its_array_does(target, length):
+    x = np.arange(2 * length, dtype=np.int64).reshape(2, length) + 2**40 + 2**20
+    nodes = [(dtype, "astype", ["t"], {"dtype": dtype}) for dtype in ("int8", "int16", "int32")]
+    nodes = [("t", "flip", ["x"], {"axis": 0}), *nodes]
+    for y in run({"x": x}, nodes, ["int8", "int16", "int32"], target):
+        assert_same(y, x[::-1].astype(y.dtype))
