@@ -49,8 +49,9 @@ KEEP_DENSE: set[Function] = {
 KEEP_ARRAYS: set[Function] = {
     *(np.where, np.copy, np.astype, np.broadcast_to, np.broadcast_arrays, np.tensordot, np.roll, np.tile),
     *(np.zeros_like, np.ones_like, np.empty_like, np.full_like),
-} | (RESHAPES | UNIT_AXES)
+}
 """A result without axes is an array. From any other function it is a scalar."""
+KEEP_ARRAYS |= RESHAPES | UNIT_AXES
 TAKE_NUMBERS: set[Function] = {np.where, np.clip}
 """Like ufuncs, these promote a Python number to the dtype of the arrays beside it."""
 BY_TYPE: set[Function] = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
