@@ -6,6 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
@@ -13,13 +14,15 @@ from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be
 GIVEN = ("input", "constant")
 """The primitives whose values are in memory before any kernel runs."""
 
+Term: TypeAlias = tuple[int, str, tuple[int, ...], Attrs]
+"""A term's class, primitive, argument classes and attributes."""
+
 
 @dataclass(frozen=True)
 class Contents:
     """An e-graph as it was read back. Classes are numbered in no useful order, and may form cycles."""
 
-    terms: list[tuple[int, str, tuple[int, ...], Attrs]]
-    """Each term's class, primitive, argument classes and attributes."""
+    terms: list[Term]
     node_classes: list[int]
     """The class of each node of the loaded graph."""
     fusible: set[tuple[int, int, str]]
@@ -115,7 +118,7 @@ def _postorder(roots: Iterable[int], children: Mapping[int, Sequence[int]]) -> d
         elif owner not in entered:
             entered.add(owner)
             stack.append((owner, True))
-            stack += ((child, False) for child in children[owner])
+            stack += ((child, False) for child in children.get(owner, ()))
     return positions
 
 

@@ -8,18 +8,25 @@ from __future__ import annotations
 
 import re
 import tempfile
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from egglog import bindings
 
-from zyxc.compiler.ir.graph import Graph, frozen_nodes
+from zyxc import rules
+from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Shape, typical
-from zyxc.compiler.search.egraph import Contents
+from zyxc.compiler.search.egraph import Contents, Term
+from zyxc.compiler.search.facts import TABLES, graph_facts
 from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term, to_term
+
+MAX_ANALYSIS_ROUNDS = 64
+"""A fact moves one node in a round. Without a bound, a long chain of views would cost a round for each."""
 
 _LOADER = """
 (ruleset load-lists)
@@ -30,22 +37,40 @@ _LOADER = """
 (relation list-row (i64 i64 i64))
 (relation size-row (i64 f64))
 (relation type-row (i64 String i64))
-(relation frozen-row (i64))
 (rule ((list-row id front last) (= v (list front))) ((set (list id) (vec-push v last))) :ruleset load-lists)
 (rule ((size-row code value)) ((set (typical code) value)) :ruleset load)
 (rule ((type-row id t s) (= v (list s)))
       ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
-(rule ((frozen-row id)) ((frozen (Node id))) :ruleset load)
 """
 
 
+_idle = threading.local()
+"""Its `egraph` has its `sources` loaded, and no graph. Loading rules takes longer than saturating most graphs."""
+
+
+@contextmanager
+def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
+    """An engine that holds `graph` and the rules of `sources`, until the block ends."""
+    sources = tuple(sources)
+    idle = vars(_idle)
+    if idle.pop("sources", None) != sources:
+        idle["egraph"] = bindings.EGraph()
+        loaders = (_LOADER, *map(_term_loader, CONSTRUCTORS), *map(_fact_loader, TABLES))
+        for source in (*map(_recording, sources), *loaders):
+            _execute(idle["egraph"], source)
+    egraph = idle.pop("egraph")
+    _execute(egraph, "(push)")
+    yield Engine(egraph, graph)
+    # After an error its state is unknown, so it is kept only on this path.
+    _execute(egraph, "(pop)")
+    idle.update(egraph=egraph, sources=sources)
+
+
 class Engine:
-    def __init__(self, graph: Graph, sources: Iterable[str]) -> None:
-        self._egraph = bindings.EGraph()
+    def __init__(self, egraph: bindings.EGraph, graph: Graph) -> None:
+        self._egraph, self._graph = egraph, graph
+        self._execute = partial(_execute, egraph)
         self._table = SideTable()
-        self._graph = graph
-        for source in (*map(_recording, sources), _LOADER, *map(_term_loader, CONSTRUCTORS)):
-            self._execute(source)
         with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
             for relation, rows in _Tables(graph, self._table).rows.items():
                 path = Path(folder, f"{relation}.tsv")
@@ -60,7 +85,7 @@ class Engine:
         return output.report.updated, +Counter(output.report.num_matches_per_rule)
 
     def analyse(self) -> None:
-        self._execute("(run-schedule (saturate (run analysis)))")
+        self._execute(f"(run-schedule (repeat {MAX_ANALYSIS_ROUNDS} (run analysis)))")
 
     def term_count(self) -> int:
         [output] = self._execute("(print-size)")
@@ -95,26 +120,67 @@ class Engine:
                 terms.append((number(row.output), *from_term(name, values)))
         edges = (row.inputs for row in tables["fusible"].rows)
         fusible = {(classes[a], classes[b], readers[Field.TEXT](kind)) for a, b, kind in edges}
-        rules: defaultdict[int, list[str]] = defaultdict(list)
-        for term, rule in (row.inputs for row in tables["rewrote"].rows):
-            rules[classes[term]].append(readers[Field.TEXT](rule))
-        written = {(n.op, tuple(node_classes[arg] for arg in n.args), n.attrs) for n in self._graph.nodes}
-        makers = {
-            place: tuple(sorted(rules[term[0]]))
-            for place, term in enumerate(terms)
-            if term[0] in rules and term[1:] not in written
-        }
-        return Contents(terms, node_classes, fusible, makers)
+        records: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
+        for owner, rule, operand in (row.inputs for row in tables["rewrote"].rows):
+            records[number(owner), number(operand)].add(readers[Field.TEXT](rule))
+        return Contents(terms, node_classes, fusible, self._makers(terms, node_classes, records))
 
-    def _execute(self, program: str) -> list[Any]:
-        return self._egraph.run_program(*self._egraph.parse_program(program))
+    def _makers(
+        self, terms: Sequence[Term], classes: Sequence[int], records: Mapping[tuple[int, int], set[str]]
+    ) -> dict[int, tuple[str, ...]]:
+        written = {(n.op, tuple(classes[arg] for arg in n.args), n.attrs) for n in self._graph.nodes}
+        makers = {}
+        for place, (owner, op, args, attrs) in enumerate(terms):
+            names = records.get((owner, args[0] if args else owner)) or records.get((owner, owner))
+            if names and (op, args, attrs) not in written:
+                makers[place] = tuple(sorted(names))
+        return makers
+
+
+def _execute(egraph: bindings.EGraph, program: str) -> list[Any]:
+    return egraph.run_program(*egraph.parse_program(program))
 
 
 def _recording(source: str) -> str:
-    """`source`, in which each named rule also notes the class that it adds to."""
-    return re.sub(
-        r'\(union (\w+)\s(?=(?:(?!\(rule\s).)*?:name (".*?"))', r"(rewrote \1 \2) \g<0>", source, flags=re.S
-    )
+    """`source`, in which each named rule also notes what it adds to a class."""
+    for rule in rules.named_rules(source):
+        text = rule.text
+        for union in reversed(list(re.finditer(r"\(union (\w+)\s+", text))):
+            operand = _first_operand(text[union.end() :]) or union[1]
+            text = (
+                f'{text[: union.start()]}(rewrote {union[1]} "{rule.name}" {operand}) {text[union.start() :]}'
+            )
+        source = source.replace(rule.text, text)
+    return source
+
+
+def _first_operand(text: str) -> str | None:
+    """That of the term with which `text` begins, unless it is a variable or a shorthand."""
+    head = re.match(r"\((\w+)\s+", text)
+    if not head or head[1] not in CONSTRUCTORS or Field.TERM not in CONSTRUCTORS[head[1]].fields:
+        return None
+    place = CONSTRUCTORS[head[1]].fields.index(Field.TERM)
+    tokens: list[str] = []
+    for token in re.findall(r"[()]|[^\s()]+", text[head.end() :])[place:]:
+        tokens.append(token)
+        if tokens.count("(") == tokens.count(")"):
+            break
+    return " ".join(tokens)
+
+
+def _fact_loader(name: str) -> str:
+    """A table with a row for each fact of one kind, and the rule that states them."""
+    sorts = TABLES[name].replace("->", "").split()
+    columns = [f"c{i}" for i in range(len(sorts))]
+    values = [
+        f"(Node {column})" if sort == "Term" else column for sort, column in zip(sorts, columns, strict=True)
+    ]
+    is_function = "->" in TABLES[name]
+    fact = f"(set ({name} {values[0]}) {values[1]})" if is_function else f"({name} {' '.join(values)})"
+    return f"""
+        (relation {name}-row ({" ".join(sorts).replace("Term", "i64")}))
+        (rule (({name}-row {" ".join(columns)})) ({fact}) :ruleset load)
+    """
 
 
 def _term_loader(name: str) -> str:
@@ -148,7 +214,8 @@ class _Tables:
             fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
             self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
             self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
-        self.rows["frozen-row"] += [(id,) for id in frozen_nodes(graph)]
+        for name, row in graph_facts(graph):
+            self.rows[f"{name}-row"].append(row)
         sizes = {size for shape in self._lists for size in shape}
         self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]
 

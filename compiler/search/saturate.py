@@ -10,7 +10,7 @@ from zyxc import rules
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.search.egraph import EGraph, order_classes
-from zyxc.compiler.search.engine import Engine
+from zyxc.compiler.search.engine import Engine, load
 
 
 class Stop(StrEnum):
@@ -22,7 +22,8 @@ class Stop(StrEnum):
 
 @dataclass(frozen=True)
 class Limits:
-    iterations: int = 24
+    iterations: int = 64
+    """A slice moves one op toward the inputs in each."""
     growth: float = 2.0
     """The e-graph may hold this many terms for each node of the graph, and `spare_nodes` more."""
     spare_nodes: int = 2000
@@ -41,29 +42,36 @@ class Saturation:
 def saturate(
     graph: Graph, numerics: Numerics, files: Sequence[str] = rules.FILES, limits: Limits | None = None
 ) -> tuple[EGraph, Saturation]:
-    limits = limits or Limits()
-    engine = Engine(graph, map(rules.source, files))
     rulesets = ("exact",) if numerics == "strict" else ("exact", "reordering")
+    with load(graph, map(rules.source, files)) as engine:
+        report = _run(engine, rulesets, limits or Limits(), len(graph.nodes))
+        contents = engine.read()
+    return order_classes(graph, contents), report
+
+
+def _run(engine: Engine, rulesets: Sequence[str], limits: Limits, nodes: int) -> Saturation:
     deadline = time.monotonic() + limits.seconds
     matches: Counter[str] = Counter()
     stop, iterations = None, 0
+    engine.analyse()
     while stop is None:
         changed = False
+        iterations += 1
         for ruleset in rulesets:
-            engine.analyse()
             updated, found = engine.run(ruleset)
             changed |= updated
             matches += found
-        iterations += 1
-        if not changed:
-            stop = Stop.SATURATED
-        elif engine.term_count() > limits.growth * len(graph.nodes) + limits.spare_nodes:
-            stop = Stop.NODES
-        elif iterations >= limits.iterations:
-            stop = Stop.ITERATIONS
-        elif time.monotonic() > deadline:
-            stop = Stop.TIME
-    engine.analyse()
+            if updated:
+                engine.analyse()
+                if engine.term_count() > limits.growth * nodes + limits.spare_nodes:
+                    stop = Stop.NODES
+                    break
+        else:
+            if not changed:
+                stop = Stop.SATURATED
+            elif iterations >= limits.iterations:
+                stop = Stop.ITERATIONS
+            elif time.monotonic() > deadline:
+                stop = Stop.TIME
     matches += engine.run("fusion")[1]
-    report = Saturation(stop, iterations, engine.term_count(), dict(sorted(matches.items())))
-    return order_classes(graph, engine.read()), report
+    return Saturation(stop, iterations, engine.term_count(), dict(sorted(matches.items())))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.graph import Attrs, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Size
@@ -65,7 +65,7 @@ _BY_ROLE = {Role.REDUCTION: "Reduce", Role.SCATTER: "Scatter", Role.SCAN: "Along
 def to_term(node: Node) -> tuple[str, tuple[Any, ...]]:
     """A constructor's name, and a value for each of its fields."""
     if node.op == "fill":
-        return "Fill", (str(node.type.dtype), _spell(node.type.dtype, node.attrs[1]), node.type.shape)
+        return "Fill", (str(node.type.dtype), spell(node.type.dtype, node.attrs[1]), node.type.shape)
     if node.op in _BY_OP:
         return _BY_OP[node.op], (*node.args, *node.attrs)
     role = PRIMITIVES[node.op].role
@@ -111,15 +111,18 @@ class SideTable:
         return code if code >= 0 else self.values[-1 - code]
 
 
-_NAMED_VALUES = {"0": 0.0, "-0": -0.0, "1": 1.0}
+_LARGEST_WHOLE = 2**24
 
 
-def _spell(dtype: DType, data: bytes) -> str:
-    """Text, because egglog takes 0.0 and -0.0 for one float."""
-    return next((name for name in _NAMED_VALUES if _unspell(dtype, name) == data), f"x{data.hex()}")
+def spell(dtype: DType, data: bytes) -> str:
+    """Text, because egglog takes 0.0 and -0.0 for one float. Rules can write a whole number themselves."""
+    value = float(from_bytes(data, dtype)[0])
+    if value.is_integer() and abs(value) <= _LARGEST_WHOLE and _unspell(dtype, f"{value:.0f}") == data:
+        return f"{value:.0f}"
+    return f"x{data.hex()}"
 
 
 def _unspell(dtype: DType, text: str) -> bytes:
-    if text in _NAMED_VALUES:
-        return np.array(_NAMED_VALUES[text]).astype(dtype.numpy).tobytes()
-    return bytes.fromhex(text[1:])
+    if text.startswith("x"):
+        return bytes.fromhex(text[1:])
+    return np.array(-0.0 if text == "-0" else int(text)).astype(dtype.numpy).tobytes()

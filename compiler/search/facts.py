@@ -1,0 +1,127 @@
+"""The facts about a graph as it was written that rules cannot derive. `rules/language.egg` explains each."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import from_bytes
+from zyxc.compiler.ir.graph import Graph, Node, frozen_nodes
+from zyxc.compiler.ir.sizes import Size, typical
+from zyxc.compiler.search.terms import spell
+from zyxc.compiler.search.usage import shared_nodes, whole_nodes
+
+Fact: TypeAlias = tuple[str, tuple[object, ...]]
+"""A table's name, and a row of it."""
+
+TABLES = {
+    "changes": "Term -> f64",
+    "shared": "Term -> i64",
+    "whole": "Term -> i64",
+    "is-iota": "Term",
+    "moderate": "String String",
+    "reciprocal": "String String String",
+    "group-part": "i64 i64 Term",
+    "sibling": "Term Term i64 i64 i64 i64",
+    "tiled": "Term i64 i64 i64",
+}
+"""The sorts of each table's columns. A term is given as the number of its node."""
+
+MODERATE = 2.0**16
+MOST_SIBLINGS = 6
+"""Selection undoes a merge by having all its slices change at once, which it tries for only so many."""
+LAUNCH_ELEMENTS = 2**14
+"""About as many as a kernel moves in the time that it takes to start one."""
+
+
+class _Cover(NamedTuple):
+    """How much of which axis the parts of a sum of padded arrays add up to."""
+
+    axis: int
+    length: Size
+
+
+def graph_facts(graph: Graph) -> Iterator[Fact]:
+    frozen, groups = frozen_nodes(graph), count()
+    yield from (("changes", (id, float(id not in frozen))) for id in range(len(graph.nodes)))
+    yield from (("shared", (id, 1)) for id in shared_nodes(graph))
+    yield from (("whole", (id, 1)) for id in whole_nodes(graph))
+    yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")
+    yield from _constants(graph)
+    yield from _siblings(graph, frozen, groups)
+    yield from _tilings(graph, groups)
+
+
+def _constants(graph: Graph) -> Iterator[Fact]:
+    fills = dict.fromkeys((node.type.dtype, node.attrs[1]) for node in graph.nodes if node.op == "fill")
+    for dtype, data in fills:
+        value = float(from_bytes(data, dtype)[0])
+        if 1 / MODERATE <= abs(value) <= MODERATE:
+            yield "moderate", (dtype, spell(dtype, data))
+        if dtype.is_float and abs(math.frexp(value)[0]) == 0.5 and value != 1:
+            with np.errstate(over="ignore", under="ignore"):
+                inverse = np.array(1 / value).astype(dtype.numpy)
+            if float(inverse) * value == 1:
+                yield "reciprocal", (dtype, spell(dtype, data), spell(dtype, inverse.tobytes()))
+
+
+def _siblings(graph: Graph, frozen: set[int], groups: Iterator[int]) -> Iterator[Fact]:
+    readers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for id, node in enumerate(graph.nodes):
+        if node.op == "matmul" and id not in frozen and node.args[1] in frozen:
+            *leading, width = node.type.shape
+            if len(leading) == 1 and isinstance(width, int):
+                readers[node.args[0]].append((id, node.args[1], width))
+    for x, members in readers.items():
+        rows, depth = map(typical, graph.nodes[x].type.shape)
+        saved = (len(members) - 1) * (LAUNCH_ELEMENTS + rows * depth)
+        # Slices are no epilogue, so the merged result is written and read once more.
+        added = 2 * rows * sum(width for *_, width in members)
+        if len(members) <= MOST_SIBLINGS and saved > added:
+            group, start = next(groups), 0
+            for place, (id, weight, width) in enumerate(members):
+                yield "group-part", (group, place, weight)
+                yield "sibling", (id, x, group, len(members), start, width)
+                start += width
+
+
+def _tilings(graph: Graph, groups: Iterator[int]) -> Iterator[Fact]:
+    covers: dict[int, _Cover] = {}
+    for id, node in enumerate(graph.nodes):
+        if node.op == "pad" and not any(node.attrs[1]):
+            axes = [axis for axis, widths in enumerate(node.attrs[0]) if widths != (0, 0)]
+            if len(axes) == 1:
+                covers[id] = _Cover(axes[0], graph.nodes[node.args[0]].type.shape[axes[0]])
+        elif node.op == "add" and all(arg in covers for arg in node.args):
+            (axis, first), (other, second) = (covers[arg] for arg in node.args)
+            if axis == other and first + second != node.type.shape[axis]:
+                covers[id] = _Cover(axis, first + second)
+            elif axis == other and (parts := _tiles(graph, node, axis)):
+                group = next(groups)
+                yield from (("group-part", (group, place, part)) for place, part in enumerate(parts))
+                yield "tiled", (id, group, len(parts), axis)
+
+
+def _tiles(graph: Graph, total: Node, axis: int) -> list[int]:
+    """The arrays that are padded and added up in `total`, in order, or none if they overlap."""
+    starts: dict[Size, int] = {}
+    pending = list(total.args)
+    while pending:
+        node = graph.nodes[pending.pop()]
+        if node.op == "add":
+            pending += node.args
+        elif (start := node.attrs[0][axis][0]) in starts:
+            return []
+        else:
+            starts[start] = node.args[0]
+    parts: list[int] = []
+    end: Size = 0
+    while end in starts:
+        parts.append(starts.pop(end))
+        end += graph.nodes[parts[-1]].type.shape[axis]
+    return [] if starts else parts
