@@ -5,12 +5,13 @@ Like a canonical graph, a plan knows its inputs and outputs by position alone.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Size, Symbol
+from zyxc.compiler.ir.sizes import Size, Symbol, value_of
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Device, Target
 
@@ -58,6 +59,13 @@ class KernelCode:
     block_threads: int = 0
     most_tasks: int = 0
     """If `tasks` holds a named size, the number launched is its value, but at least 1 and at most this."""
+
+    def at(self, values: Mapping[Symbol, int]) -> KernelCode:
+        """The same code, with the numbers of tasks and of scratch bytes that it has at these named sizes."""
+        tasks = self.tasks
+        if not isinstance(tasks, int):
+            tasks = max(1, min(value_of(tasks, values), self.most_tasks))
+        return replace(self, tasks=tasks, scratch_bytes=value_of(self.scratch_bytes, values))
 
 
 class Step(NamedTuple):

@@ -7,6 +7,7 @@ a row of its own, which suits maps and reductions down columns.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -19,7 +20,7 @@ from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
-from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Loops, Pass, Reduce
+from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Loops, Pass, Reduce
 from zyxc.compiler.kernel.work import COSTLY, op_cost, volume
 
 MAX_RUN = 512
@@ -90,7 +91,18 @@ class _Generator:
 
     def _passes(self, point: Point) -> None:
         for position, each in enumerate(self.kernel.passes):
-            self._pass(point, each, self.kernel.passes[position + 1 :])
+            with self._unless_in_place(each):
+                self._pass(point, each, self.kernel.passes[position + 1 :])
+
+    def _unless_in_place(self, each: Pass) -> AbstractContextManager[None]:
+        """A scatter starts by copying its operand, unless that was donated and is the output already."""
+        kernel = self.kernel
+        if kernel.kind is Kind.SCATTER and not (store := each.stores[0]).scatter:
+            value = kernel.values[store.value]
+            if isinstance(value, Load) and value.index == store.index:
+                source, target = self.origin.argument(value.operand), self.origin.argument(len(kernel.inputs))
+                return self.f.only_if(source.compare("ne", target))
+        return nullcontext()
 
     def _pass(self, point: Point, each: Pass, later: Sequence[Pass]) -> None:
         kernel = self.kernel

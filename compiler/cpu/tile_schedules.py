@@ -21,8 +21,9 @@ MOST_BLOCK_DEPTH = 2048
 CHUNK_ROWS = range(64, 257)
 CLOSE_ENOUGH = 1.15
 """A tile is timed if the model puts it within this factor of the best."""
-ATTENTION_BLOCKS = ((96, 256), (192, 128), (96, 128))
-"""Rows and columns of scores. Wide blocks rescale less often, and small ones skip more of a mask."""
+ATTENTION_BLOCKS = ((192, 128), (96, 256), (96, 128))
+MASKED_ATTENTION_BLOCKS = ((96, 128), (48, 64), (192, 128))
+"""Rows and columns of scores. Large blocks pack and rescale less often, and small ones skip more of a mask."""
 
 
 def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule]:
@@ -58,7 +59,7 @@ def attention_schedules(kernel: Kernel, core: Core) -> list[AttentionSchedule]:
             score_tile, result_tile, rows, fixed(round_up(columns, score_tile.columns)), tasks
         )
 
-    blocks = ATTENTION_BLOCKS if parts.masked is None and parts.softmax else ATTENTION_BLOCKS[::-1]
+    blocks = ATTENTION_BLOCKS if parts.masked is None else MASKED_ATTENTION_BLOCKS
     return list(dict.fromkeys(schedule(*block) for block in blocks))
 
 
@@ -72,10 +73,16 @@ def _tuned_for(loop: Symbol) -> int:
 
 
 def _cycles(tile: Tile, m: int, n: int) -> float:
-    """For one step of the depth, on a core that starts two multiply-adds and two loads in a cycle."""
+    """For one step of the depth, on a core that starts two multiply-adds and two loads in a cycle.
+
+    A vector of the right operand comes from the second-level cache, in two.
+    """
 
     def band(rows: int) -> float:
-        return max(rows * tile.vectors / 2, (rows + tile.vectors) / 2, 4) + (rows + 2 * tile.vectors) / 32
+        return (
+            max(rows * tile.vectors / 2, (rows + tile.vectors) / 2, 2 * tile.vectors, 4)
+            + (rows + 2 * tile.vectors) / 32
+        )
 
     whole, rest = divmod(m, tile.rows)
     return (whole * band(tile.rows) + (band(rest) if rest else 0)) * -(-n // tile.columns)
