@@ -7,12 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bench import catalogue, machine, overheads, startup, table
+from bench import catalogue, machine, named_sizes, overheads, startup, table
 from bench.race import race
 from bench.workload import RUNNERS
 
 STARTUP = "startup"
 OVERHEADS = "overheads"
+NAMED_SIZES = "named_sizes"
 
 
 def main() -> int:
@@ -21,7 +22,7 @@ def main() -> int:
     report: dict[str, Any] = {"machine": host._asdict()}
     races = {}
     for name in options.workloads:
-        if name not in (STARTUP, OVERHEADS):
+        if name not in (STARTUP, OVERHEADS, NAMED_SIZES):
             print(f"racing on {name}", file=sys.stderr)
             races[name] = race(name, options.runners, options.rounds, options.turn)
     if races:
@@ -42,6 +43,11 @@ def main() -> int:
         print(
             table.markdown(["median", *libraries], overheads.rows(report[OVERHEADS], libraries)), end="\n\n"
         )
+    if NAMED_SIZES in options.workloads:
+        print("timing named sizes", file=sys.stderr)
+        pairs = named_sizes.measure(max(options.rounds, 1), options.turn)
+        print(table.markdown(named_sizes.HEADER, named_sizes.rows(pairs)), end="\n\n")
+        report[NAMED_SIZES] = [pair._asdict() for pair in pairs]
     print(host)
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
@@ -61,8 +67,9 @@ def _parse() -> argparse.Namespace:
         default=list(catalogue.WORKLOADS),
         metavar="WORKLOAD",
         help=f"any of {', '.join(catalogue.WORKLOADS)} (the default is all of them); the path of a "
-        f"graph.json of the same ops; {STARTUP}, for zyxc's cold compile and warm start; or {OVERHEADS}, "
-        "for the costs of tracing, of a cached jit call and of an import",
+        f"graph.json of the same ops; {STARTUP}, for zyxc's cold compile and warm start; {OVERHEADS}, "
+        f"for the costs of tracing, of a cached jit call and of an import; or {NAMED_SIZES}, for plans with "
+        "named sizes against those with fixed ones",
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
     parser.add_argument(
@@ -76,7 +83,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _workload(name: str) -> str:
-    if name not in (STARTUP, OVERHEADS, *catalogue.WORKLOADS) and not Path(name).is_file():
+    if name not in (STARTUP, OVERHEADS, NAMED_SIZES, *catalogue.WORKLOADS) and not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"{name!r} is neither a workload nor a file")
     return name
 

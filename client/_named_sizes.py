@@ -7,6 +7,7 @@ from numbers import Integral
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.messages import unknown
+from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import Attachment
@@ -26,6 +27,11 @@ def size_ranges(symbols: Sequence[Symbol]) -> dict[str, SizeRange]:
     return {s.name: SizeRange(s.low, fixed(s.high), typical(s.expr)) for s in sorted(symbols, key=str)}
 
 
+def spell_sizes(sizes: Mapping[str, SizeRange]) -> str:
+    """For the head of a report, whose figures all hold at the typical sizes."""
+    return "; ".join(f"{name} from {r.min} to {r.max}, costed at {r.typical}" for name, r in sizes.items())
+
+
 class SizeFinder:
     """Finds a plan's sizes from all the inputs that have them, also those that no output needs."""
 
@@ -33,8 +39,8 @@ class SizeFinder:
         self._symbols = {symbol.name: symbol for symbol in attachment.sizes}
         carriers = {x.name: x.type.shape for x in attachment.inputs if not x.type.is_fixed}
         self._carriers = list(carriers)
-        shapes = {f"input {name!r}": shape for name, shape in carriers.items()}
-        self._solver = SizeSolver(attachment.sizes, shapes, len(plan.sizes))
+        self._declared = {f"input {name!r}": shape for name, shape in carriers.items()}
+        self._solver = SizeSolver(attachment.sizes, self._declared, len(plan.sizes))
 
     def find(
         self, arrays: Mapping[str, Array], weights: Mapping[str, Array], given: Mapping[str, int] | None
@@ -44,7 +50,19 @@ class SizeFinder:
         return self._solver.solve(self._shapes(arrays, weights), values)
 
     def check(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
-        self._solver.check(self._shapes(arrays, weights))
+        """Raises if no call could have these inputs, whatever the others."""
+        solve_sizes(self._declared, self._shapes(arrays, weights), {})
+
+    def complete(
+        self, arrays: Mapping[str, Array], weights: Mapping[str, Array], given: Mapping[str, int]
+    ) -> dict[str, int]:
+        """A value for every size, in the order of `Attachment.sizes`. One that nothing settles is typical."""
+        shapes, chosen = self._shapes(arrays, weights), self._read(given)
+        for symbol in self._symbols.values():
+            if symbol not in solve_sizes(self._declared, shapes, chosen):
+                chosen[symbol] = typical(symbol.expr)
+        values = solve_sizes(self._declared, shapes, chosen)
+        return {name: values[symbol] for name, symbol in self._symbols.items()}
 
     def _shapes(
         self, arrays: Mapping[str, Array], weights: Mapping[str, Array]

@@ -18,12 +18,12 @@ from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
+from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import aligned_array, fixed_shape
-from zyxc.runtime.size_solver import spell_shape
 
 _MOST_NAMES_SHOWN = 5
 

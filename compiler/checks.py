@@ -5,6 +5,7 @@ Kernels then need no way to fail, and no rewrite can lose an error by skipping t
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY, maxima_with_an_initial
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.plan import Check, Nonempty
@@ -35,8 +36,9 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
 def nonempty_axes(graph: Graph) -> tuple[Nonempty, ...]:
     """The reductions without an identity whose axes some call could leave empty, the first for each length."""
     axes: dict[object, Nonempty] = {}
+    exempt = maxima_with_an_initial(graph)
     for id, node in enumerate(graph.nodes):
-        if node.op in ("max", "min", "argmax", "argmin"):
+        if node.op in WITHOUT_IDENTITY and id not in exempt:
             for length in (graph.nodes[node.args[0]].type.shape[axis] for axis in node.attrs[0]):
                 if bounds(length)[0] <= 0:
                     axes.setdefault(length, Nonempty(id, node.op, length))

@@ -35,7 +35,7 @@ def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
         args = [values[arg] for arg in node.args]
         node = Node(node.op, tuple(arg.id for arg in args), node.attrs, node.type)
         simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
-        values.append(simpler or builder.add(node))
+        values.append(simpler or _drop_floor(node, args) or builder.add(node))
     live, numbers = _remove_dead(builder.finish([values[output] for output in graph.outputs]))
     return live, [numbers.get(value.id) for value in values]
 
@@ -75,6 +75,13 @@ def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> V
             return _fill(builder, node.type, 0) if node.op.startswith("arg") else args[0]
         if axes != node.attrs[0]:
             return args[0].apply(node.op, attrs=(axes,))
+    return None
+
+
+def _drop_floor(node: Node, args: Sequence[Value]) -> Value | None:
+    """maximum(x, -inf) = x. Kernels start a `max` from there, so a softmax that may be empty is as any other."""
+    if node.op == "maximum" and args[1].node.op == "fill":
+        return args[0] if from_bytes(args[1].node.attrs[1], node.type.dtype)[0] == -np.inf else None
     return None
 
 

@@ -6,7 +6,7 @@ within the bounds that `sampling.py` derives from the kernel's group.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import prod
@@ -15,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from zyxc.compiler.bounds import GRAIN, Bounds
+from zyxc.compiler.ir.canonical import named_sizes, substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
 from zyxc.compiler.sampling import Index, OutOfReachError, Sampler
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
@@ -33,6 +34,8 @@ MOST_POINTS = 4096
 """Of each output. One with no more elements than this is compared whole."""
 MOST_TERMS = 1 << 17
 """The sample shrinks where each of its points needs a long reduction."""
+SMALL_SIZES = (1, 19)
+"""Named sizes are checked near these too: a single element, and a vector or two with a tail."""
 
 _PERIOD = 16411
 """Of a large input. A prime, so that no two rows are alike."""
@@ -104,9 +107,29 @@ def _parts(entry: Entry, catalog: Catalog) -> list[Entry]:
 
 def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) -> bool:
     """False if nothing could be told."""
-    key, group = "+".join(part.digest for part in _parts(entry, catalog)), launch.group
+    key = "+".join(part.digest for part in _parts(entry, catalog))
     if key in checker.passes:
         return True
+    # Every set of sizes is tried, since a kernel that is right at one may be wrong at the next.
+    agreements = [_agrees(launch, entry, sizes, catalog, checker.runner) for sizes in _sizes(launch.group)]
+    if any(agreements):
+        checker.passes.add(key)
+    return any(agreements)
+
+
+def _sizes(group: Graph) -> list[dict[Symbol, int]]:
+    """The values of named sizes at which to check a kernel, the typical first."""
+    symbols = named_sizes(group)
+    small = (tuple(min(max(size, s.low), fixed(s.high)) for s in symbols) for size in SMALL_SIZES)
+    distinct = dict.fromkeys((tuple(typical(symbol.expr) for symbol in symbols), *small))
+    choices = (dict(zip(symbols, values, strict=True)) for values in distinct)
+    return [sizes for sizes in choices if all(value_of(node.type.elements, sizes) for node in group.nodes)]
+
+
+def _agrees(
+    launch: Launch, entry: Entry, sizes: Mapping[Symbol, int], catalog: Catalog, runner: Runner
+) -> bool:
+    group = substitute_sizes(launch.group, sizes)
     types = (*(spec.type for spec in group.inputs), *group.output_types)
     microseconds = entry.timing.microseconds if entry.timing else launch.estimate
     if sum(fixed(type.nbytes) for type in types) > MOST_BYTES or microseconds > MOST_MICROSECONDS:
@@ -121,7 +144,7 @@ def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) ->
             expected = [sampler.at(id, index) for id, index in zip(plain.outputs, samples, strict=True)]
             if not any(each.is_known.any() for each in expected):
                 continue
-            outputs = _run(group, entry, inputs, catalog, checker.runner)
+            outputs = _run(launch.group, entry, inputs, sizes, catalog, runner)
             for piece, type, index, each in zip(pieces, plain.output_types, samples, expected, strict=True):
                 stored = outputs[piece.output][piece.start :][: fixed(type.elements)]
                 _compare(piece.output, stored.reshape(tuple(map(fixed, type.shape))), index, each)
@@ -130,8 +153,6 @@ def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) ->
                 break
     except (OutOfReachError, MemoryError):
         return False
-    if known:
-        checker.passes.add(key)
     return known > 0
 
 
@@ -194,19 +215,29 @@ def _draw_inputs(group: Graph, draw: _Draw, random: np.random.Generator) -> list
 
 
 def _run(
-    group: Graph, entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Runner
+    group: Graph,
+    entry: Entry,
+    inputs: Sequence[Array],
+    sizes: Mapping[Symbol, int],
+    catalog: Catalog,
+    runner: Runner,
 ) -> list[Array]:
     sources, variant = catalog.lowered(group)[0].sources, entry.variant
     operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
     if variant.packer:
         packer = catalog.rivals(variant.packer.kernel).best
-        operands += _launch(packer, [operands[i] for i in variant.packer.operands], catalog, runner)
-    return _launch(entry, [operands[i] for i in variant.main.operands], catalog, runner)
+        operands += _launch(packer, [operands[i] for i in variant.packer.operands], sizes, catalog, runner)
+    return _launch(entry, [operands[i] for i in variant.main.operands], sizes, catalog, runner)
 
 
-def _launch(entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Runner) -> list[Array]:
-    operands = entry.variant.main.kernel.outputs
-    blocks = [runner.allocate(fixed(x.elements) * x.dtype.itemsize + 2 * _GUARD_BYTES) for x in operands]
+def _launch(
+    entry: Entry, inputs: Sequence[Array], sizes: Mapping[Symbol, int], catalog: Catalog, runner: Runner
+) -> list[Array]:
+    operands, code = entry.variant.main.kernel.outputs, catalog.code(entry).at(sizes)
+    values = [sizes[symbol] for symbol in entry.variant.main.kernel.sizes]
+    blocks = [
+        runner.allocate(value_of(x.elements, sizes) * x.dtype.itemsize + 2 * _GUARD_BYTES) for x in operands
+    ]
     outputs = [
         block[_GUARD_BYTES:-_GUARD_BYTES].view(f"u{x.dtype.itemsize}")
         for block, x in zip(blocks, operands, strict=True)
@@ -215,7 +246,7 @@ def _launch(entry: Entry, inputs: Sequence[Array], catalog: Catalog, runner: Run
     for poison in _POISONS:
         for block in blocks:
             block.fill(poison)
-        runner.run(catalog.code(entry), [*inputs, *outputs])
+        runner.run(code, [*inputs, *outputs], values)
         for number, (block, output) in enumerate(zip(blocks, outputs, strict=True)):
             if (block[:_GUARD_BYTES] != poison).any() or (block[-_GUARD_BYTES:] != poison).any():
                 raise _WrongKernelError(f"memory beside output {number} is written")

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.empty_axes import empty_axis_problem
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.plan import Plan
-from zyxc.runtime.formulas import Formulas
+from zyxc.runtime.formulas import Formulas, spans
 from zyxc.runtime.memory import varying_allocator
-from zyxc.runtime.size_solver import SizeSolver, spans
+from zyxc.runtime.size_solver import SizeSolver
 
 Limits = Sequence[Sequence[int]]
 """The `length` and `count` of each of a plan's checks."""
@@ -20,7 +21,6 @@ class CallLayout:
         self._carriers = [n for n, spec in enumerate(plan.inputs) if not spec.type.is_fixed]
         shapes = {f"input {n}": plan.inputs[n].type.shape for n in self._carriers}
         self._solver = SizeSolver(plan.sizes, shapes, len(plan.sizes))
-        self._ranges = [range(symbol.low, fixed(symbol.high) + 1) for symbol in plan.sizes]
 
         groups = [
             tuple(axis.length for axis in plan.nonempty),
@@ -39,10 +39,10 @@ class CallLayout:
         """`taken` has the arrays that become outputs. Raises for sizes at which no kernel may run."""
         if sizes is None:
             sizes = self._solver.solve([inputs[n].shape for n in self._carriers])
-        elif len(sizes) != len(self._ranges):
-            raise BadValueError(f"the plan has {len(self._ranges)} named sizes, not {len(sizes)}")
-        elif not all(map(range.__contains__, self._ranges, sizes)):
-            self._solver.solve([None] * len(self._carriers), dict(zip(self._plan.sizes, sizes, strict=True)))
+        elif len(sizes) != len(self._plan.sizes):
+            raise BadValueError(f"the plan has {len(self._plan.sizes)} named sizes, not {len(sizes)}")
+        elif not self._solver.in_range(sizes):
+            solve_sizes({}, [], dict(zip(self._plan.sizes, sizes, strict=True)))  # It words the error.
         words = self._formulas.evaluate(sizes)
         limits = [words[span] for span in self._checks]
         if 0 in words[self._nonempty] or not all(length or not count for length, count in limits):
@@ -60,7 +60,7 @@ class CallLayout:
         errors: dict[int, Error] = {}
         for axis, length in zip(self._plan.nonempty, lengths, strict=True):
             if not length:
-                errors[axis.node] = BadValueError(f"cannot take the {axis.op} over an axis that is empty")
+                errors[axis.node] = BadValueError(empty_axis_problem(axis.op))
         for check, (length, count) in zip(self._plan.checks, limits, strict=True):
             if check.kind == "index" and count and not length:
                 errors[check.node] = BadIndexError("no index is in range for an axis of size 0")

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
@@ -51,6 +52,11 @@ class Formulas:
         if not self._calculate(*self._program, words.buffer_info()[0]):
             raise OutOfMemoryError(_TOO_LARGE)
         return words
+
+
+def spans(lengths: Sequence[int]) -> list[slice]:
+    """Where groups of these lengths lie among the results, if they are put end to end."""
+    return [slice(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 class _Writer:

@@ -5,7 +5,7 @@ from time import perf_counter
 
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.timing import Timing
 from zyxc.runtime.executable import Executable
@@ -35,13 +35,14 @@ def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | 
     try:
         inputs = make_up_inputs(graph, range(len(graph.inputs)), MOST_DRAWS)
         frozen = {n: inputs[n] for n, spec in enumerate(graph.inputs) if spec.frozen}
+        sizes = [typical(symbol.expr) for symbol in plans[0].sizes]
         ready = [(executable, executable.prepare(frozen)) for executable in map(Executable, plans)]
 
         def call(number: int, repeats: int) -> float:
             executable, prepared = ready[number]
             start = perf_counter()
             for _ in range(repeats):
-                executable.run(prepared, inputs)
+                executable.run(prepared, inputs, sizes=sizes)
             return (perf_counter() - start) / repeats
 
         numbers = range(len(plans))
@@ -59,5 +60,7 @@ def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | 
 
 def _bytes(plan: Plan) -> int:
     types = (*(spec.type for spec in plan.inputs), *plan.outputs)
-    own = fixed(plan.prepared_bytes) + max(fixed(plan.prepare.arena_bytes), fixed(plan.call.arena_bytes))
-    return own + sum(fixed(type.nbytes) for type in types)
+    own = typical(plan.prepared_bytes) + max(
+        typical(plan.prepare.arena_bytes), typical(plan.call.arena_bytes)
+    )
+    return own + sum(typical(type.nbytes) for type in types)

@@ -1,38 +1,15 @@
-"""Finds the values of named sizes from the shapes of a call's inputs, or says why there are none."""
+"""Finds the named sizes of a call quickly, by a recipe that is worked out once from the declared shapes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import (
-    Expr,
-    Shape,
-    Size,
-    Symbol,
-    could_be,
-    fixed,
-    stride,
-    substitute,
-    terms,
-    value_of,
-)
-from zyxc.runtime.formulas import Formulas
-
-Shapes = Sequence[tuple[int, ...] | None]
-"""The shape of each input, or None for one that a call leaves out."""
-
-
-class _Entry(NamedTuple):
-    """An entry of a declared shape that holds named sizes."""
-
-    input: int
-    axis: int
-    size: Expr
+from zyxc.compiler.ir.size_solving import Shapes, solve_sizes
+from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, fixed
+from zyxc.runtime.formulas import Formulas, spans
 
 
 class _Shortcut(NamedTuple):
-    """An entry that is `scale` times one size, plus `offset`, plus multiples of sizes found before it."""
+    """An axis whose size is `scale` times one symbol, plus `offset`, plus multiples of symbols found before."""
 
     symbol: int
     input: int
@@ -43,57 +20,38 @@ class _Shortcut(NamedTuple):
 
 
 class SizeSolver:
-    """Solves for `symbols` from inputs with the declared `shapes`, whose keys name them in messages.
+    """Solves as `solve_sizes` does, to which it leaves the unusual cases and the wording of errors.
 
     Of `symbols`, only the first `needed` must be found. The others are checked if an input has them.
     """
 
-    def __init__(self, symbols: Sequence[Symbol], shapes: Mapping[str, Shape], needed: int) -> None:
-        self._symbols, self._needed = tuple(symbols), needed
-        self._names, self._shapes = list(shapes), list(shapes.values())
-        entries = (
-            _Entry(input, axis, size)
-            for input, shape in enumerate(self._shapes)
-            for axis, size in enumerate(shape)
-            if isinstance(size, Expr)
-        )
-        self._entries = sorted(entries, key=lambda entry: len(entry.size.terms))
-        self._shortcuts = list(self._find_shortcuts())
+    def __init__(self, symbols: Sequence[Symbol], declared: Mapping[str, Shape], needed: int) -> None:
+        self._symbols, self._declared, self._needed = symbols, declared, needed
         self._ranges = [range(symbol.low, fixed(symbol.high) + 1) for symbol in symbols]
-        distinct = list(dict.fromkeys(self._shapes))
+        shapes = list(declared.values())
+        self._shortcuts = list(_shortcuts(symbols, shapes))
+        distinct = list(dict.fromkeys(shapes))
         self._formulas = Formulas([size for shape in distinct for size in shape], symbols)
         self._spans = spans([len(shape) for shape in distinct])
-        self._kinds = [distinct.index(shape) for shape in self._shapes]
+        self._kinds = [distinct.index(shape) for shape in shapes]
 
     def solve(self, shapes: Shapes, given: Mapping[Symbol, int] | None = None) -> Sequence[int]:
         """The values of the needed sizes, which are in range and make the declared shapes these."""
-        if len(self._shortcuts) + len(given or ()) >= len(self._symbols):
-            values = self._guess(shapes, given)
-            if values is not None and self._fits(values, shapes):
+        values = self._guess(shapes, given)
+        if values is not None and self.in_range(values):
+            words = self._formulas.evaluate(values)
+            expected = [tuple(words[span]) for span in self._spans]
+            if shapes == [expected[kind] for kind in self._kinds]:
                 return values[: self._needed]
-        found = self._deduce(shapes, given or {})
-        for symbol in self._symbols[: self._needed]:
-            if symbol not in found:
-                raise self._undetermined(symbol, shapes)
-        return [found[symbol] for symbol in self._symbols[: self._needed]]
+        needed = self._symbols[: self._needed]
+        found = solve_sizes(self._declared, shapes, given or {}, needed)
+        return [found[symbol] for symbol in needed]
 
-    def check(self, shapes: Shapes) -> None:
-        """Raises if no call could have these shapes, whatever those that are left out."""
-        self._deduce(shapes, {})
-
-    def _find_shortcuts(self) -> Iterator[_Shortcut]:
-        numbers = {symbol: number for number, symbol in enumerate(self._symbols)}
-        linear = [entry for entry in self._entries if _is_linear(entry.size)]
-        unknown = set(self._symbols)
-        while entry := next((e for e in linear if len(unknown & e.size.symbols) == 1), None):
-            [symbol] = unknown & entry.size.symbols
-            unknown.remove(symbol)
-            factors = dict(entry.size.terms)
-            others = tuple((numbers[other], factors[other,]) for other in entry.size.symbols - {symbol})
-            yield _Shortcut(numbers[symbol], *entry[:2], factors[symbol,], factors.get((), 0), others)
+    def in_range(self, values: Sequence[int]) -> bool:
+        return all(map(range.__contains__, self._ranges, values))
 
     def _guess(self, shapes: Shapes, given: Mapping[Symbol, int] | None) -> list[int] | None:
-        """Values that are right if any are. This is the quick way, which most calls take."""
+        """Values that are right if any are. One that the shortcuts miss is out of range."""
         values = [-1] * len(self._symbols)
         for symbol, input, axis, scale, offset, others in self._shortcuts:
             shape = shapes[input]
@@ -106,90 +64,24 @@ class SizeSolver:
             return [given.get(symbol, value) for symbol, value in zip(self._symbols, values, strict=True)]
         return values
 
-    def _fits(self, values: list[int], shapes: Shapes) -> bool:
-        if not all(map(range.__contains__, self._ranges, values)):
-            return False
-        words = self._formulas.evaluate(values)
-        expected = [tuple(words[span]) for span in self._spans]
-        return shapes == [expected[kind] for kind in self._kinds]
 
-    def _deduce(self, shapes: Shapes, given: Mapping[Symbol, int]) -> dict[Symbol, int]:
-        """The thorough way, which remembers where each value came from."""
-        for name, declared, shape in zip(self._names, self._shapes, shapes, strict=True):
-            if shape is not None and not could_be(shape, declared):
-                raise BadValueError(f"{name}: expected shape {spell_shape(declared)}, not {shape}")
-        found = _Findings()
-        for symbol, value in given.items():
-            found.add(symbol, value, "as given")
-        waiting = [(entry, shape) for entry in self._entries if (shape := shapes[entry.input]) is not None]
-        while len(rest := [(e, shape) for e, shape in waiting if not self._use(e, shape, found)]) < len(
-            waiting
-        ):
-            waiting = rest
-        return found.values
-
-    def _undetermined(self, symbol: Symbol, shapes: Shapes) -> BadValueError:
-        absent = (e.input for e in self._entries if symbol in e.size.symbols and shapes[e.input] is None)
-        other_way = next((f"{self._names[input]}, or " for input in absent), "")
-        return BadValueError(
-            f"{_describe(symbol)} does not follow from the inputs' shapes: "
-            f"give {other_way}its value in sizes= (--size on the command line)"
-        )
-
-    def _use(self, entry: _Entry, shape: tuple[int, ...], found: "_Findings") -> bool:
-        """Checks an entry, or solves it for its one unknown. False if it must wait for other sizes."""
-        name, length = self._names[entry.input], shape[entry.axis]
-        origin = f"in {name} of shape {shape}"
-        size = entry.size if len(entry.size.symbols) == 1 else substitute(entry.size, found.values)
-        if isinstance(size, Expr) and len(size.symbols) == 1:
-            [symbol] = size.symbols
-            if isinstance(scale := stride(size, symbol), int):
-                value, rest = divmod(length - value_of(size, {symbol: 0}), scale)
-                if rest == 0:
-                    found.add(symbol, value, origin)
-                    return True
-                raise BadValueError(
-                    f"{name}: axis {entry.axis} has size {length}, "
-                    f"which {entry.size} is for no value of {_describe(symbol)}"
-                )
-        if isinstance(size, Expr) and not size.symbols <= found.values.keys():
-            return False
-        if (expected := value_of(size, found.values)) != length:
-            causes = ", and ".join(map(found.tell, sorted(entry.size.symbols, key=str)))
-            raise BadValueError(
-                f"{name}: axis {entry.axis} has size {length}, but {entry.size} is {expected}, since {causes}"
-            )
-        return True
+def _shortcuts(symbols: Sequence[Symbol], shapes: Sequence[Shape]) -> Iterator[_Shortcut]:
+    numbers = {symbol: number for number, symbol in enumerate(symbols)}
+    linear = [
+        (input, axis, size)
+        for input, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
+        if isinstance(size, Expr) and _is_linear(size)
+    ]
+    unknown = set(symbols)
+    while entry := next((entry for entry in linear if len(unknown & entry[2].symbols) == 1), None):
+        input, axis, size = entry
+        [symbol] = unknown & size.symbols
+        unknown.remove(symbol)
+        factors = dict(size.terms)
+        others = tuple((numbers[other], factors[other,]) for other in size.symbols - {symbol})
+        yield _Shortcut(numbers[symbol], input, axis, factors[symbol,], factors.get((), 0), others)
 
 
-class _Findings:
-    def __init__(self) -> None:
-        self.values: dict[Symbol, int] = {}
-        self._origins: dict[Symbol, str] = {}
-
-    def add(self, symbol: Symbol, value: int, origin: str) -> None:
-        if self.values.setdefault(symbol, value) != value:
-            raise BadValueError(f"{self.tell(symbol)}, but {value} {origin}")
-        self._origins.setdefault(symbol, origin)
-        if not symbol.low <= value <= fixed(symbol.high):
-            raise BadValueError(f"{self.tell(symbol)}, which is out of range")
-
-    def tell(self, symbol: Symbol) -> str:
-        return f"{_describe(symbol)} is {self.values[symbol]} {self._origins[symbol]}"
-
-
-def spell_shape(shape: Sequence[object]) -> str:
-    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
-
-
-def spans(lengths: Sequence[int]) -> list[slice]:
-    """Where runs of these lengths lie, if they are put end to end."""
-    return [slice(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
-
-
-def _is_linear(size: Size) -> bool:
-    return all(not atoms or (len(atoms) == 1 and isinstance(atoms[0], Symbol)) for atoms, _ in terms(size))
-
-
-def _describe(symbol: Symbol) -> str:
-    return f"size {symbol.name!r} (from {symbol.low} to {symbol.high})"
+def _is_linear(size: Expr) -> bool:
+    return all(len(atoms) < 2 and all(isinstance(atom, Symbol) for atom in atoms) for atoms, _ in size.terms)

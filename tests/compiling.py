@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc._program import make_program
 from zyxc.compiler.ir import reference
-from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.canonical import canonicalize, named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
@@ -70,9 +70,10 @@ def run(inputs, nodes, outputs=None, target="cpu", frozen=(), **options):
     return list(results.values()) if outputs else results[nodes[-1][0]]
 
 
-def evaluate(graph, inputs):
+def evaluate(graph, inputs, sizes=None):
     named = read_graph(graph)
-    results = reference.evaluate(named.graph, [inputs[name] for name in named.input_names])
+    given = {s: sizes[s.name] for s in named_sizes(named.graph) if s.name in sizes} if sizes else None
+    results = reference.evaluate(named.graph, [inputs[name] for name in named.input_names], given)
     return dict(zip(named.output_names, results, strict=True))
 
 

@@ -53,7 +53,7 @@ def compile_command(
     if as_json:
         print(json.dumps(program.report, indent=2))
     else:
-        show_summary(program.report)
+        show_summary(program.report, program.sizes)
 
 
 def _make_folder(path: Path) -> None:

@@ -1,6 +1,7 @@
 """`zyxc run`."""
 
-from collections.abc import Mapping, Set
+import re
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,9 @@ from zyxc._cli.arguments import (
 from zyxc._cli.array_files import read_inputs, write_outputs
 from zyxc._cli.terminal import show_table
 from zyxc._program import Program
+from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.runtime.random_inputs import make_up_inputs
@@ -37,6 +40,10 @@ def run_command(
         ),
     ] = None,
     random: Annotated[bool, typer.Option("--random", help="Make up the inputs that are not given.")] = False,
+    size: Annotated[
+        list[str] | None,
+        typer.Option("--size", metavar="NAME=N", help="The value of a named size. May repeat."),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
@@ -47,21 +54,34 @@ def run_command(
 ) -> None:
     """Run a graph or a saved plan, and save or describe its outputs."""
     check_writable(output)
+    sizes = _read_sizes(size or [])
     program = load_or_compile(source, target, server, numerics, budget)
     arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
     if random:
-        arrays |= _made_up(program, arrays.keys())
-    results = program(arrays)
+        sizes = program._sizes().complete(arrays, program._attachment.weights, sizes)
+        arrays |= _made_up(program, arrays.keys(), sizes.values())
+    results = program(arrays, sizes=sizes)
     if output is None:
         _describe(results)
     else:
         write_outputs(output, results)
 
 
-def _made_up(program: Program, given: Set[str]) -> dict[str, Array]:
+def _read_sizes(flags: Iterable[str]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for flag in flags:
+        if not (parts := re.fullmatch(r"(.+)=(-?[0-9]{1,20})", flag)):
+            raise BadValueError(f"--size takes NAME=N, where N is an integer, not {flag!r}")
+        if sizes.setdefault(parts[1], int(parts[2])) != int(parts[2]):
+            raise BadValueError(f"--size gives {parts[1]!r} two values: {sizes[parts[1]]} and {parts[2]}")
+    return sizes
+
+
+def _made_up(program: Program, given: Set[str], sizes: Iterable[int]) -> dict[str, Array]:
     """Arrays for the inputs that are neither `given` nor bound."""
     names = list(program._unbound - given)
     graph = parse_graph(program._plan.graph.encode()).graph
+    graph = substitute_sizes(graph, dict(zip(program._plan.sizes, sizes, strict=False)))
     return dict(zip(names, make_up_inputs(graph, [program._positions[name] for name in names]), strict=True))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zyxc._cli.terminal import show, show_table, spell_bytes, spell_count, spell_time
+from zyxc._named_sizes import SizeRange, spell_sizes
 
 MAX_ROWS = 20
 MAX_NAMES = 6
@@ -19,7 +20,7 @@ MISS_REASONS = {
 }
 
 
-def show_summary(report: Mapping[str, Any]) -> None:
+def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> None:
     kernels, saturation = report["kernels"], report["saturation"]
     cache = report["cache"]
     if reason := MISS_REASONS.get(report.get("miss_reason", "")):
@@ -35,6 +36,8 @@ def show_summary(report: Mapping[str, Any]) -> None:
         "Call": f"{spell_count(len(kernels), 'kernel')}, {spell_time(report['microseconds'])},"
         f" {spell_bytes(report['arena_bytes'])} of intermediates",
     }
+    if sizes:
+        facts["Sizes"] = spell_sizes(sizes)
     if report["prepare"]:
         facts["Bind"] = f"{spell_count(len(report['prepare']), 'kernel')}, once for each set of weights"
     if failures := report.get("check_failures"):

@@ -1,13 +1,13 @@
 """Puts a graph into the one form that all its spellings share, and hashes that form."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from zyxc.compiler.ir.graph import Graph, Node, TensorType
-from zyxc.compiler.ir.sizes import Expr, Symbol, substitute
+from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark
 
 
@@ -48,7 +48,8 @@ def canonicalize(graph: Graph) -> Canonical:
     numbered = Graph(inputs, tuple(nodes), outputs)
     sizes = named_sizes(numbered)
     node_origins = tuple(origins[id] for id in numbers)
-    return Canonical(_rename_sizes(numbered, sizes), tuple(input_origins), node_origins, sizes)
+    names = {symbol: replace(symbol, name=f"s{number}").expr for number, symbol in enumerate(sizes)}
+    return Canonical(substitute_sizes(numbered, names), tuple(input_origins), node_origins, sizes)
 
 
 def named_sizes(graph: Graph) -> tuple[Symbol, ...]:
@@ -75,21 +76,21 @@ def _expressions(values: tuple[Any, ...]) -> Iterator[Expr]:
             yield value
 
 
-def _rename_sizes(graph: Graph, sizes: tuple[Symbol, ...]) -> Graph:
-    if not sizes:
+def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
+    """`graph` with other sizes in the place of named ones. Its nodes keep their numbers."""
+    if not values:
         return graph
-    names = {symbol: replace(symbol, name=f"s{number}").expr for number, symbol in enumerate(sizes)}
 
     @cache
-    def rename(value: Any) -> Any:
+    def changed(value: Any) -> Any:
         if isinstance(value, TensorType):
-            return TensorType(value.dtype, rename(value.shape))
+            return TensorType(value.dtype, changed(value.shape))
         if isinstance(value, tuple):
-            return tuple(map(rename, value))
-        return substitute(value, names) if isinstance(value, Expr) else value
+            return tuple(map(changed, value))
+        return substitute(value, values) if isinstance(value, Expr) else value
 
-    inputs = tuple(replace(spec, type=rename(spec.type)) for spec in graph.inputs)
-    nodes = tuple(node._replace(attrs=rename(node.attrs), type=rename(node.type)) for node in graph.nodes)
+    inputs = tuple(replace(spec, type=changed(spec.type)) for spec in graph.inputs)
+    nodes = tuple(node._replace(attrs=changed(node.attrs), type=changed(node.type)) for node in graph.nodes)
     return Graph(inputs, nodes, graph.outputs)
 
 

@@ -180,6 +180,7 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
         if isinstance(atom, Symbol):
             return values.get(atom, atom.expr)
         dividend, divisor = substitute(atom.dividend, values), substitute(atom.divisor, values)
+        divisor = divisor or 1  # As in `value_of`.
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
 
     return _rebuild(size, replace)

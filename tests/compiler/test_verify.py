@@ -30,9 +30,9 @@ FLOATS = ["float16", "bfloat16", "float32", "float64"]
 class CountingRunner(CpuRunner):
     runs = 0
 
-    def run(self, code, args):
+    def run(self, code, args, sizes=()):
         self.runs += 1
-        super().run(code, args)
+        super().run(code, args, sizes)
 
 
 def compile_checked(graph, stopwatch=None, checker=None):

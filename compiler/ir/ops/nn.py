@@ -13,7 +13,7 @@ from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
-from zyxc.compiler.ir.ops.extents import axes_of, axis_of, broadcast_shapes, mismatch
+from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of, broadcast_shapes, mismatch
 from zyxc.compiler.ir.ops.logic import equal, isfinite
 from zyxc.compiler.ir.ops.promotion import as_array, float_type
 from zyxc.compiler.ir.ops.reductions import average, center, drop_axes, reduce
@@ -109,7 +109,13 @@ def _gelu_gradient(g: Value, y: Value, x: Value, approximate: str) -> Value:
 
 def _less_maximum(x: Value, axis: int) -> Value:
     """`x` shifted so that `exp` cannot overflow."""
-    return x if x.shape[axis] == 0 else x - reduce("max", x, (axis,)).broadcast_to(x.shape)
+    return x if x.shape[axis] == 0 else x - _highest(x, (axis,)).broadcast_to(x.shape)
+
+
+def _highest(x: Value, axes: Integers) -> Value:
+    """The maximum, which is minus infinity in a call that leaves an axis of named size empty."""
+    top = reduce("max", x, axes)
+    return top if all(always_at_least(x.shape[axis], 1) for axis in axes) else top.apply("maximum", -math.inf)
 
 
 def softmax(x: Value, /, *, axis: int = -1) -> Value:
@@ -140,7 +146,7 @@ def logsumexp(x: Value, /, *, axis: Integers | None = None, keepdims: bool = Fal
     x, dtype = _as_float(x)
     axes = axes_of(axis, x.ndim)
     # An empty array has no maximum, and an infinite one has no difference from itself.
-    top = reduce("sum" if 0 in x.shape else "max", x, axes)
+    top = reduce("sum", x, axes) if 0 in x.shape else _highest(x, axes)
     top = isfinite(top).select(top, 0)
     y = reduce("sum", (x - top.broadcast_to(x.shape)).apply("exp"), axes).apply("log") + top
     return drop_axes(with_derivatives(y, (x, _logsumexp_gradient)).astype(dtype), axes, keepdims)

@@ -1,0 +1,130 @@
+"""Times plans with named sizes against plans that were compiled for one size, in turns."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+import zyxc
+from bench.catalogue import GRAPHS
+from zyxc.compiler.ir.graph_json import read_graph
+from zyxc.runtime.random_inputs import make_up_inputs
+
+Document = dict[str, Any]
+Length = int | str
+
+HEADER = ("named sizes", "size", "fixed plan", "named plan", "named / fixed")
+TOLERANCE = 1e-4
+
+
+def minilm(batch: Length, length: Length) -> Document:
+    """minilm.json, which is written for one sentence of 128 tokens, with other sizes."""
+    graph = _load("minilm")
+    for spec in graph["inputs"]:
+        if not spec.get("frozen"):
+            spec["shape"] = [batch, length]
+    for attrs in (node.get("attrs", {}) for node in graph["nodes"]):
+        if "shape" in attrs:
+            attrs["shape"] = [batch, *(length if size == 128 else size for size in attrs["shape"][1:])]
+        if attrs.get("stop") == 128:
+            attrs["stop"] = length
+    return graph
+
+
+def _along(name: str, axis: int) -> Callable[[Length], Document]:
+    """A sample graph with another size for one axis of each input that is not frozen."""
+
+    def resized(size: Length) -> Document:
+        graph = _load(name)
+        for spec in graph["inputs"]:
+            if not spec.get("frozen"):
+                spec["shape"][axis] = size
+        return graph
+
+    return resized
+
+
+def _load(name: str) -> Document:
+    graph: Document = json.loads((GRAPHS / f"{name}.json").read_text())
+    return graph
+
+
+class Case(NamedTuple):
+    graph: Callable[[Length], Document]
+    size: str
+    typical: int
+
+
+CASES = {
+    "minilm": Case(lambda length: minilm(1, length), "length", 128),
+    "mlp": Case(_along("mlp", 0), "batch", 128),
+    "softmax": Case(_along("softmax", 0), "rows", 4096),
+    "attention": Case(_along("attention", 1), "length", 1024),
+}
+
+
+class Figure(NamedTuple):
+    workload: str
+    size: str
+    value: int
+    fixed_seconds: float
+    named_seconds: float
+
+
+def measure(rounds: int, turn_seconds: float, cases: Mapping[str, Case] = CASES) -> list[Figure]:
+    """Each case at a quarter of its typical size, at that size, and at four times it."""
+    # zyxc starts with no stored plans or timings, and leaves no daemon behind.
+    with (
+        TemporaryDirectory(prefix="zyxc-bench-") as home,
+        patch.dict("os.environ", ZYXC_HOME=home, ZYXC_SERVER="embedded"),
+    ):
+        return [figure for name, case in cases.items() for figure in _race(name, case, rounds, turn_seconds)]
+
+
+def rows(figures: Sequence[Figure]) -> list[list[str]]:
+    return [
+        [name, f"{size} {value}", f"{fixed * 1e3:.3f} ms", f"{named * 1e3:.3f} ms", f"{named / fixed:.2f}"]
+        for name, size, value, fixed, named in figures
+    ]
+
+
+def _race(name: str, case: Case, rounds: int, turn_seconds: float) -> Iterator[Figure]:
+    limits = {"min": 1, "max": 4 * case.typical, "typical": case.typical}
+    named = zyxc.compile(case.graph(case.size) | {"sizes": {case.size: limits}})
+    for value in (case.typical // 4, case.typical, 4 * case.typical):
+        document = case.graph(value)
+        weights, inputs = _made_up(document)
+        rivals = [program.bind(weights) for program in (zyxc.compile(document), named)]
+        for expected, actual in zip(*(rival(inputs).values() for rival in rivals), strict=True):
+            if not np.linalg.norm(actual - expected) <= TOLERANCE * np.linalg.norm(expected):
+                raise RuntimeError(f"the plans of {name} disagree where {case.size} is {value}")
+        turns: tuple[list[float], list[float]] = [], []
+        for number in range(rounds):
+            # Every other round goes backwards, so that a drift in the machine's speed favours neither.
+            for rival in (1, 0) if number % 2 else (0, 1):
+                turns[rival].append(_turn(rivals[rival], inputs, turn_seconds))
+        yield Figure(name, case.size, value, *map(statistics.median, turns))
+
+
+def _made_up(document: Document) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The frozen inputs, and the others."""
+    graph = read_graph(document).graph
+    arrays = list(zip(document["inputs"], make_up_inputs(graph, range(len(graph.inputs))), strict=True))
+    weights = {spec["name"]: array for spec, array in arrays if spec.get("frozen")}
+    return weights, {spec["name"]: array for spec, array in arrays if not spec.get("frozen")}
+
+
+def _turn(program: zyxc.Program, inputs: Mapping[str, Any], seconds: float) -> float:
+    """The median seconds of a call. The first brings back what the rival pushed out of cache."""
+    program(inputs)
+    calls: list[float] = []
+    while not calls or sum(calls) < seconds:
+        start = perf_counter()
+        program(inputs)
+        calls.append(perf_counter() - start)
+    return statistics.median(calls)
