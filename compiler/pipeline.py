@@ -1,9 +1,12 @@
 """The compiler's entry: a graph and a target in, a plan out."""
 
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from zyxc import rules
 from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.explanation import Search
@@ -25,6 +28,19 @@ TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """The search makes millions of objects that live to its end. Scanning them would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_graph(
     graph: Graph,
     target: Target,
@@ -33,6 +49,7 @@ def compile_graph(
     timings: TimingStore | None = None,
     progress: Callable[[str], None] | None = None,
     checker: Checker | None = None,
+    rule_files: Sequence[str] = rules.FILES,
 ) -> Plan:
     """`graph` is canonical. Without a stopwatch, or a budget for it, all costs are estimates."""
     start, progress = time.monotonic(), progress or (lambda stage: None)
@@ -42,7 +59,7 @@ def compile_graph(
     progress("saturating")
     checked, checks = add_checks(graph)
     simpler, simplified = simplify_and_follow(checked)
-    egraph, saturation = saturate(simpler, options.numerics)
+    egraph, saturation = saturate(simpler, options.numerics, rule_files)
     progress("finding kernels")
     candidates = enumerate_candidates(egraph, catalog.backend.roofline)
     cover, tuning = extract(egraph, candidates, catalog, meter, progress)
