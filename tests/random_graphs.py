@@ -181,6 +181,31 @@ class RandomGraph:
         else:
             self.apply(self.random.choice(["concat", "stack"]), x, self.partner(x), x, axis=self.axis(x))
 
+    def add_scan(self, x):
+        op = self.random.choice(["cumulative_sum", "sort", "argsort"])
+        if x.exact or op != "argsort":
+            self.apply(op, x, axis=self.axis(x))
+
+    def add_window(self, x):
+        shape, settings = (
+            x.value.shape,
+            {"stride": self.random.choice([1, 2]), "padding": self.random.choice([0, 1])},
+        )
+        if len(shape) in (3, 4) and self.random.random() < 0.5:
+            self.apply("max_pool2d", x, kernel_size=self.random.choice([2, 3]), **settings)
+        elif len(shape) in (3, 4):
+            weight = self.input([self.random.choice(SIZES[:10]), shape[-3], 3, 2], low=-1, high=2)
+            self.apply("conv2d", x, weight, **settings)
+
+    def add_attention(self, x):
+        if x.value.ndim >= 2:
+            shape = [*x.value.shape[:-2], self.random.choice(SIZES), x.value.shape[-1]]
+            key, value = self.input(shape, low=-1, high=2), self.input(shape)
+            is_causal = self.random.random() < 0.5
+            self.apply(
+                "scaled_dot_product_attention", x, key, value, is_causal=is_causal, scale=0.01, exact=False
+            )
+
     def add_lookup(self, x):
         axis, shape = self.axis(x), list(x.value.shape)
         if not shape or not shape[axis]:
@@ -190,7 +215,7 @@ class RandomGraph:
         self.known.pop()
         taken = self.apply("take", x, indices, axis=axis)
         if self.random.random() < 0.4:
-            self.apply("scatter_add", x, indices, taken, axis=axis)
+            self.apply(self.random.choice(["scatter_add", "scatter"]), x, indices, taken, axis=axis)
 
 
 def assert_agree(graph, actual, expected):

@@ -10,12 +10,13 @@ from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.emitter import Function
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.cpu.loop_schedules import loop_schedules, sort_schedules
+from zyxc.compiler.cpu.loop_schedules import loop_schedules, map_schedules, sort_schedules
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Scratch
 from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.cpu.tile_schedules import attention_schedules, contraction_schedules
+from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
 from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.kernel.packing import pack_right
 from zyxc.compiler.plan import KernelCode
@@ -25,8 +26,9 @@ _CYCLES_PER_MICROSECOND = 3500
 _BYTES_PER_CYCLE = 20
 _FAR_BYTES_PER_CYCLE = 6
 
-_Schedule = LoopSchedule | TileSchedule | AttentionSchedule | SortSchedule
+_Schedule = LoopSchedule | TileSchedule | AttentionSchedule | SortSchedule | TransposeSchedule
 _SCHEDULES: dict[Kind, Callable[[Kernel, Core], Sequence[_Schedule]]] = {
+    Kind.MAP: map_schedules,
     Kind.CONTRACTION: contraction_schedules,
     Kind.ATTENTION: attention_schedules,
     Kind.SORT: sort_schedules,

@@ -1,7 +1,7 @@
 """Elementary functions on whole vectors, where LLVM would call the C library once for each lane."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from zyxc.compiler.cpu.emitter import Operand, Reg, aligned
@@ -47,11 +47,27 @@ def exp_of_negative(x: Reg) -> Reg:
     return multiply_add(scale, rest, scale)
 
 
+def expm1(x: Reg) -> Reg:
+    limit = (_FORMATS[x.element].fraction_bits + 4) * math.log(2)
+    near = x.equals(0.0).select(x, _expm1(_at_most(_at_least(x, -limit), limit)))
+    return (x > limit).select(exp(x), near)
+
+
+def power(x: Reg, y: Reg) -> Reg:
+    """float32 goes through float64, which has bits to spare for the product of `y` and a logarithm."""
+    if x.element == "double":
+        return library("pow", x, y)
+    size = x.intrinsic("fabs")
+    result = exp(y.cast("fpext", "double") * log(size.cast("fpext", "double"))).cast("fptrunc", "float")
+    result = (y.equals(0.0) | size.equals(1.0) & (x.equals(1.0) | ~y.is_nan())).select(x.like(1.0), result)
+    is_whole, is_even = (part.intrinsic("trunc").equals(part) for part in (y, y * 0.5))
+    result = (is_whole & ~is_even).select(result.intrinsic("copysign", x), result)
+    return (~is_whole & (x < 0.0) & (size < math.inf)).select(x.like(math.nan), result)
+
+
 def tanh(x: Reg) -> Reg:
     limit = (_FORMATS[x.element].fraction_bits + 4) * math.log(2)
-    n, rest = _exp_parts(_at_most(x.intrinsic("fabs") * 2.0, limit))
-    scale = _power_of_two(n, x)
-    grown = multiply_add(scale, rest, scale - 1.0)
+    grown = _expm1(_at_most(x.intrinsic("fabs") * 2.0, limit))
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 
@@ -59,27 +75,47 @@ def erf(x: Reg) -> Reg:
     if x.element == "double":
         return library("erf", x)
     size = x.intrinsic("fabs")
-    near = multiply_add(size, _polynomial(size * size, _ERF_NEAR), size)
-    n, rest = _exp_parts(_polynomial(_at_most(size, 4.0), _ERF_FAR))
+    near = multiply_add(size, polynomial(size * size, _ERF_NEAR), size)
+    n, rest = _exp_parts(polynomial(_at_most(size, 4.0), _ERF_FAR))
     scale = _power_of_two(n, x)
     far = multiply_add(-scale, rest, 1.0 - scale)
     return (size > 1.0).select(far, near).intrinsic("copysign", x)
 
 
 def log(x: Reg) -> Reg:
-    """With x = m * 2**n and s = (m - 1) / (m + 1), log(m) is 2 * (s + s**3 / 3 + s**5 / 5 + ...)."""
+    exponent, rest = _log_parts(x)
+    high, low = _FORMATS[x.element].ln2
+    return _if_positive(x, multiply_add(exponent, high, multiply_add(exponent, low, rest)))
+
+
+def log2(x: Reg) -> Reg:
+    exponent, rest = _log_parts(x)
+    return _if_positive(x, multiply_add(rest, 1 / math.log(2), exponent))
+
+
+def log1p(x: Reg) -> Reg:
+    """The logarithm of the rounded sum, corrected for what the rounding lost."""
+    rounded = x + 1.0
+    lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
+    return x.equals(0.0).select(x, log(rounded) + lost)
+
+
+def _if_positive(x: Reg, logarithm: Reg) -> Reg:
+    special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(x.like(math.nan), x))
+    return ((x > 0.0) & (x < math.inf)).select(logarithm, special)
+
+
+def _log_parts(x: Reg) -> tuple[Reg, Reg]:
+    """For x = m * 2**n, n and log(m). With s = (m - 1) / (m + 1), that is 2 * (s + s**3 / 3 + s**5 / 5 + ...)."""
     form = _FORMATS[x.element]
     is_subnormal = x < 2.0 ** (1 - form.bias)
     bits = is_subnormal.select(x * 2.0**form.fraction_bits, x).cast("bitcast", form.integer)
     n = (bits - x.like(math.sqrt(0.5)).cast("bitcast", form.integer)) >> form.fraction_bits
     f = (bits - (n << form.fraction_bits)).cast("bitcast", x.element) - 1.0
     s = f / (f + 2.0)
-    series = s * s * _polynomial(s * s, [2 / (2 * term + 3) for term in range(form.log_terms)])
+    series = s * s * polynomial(s * s, [2 / (2 * term + 3) for term in range(form.log_terms)])
     exponent = is_subnormal.select(n - form.fraction_bits, n).cast("trunc", "i32").cast("sitofp", x.element)
-    result = multiply_add(exponent, form.ln2[1], multiply_add(s, series - f, f))
-    result = multiply_add(exponent, form.ln2[0], result)
-    special = x.equals(0.0).select(x.like(-math.inf), (x < 0.0).select(x.like(math.nan), x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return exponent, multiply_add(s, series - f, f)
 
 
 def library(name: str, *args: Reg) -> Reg:
@@ -96,7 +132,10 @@ def library(name: str, *args: Reg) -> Reg:
     return lane.carried[0]
 
 
-VECTORIZED: dict[str, Callable[[Reg], Reg]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+def _expm1(x: Reg) -> Reg:
+    n, rest = _exp_parts(x)
+    scale = _power_of_two(n, x)
+    return multiply_add(scale, rest, scale - 1.0)
 
 
 def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
@@ -107,7 +146,7 @@ def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
     shifted = multiply_add(x, 1 / math.log(2), rounder)
     whole = shifted - rounder
     r = multiply_add(whole, -form.ln2[1], multiply_add(whole, -form.ln2[0], x))
-    series = _polynomial(r, [1 / math.factorial(term) for term in range(2, form.exp_terms + 1)])
+    series = polynomial(r, [1 / math.factorial(term) for term in range(2, form.exp_terms + 1)])
     n = shifted.cast("bitcast", form.integer) - rounder.cast("bitcast", form.integer)
     return n, multiply_add(r * r, series, r)
 
@@ -117,7 +156,7 @@ def _power_of_two(n: Reg, like: Reg) -> Reg:
     return ((n + form.bias) << form.fraction_bits).cast("bitcast", like.element)
 
 
-def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)

@@ -2,25 +2,49 @@
 
 from dataclasses import replace
 
-from zyxc.compiler.cpu.access import gathers, is_scattered
+from zyxc.compiler.cpu import transpose_kernel
+from zyxc.compiler.cpu.access import gathers, is_scattered, plain_stride
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid
 from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.cpu.tasks import ONE_TASK
+from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, bounds, product, stride, substitute, symbols, terms, typical
-from zyxc.compiler.kernel.description import Kernel, Kind
+from zyxc.compiler.kernel.description import Kernel, Kind, Load
 from zyxc.compiler.kernel.work import body_cost, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
 GATHER_PRICE = 64
 MERGE_PRICE = 16
 FOLD_PRICE = 12
+TURN_PRICE = 8
 STREAMING_BYTES = 4 << 20
 
 
 def sort_schedules(kernel: Kernel, core: Core) -> list[SortSchedule]:
     rows, row = volume(kernel.outer), kernel.stores[0].loops
     return [SortSchedule(core.tasks(rows * volume(row) * points(row).bit_length() * MERGE_PRICE, 1, rows))]
+
+
+def map_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TransposeSchedule]:
+    plain, lanes = loop_schedules(kernel, core), core.lanes({value.dtype for value in kernel.values})
+    long = [loop for loop in kernel.outer if typical(loop.extent) >= lanes // 2]
+    columns = next((loop for loop in long if all(stride(s.index, loop) == 1 for s in kernel.stores)), None)
+    if columns is None:
+        return [*plain]
+    loads = [
+        (id, v) for id, v in enumerate(kernel.values) if isinstance(v, Load) and v.dtype is not DType.BOOL
+    ]
+    across = [(id, load) for id, load in loads if is_scattered(load.index, columns, lanes)]
+    for rows in long:
+        if turned := tuple(id for id, _ in across if plain_stride(kernel, id, rows) == 1):
+            units = product(transpose_kernel.unit_grid(kernel, rows, columns))
+            tasks = core.tasks(
+                volume(kernel.outer) * (body_cost(kernel) + TURN_PRICE * len(turned)), lanes, units
+            )
+            return [TransposeSchedule(rows, columns, turned, lanes, tasks), plain[0]]
+    return [*plain]
 
 
 def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:

@@ -124,8 +124,11 @@ class _Lowering:
         if role is Role.SOURCE:
             return self._source(node, place)
         if role is Role.ELEMENTWISE:
-            return self._values.add(
-                Apply(node.type.dtype, node.op, tuple(self._element(a, place) for a in node.args))
+            args = tuple(self._element(arg, place) for arg in node.args)
+            return (
+                self._values.power(*args)
+                if node.op == "pow"
+                else self._values.add(Apply(node.type.dtype, node.op, args))
             )
         if role is Role.VIEW:
             return self._view(node, place)

@@ -29,6 +29,16 @@ class Values:
         """For a primitive whose result has the dtype of its last argument."""
         return self.add(Apply(self.all[args[-1]].dtype, op, args))
 
+    def power(self, base: int, exponent: int) -> int:
+        """Two multiplies are well within what `pow` may be off by."""
+        if (number := self.number_of(exponent)) not in (3, 4):
+            return self.apply("pow", base, exponent)
+        wide = self.widen(base)
+        square = self.apply("multiply", wide, wide)
+        return self.cast(
+            self.apply("multiply", square, wide if number == 3 else square), self.all[base].dtype
+        )
+
     def cast(self, id: int, dtype: DType) -> int:
         return id if self.all[id].dtype is dtype else self.add(Apply(dtype, "astype", (id,)))
 

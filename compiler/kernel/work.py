@@ -8,18 +8,37 @@ from zyxc.compiler.kernel.description import Apply, Kernel, Loops, Operand
 COSTLY = 8
 """From this price up, keeping a value is cheaper than computing it again."""
 
-_LIBRARY_CALL = 400
+LIBRARY_FUNCTIONS = (
+    "log10",
+    "hypot",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
+"""The functions that a CPU computes a lane at a time."""
+
 _PRICES = {
     "divide": 8,
     "sqrt": 10,
+    "nextafter": 10,
     "exp": 16,
-    "log": 26,
+    "expm1": 24,
     "tanh": 26,
     "erf": 30,
-    "nextafter": 10,
-    **dict.fromkeys(("floor_divide", "remainder", "pow", "hypot", "atan2"), _LIBRARY_CALL),
-    **dict.fromkeys(("expm1", "log1p", "log2", "log10", "sin", "cos", "tan"), _LIBRARY_CALL),
-    **dict.fromkeys(("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), _LIBRARY_CALL),
+    "log": 26,
+    "log2": 26,
+    "log1p": 38,
+    "sin": 34,
+    "cos": 34,
+    "tan": 44,
+    "pow": 140,
+    **dict.fromkeys((*LIBRARY_FUNCTIONS, "floor_divide", "remainder"), 400),
 }
 
 

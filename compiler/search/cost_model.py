@@ -68,7 +68,9 @@ def estimate(
         if values > MAX_VALUES:
             return None
         for use, count in own.items():
-            ops += count * _price(egraph, node, use.reader, members, roofline.lanes)
+            # A map can go block by block, and turn what it reads as a matmul turns its right operand.
+            reader = _Reader.RIGHT if node.op == "permute_dims" and not framed else use.reader
+            ops += count * _price(egraph, node, reader, members, roofline.lanes)
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
                 uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))

@@ -10,13 +10,15 @@ from compiling import run
 from zyxc.runtime.host import can_run, resolve_target
 
 TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else "cpu:aarch64"]
-ORACLES = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos", "tan"]
+ORACLES = {name: getattr(np, name) for name in NAMES} | {"erf": np.vectorize(math.erf)}
 
 
 def every_kind_of(dtype):
     rng = np.random.default_rng(0)
     any_bits = np.frombuffer(rng.bytes(100_000 * np.dtype(dtype).itemsize), dtype)
-    moderate = [rng.uniform(-scale, scale, 50_000) for scale in (1, 5, 110, 750)]
+    moderate = [rng.uniform(-scale, scale, 50_000) for scale in (1, 5, 110, 750, 2e6)]
+    moderate.append(np.arange(0, 600_000, 29) * (np.pi / 2))
     specials = [
         0.0,
         -0.0,
@@ -61,3 +63,24 @@ def test_half_precision_converts_as_numpy_does(wide, half, target):
         up, down = run({"h": every, "x": x}, nodes, ["up", "down"], target)
         np.testing.assert_array_equal(up, every.astype(wide))
         np.testing.assert_array_equal(down.astype(wide), x.astype(half).astype(wide))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_powers_are_within_one_ulp_and_follow_the_special_cases(target):
+    specials = np.array(
+        [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2**24 - 1, 2**25, 1e-40, np.inf, -np.inf, np.nan]
+    )
+    rng = np.random.default_rng(0)
+    x = np.concatenate([specials.repeat(len(specials)), rng.lognormal(0, 3, 9999)], dtype=np.float32)
+    y = np.concatenate([np.tile(specials, len(specials)), rng.normal(0, 9, 9999)], dtype=np.float32)
+    with np.errstate(all="ignore"):
+        expected = (x.astype(np.float64) ** y).astype(np.float32)
+    actual = run({"x": x, "y": y}, [("z", "pow", ["x", "y"])], target=target)
+    np.testing.assert_allclose(actual, expected, 2**-23, 2**-149)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+def test_logarithms_of_powers_of_two_are_exact():
+    exponents = np.arange(-149, 128, dtype=np.float32)
+    np.testing.assert_array_equal(run({"x": np.exp2(exponents)}, [("y", "log2", ["x"])]), exponents)

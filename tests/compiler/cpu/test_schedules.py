@@ -75,3 +75,9 @@ def test_each_kernel_of_a_model_builds_alone_for_other_cpus(target, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
     assert all(code.binary for code in program._plan.kernels)
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 8), (3, 131, 70), (1, 64, 256)])
+def test_transposes(monkeypatch, shape):
+    nodes = [("t", "matrix_transpose", ["a"]), ("y", "subtract", ["t", "b"])]
+    check_each_schedule(monkeypatch, {"a": shape, "b": (shape[2], shape[1])}, nodes)

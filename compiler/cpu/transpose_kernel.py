@@ -1,0 +1,49 @@
+"""Generates a map that reads some operands across the way it stores, a square block at a time.
+
+Those operands are transposed in registers on their way to scratch memory, so each cache line is fetched once.
+"""
+
+from dataclasses import dataclass
+
+from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.cpu.scratch import Scratch
+from zyxc.compiler.cpu.tasks import Tasks, each_unit
+from zyxc.compiler.cpu.tiles import Span, pack
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div
+from zyxc.compiler.kernel.description import Kernel
+
+BLOCK = 64
+
+
+@dataclass(frozen=True)
+class TransposeSchedule:
+    rows: Symbol
+    columns: Symbol
+    """Stores run along the columns, and the loads in `turned` along the rows."""
+    turned: tuple[int, ...]
+    lanes: int
+    tasks: Tasks
+
+    def __str__(self) -> str:
+        return f"{BLOCK}x{BLOCK} blocks of {self.rows} by {self.columns}, {self.tasks}"
+
+    def generate(self, origin: Point, scratch: Scratch) -> None:
+        f, kernel, lanes = origin.f, origin.kernel, self.lanes
+        blocks = {id: scratch.matrix(BLOCK, BLOCK, kernel.values[id].dtype.widened) for id in self.turned}
+        others = [loop for loop in kernel.outer if loop not in (self.rows, self.columns)]
+        with each_unit(origin, unit_grid(kernel, self.rows, self.columns), self.tasks) as unit:
+            *position, band, panel = unit.coordinates
+            point = origin.at(dict(zip(others, position, strict=True)))
+            rows, columns = Span.of(point, self.rows, BLOCK, band), Span.of(point, self.columns, BLOCK, panel)
+            for id, block in blocks.items():
+                pack(point, id, rows, columns, block, lanes)
+            with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
+                point = columns.vector(rows.step(point, row.index), vector.index, lanes)
+                for id, block in blocks.items():
+                    point.values[id] = block.load(row.index, vector.index * lanes, lanes)
+                point.store(kernel.stores)
+
+
+def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol) -> list[Size]:
+    others = [loop.extent for loop in kernel.outer if loop not in (rows, columns)]
+    return [*others, ceil_div(rows.extent, BLOCK), ceil_div(columns.extent, BLOCK)]

@@ -1,0 +1,65 @@
+"""Sine, cosine and tangent on whole vectors."""
+
+import math
+from fractions import Fraction
+
+from zyxc.compiler.cpu.elementary import library, multiply_add, polynomial
+from zyxc.compiler.cpu.emitter import Reg
+
+_LARGEST = 2.0**20
+"""Beyond this, a multiple of a piece of pi / 2 is not exact, and the C library takes over."""
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296153908")
+
+
+def sin(x: Reg) -> Reg:
+    quarter, sine, cosine = _reduced(x)
+    return _unless_large("sin", x, x.equals(0.0).select(x, _turned(quarter, sine, cosine)))
+
+
+def cos(x: Reg) -> Reg:
+    quarter, sine, cosine = _reduced(x)
+    return _unless_large("cos", x, _turned(quarter + 1, sine, cosine))
+
+
+def tan(x: Reg) -> Reg:
+    quarter, sine, cosine = _reduced(x)
+    ratio = _turned(quarter, sine, cosine) / _turned(quarter + 1, sine, cosine)
+    return _unless_large("tan", x, x.equals(0.0).select(x, ratio))
+
+
+def _reduced(x: Reg) -> tuple[Reg, Reg, Reg]:
+    """The nearest number of quarter turns, and the sine and cosine of what is left."""
+    is_double, rest = x.element == "double", x.cast("fpext", "double")
+    rounder = 1.5 * 2.0**52
+    shifted = multiply_add(rest, 2 / math.pi, rounder)
+    for piece in _pieces(4 if is_double else 2):
+        rest = multiply_add(shifted - rounder, -piece, rest)
+    r, terms = rest.cast("fptrunc", x.element), range(1, 9 if is_double else 5)
+    square = r * r
+    sine = multiply_add(
+        r * square, polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms]), r
+    )
+    cosine = multiply_add(square, polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in terms]), 1.0)
+    return shifted.cast("bitcast", "i64").cast("trunc", "i64" if is_double else "i32"), sine, cosine
+
+
+def _pieces(count: int) -> list[float]:
+    """Numbers that add up to pi / 2. All but the last have 33 bits."""
+    pieces, rest = [], _HALF_PI
+    for position in range(1, count):
+        pieces.append(Fraction(int(rest * 2 ** (33 * position - 1)), 2 ** (33 * position - 1)))
+        rest -= pieces[-1]
+    return [*map(float, pieces), float(rest)]
+
+
+def _turned(quarter: Reg, sine: Reg, cosine: Reg) -> Reg:
+    value = (quarter & 1).equals(0).select(sine, cosine)
+    return (quarter & 2).equals(0).select(value, -value)
+
+
+def _unless_large(name: str, x: Reg, result: Reg) -> Reg:
+    is_large = x.intrinsic("fabs") > _LARGEST
+    any_large = is_large.function.pure(f"bitcast {is_large} to i{x.lanes}", f"i{x.lanes}", 1, [is_large])
+    with x.function.loop(0, any_large.compare("ne", 0).cast("zext", "i64"), [result]) as slowly:
+        slowly.carried = [is_large.select(library(name, x.function.here(x)), result)]
+    return slowly.carried[0]
