@@ -3,55 +3,100 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from bench import catalogue, machine, named_sizes, overheads, startup, table
-from bench.race import race
+from bench import ablation, catalogue, machine, named_sizes, overheads, scale, startup, table
+from bench.race import Result, race
 from bench.workload import RUNNERS
 
-STARTUP = "startup"
-OVERHEADS = "overheads"
-NAMED_SIZES = "named_sizes"
+
+class Section(NamedTuple):
+    text: str
+    figures: Any
+    """For `--json`."""
+    failed: bool = False
 
 
 def main() -> int:
     options = _parse()
     host = machine.describe()
-    report: dict[str, Any] = {"machine": host._asdict()}
-    races = {}
-    for name in options.workloads:
-        if name not in (STARTUP, OVERHEADS, NAMED_SIZES):
-            print(f"racing on {name}", file=sys.stderr)
-            races[name] = race(name, options.runners, options.rounds, options.turn)
-    if races:
-        print(table.standings(races, options.runners), table.LEGEND, sep="\n\n", end="\n\n")
-        report["workloads"] = {
-            name: {runner: {"seconds": r.seconds, **asdict(r)} for runner, r in results.items()}
-            for name, results in races.items()
-        }
-    if STARTUP in options.workloads:
-        print("timing start-up", file=sys.stderr)
-        figures = startup.measure(catalogue.GRAPHS / "minilm.json")
-        print(table.markdown(["minilm", "median"], figures.rows()), end="\n\n")
-        report[STARTUP] = asdict(figures)
-    if OVERHEADS in options.workloads:
-        print("timing overheads", file=sys.stderr)
-        libraries = [library for library in overheads.LIBRARIES if library in options.runners]
-        report[OVERHEADS] = overheads.measure(libraries, repeats=max(options.rounds, 1))
-        print(
-            table.markdown(["median", *libraries], overheads.rows(report[OVERHEADS], libraries)), end="\n\n"
-        )
-    if NAMED_SIZES in options.workloads:
-        print("timing named sizes", file=sys.stderr)
-        pairs = named_sizes.measure(max(options.rounds, 1), options.turn)
-        print(table.markdown(named_sizes.HEADER, named_sizes.rows(pairs)), end="\n\n")
-        report[NAMED_SIZES] = [pair._asdict() for pair in pairs]
+    names = [name for name in STUDIES if name in options.names]
+    if options.workloads and "ablation" not in names:
+        names.insert(0, "workloads")
+    sections = {}
+    for name in names:
+        sections[name] = STUDIES.get(name, _races)(options)
+        print(sections[name].text, end="\n\n", flush=True)
     print(host)
     if options.json:
+        report = {"machine": host._asdict()} | {name: section.figures for name, section in sections.items()}
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return any(result.failure for results in races.values() for result in results.values())
+    return any(section.failed for section in sections.values())
+
+
+def _races(options: argparse.Namespace) -> Section:
+    races = {}
+    for name in options.workloads:
+        print(f"racing on {name}", file=sys.stderr)
+        races[name] = race(name, options.runners, options.rounds, options.turn or 0.2)
+    return _timed(f"{table.standings(races, options.runners)}\n\n{table.LEGEND}", races)
+
+
+def _ablation(options: argparse.Namespace) -> Section:
+    """what each layer of the search buys, on the workloads named beside it or else on all"""
+    names = options.workloads or list(catalogue.GRAPH_SOURCES)
+    ablations = ablation.measure(names, options.rounds, options.turn or 0.03)
+    return _timed(f"{ablation.markdown(ablations)}\n\n{ablation.LEGEND}", ablations)
+
+
+def _startup(options: argparse.Namespace) -> Section:
+    """zyxc's cold compile and warm start"""
+    print("timing start-up", file=sys.stderr)
+    figures = startup.measure(catalogue.GRAPHS / "minilm.json")
+    return Section(table.markdown(["minilm", "median"], figures.rows()), asdict(figures))
+
+
+def _overheads(options: argparse.Namespace) -> Section:
+    """the costs of tracing, of a cached jit call and of an import"""
+    print("timing overheads", file=sys.stderr)
+    libraries = [library for library in overheads.LIBRARIES if library in options.runners]
+    figures = overheads.measure(libraries, repeats=max(options.rounds, 1))
+    return Section(table.markdown(["median", *libraries], overheads.rows(figures, libraries)), figures)
+
+
+def _scale(options: argparse.Namespace) -> Section:
+    """the time and memory of large compiles, and of long attention"""
+    compiles, attentions = scale.measure()
+    figures = {"compiles": list(map(asdict, compiles)), "attention": list(map(asdict, attentions))}
+    return Section(scale.markdown(compiles, attentions), figures)
+
+
+def _sizes(options: argparse.Namespace) -> Section:
+    """plans with named sizes against plans for one size"""
+    figures = named_sizes.measure(max(options.rounds, 1), options.turn or 0.05)
+    text = table.markdown(named_sizes.HEADER, named_sizes.rows(figures))
+    return Section(text, [figure._asdict() for figure in figures])
+
+
+STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
+    "startup": _startup,
+    "overheads": _overheads,
+    "ablation": _ablation,
+    "scale": _scale,
+    "sizes": _sizes,
+}
+"""Each one's docstring is its help."""
+
+
+def _timed(text: str, timings: Mapping[str, Mapping[str, Result]]) -> Section:
+    figures = {
+        name: {runner: {"seconds": r.seconds, **asdict(r)} for runner, r in results.items()}
+        for name, results in timings.items()
+    }
+    return Section(text, figures, any(r.failure for results in timings.values() for r in results.values()))
 
 
 def _parse() -> argparse.Namespace:
@@ -61,29 +106,30 @@ def _parse() -> argparse.Namespace:
         "The exit status is 1 if a runner crashes or is wrong.",
     )
     parser.add_argument(
-        "workloads",
+        "names",
         nargs="*",
-        type=_workload,
+        type=_name,
         default=list(catalogue.WORKLOADS),
-        metavar="WORKLOAD",
-        help=f"any of {', '.join(catalogue.WORKLOADS)} (the default is all of them); the path of a "
-        f"graph.json of the same ops; {STARTUP}, for zyxc's cold compile and warm start; {OVERHEADS}, "
-        f"for the costs of tracing, of a cached jit call and of an import; or {NAMED_SIZES}, for plans with "
-        "named sizes against those with fixed ones",
+        metavar="NAME",
+        help=f"a workload: any of {', '.join(catalogue.WORKLOADS)} (the default is all of them), or the "
+        "path of a graph.json of the same ops. Or a study: "
+        + "; ".join(f"{name}, for {study.__doc__}" for name, study in STUDIES.items()),
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
     parser.add_argument(
         "--rounds", type=int, default=9, help="turns for each runner (default 9); 0 only checks results"
     )
     parser.add_argument(
-        "--turn", type=float, default=0.2, metavar="SECONDS", help="the length of a turn (default 0.2)"
+        "--turn", type=float, metavar="SECONDS", help="the length of a turn (default 0.2; less in a study)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there too")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.workloads = [name for name in options.names if name not in STUDIES]
+    return options
 
 
-def _workload(name: str) -> str:
-    if name not in (STARTUP, OVERHEADS, NAMED_SIZES, *catalogue.WORKLOADS) and not Path(name).is_file():
+def _name(name: str) -> str:
+    if name not in (*STUDIES, *catalogue.WORKLOADS) and not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"{name!r} is neither a workload nor a file")
     return name
 

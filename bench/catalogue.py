@@ -1,12 +1,16 @@
 """The workloads, by name. A new kind of workload is one more entry in `WORKLOADS`."""
 
+import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from bench import training_tasks
-from bench.graph import Graph
-from bench.training import training_workload
+from bench import programs, training_tasks
+from bench.graph import Arrays, Graph
+from bench.training import step_with_inputs, training_workload
 from bench.workload import Call, Workload
 
 GRAPHS = Path(__file__).with_name("graphs")
@@ -36,11 +40,37 @@ def graph_workload(path: Path) -> Workload:
 
 WORKLOADS: dict[str, Workload] = {
     **{path.stem: graph_workload(path) for path in sorted(GRAPHS.glob("*.json"))},
+    **programs.workloads(graph_workload),
     "mlp_step": training_workload(training_tasks.mlp),
     "transformer_step": training_workload(training_tasks.transformer),
 }
 
 
+def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
+    return json.loads(path.read_text()), Graph.load(path).sample_inputs()
+
+
+def _record(program: programs.Program) -> tuple[dict[str, Any], Arrays]:
+    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
+        path = Path(folder, "graph.json")
+        path.write_text(json.dumps(programs.document(program)))
+        return _read(path)
+
+
+GRAPH_SOURCES: dict[str, Callable[[], tuple[dict[str, Any], Arrays]]] = {
+    **{path.stem: partial(_read, path) for path in sorted(GRAPHS.glob("*.json"))},
+    **{program.__name__: partial(_record, program) for program in programs.PROGRAMS},
+    "mlp_step": partial(step_with_inputs, training_tasks.mlp),
+    "transformer_step": partial(step_with_inputs, training_tasks.transformer),
+}
+"""For each workload that zyxc runs as one graph, what makes that graph.json's content and inputs for it."""
+
+
 def find(name: str) -> Workload:
     """The workload of that name, or else the one for the graph.json at that path."""
     return WORKLOADS.get(name) or graph_workload(Path(name))
+
+
+def find_graph(name: str) -> tuple[dict[str, Any], Arrays]:
+    """The content of the graph.json of that name or at that path, and inputs for it."""
+    return GRAPH_SOURCES[name]() if name in GRAPH_SOURCES else _read(Path(name))

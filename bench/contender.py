@@ -72,7 +72,7 @@ class Contender:
         return times
 
 
-def _time_calls(call: Call, seconds: float, fewest: int) -> list[float]:
+def time_calls(call: Call, seconds: float, fewest: int) -> list[float]:
     times: list[float] = []
     deadline = perf_counter() + seconds
     while len(times) < fewest or perf_counter() < deadline:
@@ -82,6 +82,11 @@ def _time_calls(call: Call, seconds: float, fewest: int) -> list[float]:
     return times
 
 
+def time_turn(call: Call, seconds: float, fewest: int = FEWEST_CALLS) -> list[float]:
+    time_calls(call, seconds * WARM_UP_SHARE, fewest=1)
+    return time_calls(call, seconds, fewest)
+
+
 def _serve(workload: str, runner: str, results: str) -> None:
     # Whatever a library prints goes to standard error, and so stays out of the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
@@ -89,13 +94,12 @@ def _serve(workload: str, runner: str, results: str) -> None:
 
     call = catalogue.find(workload).runners[runner]()
     np.savez(results, *map(np.asarray, call()))
-    _time_calls(call, 0, SETTLING_CALLS)
+    time_calls(call, 0, SETTLING_CALLS)
     # A full collection would otherwise walk all that the library has imported, in the middle of a call.
     gc.freeze()
     print("[]", file=replies, flush=True)
     for seconds in map(float, sys.stdin):
-        _time_calls(call, seconds * WARM_UP_SHARE, fewest=1)
-        print(json.dumps(_time_calls(call, seconds, FEWEST_CALLS)), file=replies, flush=True)
+        print(json.dumps(time_turn(call, seconds)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) ->
                 result.error = check(contenders[runner].first_results(), expected, workload.tolerance)
             except RunnerError as error:
                 result.failure = str(error)
-        for runner in _turns(list(results), rounds):
+        for runner in turns(list(results), rounds):
             if results[runner].failure:
                 continue
             try:
@@ -71,6 +71,6 @@ def _relative_error(x: NDArray[Any], reference: NDArray[Any]) -> float:
     return float(np.linalg.norm(x - reference) / (np.linalg.norm(reference) or 1.0))
 
 
-def _turns(runners: list[str], rounds: int) -> list[str]:
+def turns(runners: list[str], rounds: int) -> list[str]:
     """Every other round goes backwards, so that a drift in the machine's speed favours no runner."""
     return [runner for number in range(rounds) for runner in runners[:: -1 if number % 2 else 1]]

@@ -4,8 +4,8 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,23 +65,32 @@ def measure(path: Path, cold_runs: int = COLD_RUNS) -> Startup:
         for arrays, file in zip(graph.split(graph.sample_inputs()), files, strict=True):
             save_file(dict(arrays), file)
         for run in range(cold_runs):
-            environment = machine.environment(folder / str(run))
-            try:
-                cold.append(_compile_cold(path, environment))
+            with fresh_home(folder / str(run)) as environment:
+                cold.append(compile_cold([str(path)], environment))
                 warm += [_first_result([path, *files], environment) for _ in range(WARM_RUNS)]
-            finally:
-                subprocess.run([*ZYXC, "daemon", "stop"], env=environment, capture_output=True, check=True)
     seconds, peaks = zip(*cold, strict=True)
     return Startup(statistics.median(seconds), statistics.median(peaks), statistics.median(warm))
 
 
-def _compile_cold(path: Path, environment: Mapping[str, str]) -> tuple[float, int]:
+@contextmanager
+def fresh_home(home: Path) -> Iterator[dict[str, str]]:
+    """An environment whose cache is empty, and whose daemon is stopped afterwards."""
+    environment = machine.environment(home)
+    try:
+        yield environment
+    finally:
+        subprocess.run([*ZYXC, "daemon", "stop"], env=environment, capture_output=True, check=True)
+
+
+def compile_cold(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[float, int]:
     """The seconds taken, and the peak memory in bytes."""
     # The daemon leaves the client's family, so which processes count is known only afterwards.
     older = set(psutil.pids())
     samples = []
     start = perf_counter()
-    with subprocess.Popen([*ZYXC, "compile", path], env=environment, stdout=subprocess.DEVNULL) as client:
+    with subprocess.Popen(
+        [*ZYXC, "compile", *arguments], env=environment, stdout=subprocess.DEVNULL
+    ) as client:
         while client.poll() is None:
             samples.append(_sample(set(psutil.pids()) - older))
             sleep(SAMPLE_SECONDS)

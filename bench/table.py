@@ -18,6 +18,10 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.09995 else f"{seconds * 1e3:#.3g}"
+
+
 def standings(races: Mapping[str, Mapping[str, Result]], runners: Sequence[str]) -> str:
     rows = [
         [name, *(_cell(results, runner) for runner in runners), _against_best(results)]
@@ -36,8 +40,7 @@ def _cell(results: Mapping[str, Result], runner: str) -> str:
     times = _times(results)
     if runner not in times:
         return results[runner].failure or "right"
-    milliseconds = times[runner] * 1e3
-    text = f"{milliseconds:.0f}" if milliseconds >= 99.95 else f"{milliseconds:#.3g}"
+    text = milliseconds(times[runner])
     if runner == "zyxc" or "zyxc" not in times:
         return text
     return f"{text} ({times[runner] / times['zyxc']:.2f}x)"

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
 
 import zyxc
 from bench import training_tasks
+from bench.graph import Arrays
 from bench.training_tasks import Task
 from bench.workload import Call, Workload
 
@@ -44,6 +48,20 @@ def mlp_step_graph(layers: int = 2) -> zyxc.Graph:
 def transformer_step_graph(layers: int = 2) -> zyxc.Graph:
     """The graph that `zyxc.jit` traces for `transformer_step`, with that many layers."""
     return _graph(training_tasks.transformer(layers))
+
+
+def step_with_inputs(make_task: Callable[[], Task]) -> tuple[dict[str, Any], Arrays]:
+    """A step's graph.json, and inputs for it as from the middle of a run.
+
+    Adam's first step moves by a gradient's sign, which for a gradient near zero is only rounding.
+    """
+    task = make_task()
+    document = _graph(task).to_dict()
+    given = {f"model.{name}": x for name, x in task.weights.items()}
+    given |= {"x": task.inputs[0], "labels": task.labels[0]}
+    given |= {"optimizer._lr": np.array(training_tasks.LEARNING_RATE), "optimizer._steps": np.array(100)}
+    averages = {x["name"]: x for x in document["inputs"] if x["name"].startswith("optimizer._state")}
+    return document, given | {name: np.full(x["shape"], 1e-6, x["dtype"]) for name, x in averages.items()}
 
 
 def _graph(task: Task) -> zyxc.Graph:
