@@ -63,7 +63,8 @@ class _Blocks:
         return self.scratch.matrix(round_up(rows, self.lanes), columns, self.dtype)
 
     def results(self, rows: Size) -> Matrix:
-        return self.matrix(rows, fixed(round_up(self.features.length, self.schedule.result_tile.columns)))
+        tile = self.schedule.result_tile
+        return self.matrix(round_up(rows, tile.rows), fixed(round_up(self.features.length, tile.columns)))
 
     def pack(self, point: Point, id: int, rows: Span, columns: Span) -> None:
         """Packs an operand, unless this is the second product to ask for it."""
@@ -239,7 +240,8 @@ class _Forward(_Blocks):
             sums = [self.sums.load(row.index, 0, self.lanes)]
             total = Accumulator("sum", self.dtype, self.lanes).result(sums, across_lanes=True)
             highest = point.values[softmax.highest] = self.highest.load(0, row.index)
-            point.values[softmax.total] = (highest > -_INFINITY).select(total, float("nan"))
+            is_defined = (highest > -_INFINITY) | (point.index(self.parts.columns.extent) < 1)
+            point.values[softmax.total] = is_defined.select(total, float("nan"))
             self.store_rows(point, row.index, self.parts.results[0], self.outputs)
             results = self.parts.results[0].total
             point.store(

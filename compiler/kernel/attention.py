@@ -1,6 +1,6 @@
 """Adds the values of attention and of its gradient to those of the scores, and names their parts."""
 
-from zyxc.compiler.ir.sizes import Symbol
+from zyxc.compiler.ir.sizes import Symbol, never_negative
 from zyxc.compiler.kernel.description import Attention, Product, Reduce, Softmax, arguments
 from zyxc.compiler.kernel.frames import Frame
 from zyxc.compiler.kernel.masks import Masks
@@ -19,7 +19,10 @@ def forward(
     softmax = Softmax(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
     result = _product(values, weight, weighted, columns)
     parts = Attention(rows, columns, tile.inner[0], features, scores, (result,), softmax, masked)
-    return values.apply("divide", result.total, softmax.total), parts
+    divisor = softmax.total
+    if not never_negative(columns.extent - 1):  # A total is at least 1, unless there are no scores at all.
+        divisor = values.apply("maximum", divisor, values.number(1, dtype))
+    return values.apply("divide", result.total, divisor), parts
 
 
 def backward(values: Values, tile: Frame, *operands: int) -> Attention:

@@ -119,9 +119,9 @@ def forward_and_backward(shape, **attrs):
     return compile_document(write_graph(graph, list("qkvg")))
 
 
+@pytest.mark.parametrize("shape", [(3, 1531, 40), (3, 1536, 24)])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_the_gradient_recomputes_its_scores_and_agrees_with_pytorch(is_causal):
-    shape = (3, 1531, 40)
+def test_the_gradient_recomputes_its_scores_and_agrees_with_pytorch(is_causal, shape):
     inputs = dict(zip("qkvg", np.random.default_rng(0).standard_normal((4, *shape), np.float32), strict=True))
     program = forward_and_backward(shape, is_causal=is_causal)
     assert kinds(program).count("attention") == 2
