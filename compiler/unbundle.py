@@ -7,14 +7,14 @@ from typing import NamedTuple
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives.attention import part_start
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Size
 
 
 class Piece(NamedTuple):
     """Where an array lies in a group's outputs."""
 
     output: int
-    start: int
+    start: Size
 
 
 def unbundle(group: Graph) -> tuple[Graph, list[Piece]]:
@@ -25,7 +25,7 @@ def unbundle(group: Graph) -> tuple[Graph, list[Piece]]:
     for node in group.nodes:
         parts.append(_spelled_out(builder, node, [_bundled(parts[arg]) for arg in node.args]))
     pieces = [
-        Piece(number, fixed(part_start(position, *(part.shape for part in parts[output]))))
+        Piece(number, part_start(position, *(part.shape for part in parts[output])))
         for number, output in enumerate(group.outputs)
         for position in range(len(parts[output]))
     ]

@@ -146,7 +146,7 @@ def _agrees(
                 continue
             outputs = _run(launch.group, entry, inputs, sizes, catalog, runner)
             for piece, type, index, each in zip(pieces, plain.output_types, samples, expected, strict=True):
-                stored = outputs[piece.output][piece.start :][: fixed(type.elements)]
+                stored = outputs[piece.output][fixed(piece.start) :][: fixed(type.elements)]
                 _compare(piece.output, stored.reshape(tuple(map(fixed, type.shape))), index, each)
             known += min(float(each.is_known.mean()) for each in expected)
             if known > 0.5:

@@ -101,6 +101,11 @@ CASES = {
         {"q": ["b", "m", 16], "k": ["b", "n", 16], "v": ["b", "n", 16]},
         [("y", ATTEND, ["q", "k", "v"])],
     ),
+    "attention of named width": Case(
+        {"d": (0, 16, 70)},
+        {"q": [2, 40, "d"], "k": [2, 50, "d"], "v": [2, 50, "d"]},
+        [("y", ATTEND, ["q", "k", "v"])],
+    ),
     "causal attention": Case(
         {"n": (0, 256, 300)},
         {"q": [2, "n", 32], "k": [2, "n", 32], "v": [2, "n", 32]},
@@ -211,6 +216,7 @@ DIFFERENTIATED = (
     "layer norm",
     "matmul of named m",
     "matmul of all named",
+    "attention",
     "causal attention",
     "attention with a past",
     "slices",

@@ -43,7 +43,9 @@ def explain_command(
     """Say why the plan of a graph, or a saved plan, is what it is."""
     check_writable(html)
     program = load_or_compile(source, target, server, numerics, budget)
-    account = make_account(program.report, program._attachment.places, [x.name for x in program.outputs])
+    account = make_account(
+        program.report, program._attachment.places, [x.name for x in program.outputs], program.sizes
+    )
     if html is not None:
         page = render_page(account, "standard input" if source == "-" else Path(source).name)
         try:

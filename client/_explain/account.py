@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from zyxc._named_sizes import SizeRange
 from zyxc.compiler.ir.errors import BadValueError
 
 Json: TypeAlias = dict[str, Any]
@@ -63,6 +64,7 @@ class Account:
     target: str
     numerics: str
     budget: float
+    sizes: dict[str, SizeRange]
     cache: str | None
     miss_reason: str | None
     rewrites: dict[str, int]
@@ -76,7 +78,12 @@ class Account:
     launches: list[Launch]
 
 
-def make_account(report: Mapping[str, Any], places: Mapping[int, str], outputs: Sequence[str]) -> Account:
+def make_account(
+    report: Mapping[str, Any],
+    places: Mapping[int, str],
+    outputs: Sequence[str],
+    sizes: Mapping[str, SizeRange] | None = None,
+) -> Account:
     if "explanation" not in report:
         raise BadValueError("the plan holds no explanation: compile its graph again")
     explanation, roofline = report["explanation"], report.get("roofline")
@@ -116,6 +123,7 @@ def make_account(report: Mapping[str, Any], places: Mapping[int, str], outputs: 
 
     return Account(
         **{key: report[key] for key in ("hash", "target", "numerics", "budget", "check_failures")},
+        sizes=dict(sizes or {}),
         cache=report.get("cache"),
         miss_reason=report.get("miss_reason"),
         actual=report.get("actual"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from zyxc._cli.summary import MISS_REASONS
 from zyxc._cli.terminal import spell_bytes, spell_count, spell_time
 from zyxc._explain.account import Account, Json, Kernel, Neighbour
+from zyxc._named_sizes import spell_sizes
 
 COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
 NUMERIC_COLUMNS = COLUMNS[1:7]
@@ -27,6 +28,8 @@ def plan_facts(account: Account) -> list[tuple[str, str]]:
         ("Graph", account.hash[:12]),
         ("Target", f"{account.target}, {account.numerics} numerics, budget {account.budget:g} s"),
     ]
+    if account.sizes:
+        facts.append(("Sizes", spell_sizes(account.sizes)))
     if account.cache:
         reason = MISS_REASONS.get(account.miss_reason or "")
         facts.append(("Cache", f"miss, on {account.miss_reason}: {reason}" if reason else account.cache))

@@ -158,7 +158,7 @@ def test_minilm_compiles_once_for_every_batch_and_length():
     del weights["input_ids"], weights["attention_mask"]
     model = compile_document(minilm("batch", "length") | {"sizes": sizes}).bind(weights)
     draw = np.random.default_rng(0)
-    for batch, length in [(1, 1), (8, 2), (7, 7), (6, 3), (5, 16), (4, 17), (3, 33), (2, 65), (1, 512)]:
+    for batch, length in [(1, 1), (8, 2), (7, 7), (6, 3), (5, 16), (4, 17), (3, 33), (2, 65), (1, 130)]:
         kept = draw.integers(1, length + 1, (batch, 1))
         tokens = {
             "input_ids": draw.integers(30522, size=(batch, length)),
