@@ -28,6 +28,8 @@ class Contents:
     fusible: set[tuple[int, int, str]]
     makers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By their places in `terms`, those that the graph did not have, each with the rules that made it."""
+    last_resorts: set[int] = field(default_factory=set)
+    """The places of the terms that a class keeps only if it has no other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +87,7 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
     rewrites: dict[tuple[int, Node], tuple[str, ...]] = {}
     for owner, ready in _resolve(contents, terms_of, _postorder(roots, children)):
         nodes = []
-        for term in ready:
+        for term in [term for term in ready if term not in contents.last_resorts] or ready:
             _, op, old_args, attrs = contents.terms[term]
             args = tuple(numbers[arg] for arg in old_args)
             nodes.append(Node(op, args, attrs, infer(op, tuple(classes[arg].type for arg in args), attrs)))

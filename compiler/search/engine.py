@@ -123,7 +123,14 @@ class Engine:
         records: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
         for owner, rule, operand in (row.inputs for row in tables["rewrote"].rows):
             records[number(owner), number(operand)].add(readers[Field.TEXT](rule))
-        return Contents(terms, node_classes, fusible, self._makers(terms, node_classes, records))
+        resorts = {tuple(map(number, row.inputs)) for row in tables["last-resort"].rows}
+        last_resorts = {
+            place
+            for place, (owner, op, args, _) in enumerate(terms)
+            if op in ("slice", "take") and (owner, args[0]) in resorts
+        }
+        makers = self._makers(terms, node_classes, records)
+        return Contents(terms, node_classes, fusible, makers, last_resorts)
 
     def _makers(
         self, terms: Sequence[Term], classes: Sequence[int], records: Mapping[tuple[int, int], set[str]]
