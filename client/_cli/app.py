@@ -8,6 +8,7 @@ from zyxc._cli import cache_command, daemon_command
 from zyxc._cli.compile_command import compile_command
 from zyxc._cli.doctor_command import doctor_command
 from zyxc._cli.explain_command import explain_command
+from zyxc._cli.rules_command import rules_command
 from zyxc._cli.run_command import run_command
 from zyxc._cli.serve_command import serve_command
 from zyxc._cli.terminal import show
@@ -18,6 +19,7 @@ app = typer.Typer(
 app.command("compile")(compile_command)
 app.command("run")(run_command)
 app.command("explain")(explain_command)
+app.command("rules")(rules_command)
 app.command("serve")(serve_command)
 app.command("doctor")(doctor_command)
 app.add_typer(daemon_command.app, name="daemon")

@@ -1,0 +1,56 @@
+"""Cases for the rules of attention.egg."""
+
+from tests.rules.harness import case
+
+MINUS_INFINITY = float("-inf")
+
+
+def operands(g):
+    b, m, n, d = g.sizes(4)
+    return g.input(b, m, d), g.input(b, n, d), g.input(b, n, d)
+
+
+@case("attend")
+def plain(g):
+    q, k, v = operands(g)
+    return (q @ k.T).softmax() @ v
+
+
+@case("attend-divided-late")
+def divided_late(g):
+    q, k, v = operands(g)
+    scores = q @ k.T
+    powers = (scores - scores.max(axis=-1, keepdims=True)).exp()
+    return powers @ v / powers.sum(axis=-1, keepdims=True)
+
+
+@case("attend-half")
+def in_half_precision(g):
+    q, k, v = (x.astype(dtype="float16") for x in operands(g))
+    return (q @ k.T).softmax() @ v
+
+
+@case("all-masked")
+def masked_rows(g):
+    m, n = g.sizes(2, 2, 3)
+    scores = g.input(m, n, dtype="bool").where(g.input(m, n), MINUS_INFINITY)
+    return scores.equal(MINUS_INFINITY).all(axis=-1), scores.max(axis=-1)
+
+
+@case("guard-after-attention", "keep-after-attention", skips=True)
+def guarded(g):
+    q, k, v = operands(g)
+    weights, rows = (q @ k.T).softmax(), g.input(*q.shape[:-1], 1, dtype="bool")
+    return rows.where(0, weights) @ v, rows.where(weights, 0) @ v
+
+
+@case("attend-with-totals", "softmax-gradient-from-output", "attend-back", after=("attend",))
+def with_gradient(g):
+    return attention_and_gradient(g, *operands(g))
+
+
+def attention_and_gradient(g, q, k, v):
+    p, gradient = (q @ k.T).softmax(), g.input(*q.shape)
+    dp = gradient @ v.T
+    ds = p * (dp - (dp * p).sum(axis=-1, keepdims=True))
+    return p @ v, ds @ k, (q.T @ ds).T, p.T @ gradient

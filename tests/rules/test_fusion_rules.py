@@ -1,0 +1,49 @@
+"""Every fusion rule by itself: without it, a plan has more kernels."""
+
+import pytest
+
+from tests.rules.attention_cases import attention_and_gradient
+from tests.rules.harness import Sketch, without
+from zyxc import rules
+from zyxc.compiler.options import Options
+from zyxc.compiler.pipeline import compile_graph
+from zyxc.runtime.host import resolve_target
+
+
+def heads(g):
+    return [g.input(2, 1024, 16) for _ in range(3)]
+
+
+def training_attention(g):
+    return attention_and_gradient(g, *heads(g))
+
+
+CASES = {
+    "fuse-map": lambda g: g.input(64, 64).slice(axis=0, start=1).flip(axis=1),
+    "fuse-reduce": lambda g: g.input(64, 64).abs().sum(axis=1, keepdims=True),
+    "fuse-matmul-left": lambda g: g.input(16, 64).slice(axis=0, start=1) @ g.input(64, 64),
+    "fuse-matmul-right": lambda g: g.input(16, 63) @ g.input(64, 64).slice(axis=0, start=1),
+    "fuse-scatter": lambda g: g.input(9, 8).scatter_add(g.indices(0, 9, 5), g.input(5, 8).abs()),
+    "fuse-along": lambda g: g.input(8, 64).abs().cumulative_sum(axis=1),
+    "fuse-epilogue": lambda g: (g.input(16, 64) @ g.input(64, 64)).abs(),
+    "fuse-row-broadcast": lambda g: (x := g.input(64, 64)) - x.max(axis=1, keepdims=True),
+    "fuse-row-reduce": lambda g: ((x := g.input(64, 64)) - x.max(axis=1, keepdims=True)).sum(axis=1),
+    "fuse-siblings": lambda g: [(x := g.input(64, 64)).abs(), x.negative()],
+    "fuse-attend": lambda g: (g.input(2, 1024, 16) @ g.input(2, 16, 1024)).softmax() @ g.input(2, 1024, 16),
+    "fuse-attend-back": training_attention,
+    "fuse-tile": training_attention,
+}
+
+
+def kernel_count(build):
+    sketch = Sketch()
+    plan = compile_graph(sketch.graph(build(sketch)), resolve_target("cpu"), Options("default", 0))
+    return len(plan.report["kernels"])
+
+
+@pytest.mark.parametrize("name", [rule.name for rule in rules.library() if rule.tag == "fusion"])
+def test_a_plan_has_more_kernels_without(name, monkeypatch):
+    assert name in CASES, "the rule has no case"
+    fused, source = kernel_count(CASES[name]), rules.source
+    monkeypatch.setattr(rules, "source", lambda file: without(source(file), lambda rule: rule.name == name))
+    assert kernel_count(CASES[name]) > fused
