@@ -139,9 +139,8 @@ class _Enumerator:
 
     def _cuts_of(self, id: int, node: Node) -> list[_Cut]:
         args = list(dict.fromkeys(node.args))
-        attrs = (
-            node.attrs[:1] + node.attrs[2:] if node.op == "slice" else node.attrs
-        )  # Any start costs alike.
+        # A slice costs the same wherever it starts.
+        attrs = node.attrs[:1] + node.attrs[2:] if node.op == "slice" else node.attrs
         label = self._sign((node.op, attrs, node.type, tuple(map(args.index, node.args))))
         ways = [self._ways_to_read(arg, id) for arg in args]
         if PRIMITIVES[node.op].role is Role.ATTENTION:
@@ -229,17 +228,20 @@ class _Enumerator:
 
     def _score(self, id: int, cut: _Cut, weight: float) -> _Score:
         classes, scores = self._egraph.classes, self._scores
-        sure = cut.estimate.microseconds * weight + sum(
-            scores[leaf] for leaf in cut.leaves if not self._is_shared[leaf]
-        )
-        hope = 0.0
-        for member in cut.shared - {id}:
-            outside = self._egraph.users[member] - cut.members.keys()
-            if not outside and member not in self._outputs:
+        own_leaves = sum(scores[leaf] for leaf in cut.leaves if not self._is_shared[leaf])
+        sure, hope = cut.estimate.microseconds * weight + own_leaves, 0.0
+        is_certain = True
+        # Once a member is wanted elsewhere, so may be all that it is computed from.
+        for member in sorted(cut.shared - {id}, reverse=True):
+            if (outside := self._egraph.users[member] - cut.members.keys()) or member in self._outputs:
+                may_join = member in cut.storable and all(classes[u].rank > classes[id].rank for u in outside)
+                if not (may_join or self._can_store(cut, member)):
+                    break
+                is_certain = False
+            if is_certain:
                 sure -= scores[member]
-            elif member in cut.storable:
-                may_join = all(classes[user].rank > classes[id].rank for user in outside)
-                hope += max(scores[member], 0.0) if may_join or self._can_store(cut, member) else 0.0
+            else:
+                hope += max(scores[member], 0.0)
         return _Score(sure, sure - hope)
 
     def _can_store(self, cut: _Cut, member: int) -> bool:
@@ -250,18 +252,17 @@ class _Enumerator:
         """The cut as it is, and storing the members that are wanted elsewhere too."""
         classes, users, frame = self._egraph.classes, self._egraph.users, cut.frame
         loops = classes[id].type.shape if frame is None else frame[:3] if frame.kind is Kind.ROW else None
-        yield (
-            alone := Candidate(cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight)
-        )
+        alone = Candidate(cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight)
+        yield alone
         wanted = (m for m in cut.storable if m in self._outputs or not users[m] <= cut.members.keys())
         if extras := sorted(member for member in wanted if member != id and self._can_store(cut, member)):
             types = [classes[member].type for member in extras]
+            storing = sum(cost_model.storing_time(type, self._roofline) for type in types)
             yield replace(
                 alone,
                 outputs=(id, *extras),
                 signature=self._sign((cut.signature, *types)),
-                estimate=alone.estimate
-                + sum(cost_model.storing_time(type, self._roofline) for type in types),
+                estimate=alone.estimate + storing,
                 moved=alone.moved + sum(typical(type.nbytes) for type in types),
             )
 
