@@ -54,13 +54,13 @@ def document(inputs, nodes, outputs=None, frozen=()):
     }
 
 
-def compile_document(graph, target="cpu", stopwatch=None, numerics="default", timings=None):
+def compile_document(graph, target="cpu", stopwatch=None, numerics="default", timings=None, **keywords):
     """A Program that runs here. CUDA source is built for the CPU, where each block's threads take turns."""
     named = read_graph(graph)
     canonical = canonicalize(named.graph)
     machine = resolve_target(target)
     machine = replace(machine, threads=3) if machine.device == "cpu" else machine
-    plan = compile_graph(canonical.graph, machine, Options(numerics, 1000.0), stopwatch, timings)
+    plan = compile_graph(canonical.graph, machine, Options(numerics, 1000.0), stopwatch, timings, **keywords)
     return make_program(_on_cpu(plan) if machine.device == "cuda" else plan, named, canonical, plan.report)
 
 

@@ -74,11 +74,9 @@ def test_products_of_frozen_matrices_are_prepared():
     assert error(program(inputs)["p2"], evaluate(graph, inputs)["p2"]) < 1e-6
 
 
-def test_without_the_fusion_rules_each_op_is_a_kernel(monkeypatch):
-    files = [name for name in rules.FILES if name != "fusion.egg"]
-    monkeypatch.setattr(pipeline, "saturate", partial(saturate, files=files))
-    graph = sample("relu_sum")
-    program, inputs = compile_document(graph), random_inputs(graph)
+def test_without_the_fusion_rules_each_op_is_a_kernel():
+    graph, files = sample("relu_sum"), [name for name in rules.FILES if name != "fusion.egg"]
+    program, inputs = compile_document(graph, rule_files=files), random_inputs(graph)
     assert [op for [op] in ops(program) if op != "reshape"] == ["add", "maximum", "multiply", "sum"]
     assert error(*program(inputs).values(), *evaluate(graph, inputs).values()) < 1e-6
 
