@@ -10,7 +10,7 @@ from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.compiler.plan import Address, Check, Plan, Space, Stage
-from zyxc.runtime.call_layout import CallLayout
+from zyxc.runtime.call_layout import CallLayout, Limits
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, output_allocator
@@ -82,16 +82,29 @@ class Executable:
         if self._layout:
             sizes, outputs, limits = self._layout.lay_out(inputs, sizes, taken)
         elif taken:
-            sizes, limits = (), self._limits
             outputs = [taken[n] if n in taken else allocate() for n, allocate in enumerate(self._allocators)]
+            sizes, limits = None, self._limits
         else:
-            sizes, outputs, limits = (), [allocate() for allocate in self._allocators], self._limits
-        if not limits:
-            self._call.run(self._constants, prepared.memory, None, *inputs, *outputs, sizes=sizes)
-            return outputs
-        for steps in (self._checking, self._call) if taken and self._checking else (self._call,):
-            scalars = np.zeros(len(limits), np.uint64)
-            steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs, sizes=sizes)
+            sizes, outputs, limits = None, [allocate() for allocate in self._allocators], self._limits
+        if taken and self._checking:
+            self._run(self._checking, prepared, inputs, outputs, sizes, limits)
+        return self._run(self._call, prepared, inputs, outputs, sizes, limits)
+
+    def _run(
+        self,
+        steps: StepTable,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        outputs: list[Array],
+        sizes: Sequence[int] | None,
+        limits: Limits,
+    ) -> list[Array]:
+        scalars = np.zeros(len(limits), np.uint64) if limits else None
+        if sizes is None:
+            steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
+        else:
+            steps.run_at(sizes, self._constants, prepared.memory, scalars, *inputs, *outputs)
+        if scalars is not None:
             for check, scalar, (length, count) in zip(
                 self.plan.checks, scalars.tolist(), limits, strict=True
             ):

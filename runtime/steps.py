@@ -22,6 +22,7 @@ MAX_TASKS = 2**32 - 1
 IDLE_WORKSPACES = 4
 """Each run at the same time needs a workspace. This many are kept for later runs."""
 
+_UNFIT = "an array does not have the size that the plan was made for"
 _NO_SLOT = -1
 _WORKSPACE_BYTES = 5
 """The word of a table that holds the length of slot 0."""
@@ -37,6 +38,7 @@ class StepTable:
     """Launches that run in order, in one native call, on buffers whose lengths are `buffer_bytes`.
 
     Its sizes may hold `symbols`. Each run then works on its own copy of the table, with their values filled in.
+    Any number of threads may run it at once.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class StepTable:
         self._workspaces: deque[Array] = deque(maxlen=IDLE_WORKSPACES)
 
         # A workspace is each thread's scratch memory, and then the arena.
-        scratch_bytes = _largest({round_up(code.scratch_bytes, ALIGNMENT) for code in codes})
+        scratch_bytes = _room_for({round_up(code.scratch_bytes, ALIGNMENT) for code in codes})
         arena_start = self._threads * scratch_bytes
         slots = {ARENA: 0}
         steps: list[Size | Clamped] = []
@@ -81,38 +83,44 @@ class StepTable:
             self._address = self._words.buffer_info()[0]
         self._run_stage = stage_runner()
 
-    def run(self, *buffers: Array | None, sizes: Sequence[int] = ()) -> None:
-        """Buffers that no launch uses are not looked at. Any number of threads may call this at once.
-
-        `sizes` has a value for each symbol, within its range.
-        """
+    def run(self, *buffers: Array | None) -> None:
+        """For a table without symbols. Buffers that no launch uses are not looked at."""
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = None
-        if sizes:
-            words = self._formulas.evaluate(sizes)
-            table, count = words.buffer_info()[0], words[_WORKSPACE_BYTES]
-            if workspace is None or len(workspace) < count:
-                del workspace  # So that the old and the new are not held at once.
-                workspace = aligned_bytes(with_headroom(count))
-            used = workspace[:count]
-        else:
-            table = self._address
-            used = workspace = (
-                aligned_bytes(self._words[_WORKSPACE_BYTES]) if workspace is None else workspace
-            )
+            workspace = aligned_bytes(self._words[_WORKSPACE_BYTES])
         pool = thread_pool(self._threads) if self._threads > 1 else 0
-        unfit = self._run_stage(table, [used, *buffers], pool)
+        unfit = self._run_stage(self._address, [workspace, *buffers], pool)
         self._workspaces.append(workspace)
         if unfit >= 0:
-            raise BadValueError("an array does not have the size that the plan was made for")
+            raise BadValueError(_UNFIT)
+
+    def run_at(self, sizes: Sequence[int], *buffers: Array | None) -> None:
+        """As `run`, with a value within its range for each symbol."""
+        words = self._formulas.evaluate(sizes)
+        count = words[_WORKSPACE_BYTES]
+        workspace = self._idle_workspace(count)
+        if workspace is None:
+            workspace = aligned_bytes(with_headroom(count))
+        pool = thread_pool(self._threads) if self._threads > 1 else 0
+        unfit = self._run_stage(words.buffer_info()[0], [workspace[:count], *buffers], pool)
+        self._workspaces.append(workspace)
+        if unfit >= 0:
+            raise BadValueError(_UNFIT)
 
     def free_workspaces(self) -> None:
         self._workspaces.clear()
 
+    def _idle_workspace(self, count: int) -> Array | None:
+        """One of at least `count` bytes. One that is too small goes, so they never outnumber the runs."""
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            return None
+        return workspace if len(workspace) >= count else None
 
-def _largest(sizes: set[Size]) -> Size:
+
+def _room_for(sizes: set[Size]) -> Size:
     """A size that is never below any of `sizes`, none of which is negative."""
     largest = max((size for size in sizes if isinstance(size, int)), default=0)
     return sum((size for size in sizes if not isinstance(size, int)), largest)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import document, evaluate, random_stopwatch
+from named_size_cases import CASES
 from op_cases import APPROXIMATE_BINARY, BINARY, DTYPES, ELEMENTARY, UNARY, op_cases
 from random_graphs import Known, RandomGraph
 
@@ -251,6 +252,22 @@ def test_a_kernel_with_no_right_variant_is_refused(monkeypatch, fault, victim):
     plant(monkeypatch, fault)
     with pytest.raises(ServiceError, match=r"no variant of the kernel for .* agrees with the reference"):
         compile_checked(VICTIMS[victim])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_with_named_sizes_pass(name):
+    assert set(checks(compile_checked(CASES[name].document()).report)) == {"passed"}
+
+
+def test_a_kernel_that_is_right_only_at_its_typical_size_is_refused(monkeypatch):
+    def assume_typical(kernel):
+        [size] = kernel.sizes
+        stores = (replace(store, index=store.index + size.expr // 64 - 1) for store in kernel.stores)
+        return replace(kernel, stores=tuple(stores))
+
+    plant(monkeypatch, assume_typical)
+    with pytest.raises(ServiceError, match="memory beside output 0 is written"):
+        compile_checked(CASES["map"].document())
 
 
 def test_a_wrong_variant_is_reported_and_the_next_is_served(monkeypatch):

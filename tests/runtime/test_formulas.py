@@ -49,7 +49,7 @@ def test_a_kernel_gets_its_sizes_and_a_clamped_number_of_tasks(size, launched):
     code = replace(kernel(MARK, 2), tasks=A.expr, most_tasks=5)
     table = StepTable([Launch(LoadedKernel(code), [(0, 0), (NUMBER, 2 * A.expr - 1)])], [80], 2, symbols=[A])
     marks = np.zeros(10, np.int64)
-    table.run(marks, sizes=[size])
+    table.run_at([size], marks)
     assert marks.tolist() == [2 * size - 1] * launched + [0] * (10 - launched)
 
 
