@@ -185,6 +185,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
                 raise refuse_here(
                     f"this call of {function.__name__} depends on where the array lies in memory"
                 )
+            if function in known.REWRITTEN:
+                return known.REWRITTEN[function](*args, **kwargs)
             if function is np.copyto:
                 options = dict(zip(("dst", "src", "casting", "where"), args, strict=False)) | kwargs
                 casting, mask = options.get("casting", "same_kind"), options.get("where", True)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from zyxc._jit.refusal import refuse_here
+
 Function = Callable[..., Any]
 
 TRANSPOSES: set[Function] = {np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose}
@@ -26,7 +28,7 @@ MADE_OF_VIEWS: set[Function] = {
 MAY_GIVE_VIEWS: set[Function] = TRANSPOSES | RESHAPES | UNIT_AXES | MADE_OF_VIEWS
 MAY_GIVE_VIEWS |= {np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.broadcast_to, np.real}
 MAY_GIVE_VIEWS |= {np.diag, np.diagonal, np.einsum, np.fliplr, np.flipud, np.meshgrid, np.rot90}
-MAY_GIVE_VIEWS |= {np.linalg.diagonal, np.linalg.matrix_transpose}
+MAY_GIVE_VIEWS |= {np.linalg.diagonal, np.linalg.matrix_transpose, np.lib.stride_tricks.sliding_window_view}
 GIVE_DENSE: set[Function] = {np.outer, np.tensordot}
 """The result is C-contiguous, whatever the operands are."""
 KEEP_DENSE: set[Function] = {
@@ -85,6 +87,46 @@ def _fill(x: Any, value: Any) -> None:
 def _sort(x: Any, *args: Any, **options: Any) -> None:
     x[...] = np.sort(x, *args, **options)
 
+
+def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    if a.ndim != 2 or np.ndim(val) > 1 or np.size(val) not in (1, min(a.shape)) or wrap:
+        raise refuse_here(
+            "numpy.fill_diagonal is recorded only for a matrix, with one value or one for each place"
+        )
+    places = np.arange(min(a.shape))
+    a[places, places] = val
+
+
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    if np.shape(a1) != np.shape(a2):
+        return False
+    same = np.equal(a1, a2)
+    return bool(np.all(same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same))
+
+
+def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    if np.ndim(x) != 1 or not np.size(x) or isinstance(x, list | tuple) or x.dtype.kind not in "iu":
+        raise refuse_here("numpy.bincount is recorded only for a vector of integers")
+    if minlength < 0 or (weights is not None and np.shape(weights) != x.shape):
+        raise ValueError("bincount takes a weight for each element, and no negative 'minlength'")
+    # One branch serves all the calls whose labels are below `minlength`.
+    fits = np.all((x >= 0) & (x < minlength))
+    if not fits and x.min() < 0:
+        raise ValueError("bincount takes no negative element")
+    counts = np.zeros_like(
+        x, int if weights is None else float, shape=minlength if fits else int(x.max()) + 1
+    )
+    np.add.at(counts, x, 1 if weights is None else weights)
+    return counts
+
+
+REWRITTEN: dict[Function, Function] = {
+    np.allclose: lambda *args, **options: bool(np.all(np.isclose(*args, **options))),
+    np.array_equal: _array_equal,
+    np.bincount: _bincount,
+    np.fill_diagonal: _fill_diagonal,
+}
+"""These write, or read values for a boolean or a length, so a trace sees them as writes and branches."""
 
 _AS_FUNCTIONS = """all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean min prod
 ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor import numpy_arithmetic, numpy_shapes
+from zyxc._tensor import numpy_arithmetic, numpy_series, numpy_shapes, numpy_statistics
 from zyxc._tensor.numpy_ufuncs import METHODS
 from zyxc._tensor.tensor import Tensor, is_differentiated
 from zyxc._tensor.tracing import is_tracing
@@ -20,6 +20,8 @@ from zyxc.compiler.ir.errors import BadTypeError, Error
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **numpy_shapes.FUNCTIONS,
     **numpy_arithmetic.FUNCTIONS,
+    **numpy_series.FUNCTIONS,
+    **numpy_statistics.FUNCTIONS,
 }
 
 _DEFAULTS = {

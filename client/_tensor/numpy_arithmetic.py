@@ -20,7 +20,7 @@ def _is_float(x: Tensor) -> bool:
     return x._node.type.dtype.is_float
 
 
-def _inexact(x: Any) -> Tensor:
+def inexact(x: Any) -> Tensor:
     tensor = as_tensor(x)
     return tensor if _is_float(tensor) else tensor.astype(float)
 
@@ -72,7 +72,7 @@ def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 def _average(a: Any, axis: int | None = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
-    x = _inexact(a)
+    x = inexact(a)
     if weights is None:
         return x.mean(axis, keepdims=keepdims)
     w = as_tensor(weights)
@@ -85,7 +85,7 @@ def _average(a: Any, axis: int | None = None, weights: Any = None, *, keepdims: 
 
 
 def _median(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    x = _inexact(a)
+    x = inexact(a)
     if not isinstance(axis, int | None) or x.size == 0:
         raise UnsupportedError("numpy.median of nothing, or over several axes, cannot be recorded")
     ordered = apply("sort", ravel(x) if axis is None else apply("moveaxis", x, source=axis, destination=-1))
@@ -102,7 +102,7 @@ def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 
 
 def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    x = _inexact(a)
+    x = inexact(a)
     wide = x.astype(x._node.type.dtype.widened.numpy)
     count = (x == x).sum(axis, keepdims=keepdims).astype(wide.dtype)
     return (_nansum(wide, axis, keepdims=keepdims) / count).astype(x.dtype)
@@ -121,7 +121,7 @@ def _nan_to_num(
 
 
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    x, y = (v if type(v) in (int, float) else _inexact(v) for v in (a, b))
+    x, y = (v if type(v) in (int, float) else inexact(v) for v in (a, b))
     close = (abs(apply("subtract", x, y)) <= atol + rtol * abs(y)) & apply("isfinite", y) | (x == y)
     return close | (apply("isnan", x) & apply("isnan", y)) if equal_nan else close
 
@@ -195,7 +195,7 @@ def _matrix_power(a: Any, n: int) -> Tensor:
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     if isinstance(ord, str):
         raise BadValueError(f"a vector has no norm {ord!r}")
-    v = _inexact(x)
+    v = inexact(x)
     if ord in (math.inf, -math.inf):
         return _reduction("max" if ord > 0 else "min", abs(v), axis, keepdims=keepdims)
     if ord == 0:
@@ -205,7 +205,7 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    v = _inexact(x)
+    v = inexact(x)
     axes = tuple(range(v.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     if (ord is None and (axis is None or len(axes) <= 2)) or (len(axes) == 2 and ord == "fro"):
         return _vector_norm(v, axis=axes, keepdims=keepdims)

@@ -16,7 +16,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.extents import axis_of
 
 
-def _along(x: Tensor, axis: int, index: Any) -> Tensor:
+def along(x: Tensor, axis: int, index: Any) -> Tensor:
     return x[(slice(None),) * axis_of(axis, x.ndim) + (index,)]
 
 
@@ -64,7 +64,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tens
             raise BadValueError(f"the number of sections must be positive, not {cuts}")
         each, longer = divmod(length, int(cuts))
         cuts = [n * each + min(n, longer) for n in range(1, int(cuts))]
-    return [_along(x, axis, slice(start, stop)) for start, stop in pairwise([0, *cuts, length])]
+    return [along(x, axis, slice(start, stop)) for start, stop in pairwise([0, *cuts, length])]
 
 
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
@@ -97,6 +97,8 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
     a = as_tensor(a)
     if mode == "raise":
         return apply("take", a, indices, axis=axis)
+    if mode not in ("wrap", "clip"):
+        raise BadValueError(f"take: the mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     length, indices = (
         a.size if axis is None else a.shape[axis_of(axis, a.ndim)],
         as_tensor(indices).astype(int),

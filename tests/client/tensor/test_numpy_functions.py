@@ -46,6 +46,16 @@ np.einsum("bij,j->ib", a, v, optimize=True); np.trace(a, 1); np.linalg.matmul(m,
 np.linalg.multi_dot([m, m.T, m]); np.linalg.matrix_power(m[:, 1:], 5); np.linalg.norm(a); np.linalg.norm(i, 0)
 np.linalg.norm(m, 1); np.linalg.norm(m, np.inf); np.linalg.norm(m, "fro"); np.linalg.norm(m, 3, 1, True)
 np.linalg.norm(v, -np.inf); np.linalg.norm(v, 1); np.linalg.vector_norm(a, axis=(0, 2))
+np.lib.stride_tricks.sliding_window_view(m, (2, 3)); np.lib.stride_tricks.sliding_window_view(a.flatten(), 20)
+np.convolve(m.flatten(), v); np.convolve(v, m.flatten(), "same"); np.convolve(i, i[:2], "valid")
+np.correlate(v[:2], v, "same"); np.correlate(v, v, "same"); np.correlate(a.flatten(), a.flatten()[3:], "full")
+np.gradient(m); np.gradient(i, 0.5); np.gradient(a, 2, 3.0, axis=(0, -1)); np.trapezoid(m, v[:3], axis=0)
+np.trapezoid(i, dx=2); np.interp(m, np.sort(v), i); np.interp(i, np.sort(i), v); np.interp(odd, i[1:3], v[:2], 7)
+np.interp(np.arange(7) / 2, np.arange(4), odd[::-1]); np.interp(np.arange(7) / 2, np.arange(4), odd)
+np.quantile(m, 0.3); np.quantile(i, [0, 0.5, 1]); np.percentile(a, [10, 75], 1, keepdims=True)
+np.percentile(odd, 20); np.percentile(m, 50, -1); np.nanmax(odd); np.nanmin(odd[None], 1); np.nanmax(i)
+np.nanvar(np.append(v, odd[0]), ddof=1); np.nanstd(m, 0, keepdims=True); np.cov(m); np.cov(v, i, bias=True)
+np.cov(m, rowvar=False, ddof=0); np.cov(v); np.corrcoef(m); np.corrcoef(v, i); np.corrcoef(v)
 np.add.reduce(m); np.maximum.reduce(a, (0, 2)); np.multiply.accumulate(m, 1); np.subtract.outer(v, m)
 np.add(i, 1, dtype=float); np.less(v, 0, dtype=bool); np.logaddexp.reduce(v); np.fmax(odd, 1); np.fmin(v, odd)
 scipy.special.expit(v); scipy.special.erf(v); np.heaviside(odd, 0.5); np.ones(4) * v; np.float32(2) * v
@@ -110,6 +120,11 @@ def test_what_cannot_be_recorded_runs_on_the_values_but_not_while_tracing(call):
     np.testing.assert_array_equal(evaluate(call, tensors), evaluate(call, ARRAYS), strict=True)
     with Tracer(lambda tensor, how: None), pytest.raises(UnsupportedError):
         evaluate(call, tensors)
+
+
+def test_an_unknown_mode_of_take_is_refused():
+    with pytest.raises(ValueError, match="not 'warp'"):
+        np.take(zyxc.arange(3), [4], mode="warp")
 
 
 def test_an_array_can_be_updated_in_place_by_a_tensor():
