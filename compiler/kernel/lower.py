@@ -254,8 +254,11 @@ class _Lowering:
     def _matmul(self, node: Node, frame: Frame) -> int:
         *batch, row, column = frame.at
         step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
+        # Attention does all its arithmetic in one dtype, which may be wider than that of its scores' matmul.
+        attending = (n.type.dtype for n in self.group.nodes if PRIMITIVES[n.op].role is Role.ATTENTION)
+        wide = next(attending, node.type.dtype.widened)
         left, right = (
-            self._values.widen(self._element(arg, _Place((*batch, *index))))
+            self._values.cast(self._element(arg, _Place((*batch, *index))), wide)
             for arg, index in zip(node.args, [(row, step), (step, column)], strict=True)
         )
         return self._values.cast(self._values.sum_of_products(left, right, frame.inner[0]), node.type.dtype)

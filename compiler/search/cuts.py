@@ -206,6 +206,8 @@ class _Enumerator:
         if too_many or not leaves.isdisjoint(framed) or (frame and frame.kind not in self._roofline.kinds):
             return None
         if role is Role.ATTENTION:
+            if any(members[matmul].type.dtype.bits > node.type.dtype.bits for matmul in matmuls):
+                return None
             matmuls = storable = _EMPTY
         elif len(matmuls) > 1 and (id, id, "tile") not in self._egraph.fusible:
             return None

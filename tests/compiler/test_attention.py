@@ -106,6 +106,17 @@ def test_blocks_that_are_wholly_masked_are_never_read():
     np.testing.assert_array_equal(program(inputs)["y"], expected)
 
 
+@pytest.mark.parametrize(
+    ("scores", "softmax"), [("float32", "float64"), ("float64", "float32"), ("float16", "float32")]
+)
+def test_scores_in_another_dtype_than_their_softmax(scores, softmax):
+    inputs = arrays(300, 400, 16, scores) | {"v": arrays(300, 400, 16, softmax)["v"]}
+    graph = document(inputs, after(*SCORES, ("z", "astype", ["s"], {"dtype": softmax})))
+    program = compile_document(graph)
+    assert ("attention" in kinds(program)) == (scores != "float64")
+    assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < max(np.finfo(scores).eps, 2e-6)
+
+
 def test_strict_numerics_keep_the_plain_form():
     graph = document(arrays(400, 600, 16), SPELLINGS["causal"])
     assert "attention" not in kinds(compile_document(graph, numerics="strict"))
