@@ -214,6 +214,19 @@ def one_hot_products(g):
     )
 
 
+@case("diagonal-rows", "diagonal-columns", skips=True)
+def diagonal_matrices(g):
+    m, n = g.sizes(2)
+    diagonal = g.op("eye", n_rows=n, dtype="bool").where(g.input(n), 0)
+    return diagonal @ g.input(n, m), g.input(m, n) @ diagonal
+
+
+@case("outer-as-matmul")
+def outer_products(g):
+    m, n, k = g.sizes(3)
+    return (g.input(m, 1) * g.input(1, k)) @ g.input(k, n), g.input(n, m) @ (g.input(1, k) * g.input(m, 1))
+
+
 @case("one-hot-dots", "one-hot-dots-left", "one-hot-batch-dots", skips=True)
 def picked_logits(g):
     b, m, n, k = g.sizes(4)
