@@ -147,7 +147,11 @@ def _left_feeds(kernel: Kernel) -> list[Feed]:
     if typical(step) <= 1 or points((parts.rows,)) < 16:
         return [Feed.DIRECT]
     # Down a column each step is another cache line, and few of them stay in cache for the next panel.
-    return [Feed.PACKED, Feed.DIRECT] if points((parts.columns,)) > 64 else [Feed.DIRECT, Feed.PACKED]
+    return (
+        [Feed.PACKED, Feed.DIRECT]
+        if min(points((parts.columns,)), typical(step)) > 64
+        else [Feed.DIRECT, Feed.PACKED]
+    )
 
 
 def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
