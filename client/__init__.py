@@ -7,6 +7,7 @@ _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
     "Graph": "zyxc._graph",
     "Program": "zyxc._program",
+    "Size": "zyxc._jit.declared",
     "Tape": "zyxc._tensor.tape",
     "Tensor": "zyxc._tensor.tensor",
     "__version__": "zyxc.server.version",
@@ -24,6 +25,7 @@ _NAMESPACES = ("nn", "optim", "random")
 if TYPE_CHECKING:
     from zyxc._compile import compile as compile
     from zyxc._graph import Graph as Graph
+    from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
     from zyxc._program import Program as Program
     from zyxc._program import load as load

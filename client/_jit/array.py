@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -12,11 +13,21 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from zyxc._jit import numpy_functions as known
 from zyxc._jit.memory import Memory
-from zyxc._jit.number import Number, read_numbers
+from zyxc._jit.number import Number, at_present, has_sizes, keep_sizes, read_numbers, settle_sizes
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
 from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
-from zyxc._jit.views import Step, follow, function_step, ghost, index_step, is_basic
+from zyxc._jit.views import (
+    Step,
+    follow,
+    follow_at_present,
+    function_step,
+    ghost,
+    index_step,
+    is_basic,
+    keeps_dense,
+    sizes_of,
+)
 from zyxc._tensor.creation import asarray
 from zyxc._tensor.elementwise import where
 from zyxc._tensor.manipulation import broadcast_to
@@ -27,7 +38,7 @@ from zyxc.compiler.ir.dtypes import Array
 class TracedArray(StandIn, NDArrayOperatorsMixin):
     """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for."""
 
-    __slots__ = ("_ghost", "is_dense", "is_scalar", "memory", "steps")
+    __slots__ = ("_ghost", "_has_names", "is_dense", "is_scalar", "memory", "shape", "steps")
 
     def __init__(
         self,
@@ -43,7 +54,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         self.is_dense = is_dense
         """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
         self.is_scalar = is_scalar
-        self._ghost: Array = follow(steps, ghost(memory.content.shape, memory.content.dtype))
+        content = memory.content
+        self._ghost: Array = follow_at_present(steps, ghost(at_present(content.shape), content.dtype))
+        self._has_names = bool(recorder.naming.sizes) and has_sizes([content.shape, *map(sizes_of, steps)])
+        self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._ghost.shape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -54,16 +68,12 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return self._ghost.dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._ghost.shape
-
-    @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
     def size(self) -> int:
-        return self._ghost.size
+        return math.prod(self.shape)
 
     @property
     def T(self) -> Any:
@@ -80,13 +90,13 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def hidden(self) -> Any:
         if self.memory.slot is not None:
-            return follow(self.steps, self.recorder.registers[self.memory.slot])
+            return follow_at_present(self.steps, self.recorder.registers[self.memory.slot])
         if self.memory.is_known:
             return follow(self.steps, self.memory.content)
         raise self.recorder.leaked()
 
     def __len__(self) -> int:
-        return len(self._ghost)
+        return self.shape[0] if self.ndim else len(self._ghost)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
@@ -146,7 +156,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         if self.is_live:
             index = self._index(index)
-            if not self.is_scalar and (step := index_step(index, self.shape)):
+            if not self.is_scalar and (step := index_step(index, self._ghost.shape)):
                 return self._view(step)
         return apply(self.recorder, operator.getitem, (self, _unwrapped(index)))
 
@@ -176,8 +186,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             return apply(self.recorder, function, args, kwargs)
         if function in known.BY_TYPE:
             return function(*replace_within(args, _as_ghost), **replace_within(kwargs, _as_ghost))
+        if function in known.BY_SHAPE:
+            return known.BY_SHAPE[function](*args, **kwargs)
         if function in known.MAY_GIVE_VIEWS and args and args[0] is self and not self.is_scalar:
-            view = self._view_by(function, read_numbers(args[1:]), read_numbers(kwargs))
+            view = self._view_by(function, settle_sizes(args[1:]), settle_sizes(kwargs))
             if view is not None:
                 return view
         if not _all_known((args, kwargs)):
@@ -202,11 +214,13 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
 
     def _index(self, index: Any) -> tuple[Any, ...]:
-        """A changing integer becomes an input. The bounds of a slice make a shape, so they are read."""
+        """A changing integer that cannot be a named size is an input, or as a slice's bound is read."""
         parts = index if type(index) is tuple else (index,)
         return tuple(
             TracedArray(self.recorder, Memory(x.as_tensor()), is_scalar=True)
-            if type(x) is Number
+            if type(x) is Number and not has_sizes(x)
+            else settle_sizes(x)
+            if type(x) in (Number, slice)
             else read_numbers(x)
             for x in parts
         )
@@ -215,11 +229,20 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         """The view that `function` gives, if it is sure to give one."""
         if function in known.MADE_OF_VIEWS:
             return function.__wrapped__(self, *args, **kwargs)
-        step = function_step(function, args, kwargs, ghost(self.shape, is_dense=self.is_dense))
+        if self._has_names or has_sizes((args, kwargs)):
+            with refusing_errors():
+                step = function_step(function, args, kwargs, self.as_tensor(), self.is_dense)
+        else:
+            like = ghost(self.shape, is_dense=self.is_dense)
+            step = function_step(function, args, kwargs, like, like.flags.c_contiguous)
         return step and self._view(step)
 
     def _view(self, step: Step) -> TracedArray:
-        is_dense = self.is_dense and step(ghost(self.shape, is_dense=True)).flags.c_contiguous
+        if self._has_names or has_sizes(sizes_of(step)):
+            self.memory.make_unknown()
+            is_dense = self.is_dense and keeps_dense(step)
+        else:
+            is_dense = self.is_dense and step(ghost(self.shape, is_dense=True)).flags.c_contiguous
         return TracedArray(self.recorder, self.memory, (*self.steps, step), is_dense)
 
     def _update(self, index: Any, value: Any, kind: str) -> None:
@@ -300,17 +323,17 @@ def apply(
         args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
     if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
         args = (args[0].as_tensor(), *args[1:])
-    args, kwargs = replace_within(read_numbers((args, kwargs)), _as_operand)
+    args, kwargs = replace_within(keep_sizes((args, kwargs)), _as_operand)
     with refusing_errors():
         result = function(*args, **kwargs)
     if any(type(leaf) is Tensor for leaf in leaves):
         return result
 
     sources = [array.memory for array in _possible_bases(function, given, arrays) if not array.is_scalar]
-    keeps_dense = function in known.KEEP_DENSE or isinstance(
+    stays_dense = function in known.KEEP_DENSE or isinstance(
         getattr(function, "__self__", function), np.ufunc
     )
-    is_dense = function in known.GIVE_DENSE or (keeps_dense and all(x.is_dense or x.ndim < 2 for x in arrays))
+    is_dense = function in known.GIVE_DENSE or (stays_dense and all(x.is_dense or x.ndim < 2 for x in arrays))
 
     def wrap(value: Any) -> Any:
         if type(value) is not Tensor:

@@ -33,7 +33,7 @@ def plan_donations(
 ) -> list[Donation]:
     """`given_up` are positions and names of arguments. `taken` are the outputs that go to written arrays."""
     outputs = enumerate(recipes.outputs)
-    free = {n: (kind, tensor.shape, tensor.dtype) for n, (tensor, kind) in outputs if n not in taken}
+    free = {n: (kind, tensor._node.type) for n, (tensor, kind) in outputs if n not in taken}
     state = _DyingState(reach, swap, recipes.kept)
     donations = []
     for slot in reach.leaves:
@@ -42,7 +42,7 @@ def plan_donations(
             continue
         if type(value) is np.ndarray and (stand_in.memory.writes or id(stand_in.memory) in recipes.kept):
             continue
-        wanted = type(value), value.shape, value.dtype
+        wanted = type(value), (stand_in if type(value) is Tensor else stand_in.as_tensor())._node.type
         if _argument_of(reach, slot) in given_up:
             output, counts = next((position for position in free if free[position] == wanted), None), None
         elif type(value) is Tensor and slot in state.dead:

@@ -8,8 +8,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from zyxc._compile import resolve_targets
 from zyxc._graph import Graph
+from zyxc._jit.declared import Declarations, Sizes
 from zyxc._jit.dispatcher import Dispatcher
-from zyxc._jit.specialise import Specialiser, positional_parameters
+from zyxc._jit.naming import Namer
+from zyxc._jit.specialise import Specialiser, parameter_names, positional_parameters
 from zyxc._program import Program
 from zyxc._tensor.node import Search, this_thread
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
@@ -31,6 +33,7 @@ def jit(  # type: ignore[misc]
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
+    sizes: Sizes = True,
     target: str | Iterable[str] | None = None,
     server: str | None = None,
     numerics: Numerics = "default",
@@ -47,6 +50,8 @@ def jit(  # type: ignore[misc]
         static_argnums: The positions of numbers that stay constants of the graph, however often they change.
         static_argnames: The names of such numbers.
         donate_argnums: The positions of arguments that the caller gives up, so that results may take their memory.
+        sizes: For arguments, by name or in order, a name, a `Size` or None for each axis. Other sizes are named
+            once they change. With False, every shape gets a specialisation of its own.
     """
     search = Search(resolve_targets(target), Options(numerics, budget), server)
     static, given_up = (
@@ -60,8 +65,9 @@ def jit(  # type: ignore[misc]
             return type(function)(decorate(function.__func__))
         if not callable(function):
             raise BadTypeError(f"jit takes a function, not {type(function).__name__}")
+        namer = Namer(Declarations.read(sizes, positional_parameters(function), parameter_names(function)))
         specialiser = Specialiser(
-            function, search, {*names, *_with_names(function, static)}, _with_names(function, given_up)
+            function, search, {*names, *_with_names(function, static)}, _with_names(function, given_up), namer
         )
         return Jitted(function, Dispatcher(specialiser, fallback))
 

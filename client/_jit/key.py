@@ -11,10 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from zyxc._jit.naming import Naming
 from zyxc._jit.slots import MISSING, Slot, member
+from zyxc.compiler.ir.size_solving import spell_shape
+from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols
 
 Registers: TypeAlias = list[Any]
-"""The value of each slot in one call. A replay appends what it computes."""
+"""The value of each slot in one call, and then of each named size. A replay appends what it computes."""
 
 
 class Aspect(Enum):
@@ -22,6 +25,9 @@ class Aspect(Enum):
 
     TYPE = "type", "type({value})", "{seen} is not {expected}"
     SHAPE = "shape", "{value}.shape", "{seen} != {expected}"
+    NAMED_SHAPE = "shape", "{value}.shape", ""
+    NAMED_VALUE = "value", "({value},)", ""
+    """What is expected is a `Pattern`, which has a test of its own."""
     DTYPE = "dtype", "{value}.dtype", "{seen} != {expected}"
     LAYOUT = "contiguity", "{value}.flags.c_contiguous", "{seen} is not {expected}"
     WRITEABLE = "writeable flag", "{value}.flags.writeable", "{seen} is not {expected}"
@@ -43,6 +49,45 @@ class Guard(NamedTuple):
     expected: Any
 
 
+@dataclass(frozen=True)
+class Pattern:
+    """A shape with named sizes, each of which is a multiple of one symbol plus a constant."""
+
+    sizes: Shape
+
+    def __str__(self) -> str:
+        names = dict.fromkeys(symbol for size in self.sizes for symbol in symbols(size))
+        ranges = " and ".join(f"{symbol} from {symbol.low} to {symbol.high}" for symbol in names)
+        return f"{spell_shape(self.sizes)}, with {ranges},"
+
+    def test(self, seen: str, variables: dict[Symbol, str]) -> str:
+        """Source that is true if `seen` differs. It sets a variable for each symbol that has none yet."""
+        tests, sizes = [f"len(s := {seen}) != {len(self.sizes)}"], []
+        for axis, size in enumerate(self.sizes):
+            if not isinstance(size, Expr):
+                sizes.append(str(size))
+                continue
+            [symbol], scale, offset = size.symbols, size.terms[0][1], constant_term(size)
+            is_plain = size == symbol.expr
+            if symbol not in variables:
+                name = variables[symbol] = f"n{len(variables)}"
+                solved = f"s[{axis}]" if is_plain else f"(s[{axis}] - {offset}) // {scale}"
+                tests.append(f"not {symbol.low} <= ({name} := {solved}) <= {symbol.high}")
+            sizes.append(variables[symbol] if is_plain else f"{scale} * {variables[symbol]} + {offset}")
+        return " or ".join([*tests, f"s != ({', '.join(sizes)},)"])
+
+
+def with_named_sizes(guards: Sequence[Guard], naming: Naming) -> list[Guard]:
+    named = {place.slot for place in naming.sizes}
+    ints = [(place.slot, size) for place, size in naming.sizes.items() if place.axis is None]
+    return [
+        Guard(slot, Aspect.NAMED_SHAPE, Pattern(naming.shape(slot, expected)))
+        if aspect is Aspect.SHAPE and slot in named
+        else Guard(slot, aspect, expected)
+        for slot, aspect, expected in guards
+    ] + [Guard(slot, Aspect.NAMED_VALUE, Pattern((size,))) for slot, size in ints]
+
+
 class Miss(NamedTuple):
     """The first guard that a call fails. Without one, it is that two slots hold one object."""
 
@@ -56,6 +101,7 @@ class Key:
     guards: Sequence[Guard]
     distinct: Sequence[int]
     """Slots that hold a different object each."""
+    symbols: Sequence[Symbol]
 
     def part(self, miss: Miss) -> str:
         """The part of the key that changed."""
@@ -84,10 +130,14 @@ def make_matcher(key: Key) -> Matcher:
         return name
 
     tests: list[list[str]] = [[] for _ in key.slots]
-    for guard in key.guards:
+    variables: dict[Symbol, str] = {}
+    for guard in sorted(key.guards, key=lambda guard: guard.slot):
         _, projection, changed = guard.aspect.value
         seen = projection.format(value=f"v{guard.slot}")
-        test = changed.format(seen=seen, expected=constant(guard.expected), alias=guard.expected)
+        if changed:
+            test = changed.format(seen=seen, expected=constant(guard.expected), alias=guard.expected)
+        else:
+            test = guard.expected.test(seen, variables)
         tests[guard.slot].append(f"if {test}: return Miss({constant(guard)}, {seen})")
 
     lines = []
@@ -99,7 +149,11 @@ def make_matcher(key: Key) -> Matcher:
     if len(key.distinct) > 1:
         identities = ", ".join(f"id(v{position})" for position in key.distinct)
         lines.append(f"if len({{{identities}}}) != {len(key.distinct)}: return Miss(None, None)")
-    lines.append(f"return [{', '.join(f'v{position}' for position in range(len(key.slots)))}]")
+    registers = [
+        *(f"v{position}" for position in range(len(key.slots))),
+        *map(variables.__getitem__, key.symbols),
+    ]
+    lines.append(f"return [{', '.join(registers)}]")
     exec("def match(args, kwargs):\n " + "\n ".join(lines), scope)
     matcher: Matcher = scope["match"]
     return matcher
@@ -117,6 +171,6 @@ def same(a: Any, b: Any) -> bool:
 def _show(value: object) -> str:
     if value is MISSING:
         return "undefined"
-    if isinstance(value, np.dtype):
+    if isinstance(value, np.dtype | Pattern):
         return str(value)
     return value.__name__ if isinstance(value, type) else reprlib.repr(value)

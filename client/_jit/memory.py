@@ -51,6 +51,13 @@ class Memory:
             raise refuse_here("it reads an array after a write to another that may share its memory")
         return self._content
 
+    def make_unknown(self) -> None:
+        """Only a Tensor has views whose sizes are named."""
+        if self.is_known:
+            if self.has_escaped:
+                raise refuse_here("it takes a named part of an array that untraced code holds too")
+            self._content = asarray(self._content)
+
     def read(self, steps: Sequence[Step]) -> Tensor:
         return asarray(follow(steps, self.content))
 

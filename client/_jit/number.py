@@ -2,20 +2,28 @@
 
 Arithmetic among numbers is repeated by Python in each call, so it means exactly what it did. Where a number
 meets an array it becomes an input. Any other use reads it, and holds the specialisation to that value.
+
+A named size is such a number too, and so is a sum, product or quotient of sizes, which ops take as it is.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
+from zyxc._jit.naming import present
 from zyxc._jit.numpy_functions import TAKE_NUMBERS
 from zyxc._jit.recorder import Recorder, Register
-from zyxc._jit.stand_in import StandIn, replace_within, unhide
+from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
+from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.creation import asarray
-from zyxc._tensor.tensor import Tensor
+from zyxc._tensor.dispatch import call_function
+from zyxc._tensor.indexing import stands_for_size
+from zyxc._tensor.tensor import Tensor, apply
+from zyxc.compiler.ir.ops.extents import always_at_least
+from zyxc.compiler.ir.sizes import Expr, Size, bounds
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -38,39 +46,81 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "invert": operator.invert,
 }
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_DIVISIONS = (operator.floordiv, operator.mod)
+_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, *_DIVISIONS)
+_SIGNS: dict[Callable[..., Any], set[int]] = {
+    test: {sign for sign in (-1, 0, 1) if test(sign, 0)}
+    for test in map(vars(operator).__getitem__, _COMPARISONS)
+}
+"""For each comparison, the signs of the difference at which it is true."""
 _READS: dict[str, Callable[..., Any]] = {
-    **{read.__name__: read for read in (int, float, complex, hash, str, repr, format, round, divmod)},
+    **{read.__name__: read for read in (int, float, complex, hash, str, repr, format, round)},
     **{read.__name__: read for read in (operator.index, math.floor, math.ceil, math.trunc)},
 }
 
 
 class Number(StandIn):
-    __slots__ = ("label", "register")
+    __slots__ = ("_register", "expr", "label", "origins")
 
-    def __init__(self, recorder: Recorder, register: Register, label: str) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        register: Register | None,
+        label: str,
+        expr: Expr | None = None,
+        origins: Collection[tuple[int, str]] = (),
+    ) -> None:
         super().__init__(recorder)
-        self.register = register
+        self._register = register
         self.label = label
+        self.expr = expr
+        """The size that it is. It then needs a register only if Python computes with it."""
+        self.origins = origins
+        """The slots and labels of the ints which, if they were named, would make it a size."""
+
+    @property
+    def register(self) -> Register:
+        if self._register is None:
+            assert self.expr is not None
+            self._register = self.recorder.register_of(self.expr)
+        return self._register
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.hidden())
 
     def hidden(self) -> Any:
+        if self.expr is not None:
+            return present(self.expr, self.recorder.naming.values)
         return self.recorder.registers[self.register]
 
     def read(self) -> Any:
-        return (
-            self.recorder.require(self.register, f"the value of {self.label}")
-            if self.is_live
-            else self.hidden()
-        )
+        if not self.is_live:
+            return self.hidden()
+        if self.expr is not None:
+            raise self.recorder.start_again(self.recorder.naming.fixing(self.expr.symbols))
+        return self.recorder.require(self.register, f"the value of {self.label}")
+
+    def __zyxc_size__(self) -> bool:
+        """Whether it is a named size, or may become one."""
+        return self.is_live and (self.expr is not None or bool(self.origins))
+
+    def as_size(self) -> Any:
+        """What it is as a size, an index or a bound."""
+        if self.origins:
+            naming = self.recorder.naming
+            for slot, label in self.origins:
+                naming = naming.with_int(slot, label, self.recorder.registers[slot])
+            raise self.recorder.start_again(naming)
+        return self.expr or self.read()
 
     def as_tensor(self, *beside: Any) -> Tensor:
         """A Python number takes its dtype from the arrays `beside` it."""
         value = self.hidden()
         dtypes = [other.dtype for other in beside if hasattr(other, "dtype") and other is not self]
         dtype = value.dtype if isinstance(value, np.generic) else np.result_type(*dtypes, value)
+        if self.expr is not None and _always_fits(self.expr, dtype):
+            return apply("size", value=self.expr, dtype=to_dtype(dtype))
         return self.recorder.placeholder(self.recorder.compute(np.array, self.register, dtype), self.label)
 
     def __zyxc_number__(self, operands: Any) -> Any:
@@ -81,7 +131,14 @@ class Number(StandIn):
         return self.as_tensor() if self.is_live else asarray(self.hidden())
 
     def __bool__(self) -> bool:
-        return bool(self._compute(bool, self))
+        return bool(self._compute(operator.ne, self, 0))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        number: Any = self
+        return number // other, number % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.hidden(), name):
@@ -115,20 +172,78 @@ class Number(StandIn):
                 )
             if all(map(_is_number, args)) and not kwargs:
                 return self._compute(function, *args)
+        if self.is_live and Tensor in types and has_sizes((args, kwargs)):
+            return call_function(function, keep_sizes(args), keep_sizes(kwargs))
         return function(*read_numbers(args), **read_numbers(kwargs))
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not self.is_live:
             return function(*unhide(operands))
+        if (result := self._on_sizes(function, operands)) is not None:
+            return result
         register = self.recorder.compute(
             function, *(x.register if type(x) is Number else x for x in operands)
         )
-        result = Number(self.recorder, register, self.label)
+        result = Number(self.recorder, register, self.label, origins=_origins(function, operands))
         if isinstance(result.hidden(), bool | np.bool):
             return self.recorder.require(register, f"a comparison of {self.label}")
         return (
             result if isinstance(result.hidden(), int | float | np.integer | np.floating) else result.read()
         )
+
+    def _on_sizes(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        """The result, if it is a size too, or a comparison that the ranges decide."""
+        sizes: list[Any] = [x.expr if type(x) is Number else x if type(x) is int else None for x in operands]
+        if None in sizes:
+            return None
+        if function in _SIGNS:
+            signs = _possible_signs(sizes[0] - sizes[1])
+            return True if signs <= _SIGNS[function] else None if signs & _SIGNS[function] else False
+        if function not in _ON_SIZES or (function in _DIVISIONS and not always_at_least(sizes[1], 1)):
+            return None
+        return size_number(self.recorder, function(*sizes))
+
+
+def size_number(recorder: Recorder, size: Size) -> Any:
+    return size if isinstance(size, int) else Number(recorder, None, str(size), size)
+
+
+def _possible_signs(size: Size) -> set[int]:
+    least = 1 if always_at_least(size, 1) else 0 if always_at_least(size, 0) else -1
+    most = -1 if always_at_least(-1, size) else 0 if always_at_least(0, size) else 1
+    return set(range(least, most + 1))
+
+
+def _always_fits(size: Expr, dtype: np.dtype[Any]) -> bool:
+    """If not, NumPy converts it in each call, and raises where it would have."""
+    low, high = bounds(size)
+    limits = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
+    return limits.min <= low and high <= limits.max
+
+
+def _origins(function: Callable[..., Any], operands: tuple[Any, ...]) -> list[tuple[int, str]]:
+    if function in _ON_SIZES and all(type(x) is int or stands_for_size(x) for x in operands):
+        return sorted({origin for x in operands if type(x) is Number for origin in x.origins})
+    return []
+
+
+def keep_sizes(value: Any) -> Any:
+    """`value`, in which each number is read unless an op could take it as a size."""
+    return replace_within(value, lambda x: x.read() if type(x) is Number and not stands_for_size(x) else x)
+
+
+def settle_sizes(value: Any) -> Any:
+    """`value`, in which each number is a named size or is read."""
+    return replace_within(value, lambda x: x.as_size() if type(x) is Number and x.expr is None else x)
+
+
+def has_sizes(value: Any) -> bool:
+    return any(map(stands_for_size, found_within(value)))
+
+
+def at_present(value: Any) -> Any:
+    """`value` with the traced call's numbers, on which nothing that is recorded may depend."""
+    return replace_within(value, lambda x: x.hidden() if type(x) is Number else x)
 
 
 def read_numbers(value: Any) -> Any:

@@ -56,8 +56,12 @@ KEEP_ARRAYS: set[Function] = {
 KEEP_ARRAYS |= RESHAPES | UNIT_AXES
 TAKE_NUMBERS: set[Function] = {np.where, np.clip}
 """Like ufuncs, these promote a Python number to the dtype of the arrays beside it."""
-BY_TYPE: set[Function] = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
-"""These look only at shapes and dtypes."""
+BY_TYPE: set[Function] = {np.ndim, np.result_type, np.iscomplexobj, np.isrealobj}
+"""These look only at ranks and dtypes."""
+BY_SHAPE: dict[Function, Function] = {
+    np.shape: lambda a: a.shape,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+}
 
 IN_PLACE_OPERATORS = [
     name for name in vars(NDArrayOperatorsMixin) if name.startswith("__i") and name != "__invert__"

@@ -1,4 +1,4 @@
-"""Stand-ins for the `numpy` module and for `type`, which no protocol lets a traced array answer.
+"""Stand-ins for the `numpy` module, `type` and `len`, which no protocol lets a traced array answer.
 
 With them `np.asarray(x)` stays traced, and `np.zeros(n)` makes an array that traced values can be stored in.
 """
@@ -12,18 +12,36 @@ from typing import Any
 import numpy as np
 
 from zyxc._jit.array import TracedArray, apply, known_array, stacked
-from zyxc._jit.number import Number
+from zyxc._jit.memory import Memory
+from zyxc._jit.number import Number, has_sizes, settle_sizes
 from zyxc._jit.random_sources import GENERATORS, WatchedSource
 from zyxc._jit.recorder import Recorder, current_recorder
+from zyxc._jit.refusal import refusing_errors
 from zyxc._jit.slots import MISSING, Access, Slot
 from zyxc._jit.stand_in import StandIn, found_within, unhide
+from zyxc._tensor import creation as xp
 from zyxc._tensor.tensor import Tensor
 
 _CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")
 _CONVERTERS = ("array", "asanyarray", "asarray", "ascontiguousarray")
+_OF_SIZES: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    np.zeros: lambda shape, dtype=None: xp.zeros(shape, dtype=dtype),
+    np.empty: lambda shape, dtype=None: xp.zeros(shape, dtype=dtype),
+    np.ones: lambda shape, dtype=None: xp.ones(shape, dtype=dtype),
+    np.full: lambda shape, fill_value, dtype: xp.full(shape, np.asarray(fill_value, dtype)),
+    np.arange: xp.arange,
+    np.linspace: xp.linspace,
+    np.eye: lambda N, M=None, k=0, dtype=None: xp.eye(N, M, k=k, dtype=dtype),
+    np.identity: lambda n, dtype=None: xp.eye(n, dtype=dtype),
+    np.tri: lambda N, M=None, k=0, dtype=None: xp.tril(xp.ones((N, N if M is None else M), dtype=dtype), k=k),
+}
+"""How an array is made if its size is named. A call that these do not take fixes the sizes."""
 
 
 def _create(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if function in _OF_SIZES and has_sizes(settled := settle_sizes((args, kwargs))):
+        with refusing_errors():
+            return TracedArray(recorder, Memory(_OF_SIZES[function](*settled[0], **settled[1])))
     result = function(*args, **kwargs)
     return known_array(recorder, result) if type(result) is np.ndarray else result
 
@@ -37,7 +55,7 @@ def _full(
         dtype = (
             fill_value.dtype if isinstance(fill_value, TracedArray) else np.result_type(fill_value.hidden())
         )
-    result = known_array(recorder, np.empty(shape, dtype))
+    result = _create(recorder, np.empty, shape, dtype)
     result[...] = fill_value
     return result
 
@@ -96,6 +114,12 @@ class _Type:
         return getattr(type, name)
 
 
+def _len(value: Any, /) -> Any:
+    """The built-in would turn a named size into an int."""
+    return value.shape[0] if type(value) in (Tensor, TracedArray) and value.ndim else len(value)
+
+
+_BUILTINS = {"type": _Type(), "len": _len}
 _STAND_INS = {
     id(np): _NumPy("numpy"),
     **{id(module): WatchedSource(module) for module in (np.random, random)},
@@ -104,8 +128,8 @@ _STAND_INS = {
 
 
 def stand_in_for(slot: Slot, value: object) -> object | None:
-    if slot.access is Access.GLOBAL and slot.key == "type" and value is MISSING:
-        return _Type()
+    if slot.access is Access.GLOBAL and slot.key in _BUILTINS and value is MISSING:
+        return _BUILTINS[slot.key]
     if issubclass(type(value), GENERATORS) and slot.access is not Access.PART:
         return WatchedSource(value)
     return _STAND_INS.get(id(value))

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
-from zyxc._jit.key import Aspect, Guard, Key
+from zyxc._jit.key import Aspect, Guard, Key, with_named_sizes
 from zyxc._jit.kinds import (
     BUILTIN_METHODS,
     CONTAINERS,
@@ -33,6 +33,7 @@ from zyxc._jit.kinds import (
     is_trusted,
     slot_names,
 )
+from zyxc._jit.naming import Naming
 from zyxc._jit.random_sources import GENERATORS
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Slot, contents, member
@@ -121,11 +122,12 @@ class Reach:
                     self._add_fields(holder)
         return position
 
-    def key(self, more_guards: Sequence[Guard]) -> Key:
+    def key(self, more_guards: Sequence[Guard], naming: Naming) -> Key:
         """The key over the slots that were visited. That is all of them, unless the walk was refused."""
         length = self._visited
         guards = [guard for guard in (*self._guards, *more_guards) if guard.slot < length]
-        return Key(self.slots[:length], guards, [slot for slot in self._distinct if slot < length])
+        distinct = [slot for slot in self._distinct if slot < length]
+        return Key(self.slots[:length], with_named_sizes(guards, naming), distinct, tuple(naming.values))
 
     def _add(self, parent: int, access: Access, key: object, label: str, value: object) -> int:
         if len(self.slots) == MOST_SLOTS:

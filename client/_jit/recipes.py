@@ -12,11 +12,11 @@ from zyxc._jit.array import TracedArray
 from zyxc._jit.key import Registers
 from zyxc._jit.kinds import STATIC, has_dict, slot_names
 from zyxc._jit.memory import Memory
-from zyxc._jit.number import Number
+from zyxc._jit.number import Number, has_sizes
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.slots import MISSING, Access, contents, member, refill, writer
 from zyxc._jit.swap import Change
-from zyxc._jit.views import follow
+from zyxc._jit.views import Step, follow, sizes_of
 from zyxc._tensor.tensor import Tensor, adopt
 
 Recipe: TypeAlias = Callable[[Registers], Any]
@@ -61,7 +61,7 @@ class Recipes:
         if id(value) in self._slots:
             self.kept.add(id(value))
             return self._slots[id(value)]
-        if type(value) is Number:
+        if type(value) is Number and value.expr is None:
             return value.register
         if id(value) not in self._registers:
             if id(value) in self._open:
@@ -95,6 +95,8 @@ class Recipes:
         kind = type(value)
         if kind is Tensor:
             return self._from_output(value, value, Tensor)
+        if kind is Number:
+            return value.recorder.formula(value.expr)
         if kind is TracedArray:
             return self._array(value)
         if kind is np.ndarray and value.dtype.kind != "O" and value.flags.owndata:
@@ -117,16 +119,22 @@ class Recipes:
         memory, steps = array.memory, array.steps
         if (slot := memory.slot) is not None:
             self.kept.add(id(memory))
-            return lambda registers: follow(steps, registers[slot])
+            return self._view(steps, slot)
         if array.is_scalar:
             return self._from_output(array, array.as_tensor(), np.generic)
         if (whole := self._registers.get(id(memory))) is not None:
-            return lambda registers: follow(steps, registers[whole])
+            return self._view(steps, whole)
         if memory.is_known:
             return functools.partial(_copy_of, follow(steps, memory.content).copy())
         if not steps:
             self._remember(memory, self._first + len(self.steps) + 1)
         return self._from_output(array, array.as_tensor(), np.ndarray)
+
+    def _view(self, steps: Sequence[Step], root: int) -> Recipe:
+        if not has_sizes(list(map(sizes_of, steps))):
+            return lambda registers: follow(steps, registers[root])
+        parts = [(type(step), self.build(sizes_of(step))) for step in steps]
+        return lambda registers: follow([kind(registers[part]) for kind, part in parts], registers[root])
 
     def _remember(self, memory: Memory, register: int) -> None:
         self._alive.append(memory)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from zyxc._jit.key import Registers, same
+from zyxc._jit.naming import Naming
 from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, users_line
 from zyxc._jit.side_effects import unwatched
 from zyxc._tensor.executables import Runner
@@ -20,6 +21,7 @@ from zyxc._tensor.tracing import Tracer
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.sizes import Expr, Quotient, Shape, Size, Symbol, terms
 
 MOST_DECISIONS = 32
 """Each is a program of its own that starts from the inputs, so a long loop on data would cost its square."""
@@ -62,11 +64,19 @@ class Feed:
 class _Placeholder(Node):
     """It has no value within its trace. Another thread that finds it in an attribute sees the value."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_type", "_value")
 
-    def __init__(self, value: Array, scope: Scope | None) -> None:
-        super().__init__(TensorType(dtype_of(value.dtype), value.shape), scope=scope)
+    def __init__(self, value: Array, shape: Shape, scope: Scope | None) -> None:
+        super().__init__(TensorType(dtype_of(value.dtype), shape), scope=scope)
         self._value = value
+
+    @property
+    def type(self) -> TensorType:
+        return self._type if this_thread.scope is self.scope else self._type._replace(shape=self._value.shape)
+
+    @type.setter
+    def type(self, type: TensorType) -> None:
+        self._type = type
 
     @property
     def data(self) -> Array | None:
@@ -89,10 +99,17 @@ def current_recorder() -> Recorder | None:
 
 
 class Recorder:
-    """`registers` hold the traced call's values. `as_array` makes the stand-in for a NumPy array of a Tensor."""
+    """`slots` are the traced call's values. `as_array` makes the stand-in for a NumPy array of a Tensor."""
 
-    def __init__(self, registers: Registers, as_array: Callable[[Recorder, Tensor], object]) -> None:
-        self.registers = registers
+    def __init__(
+        self, slots: Sequence[Any], naming: Naming, as_array: Callable[[Recorder, Tensor], object]
+    ) -> None:
+        self.registers: Registers = [*slots, *naming.values.values()]
+        self.naming = naming
+        self.revised: Naming | None = None
+        """The naming for the next trace, if this one ended for want of it."""
+        self.symbols = {symbol: Register(n) for n, symbol in enumerate(naming.values, len(slots))}
+        self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
         self.prelude: list[Check] = []
         self.has_writes = False
         self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor))
@@ -113,7 +130,7 @@ class Recorder:
     def placeholder(self, register: int, name: str) -> Tensor:
         value = self.registers[register]
         array = value_of(value._node) if type(value) is Tensor else value
-        node = _Placeholder(array, self.tracer.scope)
+        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracer.scope)
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
         return self.placeholders[register]
@@ -142,6 +159,32 @@ class Recorder:
         self.prelude.append(step)
         return Register(len(self.registers) - 1)
 
+    def start_again(self, naming: Naming) -> Untraceable:
+        self.revised = self.revised or naming
+        return refuse_here("its sizes need other names")
+
+    def formula(self, size: Size) -> Callable[[Registers], int]:
+        """A function that finds the size from a call's registers. Its source holds only numbers."""
+        function: Callable[[Registers], int] = eval(f"lambda registers: {self._spell(size)}")
+        return function
+
+    def _spell(self, size: Size) -> str:
+        def factor(atom: Any) -> str:
+            if isinstance(atom, Symbol):
+                return f"registers[{int(self.symbols[atom])}]"
+            sign = "//" if isinstance(atom, Quotient) else "%"
+            return f"(({self._spell(atom.dividend)}) {sign} ({self._spell(atom.divisor)}))"
+
+        return " + ".join("*".join([str(n), *map(factor, atoms)]) for atoms, n in terms(size)) or "0"
+
+    def register_of(self, size: Expr) -> Register:
+        if size not in self._sizes:
+            formula = self.formula(size)
+            self._sizes[size] = Register(len(self.registers))
+            self.registers.append(formula(self.registers))
+            self.prelude.append(lambda registers: registers.append(formula(registers)))
+        return self._sizes[size]
+
     def require(self, register: int, part: str) -> Any:
         """The register's value, which each replay must then have too."""
         value, part = self.registers[register], part + _at_users_line()
@@ -159,8 +202,13 @@ class Recorder:
                 if len(self._decided) == MOST_DECISIONS:
                     raise refuse_here(f"it branches on data more than {MOST_DECISIONS} times")
                 runner, feed = Runner(graph, None), Feed(self.sources(leaves), self.registers)
-                [self._decided[question]] = runner(feed(self.registers))
-                self.prelude.append(_branch_check(runner, feed, self._decided[question].tobytes()))
+                sizes = [self.symbols[symbol] for symbol in runner.sizes]
+
+                def answer(registers: Registers) -> Array:
+                    return runner(feed(registers), [registers[size] for size in sizes])[0]
+
+                self._decided[question] = answer(self.registers)
+                self.prelude.append(_branch_check(answer, self._decided[question].tobytes()))
         return self._decided[question]
 
     def leaked(self) -> BaseException:
@@ -168,12 +216,12 @@ class Recorder:
         return Untraceable(message) if current_recorder() else TraceError(message)
 
 
-def _branch_check(runner: Runner, feed: Feed, outcome: bytes) -> Check:
+def _branch_check(answer: Callable[[Registers], Array], outcome: bytes) -> Check:
     part = f"the outcome of the branch{_at_users_line()}"
 
     def check(registers: Registers) -> str | None:
         try:
-            return None if runner(feed(registers))[0].tobytes() == outcome else part
+            return None if answer(registers).tobytes() == outcome else part
         except BadInputError:
             return part
 

@@ -9,7 +9,7 @@ import numpy as np
 from zyxc._compile import compile_named
 from zyxc._jit.donation import can_give, is_alone, overlapping
 from zyxc._jit.key import Registers
-from zyxc._jit.recorder import Feed
+from zyxc._jit.recorder import Feed, Recorder
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import Trace
 from zyxc._program import Program
@@ -23,8 +23,9 @@ from zyxc.runtime.executable import Prepared
 class Replay:
     """Any number of threads may run it at once."""
 
-    def __init__(self, trace: Trace, registers: Registers, labels: Sequence[str], search: Search) -> None:
-        """`registers` are the traced call's, and `labels` name those that are slots."""
+    def __init__(self, trace: Trace, recorder: Recorder, labels: Sequence[str], search: Search) -> None:
+        """`labels` name the registers that are slots."""
+        registers = recorder.registers
         self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
         self._writes = trace.writes
         self.program = _compile(trace, search) if trace.named.graph.outputs else None
@@ -36,6 +37,8 @@ class Replay:
         if self.program is not None:
             self._executable = self.program._load()
             self._prepared = cast(Prepared, self.program._prepared)
+            symbols = self.program._attachment.sizes[: len(self._executable.plan.sizes)]
+            self._sizes = [recorder.symbols[symbol] for symbol in symbols]
 
         donations = [donation for donation in trace.donations if donation.slot in self._positions]
         self._tensors = [donation for donation in donations if type(registers[donation.slot]) is Tensor]
@@ -53,7 +56,8 @@ class Replay:
         elif self._changes_memory:
             registers.append(self._run_in_place(registers))
         else:
-            registers.append(self._executable.run(self._prepared, self._feed(registers)))
+            sizes = self._sizes and [registers[size] for size in self._sizes]
+            registers.append(self._executable.run(self._prepared, self._feed(registers), (), sizes))
         for recipe in self._recipes:
             registers.append(recipe(registers))
         return registers[self._result]
@@ -75,7 +79,7 @@ class Replay:
             position = self._positions.get(slot)
             if position is not None and slot not in shared and inputs[position].flags.writeable:
                 donated.append(position)
-        outputs = self._executable.run(self._prepared, inputs, donated)
+        outputs = self._executable.run(self._prepared, inputs, donated, [registers[n] for n in self._sizes])
 
         for slot, output in self._writes.items():
             if outputs[output] is not registers[slot]:
@@ -87,9 +91,10 @@ class Replay:
         return outputs
 
 
-def with_frozen_constants(trace: Trace, donations: dict[int, int]) -> tuple[NamedGraph, dict[str, Array]]:
-    """The trace's graph with `donations`, from register to output, and the values of its frozen inputs."""
+def finished_graph(trace: Trace) -> tuple[NamedGraph, dict[str, Array]]:
+    """The trace's graph with its donations and frozen inputs marked, and the values of those inputs."""
     named = trace.named
+    donations = trace.writes | {donation.slot: donation.output for donation in trace.donations}
     inputs = tuple(
         replace(spec, frozen=True)
         if source.register is None
@@ -102,6 +107,5 @@ def with_frozen_constants(trace: Trace, donations: dict[int, int]) -> tuple[Name
 
 
 def _compile(trace: Trace, search: Search) -> Program:
-    donations = trace.writes | {donation.slot: donation.output for donation in trace.donations}
-    named, constants = with_frozen_constants(trace, donations)
+    named, constants = finished_graph(trace)
     return compile_named(named, search.targets, search.options, search.server).bind(constants)

@@ -11,13 +11,19 @@ import numpy as np
 
 from zyxc._graph import Graph
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
+from zyxc._jit.naming import Namer, Naming
 from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Check, Recorder
 from zyxc._jit.refusal import Disturbed, Untraceable
-from zyxc._jit.replay import Replay, with_frozen_constants
+from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import Trace, start_recording, trace_call
 from zyxc._tensor.node import Search
 from zyxc._tensor.tensor import Tensor
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.server.log import log
+
+MOST_REVISIONS = 24
+"""How often one call is traced in search of a naming that all its ops hold for."""
 
 tracing_lock = threading.RLock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""
@@ -54,6 +60,8 @@ class Specialisation:
 @dataclass
 class _Attempt:
     reach: Reach
+    function_slot: int = 0
+    naming: Naming = field(default_factory=Naming)
     recorder: Recorder | None = None
     trace: Trace | None = None
     refusal: Untraceable | None = None
@@ -67,55 +75,101 @@ class Specialiser:
     search: Search
     static: Collection[object]
     given_up: Collection[object]
+    namer: Namer
     _numbers: dict[str, Any] = field(default_factory=dict)
     """The first value of each number that a walk has met, by label."""
 
     def specialise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialisation:
         with tracing_lock:
-            attempt = self._attempt(args, kwargs, self._is_changing)
+            attempt = self._attempt(args, kwargs, self._is_changing, learn=True)
+            if attempt.naming.sizes:
+                try:
+                    return self._finish(attempt)
+                except BadInputError as error:  # The compiler may refuse, at some sizes, what works at these.
+                    log.info("jit: sizes stay fixed, since %s", error)
+                    attempt = self._trace(attempt.reach, attempt.function_slot, Naming())
             reach = attempt.reach
             has_numbers = any(type(reach.values[slot]) not in (Tensor, np.ndarray) for slot in reach.leaves)
             if attempt.refusal is not None and has_numbers:
                 # The stand-in for a number may be what failed. If not, its key spares later calls a trace.
-                plain = self._attempt(args, kwargs, lambda label, value: False)
+                plain = self._attempt(args, kwargs, lambda label, value: False, learn=False)
                 attempt = plain if plain.refusal is None else attempt
-        key = attempt.reach.key(attempt.trace.guards if attempt.trace else ())
+        return self._finish(attempt)
+
+    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        with tracing_lock:
+            attempt = self._attempt(args, kwargs, self._is_declared, learn=False)
+        if attempt.trace is None:
+            assert attempt.refusal is not None
+            raise attempt.refusal
+        return Graph(*finished_graph(attempt.trace))
+
+    def _finish(self, attempt: _Attempt) -> Specialisation:
+        key = attempt.reach.key(attempt.trace.guards if attempt.trace else (), attempt.naming)
         prelude = attempt.recorder.prelude if attempt.recorder else ()
         if attempt.trace is None or attempt.recorder is None:
             return Specialisation(key, make_matcher(key), prelude, None, attempt.refusal)
         labels = [slot.label for slot in key.slots]
-        replay = Replay(attempt.trace, attempt.recorder.registers, labels, self.search)
+        replay = Replay(attempt.trace, attempt.recorder, labels, self.search)
         return Specialisation(key, make_matcher(key), prelude, replay)
 
-    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-        with tracing_lock:
-            attempt = self._attempt(args, kwargs, lambda label, value: False)
-        if attempt.trace is None:
-            assert attempt.refusal is not None
-            raise attempt.refusal
-        return Graph(*with_frozen_constants(attempt.trace, {}))
-
     def _attempt(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_changing: Callable[[str, Any], bool]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_changing: Callable[[str, Any], bool],
+        learn: bool,
     ) -> _Attempt:
-        attempt = _Attempt(Reach(self.function, positional_parameters(self.function), is_changing))
+        """Traces with names for as long as each trace asks for others, and in the end with fixed sizes."""
+        reach = Reach(self.function, positional_parameters(self.function), is_changing)
         try:
-            function_slot = attempt.reach.walk_call(args, dict(kwargs))
-            attempt.recorder = start_recording(attempt.reach)
-            attempt.trace = trace_call(attempt.reach, function_slot, attempt.recorder, self.given_up)
+            function_slot = reach.walk_call(args, dict(kwargs))
+        except Untraceable as refusal:
+            return _Attempt(reach, refusal=refusal)
+        naming = self.namer.name(reach.slots, reach.values, reach.leaves, learn)
+        for _ in range(MOST_REVISIONS):
+            attempt = self._trace(reach, function_slot, naming)
+            if attempt.recorder is not None and attempt.recorder.revised is not None:
+                naming = attempt.recorder.revised
+            elif attempt.refusal is None or not (naming.sizes or naming.unnamed):
+                return attempt
+            else:
+                log.info("jit: sizes stay fixed, since %s", attempt.refusal.reason)
+                break
+        return self._trace(reach, function_slot, Naming())
+
+    def _trace(self, reach: Reach, function_slot: int, naming: Naming) -> _Attempt:
+        recorder = start_recording(reach, naming)
+        attempt = _Attempt(reach, function_slot, naming, recorder)
+        try:
+            attempt.trace = trace_call(reach, function_slot, recorder, self.given_up)
         except Disturbed:
             raise
         except Untraceable as refusal:
             attempt.refusal = refusal
         return attempt
 
+    def _is_declared(self, label: str, value: Any) -> bool:
+        return type(value) is int and self.namer.declarations.is_size(label)
+
     def _is_changing(self, label: str, value: Any) -> bool:
         if label in self.static:
             return False
+        if self._is_declared(label, value):
+            return True
         first = self._numbers.setdefault(label, value)
         if type(first) is type(value) and not same(first, value):
             self._numbers[label] = first = None
         return first is None
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str] | None:
+    """None if it takes any keyword, or does not tell."""
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            return list(parameters)
+    return None
 
 
 def positional_parameters(function: Callable[..., Any]) -> list[str]:

@@ -11,6 +11,7 @@ from zyxc._jit.array import TracedArray
 from zyxc._jit.donation import Donation, plan_donations
 from zyxc._jit.key import Aspect, Guard
 from zyxc._jit.memory import Memory
+from zyxc._jit.naming import Naming, Place
 from zyxc._jit.number import Number
 from zyxc._jit.numpy_module import stand_in_for
 from zyxc._jit.random_sources import no_draws
@@ -19,6 +20,7 @@ from zyxc._jit.recipes import Recipe, Recipes
 from zyxc._jit.recorder import Recorder, Register, Source
 from zyxc._jit.refusal import Disturbed, no_refusals, refuse_for
 from zyxc._jit.side_effects import no_impure_calls
+from zyxc._jit.sized_ops import SizedOps
 from zyxc._jit.slots import ARGS, KWARGS
 from zyxc._jit.swap import Swap
 from zyxc._tensor.tensor import Tensor
@@ -40,15 +42,16 @@ class Trace:
     """What the trace relied on beyond the key of the walk."""
 
 
-def start_recording(reach: Reach) -> Recorder:
-    return Recorder(list(reach.values), _as_array)
+def start_recording(reach: Reach, naming: Naming) -> Recorder:
+    recorder = Recorder(reach.values, naming, _as_array)
+    recorder.tracer.scope.sizes = SizedOps(recorder)
+    return recorder
 
 
 def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]) -> Trace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
-    stand_ins = _stand_ins(reach, recorder)
-    swap = Swap(reach, stand_ins)
     with recorder, no_refusals():
+        swap = Swap(reach, _stand_ins(reach, recorder))
         try:
             with no_draws(reach.generators), swap, no_impure_calls():
                 result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
@@ -69,8 +72,12 @@ def _stand_ins(reach: Reach, recorder: Recorder) -> dict[int, object]:
         elif type(value) is np.ndarray:
             memory = Memory(recorder.placeholder(slot, label), slot=slot)
             stand_ins[slot] = TracedArray(recorder, memory, (), value.flags.c_contiguous)
+        elif slot in recorder.naming.pinned:
+            recorder.require(slot, f"the value of {label}")
         else:
-            stand_ins[slot] = Number(recorder, Register(slot), label)
+            size = recorder.naming.sizes.get(Place(slot, None))
+            origins = [(slot, label)] if slot in recorder.naming.unnamed else []
+            stand_ins[slot] = Number(recorder, Register(slot), label, size, origins)
     return stand_ins
 
 

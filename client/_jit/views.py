@@ -3,10 +3,12 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from zyxc._jit.number import Number, at_present
 from zyxc._jit.numpy_functions import RESHAPES, TRANSPOSES, UNIT_AXES
 from zyxc._jit.stand_in import replace_within
 from zyxc._tensor.tensor import Tensor
@@ -58,6 +60,26 @@ def follow(steps: Sequence[Step], root: Any) -> Any:
     return root
 
 
+def sizes_of(step: Step) -> Any:
+    """The one field of a step, which may hold named sizes."""
+    [field] = vars(step).values()
+    return field
+
+
+def follow_at_present(steps: Sequence[Step], root: Any) -> Any:
+    return follow([type(step)(at_present(sizes_of(step))) for step in steps], root)
+
+
+def keeps_dense(step: Step) -> bool:
+    """Whether the view of a contiguous array is contiguous, whatever its sizes are."""
+    if not isinstance(step, Index):
+        return isinstance(step, Reshape) or step.axes == tuple(sorted(step.axes))
+    parts = [part for part in step.index if part is not None]
+    ranges = list(dropwhile(lambda part: type(part) in (int, Number), parts))
+    whole = [x is Ellipsis or (type(x) is slice and x.start is x.stop is x.step is None) for x in ranges]
+    return all(whole[1:]) and (all(whole) or ranges[0].step is None)
+
+
 def ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
     """An array that is asked only for its shape and layout. Its memory is never touched."""
     return np.empty(shape, dtype) if is_dense else np.broadcast_to(np.zeros((), dtype), shape)
@@ -65,26 +87,30 @@ def ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> 
 
 def is_basic(part: object) -> bool:
     kind = type(part)
-    return part is None or part is Ellipsis or kind in (int, slice) or issubclass(kind, np.integer)
+    return part is None or part is Ellipsis or kind in (int, slice, Number) or issubclass(kind, np.integer)
 
 
 def index_step(index: tuple[Any, ...], shape: tuple[int, ...]) -> Step | None:
     """None if indexing gives a copy or a scalar."""
     if not all(map(is_basic, index)):
         return None
-    step = Index(replace_within(index, lambda x: x if x is None or x is Ellipsis else operator.index(x)))
-    return step if isinstance(step(ghost(shape)), np.ndarray) else None
+    step = Index(replace_within(index, _plain_part))
+    return step if isinstance(follow_at_present([step], ghost(shape)), np.ndarray) else None
+
+
+def _plain_part(x: Any) -> Any:
+    return x if x is None or x is Ellipsis or type(x) is Number else operator.index(x)
 
 
 def function_step(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Array
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Any, is_dense: bool
 ) -> Step | None:
-    """What `function(array, *args, **kwargs)` is, if that is sure to be a view of an array `like` this ghost."""
+    """What `function(array, *args, **kwargs)` is, if that is sure to be a view of an array `like` this one."""
     if function in TRANSPOSES:
         # Each axis is known by its stride, wherever the function puts it.
         probe = np.lib.stride_tricks.as_strided(ghost(()), (1,) * like.ndim, range(like.ndim))
         return Transpose(function(probe, *args, **kwargs).strides)
     has_options = len(args) > (function is not np.ravel) or kwargs.keys() - {"shape", "axis"}
-    if not has_options and (function in UNIT_AXES or (function in RESHAPES and like.flags.c_contiguous)):
+    if not has_options and (function in UNIT_AXES or (function in RESHAPES and is_dense)):
         return Reshape(function(like, *args, **kwargs).shape)
     return None

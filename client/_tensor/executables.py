@@ -43,12 +43,14 @@ class Runner:
         else:
             target = choose_target(canonical.graph, search.targets or (host_target(),))
             plan, _ = obtain_plan(canonical.graph, target, search.options, search.server, lambda text: None)
+        self.sizes = canonical.size_origins
         self._origins = canonical.input_origins
         self._executable = Executable(plan)
         self._prepared = self._executable.prepare({})
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
-        return self._executable.run(self._prepared, [inputs[origin] for origin in self._origins])
+    def __call__(self, inputs: Sequence[Any], sizes: Sequence[int] | None = None) -> list[Array]:
+        """`sizes` are the values of `self.sizes`."""
+        return self._executable.run(self._prepared, [inputs[origin] for origin in self._origins], (), sizes)
 
 
 def _greedy_plan(graph: Graph) -> Plan:

@@ -38,6 +38,8 @@ def _classify(item: Any, convert: Callable[[Any], Handle]) -> object:
     """An entry of a key, a Tensor of indices, or a mask as a NumPy array."""
     if item is None or type(item) is int:
         return item
+    if stands_for_size(item):
+        return item
     if item is Ellipsis:
         return "..."
     if isinstance(item, slice):
@@ -56,8 +58,13 @@ def _classify(item: Any, convert: Callable[[Any], Handle]) -> object:
     return np.asarray(tensor) if tensor._node.type.dtype is DType.BOOL else tensor
 
 
-def _bound(bound: Any) -> int | None:
-    if bound is None or type(bound) is int:
+def stands_for_size(x: Any) -> bool:
+    """Whether it is jit's stand-in for an int, which an op's attributes may hold as a named size."""
+    return hasattr(type(x), "__zyxc_size__") and bool(x.__zyxc_size__())
+
+
+def _bound(bound: Any) -> Any:
+    if bound is None or type(bound) is int or stands_for_size(bound):
         return bound
     if not hasattr(bound, "__index__"):
         raise BadTypeError(f"a slice's bounds are integers or None, not {type(bound).__name__}")

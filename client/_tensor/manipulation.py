@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.tensor import Axes, Tensor, TensorLike, apply, as_tensor
 
 __all__ = [
@@ -74,7 +75,7 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
 
 def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """Each element, several times. An array of counts is read, since the shape depends on it."""
-    counts = repeats if type(repeats) is int else np.asarray(repeats).tolist()
+    counts = repeats if type(repeats) is int or stands_for_size(repeats) else np.asarray(repeats).tolist()
     return apply("repeat", x, repeats=counts, axis=axis)
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet, ref
 
 from zyxc._tensor.signature import Signature
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.sizes import Expr
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 
@@ -132,6 +133,16 @@ class Search:
     server: str | None
 
 
+class SizeHooks(Protocol):
+    """How `jit` sees to named sizes."""
+
+    def show(self, size: Expr) -> Any:
+        """What stands for the size in a Tensor's shape, and behaves as an int."""
+
+    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+        """Records an op whose attributes may hold what `show` gave."""
+
+
 @dataclass(eq=False, slots=True)
 class Scope:
     """A stretch of one thread's work in which ops are lazy."""
@@ -143,6 +154,7 @@ class Scope:
     """Set while `jit` traces."""
     as_array: Callable[[Any], Any] | None = None
     """While `jit` traces, makes what stands for a Tensor's value as a NumPy array."""
+    sizes: SizeHooks | None = None
     at_once: bool = False
     recorded: list[ref[Handle]] = field(default_factory=list)
     """Among these are all its Tensors that are lazy and held."""

@@ -172,7 +172,7 @@ def _triangle(op: str, m: Any, k: int = 0) -> Tensor:
 
 def _size(a: Any, axis: int | None = None) -> int:
     a = as_tensor(a)
-    return int(a.size if axis is None else a.shape[axis_of(axis, a.ndim)])
+    return a.size if axis is None else a.shape[axis_of(axis, a.ndim)]
 
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {

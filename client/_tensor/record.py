@@ -54,6 +54,13 @@ def constant_node(array: Array) -> Node:
 
 
 def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
+    scope = this_thread.scope
+    if scope is not None and scope.sizes is not None:
+        return scope.sizes.record(op, operands, attrs)
+    return record_as_given(op, operands, attrs)
+
+
+def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
     parts: list[object] = [op]
     args = []
     for x in operands:

@@ -16,10 +16,11 @@ from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.ir.ops.promotion import fits, result_type
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 
 MAX_KNOWN = 1 << 14
 
-_PLAIN = frozenset({int, str, DType, type(None)})
+_PLAIN = frozenset({int, str, DType, type(None), Expr})
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 TAKES_NUMBERS = _COMPARISONS | {
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "maximum", "minimum"),
@@ -49,6 +50,10 @@ class Signature:
     heavy: bool = False
     """Whether it does more than map elements. A kernel has room for one such op."""
     has_numbers: bool = False
+
+    @property
+    def has_named_sizes(self) -> bool:
+        return bool(symbols_in((self.operands, self.attrs)))
 
 
 known: dict[Hashable, Signature] = {}
@@ -88,15 +93,12 @@ def _is_structure(op: str, number: Scalar) -> bool:
 
 def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Signature:
     """The signature of a new kind of application, or an error that names the op and its operands."""
-    builder = Builder()
     attrs = {name: _immutable(value) for name, value in attrs.items()}
-    args = [builder.input(Input(x)) if isinstance(x, TensorType) else x for x in operands]
     try:
-        result = apply_op(builder, op, args, attrs)
+        args, result = lower_alone(op, operands, attrs)
     except BadInputError as error:
         shown = (str(x) if isinstance(x, TensorType) else describe(x) for x in operands if x is not None)
         raise error.at(f"{op}({', '.join(shown)})") from None
-    assert isinstance(result, Value), "an op with several results is recorded with an index"
 
     places = list(operands)
     reusable = True
@@ -108,15 +110,41 @@ def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[st
             else:
                 reusable = False  # It stays in the signature, where it cannot stand for others of its key.
     light = (Role.SOURCE, Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
-    heavy = any(
-        PRIMITIVES[node.op].role not in light for node in without_markers(builder.finish([result])).nodes
-    )
+    graph = without_markers(result.builder.finish([result]))
+    heavy = any(PRIMITIVES[node.op].role not in light for node in graph.nodes)
     signature = intern(op, tuple(places), attrs, result.type, heavy)
     if reusable:
         if len(known) >= MAX_KNOWN:
             known.clear()
         known[key] = signature
     return signature
+
+
+def lower_alone(op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[list[Any], Value]:
+    """The op's arguments and its result, in a graph of its own."""
+    builder = Builder()
+    args = [builder.input(Input(x)) if isinstance(x, TensorType) else x for x in operands]
+    result = apply_op(builder, op, args, attrs)
+    assert isinstance(result, Value), "an op with several results is recorded with an index"
+    return args, result
+
+
+def symbols_in(value: Any) -> set[Symbol]:
+    """The named sizes within types, attributes and their containers."""
+    if isinstance(value, tuple | list | dict):
+        return set().union(*map(symbols_in, value.values() if isinstance(value, dict) else value))
+    return set(value.symbols) if isinstance(value, Expr) else set()
+
+
+def with_sizes(value: Any, changes: Mapping[Symbol, Size]) -> Any:
+    """Types, attributes and their containers, with other sizes in the place of named ones."""
+    if isinstance(value, TensorType):
+        return value.substitute(changes)
+    if isinstance(value, dict):
+        return {name: with_sizes(item, changes) for name, item in value.items()}
+    if type(value) in (tuple, list):
+        return tuple(with_sizes(item, changes) for item in value)
+    return substitute(value, changes) if isinstance(value, Expr) else value
 
 
 def _number_dtype(op: str, args: Sequence[Any], result: Value) -> DType:

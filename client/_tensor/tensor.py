@@ -95,7 +95,10 @@ class Tensor(Handle):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._node.type.shape  # type: ignore[return-value]
+        node = self._node
+        if node.scope is None or (hooks := node.scope.sizes) is None:
+            return node.type.shape  # type: ignore[return-value]
+        return tuple([size if isinstance(size, int) else hooks.show(size) for size in node.type.shape])
 
     @property
     def ndim(self) -> int:
@@ -422,7 +425,7 @@ def read(x: Tensor, how: str = "array") -> Array:
     if scope is None or scope.on_read is None or node.scope is not scope:
         return value_of(node)
     trace = walk([node])
-    if any(leaf.data is None for leaf in trace.leaves):
+    if any(leaf.data is None for leaf in trace.leaves) or trace.has_named_sizes():
         return scope.on_read(x, how)
     return evaluate(trace, [node], None)[0]
 

@@ -34,6 +34,9 @@ class Trace:
         """Equal for traces that differ only in their data and their numbers."""
         return tuple(self.steps), tuple(map(self.positions.__getitem__, outputs))
 
+    def has_named_sizes(self) -> bool:
+        return any(isinstance(step[0], Signature) and step[0].has_named_sizes for step in self.steps)
+
     def places_of_numbers(self) -> list[tuple[Signature, int]]:
         """For each of `numbers`, its op and its position among the operands."""
         signatures = (step[0] for step in self.steps if isinstance(step[0], Signature))

@@ -150,8 +150,9 @@ def eye(
 def triangle(keeps: Binary) -> Callable[..., Value]:
     """An op that zeroes each element unless `keeps` holds between its diagonal and `k`."""
 
-    def op(x: Value, /, *, k: int = 0) -> Value:
+    def op(x: Value, /, *, k: Size = 0) -> Value:
         require_matrices(x)
-        return where(keeps(_diagonals(x.builder, x.shape[-2:]), k), x, as_array(x.builder, 0, x.dtype))
+        limit = k if isinstance(k, int) else size_as_array(x.builder, k)
+        return where(keeps(_diagonals(x.builder, x.shape[-2:]), limit), x, as_array(x.builder, 0, x.dtype))
 
     return op

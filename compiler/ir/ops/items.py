@@ -19,7 +19,7 @@ from zyxc.compiler.ir.ops.indexing import scatter, scatter_add, take
 from zyxc.compiler.ir.ops.messages import counted
 from zyxc.compiler.ir.ops.promotion import as_array, result_type, size_as_array
 from zyxc.compiler.ir.primitives.views import unpermute, unslice
-from zyxc.compiler.ir.sizes import Shape, Size, bounds, product
+from zyxc.compiler.ir.sizes import Expr, Shape, Size, bounds, product
 
 _Cut = tuple[Size, int, Size]
 """The start, step and length of a slice."""
@@ -86,11 +86,27 @@ class _Selection:
 
     def write(self, region: Value) -> Value:
         """`x` with another region."""
+        cut = [axis for axis, extent in enumerate(self.x.shape) if self.cuts[axis] != (0, 1, extent)]
+        if any(isinstance(self.cuts[axis][0], Expr) for axis in cut):
+            return self._scatter(region, cut[0], cut[-1] + 1)
         inside = region.full(TensorType(DType.BOOL, region.shape), True)
         is_whole = region.shape == self.x.shape
         for axis, ((start, step, _), extent) in enumerate(zip(self.cuts, self.x.shape, strict=True)):
             region, inside = (unslice(part, axis, start, step, extent) for part in (region, inside))
         return region if is_whole else inside.select(region, self.x)
+
+    def _scatter(self, region: Value, first: int, end: int) -> Value:
+        """Writes only the region's rows, along the axes from `first` to `end` as one, if `x` is donated."""
+        x, builder = self.x, self.x.builder
+        offsets = []
+        for axis in range(first, end):
+            (start, step, length), stride = self.cuts[axis], product(x.shape[axis + 1 : end])
+            steps = x.iota(length).reshape((length, *(1,) * (end - axis - 1)))
+            if step * stride != 1:
+                steps = multiply(steps, size_as_array(builder, step * stride))
+            offsets.append(steps if start == 0 else add(steps, size_as_array(builder, start * stride)))
+        rows = x.reshape((*x.shape[:first], product(x.shape[first:end]), *x.shape[end:]))
+        return scatter(rows, reduce(add, offsets), region, axis=first).reshape(x.shape)
 
 
 def getitem(x: Value, /, *indices: Value, key: Key) -> Value:

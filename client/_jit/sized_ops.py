@@ -1,0 +1,115 @@
+"""Records the ops of a trace, whose shapes and settings may hold named sizes.
+
+An op must hold over the whole range of every name, since plans are checked and timed anywhere in it. If it does
+not, the trace ends, and starts again with a naming under which it does.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from zyxc._jit.number import Number, size_number
+from zyxc._jit.recorder import Recorder
+from zyxc._jit.side_effects import unwatched
+from zyxc._jit.stand_in import replace_within
+from zyxc._tensor.node import Node
+from zyxc._tensor.ranges import Changes, revise
+from zyxc._tensor.record import record, record_as_given
+from zyxc._tensor.signature import lower_alone, symbols_in, with_sizes
+from zyxc.compiler.ir.ops.extents import always_at_least
+from zyxc.compiler.ir.sizes import Expr, Size, symbols
+
+SIZE_ATTRIBUTES = frozenset(
+    {"shape", "key", "start", "stop", "num", "n_rows", "n_cols", "k", "repeats", "repetitions", "pad_width"}
+)
+_WHOLE_AXIS = ("slice", None, None, None)
+
+
+class SizedOps:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def show(self, size: Expr) -> Any:
+        return size_number(self._recorder, size)
+
+    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+        attrs = {
+            name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
+            for name, value in attrs.items()
+        }
+        if not self._recorder.naming.sizes:
+            return record_as_given(op, operands, attrs)
+        if op == "squeeze" and attrs["axis"] is None:
+            shape = operands[0].type.shape
+            attrs["axis"] = [axis for axis, size in enumerate(shape) if self._shown(size) == 1]
+        if "key" in attrs and (node := self._through_rows(op, operands, attrs["key"])) is not None:
+            return node
+        try:
+            return record_as_given(op, operands, attrs)
+        except Exception:  # Code that needs a number may fail in any way on an expression.
+            types = [x.type if isinstance(x, Node) else x for x in operands]
+            if not symbols_in((types, attrs)):
+                raise
+            with unwatched():
+                raise self._revised(op, types, attrs) from None
+
+    def _shown(self, size: Size) -> Any:
+        return size_number(self._recorder, size)
+
+    def _revised(self, op: str, types: Sequence[Any], attrs: Mapping[str, Any]) -> BaseException:
+        def holds(changes: Changes) -> bool:
+            try:
+                lower_alone(op, *with_sizes((types, attrs), changes))
+            except Exception:
+                return False
+            return True
+
+        naming, used = self._recorder.naming, symbols_in((types, attrs))
+        values = {symbol: value for symbol, value in naming.values.items() if symbol in used}
+        return self._recorder.start_again(naming.revised(*revise(values, holds)))
+
+    def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> Node | None:
+        """Indexes by way of a gather, if two names together decide whether the key lies within the array.
+
+        No ranges could keep `position + length` within a cache, unless they were needlessly narrow. So each
+        call checks that, and the graph clamps its rows, which makes it sound whatever the sizes are.
+        """
+        x, *others = operands
+        for position, axis in _axes_of(key, len(x.type.shape)):
+            extent, entry = x.type.shape[axis], key[position]
+            if (span := _span(entry)) is None or always_at_least(extent, span[1]):
+                continue
+            start, stop = span
+            if len(symbols(extent - stop)) < 2 or not self._shown(stop) <= self._shown(extent):
+                continue
+            rows = record("arange", (), {"start": start, "stop": stop})
+            rows = record("minimum", (rows, record("size", (), {"value": extent - 1})), {})
+            inner = (*key[:position], _WHOLE_AXIS if isinstance(entry, tuple) else 0, *key[position + 1 :])
+            part = record(op, (record("take", (x, rows), {"axis": axis}), *others), {"key": inner})
+            return part if op == "getitem" else record("scatter", (x, rows, part), {"axis": axis})
+        return None
+
+
+def _axes_of(key: Sequence[Any], rank: int) -> list[tuple[int, int]]:
+    """The position in the key and the axis of each entry that stands for one."""
+    positions = [n for n, entry in enumerate(key) if entry is not None and entry != "..."]
+    dots, skipped = key.index("...") if "..." in key else len(key), rank - len(positions)
+    return [(n, axis + skipped * (n > dots)) for axis, n in enumerate(positions) if skipped >= 0]
+
+
+def _span(entry: Any) -> tuple[Size, Size] | None:
+    """The first position and the end of an entry that takes neighbours, counting from the front."""
+    if isinstance(entry, str):
+        return None
+    _, start, stop, step = entry if isinstance(entry, tuple) else ("slice", entry, entry + 1, None)
+    start = start or 0
+    is_plain = step in (None, 1) and stop is not None
+    return (start, stop) if is_plain and always_at_least(start, 0) and always_at_least(stop, start) else None
+
+
+def _converter(live: Callable[[Number], Any]) -> Callable[[Any], Any]:
+    return lambda x: x if type(x) is not Number else live(x) if x.is_live else x.hidden()
+
+
+_as_size = _converter(operator.methodcaller("as_size"))
+_as_number = _converter(operator.methodcaller("read"))
