@@ -48,7 +48,7 @@ class SizeSolver:
         return [found[symbol] for symbol in needed]
 
     def in_range(self, values: Sequence[int]) -> bool:
-        return all(map(range.__contains__, self._ranges, values))
+        return all(map(range.__contains__, self._ranges, map(int, values)))
 
     def _guess(self, shapes: Shapes, given: Mapping[Symbol, int] | None) -> list[int] | None:
         """Values that are right if any are. One that the shortcuts miss is out of range."""

@@ -49,7 +49,7 @@ class Quotient:
     divisor: Size
 
     def __str__(self) -> str:
-        return f"(({self.dividend}) // ({self.divisor}))"
+        return f"({_operand(self.dividend)} // {_operand(self.divisor)})"
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Remainder:
     divisor: Size
 
     def __str__(self) -> str:
-        return f"(({self.dividend}) % ({self.divisor}))"
+        return f"({_operand(self.dividend)} % {_operand(self.divisor)})"
 
 
 class Expr:
@@ -271,6 +271,13 @@ def unflatten(position: Size, shape: Shape) -> Shape:
         index.append(position % extent)
         position = position // extent
     return (0 if shape[0] == 1 else position, *reversed(index)) if shape else ()
+
+
+def _operand(size: Size) -> str:
+    match terms(size):
+        case [((), _)] | [((_,), 1)]:
+            return str(size)
+    return f"({size})"
 
 
 def _atom_symbols(atom: Atom) -> frozenset[Symbol]:

@@ -11,6 +11,7 @@ from named_size_cases import CASES, DIFFERENTIATED
 
 from bench.named_sizes import minilm
 from zyxc.compiler.ir.builder import Builder
+from zyxc.compiler.ir.canonical import canonicalize, named_sizes
 from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.runtime.random_inputs import make_up_inputs
@@ -148,6 +149,13 @@ def test_gradients_are_right_over_the_range(machine, name):
 def test_the_reference_takes_named_sizes_as_it_takes_their_values(name):
     for sizes, inputs, expected in expectations(name, False):
         assert_close(evaluate(CASES[name].document(), inputs, sizes), expected, sizes, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_server_reads_the_graph_that_a_client_writes(name):
+    ours = canonicalize(read_graph(CASES[name].document()).graph).graph
+    theirs = canonicalize(read_graph(write_graph(ours)).graph)
+    assert (theirs.graph, theirs.size_origins) == (ours, named_sizes(ours))
 
 
 def test_minilm_compiles_once_for_every_batch_and_length():

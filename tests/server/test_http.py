@@ -68,6 +68,15 @@ def test_a_graph_is_compiled_once_and_then_found_by_graph_or_by_hash(http):
         assert http.get("/v1/plans", params={"hash": first["hash"], **other}).status_code == 404
 
 
+def test_a_plan_with_named_sizes_is_served_and_runs_at_any(http, tmp_path):
+    graph = small_graph(shape=("rows", 5)) | {"sizes": {"rows": {"min": 0, "max": 99, "typical": 8}}}
+    (tmp_path / "plan").write_bytes(http.get(f"/v1/plans/{post(http, graph).json()['plan']}").content)
+    program = zyxc.load(tmp_path / "plan")
+    assert [x.shape for x in program.inputs] == [("s0", 5)] * 2
+    x = np.ones((99, 5), np.float32)
+    np.testing.assert_array_equal(program({"input0": 3 * x, "input1": x})["output0"], 4 * x)
+
+
 def test_a_body_is_json_whatever_curl_calls_it(http):
     body = json.dumps({"graph": small_graph(), "options": {"budget": 0}})
     headers = {"content-type": "application/x-www-form-urlencoded"}

@@ -1,0 +1,21 @@
+"""The benchmark of named sizes runs."""
+
+import pytest
+
+from bench import named_sizes
+from zyxc.compiler.ir.graph_json import read_graph
+
+
+@pytest.mark.parametrize("name", named_sizes.CASES)
+def test_at_its_typical_size_a_case_is_the_sample_graph(name):
+    case = named_sizes.CASES[name]
+    assert case.graph(case.typical) == named_sizes._load(name)
+    limits = {"min": 1, "max": 4 * case.typical, "typical": case.typical}
+    graph = read_graph(case.graph(case.size) | {"sizes": {case.size: limits}}).graph
+    assert not all(spec.type.is_fixed for spec in graph.inputs)
+
+
+def test_a_case_gets_a_row_for_each_of_three_sizes():
+    case = named_sizes.CASES["softmax"]._replace(typical=4)
+    rows = named_sizes.rows(named_sizes.measure(1, 0.0, {"softmax": case}))
+    assert [row[:2] for row in rows] == [["softmax", f"rows {count}"] for count in (1, 4, 16)]
