@@ -41,3 +41,7 @@ class DeviceError(Error, RuntimeError):
 
 class ServiceError(Error, RuntimeError):
     """The server could not be reached, or could not finish a valid job."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A part of zyxc needs a package that only one of its extras installs."""
