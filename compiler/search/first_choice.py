@@ -5,31 +5,37 @@ from collections.abc import Hashable, Iterator
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.search.choices import Choices, Selection
 from zyxc.compiler.search.cover import wanted_outputs
 from zyxc.compiler.search.cuts import MAX_LEAVES, MAX_MEMBERS, Candidate, estimated, is_orderable
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import Selection, select, total_cost
+from zyxc.compiler.search.select import improve, merge_kernels, total_cost
 
-THRIFT = 30
-"""In the second start, moving a byte costs this many times more."""
+FAVOUR = 0.1
+"""In the second start, a tiled attention kernel costs only this share of its estimate."""
+RIVAL_PASSES = 2
+_TILED = ("attend", "attend_back")
 
 
 def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: Roofline) -> list[Selection]:
     """Good selections that are far apart, the cheapest first. Sibling kernels are added to `candidates`."""
     outputs = wanted_outputs(egraph)
-    found = [select(candidates, outputs, estimated)]
+    found = [Choices(candidates, outputs, estimated, {})]
+    improve(found[0])
     if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
-        # Recomputing the scores pays only once nothing stores them, and no single switch shows that.
-        def thrifty(kernel: Candidate) -> float:
-            return estimated(kernel) + THRIFT * kernel.weight * kernel.moved / roofline.bytes
+        # Recomputing the scores pays only once nothing stores them, which is too far for one move.
+        found.append(Choices(candidates, outputs, _favouring_tiles, {}))
+        improve(found[1], RIVAL_PASSES)
+    for choices in found:
+        siblings = list(_siblings(egraph, choices.selection(), roofline))
+        merge_kernels(choices, siblings)
+        for kernel in siblings:
+            candidates[kernel.outputs[0]].append(kernel)
+    return sorted((choices.selection() for choices in found), key=lambda each: total_cost(each, estimated))
 
-        found.append(select(candidates, outputs, estimated, select(candidates, outputs, thrifty)))
-    for position, selection in enumerate(found):
-        if siblings := list(_siblings(egraph, selection, roofline)):
-            for kernel in siblings:
-                candidates[kernel.outputs[0]].append(kernel)
-            found[position] = select(candidates, outputs, estimated, selection, passes=1)
-    return sorted(found, key=lambda selection: total_cost(selection, estimated))
+
+def _favouring_tiles(kernel: Candidate) -> float:
+    return estimated(kernel) * (FAVOUR if kernel.members[kernel.outputs[0]].op in _TILED else 1)
 
 
 def _siblings(egraph: EGraph, selection: Selection, roofline: Roofline) -> Iterator[Candidate]:
