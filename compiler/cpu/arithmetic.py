@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from zyxc.compiler.cpu import elementary, numbers, trigonometry
+from zyxc.compiler.cpu import elementary, hyperbolic, numbers, trigonometry
 from zyxc.compiler.cpu.emitter import Reg, aligned
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.kernel.work import LIBRARY_FUNCTIONS
 
 _NEVER_ROUND = ("where", "negative", "abs", "maximum", "minimum", "copysign", "nextafter")
 
@@ -94,18 +93,11 @@ _COMMON: _Table = {
 }
 _FLOAT: _Table = {
     **_COMMON,
-    **{name: partial(elementary.library, name) for name in LIBRARY_FUNCTIONS},
-    "exp": elementary.exp,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "log2": elementary.log2,
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "tanh", "erf", "hypot")},
+    **{name: getattr(elementary, name) for name in ("log", "log1p", "log2", "log10")},
+    **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    **{name: getattr(hyperbolic, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
     "pow": elementary.power,
-    "tanh": elementary.tanh,
-    "erf": elementary.erf,
-    "sin": trigonometry.sin,
-    "cos": trigonometry.cos,
-    "tan": trigonometry.tan,
     "divide": Reg.__truediv__,
     "floor_divide": lambda x, y: _float_divmod(x, y)[0],
     "remainder": lambda x, y: _float_divmod(x, y)[1],

@@ -93,6 +93,21 @@ def log2(x: Reg) -> Reg:
     return _if_positive(x, multiply_add(rest, 1 / math.log(2), exponent))
 
 
+def log10(x: Reg) -> Reg:
+    """Powers of ten must come out exact, which takes bits to spare."""
+    if x.element == "double":
+        return library("log10", x)
+    return (log(x.cast("fpext", "double")) * (1 / math.log(10))).cast("fptrunc", "float")
+
+
+def hypot(x: Reg, y: Reg) -> Reg:
+    if x.element == "double":
+        return library("hypot", x, y)
+    a, b = (side.intrinsic("fabs").cast("fpext", "double") for side in (x, y))
+    length = (a * a + b * b).intrinsic("sqrt").cast("fptrunc", "float")
+    return (a.equals(math.inf) | b.equals(math.inf)).select(x.like(math.inf), length)
+
+
 def log1p(x: Reg) -> Reg:
     """The logarithm of the rounded sum, corrected for what the rounding lost."""
     rounded = x + 1.0

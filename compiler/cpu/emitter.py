@@ -145,6 +145,10 @@ class Reg:
             return self.intrinsic(f"s{choose.__name__}", limit)
         return self.like(choose(self.number, known))
 
+    def any(self) -> Reg:
+        bits = f"i{self.lanes}"
+        return self.function.pure(f"bitcast {self} to {bits}", bits, 1, [self]).compare("ne", 0)
+
     def is_nan(self) -> Reg:
         return self.compare("uno", self)
 

@@ -140,11 +140,12 @@ class Point:
         mask = self.mask if lanes > 1 else None
         if load.margins:
             inside = self._inside(load.margins)
-            if lanes == inside.lanes == 1:
-                pointer = inside.select(pointer, self.f.args)
-            else:
+            if lanes > 1 or inside.lanes > 1:
                 pointer = pointer if lanes > 1 else pointer.stretch(inside.lanes)
                 lanes, mask = self.lanes, inside & self.mask if self.mask else inside
+            if pointer.lanes == 1:
+                # Even with every lane masked off, a page that is not mapped stalls the core.
+                pointer = inside.any().select(pointer, self.f.args)
         return self.f.load_input(pointer, element, lanes, mask)
 
     def address(self, argument: int, dtype: DType, index: Size) -> tuple[Reg, int]:

@@ -1,4 +1,4 @@
-"""Sine, cosine and tangent on whole vectors."""
+"""Sine, cosine, tangent and their inverses on whole vectors."""
 
 import math
 from fractions import Fraction
@@ -25,6 +25,35 @@ def tan(x: Reg) -> Reg:
     quarter, sine, cosine = _reduced(x)
     ratio = _turned(quarter, sine, cosine) / _turned(quarter + 1, sine, cosine)
     return _unless_large("tan", x, x.equals(0.0).select(x, ratio))
+
+
+def atan(x: Reg) -> Reg:
+    return atan2(x, x.like(1.0))
+
+
+def asin(x: Reg) -> Reg:
+    return atan2(x, ((1.0 - x) * (x + 1.0)).intrinsic("sqrt"))
+
+
+def acos(x: Reg) -> Reg:
+    return atan2(((1.0 - x) * (x + 1.0)).intrinsic("sqrt"), x)
+
+
+def atan2(y: Reg, x: Reg) -> Reg:
+    """The angle is brought to within an eighth of a half turn of 0, where a short series gives it."""
+    rise, run = y.intrinsic("fabs"), x.intrinsic("fabs")
+    is_steep = rise > run
+    ratio = is_steep.select(run, rise) / is_steep.select(rise, run)
+    ratio = rise.equals(run).select(rise.equals(0.0).select(rise, 1.0), ratio)
+    is_wide = ratio > math.tan(math.pi / 8)
+    r = is_wide.select((ratio - 1.0) / (ratio + 1.0), ratio)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, 21 if x.element == "double" else 9)]
+    angle = multiply_add(r * r * r, polynomial(r * r, series), r)
+    angle = is_wide.select(angle + math.pi / 4, angle)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    return (
+        (x.like(1.0).intrinsic("copysign", x) < 0.0).select(math.pi - angle, angle).intrinsic("copysign", y)
+    )
 
 
 def _reduced(x: Reg) -> tuple[Reg, Reg, Reg]:
@@ -59,7 +88,6 @@ def _turned(quarter: Reg, sine: Reg, cosine: Reg) -> Reg:
 
 def _unless_large(name: str, x: Reg, result: Reg) -> Reg:
     is_large = x.intrinsic("fabs") > _LARGEST
-    any_large = is_large.function.pure(f"bitcast {is_large} to i{x.lanes}", f"i{x.lanes}", 1, [is_large])
-    with x.function.loop(0, any_large.compare("ne", 0).cast("zext", "i64"), [result]) as slowly:
+    with x.function.loop(0, is_large.any().cast("zext", "i64"), [result]) as slowly:
         slowly.carried = [is_large.select(library(name, x.function.here(x)), result)]
     return slowly.carried[0]

@@ -8,21 +8,6 @@ from zyxc.compiler.kernel.description import Apply, Kernel, Loops, Operand
 COSTLY = 8
 """From this price up, keeping a value is cheaper than computing it again."""
 
-LIBRARY_FUNCTIONS = (
-    "log10",
-    "hypot",
-    "asin",
-    "acos",
-    "atan",
-    "atan2",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-)
-"""The functions that a CPU computes a lane at a time."""
-
 _PRICES = {
     "divide": 8,
     "sqrt": 10,
@@ -31,14 +16,17 @@ _PRICES = {
     "expm1": 24,
     "tanh": 26,
     "erf": 30,
+    "pow": 140,
     "log": 26,
     "log2": 26,
     "log1p": 38,
+    "log10": 70,
     "sin": 34,
     "cos": 34,
     "tan": 44,
-    "pow": 140,
-    **dict.fromkeys((*LIBRARY_FUNCTIONS, "floor_divide", "remainder"), 400),
+    "hypot": 40,
+    **dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"), 60),
+    **dict.fromkeys(("floor_divide", "remainder"), 400),
 }
 
 

@@ -11,6 +11,7 @@ from zyxc.runtime.host import can_run, resolve_target
 
 TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else "cpu:aarch64"]
 NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos", "tan"]
+NAMES += ["log10", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
 ORACLES = {name: getattr(np, name) for name in NAMES} | {"erf": np.vectorize(math.erf)}
 
 
@@ -84,3 +85,8 @@ def test_powers_are_within_one_ulp_and_follow_the_special_cases(target):
 def test_logarithms_of_powers_of_two_are_exact():
     exponents = np.arange(-149, 128, dtype=np.float32)
     np.testing.assert_array_equal(run({"x": np.exp2(exponents)}, [("y", "log2", ["x"])]), exponents)
+
+
+def test_logarithms_of_powers_of_ten_are_exact():
+    exponents = np.arange(11, dtype=np.float32)
+    np.testing.assert_array_equal(run({"x": 10**exponents}, [("y", "log10", ["x"])]), exponents)
