@@ -21,6 +21,8 @@ _MODULES = {
 _FAMILIES = ("creation", "elementwise", "reductions", "manipulation", "networks", "data_types")
 """The modules of `zyxc._tensor` whose `__all__` make up the array namespace."""
 _NAMESPACES = ("nn", "optim", "random")
+_EXTRAS = ("onnx",)
+"""Namespaces that need an extra, and so stay out of `import *`."""
 
 if TYPE_CHECKING:
     from zyxc._compile import compile as compile
@@ -47,7 +49,7 @@ else:
     def __getattr__(name):
         if name == "__all__":
             return __dir__()
-        if name in _NAMESPACES:
+        if name in _NAMESPACES or name in _EXTRAS:
             return _import_module(f"zyxc.{name}")
         if name in _MODULES:
             module = _import_module(_MODULES[name])

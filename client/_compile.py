@@ -1,15 +1,16 @@
 """`zyxc.compile`: from a graph as its user has it to a Program."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from zyxc._graph import Graph
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program
 from zyxc.compiler.ir.canonical import canonicalize
-from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
 from zyxc.compiler.options import Numerics, Options
@@ -19,6 +20,7 @@ from zyxc.runtime.host import host_target, resolve_target
 from zyxc.server.log import configure_log
 
 GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
+Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
 
 
 def compile(
@@ -28,22 +30,35 @@ def compile(
     server: str | None = None,
     numerics: Numerics = "default",
     budget: float = 3.0,
+    sizes: Sizes | None = None,
 ) -> Program:
     """Compiles a graph, or finds its plan in the cache.
 
     Args:
-        graph: The path of a graph.json, its content as a dict, or the `trace` of a jitted function.
+        graph: The path of a graph.json, its content as a dict, the `trace` of a jitted function, or the
+            path of an .onnx file, whose weights come bound.
         target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, this machine.
         server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
             without that the local daemon, which starts on demand.
         numerics: `strict` allows only rewrites that are exact bit for bit.
         budget: Seconds to spend on timing kernels. With 0 the cost model decides alone.
+        sizes: For an ONNX model's symbolic dimensions, a value or `(min, typical, max)` by name.
     """
     options = Options(numerics, budget)
-    if isinstance(graph, Graph):
-        program = compile_named(graph._named, resolve_targets(target), options, server)
-        return program.bind(graph._constants) if graph._constants else program
-    return compile_named(_read(graph), resolve_targets(target), options, server)
+    source = read_source(graph, sizes)
+    program = compile_named(source._named, resolve_targets(target), options, server)
+    return bind_constants(program, source)
+
+
+def bind_constants(program: Program, graph: Graph) -> Program:
+    """A plan for another machine cannot be loaded here, and so holds them unprepared, to be saved."""
+    if not graph._constants:
+        return program
+    try:
+        return program.bind(graph._constants)
+    except DeviceError:
+        used = {name: array for name, array in graph._constants.items() if name in program._positions}
+        return Program(program._plan, replace(program._attachment, weights=used))
 
 
 def compile_named(
@@ -84,6 +99,20 @@ def parse_graph_at(place: str, data: bytes) -> NamedGraph:
         return parse_graph(data)
     except Error as error:
         raise error.at(place) from None
+
+
+def is_onnx(graph: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(graph, str | os.PathLike) and Path(graph).suffix.lower() == ".onnx"
+
+
+def read_source(graph: GraphSource, sizes: Sizes | None = None) -> Graph:
+    if is_onnx(graph):
+        from zyxc.onnx._translate import read_model  # Here, because onnx is an extra.
+
+        return read_model(read_file(Path(graph)), Path(graph), {} if sizes is None else sizes)
+    if sizes:
+        raise BadValueError("sizes are given to ONNX models only: a graph declares its own")
+    return graph if isinstance(graph, Graph) else Graph(_read(graph), {})
 
 
 def _read(graph: GraphSource) -> NamedGraph:

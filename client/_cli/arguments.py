@@ -1,7 +1,9 @@
 """The arguments that `compile`, `run` and `explain` share."""
 
 import os
+import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, cast
@@ -9,17 +11,29 @@ from typing import Annotated, cast
 import typer
 
 from zyxc._cli.terminal import progress_display
-from zyxc._compile import compile_named, parse_graph_at, read_file, resolve_targets
+from zyxc._compile import (
+    Sizes,
+    bind_constants,
+    compile_named,
+    is_onnx,
+    parse_graph_at,
+    read_file,
+    read_source,
+    resolve_targets,
+)
+from zyxc._graph import Graph
 from zyxc._program import Program, load
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan_file import MAGIC
 
 DEFAULTS = Options()
 
 SourceArgument = Annotated[
-    str, typer.Argument(metavar="GRAPH_OR_PLAN", help="A graph.json, - for standard input, or a saved plan.")
+    str,
+    typer.Argument(
+        metavar="GRAPH_OR_PLAN", help="A graph.json, - for standard input, an .onnx file, or a saved plan."
+    ),
 ]
 TargetFlag = Annotated[
     list[str] | None,
@@ -44,6 +58,29 @@ BudgetFlag = Annotated[
     float,
     typer.Option("--budget", metavar="SECONDS", help="Time for measuring kernels; 0 is the model alone."),
 ]
+SizeFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--size",
+        metavar="NAME=N|MIN:TYPICAL:MAX",
+        help="The value of a named size, or the range of an ONNX model's. May repeat.",
+    ),
+]
+
+
+def read_sizes(flags: Iterable[str] | None) -> Sizes:
+    sizes: dict[str, int | tuple[int, ...]] = {}
+    for flag in flags or ():
+        if not (parts := re.fullmatch(r"(.+)=(-?[0-9]{1,20}|[0-9]{1,20}(?::[0-9]{1,20}){2})", flag)):
+            raise BadValueError(f"--size takes NAME=N or NAME=MIN:TYPICAL:MAX, with integers, not {flag!r}")
+        size = tuple(map(int, parts[2].split(":"))) if ":" in parts[2] else int(parts[2])
+        if sizes.setdefault(parts[1], size) != size:
+            raise BadValueError(f"--size gives {parts[1]!r} two values: {sizes[parts[1]]} and {size}")
+    return sizes
+
+
+def read_graph_argument(argument: str, sizes: Sizes) -> Graph:
+    return read_source(argument if is_onnx(argument) else parse_graph_at(*read_argument(argument)), sizes)
 
 
 def read_argument(argument: str) -> tuple[str, bytes]:
@@ -54,19 +91,24 @@ def read_argument(argument: str) -> tuple[str, bytes]:
 
 
 def compile_with_flags(
-    graph: NamedGraph, target: list[str] | None, server: str | None, numerics: str, budget: float
+    graph: Graph, target: list[str] | None, server: str | None, numerics: str, budget: float
 ) -> Program:
     options = Options(cast(Numerics, numerics), budget)
     with progress_display() as progress:
-        return compile_named(graph, resolve_targets(target), options, server, progress)
+        program = compile_named(graph._named, resolve_targets(target), options, server, progress)
+    return bind_constants(program, graph)
 
 
 def load_or_compile(
-    source: str, target: list[str] | None, server: str | None, numerics: str, budget: float
+    source: str, sizes: Sizes, target: list[str] | None, server: str | None, numerics: str, budget: float
 ) -> Program:
     if _is_plan(Path(source)):
+        if sizes:
+            raise BadValueError(
+                "a saved plan keeps the ranges that it was compiled for: --size cannot set them"
+            )
         return load(source)
-    return compile_with_flags(parse_graph_at(*read_argument(source)), target, server, numerics, budget)
+    return compile_with_flags(read_graph_argument(source, sizes), target, server, numerics, budget)
 
 
 def _is_plan(path: Path) -> bool:

@@ -11,20 +11,23 @@ from zyxc._cli.arguments import (
     BudgetFlag,
     NumericsFlag,
     ServerFlag,
+    SizeFlag,
     TargetFlag,
     check_writable,
     compile_with_flags,
-    read_argument,
+    read_graph_argument,
+    read_sizes,
 )
 from zyxc._cli.summary import show_summary
-from zyxc._compile import parse_graph_at
 from zyxc.compiler.ir.errors import BadValueError
 
 SOURCE_SUFFIXES = {"cpu": ".ll", "cuda": ".cu"}
 
 
 def compile_command(
-    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="A graph.json, or - for standard input.")],
+    graph: Annotated[
+        str, typer.Argument(metavar="GRAPH", help="A graph.json, - for standard input, or an .onnx file.")
+    ],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="PLAN", help="Save the plan.")
     ] = None,
@@ -32,19 +35,20 @@ def compile_command(
         Path | None, typer.Option("--emit", metavar="DIR", help="Write each kernel's source, as .ll or .cu.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    size: SizeFlag = None,
     target: TargetFlag = None,
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
 ) -> None:
     """Compile a graph, and print a summary of its plan."""
-    named = parse_graph_at(*read_argument(graph))
+    source = read_graph_argument(graph, read_sizes(size))
     if emit is not None:
         _make_folder(emit)
     check_writable(output)
-    program = compile_with_flags(named, target, server, numerics, budget)
+    program = compile_with_flags(source, target, server, numerics, budget)
     if output is not None:
-        program.save(output)
+        program.save(output, weights=True)
     if emit is not None:
         for kernel in program._plan.kernels:
             (emit / (Path(kernel.name).name + SOURCE_SUFFIXES[kernel.device])).write_text(

@@ -13,10 +13,12 @@ from zyxc._cli.arguments import (
     BudgetFlag,
     NumericsFlag,
     ServerFlag,
+    SizeFlag,
     SourceArgument,
     TargetFlag,
     check_writable,
     load_or_compile,
+    read_sizes,
 )
 from zyxc._cli.terminal import show, show_table
 from zyxc._explain.account import Account, make_account
@@ -35,6 +37,7 @@ def explain_command(
         typer.Option("--html", metavar="FILE", help="Write a page with the graph and a roofline."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the explanation as JSON.")] = False,
+    size: SizeFlag = None,
     target: TargetFlag = None,
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
@@ -42,7 +45,7 @@ def explain_command(
 ) -> None:
     """Say why the plan of a graph, or a saved plan, is what it is."""
     check_writable(html)
-    program = load_or_compile(source, target, server, numerics, budget)
+    program = load_or_compile(source, read_sizes(size), target, server, numerics, budget)
     account = make_account(
         program.report, program._attachment.places, [x.name for x in program.outputs], program.sizes
     )

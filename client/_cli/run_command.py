@@ -1,6 +1,5 @@
 """`zyxc run`."""
 
-import re
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated
@@ -13,17 +12,19 @@ from zyxc._cli.arguments import (
     BudgetFlag,
     NumericsFlag,
     ServerFlag,
+    SizeFlag,
     SourceArgument,
     TargetFlag,
     check_writable,
     load_or_compile,
+    read_sizes,
 )
 from zyxc._cli.array_files import read_inputs, write_outputs
 from zyxc._cli.terminal import show_table
+from zyxc._compile import is_onnx
 from zyxc._program import Program
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.runtime.random_inputs import make_up_inputs
@@ -40,10 +41,7 @@ def run_command(
         ),
     ] = None,
     random: Annotated[bool, typer.Option("--random", help="Make up the inputs that are not given.")] = False,
-    size: Annotated[
-        list[str] | None,
-        typer.Option("--size", metavar="NAME=N", help="The value of a named size. May repeat."),
-    ] = None,
+    size: SizeFlag = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
@@ -54,8 +52,11 @@ def run_command(
 ) -> None:
     """Run a graph or a saved plan, and save or describe its outputs."""
     check_writable(output)
-    sizes = _read_sizes(size or [])
-    program = load_or_compile(source, target, server, numerics, budget)
+    given = read_sizes(size)
+    # An ONNX model is compiled for its sizes. For a graph or a plan, a number is this call's.
+    sizes = {} if is_onnx(source) else {name: n for name, n in given.items() if isinstance(n, int)}
+    ranges = {name: size for name, size in given.items() if name not in sizes}
+    program = load_or_compile(source, ranges, target, server, numerics, budget)
     arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
     if random:
         sizes = program._sizes().complete(arrays, program._attachment.weights, sizes)
@@ -65,16 +66,6 @@ def run_command(
         _describe(results)
     else:
         write_outputs(output, results)
-
-
-def _read_sizes(flags: Iterable[str]) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for flag in flags:
-        if not (parts := re.fullmatch(r"(.+)=(-?[0-9]{1,20})", flag)):
-            raise BadValueError(f"--size takes NAME=N, where N is an integer, not {flag!r}")
-        if sizes.setdefault(parts[1], int(parts[2])) != int(parts[2]):
-            raise BadValueError(f"--size gives {parts[1]!r} two values: {sizes[parts[1]]} and {parts[2]}")
-    return sizes
 
 
 def _made_up(program: Program, given: Set[str], sizes: Iterable[int]) -> dict[str, Array]:

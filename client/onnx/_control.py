@@ -1,0 +1,89 @@
+"""ONNX's control flow. A graph has none, so branches are chosen or both computed, and loops are unrolled."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+
+import onnx
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.onnx._site import Lowering, Site, known, op, scalar, unsupported, where
+
+MOST_ITERATIONS = 4096
+
+
+def if_(
+    site: Site, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+) -> list[Value]:
+    if site.folder.peek(condition) is None:
+        first = len(site.builder.nodes)
+        # A branch may be valid only when it is taken. Then the condition must be known.
+        with suppress(BadInputError):
+            pairs = list(zip(site.run(then_branch, []), site.run(else_branch, []), strict=True))
+            may_raise = any(
+                node.op in ("take", "scatter", "scatter_add") for node in site.builder.nodes[first:]
+            )
+            if not may_raise and all(a.type == b.type for a, b in pairs):
+                return [where(scalar(condition), a, b) for a, b in pairs]
+    return site.run(then_branch if site.number(condition) else else_branch, [])
+
+
+def loop(
+    site: Site,
+    trips: Value | None = None,
+    condition: Value | None = None,
+    *initial: Value,
+    body: onnx.GraphProto,
+) -> list[Value]:
+    limit = None if trips is None else site.number(trips)
+    state, going = list(initial), condition or site.make("constant", value=True)
+    scanned: list[list[Value]] = []
+    for iteration in count():
+        if (limit is not None and iteration >= limit) or not site.number(going):
+            break
+        check_unrolled(iteration + 1)
+        going, *results = site.run(body, [site.make("size", value=iteration), going, *state])
+        state = results[: len(state)]
+        scanned.append(results[len(state) :])
+    return [*state, *(op("stack", *parts) for parts in zip(*scanned, strict=True))]
+
+
+def scan(
+    site: Site,
+    *inputs: Value,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    if site.version < 9:
+        raise unsupported("its form before opset 9")
+    state, sources = list(inputs[:-num_scan_inputs]), []
+    for n, x in enumerate(inputs[-num_scan_inputs:]):
+        x = op("moveaxis", x, source=scan_input_axes[n] if scan_input_axes else 0, destination=0)
+        sources.append(x.flip(0) if scan_input_directions and scan_input_directions[n] else x)
+    if len({x.shape[0] for x in sources}) > 1:
+        raise mismatch("the scanned axes differ in length", *sources)
+    scanned = []
+    for step in range(check_unrolled(known(sources[0].shape[0]))):
+        results = site.run(body, [*state, *(op("unstack", x, index=step) for x in sources)])
+        state = results[: len(state)]
+        scanned.append(results[len(state) :])
+    for n, parts in enumerate(zip(*scanned, strict=True)):
+        axis = axis_of(scan_output_axes[n] if scan_output_axes else 0, parts[0].ndim + 1)
+        backwards = scan_output_directions and scan_output_directions[n]
+        state.append(op("stack", *(reversed(parts) if backwards else parts), axis=axis))
+    return state
+
+
+def check_unrolled(iterations: int) -> int:
+    if iterations > MOST_ITERATIONS:
+        raise unsupported(f"unrolling more than {MOST_ITERATIONS:,} iterations")
+    return iterations
+
+
+LOWERINGS: dict[str, Lowering] = {"If": if_, "Loop": loop, "Scan": scan}

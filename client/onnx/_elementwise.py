@@ -1,0 +1,167 @@
+"""ONNX's ops that work element by element."""
+
+import math
+from functools import reduce
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.extents import always_at_least, stretch
+from zyxc.onnx._model_file import dtype_of
+from zyxc.onnx._reductions import log_of_exponentials
+from zyxc.onnx._site import (
+    Lowering,
+    Setting,
+    Site,
+    add,
+    direct,
+    multiply,
+    one_of,
+    op,
+    unsupported,
+    where,
+    widened,
+)
+
+_SAME_NAME = (
+    *("Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Equal"),
+    *("Exp", "Expm1", "Floor", "Greater", "IsNaN", "Less", "Log1p", "Reciprocal", "Relu", "Round"),
+    *("Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh", "Where"),
+)
+_RENAMED = {
+    "And": "logical_and",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "bitwise_invert",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "GreaterOrEqual": "greater_equal",
+    "Identity": "asarray",
+    "LessOrEqual": "less_equal",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "Sub": "subtract",
+    "Xor": "logical_xor",
+}
+
+
+def div(site: Site, a: Value, b: Value) -> Value:
+    if a.dtype.is_float:
+        return op("divide", a, b)
+    floor = op("floor_divide", a, b)
+    if _is_never_negative(site, a) and _is_never_negative(site, b):
+        return floor
+    return where(_floor_differs(a, b), floor + 1, floor)
+
+
+def mod(site: Site, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    if fmod and a.dtype.is_float:
+        return op("copysign", op("remainder", op("abs", a), op("abs", b)), a)
+    remainder = op("remainder", a, b)
+    if not fmod or (_is_never_negative(site, a) and _is_never_negative(site, b)):
+        return remainder
+    return where(_floor_differs(a, b), op("subtract", remainder, b), remainder)
+
+
+def _floor_differs(a: Value, b: Value) -> Value:
+    """Where a quotient of integers rounds down to another number than it truncates to."""
+    return op("logical_and", op("not_equal", op("remainder", a, b), 0), op("not_equal", a < 0, b < 0))
+
+
+def _is_never_negative(site: Site, x: Value) -> bool:
+    """Knowing this of sizes keeps their quotient an expression."""
+    if x.dtype.kind == "u":
+        return True
+    known = site.folder.peek(x)
+    return known is not None and all(always_at_least(size, 0) for size in known.reshape(-1).tolist())
+
+
+def pow_(site: Site, x: Value, exponent: Value) -> Value:
+    if not x.dtype.is_float:
+        if exponent.dtype.is_float:
+            return op("pow", x.astype(DType.FLOAT64), exponent).astype(x.dtype)
+        return op("pow", x.astype(DType.INT64), exponent.astype(DType.INT64)).astype(x.dtype)
+    is_single = exponent.type.elements == 1 and exponent.ndim <= x.ndim
+    known = site.folder.peek(exponent) if is_single else None
+    if known is None or known.dtype == object:
+        return op("pow", x, exponent).astype(x.dtype)
+    # Exported norms and activations square and cube this way.
+    number = float(known.item())
+    return (widened(x) * widened(x) * widened(x)).astype(x.dtype) if number == 3 else op("pow", x, number)
+
+
+def log(site: Site, x: Value) -> Value:
+    if x.node.op == "sum" and (terms := site.builder.nodes[x.node.args[0]]).op == "exp":
+        return log_of_exponentials(widened(site.builder.value(terms.args[0])), *x.node.attrs).astype(x.dtype)
+    return op("log", x)
+
+
+def bit_shift(site: Site, x: Value, y: Value, *, direction: str) -> Value:
+    return op(f"bitwise_{one_of('direction', direction, 'LEFT', 'RIGHT').lower()}_shift", x, y)
+
+
+def cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` are for 8-bit floats alone."""
+    return x.astype(dtype_of(to))
+
+
+def cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.astype(like.dtype)
+
+
+def clip(site: Site, x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    return op("clip", x, min, max)
+
+
+def is_inf(site: Site, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return op("isinf", x)
+    if detect_negative or detect_positive:
+        return x.equals(math.inf if detect_positive else -math.inf)
+    return op("zeros_like", x, dtype=DType.BOOL)
+
+
+def dropout(
+    site: Site, x: Value, ratio: Setting | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> list[Value]:
+    if training_mode is not None and site.number(training_mode) and (ratio is None or site.number(ratio)):
+        raise unsupported("random dropout in training mode")
+    return [x, op("ones_like", x, dtype=DType.BOOL if site.version >= 10 else x.dtype)]
+
+
+def mean(site: Site, *inputs: Value) -> Value:
+    return (reduce(add, map(widened, inputs)) / len(inputs)).astype(inputs[0].dtype)
+
+
+def prelu(site: Site, x: Value, slope: Value) -> Value:
+    return where(x < 0, multiply(x, stretch(slope, x.shape)), x)
+
+
+def _chained(name: str) -> Lowering:
+    return lambda site, *inputs: reduce(lambda a, b: op(name, a, b), inputs)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **{name: direct(name.lower()) for name in _SAME_NAME},
+    **{name: direct(ours) for name, ours in _RENAMED.items()},
+    "BitShift": bit_shift,
+    "Cast": cast,
+    "CastLike": cast_like,
+    "Clip": clip,
+    "Div": div,
+    "Dropout": dropout,
+    "Elu": lambda site, x, alpha=1.0: op("elu", x, alpha=alpha),
+    "Erf": lambda site, x: op("erf", x).astype(x.dtype),
+    "Gelu": lambda site, x, approximate="none": op("gelu", x, approximate=approximate),
+    "IsInf": is_inf,
+    "LeakyRelu": lambda site, x, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
+    "Log": log,
+    "Max": _chained("maximum"),
+    "Mean": mean,
+    "Min": _chained("minimum"),
+    "Mod": mod,
+    "Pow": pow_,
+    "PRelu": prelu,
+    "Softplus": lambda site, x: op("softplus", x, threshold=math.inf),
+    "Sum": _chained("add"),
+}

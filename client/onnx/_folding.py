@@ -1,0 +1,162 @@
+"""Computes, while a model is translated, the arrays that give shapes and axes.
+
+It evaluates primitives, so every op folds without knowing of it. An array that holds a named size is a NumPy
+array of objects, each a `Size`.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.reference import evaluate_node
+from zyxc.compiler.ir.sizes import Expr, Size, fixed, symbols
+from zyxc.onnx._ranges import Ranges
+
+MOST_FOLDED_ELEMENTS = 1 << 16
+_VIEWS = ("reshape", "broadcast_to", "permute_dims", "slice", "concat", "take", "where")
+
+
+class UnknownError(BadValueError):
+    """An array that is needed now is not known until a call."""
+
+
+def varying(*sizes: Size) -> UnknownError:
+    names = sorted({describe(symbol.name) for size in sizes for symbol in symbols(size)})
+    return UnknownError(
+        f"it cannot be compiled for all values of {' and '.join(names)} at once: "
+        "choose one value, or a narrower range, with --size or sizes="
+    )
+
+
+class Folder:
+    def __init__(self, builder: Builder, ranges: Ranges, names: Sequence[str], arrays: Mapping[str, Array]):
+        """`names` are those of the builder's inputs, and `arrays` the values of any that may be relied on."""
+        self._builder, self._ranges, self._names, self._arrays = builder, ranges, names, arrays
+        self._known: dict[int, Array] = {}
+        self._assumed: set[int] = set()
+        self.relied_on: dict[str, Array] = {}
+        """The inputs whose values have shaped the graph."""
+
+    def peek(self, x: Value) -> Array | None:
+        """The elements of `x`, if they follow from constants and sizes alone."""
+        try:
+            return self._fold(x, insist=False)
+        except UnknownError:
+            return None
+
+    def need(self, x: Value) -> Array:
+        """The elements of `x`, for which the graph may be specialised on inputs, and ranges narrowed."""
+        return self._fold(x, insist=True)
+
+    def _fold(self, x: Value, insist: bool) -> Array:
+        for id in self._unknown_ancestors(x.id, insist):
+            node = self._builder.nodes[id]
+            if node.op == "input":
+                self._known[id] = self._rely_on(self._names[node.attrs[0]])
+            else:
+                self._known[id] = self._evaluate(node, [self._known[arg] for arg in node.args], insist)
+            if node.op == "input" or not self._assumed.isdisjoint(node.args):
+                self._assumed.add(id)
+        return self._known[x.id]
+
+    def _unknown_ancestors(self, root: int, insist: bool) -> list[int]:
+        found, stack = set[int](), [root]
+        while stack:
+            node = self._builder.nodes[id := stack.pop()]
+            if not insist and (node.op == "input" or id in self._assumed):
+                raise UnknownError("it depends on an input")
+            if id in found or id in self._known:
+                continue
+            if not node.type.is_fixed or fixed(node.type.elements) > MOST_FOLDED_ELEMENTS:
+                raise UnknownError(f"a shape or a setting depends on the data in a {node.type}")
+            found.add(id)
+            stack += node.args
+        return sorted(found)
+
+    def _rely_on(self, name: str) -> Array:
+        if name not in self._arrays:
+            raise UnknownError(
+                f"a shape or a setting depends on the value of input {describe(name)}: make that an "
+                "initialiser, or use zyxc.onnx.Backend, which compiles for each value"
+            )
+        self.relied_on[name] = np.array(self._arrays[name])
+        return self.relied_on[name]
+
+    def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
+        if node.op == "size":
+            return np.array(node.attrs[0], object)
+        sizes = [x for array in (node.attrs, *(a.flat for a in args if a.dtype == object)) for x in array]
+        named = [size for size in sizes if isinstance(size, Expr)]
+        if not named:
+            return evaluate_node(node, args)
+        if any(isinstance(attr, Expr) for attr in node.attrs) or (
+            node.op == "take" and args[1].dtype == object
+        ):
+            raise varying(*named)
+        if node.op in _VIEWS:
+            result = PRIMITIVES[node.op].evaluate(*args, *node.attrs)
+        elif node.op in ("sum", "prod"):
+            result = getattr(args[0], node.op)(node.attrs[0], keepdims=True)
+        elif (rule := self._rule(node, insist)) is not None:
+            result = np.frompyfunc(lambda *xs: rule(*(_whole(x, named) for x in xs)), len(args), 1)(*args)
+        else:
+            raise varying(*named)
+        array = np.asarray(result, object)
+        return array if any(isinstance(x, Expr) for x in array.flat) else array.astype(node.type.dtype.numpy)
+
+    def _rule(self, node: Node, insist: bool) -> Callable[..., Size] | None:
+        """The primitive on sizes. A float that is made from a size stays one while it is whole."""
+
+        def at_least(a: Size, b: Size) -> bool:
+            if (answer := self._ranges.at_least(a, b, narrow=insist)) is None:
+                raise varying(a, b)
+            return answer
+
+        def equal(a: Size, b: Size) -> bool:
+            return at_least(a, b) and at_least(b, a)
+
+        def divisor(a: Size, b: Size) -> Size:
+            if not at_least(b, 1):
+                raise varying(a, b)
+            return b
+
+        def exact_quotient(a: Size, b: Size) -> Size:
+            if a % divisor(a, b) != 0:
+                raise varying(a, b)
+            return a // b
+
+        if node.op == "astype" and node.type.dtype is DType.BOOL:
+            return lambda a: not equal(a, 0)
+        rules: dict[str, Callable[..., Size]] = {
+            "add": operator.add,
+            "subtract": operator.sub,
+            "multiply": operator.mul,
+            "negative": operator.neg,
+            "divide": exact_quotient,
+            "floor_divide": lambda a, b: a // divisor(a, b),
+            "remainder": lambda a, b: a % divisor(a, b),
+            "equal": equal,
+            "less": lambda a, b: not at_least(a, b),
+            "less_equal": lambda a, b: at_least(b, a),
+            "maximum": lambda a, b: a if at_least(a, b) else b,
+            "minimum": lambda a, b: b if at_least(a, b) else a,
+            "abs": lambda a: a if at_least(a, 0) else -a,
+            **dict.fromkeys(("floor", "ceil", "round", "trunc"), lambda a: a),
+            **({"astype": lambda a: a} if node.type.dtype.bits >= 32 else {}),
+        }
+        return rules.get(node.op)
+
+
+def _whole(number: Size | float, named: Sequence[Size]) -> Size:
+    if isinstance(number, Expr):
+        return number
+    if not float(number).is_integer():
+        raise varying(*named)
+    return int(number)

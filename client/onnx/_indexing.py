@@ -1,0 +1,149 @@
+"""ONNX's ops that read or write at computed positions."""
+
+from collections.abc import Sequence
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.compiler.ir.sizes import product
+from zyxc.onnx._site import (
+    Lowering,
+    Setting,
+    Site,
+    add,
+    along,
+    known,
+    one_of,
+    only,
+    op,
+    positions,
+    reshaped,
+    subtract,
+    unsupported,
+    where,
+)
+
+
+def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, x.ndim)
+    for other, size in enumerate(indices.shape[: x.ndim]):
+        if other != axis:
+            x = op("slice", x, axis=other, stop=size)
+    return op("take_along_axis", x, indices, axis=axis)
+
+
+def gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    coordinates = _coordinates(indices, x)
+    if not 0 <= batch_dims < indices.ndim or x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise mismatch(f"they do not share {batch_dims} batch axes", x, indices)
+    arrays = [*(positions(coordinates[0], axis) for axis in range(batch_dims)), *coordinates]
+    return op("getitem", x, *arrays, key=["array"] * len(arrays))
+
+
+def _coordinates(indices: Value, x: Value) -> list[Value]:
+    if indices.ndim == 0 or known(indices.shape[-1]) > x.ndim:
+        raise mismatch("the indices' last axis must count axes of the data", x, indices)
+    return [op("unstack", indices, axis=-1, index=n) for n in range(known(indices.shape[-1]))]
+
+
+def scatter_elements(
+    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    if indices.ndim != x.ndim or indices.shape != updates.shape:
+        raise mismatch("the ranks or shapes differ", x, indices, updates)
+    axis = axis_of(axis, x.ndim)
+    return _write(
+        x, [indices if a == axis else positions(indices, a) for a in range(x.ndim)], updates, reduction
+    )
+
+
+def scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    if coordinates := _coordinates(indices, x):
+        return _write(x, coordinates, updates, reduction)
+    # Without coordinates, each update is for the whole array.
+    zeros = site.make("zeros", shape=indices.shape[:-1], dtype="int64")
+    return reshaped(_write(reshaped(x, 1, *x.shape), [zeros], updates, reduction), *x.shape)
+
+
+def _write(x: Value, coordinates: Sequence[Value], updates: Value, reduction: str) -> Value:
+    key = ["array"] * len(coordinates)
+    if one_of("reduction", reduction, "none", "add", "mean", "mul", "max", "min") in ("none", "add"):
+        return op("additem" if reduction == "add" else "setitem", x, updates, *coordinates, key=key)
+    raise unsupported(f"the reduction {reduction!r}")
+
+
+def tensor_scatter(
+    site: Site,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    if (axis := axis_of(axis, cache.ndim)) == 0:
+        raise BadValueError("the axis must not be the batch's")
+    coordinates = [positions(update, a) for a in range(update.ndim)]
+    if starts is not None:
+        coordinates[axis] = add(coordinates[axis], along(starts, 0, update.ndim))
+    if one_of("mode", mode, "linear", "circular") == "circular":
+        coordinates[axis] = op("remainder", coordinates[axis], site.make("size", value=cache.shape[axis]))
+    # The later axes are written whole.
+    leading = [reshaped(c, *c.shape[: axis + 1]) for c in coordinates[: axis + 1]]
+    return _write(cache, leading, update, "none")
+
+
+def reverse_sequence(
+    site: Site, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    times, last = (
+        positions(x, axis_of(time_axis, x.ndim)),
+        along(lengths, axis_of(batch_axis, x.ndim), x.ndim) - 1,
+    )
+    places = where(op("less_equal", times, last), subtract(last, times), times)
+    return op("take_along_axis", x, places, axis=time_axis)
+
+
+def top_k(
+    site: Site, x: Value, k: Setting, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    count, axis = only(site.sizes(k)), axis_of(axis, x.ndim)
+    site.ranges.prefer(x.shape[axis], count)
+    if not (site.ranges.at_least(count, 0) and site.ranges.at_least(x.shape[axis], count)):
+        raise BadValueError(f"axis {axis} of {x.type} may not have {count} elements")
+    order = op("argsort", x, axis=axis, descending=bool(largest)).slice(axis, 0, count)
+    return [op("take_along_axis", x, order, axis=axis), order]
+
+
+def max_unpool(
+    site: Site,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    rank = len(kernel_shape)
+    pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
+    axes = zip(x.shape[2:], kernel_shape, strides, pads[:rank], pads[rank:], strict=True)
+    shape = (*x.shape[:2], *((n - 1) * step + size - before - after for n, size, step, before, after in axes))
+    if output_shape is not None and tuple(site.sizes(output_shape)) != shape:
+        raise unsupported("an 'output_shape' other than the one that the attributes give")
+    zeros = site.make("zeros", shape=[product(shape)], dtype=x.dtype)
+    return reshaped(op("scatter", zeros, indices, x), *shape)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Gather": lambda site, x, indices, axis=0: op("take", x, indices, axis=axis),
+    "GatherElements": gather_elements,
+    "GatherND": gather_nd,
+    "MaxUnpool": max_unpool,
+    "ReverseSequence": reverse_sequence,
+    "Scatter": scatter_elements,
+    "ScatterElements": scatter_elements,
+    "ScatterND": scatter_nd,
+    "TensorScatter": tensor_scatter,
+    "TopK": top_k,
+}

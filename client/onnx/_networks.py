@@ -1,0 +1,252 @@
+"""ONNX's products, normalisations and attention, in the forms that the search knows."""
+
+import math
+from collections.abc import Callable
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.extents import axis_of, stretch
+from zyxc.compiler.ir.sizes import Size, product
+from zyxc.onnx._model_file import dtype_of
+from zyxc.onnx._reductions import log_of_exponentials
+from zyxc.onnx._site import (
+    Lowering,
+    Site,
+    add,
+    along,
+    direct,
+    divide,
+    multiply,
+    op,
+    positions,
+    reshaped,
+    subtract,
+    where,
+    widened,
+)
+
+
+def gemm(
+    site: Site,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    left = op("matrix_transpose", a) if transA and a.ndim > 1 else a
+    y = _scaled(op("matmul", left, op("matrix_transpose", b) if transB else b), alpha)
+    if c is not None and beta != 0:
+        y = add(y, stretch(_scaled(c, beta), y.shape))
+    return y.astype(a.dtype)
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else multiply(x, int(factor) if factor.is_integer() else factor)
+
+
+def _along_an_axis(function: Callable[[Value, int], Value]) -> Lowering:
+    def lowering(site: Site, x: Value, *, axis: int | None = None) -> Value:
+        if site.version >= 13:
+            return function(x, axis_of(-1 if axis is None else axis, x.ndim))
+        # Before opset 13, the axis and all that follow it count as one.
+        rows = _joined_from(x, axis_of(1 if axis is None else axis, x.ndim))
+        return function(rows, rows.ndim - 1).reshape(x.shape)
+
+    return lowering
+
+
+def _joined_from(x: Value, axis: int) -> Value:
+    return x.reshape((*x.shape[:axis], product(x.shape[axis:])))
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    if x.shape[axis] == 0:
+        return x
+    shifted = subtract(widened(x), op("max", widened(x), axis=axis, keepdims=True))
+    return subtract(shifted, log_of_exponentials(shifted, (axis,))).astype(x.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return op("equal", op("argmax", x, axis=axis, keepdims=True), positions(x, axis)).astype(x.dtype)
+
+
+def layer_normalization(
+    site: Site,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axis = axis_of(axis, x.ndim)
+    y = _normalized("layer_norm", x, axis, epsilon, scale, bias)
+    if site.outputs == 1:
+        return [y]
+    axes, stash = list(range(axis, x.ndim)), dtype_of(stash_type)
+    mean, variance = (op(name, widened(x), axis=axes, keepdims=True) for name in ("mean", "var"))
+    return [y, mean.astype(stash), op("rsqrt", variance + epsilon).astype(stash)]
+
+
+def rms_normalization(
+    site: Site, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return _normalized("rms_norm", x, axis_of(axis, x.ndim), epsilon, scale).astype(scale.dtype)
+
+
+def _normalized(name: str, x: Value, axis: int, epsilon: float, *factors: Value | None) -> Value:
+    def joined(factor: Value) -> Value:
+        leading = factor.shape[: max(factor.ndim - (x.ndim - axis), 0)]
+        return _joined_from(stretch(factor, (*leading, *x.shape[axis:])), len(leading))
+
+    operands = (None if factor is None else joined(factor) for factor in factors)
+    return op(name, _joined_from(x, axis), *operands, eps=epsilon).reshape(x.shape)
+
+
+def batch_normalization(
+    site: Site,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    running = []
+    if training_mode:
+        axes = [axis for axis in range(x.ndim) if axis != 1]
+        current = [op(name, widened(x), axis=axes) for name in ("mean", "var")]
+        for old, new in zip((mean, variance), current, strict=True):
+            running.append(add(old * momentum, new * (1 - momentum)).astype(old.dtype))
+        mean, variance = current
+    factor = divide(widened(scale), op("sqrt", widened(variance) + epsilon))
+    centered = subtract(widened(x), _for_channels(mean, x))
+    return [_affine(centered, factor, bias).astype(x.dtype), *running]
+
+
+def _for_channels(vector: Value, x: Value) -> Value:
+    return along(widened(vector), min(1, x.ndim - 1), x.ndim)
+
+
+def _affine(x: Value, scale: Value, bias: Value) -> Value:
+    return add(multiply(x, _for_channels(scale, x)), _for_channels(bias, x))
+
+
+def instance_normalization(
+    site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    return _affine(_normalized("layer_norm", widened(x), 2, epsilon), scale, bias).astype(x.dtype)
+
+
+def lp_normalization(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise BadValueError(f"'p' must be 1 or 2, not {p}")
+    total = op("sum", op("pow", op("abs", widened(x)), p), axis=axis, keepdims=True)
+    norm = op("pow", total, 1 / p)
+    return where(norm.equals(0), 0, divide(widened(x), norm)).astype(x.dtype)
+
+
+def lrn(
+    site: Site, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    squares = op("pad", op("square", widened(x)), pad_width=widths)
+    totals = op("sum", op("windows", squares, axis=1, size=size), axis=-1)
+    return divide(widened(x), op("pow", totals * (alpha / size) + bias, beta)).astype(x.dtype)
+
+
+def attention(
+    site: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> list[Value] | None:
+    has_window = (left_window_size, right_window_size) != (-1, -1)
+    if (
+        softcap
+        or has_window
+        or lengths is not None
+        or site.outputs > 3
+        or dtype_of(softmax_precision).bits > 32
+    ):
+        return None
+    q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    past: Size = 0
+    if past_key is not None and past_value is not None:
+        past, k, v = past_key.shape[2], op("concat", past_key, k, axis=2), op("concat", past_value, v, axis=2)
+    if mask is not None and (mask.dtype.is_integer or mask.shape[-1:] != (k.shape[2],)):
+        return None
+    if is_causal and (past != 0 or mask is not None):
+        visible = op("less_equal", k.iota(k.shape[2]), add(positions(q, 2), site.make("size", value=past)))
+        hidden = False if mask is None or mask.dtype is DType.BOOL else -math.inf
+        mask, is_causal = visible if mask is None else where(visible, mask, hidden), 0
+    grouped = q.shape[1] != k.shape[1]
+    y = op(
+        "scaled_dot_product_attention",
+        q,
+        k,
+        v,
+        mask,
+        is_causal=bool(is_causal),
+        scale=scale,
+        enable_gqa=grouped,
+    )
+    if mask is not None:
+        # A query that may see no key gives zeros, where a softmax gives NaN.
+        is_open = mask if mask.dtype is DType.BOOL else op("not_equal", mask, -math.inf)
+        y = where(op("any", is_open, axis=-1, keepdims=True), y, 0)
+    if query.ndim == 3:
+        y = _joined_from(y.permute((0, 2, 1, 3)), 2)
+    return [y.astype(query.dtype), k, v]
+
+
+def _heads(x: Value, count: int) -> Value:
+    """`x` as batch, heads, positions and width."""
+    if x.ndim == 4:
+        return x
+    batch, length, width = x.shape
+    if count < 1:
+        raise BadValueError("inputs of rank 3 need 'q_num_heads' and 'kv_num_heads'")
+    return reshaped(x, batch, length, count, width // count).permute((0, 2, 1, 3))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Attention": attention,
+    "BatchNormalization": batch_normalization,
+    "Einsum": lambda site, *inputs, equation: op("einsum", *inputs, subscripts=equation).astype(
+        inputs[0].dtype
+    ),
+    "Gemm": gemm,
+    "Hardmax": _along_an_axis(_hardmax),
+    "InstanceNormalization": instance_normalization,
+    "LayerNormalization": layer_normalization,
+    "LogSoftmax": _along_an_axis(_log_softmax),
+    "LpNormalization": lp_normalization,
+    "LRN": lrn,
+    "MatMul": direct("matmul"),
+    "RMSNormalization": rms_normalization,
+    "Softmax": _along_an_axis(lambda x, axis: op("softmax", x, axis=axis)),
+}

@@ -1,0 +1,81 @@
+"""Holds a node to its op's schema, and finds the function body that the schema gives for it."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import AttributeProto, helper
+from onnx.defs import OpSchema
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.ops.messages import counted, unknown
+from zyxc.onnx._model_file import ELEMENT_TYPES
+
+
+def check_node(
+    schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+) -> None:
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise BadValueError(f"it cannot take {counted(len(inputs), 'input')}")
+    formals, declared = schema.inputs, schema.attributes
+    first_of_type: dict[str, Value] = {}
+    for position, x in enumerate(inputs):
+        formal = formals[min(position, len(formals) - 1)]
+        if x is None:
+            if formal.option != OpSchema.FormalParameterOption.Optional:
+                raise BadValueError(f"its input {formal.name!r} is missing")
+        elif f"tensor({onnx.TensorProto.DataType.Name(ELEMENT_TYPES[x.dtype]).lower()})" not in formal.types:
+            raise BadTypeError(f"its input {formal.name!r} cannot be {x.dtype}")
+        elif (
+            formal.is_homogeneous and (first := first_of_type.setdefault(formal.type_str, x)).dtype != x.dtype
+        ):
+            raise BadTypeError(f"its inputs differ in dtype: {first.type} and {x.type}")
+    for name, attribute in attributes.items():
+        if name not in declared:
+            raise BadValueError(unknown("attribute", name, declared))
+        if attribute.type != declared[name].type.value:
+            raise BadTypeError(f"attribute {name!r} must be of type {declared[name].type.name.lower()}")
+    for name, attribute_schema in declared.items():
+        if attribute_schema.required and name not in attributes:
+            raise BadValueError(f"attribute {name!r} is missing")
+
+
+def function_body(
+    schema: OpSchema,
+    opset: int,
+    node: onnx.NodeProto,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, AttributeProto],
+) -> onnx.FunctionProto:
+    """The body for `opset`, or else the nearest, with the schema's defaults as its own."""
+    # The package's stubs lack these members.
+    versions: list[int] = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    if versions:
+        call = helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
+        call.attribute.extend(attributes.values())
+        types = [_type_proto(x).SerializeToString() for x in inputs]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        try:
+            data = build(_nearest(versions, opset), call.SerializeToString(), types)
+        except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise BadValueError(" ".join(str(error).split())) from None
+    elif versions := schema.function_opset_versions:  # type: ignore[attr-defined]
+        data = schema.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
+    else:
+        data = b""
+    body = onnx.FunctionProto.FromString(data)
+    if not body.node:
+        raise BadValueError("it is not supported with these inputs and attributes")
+    body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+    return body
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_proto(x: Value | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in x.shape]
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[x.dtype], shape)

@@ -1,0 +1,273 @@
+"""Translates an ONNX model to a graph, with its large tensors as frozen inputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+import onnx
+from onnx import AttributeProto
+
+from zyxc._graph import Graph
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.ops.extents import check_limits
+from zyxc.compiler.ir.ops.messages import counted, describe
+from zyxc.onnx._folding import Folder
+from zyxc.onnx._model_file import Model, dtype_of
+from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
+from zyxc.onnx._schemas import check_node, function_body
+from zyxc.onnx._site import Site, unsupported
+from zyxc.onnx._structure import (
+    Opsets,
+    check_model,
+    find_function,
+    find_schema,
+    functions_of,
+    has_lowering,
+    in_order,
+    opsets_of,
+    place_of,
+)
+from zyxc.onnx._table import LOWERINGS
+
+MOST_INLINE_ELEMENTS = 64
+"""A larger tensor is a weight, which stays out of the graph and so never reaches a server."""
+MOST_NODES = 200_000
+"""After functions are expanded and loops unrolled, which lets a small file ask for any number."""
+DEEPEST_NESTING = 32
+
+_signature = cache(inspect.signature)
+
+
+def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
+    """The graph of an .onnx file, with the model's weights as its constants."""
+    try:
+        model = Model.parse(data, path)
+        check_model(model.proto)
+        return translate(model, sizes)
+    except Error as error:
+        raise error.at(str(path)) from None
+
+
+def translate(model: Model, sizes: SizeChoices) -> Graph:
+    """The graph for every call whose symbolic dimensions lie within their ranges."""
+    inputs = required_inputs(model.proto.graph)
+    ranges = Ranges.of(inputs, sizes)
+    while True:
+        try:
+            return _Translator(model, ranges, {}).translate({x.name: ranges.type_of(x) for x in inputs})
+        except Narrowing as narrowing:
+            ranges = replace(ranges, sizes={**ranges.sizes, **narrowing.narrower})
+
+
+def specialise(model: Model, arrays: Mapping[str, Array]) -> tuple[Graph, Mapping[str, Array]]:
+    """The graph for inputs of these shapes, and those of `arrays` for whose values alone it holds."""
+    translator = _Translator(model, Ranges({}), arrays)
+    graph = translator.translate({name: _type_of(array) for name, array in arrays.items()})
+    return graph, {name: array for name, array in translator.folder.relied_on.items() if name in arrays}
+
+
+def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs without an initialiser."""
+    initialised = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in initialised]
+    for value in inputs:
+        try:
+            if not value.type.HasField("tensor_type"):
+                raise BadValueError("only dense tensors are supported, and no sequences, maps or optionals")
+            dtype_of(value.type.tensor_type.elem_type)
+        except Error as error:
+            raise error.at(f"input {describe(value.name)}") from None
+    return inputs
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: ChainMap[str, Value]
+    opsets: Opsets
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Those of the call, within a function."""
+    absent: frozenset[str] = frozenset()
+    """The function's inputs that the call leaves out."""
+    depth: int = 0
+
+    def find(self, name: str) -> Value:
+        if name not in self.values:
+            raise BadValueError(f"nothing defines {describe(name)}")
+        return self.values[name]
+
+
+class _Translator:
+    def __init__(self, model: Model, ranges: Ranges, arrays: Mapping[str, Array]) -> None:
+        self._model, self._ranges = model, ranges
+        self._functions = functions_of(model.proto)
+        self._builder = Builder()
+        self._names: list[str] = []
+        self._weights: dict[str, Array] = {}
+        self._places: dict[int, str] = {}
+        self._steps = 0
+        self.folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
+
+    def translate(self, types: Mapping[str, TensorType]) -> Graph:
+        graph = self._model.proto.graph
+        output_names = [str(output.name) for output in graph.output]
+        values = {name: self._input(name, Input(type)) for name, type in types.items()}
+        scope = _Scope(ChainMap(values), opsets_of(self._model.proto.opset_import))
+        outputs = dict(zip(output_names, self._graph(graph, scope), strict=True))
+        finished = self._builder.finish(list(outputs.values()))
+        return Graph(NamedGraph(finished, tuple(self._names), tuple(outputs), self._places), self._weights)
+
+    def _input(self, name: str, spec: Input) -> Value:
+        check_limits(spec.type)
+        self._names.append(str(name))
+        return self._builder.input(spec)
+
+    def _tensor(self, name: str, tensor: onnx.TensorProto) -> Value:
+        array = self._model.read(tensor)
+        if array.size <= MOST_INLINE_ELEMENTS:
+            return self._builder.constant(array)
+        name = str(name)
+        while name in self._names:  # Subgraphs and functions have names of their own.
+            name = f"{name}#{len(self._names)}"
+        self._weights[name] = array
+        return self._input(name, Input(_type_of(array), frozen=True))
+
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
+        if graph.sparse_initializer:
+            raise unsupported("a sparse initialiser")
+        for tensor in graph.initializer:
+            if tensor.name not in scope.values.maps[0]:
+                scope.values[tensor.name] = self._tensor(tensor.name, tensor)
+        self._nodes(graph.node, scope)
+        return [scope.find(output.name) for output in graph.output]
+
+    def _subgraph(self, outer: _Scope, graph: onnx.GraphProto, args: Sequence[Value]) -> list[Value]:
+        if len(args) != len(graph.input):
+            raise BadValueError(f"its subgraph takes {counted(len(graph.input), 'input')}, not {len(args)}")
+        values = outer.values.new_child({x.name: arg for x, arg in zip(graph.input, args, strict=True)})
+        return self._graph(graph, replace(outer, values=values, depth=outer.depth + 1))
+
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+        self._steps += max(len(nodes), 1)
+        if self._steps > MOST_NODES:
+            raise BadValueError(f"with functions and loops expanded, the model passes {MOST_NODES:,} nodes")
+        if scope.depth > DEEPEST_NESTING:
+            raise _NestingError
+        for node in in_order(nodes):
+            first, place = len(self._builder.nodes), place_of(node)
+            try:
+                scope.values.update(self._outputs(node, scope))
+            except _NestingError:
+                if scope.depth:
+                    raise
+                problem = f"a function calls itself, or they nest more than {DEEPEST_NESTING} deep"
+                raise BadValueError(f"{place}: {problem}") from None
+            except Error as error:
+                raise error.at(place) from error.__cause__
+            if not scope.depth:
+                self._places.update(dict.fromkeys(range(first, len(self._builder.nodes)), place))
+
+    def _outputs(self, node: onnx.NodeProto, scope: _Scope) -> dict[str, Value]:
+        wanted = max((position + 1 for position, name in enumerate(node.output) if name), default=0)
+        results = self._apply(node, wanted, scope)
+        outputs = {name: x for name, x in zip(node.output, results, strict=False) if name and x is not None}
+        for name in filter(None, node.output):
+            if name not in outputs:
+                raise unsupported(f"its output {describe(name)}")
+            check_limits(outputs[name].type)
+        return outputs
+
+    def _apply(self, node: onnx.NodeProto, wanted: int, scope: _Scope) -> Sequence[Value | None]:
+        inputs = [scope.find(name) if name and name not in scope.absent else None for name in node.input]
+        attributes = _resolve(node.attribute, scope.attributes)
+        if (function := find_function(node, self._functions)) is not None:
+            return self._call(function, inputs, attributes, scope)
+        if (schema := find_schema(node, scope.opsets)) is None:
+            raise unsupported("the op")
+        check_node(schema, inputs, attributes)
+        if schema.name == "Constant" and "value" in attributes and wanted:
+            return [self._tensor(node.output[0], attributes["value"].t)]
+        if has_lowering(schema):
+            run = partial(self._subgraph, scope)
+            site = Site(self._builder, self.folder, self._ranges, schema.since_version, wanted, run)
+            if (results := self._lower(schema.name, site, inputs, attributes)) is not None:
+                return results
+        body = function_body(schema, scope.opsets[schema.domain], node, inputs, attributes)
+        return self._call(body, inputs, attributes, scope)
+
+    def _lower(
+        self, name: str, site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+    ) -> Sequence[Value] | None:
+        keywords = {key: self._attribute(attribute) for key, attribute in attributes.items()}
+        try:
+            _signature(LOWERINGS[name]).bind(site, *inputs, **keywords)
+        except TypeError:
+            raise unsupported(
+                f"its form in opset {site.version}, with attributes {sorted(keywords)},"
+            ) from None
+        try:
+            results = LOWERINGS[name](site, *inputs, **keywords)
+        except Error:
+            raise
+        except (ArithmeticError, LookupError, ValueError) as error:
+            # Schemas do not say how the lengths and ranks of a node's settings must agree.
+            types = ", ".join(str(x.type) for x in inputs if x is not None)
+            raise BadValueError(f"its attributes and its inputs ({types}) do not fit together") from error
+        return [results] if isinstance(results, Value) else results
+
+    def _attribute(self, attribute: AttributeProto) -> object:
+        if attribute.type == AttributeProto.TENSOR:
+            return self._model.read(attribute.t)
+        if attribute.type == AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
+        return onnx.helper.get_attribute_value(attribute)
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+        outer: _Scope,
+    ) -> list[Value | None]:
+        values = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
+        scope = _Scope(
+            ChainMap(values),
+            {**outer.opsets, **opsets_of(function.opset_import)},
+            {**{default.name: default for default in function.attribute_proto}, **attributes},
+            frozenset(function.input).difference(values),
+            outer.depth + 1,
+        )
+        self._nodes(function.node, scope)
+        return [scope.values.get(name) for name in function.output]
+
+
+class _NestingError(Exception):
+    """Passes the nested nodes by, whose places would fill the message."""
+
+
+def _resolve(
+    attributes: Sequence[AttributeProto], of_call: Mapping[str, AttributeProto]
+) -> dict[str, AttributeProto]:
+    """A node's attributes, with those of its function's call in the place of references."""
+    resolved = {}
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            resolved[attribute.name] = attribute
+        elif attribute.ref_attr_name in of_call:
+            renamed = resolved[attribute.name] = AttributeProto()
+            renamed.CopyFrom(of_call[attribute.ref_attr_name])
+            renamed.name = attribute.name
+    return resolved
+
+
+def _type_of(array: Array) -> TensorType:
+    return TensorType(DType.of(array.dtype), array.shape)
