@@ -1,0 +1,106 @@
+"""What the lowering of an ATen op works with, and the table that such lowerings form."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType, Scalar, convert
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.gradient import gradients
+from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.ops import apply_op
+from zyxc.compiler.ir.ops.promotion import size_as_array
+from zyxc.compiler.ir.sizes import Expr, Shape
+
+Operand: TypeAlias = Value | Scalar | Expr
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value | None]]
+"""Takes a `Call` and then the op's own arguments. A result that it cannot give is None."""
+Table: TypeAlias = dict[str, Lowering]
+"""By the name of an op, as in `aten.add`, or of one overload, as in `aten.max.dim`."""
+
+
+class UnsupportedError(BadValueError):
+    """zyxc lacks an op, or this use of it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. Calling it applies one of zyxc's ops."""
+
+    builder: Builder
+    results: Sequence[TensorType | None]
+    """The types that PyTorch gives the results."""
+    promoted: Callable[[], DType]
+    """The dtype that PyTorch promotes the op's first two arguments to."""
+    random_key: Callable[[], Value]
+    """A key for `random_bits` that no other draw has."""
+
+    def __call__(self, op: str, *args: object, **attrs: object) -> Value:
+        result = apply_op(self.builder, op, args, attrs)
+        assert isinstance(result, Value)
+        return result
+
+    @property
+    def type(self) -> TensorType:
+        """The type of the first result."""
+        return next(type for type in self.results if type)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    def cast(self, x: Operand, dtype: DType | None = None) -> Value:
+        """`x` as an array of `dtype`, or else of the result's. An integer that does not fit wraps."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Value):
+            return x.astype(dtype)
+        if isinstance(x, Expr):
+            return size_as_array(self.builder, x, dtype)
+        return self.builder.constant(convert(np.array(x), dtype))
+
+    def wide(self, x: Operand) -> Value:
+        """`x` in the dtype that the result is computed in, which is float32 for half precision."""
+        return self.cast(self.cast(x) if isinstance(x, Value) and x.ndim else x, self.dtype.widened)
+
+    def pull_back(self, function: Callable[..., Value], g: Value, *primals: Value) -> list[Value]:
+        """The gradients of `function(call, *primals)`, given the gradient `g` of its result."""
+        # In a graph of its own, since a gradient would also flow from one primal to another that it came from.
+        scratch = Builder()
+        cotangent, *inputs = (scratch.input(Input(x.type)) for x in (g, *primals))
+        y = function(Call(scratch, [g.type], self.promoted, self.random_key), *inputs)
+        found = gradients([y.astype(g.dtype)], [cotangent], inputs)
+        copies: list[Value] = []
+        for node in scratch.nodes:
+            if node.op == "input":
+                copies.append((g, *primals)[node.attrs[0]])
+            else:
+                copies.append(self.builder.add(node._replace(args=tuple(copies[a].id for a in node.args))))
+        return [copies[x.id] for x in found]
+
+
+def require(condition: object, lacking: str) -> None:
+    if not condition:
+        raise UnsupportedError(lacking)
+
+
+def aten(names: str, lowering: Lowering) -> Table:
+    """The rows of a table for ATen ops that share a lowering."""
+    return {f"aten.{name}": lowering for name in names.split()}
+
+
+def same_name(names: str, make: Callable[[str], Lowering]) -> Table:
+    """The rows for ops that ATen and zyxc call the same, or that are written `theirs:ours`."""
+    pairs: list[Any] = [name.split(":") for name in names.split()]
+    return {f"aten.{pair[0]}": make(pair[-1]) for pair in pairs}
+
+
+def with_an_axis(x: Value) -> Value:
+    """PyTorch lets an op along an axis take a scalar, as if it had one."""
+    return x if x.ndim else x.reshape((1,))

@@ -1,0 +1,120 @@
+"""One compiled part of an FX graph, as a function from tensors to tensors."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from zyxc._program import Program
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.sizes import Size, Symbol, fixed
+from zyxc.torch._lowering import SEED, Translation, example
+from zyxc.torch._partition import Part, Sources, traced_size
+from zyxc.torch._settings import Settings
+from zyxc.torch._sizes import named_size, symbols_in
+from zyxc.torch._tensors import inverse, storage_order, to_array, to_tensor
+from zyxc.torch._weights import Bindings
+
+_log = logging.getLogger("zyxc.torch")
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """A Program for one range of sizes."""
+
+    sizes: Sequence[Symbol | int]
+    program: Program
+    bindings: Bindings | None
+    named: Collection[str]
+    """The sizes that the Program knows by name."""
+    is_random: bool
+
+    def serves(self, values: Sequence[int]) -> bool:
+        return all(
+            value == size if isinstance(size, int) else size.low <= value <= fixed(size.high)
+            for size, value in zip(self.sizes, values, strict=True)
+        )
+
+
+class CompiledPart:
+    """Takes the values of `symbols`, and then the part's inputs. It compiles when it meets new sizes."""
+
+    def __init__(
+        self, part: Part, sources: Sources, weights: Collection[fx.Node], settings: Settings
+    ) -> None:
+        self._part, self._settings = part, settings
+        nodes = {*part.inputs, *part.nodes, *(x for node in part.nodes for x in node.all_input_nodes)}
+        used = symbols_in([example(node) for node in nodes])
+        self.symbols = [symbol for symbol in sources if symbol in used]
+        self._traced = [traced_size(sources[symbol]) for symbol in self.symbols]
+        self._orders = {node: _permutation(node) for node in (*part.inputs, *part.outputs)}
+        inputs = [(position, node.name, self._orders[node]) for position, node in enumerate(part.inputs)]
+        self._weights = [x for x, node in zip(inputs, part.inputs, strict=True) if node in weights]
+        self._data = [x for x, node in zip(inputs, part.inputs, strict=True) if node not in weights]
+        self._axes = [(order := self._orders[node]) and inverse(order) for node in part.outputs]
+        self._variants: list[_Variant] = []
+
+    def __call__(self, values: Sequence[int], *inputs: Any) -> list[torch.Tensor]:
+        variant = next((x for x in self._variants if x.serves(values)), None) or self._compile(values)
+        program, arrays = variant.program, _arrays(self._data, inputs)
+        if variant.bindings:
+            weights = [inputs[position] for position, _, _ in self._weights]
+            program = variant.bindings.find(weights, lambda: _arrays(self._weights, inputs))
+        if variant.is_random:
+            arrays[SEED] = torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64)
+        sizes = {name: value for n, value in enumerate(values) if (name := f"s{n}") in variant.named}
+        results = program(arrays, sizes=sizes or None).values()
+        return [
+            to_tensor(x.transpose(axes) if axes else x) for x, axes in zip(results, self._axes, strict=True)
+        ]
+
+    def _compile(self, values: Sequence[int]) -> _Variant:
+        sizes: list[Symbol | int] = [
+            named_size(size, value, f"s{n}") if value >= 0 else value
+            for n, (size, value) in enumerate(zip(self._traced, values, strict=True))
+        ]
+        try:
+            graph = self._translate([size if isinstance(size, int) else size.expr for size in sizes])
+        except BadInputError as error:
+            if not values:
+                raise
+            _log.info("compiling for the sizes %s alone: %s", list(values), error)
+            sizes, graph = list(values), self._translate(values)
+        program = self._settings.compile(graph)
+        bindings = Bindings(program) if self._weights else None
+        variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names)
+        self._variants.append(variant)
+        return variant
+
+    def _translate(self, sizes: Sequence[Size]) -> NamedGraph:
+        translation = Translation(dict(zip(self.symbols, sizes, strict=True)))
+        frozen = {name for _, name, _ in self._weights}
+        for node in self._part.inputs:
+            translation.add_input(node, node.name, self._orders[node], node.name in frozen)
+        for node in self._part.nodes:
+            translation.add(node)
+        return translation.finish({node.name: (node, self._orders[node]) for node in self._part.outputs})
+
+
+def _permutation(node: fx.Node) -> tuple[int, ...] | None:
+    """The order in which a tensor's axes are stored, unless that is their own."""
+    value = example(node)
+    order = storage_order(value) if isinstance(value, torch.Tensor) else None
+    return order if order and order != tuple(sorted(order)) else None
+
+
+def _arrays(
+    forms: Sequence[tuple[int, str, tuple[int, ...] | None]], inputs: Sequence[Any]
+) -> dict[str, Array]:
+    arrays = {}
+    for position, name, order in forms:
+        x = inputs[position]
+        array = to_array(x) if isinstance(x, torch.Tensor) else np.asarray(x)
+        arrays[name] = array.transpose(order) if order else array
+    return arrays

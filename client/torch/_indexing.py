@@ -1,0 +1,141 @@
+"""ATen's ops that read or write at positions that tensors give."""
+
+from collections.abc import Sequence
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.creation import positions
+from zyxc.compiler.ir.sizes import product
+from zyxc.torch._call import Call, Operand, Table, aten, require, with_an_axis
+
+
+def _flat(x: Value) -> Value:
+    return x.reshape((product(x.shape),))
+
+
+def _key(indices: Sequence[Value | None]) -> tuple[list[Value], list[object]]:
+    arrays = [index for index in indices if index]
+    require(all(index.dtype.kind == "i" for index in arrays), "a mask as an index")
+    return arrays, ["array" if index else ("slice", None, None, None) for index in indices]
+
+
+def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    arrays, key = _key(indices)
+    return c("getitem", x, *arrays, key=key)
+
+
+def _index_put(
+    c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    *leading, mask = indices
+    if mask and mask.dtype is DType.BOOL and not any(leading) and values.type.elements == 1:
+        mask = mask.reshape((*mask.shape, *(1,) * (x.ndim - len(leading) - mask.ndim)))
+        value = c.cast(values).reshape(())
+        return c("where", mask, c("add", x, value) if accumulate else value, x)
+    arrays, key = _key(indices)
+    return c("additem" if accumulate else "setitem", x, c.cast(values), *arrays, key=key)
+
+
+def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
+    return c("take", with_an_axis(x), _flat(index), axis=dim).reshape(c.shape)
+
+
+def _cropped(x: Value, index: Value, but: int | None = None) -> Value:
+    """An index may be shorter than the tensors beside it, and then only their first elements count."""
+    for axis, length in enumerate(index.shape):
+        x = x if axis == but else x.slice(axis, 0, length)
+    return x
+
+
+def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if index.type.elements == 0:
+        return c.builder.full(c.type, 0)
+    x, index = with_an_axis(x), with_an_axis(index)
+    return c("take_along_axis", _cropped(x, index, dim % x.ndim), index, axis=dim).reshape(c.shape)
+
+
+def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tuple[Value, Value]:
+    """The places in the flattened `x` that a scatter writes to, and what it writes there."""
+    x, index = with_an_axis(x), with_an_axis(index)
+    if index.type.elements == 0:
+        return _flat(index), c("zeros", shape=0, dtype=x.dtype)
+    places = c("size", value=0)
+    for axis, extent in enumerate(x.shape):
+        # Looking each index up in 0, 1, 2, ... checks it against its own axis.
+        is_indexed = axis == dim % x.ndim
+        along = c("take", x.iota(extent), index) if is_indexed else positions(c.builder, index.shape, axis)
+        places = c("add", c("multiply", places, c("size", value=extent)), along)
+    source = c.cast(source, x.dtype)
+    return _flat(places), _flat(_cropped(source, index) if source.ndim else source.broadcast_to(index.shape))
+
+
+def _scatter(c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
+    require(reduce in (None, "add"), f"reduce={reduce!r}")
+    op = "scatter_add" if reduce else "scatter"
+    return c(op, _flat(x), *_scattered(c, x, dim, index, source)).reshape(x.shape)
+
+
+def _scatter_reduce(
+    c: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    require(reduce != "prod", "reduce='prod'")
+    places, values = _scattered(c, x, dim, index, source)
+    flat = _flat(x)
+    if reduce in ("amax", "amin"):
+        # The last write wins, so the extreme goes last, and NaN after it.
+        reverse = "negative" if x.dtype.is_float else "bitwise_invert"
+        order = c("argsort", values if reduce == "amax" else c(reverse, values))
+        y = c("scatter", flat, c("take", places, order), c("take", values, order))
+        y = c("maximum" if reduce == "amax" else "minimum", y, flat) if include_self else y
+        return y.reshape(x.shape)
+    y = c("scatter_add", flat if include_self else c("scatter", flat, places, 0), places, values)
+    if reduce == "mean":
+        counts = c("scatter_add", flat.like(int(include_self)), places, 1)
+        y = c("divide" if x.dtype.is_float else "floor_divide", y, c("maximum", counts, 1))
+    return y.reshape(x.shape)
+
+
+def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
+    mask = _flat(c("broadcast_to", mask, shape=c.shape))
+    places = c("maximum", c("cumulative_sum", mask) - 1, 0)
+    require(source.type.elements != 0, "an empty source")
+    return c("where", mask.reshape(c.shape), c("take", source, places).reshape(c.shape), x)
+
+
+def _embedding_bag(
+    c: Call,
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> list[Value | None]:
+    """Of its results, the last three serve only PyTorch's own gradient."""
+    count, totals = c.shape[0], c.builder.full(c.type, 0)
+    # Padding, and whatever lies past the last offset, goes to a spare bag.
+    bags = c("searchsorted", offsets, indices.iota(indices.shape[0]), side="right") - 1
+    bags = c("where", c("equal", indices, padding_idx), c("size", value=count), bags)
+    rows, totals = c("take", weight, indices, axis=0), totals.pad(0, 0, 1)
+    if per_sample_weights:
+        rows = c("multiply", rows, c("expand_dims", per_sample_weights, axis=1))
+    spread = c("expand_dims", bags, axis=1).broadcast_to(rows.shape)
+    y = _scatter_reduce(c, totals, 0, spread, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return [y.slice(0, 0, count), None, None, None]
+
+
+INDEXING: Table = {
+    **aten("index _unsafe_index", _index),
+    **aten("index_put _unsafe_index_put", _index_put),
+    **aten("_embedding_bag _embedding_bag_forward_only", _embedding_bag),
+    "aten.embedding": lambda c, weight, indices, *gradient_options: c("take", weight, indices, axis=0),
+    "aten.gather": _gather,
+    "aten.index_select": _index_select,
+    "aten.masked_scatter": _masked_scatter,
+    "aten.scatter": _scatter,
+    "aten.scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, "add"),
+    "aten.scatter_reduce": _scatter_reduce,
+}

@@ -1,0 +1,159 @@
+"""Turns the nodes of an FX graph of ATen ops into a graph of primitives."""
+
+import inspect
+import operator
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.ops.shapes import concat
+from zyxc.torch._call import Call, UnsupportedError, require
+from zyxc.torch._sizes import Sizes, to_size
+from zyxc.torch._table import find_lowering
+from zyxc.torch._tensors import DTYPES, inverse, to_array
+
+SEED = "random seed"
+"""The input that random draws start from. No node or parameter has a space in its name."""
+MOST_INLINE_ELEMENTS = 64
+
+_NUMBERS = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
+_signature = cache(inspect.signature)
+
+
+def example(node: fx.Node) -> Any:
+    """What tracing saw of a node's result: tensors without data, and symbolic numbers."""
+    if node.op == "get_attr":
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return node.meta.get("val")
+
+
+def is_small_constant(node: fx.Node) -> bool:
+    value = example(node)
+    is_constant = node.op == "get_attr" and type(value) is torch.Tensor and value.dtype in DTYPES
+    return is_constant and value.numel() <= MOST_INLINE_ELEMENTS
+
+
+class Translation:
+    """A graph in the making. Its nodes are given in an order in which each comes after its arguments."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._builder = Builder()
+        self._names: list[str] = []
+        self._values: dict[fx.Node, Any] = {}
+        self._places: dict[int, str] = {}
+        self._seed: Value | None = None
+        self._draws = 0
+
+    def add_input(
+        self, node: fx.Node, name: str, order: tuple[int, ...] | None = None, frozen: bool = False
+    ) -> None:
+        """With an `order`, the input is the node's value with its axes in that order."""
+        dtype, shape = self._type(example(node))
+        order = order or tuple(range(len(shape)))
+        stored = TensorType(dtype, tuple(shape[axis] for axis in order))
+        self._values[node] = self._input(name, Input(stored, frozen)).permute(inverse(order))
+
+    def add(self, node: fx.Node) -> None:
+        """Raises a `BadInputError` if zyxc cannot compute the node."""
+        if node.op == "get_attr":
+            self._values[node] = self._builder.constant(to_array(example(node)))
+        elif node.target is operator.getitem:
+            results, position = fx.node.map_arg(node.args, self._argument)
+            self._values[node] = results[position]
+        else:
+            first = len(self._builder.nodes)
+            self._values[node] = self._lower(node)
+            self._places |= dict.fromkeys(range(first, len(self._builder.nodes)), str(node.target))
+
+    def finish(self, outputs: Mapping[str, tuple[fx.Node, tuple[int, ...] | None]]) -> NamedGraph:
+        """Each output is a node, and the order to store its axes in."""
+        values = [self._values[node] for node, _ in outputs.values()]
+        stored = [
+            x.permute(order) if order else x for x, (_, order) in zip(values, outputs.values(), strict=True)
+        ]
+        return NamedGraph(self._builder.finish(stored), tuple(self._names), tuple(outputs), self._places)
+
+    def _input(self, name: str, spec: Input) -> Value:
+        self._names.append(name)
+        return self._builder.input(spec)
+
+    def _argument(self, node: fx.Node) -> Any:
+        if node in self._values:
+            return self._values[node]
+        return to_size(example(node), self._sizes)
+
+    def _lower(self, node: fx.Node) -> Value | list[Value | None]:
+        lowering = find_lowering(node.target)
+        if lowering is None:
+            raise UnsupportedError("")
+        expected = example(node)
+        is_single = not isinstance(expected, list | tuple)
+        types = [None if x is None else self._type(x) for x in ([expected] if is_single else expected)]
+        call = Call(self._builder, types, lambda: _promoted(node), self._random_key)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
+        require(not any(isinstance(x, complex) for x in (*args, *kwargs.values())), "a complex number")
+        try:
+            _signature(lowering).bind(call, *args, **kwargs)
+        except TypeError:
+            raise UnsupportedError("these arguments") from None
+        results = lowering(call, *args, **kwargs)
+        if isinstance(results, Value):
+            return _checked(results, call.type)
+        used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+        pairs = enumerate(zip(results, types, strict=True))
+        return [_checked(x, type) if type and position in used else None for position, (x, type) in pairs]
+
+    def _type(self, value: object) -> TensorType:
+        if isinstance(value, torch.SymFloat | float):
+            return TensorType(DType.FLOAT64, ())
+        if isinstance(value, torch.SymInt):
+            return TensorType(DType.INT64, ())
+        if not isinstance(value, torch.Tensor):
+            raise UnsupportedError(f"a value of type {type(value).__name__}")
+        require(value.device.type == "cpu", f"a tensor on {value.device.type}")
+        require(value.layout is torch.strided and not value.is_nested, "a sparse or nested tensor")
+        require(value.dtype in DTYPES, str(value.dtype))
+        return TensorType(DTYPES[value.dtype], tuple(to_size(size, self._sizes) for size in value.shape))
+
+    def _random_key(self) -> Value:
+        self._seed = self._seed or self._input(SEED, Input(TensorType(DType.UINT64, (1,))))
+        self._draws += 1
+        return concat(self._seed, self._builder.constant(np.array([self._draws], np.uint64)))
+
+
+def _checked(x: Value | None, type: TensorType) -> Value:
+    """Holds a result to the type that PyTorch gives it. Half precision is rounded here, once."""
+    if x is None:
+        raise UnsupportedError("a result that only its gradient needs")
+    require(
+        x.type in (type, (type.dtype.widened, type.shape)), f"a result of {type}, where zyxc has {x.type}"
+    )
+    return x.astype(type.dtype)
+
+
+def _promoted(node: fx.Node) -> DType:
+    operands: Sequence[Any] = fx.node.map_arg(node.args[:2], example)
+    plain = (_NUMBERS.get(type(x), x) for x in operands)
+    return DTYPES[elementwise_dtypes(*plain, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]]
+
+
+def obstacle(node: fx.Node, sizes: Sizes, inputs: Sequence[fx.Node]) -> str | None:
+    """The op's name, and what zyxc lacks for it, unless zyxc can compute it from `inputs` and `sizes`."""
+    trial = Translation(sizes)
+    try:
+        for argument in inputs if find_lowering(node.target) else ():
+            trial.add_input(argument, argument.name)
+        trial.add(node)
+    except BadInputError as error:
+        return f"{node.target} ({error})" if str(error) else str(node.target)
+    return None

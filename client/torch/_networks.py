@@ -1,0 +1,228 @@
+"""ATen's products, convolutions, pools, norms and attention, kept whole so that the search knows their forms."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.sizes import Size, product
+from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
+from zyxc.torch._pointwise import scaled
+
+
+def _matmul(c: Call, x: Value, y: Value) -> Value:
+    return c("matmul", x, y)
+
+
+def _add_product(c: Call, bias: Value, x: Value, y: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    total = c("matmul", c.wide(x), c.wide(y))
+    total = total if alpha == 1 else c("multiply", total, c.wide(alpha))
+    # With a factor of 0, not even a NaN of the bias gets through.
+    return total if beta == 0 else c("add", total, scaled(c, bias, beta))
+
+
+def _softmax(op: str) -> Lowering:
+    return lambda c, x, dim, half_to_float: c(op, c.cast(with_an_axis(x)), axis=dim).reshape(x.shape)
+
+
+def _layer_norm(
+    c: Call, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
+) -> list[Value]:
+    width = product(shape)
+    rows = x.reshape((*x.shape[: x.ndim - len(shape)], width))
+    y = c("layer_norm", rows, weight and weight.reshape((width,)), bias and bias.reshape((width,)), eps=eps)
+    statistics = c("mean", c.wide(rows), axis=-1), c("rsqrt", c("var", c.wide(rows), axis=-1) + eps)
+    kept = (*rows.shape[:-1], *(1,) * len(shape))
+    return [c.cast(y).reshape(x.shape), *(statistic.reshape(kept) for statistic in statistics)]
+
+
+def _convolution(
+    c: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if transposed:
+        return c(
+            f"conv_transpose{weight.ndim - 2}d", x, weight, bias, output_padding=output_padding, **settings
+        )
+    return c(f"conv{weight.ndim - 2}d", x, weight, bias, **settings)
+
+
+def _convolution_backward(
+    c: Call, g: Value, x: Value, weight: Value, bias_sizes: object, *settings: Any
+) -> list[Value]:
+    def forward(c: Call, x: Value, weight: Value) -> Value:
+        return _convolution(c, x, weight, None, *settings[:-1])
+
+    return [*c.pull_back(forward, g, x, weight), c("sum", g, axis=(0, *range(2, g.ndim)))]
+
+
+def _max_pool(
+    rank: int,
+    c: Call,
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[Value]:
+    stride = stride or kernel
+    settings = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+    y = c(f"max_pool{rank}d", x, ceil_mode=ceil_mode, **settings)
+    # The same windows over the positions of a plane say where each maximum came from.
+    places = x.iota(product(x.shape[-rank:])).reshape(x.shape[-rank:]).broadcast_to(x.shape)
+    for axis in range(-rank, 0):
+        size, step, width, gap = (numbers[axis % len(numbers)] for numbers in settings.values())
+        axis, count = len(y.shape) + axis, y.shape[axis]
+        x, places = (
+            c(
+                "windows",
+                z.pad(axis, width, width + step, fill),
+                axis=axis,
+                size=size,
+                step=step,
+                dilation=gap,
+            )
+            for z, fill in ((x, x.dtype.lowest), (places, -1))
+        )
+        x, places = x.slice(axis, 0, count), places.slice(axis, 0, count)
+    x, places = (z.reshape((*y.shape, product(z.shape[y.ndim :]))) for z in (x, places))
+    is_maximum = c("logical_or", c("equal", x, c("expand_dims", y, axis=-1)), c("isnan", x))
+    found = c("where", c("logical_and", is_maximum, places >= 0), places, places.dtype.highest)
+    return [y, c("min", found, axis=-1)]
+
+
+def _max_pool_backward(rank: int, c: Call, g: Value, x: Value, *settings: Any) -> Value:
+    planes, indices = product(x.shape[:-rank]), settings[-1]
+    starts = c("multiply", x.iota(planes), c("size", value=product(x.shape[-rank:])))
+    places = c("add", indices, starts.reshape((*x.shape[:-rank], *(1,) * rank)))
+    return c("scatter_add", x.like(0).reshape((product(x.shape),)), places, g).reshape(x.shape)
+
+
+def _average_pool(
+    rank: int,
+    c: Call,
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Value:
+    require(x.dtype.is_float, "integers")
+    settings = {"kernel_size": kernel, "stride": stride or kernel, "padding": padding, "ceil_mode": ceil_mode}
+    if divisor is None:
+        return c(f"avg_pool{rank}d", x, count_include_pad=count_include_pad, **settings)
+    require(not ceil_mode, "both ceil_mode and divisor_override")
+    area = math.prod(kernel) ** (rank // len(kernel))
+    return c(f"avg_pool{rank}d", x.astype(x.dtype.widened), **settings) * (area / divisor)
+
+
+def _adaptive_pool(rank: int, c: Call, x: Value, *output_size: object) -> Value:
+    return c(f"adaptive_avg_pool{rank}d", x, output_size=c.shape[-rank:])
+
+
+def _backward_of(pool: Lowering) -> Lowering:
+    return lambda c, g, x, *settings: c.pull_back(lambda c, x: pool(c, x, *settings), g, x)[0]
+
+
+def _attend(
+    c: Call, query: Value, key: Value, value: Value, mask: Value | None, **settings: float | None
+) -> Value:
+    """Where a mask hides every key from a query, PyTorch gives 0 and not NaN."""
+    settings["enable_gqa"] = query.shape[-3] != key.shape[-3]
+    if mask is None:
+        return c("scaled_dot_product_attention", query, key, value, **settings)
+    is_hidden = c("equal", mask, -math.inf)
+    if settings["is_causal"]:
+        is_later = c("triu", c("ones", shape=(query.shape[-2], key.shape[-2]), dtype="bool"), k=1)
+        is_hidden = c("logical_or", is_hidden, is_later)
+    is_blind = c("all", is_hidden, axis=-1, keepdims=True)
+    y = c("scaled_dot_product_attention", query, key, value, c("where", is_blind, 0, mask), **settings)
+    return c("where", is_blind, 0, y)
+
+
+def _attention(
+    c: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Value]:
+    """The second result is the logarithm of each softmax's divisor."""
+    require(dropout == 0, "dropout")
+    y = _attend(c, query, key, value, attn_mask, is_causal=is_causal, scale=scale)
+    keys = c("repeat", c.wide(key), repeats=query.shape[-3] // key.shape[-3], axis=-3)
+    scores = c("matmul", c.wide(query), c("matrix_transpose", keys))
+    width = query.shape[-1]
+    if scale is None and isinstance(width, int):
+        scale = 1 / math.sqrt(width)
+    scores = c("multiply", scores, c("rsqrt", c.wide(width)) if scale is None else scale)
+    if attn_mask:
+        scores = c("add", scores, attn_mask)
+    if is_causal:
+        scores = c("where", c("tril", c("ones", shape=scores.shape[-2:], dtype="bool")), scores, -math.inf)
+    logarithms = c("logsumexp", scores, axis=-1)
+    return [y, logarithms.equals(-math.inf).select(logarithms.like(0), logarithms)]
+
+
+def _attention_backward(
+    c: Call,
+    g: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    out: Value,
+    logsumexp: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Value]:
+    def forward(c: Call, query: Value, key: Value, value: Value, mask: Value | None = None) -> Value:
+        return _attend(c, query, key, value, mask, is_causal=is_causal, scale=scale)
+
+    require(dropout == 0, "dropout")
+    return c.pull_back(forward, g, query, key, value, *filter(None, [attn_mask]))[:3]
+
+
+def _pools(rank: int) -> Table:
+    return {
+        f"aten._adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank),
+        f"aten._adaptive_avg_pool{rank}d_backward": _backward_of(partial(_adaptive_pool, rank)),
+        f"aten.avg_pool{rank}d": partial(_average_pool, rank),
+        f"aten.avg_pool{rank}d_backward": _backward_of(partial(_average_pool, rank)),
+        f"aten.max_pool{rank}d_with_indices": partial(_max_pool, rank),
+        f"aten.max_pool{rank}d_with_indices_backward": partial(_max_pool_backward, rank),
+        f"aten.adaptive_max_pool{rank}d_backward": partial(_max_pool_backward, rank),
+    }
+
+
+NETWORKS: Table = {
+    **aten("mm.default bmm.default mv dot", _matmul),
+    **aten("addmm.default addmv baddbmm.default", _add_product),
+    **same_name("_softmax:softmax _log_softmax:log_softmax", _softmax),
+    **_pools(2),
+    **_pools(3),
+    "aten._scaled_dot_product_flash_attention_for_cpu": _attention,
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "aten.convolution": _convolution,
+    "aten.convolution_backward": _convolution_backward,
+    "aten.native_layer_norm": _layer_norm,
+}

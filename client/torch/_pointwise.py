@@ -1,0 +1,125 @@
+"""ATen's elementwise ops. Operands are cast first, so that PyTorch's promotion holds and not NumPy's."""
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.torch._call import Call, Lowering, Operand, Table, aten, same_name
+
+
+def _arithmetic(op: str) -> Lowering:
+    return lambda c, *operands: c(op, *map(c.wide, operands))
+
+
+def _predicate(op: str) -> Lowering:
+    return lambda c, *operands: c(op, *(c.cast(x, getattr(x, "dtype", DType.BOOL)) for x in operands))
+
+
+def _comparison(op: str) -> Lowering:
+    return lambda c, x, y: c(op, c.cast(x, c.promoted()), c.cast(y, c.promoted()))
+
+
+def scaled(c: Call, x: Operand, factor: Operand) -> Value:
+    return c.wide(x) if factor == 1 else c("multiply", c.wide(x), c.wide(factor))
+
+
+def _with_alpha(op: str) -> Lowering:
+    return lambda c, x, y, alpha=1: c(op, c.wide(x), scaled(c, y, alpha))
+
+
+def _fmod(c: Call, x: Operand, y: Operand) -> Value:
+    """The remainder with the sign of the dividend."""
+    x, y = c.wide(x), c.wide(y)
+    if c.dtype.is_float:
+        return c("copysign", c("remainder", c("abs", x), c("abs", y)), x)
+    rest = c("remainder", x, y)
+    is_past = c("logical_and", rest, c("not_equal", c("less", x, 0), c("less", y, 0)))
+    return c("where", is_past, c("subtract", rest, y), rest)
+
+
+def _divide(c: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
+    x, y = c.wide(x), c.wide(y)
+    if rounding_mode is None:
+        return c("divide", x, y)
+    if rounding_mode == "floor":
+        return c("floor_divide", x, y)
+    if c.dtype.is_float:
+        return c("trunc", c("divide", x, y).astype(c.dtype))
+    return c("floor_divide", c("subtract", x, _fmod(c, x, y)), y)
+
+
+def _power(c: Call, x: Operand, y: Operand) -> Value:
+    x = c.wide(x)
+    if not c.dtype.is_float:
+        # A negative power of an integer is 0, unless that integer is 1 or -1.
+        y = c.wide(y)
+        vanishes = c("logical_and", c("less", y, 0), c("not_equal", c("abs", x), 1))
+        return c("where", vanishes, 0, c("pow", x, c("where", c("less", y, 0), c("bitwise_and", y, 1), y)))
+    if not isinstance(y, int | float):
+        return c("pow", x, c.wide(y))
+    match y:
+        case 3:
+            return x * x * x
+        case -2:
+            return 1 / (x * x)
+        case -0.5:
+            return c("rsqrt", x)
+    return c("pow", x, float(y))
+
+
+def _clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x = c.wide(x) if min is None else c("maximum", c.wide(x), c.wide(min))
+    return x if max is None else c("minimum", x, c.wide(max))
+
+
+def _sign(c: Call, x: Value) -> Value:
+    """Unlike NumPy's, it is 0 for NaN."""
+    return x if x.dtype is DType.BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def _round(c: Call, x: Value, decimals: int = 0) -> Value:
+    x, scale = c.wide(x), 10 ** abs(decimals)
+    if decimals == 0:
+        return c("round", x)
+    return c("round", x * scale) / scale if decimals > 0 else c("round", x / scale) * scale
+
+
+def _elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    x = c.wide(x)
+    return (x > 0).select(scaled(c, x, scale), c("expm1", scaled(c, x, input_scale)) * (alpha * scale))
+
+
+def _ignoring_nan(op: str) -> Lowering:
+    def lower(c: Call, x: Value, y: Value) -> Value:
+        x, y = c.wide(x), c.wide(y)
+        return c("where", c("isnan", x), y, c("where", c("isnan", y), x, c(op, x, y)))
+
+    return lower
+
+
+POINTWISE: Table = {
+    **same_name(
+        "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 "
+        "neg:negative reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh trunc "
+        "atan2 copysign floor_divide hypot logaddexp maximum minimum mul:multiply remainder "
+        "bitwise_and bitwise_or bitwise_xor bitwise_not:bitwise_invert "
+        "bitwise_left_shift bitwise_right_shift __lshift__:bitwise_left_shift __rshift__:bitwise_right_shift",
+        _arithmetic,
+    ),
+    **same_name("isinf isnan signbit logical_and logical_not logical_or logical_xor", _predicate),
+    **same_name("eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal", _comparison),
+    **same_name("add sub:subtract", _with_alpha),
+    **same_name("fmax:maximum fmin:minimum", _ignoring_nan),
+    **aten("sign sgn", _sign),
+    "aten.clamp": _clamp,
+    "aten.div": _divide,
+    "aten.elu": _elu,
+    "aten.exp2": lambda c, x: c("pow", 2.0, c.wide(x)),
+    "aten.fmod": _fmod,
+    "aten.gelu": lambda c, x, approximate="none": c("gelu", x, approximate=approximate),
+    "aten.hardtanh": lambda c, x, low=-1, high=1: _clamp(c, x, low, high),
+    "aten.leaky_relu": lambda c, x, slope=0.01: c("leaky_relu", x, negative_slope=slope),
+    "aten.nextafter": lambda c, x, y: c("nextafter", c.cast(x), c.cast(y)),
+    "aten.pow": _power,
+    "aten.round": _round,
+    "aten.softplus": lambda c, x, beta=1, threshold=20: c("softplus", x, beta=beta, threshold=threshold),
+    "aten.where.self": lambda c, mask, x, y: c("where", mask, c.cast(x), c.cast(y)),
+}

@@ -1,0 +1,138 @@
+"""ATen's reductions, running totals and sorts."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, product
+from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _axes(x: Value, dim: Dims) -> tuple[int, ...]:
+    """No axes at all mean every axis."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(dims) if x.ndim else ()
+
+
+def _reduction(op: str) -> Lowering:
+    def lower(c: Call, x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Value:
+        return c.cast(c(op, c.cast(x).astype(c.dtype.widened), axis=_axes(x, dim), keepdims=keepdim))
+
+    return lower
+
+
+def _truth(op: str) -> Lowering:
+    def lower(c: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+        return c.cast(c(op, x, axis=() if dim == [] else _axes(x, dim), keepdims=keepdim))
+
+    return lower
+
+
+def _position(op: str) -> Lowering:
+    def lower(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        return c(op, x, axis=dim if x.ndim else None, keepdims=keepdim)
+
+    return lower
+
+
+def _extremum(op: str) -> Lowering:
+    def lower(c: Call, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+        return [c(name, x, axis=dim if x.ndim else None, keepdims=keepdim) for name in (op, f"arg{op}")]
+
+    return lower
+
+
+def _variance(
+    c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    correction = 1 if correction is None else correction
+    return c("var", c.wide(x), axis=_axes(x, dim), keepdims=keepdim, correction=correction)
+
+
+def _variance_and_mean(
+    c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> list[Value]:
+    mean = c("mean", x, axis=_axes(x, dim), keepdims=keepdim)
+    return [_variance(c, x, dim, correction=correction, keepdim=keepdim), mean]
+
+
+def _running(op: str) -> Lowering:
+    def lower(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
+        return c.cast(c(op, c.wide(with_an_axis(x)), axis=dim)).reshape(x.shape)
+
+    return lower
+
+
+def _sort(c: Call, x: Value, dim: int = -1, descending: bool = False, *, stable: bool = False) -> list[Value]:
+    keys = with_an_axis(x)
+    return [c(op, keys, axis=dim, descending=descending).reshape(x.shape) for op in ("sort", "argsort")]
+
+
+def _top(c: Call, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    both = _sort(c, with_an_axis(x), dim, largest)
+    return [c("slice", y, axis=dim, stop=k).reshape(c.shape) for y in both]
+
+
+def _kth(c: Call, x: Value, k: Size, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    both = _sort(c, with_an_axis(x), dim)
+    return [c("slice", y, axis=dim, start=k - 1, stop=k).reshape(c.shape) for y in both]
+
+
+def _search(
+    c: Call,
+    table: Value,
+    keys: Value | float,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    table, keys = c.cast(table, c.promoted()), c.cast(keys, c.promoted())
+    return c.cast(c("searchsorted", table, keys, sorter, side=side or ("right" if right else "left")))
+
+
+def _norms(c: Call, differences: Value, p: float) -> Value:
+    """The p-norms along the last axis."""
+    lengths = c("abs", differences)
+    if p == 0:
+        return c("sum", c("not_equal", lengths, 0), axis=-1, dtype=c.dtype)
+    if p == float("inf"):
+        return c("max", lengths, axis=-1)
+    return c("pow", c("sum", c("pow", lengths, p), axis=-1), 1 / p)
+
+
+def _distances(c: Call, x: Value, y: Value, p: float, compute_mode: int | None = None) -> Value:
+    return _norms(c, c("subtract", c("expand_dims", x, axis=-2), c("expand_dims", y, axis=-3)), p)
+
+
+def _pairwise_distances(c: Call, x: Value, p: float = 2) -> Value:
+    rows = x.shape[0]
+    require(isinstance(rows, int), "a named number of rows")
+    # A stable sort brings the places above the diagonal to the front, in their order.
+    below = c("tril", c("ones", shape=(rows, rows), dtype=DType.INT8))
+    above = c("argsort", below.reshape((product(below.shape),))).slice(0, 0, c.shape[0])
+    return c("take", _distances(c, x, x, p), above)
+
+
+REDUCTIONS: Table = {
+    **same_name("sum mean prod amax:max amin:min max.default:max min.default:min logsumexp", _reduction),
+    **same_name("any all", _truth),
+    **same_name("argmax argmin", _position),
+    **same_name("max.dim:max min.dim:min", _extremum),
+    **same_name("cumsum:cumulative_sum cumprod:cumulative_prod", _running),
+    **aten("sort.default sort.stable", _sort),
+    "aten._cdist_forward": _distances,
+    "aten._pdist_forward": _pairwise_distances,
+    "aten.bucketize": lambda c, keys, table, **options: _search(c, table, keys, **options),
+    "aten.kthvalue": _kth,
+    "aten.searchsorted": _search,
+    "aten.topk": _top,
+    "aten.var.correction": _variance,
+    "aten.var_mean.correction": _variance_and_mean,
+    "prims.sum": _reduction("sum"),
+    "prims.var": lambda c, x, dims, correction=1: _variance(c, x, dims, correction=correction),
+}

@@ -1,0 +1,113 @@
+"""`save`: a module as a graph.json and its weights, which zyxc compiles and runs without PyTorch."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
+
+from zyxc._graph import Graph
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError
+from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.torch._call import UnsupportedError
+from zyxc.torch._lowering import SEED, Translation, example
+from zyxc.torch._partition import partition, traced_size
+from zyxc.torch._sizes import named_size
+from zyxc.torch._table import decompositions
+from zyxc.torch._tensors import to_array
+
+
+def save(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    folder: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> None:
+    """Writes `graph.json` and `weights.safetensors` into `folder`, which it makes if need be.
+
+    Args:
+        module: Its parameters and buffers become frozen inputs, under their names in its `state_dict`.
+        args, kwargs: Example arguments. Their tensors become inputs, under the names that `forward` has.
+        dynamic_shapes: As for `torch.export.export`. Each dynamic axis becomes a named size.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise BadTypeError(f"expected the path of a folder, not {type(folder).__name__}")
+    exported = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    graph, weights = _translate(exported.run_decompositions(dict(decompositions())))
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        save_file(weights, Path(folder, "weights.safetensors"))
+    except (OSError, SafetensorError) as error:
+        raise BadValueError(f"{folder}: {getattr(error, 'strerror', None) or error}") from None
+    Graph(graph, {}).save(Path(folder, "graph.json"))
+
+
+def _translate(exported: ExportedProgram) -> tuple[NamedGraph, dict[str, Array]]:
+    division = partition(exported.graph)
+    if division.lacking:
+        raise UnsupportedError(f"zyxc lacks these ops: {', '.join(division.lacking)}")
+    sizes = {}
+    for symbol, (node, axis) in division.sources.items():
+        size, name = traced_size((node, axis)), node.name if axis is None else f"{node.name}_{axis}"
+        sizes[symbol] = named_size(size, int(size.node.hint), name).expr
+    translation, weights = Translation(sizes), {}
+    tensors = {**exported.constants, **exported.state_dict}
+    nodes = exported.graph.find_nodes(op="placeholder")
+    for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT and isinstance(example(node), torch.Tensor):
+            translation.add_input(node, node.name)
+        elif spec.target and node.users:
+            translation.add_input(node, spec.target, frozen=True)
+            weights[spec.target] = np.asarray(to_array(tensors[spec.target]), order="C")
+    outputs = dict(_outputs(exported))
+    for node in _needed(exported.graph, list(outputs.values())):
+        try:
+            translation.add(node)
+        except BadInputError as error:
+            raise UnsupportedError(
+                f"{node.target} cannot be saved: {str(error) or 'zyxc lacks it'}"
+            ) from None
+    graph = translation.finish({name: (node, None) for name, node in outputs.items()})
+    if SEED in graph.input_names:
+        raise UnsupportedError("the module draws random numbers; call its eval() first")
+    return graph, weights
+
+
+def _outputs(exported: ExportedProgram) -> Iterator[tuple[str, fx.Node]]:
+    """The tensors that the module returns, each named for its place in the result."""
+    for spec in exported.graph_signature.output_specs:
+        if spec.kind is not OutputKind.USER_OUTPUT:
+            raise UnsupportedError(f"the module writes to {spec.target!r}; call its eval() first")
+    result = tree_unflatten(exported.graph.output_node().args[0], exported.call_spec.out_spec)
+    taken = {node.name for node in exported.graph.find_nodes(op="placeholder")}
+    for path, node in tree_flatten_with_path(result)[0]:
+        if isinstance(node, fx.Node) and isinstance(example(node), torch.Tensor):
+            keys = [str(key).strip("[].'") for key in path]
+            is_named = keys and not keys[0].isdigit() and keys[0] not in taken
+            yield ".".join(keys if is_named else ["output", *keys]), node
+
+
+def _needed(graph: fx.Graph, outputs: list[fx.Node]) -> list[fx.Node]:
+    """The ops that the outputs depend on, but for those that compute sizes."""
+    needed, found = set(outputs), []
+    for node in reversed(graph.nodes):
+        if node in needed and node.op != "placeholder" and not _is_size(node):
+            found.append(node)
+            needed.update(node.all_input_nodes)
+    return found[::-1]
+
+
+def _is_size(node: fx.Node) -> bool:
+    value = example(node)
+    return isinstance(value, int) or (isinstance(value, torch.SymInt) and value.node.hint is not None)

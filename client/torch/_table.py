@@ -1,0 +1,52 @@
+"""Which ATen ops zyxc lowers itself, and which PyTorch first decomposes into those."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._ops import OpOverload
+
+from zyxc.torch._call import Lowering, Table
+from zyxc.torch._indexing import INDEXING
+from zyxc.torch._networks import NETWORKS
+from zyxc.torch._pointwise import POINTWISE
+from zyxc.torch._random import RANDOM
+from zyxc.torch._reductions import REDUCTIONS
+from zyxc.torch._shapes import SHAPES
+
+LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RANDOM
+
+_BEYOND_THE_CORE = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_max_pool2d
+    adaptive_max_pool3d batch_norm_backward conj_physical dist grid_sampler_2d ldexp linalg_vector_norm
+    narrow_copy native_batch_norm native_group_norm permute_copy tril_indices triu_indices unbind_copy
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_trilinear3d view_copy
+"""
+
+
+def find_lowering(op: object) -> Lowering | None:
+    if not isinstance(op, OpOverload) or op._schema.is_mutable:
+        return None
+    return LOWERINGS.get(str(op)) or LOWERINGS.get(str(op.overloadpacket))
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, but for the ops that zyxc keeps whole.
+
+    Attention must be among those: its decomposition returns the weights where the gradient expects the
+    logarithms of their divisors.
+    """
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
+    every = {**dict(core_aten_decompositions().items()), **more}
+    return {op: rule for op, rule in every.items() if _is_composite(op) or not find_lowering(op)}
+
+
+def _is_composite(op: Any) -> bool:
+    """Whether an op is only a way to call others, which is all that autograd knows of it."""
+    return bool(torch._C._dispatch_has_kernel(op.name()) and op._can_decompose())

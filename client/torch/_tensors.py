@@ -1,0 +1,44 @@
+"""Tensors as NumPy arrays and back, over the same memory."""
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from zyxc.compiler.ir.dtypes import Array, DType
+
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return to_array(tensor.detach().resolve_neg().view(torch.int16)).view(DType.BFLOAT16.numpy)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    # NumPy knows bfloat16 only as an extension, which PyTorch does not read.
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def storage_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The axes from the outermost in memory to the innermost. None if the elements overlap or leave gaps."""
+    waiting = [axis for axis, size in enumerate(tensor.shape) if not statically_known_true(size == 1)]
+    if any(statically_known_true(size == 0) for size in tensor.shape):
+        waiting = []
+    places, inward = list(waiting), list[int]()
+    step = 1
+    while waiting:
+        axis = next((a for a in waiting if statically_known_true(tensor.stride(a) == step)), None)
+        if axis is None:
+            return None
+        waiting.remove(axis)
+        inward.insert(0, axis)
+        step = step * tensor.shape[axis]
+    # An axis of size 1 may stand anywhere, so it stays where it is.
+    moved = dict(zip(places, inward, strict=True))
+    return tuple(moved.get(axis, axis) for axis in range(tensor.ndim))
+
+
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(order.index, range(len(order))))
