@@ -130,7 +130,7 @@ def _nodes(values: Iterable[Any], what: str) -> list[Node]:
     for value in values:
         tensor = value.__zyxc_tensor__() if hasattr(value, "__zyxc_tensor__") else value
         if not isinstance(tensor, Tensor):
-            raise BadTypeError(f"{what} must be a Tensor, not {type(value).__name__}")
+            raise BadTypeError(f"{what} must be a Tensor, not {type(value).__name__}: use zyxc.asarray first")
         nodes.append(tensor._node)
     return nodes
 
