@@ -4,21 +4,21 @@ import json
 from typing import Any
 
 from zyxc.compiler.assemble import assemble, choose_runs
+from zyxc.compiler.checking.verify import Checker, Verdicts, verify
 from zyxc.compiler.checks import nonempty_axes
 from zyxc.compiler.donation import allow_donation
-from zyxc.compiler.explanation import Search, explain
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Check, Plan
-from zyxc.compiler.report import kernels_report
+from zyxc.compiler.reporting.explanation import Search, explain
+from zyxc.compiler.reporting.report import kernels_report
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Target
-from zyxc.compiler.verify import Checker, Verdicts, verify
 
 
 def finish_plan(

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from zyxc import rules
 from zyxc.compiler.backends import backend_for
+from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.checks import add_checks
-from zyxc.compiler.explanation import Search
 from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.report import search_report
+from zyxc.compiler.reporting.explanation import Search
+from zyxc.compiler.reporting.report import search_report
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.saturate import saturate
@@ -22,7 +23,6 @@ from zyxc.compiler.search.tune import Meter, extract
 from zyxc.compiler.simplify import simplify_and_follow
 from zyxc.compiler.target import Target
 from zyxc.compiler.timing import Stopwatch, TimingStore
-from zyxc.compiler.verify import Checker
 
 TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import TUNING_SHARE, compile_graph
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
-from zyxc.compiler.verify import Checker
 from zyxc.runtime.host import can_run, host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.runtime.peaks import measure_peaks

@@ -12,6 +12,7 @@ from random_graphs import Known, RandomGraph
 import zyxc
 from zyxc._program import make_program
 from zyxc.compiler import pipeline
+from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.cpu.backend import CpuBackend
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
@@ -21,7 +22,6 @@ from zyxc.compiler.ir.ops import OPS, apply_op
 from zyxc.compiler.ir.sizes import index_symbol
 from zyxc.compiler.kernel.description import Constant, Kind
 from zyxc.compiler.options import Options
-from zyxc.compiler.verify import Checker
 from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from zyxc.compiler import bounds
-from zyxc.compiler.bounds import Bounds
+from zyxc.compiler.checking import bounds
+from zyxc.compiler.checking.bounds import Bounds
 from zyxc.compiler.ir.dtypes import Array, from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role

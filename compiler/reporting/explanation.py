@@ -10,16 +10,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zyxc.compiler.alternatives import Alternative, Alternatives
 from zyxc.compiler.assemble import Run
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.kernel.work import nbytes
+from zyxc.compiler.reporting.alternatives import Alternative, Alternatives
+from zyxc.compiler.reporting.traffic import Traffic, traffic
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.traffic import Traffic, traffic
 
 MOST_NAMESAKES = 8
 """Of the written nodes that turn out to be equal, a launch names this many."""

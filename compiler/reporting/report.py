@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from zyxc.compiler.assemble import Run
+from zyxc.compiler.checking.verify import Verdicts
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.verify import Verdicts
 
 if TYPE_CHECKING:  # Eager mode writes reports too, and must not load egglog.
     from zyxc.compiler.search.saturate import Saturation

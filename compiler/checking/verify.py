@@ -14,18 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zyxc.compiler.bounds import GRAIN, Bounds
+from zyxc.compiler.checking.bounds import GRAIN, Bounds
+from zyxc.compiler.checking.sampling import Index, OutOfReachError, Sampler
+from zyxc.compiler.checking.unbundle import unbundle
 from zyxc.compiler.ir.canonical import named_sizes, substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
-from zyxc.compiler.sampling import Index, OutOfReachError, Sampler
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.timing import Passes, Runner
-from zyxc.compiler.unbundle import unbundle
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000

@@ -1,0 +1,1 @@
+"""Writes down what a plan is and how it came to be."""
