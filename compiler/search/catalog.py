@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from zyxc.compiler.backend import Backend, Variant
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.sizes import symbols, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.lower import Lowered, lower
 from zyxc.compiler.plan import KernelCode
@@ -112,8 +112,6 @@ class Timer:
             for side in (kernel.inputs, kernel.outputs)
         )
         code = self._catalog.code(entry)
-        tasks = (
-            code.tasks if isinstance(code.tasks, int) else max(1, min(typical(code.tasks), code.most_tasks))
-        )
-        code = replace(code, tasks=tasks, scratch_bytes=typical(code.scratch_bytes))
-        return Trial(code, inputs, outputs, tuple(typical(size.expr) for size in kernel.sizes))
+        named = {*kernel.sizes, *symbols(code.tasks), *symbols(code.scratch_bytes)}
+        values = {size: typical(size.expr) for size in named}
+        return Trial(code.at(values), inputs, outputs, tuple(values[size] for size in kernel.sizes))
