@@ -6,6 +6,7 @@ from zyxc.compiler.cpu import transpose_kernel
 from zyxc.compiler.cpu.access import gathers, is_scattered, plain_stride
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid
+from zyxc.compiler.cpu.point import STREAMING_BYTES
 from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.cpu.tasks import ONE_TASK
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
@@ -19,7 +20,6 @@ GATHER_PRICE = 64
 MERGE_PRICE = 16
 FOLD_PRICE = 12
 TURN_PRICE = 8
-STREAMING_BYTES = 4 << 20
 
 
 def sort_schedules(kernel: Kernel, core: Core) -> list[SortSchedule]:
@@ -106,16 +106,13 @@ def _fitted(lanes: int, loop: Symbol) -> int:
 
 
 def _can_stream(kernel: Kernel, schedule: LoopSchedule) -> bool:
-    """Whether the outputs are large, and each store of a vector fills cache lines.
-
-    Only outputs that are large at every size will do, since the runtime aligns no others.
-    """
+    """Whether the outputs are typically large, and each store of a vector fills cache lines."""
     loop = schedule.vector_loop
     for store in kernel.stores:
         dtype, elements, _ = kernel.outputs[store.output]
         if loop in symbols(store.index):
             steps = [schedule.lanes, *(factor for _, factor in terms(substitute(store.index, {loop: 0})))]
-            is_large = bounds(elements)[0] * dtype.itemsize >= STREAMING_BYTES
+            is_large = typical(elements) * dtype.itemsize >= STREAMING_BYTES
             is_aligned = all(step * dtype.itemsize % ALIGNMENT == 0 for step in steps)
             if store.scatter or stride(store.index, loop) != 1 or not (is_large and is_aligned):
                 return False

@@ -24,6 +24,11 @@ from zyxc.compiler.ir.sizes import (
     terms,
 )
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load, Lookup, Position, Store
+from zyxc.compiler.kernel.work import volume
+from zyxc.compiler.plan import ALIGNMENT
+
+STREAMING_BYTES = 4 << 20
+"""A smaller output is better left in cache for its reader."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +113,19 @@ class Point:
             # If LLVM 22 sees that a masked store of truncated lanes has just one, it stores it untruncated.
             mask = replace(self, remaining=self.f.hidden(self.remaining)).mask
         if streaming and pointer.lanes == 1 and lanes > 1 and mask is None:
-            self.f.stream(pointer, value)
+            streams = self._may_stream(store)
+            with self.f.only_if(streams):
+                self.f.stream(pointer, value)
+            with self.f.only_if(~streams):
+                self.f.store(pointer, value)
         else:
             self.f.store(pointer, value, mask)
+
+    def _may_stream(self, store: Store) -> Reg:
+        """Only a call shows whether a named size makes the output large, and how a donated array is aligned."""
+        start = self.argument(len(self.kernel.inputs) + store.output).cast("ptrtoint", "i64")
+        nbytes = volume(self.kernel.outer + store.loops) * self.kernel.outputs[store.output].dtype.itemsize
+        return (start % ALIGNMENT).equals(0) & ~(self.index(nbytes) < STREAMING_BYTES)
 
     def _compute(self, id: int) -> Reg:
         match value := self.kernel.values[id]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import BACK_ENDS, compile_document, document, evaluate
+from compiling import BACK_ENDS, MadeUpStopwatch, compile_document, document, evaluate
 from random_graphs import RandomGraph, assert_agree
 
 UPDATES = {
@@ -70,3 +70,14 @@ def test_random_graphs_with_every_donation_that_fits(seed):
             spec["donate"] = fitting[0]
             del free[fitting[0]]
     assert_agree(graph, compile_document(graph.document)(graph.inputs), expected)
+
+
+def test_streaming_stores_take_a_donated_array_at_any_alignment():
+    x = np.zeros(2**21 + 1, np.float32)[1:]
+    graph = document({"x": x}, [("y", "add", ["x", 1])])
+    graph["inputs"][0]["donate"] = "y"
+    stopwatch = MadeUpStopwatch(lambda trial: 1 if "nontemporal" in trial.code.source else 9)
+    program = compile_document(graph, stopwatch=stopwatch)
+    assert "streaming" in program.report["kernels"][0]["schedule"]
+    assert program({"x": x})["y"] is x
+    assert (x == 1).all()
