@@ -3,6 +3,9 @@
 #   make demo          compile and run an example, and check it against NumPy
 #   make test          run the tests that need no model weights
 #   make test-models   run the tests that download real weights
+#   make test-torch-models   run six published models through torch.compile
+#   make test-opinfo   run PyTorch's OpInfo database through torch.compile
+#   make test-onnx     run ONNX's node tests, and print the counts
 #   make lint          check style, formatting and types
 #   make bench         race zyxc against its peers
 #
@@ -15,7 +18,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 TYPED := build/typed
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo test test-models test-torch-models test-opinfo test-onnx lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -25,6 +28,15 @@ test: $(VENV)/.installed-dev
 
 test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -m models $(ARGS)
+
+test-torch-models: $(VENV)/.installed-dev
+	$(BIN)/pytest -m large_models tests/client/torch $(ARGS)
+
+test-opinfo: $(VENV)/.installed-dev
+	$(BIN)/python tests/client/torch/opinfo_suite.py $(ARGS)
+
+test-onnx: $(VENV)/.installed-dev
+	$(BIN)/python tests/client/onnx/node_suite.py $(ARGS)
 
 # mypy cannot follow pyproject.toml's map from folders to packages, so it reads links in the installed shape.
 lint: $(VENV)/.installed-dev
