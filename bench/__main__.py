@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench import ablation, catalogue, machine, named_sizes, overheads, scale, startup, table
+from bench import ablation, catalogue, decode, machine, models, named_sizes, overheads, scale, startup, table
 from bench.race import Result, race
 from bench.workload import RUNNERS
 
@@ -24,7 +24,7 @@ def main() -> int:
     options = _parse()
     host = machine.describe()
     names = [name for name in STUDIES if name in options.names]
-    if options.workloads and "ablation" not in names:
+    if options.workloads and not {"ablation", "first_call"} & set(names):
         names.insert(0, "workloads")
     sections = {}
     for name in names:
@@ -81,12 +81,27 @@ def _sizes(options: argparse.Namespace) -> Section:
     return Section(text, [figure._asdict() for figure in figures])
 
 
+def _decode(options: argparse.Namespace) -> Section:
+    """generating text against transformers, with weights that it downloads"""
+    print("racing on decoding", file=sys.stderr)
+    figures = decode.measure(max(options.rounds, 1))
+    return Section(decode.markdown(figures), asdict(figures))
+
+
+def _first_call(options: argparse.Namespace) -> Section:
+    """torch.compile's first call with empty caches, on the models named beside it or else on all"""
+    figures = models.first_calls(options.workloads or models.NAMES, options.runners)
+    return Section(models.markdown(figures), figures)
+
+
 STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "startup": _startup,
     "overheads": _overheads,
     "ablation": _ablation,
     "scale": _scale,
+    "decode": _decode,
     "sizes": _sizes,
+    "first_call": _first_call,
 }
 """Each one's docstring is its help."""
 
@@ -111,8 +126,8 @@ def _parse() -> argparse.Namespace:
         type=_name,
         default=list(catalogue.WORKLOADS),
         metavar="NAME",
-        help=f"a workload: any of {', '.join(catalogue.WORKLOADS)} (the default is all of them), or the "
-        "path of a graph.json of the same ops. Or a study: "
+        help=f"a workload: any of {', '.join(catalogue.WORKLOADS)} (the default is all of them), a "
+        f"model that it downloads ({', '.join(models.NAMES)}), or the path of a graph.json of the same ops. Or a study: "
         + "; ".join(f"{name}, for {study.__doc__}" for name, study in STUDIES.items()),
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
@@ -129,7 +144,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _name(name: str) -> str:
-    if name not in (*STUDIES, *catalogue.WORKLOADS) and not Path(name).is_file():
+    if name not in (*STUDIES, *catalogue.WORKLOADS, *models.NAMES) and not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"{name!r} is neither a workload nor a file")
     return name
 

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench import programs, training_tasks
+from bench import models, programs, training_tasks
 from bench.graph import Arrays, Graph
 from bench.training import step_with_inputs, training_workload
 from bench.workload import Call, Workload
@@ -27,14 +27,14 @@ _GRAPH_RUNNERS = {
 
 
 def graph_workload(path: Path) -> Workload:
-    def set_up(runner: str) -> Call:
+    def prepare(runner: str) -> Call:
         graph = Graph.load(path)
         call: Call = resolve_name(runner)(graph, graph.sample_inputs())
         return call
 
     return Workload(
-        expected=lambda: set_up("bench.runners.with_numpy:in_float64")(),
-        runners={name: partial(set_up, runner) for name, runner in _GRAPH_RUNNERS.items()},
+        expected=lambda: prepare("bench.runners.with_numpy:in_float64")(),
+        runners={name: partial(prepare, runner) for name, runner in _GRAPH_RUNNERS.items()},
     )
 
 
@@ -68,7 +68,11 @@ GRAPH_SOURCES: dict[str, Callable[[], tuple[dict[str, Any], Arrays]]] = {
 
 def find(name: str) -> Workload:
     """The workload of that name, or else the one for the graph.json at that path."""
-    return WORKLOADS.get(name) or graph_workload(Path(name))
+    return WORKLOADS.get(name) or models.WORKLOADS.get(name) or graph_workload(Path(name))
+
+
+def set_up(workload: str, runner: str) -> Call:
+    return find(workload).runners[runner]()
 
 
 def find_graph(name: str) -> tuple[dict[str, Any], Arrays]:

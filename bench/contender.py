@@ -12,13 +12,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import catalogue
 from bench.workload import Call
 
 SETTLING_CALLS = 10
@@ -33,10 +33,22 @@ class RunnerError(Exception):
 
 
 class Contender:
-    def __init__(self, workload: str, runner: str, folder: Path, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        workload: str,
+        runner: str,
+        folder: Path,
+        environment: Mapping[str, str],
+        set_up: str = "bench.catalogue:set_up",
+        is_long: bool = False,
+    ) -> None:
+        """`set_up` names a function from the workload and the runner to a call.
+
+        A call that `is_long` does its own warming up, so that a turn may be just one.
+        """
         self._results = folder / f"{runner}.npz"
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, workload, runner, self._results],
+            [sys.executable, "-m", __name__, set_up, workload, runner, self._results, "long" * is_long],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -87,19 +99,20 @@ def time_turn(call: Call, seconds: float, fewest: int = FEWEST_CALLS) -> list[fl
     return time_calls(call, seconds, fewest)
 
 
-def _serve(workload: str, runner: str, results: str) -> None:
+def _serve(set_up: str, workload: str, runner: str, results: str, is_long: str) -> None:
     # Whatever a library prints goes to standard error, and so stays out of the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    call = catalogue.find(workload).runners[runner]()
+    call = resolve_name(set_up)(workload, runner)
     np.savez(results, *map(np.asarray, call()))
-    time_calls(call, 0, SETTLING_CALLS)
+    time_calls(call, 0, 1 if is_long else SETTLING_CALLS)
     # A full collection would otherwise walk all that the library has imported, in the middle of a call.
     gc.freeze()
     print("[]", file=replies, flush=True)
     for seconds in map(float, sys.stdin):
-        print(json.dumps(time_turn(call, seconds)), file=replies, flush=True)
+        times = time_calls(call, seconds, fewest=1) if is_long else time_turn(call, seconds)
+        print(json.dumps(times), file=replies, flush=True)
 
 
 if __name__ == "__main__":

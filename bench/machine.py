@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bench.workload import thread_count
 
 ROOT = Path(__file__).parents[1]
-LIBRARIES = ("zyxc", "numpy", "torch", "jax", "onnxruntime")
+LIBRARIES = ("zyxc", "numpy", "torch", "jax", "onnxruntime", "transformers")
 
 _HANDICAPS = (
     # These hold OpenBLAS to kernels for another CPU.

@@ -1,0 +1,122 @@
+"""Races examples/generate.py against transformers, and against the rate at which memory can be read."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from safetensors import safe_open
+
+from bench import machine, table
+from bench.contender import Contender, RunnerError
+from bench.race import turns
+from bench.workload import Call
+
+MODEL = "distilbert/distilgpt2"
+PROMPT = "In the morning, after the storm had passed over the harbour, the fishermen found that"
+TOKENS = 64
+READS = 16
+"""In each call of a reader."""
+ROW = 1024
+
+
+@dataclass(frozen=True)
+class Decoding:
+    weight_bytes: int
+    """Those that are read for each token."""
+    seconds: Mapping[str, float]
+    """The median for a token, with the prompt's pass as the first token's, or for one read of that many bytes."""
+
+
+def measure(rounds: int) -> Decoding:
+    times: dict[str, list[float]] = {runner: [] for runner in (*_DECODERS, *_READERS)}
+    size = _weight_bytes(MODEL)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
+        environment = machine.environment(folder) | machine.KEEP_PAGES | {"ZYXC_SERVER": "embedded"}
+        contenders, results = {}, {}
+        for runner in times:
+            contender = Contender(MODEL, runner, folder, environment, f"{__name__}:set_up", is_long=True)
+            contenders[runner] = stack.enter_context(closing(contender))
+            [results[runner]] = contender.first_results()
+        if not np.array_equal(results["zyxc"], results["transformers"]):
+            raise RunnerError("zyxc and transformers chose different tokens")
+        for runner in turns(list(times), rounds):
+            times[runner] += contenders[runner].take_turn(0)
+    repeats = dict.fromkeys(_DECODERS, TOKENS) | dict.fromkeys(_READERS, READS)
+    return Decoding(size, {runner: statistics.median(times[runner]) / repeats[runner] for runner in times})
+
+
+def markdown(decoding: Decoding) -> str:
+    seconds, size = decoding.seconds, decoding.weight_bytes
+    limit = min(seconds[reader] for reader in _READERS)
+    rows = [
+        [
+            runner,
+            f"{1 / each:.1f}",
+            f"{seconds['transformers'] / each:.2f}x",
+            f"{size / each / 1e9:.1f}",
+            f"{limit / each:.0%}",
+        ]
+        for runner, each in seconds.items()
+    ]
+    header = [f"{MODEL}, {TOKENS} tokens", "tokens a second", "over transformers", "GB/s", "of the limit"]
+    legend = (
+        f"Each token reads {size / 1e6:.0f} MB of weights. The last two rows only read an array of that size,\n"
+        "and the faster of them is the limit."
+    )
+    return f"{table.markdown(header, rows)}\n\n{legend}"
+
+
+def set_up(model: str, runner: str) -> Call:
+    """Each function below imports its own library, so that a process loads only the one that it runs."""
+    return (_DECODERS | _READERS)[runner](model)
+
+
+def _zyxc(name: str) -> Call:
+    from examples.generate import download, generate, greedy_decoder
+
+    model, tokenizer = download(name)
+    next_token, prompt = greedy_decoder(model), tokenizer.encode(PROMPT).ids
+    return lambda: [list(generate(next_token, prompt, TOKENS))]
+
+
+def _transformers(name: str) -> Call:
+    import torch
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    model, prompt = (
+        GPT2LMHeadModel.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt"),
+    )
+    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return torch.inference_mode()(lambda: [model.generate(**prompt, **options)[0, -TOKENS:]])
+
+
+def _torch_sum(name: str) -> Call:
+    import torch
+
+    array = torch.from_numpy(np.ones(_weight_bytes(name) // 4, np.float32))
+    return lambda: [[array.sum().item() for _ in range(READS)]]
+
+
+def _numpy_product(name: str) -> Call:
+    matrix, vector = np.ones((_weight_bytes(name) // 4 // ROW, ROW), np.float32), np.ones(ROW, np.float32)
+    return lambda: [[(matrix @ vector)[0] for _ in range(READS)]]
+
+
+_DECODERS = {"zyxc": _zyxc, "transformers": _transformers}
+_READERS = {"torch.sum": _torch_sum, "numpy, matrix @ vector": _numpy_product}
+
+
+def _weight_bytes(name: str) -> int:
+    """A token reads one row of the positions' table, and none of the masks that a checkpoint holds."""
+    from huggingface_hub import hf_hub_download
+
+    with safe_open(hf_hub_download(name, "model.safetensors"), "numpy") as file:
+        read = [key for key in file.keys() if not key.endswith(("wpe.weight", ".attn.bias"))]  # noqa: SIM118
+        return 4 * sum(math.prod(file.get_slice(key).get_shape()) for key in read)
