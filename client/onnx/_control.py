@@ -44,7 +44,8 @@ def loop(
         if (limit is not None and iteration >= limit) or not site.number(going):
             break
         check_unrolled(iteration + 1)
-        going, *results = site.run(body, [site.make("size", value=iteration), going, *state])
+        answer, *results = site.run(body, [site.make("size", value=iteration), going, *state])
+        going = going if condition is None else answer
         state = results[: len(state)]
         scanned.append(results[len(state) :])
     return [*state, *(op("stack", *parts) for parts in zip(*scanned, strict=True))]

@@ -92,7 +92,7 @@ class Folder:
     def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
         if node.op == "size":
             return np.array(node.attrs[0], object)
-        sizes = [x for array in (node.attrs, *(a.flat for a in args if a.dtype == object)) for x in array]
+        sizes = [*node.attrs, *(x for array in args if array.dtype == object for x in array.flat)]
         named = [size for size in sizes if isinstance(size, Expr)]
         if not named:
             return evaluate_node(node, args)

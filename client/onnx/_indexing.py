@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.compiler.ir.ops.extents import axis_of, mismatch, stretch
 from zyxc.compiler.ir.sizes import product
 from zyxc.onnx._site import (
     Lowering,
@@ -69,7 +70,20 @@ def _write(x: Value, coordinates: Sequence[Value], updates: Value, reduction: st
     key = ["array"] * len(coordinates)
     if one_of("reduction", reduction, "none", "add", "mean", "mul", "max", "min") in ("none", "add"):
         return op("additem" if reduction == "add" else "setitem", x, updates, *coordinates, key=key)
-    raise unsupported(f"the reduction {reduction!r}")
+    if reduction == "mul" or x.dtype is DType.BOOL:
+        raise unsupported(f"the reduction {reduction!r} of {x.dtype}")
+    if reduction == "mean":
+        wide = DType.FLOAT64 if x.dtype.is_float else DType.UINT64 if x.dtype.kind == "u" else DType.INT64
+        totals = op("additem", x.astype(wide), updates.astype(wide), *coordinates, key=key)
+        counts = op("additem", totals.like(1), 1, *coordinates, key=key)
+        return op("divide" if x.dtype.is_float else "floor_divide", totals, counts).astype(x.dtype)
+    # The last of repeated positions wins, so the updates are written in the order that ends with the extreme.
+    places = op("getitem", x.iota(x.type.elements).reshape(x.shape), *coordinates, key=key)
+    places, updates = reshaped(places, -1), reshaped(stretch(updates, places.shape), -1)
+    mirror = "negative" if x.dtype.is_float else "bitwise_invert"
+    order = op("argsort", updates if reduction == "max" else op(mirror, updates))
+    winners = op("scatter", reshaped(x, -1), op("take", places, order), op("take", updates, order))
+    return op("maximum" if reduction == "max" else "minimum", x, winners.reshape(x.shape))
 
 
 def tensor_scatter(

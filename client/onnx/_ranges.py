@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -116,7 +116,7 @@ def _default(name: str, axis: int) -> tuple[int, int, int]:
 
 
 def _read_choice(name: str, choice: object) -> tuple[int, int, int]:
-    numbers = list(choice) if isinstance(choice, list | tuple) else [choice] * 3
+    numbers: list[Any] = list(choice) if isinstance(choice, list | tuple) else [choice] * 3
     if len(numbers) != 3 or not all(isinstance(n, Integral) and not isinstance(n, bool) for n in numbers):
         raise BadTypeError(f"size {describe(name)} takes an integer, or three: (min, typical, max)")
     low, usual, high = map(int, numbers)

@@ -1,6 +1,7 @@
 """Holds a node to its op's schema, and finds the function body that the schema gives for it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, helper
@@ -33,8 +34,9 @@ def check_node(
     for name, attribute in attributes.items():
         if name not in declared:
             raise BadValueError(unknown("attribute", name, declared))
-        if attribute.type != declared[name].type.value:
-            raise BadTypeError(f"attribute {name!r} must be of type {declared[name].type.name.lower()}")
+        kind: Any = declared[name].type
+        if attribute.type != kind.value:
+            raise BadTypeError(f"attribute {name!r} must be of type {kind.name.lower()}")
     for name, attribute_schema in declared.items():
         if attribute_schema.required and name not in attributes:
             raise BadValueError(f"attribute {name!r} is missing")
@@ -63,7 +65,7 @@ def function_body(
         data = schema.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
     else:
         data = b""
-    body = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     if not body.node:
         raise BadValueError("it is not supported with these inputs and attributes")
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)

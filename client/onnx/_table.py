@@ -3,6 +3,7 @@
 from zyxc.onnx import (
     _control,
     _elementwise,
+    _grids,
     _indexing,
     _networks,
     _quantization,
@@ -17,6 +18,7 @@ from zyxc.onnx._site import Lowering
 LOWERINGS: dict[str, Lowering] = {
     **_control.LOWERINGS,
     **_elementwise.LOWERINGS,
+    **_grids.LOWERINGS,
     **_indexing.LOWERINGS,
     **_networks.LOWERINGS,
     **_quantization.LOWERINGS,
