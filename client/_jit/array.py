@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from zyxc._jit import numpy_functions as known
 from zyxc._jit.memory import Memory
-from zyxc._jit.number import Number, at_present, has_sizes, keep_sizes, read_numbers, settle_sizes
+from zyxc._jit.number import Number, at_present, has_sizes, read_numbers, settle_sizes, size_or_value
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
 from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
@@ -55,8 +55,13 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
         self.is_scalar = is_scalar
         content = memory.content
-        self._ghost: Array = follow_at_present(steps, ghost(at_present(content.shape), content.dtype))
-        self._has_names = bool(recorder.naming.sizes) and has_sizes([content.shape, *map(sizes_of, steps)])
+        shape = content.shape
+        self._has_names = bool(recorder.naming.sizes) and has_sizes([shape, *map(sizes_of, steps)])
+        self._ghost: Array = (
+            follow_at_present(steps, ghost(at_present(shape), content.dtype))
+            if self._has_names
+            else follow(steps, ghost(shape, content.dtype))
+        )
         self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._ghost.shape
 
     @property  # type: ignore[misc]
@@ -309,8 +314,10 @@ def apply(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """Calls a NumPy function on stand-ins: by NumPy if all their values are known, and else on Tensors."""
-    args, kwargs = unhide((tuple(args), kwargs or {}))
-    leaves = list(found_within((args, kwargs)))
+    args, kwargs = tuple(args), kwargs or {}
+    leaves = found_within((args, kwargs))
+    if any(isinstance(leaf, StandIn) and not leaf.is_live for leaf in leaves):
+        return apply(recorder, function, *unhide((args, kwargs)))
     if not any(isinstance(leaf, StandIn) for leaf in leaves):
         return function(*args, **kwargs)
     arrays = [leaf for leaf in leaves if type(leaf) is TracedArray]
@@ -323,7 +330,7 @@ def apply(
         args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
     if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
         args = (args[0].as_tensor(), *args[1:])
-    args, kwargs = replace_within(keep_sizes((args, kwargs)), _as_operand)
+    args, kwargs = replace_within((args, kwargs), lambda x: _as_operand(size_or_value(x)))
     with refusing_errors():
         result = function(*args, **kwargs)
     if any(type(leaf) is Tensor for leaf in leaves):

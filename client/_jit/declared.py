@@ -87,7 +87,8 @@ class Declarations:
         if isinstance(axes, Size):
             raise BadTypeError(f"jit: {label} is an array, so sizes must give a tuple with each of its axes")
         if len(axes) != value.ndim:
-            raise BadValueError(f"jit: sizes gives {label} {len(axes)} axes, but its shape is {value.shape}")
+            given = "1 axis" if len(axes) == 1 else f"{len(axes)} axes"
+            raise BadValueError(f"jit: sizes gives {label} {given}, but its shape is {value.shape}")
         return axes
 
 

@@ -59,7 +59,8 @@ class Memory:
             self._content = asarray(self._content)
 
     def read(self, steps: Sequence[Step]) -> Tensor:
-        return asarray(follow(steps, self.content))
+        view = follow(steps, self.content)
+        return view if type(view) is Tensor else asarray(view)
 
     def write(self, steps: Sequence[Step], value: Tensor) -> None:
         """`value` has the view's shape and dtype."""

@@ -46,6 +46,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "invert": operator.invert,
 }
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_UNLIKE_ANY_NUMBER = (str, tuple, list, slice, type(None), type(...))
 _DIVISIONS = (operator.floordiv, operator.mod)
 _ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, *_DIVISIONS)
 _SIGNS: dict[Callable[..., Any], set[int]] = {
@@ -173,7 +174,7 @@ class Number(StandIn):
             if all(map(_is_number, args)) and not kwargs:
                 return self._compute(function, *args)
         if self.is_live and Tensor in types and has_sizes((args, kwargs)):
-            return call_function(function, keep_sizes(args), keep_sizes(kwargs))
+            return call_function(function, *replace_within((args, kwargs), size_or_value))
         return function(*read_numbers(args), **read_numbers(kwargs))
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -227,9 +228,9 @@ def _origins(function: Callable[..., Any], operands: tuple[Any, ...]) -> list[tu
     return []
 
 
-def keep_sizes(value: Any) -> Any:
-    """`value`, in which each number is read unless an op could take it as a size."""
-    return replace_within(value, lambda x: x.read() if type(x) is Number and not stands_for_size(x) else x)
+def size_or_value(x: Any) -> Any:
+    """Reads a number, unless an op could take it as a size."""
+    return x.read() if type(x) is Number and not stands_for_size(x) else x
 
 
 def settle_sizes(value: Any) -> Any:
@@ -259,7 +260,7 @@ def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callabl
     def method(self: Number, other: Any) -> Any:
         if _is_number(other):
             return self._compute(function, *((other, self) if is_reflected else (self, other)))
-        if isinstance(other, StandIn):
+        if isinstance(other, StandIn) or (function in _SIGNS and type(other) in _UNLIKE_ANY_NUMBER):
             return NotImplemented
         own = self.as_tensor(other) if type(other) is Tensor and self.is_live else self.read()
         return function(other, own) if is_reflected else function(own, other)

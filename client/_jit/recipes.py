@@ -95,7 +95,7 @@ class Recipes:
         kind = type(value)
         if kind is Tensor:
             return self._from_output(value, value, Tensor)
-        if kind is Number:
+        if type(value) is Number and value.expr is not None:
             return value.recorder.formula(value.expr)
         if kind is TracedArray:
             return self._array(value)

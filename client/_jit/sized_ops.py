@@ -13,15 +13,12 @@ from zyxc._jit.recorder import Recorder
 from zyxc._jit.side_effects import unwatched
 from zyxc._jit.stand_in import replace_within
 from zyxc._tensor.node import Node
-from zyxc._tensor.ranges import Changes, revise
+from zyxc._tensor.ranges import revise_for
 from zyxc._tensor.record import record, record_as_given
-from zyxc._tensor.signature import lower_alone, symbols_in, with_sizes
+from zyxc._tensor.signature import SIZE_ATTRIBUTES, symbols_in
 from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.sizes import Expr, Size, symbols
 
-SIZE_ATTRIBUTES = frozenset(
-    {"shape", "key", "start", "stop", "num", "n_rows", "n_cols", "k", "repeats", "repetitions", "pad_width"}
-)
 _WHOLE_AXIS = ("slice", None, None, None)
 
 
@@ -37,7 +34,7 @@ class SizedOps:
             name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
             for name, value in attrs.items()
         }
-        if not self._recorder.naming.sizes:
+        if not (naming := self._recorder.naming).sizes:
             return record_as_given(op, operands, attrs)
         if op == "squeeze" and attrs["axis"] is None:
             shape = operands[0].type.shape
@@ -51,22 +48,11 @@ class SizedOps:
             if not symbols_in((types, attrs)):
                 raise
             with unwatched():
-                raise self._revised(op, types, attrs) from None
+                revision = revise_for(op, types, attrs, naming.values)
+            raise self._recorder.start_again(naming.revised(*revision)) from None
 
     def _shown(self, size: Size) -> Any:
         return size_number(self._recorder, size)
-
-    def _revised(self, op: str, types: Sequence[Any], attrs: Mapping[str, Any]) -> BaseException:
-        def holds(changes: Changes) -> bool:
-            try:
-                lower_alone(op, *with_sizes((types, attrs), changes))
-            except Exception:
-                return False
-            return True
-
-        naming, used = self._recorder.naming, symbols_in((types, attrs))
-        values = {symbol: value for symbol, value in naming.values.items() if symbol in used}
-        return self._recorder.start_again(naming.revised(*revise(values, holds)))
 
     def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> Node | None:
         """Indexes by way of a gather, if two names together decide whether the key lies within the array.

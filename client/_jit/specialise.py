@@ -18,12 +18,9 @@ from zyxc._jit.refusal import Disturbed, Untraceable
 from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import Trace, start_recording, trace_call
 from zyxc._tensor.node import Search
+from zyxc._tensor.ranges import MOST_REVISIONS
 from zyxc._tensor.tensor import Tensor
-from zyxc.compiler.ir.errors import BadInputError
 from zyxc.server.log import log
-
-MOST_REVISIONS = 24
-"""How often one call is traced in search of a naming that all its ops hold for."""
 
 tracing_lock = threading.RLock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""
@@ -85,7 +82,9 @@ class Specialiser:
             if attempt.naming.sizes:
                 try:
                     return self._finish(attempt)
-                except BadInputError as error:  # The compiler may refuse, at some sizes, what works at these.
+                except (
+                    Exception
+                ) as error:  # If the names were not the cause, the fixed graph raises it again.
                     log.info("jit: sizes stay fixed, since %s", error)
                     attempt = self._trace(attempt.reach, attempt.function_slot, Naming())
             reach = attempt.reach

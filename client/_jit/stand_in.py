@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from zyxc._jit.recorder import Recorder, current_recorder
+
+_NESTING = frozenset({list, tuple, dict, slice})
 
 
 class StandIn:
@@ -31,7 +33,7 @@ def replace_within(value: Any, replace: Callable[[Any], Any]) -> Any:
     """Maps what lies in the lists, tuples, dicts and slices of a NumPy function's arguments."""
     kind = type(value)
     if kind is list or kind is tuple:
-        return kind(replace_within(item, replace) for item in value)
+        return kind([replace_within(x, replace) if type(x) in _NESTING else replace(x) for x in value])
     if kind is dict:
         return {key: replace_within(item, replace) for key, item in value.items()}
     if kind is slice:
@@ -39,10 +41,17 @@ def replace_within(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value)
 
 
-def found_within(value: Any) -> Iterator[Any]:
+def found_within(value: Any) -> list[Any]:
+    """The shallowest come first. It makes few calls, since the watch on side effects is told of each."""
     found: list[Any] = []
-    replace_within(value, found.append)
-    return iter(found)
+    waiting = [value]
+    for x in waiting:
+        kind = type(x)
+        if kind not in _NESTING:
+            found += (x,)
+        else:
+            waiting += x.values() if kind is dict else (x.start, x.stop, x.step) if kind is slice else x
+    return found
 
 
 def unhide(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import dropwhile
 from typing import Any, TypeAlias
 
@@ -82,7 +83,12 @@ def keeps_dense(step: Step) -> bool:
 
 def ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
     """An array that is asked only for its shape and layout. Its memory is never touched."""
-    return np.empty(shape, dtype) if is_dense else np.broadcast_to(np.zeros((), dtype), shape)
+    return np.empty(shape, dtype) if is_dense else _stretched_zero(shape, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _stretched_zero(shape: tuple[int, ...], dtype: Any) -> Array:
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def is_basic(part: object) -> bool:

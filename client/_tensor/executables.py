@@ -2,20 +2,23 @@
 
 import math
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from zyxc._plan_source import obtain_plan
+from zyxc._tensor.generalise import Pattern, generalise
 from zyxc._tensor.node import Node, Search
+from zyxc._tensor.outline import outline
 from zyxc._tensor.signature import Number
 from zyxc._tensor.trace import Trace, lower
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.placement import choose_target
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
@@ -30,6 +33,11 @@ from zyxc.server.plan_cache import PlanCache
 MAX_STRUCTURES = 1024
 MAX_STEPS = 100_000
 """Limits on the traces that are remembered, and on the steps in them all. The latest always stays."""
+MAX_SEEN = 16
+EAGER_PATIENCE = 6
+"""How many values a size takes before eager mode names it. A network's layers share kernels but not widths."""
+
+T = TypeVar("T")
 
 
 class Runner:
@@ -75,6 +83,10 @@ class _Variant:
     runner: Runner
     constants: dict[int, Scalar]
     lifted: dict[int, np.dtype[Any]]
+    sizes: Sequence[int] = ()
+
+    def at(self, values: Mapping[Symbol, int]) -> Self:
+        return replace(self, sizes=[values[symbol] for symbol in self.runner.sizes])
 
     def serves(self, numbers: Sequence[Scalar]) -> bool:
         return all(_same(numbers[position], number) for position, number in self.constants.items())
@@ -85,7 +97,7 @@ class _Variant:
             numbers = trace.numbers
             with np.errstate(over="ignore"):
                 inputs += [_scalar(numbers[position], dtype) for position, dtype in self.lifted.items()]
-        return self.runner(inputs)
+        return self.runner(inputs, self.sizes)
 
 
 def _same(a: Scalar, b: Scalar) -> bool:
@@ -99,37 +111,80 @@ def _scalar(number: Scalar, dtype: np.dtype[Any]) -> Array:
 
 
 @dataclass
-class _Table:
-    """The variants of the structures that ran last."""
+class _Family:
+    """The structures that differ only in their sizes."""
 
-    entries: OrderedDict[Hashable, tuple[list[_Variant], int]] = field(default_factory=OrderedDict)
-    steps: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=MAX_SEEN))
+    """The sizes of those that were compiled."""
+    general: list[tuple[Pattern, _Variant]] = field(default_factory=list)
+    last: _Variant | None = None
 
-    def variants(self, key: Hashable, steps: int) -> list[_Variant]:
-        with self.lock:
-            if (entry := self.entries.pop(key, None)) is None:
-                entry = [], steps
-                self.steps += steps
-                while self.entries and (len(self.entries) >= MAX_STRUCTURES or self.steps > MAX_STEPS):
-                    self.steps -= self.entries.popitem(last=False)[1][1]
-            self.entries[key] = entry
+
+class _Table(Generic[T]):
+    """An entry for each of the structures that ran last."""
+
+    def __init__(self, new_entry: Callable[[], T]) -> None:
+        self._new_entry = new_entry
+        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._steps = 0
+        self._lock = threading.Lock()
+
+    def find(self, key: Hashable, steps: int) -> T:
+        with self._lock:
+            if (entry := self._entries.pop(key, None)) is None:
+                entry = self._new_entry(), steps
+                self._steps += steps
+                while self._entries and (len(self._entries) >= MAX_STRUCTURES or self._steps > MAX_STEPS):
+                    self._steps -= self._entries.popitem(last=False)[1][1]
+            self._entries[key] = entry
             return entry[0]
 
 
-_table = _Table()
+_table: _Table[list[_Variant]] = _Table(list)
+_families = _Table(_Family)
 
 
 def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
     """The values of `outputs`. Every leaf of the trace is data."""
-    variants = _table.variants((trace.key(outputs), search), len(trace.steps))
+    variants = _table.find((trace.key(outputs), search), len(trace.steps))
     # The newest goes first, so that a schedule which comes back to its first value keeps to one plan.
     for variant in reversed(variants):
         if variant.serves(trace.numbers):
             return variant.run(trace)
-    variant = _compile(trace, outputs, search, variants[-1] if variants else None)
+    form, sizes = outline(trace, outputs)
+    family = _families.find((form, search), len(trace.steps))
+    variant = _with_named_sizes(trace, outputs, search, family, sizes) or _compile(
+        trace, outputs, search, variants[-1] if variants else None
+    )
     variants.append(variant)
+    family.last = variant
     return variant.run(trace)
+
+
+def _with_named_sizes(
+    trace: Trace, outputs: Sequence[Node], search: Search | None, family: _Family, sizes: tuple[int, ...]
+) -> _Variant | None:
+    """A variant that serves the whole family as far as can be, if its sizes have changed."""
+    for pattern, variant in reversed(family.general):
+        if variant.serves(trace.numbers) and (values := pattern.solve(sizes)) is not None:
+            return variant.at(values)
+    if any(0 in leaf.type.shape for leaf in trace.leaves):
+        return None
+    seen = [*family.seen, sizes]
+    family.seen.append(sizes)
+    patience = EAGER_PATIENCE if search is None else 2
+    if len(set(seen)) < patience or (found := generalise(trace, seen, patience)) is None:
+        return None
+    general, pattern = found
+    last = family.last
+    is_steady = last is not None and not last.lifted and last.serves(trace.numbers)
+    try:
+        variant = _compile(general, outputs, search, None if is_steady else last)
+    except Exception as error:  # If the names were not the cause, the fixed graph raises it again.
+        log.info("a trace's sizes stay fixed, since %s", error)
+        return None
+    family.general.append((pattern, variant))
+    return variant.at(pattern.solve(sizes) or {})
 
 
 def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last: _Variant | None) -> _Variant:

@@ -112,9 +112,18 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     return apply("take_along_axis", ravel(arr) if axis is None else arr, indices, axis=axis or 0)
 
 
+def _pairs(widths: Any, rank: int) -> Any:
+    """A pair for each axis. Python's own sequences go around NumPy, which would read a named size."""
+    if not isinstance(widths, list | tuple):
+        return np.broadcast_to(np.asarray(widths), (rank, 2)).tolist()
+    rows = widths if all(isinstance(row, list | tuple | np.ndarray) for row in widths) else [widths]
+    pairs = [[*row] * (2 if len(row) == 1 else 1) for row in rows]
+    return pairs * rank if len(pairs) == 1 else pairs
+
+
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Tensor:
     x = as_tensor(array)
-    widths = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
+    widths = _pairs(pad_width, x.ndim)
     if mode == "constant" and isinstance(constant_values, int | float | np.generic):
         return apply("pad", x, pad_width=widths, value=constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
@@ -171,8 +180,8 @@ def _triangle(op: str, m: Any, k: int = 0) -> Tensor:
 
 
 def _size(a: Any, axis: int | None = None) -> int:
-    a = as_tensor(a)
-    return a.size if axis is None else a.shape[axis_of(axis, a.ndim)]
+    x = as_tensor(a)
+    return x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
 
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -1,10 +1,11 @@
 """The range of a size that is named because it changed, and how to narrow it until an op holds over all of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from zyxc._tensor.signature import Operand, lower_alone, symbols_in, with_sizes
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed, substitute, typical
 
 WIDEST = (1 << 24, 1 << 16, 1 << 12)
@@ -13,6 +14,8 @@ HEADROOM = 16
 """A range reaches at least this many times the largest value seen."""
 LEAST_TYPICAL, SMALL_ARRAY = 32, 1 << 20
 """The first sizes seen are often tiny. A plan is tuned for more, while its inputs stay within so many elements."""
+MOST_REVISIONS = 24
+"""How often the names of one trace may change before its sizes stay fixed."""
 MOST_DIVISOR = 64
 MOST_FIXED_TOGETHER = 3
 
@@ -32,11 +35,23 @@ def usual_symbol(name: str, low: int, largest: int, count: int, stride: int = 1)
     return Symbol(name, low, high, max(largest, min(LEAST_TYPICAL, SMALL_ARRAY // max(stride, 1))))
 
 
-def revise(values: Mapping[Symbol, int], holds: Callable[[Changes], bool]) -> Revision:
-    """The mildest change that `holds` accepts, which it need not do for the symbols as they are.
+def revise_for(
+    op: str, operands: Sequence[Operand], attrs: Mapping[str, Any], present: Mapping[Symbol, int]
+) -> Revision:
+    """The mildest change of names and ranges under which the op can be typed, as it now cannot.
 
-    Every change includes the present `values`. The last resort fixes them all.
+    Every change includes the `present` values. The last resort fixes all that the op uses.
     """
+
+    def holds(changes: Changes) -> bool:
+        try:
+            lower_alone(op, *with_sizes((operands, attrs), changes))
+        except Exception:  # Code that needs a number may fail in any way on an expression.
+            return False
+        return True
+
+    used = symbols_in((operands, attrs))
+    values = {symbol: value for symbol, value in present.items() if symbol in used}
     if (narrowed := _narrow(values, holds)) is not None:
         return narrowed
     for revision in _identities(values):
@@ -46,7 +61,12 @@ def revise(values: Mapping[Symbol, int], holds: Callable[[Changes], bool]) -> Re
 
 
 def within(symbol: Symbol, low: int, high: int) -> Symbol:
-    return replace(symbol, low=low, high=high, typical=min(max(typical(symbol.expr), low), high))
+    usual = typical(symbol.expr)
+    if (
+        symbol.low < low >= usual
+    ):  # At the new lowest value, the slice that asked for it is likely to be empty.
+        usual = 2 * low
+    return replace(symbol, low=low, high=high, typical=min(max(usual, low), high))
 
 
 def _narrow(values: Mapping[Symbol, int], holds: Callable[[Changes], bool]) -> Revision | None:

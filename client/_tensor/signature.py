@@ -28,6 +28,10 @@ TAKES_NUMBERS = _COMPARISONS | {
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
 }
 """The ops in which a Python number means the same as a scalar array of the dtype that it takes."""
+SIZE_ATTRIBUTES = frozenset(
+    {"shape", "key", "start", "stop", "num", "n_rows", "n_cols", "k", "repeats", "repetitions", "pad_width"}
+)
+"""The attributes in which ops take named sizes."""
 
 
 class Number(NamedTuple):

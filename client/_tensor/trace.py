@@ -86,7 +86,12 @@ def lower(
     """
     builder = Builder()
     leaves = list(dict.fromkeys([*first, *trace.leaves]))
-    inputs = {leaf: builder.input(Input(leaf.type)) for leaf in leaves}
+    types = {
+        node: step
+        for node, step in zip(trace.positions, trace.steps, strict=True)
+        if type(step) is TensorType
+    }
+    inputs = {leaf: builder.input(Input(types.get(leaf, leaf.type))) for leaf in leaves}
     numbers = enumerate(trace.numbers)
 
     def operand(place: object, arrays: Any) -> object:

@@ -19,10 +19,11 @@ def work(monkeypatch):
             counts.graphs.append(graph)
             super().__init__(graph, search)
 
-        def __call__(self, inputs):
+        def __call__(self, *args):
             counts["runs"] += 1
-            return super().__call__(inputs)
+            return super().__call__(*args)
 
     monkeypatch.setattr(executables, "Runner", Counting)
-    monkeypatch.setattr(executables, "_table", executables._Table())
+    monkeypatch.setattr(executables, "_table", executables._Table(list))
+    monkeypatch.setattr(executables, "_families", executables._Table(executables._Family))
     return counts
