@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar, convert
@@ -14,12 +16,16 @@ from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.promotion import size_as_array
 from zyxc.compiler.ir.sizes import Expr, Shape
+from zyxc.torch._tensors import DTYPES
 
 Operand: TypeAlias = Value | Scalar | Expr
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value | None]]
 """Takes a `Call` and then the op's own arguments. A result that it cannot give is None."""
 Table: TypeAlias = dict[str, Lowering]
 """By the name of an op, as in `aten.add`, or of one overload, as in `aten.max.dim`."""
+
+_NUMBERS: dict[type, Scalar] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
+_PLAIN_PROMOTION = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
 
 
 class UnsupportedError(BadValueError):
@@ -33,8 +39,8 @@ class Call:
     builder: Builder
     results: Sequence[TensorType | None]
     """The types that PyTorch gives the results."""
-    promoted: Callable[[], DType]
-    """The dtype that PyTorch promotes the op's first two arguments to."""
+    examples: Sequence[Any]
+    """What tracing saw of the arguments: tensors without data, and numbers."""
     random_key: Callable[[], Value]
     """A key for `random_bits` that no other draw has."""
 
@@ -56,6 +62,11 @@ class Call:
     def shape(self) -> Shape:
         return self.type.shape
 
+    def promoted(self) -> DType:
+        """The dtype that PyTorch promotes the first two arguments to."""
+        operands = (_NUMBERS.get(type(x), x) for x in self.examples[:2])
+        return DTYPES[elementwise_dtypes(*operands, type_promotion_kind=_PLAIN_PROMOTION)[1]]
+
     def cast(self, x: Operand, dtype: DType | None = None) -> Value:
         """`x` as an array of `dtype`, or else of the result's. An integer that does not fit wraps."""
         dtype = dtype or self.dtype
@@ -74,7 +85,7 @@ class Call:
         # In a graph of its own, since a gradient would also flow from one primal to another that it came from.
         scratch = Builder()
         cotangent, *inputs = (scratch.input(Input(x.type)) for x in (g, *primals))
-        y = function(Call(scratch, [g.type], self.promoted, self.random_key), *inputs)
+        y = function(Call(scratch, [g.type], (), self.random_key), *inputs)
         found = gradients([y.astype(g.dtype)], [cotangent], inputs)
         copies: list[Value] = []
         for node in scratch.nodes:
@@ -97,10 +108,17 @@ def aten(names: str, lowering: Lowering) -> Table:
 
 def same_name(names: str, make: Callable[[str], Lowering]) -> Table:
     """The rows for ops that ATen and zyxc call the same, or that are written `theirs:ours`."""
-    pairs: list[Any] = [name.split(":") for name in names.split()]
+    pairs = [name.split(":") for name in names.split()]
     return {f"aten.{pair[0]}": make(pair[-1]) for pair in pairs}
 
 
 def with_an_axis(x: Value) -> Value:
     """PyTorch lets an op along an axis take a scalar, as if it had one."""
     return x if x.ndim else x.reshape((1,))
+
+
+def cropped(x: Value, shape: Shape) -> Value:
+    """The first elements along each axis."""
+    for axis, length in enumerate(shape):
+        x = x.slice(axis, 0, length)
+    return x

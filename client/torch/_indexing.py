@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.creation import positions
-from zyxc.compiler.ir.sizes import product
-from zyxc.torch._call import Call, Operand, Table, aten, require, with_an_axis
+from zyxc.compiler.ir.sizes import Size, product, with_axis
+from zyxc.torch._call import Call, Operand, Table, aten, cropped, require, with_an_axis
+from zyxc.torch._tensors import storage_order
 
 
 def _flat(x: Value) -> Value:
@@ -40,18 +43,13 @@ def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
     return c("take", with_an_axis(x), _flat(index), axis=dim).reshape(c.shape)
 
 
-def _cropped(x: Value, index: Value, but: int | None = None) -> Value:
-    """An index may be shorter than the tensors beside it, and then only their first elements count."""
-    for axis, length in enumerate(index.shape):
-        x = x if axis == but else x.slice(axis, 0, length)
-    return x
-
-
 def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if index.type.elements == 0:
         return c.builder.full(c.type, 0)
     x, index = with_an_axis(x), with_an_axis(index)
-    return c("take_along_axis", _cropped(x, index, dim % x.ndim), index, axis=dim).reshape(c.shape)
+    # An index may be shorter than the tensors beside it, and then only their first elements count.
+    x = cropped(x, with_axis(index.shape, dim % x.ndim, x.shape[dim]))
+    return c("take_along_axis", x, index, axis=dim).reshape(c.shape)
 
 
 def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tuple[Value, Value]:
@@ -66,7 +64,9 @@ def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tu
         along = c("take", x.iota(extent), index) if is_indexed else positions(c.builder, index.shape, axis)
         places = c("add", c("multiply", places, c("size", value=extent)), along)
     source = c.cast(source, x.dtype)
-    return _flat(places), _flat(_cropped(source, index) if source.ndim else source.broadcast_to(index.shape))
+    return _flat(places), _flat(
+        cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
+    )
 
 
 def _scatter(c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
@@ -93,6 +93,36 @@ def _scatter_reduce(
         counts = c("scatter_add", flat.like(int(include_self)), places, 1)
         y = c("divide" if x.dtype.is_float else "floor_divide", y, c("maximum", counts, 1))
     return y.reshape(x.shape)
+
+
+def _strided_places(
+    c: Call, x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Value:
+    whole = c.examples[0]
+    is_plain = storage_order(whole) == tuple(range(x.ndim)) and statically_known_true(
+        whole.storage_offset() == 0
+    )
+    require(is_plain, "a tensor that is not the start of its storage")
+    places = c("size", value=offset or 0)
+    for axis, stride in enumerate(strides):
+        places = c(
+            "add", places, c("multiply", positions(c.builder, tuple(shape), axis), c("size", value=stride))
+        )
+    return places
+
+
+def _strided_scatter(
+    c: Call,
+    x: Value,
+    source: Value,
+    shape: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Size | None = None,
+) -> Value:
+    """How a graph writes to inputs that share memory."""
+    return c("scatter", _flat(x), _strided_places(c, x, shape, strides, offset), c.cast(source)).reshape(
+        x.shape
+    )
 
 
 def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
@@ -131,6 +161,7 @@ INDEXING: Table = {
     **aten("index _unsafe_index", _index),
     **aten("index_put _unsafe_index_put", _index_put),
     **aten("_embedding_bag _embedding_bag_forward_only", _embedding_bag),
+    "aten.as_strided_scatter": _strided_scatter,
     "aten.embedding": lambda c, weight, indices, *gradient_options: c("take", weight, indices, axis=0),
     "aten.gather": _gather,
     "aten.index_select": _index_select,

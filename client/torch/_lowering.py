@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
@@ -25,7 +24,6 @@ SEED = "random seed"
 """The input that random draws start from. No node or parameter has a space in its name."""
 MOST_INLINE_ELEMENTS = 64
 
-_NUMBERS = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
 _signature = cache(inspect.signature)
 
 
@@ -99,7 +97,7 @@ class Translation:
         expected = example(node)
         is_single = not isinstance(expected, list | tuple)
         types = [None if x is None else self._type(x) for x in ([expected] if is_single else expected)]
-        call = Call(self._builder, types, lambda: _promoted(node), self._random_key)
+        call = Call(self._builder, types, fx.node.map_arg(node.args, example), self._random_key)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
         require(not any(isinstance(x, complex) for x in (*args, *kwargs.values())), "a complex number")
         try:
@@ -139,12 +137,6 @@ def _checked(x: Value | None, type: TensorType) -> Value:
         x.type in (type, (type.dtype.widened, type.shape)), f"a result of {type}, where zyxc has {x.type}"
     )
     return x.astype(type.dtype)
-
-
-def _promoted(node: fx.Node) -> DType:
-    operands: Sequence[Any] = fx.node.map_arg(node.args[:2], example)
-    plain = (_NUMBERS.get(type(x), x) for x in operands)
-    return DTYPES[elementwise_dtypes(*plain, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]]
 
 
 def obstacle(node: fx.Node, sizes: Sizes, inputs: Sequence[fx.Node]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.sizes import Size, product
-from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
+from zyxc.torch._call import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
 from zyxc.torch._pointwise import scaled
 
 
@@ -124,9 +124,12 @@ def _average_pool(
     settings = {"kernel_size": kernel, "stride": stride or kernel, "padding": padding, "ceil_mode": ceil_mode}
     if divisor is None:
         return c(f"avg_pool{rank}d", x, count_include_pad=count_include_pad, **settings)
-    require(not ceil_mode, "both ceil_mode and divisor_override")
-    area = math.prod(kernel) ** (rank // len(kernel))
-    return c(f"avg_pool{rank}d", x.astype(x.dtype.widened), **settings) * (area / divisor)
+    # With all the padding written out, each window has the same count, whatever the rounding.
+    for axis in range(-rank, 0):
+        width, step = padding[axis % len(padding)], (stride or kernel)[axis % len(stride or kernel)]
+        x = x.pad(x.ndim + axis, width, width + step)
+    y = c(f"avg_pool{rank}d", c.wide(x), kernel_size=kernel, stride=stride or kernel)
+    return cropped(y, c.shape) * (math.prod(kernel) ** (rank // len(kernel)) / divisor)
 
 
 def _adaptive_pool(rank: int, c: Call, x: Value, *output_size: object) -> Value:

@@ -15,6 +15,8 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> torch.Tensor:
+    if array.size == 0:  # NumPy gives it strides of 0.
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     # NumPy knows bfloat16 only as an extension, which PyTorch does not read.
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)

@@ -1,0 +1,107 @@
+"""ATen's ops keep PyTorch's meaning. `opinfo_suite.py` covers float32 results; here are other dtypes, and gradients."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch_checks import assert_close, assert_matches_eager, compiled
+
+from zyxc.torch._table import decompositions, find_lowering
+
+RUN_IN_PYTORCH = {"_fft_c2r", "_fft_r2c", "nonzero", "resize_"}
+COMPUTE_NOTHING = {"_local_scalar_dense", "as_strided"}
+
+
+def test_the_core_opset_is_covered_but_for_complex_numbers_and_shapes_that_depend_on_data():
+    names = [
+        name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name[:6] == "aten::"
+    ]
+    ops = {getattr(getattr(torch.ops.aten, name), overload or "default"): name for name, _, overload in names}
+    core = {op: name for op, name in ops.items() if torch.Tag.core in op.tags and op._overloadname != "out"}
+    lacking = {name for op, name in core.items() if not find_lowering(op) and op not in decompositions()}
+    assert {name for name in lacking if not name.startswith("sym_")} == RUN_IN_PYTORCH | COMPUTE_NOTHING
+
+
+def test_promotion_is_that_of_pytorch():
+    def function(i, small, x, half, mask):
+        wide = torch.tensor(2.5, dtype=torch.float64)
+        return (
+            [i / 2, i * 0.5, i + x, i.sqrt(), i > 2.5, i.sum(), i.cumsum(0), torch.where(mask, i, 0.5)],
+            [small + 200, small - i, small * torch.tensor(3), small.sum(), small.any()],
+            [x * wide, half * 70000.0 * 0, half + x, half * wide, torch.cat([i, half])],
+            [mask + mask, mask * 2, mask.sum(), mask & (x == 0.1), ~mask, mask.amax()],
+        )
+
+    i, small = torch.tensor([1, 4, 9], dtype=torch.int32), torch.tensor([0, 100, 255], dtype=torch.uint8)
+    x, half = torch.tensor([0.1, -2, 3]), torch.tensor([0.5, 0.25, -0.125], dtype=torch.float16)
+    assert_matches_eager(function, i, small, x, half, torch.tensor([True, False, True]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float32])
+def test_division_rounds_as_pytorch_does(dtype):
+    def function(x, y):
+        return x // y, x % y, torch.fmod(x, y), torch.div(x, y, rounding_mode="trunc"), x / y
+
+    x, y = torch.tensor([[7, -7, 7, -7, 6, 0, -128], [2, 2, -2, -2, -3, 5, 3]], dtype=dtype)
+    assert_matches_eager(function, x, y)
+
+
+def test_a_negative_power_of_an_integer_rounds_to_zero():
+    assert_matches_eager(torch.pow, torch.tensor([2, 1, -1, -1, 3]), torch.tensor([-1, -3, -3, -2, 2]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_floats_round_once_in_each_op(dtype):
+    def function(x, w):
+        return x @ w, functional.layer_norm(x, (8,), w[0], w[1]), x.softmax(-1), x.mean(0), x * 0.1
+
+    x, w = torch.randn(2, 8, 8).to(dtype)
+    assert_matches_eager(function, x, w, tolerance=2 * torch.finfo(dtype).eps)
+
+
+def test_draws_have_their_distributions():
+    def function(x):
+        return (
+            torch.rand_like(x),
+            torch.randn(len(x)),
+            torch.randint(3, 7, x.shape),
+            x.bernoulli(),
+            torch.randperm(50),
+        )
+
+    uniform, normal, integers, coins, order = compiled(function)(torch.full((40_000,), 0.2))
+    assert uniform.min() >= 0 and uniform.max() < 1 and abs(uniform.mean() - 0.5) < 0.01
+    assert abs(normal.mean()) < 0.02 and abs(normal.std() - 1) < 0.02
+    assert integers.unique().tolist() == [3, 4, 5, 6] and abs(coins.mean() - 0.2) < 0.01
+    assert sorted(order.tolist()) == list(range(50)) != order.tolist()
+
+
+attention = functional.scaled_dot_product_attention
+BLIND_ROW = torch.tensor([[1, 0, 1, 1, 0], [0] * 5, [1] * 5, [0, 0, 0, 0, 1], [1, 1, 0, 0, 0]]).bool()
+HEADS, IMAGE = (2, 4, 5, 8), (2, 4, 7, 6)
+GRADIENT_CASES = {
+    "attention": (attention, HEADS, HEADS, HEADS),
+    "causal attention": (lambda *qkv: attention(*qkv, is_causal=True, scale=0.3), HEADS, HEADS, HEADS),
+    "attention with a blind query": (lambda *qkv: attention(*qkv, BLIND_ROW), HEADS, HEADS, HEADS),
+    "grouped attention": (lambda q, kv: attention(q, kv, kv, enable_gqa=True), HEADS, (2, 2, 5, 8)),
+    "attention to itself": (lambda x: attention(x, x, x * 2), HEADS),
+    "convolution": (lambda *xs: functional.conv2d(*xs, 2, 1, groups=2), IMAGE, (6, 2, 3, 3), (6,)),
+    "transposed convolution": (lambda *xs: functional.conv_transpose1d(*xs, stride=2), (2, 3, 5), (3, 2, 3)),
+    "max pool": (lambda x: functional.max_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGE),
+    "average pools": (lambda x: functional.adaptive_avg_pool2d(functional.avg_pool2d(x, 2, 1, 1), 3), IMAGE),
+    "a pool's own divisor": (lambda x: functional.avg_pool2d(x, 3, 2, 1, True, True, 5), IMAGE),
+    "group norm": (lambda x, w: functional.group_norm(x, 2, w, w), IMAGE, (4,)),
+    "resampling": (lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"), IMAGE),
+    "embedding": (lambda w: functional.embedding(torch.tensor([1, 0, 1, 3]), w, padding_idx=0), (5, 3)),
+    "views": (lambda x: torch.cat([x.diagonal(1), x[1, ::2], x.unfold(0, 2, 1).sum((0, 2))]), (4, 5)),
+    "choices": (lambda x: x.topk(2).values + x.max(1, keepdim=True).values + x.cumsum(1)[:, 3:], (4, 5)),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENT_CASES)
+def test_gradients_are_those_of_eager_mode(name):
+    function, *shapes = GRADIENT_CASES[name]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    actual, expected = compiled(function)(*inputs), function(*inputs)
+    assert_close(actual, expected)
+    g = torch.randn_like(expected)
+    assert_close(torch.autograd.grad(actual, inputs, g), torch.autograd.grad(expected, inputs, g))
