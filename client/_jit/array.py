@@ -266,7 +266,9 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def _converted(self, value: Any, casting: Any) -> Tensor:
         if type(value) is Number:
-            value = value.as_tensor(self) if self.dtype.kind == "f" else value.read()
+            value = (
+                value.as_tensor(self) if self.dtype.kind == "f" or value.expr is not None else value.read()
+            )
         if type(value) in (bool, int, float):
             value = np.array(value, self.dtype if casting == "unsafe" else np.result_type(self.dtype, value))
         tensor = asarray(_as_operand(stacked(value)))

@@ -56,3 +56,14 @@ def test_random_programs_do_what_numpy_does_and_most_compile(lenient_jit, agrees
     for function in functions:
         agrees(function, x, y)
     assert sum(len(function.programs) for function in functions) >= 30
+
+
+def test_random_programs_do_what_numpy_does_as_their_sizes_change(lenient_jit, agrees):
+    warnings.filterwarnings("ignore", ".*runs uncompiled")
+    functions = [
+        lenient_jit(random_program(seed), sizes=(("a", "b", None), ("b", None))) for seed in range(12)
+    ]
+    for function in functions:
+        for a, b in [(2, 3), (1, 1), (5, 2), (1, 4)]:
+            agrees(function, np.arange(a * b * 4).reshape(a, b, 4), np.arange(b * 2).reshape(b, 2))
+    assert sum(any(program.sizes for program in function.programs) for function in functions) >= 8

@@ -69,6 +69,7 @@ GENERAL = {
     "the last row": lambda x: x[-1] + x[x.shape[0] - 1] + x[len(x) // 2],
     "tile and repeat": lambda x: np.tile(x[0], len(x)) + np.repeat(x[0], len(x)),
     "broadcast": lambda x: np.broadcast_to(x[0], (len(x), 4)) * np.full(x.shape, 2, np.float32),
+    "a size as the fill": lambda x: np.full(len(x), len(x)) * x[:, 0],
     "pad": lambda x: np.pad(x, ((0, 64 - len(x)), (0, 0))),
     "numbers": lambda x: (x / len(x), x * np.sqrt(x.size), x * len(x) ** -0.5, x + len(x) % 3),
     "numpy's questions": lambda x: (x.sum() / np.size(x), np.shape(x), np.size(x, 0), x.nbytes),
