@@ -1,7 +1,8 @@
 """ONNX's ops that work element by element."""
 
 import math
-from functools import reduce
+from collections.abc import Sequence
+from functools import reduce, wraps
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
@@ -141,14 +142,32 @@ def _chained(name: str) -> Lowering:
     return lambda site, *inputs: reduce(lambda a, b: op(name, a, b), inputs)
 
 
-LOWERINGS: dict[str, Lowering] = {
+def _broadcasting(lowering: Lowering) -> Lowering:
+    def matched(site: Site, *inputs: Value, **attributes: object) -> Value | Sequence[Value] | None:
+        site.ranges.match(*(x.shape for x in inputs))
+        return lowering(site, *inputs, **attributes)
+
+    return wraps(lowering)(matched)
+
+
+_BROADCASTING: dict[str, Lowering] = {
     **{name: direct(name.lower()) for name in _SAME_NAME},
     **{name: direct(ours) for name, ours in _RENAMED.items()},
     "BitShift": bit_shift,
+    "Div": div,
+    "Max": _chained("maximum"),
+    "Mean": mean,
+    "Min": _chained("minimum"),
+    "Mod": mod,
+    "Pow": pow_,
+    "PRelu": prelu,
+    "Sum": _chained("add"),
+}
+LOWERINGS: dict[str, Lowering] = {
+    **{name: _broadcasting(lowering) for name, lowering in _BROADCASTING.items()},
     "Cast": cast,
     "CastLike": cast_like,
     "Clip": clip,
-    "Div": div,
     "Dropout": dropout,
     "Elu": lambda site, x, alpha=1.0: op("elu", x, alpha=alpha),
     "Erf": lambda site, x: op("erf", x).astype(x.dtype),
@@ -156,12 +175,5 @@ LOWERINGS: dict[str, Lowering] = {
     "IsInf": is_inf,
     "LeakyRelu": lambda site, x, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
     "Log": log,
-    "Max": _chained("maximum"),
-    "Mean": mean,
-    "Min": _chained("minimum"),
-    "Mod": mod,
-    "Pow": pow_,
-    "PRelu": prelu,
     "Softplus": lambda site, x: op("softplus", x, threshold=math.inf),
-    "Sum": _chained("add"),
 }

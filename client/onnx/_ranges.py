@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations, zip_longest
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -15,7 +16,7 @@ from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.ops.messages import describe, unknown
-from zyxc.compiler.ir.sizes import Size, Symbol, fixed, substitute, symbols, typical
+from zyxc.compiler.ir.sizes import Shape, Size, Symbol, fixed, substitute, symbols, typical
 from zyxc.onnx._model_file import dtype_of
 
 SizeChoices: TypeAlias = Mapping[str, int | Sequence[int]]
@@ -31,7 +32,7 @@ LARGEST_SIZE = 2**62
 class Narrowing(Exception):
     """The model does not hold over all of a default range. Translation starts again with these."""
 
-    def __init__(self, narrower: Mapping[str, Size]) -> None:
+    def __init__(self, narrower: Mapping[Symbol, Size]) -> None:
         self.narrower = narrower
 
 
@@ -63,6 +64,19 @@ class Ranges:
         shape = (sum(self.sizes[x] if isinstance(x, str) else x for x in dim) for dim in dimensions(value))
         return TensorType(dtype_of(value.type.tensor_type.elem_type), tuple(shape))
 
+    def narrowed(self, narrowing: Narrowing) -> Ranges:
+        return replace(
+            self, sizes={name: substitute(n, narrowing.narrower) for name, n in self.sizes.items()}
+        )
+
+    def match(self, *shapes: Shape) -> None:
+        """Where shapes must broadcast, takes a name of default range for another name of the size that it meets."""
+        for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+            for kept, other in permutations(dict.fromkeys(size for size in sizes if size != 1), 2):
+                for symbol in symbols(other) - symbols(kept):
+                    if other == symbol.expr and symbol.name not in self.chosen:
+                        raise Narrowing({symbol: kept})
+
     def at_least(self, size: Size, least: Size, narrow: bool = True) -> bool | None:
         """Whether `size >= least`, or None if that varies and no default range can be narrowed to settle it."""
         if always_at_least(size, least):
@@ -89,7 +103,7 @@ class Ranges:
         for choices in ([(0, high) for high in range(top, -1, -1)], [(low, top) for low in range(top + 1)]):
             if choices and holds(*choices[-1]):
                 low, high = choices[bisect_left(choices, True, key=lambda ends: holds(*ends))]
-                raise Narrowing({symbol.name: _within(symbol, low, high) for symbol in free})
+                raise Narrowing({symbol: _within(symbol, low, high) for symbol in free})
 
 
 def dimensions(value: onnx.ValueInfoProto) -> list[list[int | str]]:

@@ -90,6 +90,7 @@ def transpose(site: Site, x: Value, *, perm: Sequence[int] | None = None) -> Val
 
 def expand(site: Site, x: Value, shape: Value) -> Value:
     sizes = check_sizes(tuple(site.sizes(shape)))
+    site.ranges.match(x.shape, sizes)
     if (both := broadcast_shapes(x.shape, sizes)) is None:
         raise BadValueError(f"{x.type} does not broadcast with {TensorType(x.dtype, sizes)}")
     return x.broadcast_to(both)

@@ -64,7 +64,7 @@ def translate(model: Model, sizes: SizeChoices) -> Graph:
         try:
             return _Translator(model, ranges, {}).translate({x.name: ranges.type_of(x) for x in inputs})
         except Narrowing as narrowing:
-            ranges = replace(ranges, sizes={**ranges.sizes, **narrowing.narrower})
+            ranges = ranges.narrowed(narrowing)
 
 
 def specialise(model: Model, arrays: Mapping[str, Array]) -> tuple[Graph, Mapping[str, Array]]:

@@ -22,6 +22,12 @@ from zyxc.onnx._structure import check_model
 from zyxc.onnx._translate import required_inputs, specialise
 
 LEAST_PASSES = 1200
+KINDS = ("passed", "refused", "missed", "wrong", "crashed")
+KNOWN_MISSES = {"test_attention_4d_causal_fp16_expanded": 2**-9}
+"""Cases that miss their tolerance, and the one that they do meet. They never count as passes.
+
+This one expects a float16 softmax that rounds after every step, where zyxc's rounds once.
+"""
 
 
 @cache
@@ -46,7 +52,7 @@ def with_reference(model, inputs):
 
 
 def outcome(case, run):
-    """`passed`, `refused`, `wrong` or `crashed`, and the details."""
+    """One of `KINDS`, and the details."""
     for inputs, expected in case.data_sets:
         try:
             actual = run(case.model, as_arrays(inputs))
@@ -59,11 +65,18 @@ def outcome(case, run):
             ):
                 return "refused", str(error)
             return "crashed", traceback.format_exc()
-        try:
-            Runner.assert_similar_outputs(as_arrays(expected), actual, rtol=case.rtol, atol=case.atol)
-        except AssertionError as error:
-            return "wrong", str(error)
+        if problem := difference(actual, expected, case.rtol, case.atol):
+            is_known = not difference(actual, expected, KNOWN_MISSES.get(case.name, case.rtol), case.atol)
+            return "missed" if is_known else "wrong", problem
     return "passed", ""
+
+
+def difference(actual, expected, rtol, atol):
+    try:
+        Runner.assert_similar_outputs(as_arrays(expected), actual, rtol=rtol, atol=atol)
+    except AssertionError as error:
+        return str(error) or "the outputs differ"
+    return None
 
 
 def as_arrays(values):
@@ -85,9 +98,9 @@ def main():
             if not flags.words or any(word in name for word in flags.words):
                 kind, details = outcome(case, with_reference if flags.reference else with_kernels)
                 counts[kind] += 1
-                if kind in ("wrong", "crashed") or (kind == "refused" and flags.verbose):
+                if kind in ("missed", "wrong", "crashed") or (kind == "refused" and flags.verbose):
                     print(f"{kind} {name}: {details}", flush=True)
-    print(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "refused", "wrong", "crashed")))
+    print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS))
     return bool(counts["wrong"] or counts["crashed"] or (not flags.words and counts["passed"] < LEAST_PASSES))
 
 

@@ -1,12 +1,12 @@
 """A sample of ONNX's node tests. `make test-onnx` runs all of them through kernels."""
 
-from tests.client.onnx.node_suite import cases, outcome, with_kernels, with_reference
+from tests.client.onnx.node_suite import KINDS, cases, outcome, with_kernels, with_reference
 
 EVERY_FOR_KERNELS = 80
 
 
 def by_kind(chosen, run):
-    kinds = {"passed": {}, "refused": {}, "wrong": {}, "crashed": {}}
+    kinds = {kind: {} for kind in KINDS}
     for case in chosen:
         kind, details = outcome(case, run)
         kinds[kind][case.name] = details

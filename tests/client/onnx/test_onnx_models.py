@@ -89,6 +89,13 @@ def test_a_dimension_may_be_a_sum_and_the_past_may_be_empty(parse, save):
         assert_as_in_onnx_runtime(model, program, inputs)
 
 
+def test_unnamed_dimensions_that_meet_become_one_size(parse, save):
+    model = parse("g (float[?, ?] a, float[?, 3] b) => (float[?, 3] y) { y = Sub (a, b) }")
+    program = zyxc.compile(save(model), budget=0)
+    assert [x.shape for x in program.inputs] == [("a_0", 3), ("a_0", 3)]
+    assert_as_in_onnx_runtime(model, program, {"a": normal(5, 3), "b": normal(5, 3)})
+
+
 def test_windows_raise_the_least_size_and_pad_by_the_size(parse, save):
     text = """g (float[1, 2, height, width] x) => (float[?, ?, ?, ?] y) {
         c = Conv <auto_pad = "SAME_LOWER", strides = [2, 2]> (x, w)

@@ -9,8 +9,6 @@ from huggingface_hub import hf_hub_download
 
 import zyxc
 
-pytestmark = pytest.mark.models
-
 
 def errors_on(path, calls):
     program, session = zyxc.compile(path, budget=0), onnxruntime.InferenceSession(path)
@@ -18,6 +16,7 @@ def errors_on(path, calls):
     return [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]
 
 
+@pytest.mark.models
 def test_minilm_as_published_matches_onnx_runtime():
     random = np.random.default_rng(0)
     calls = [
@@ -34,6 +33,7 @@ def test_minilm_as_published_matches_onnx_runtime():
     assert max(errors) < 1e-4
 
 
+@pytest.mark.models
 def test_an_exported_resnet_50_matches_onnx_runtime(tmp_path):
     import torch
     from transformers import ResNetForImageClassification
