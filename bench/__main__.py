@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench import ablation, catalogue, decode, machine, models, named_sizes, overheads, scale, startup, table
-from bench.race import Result, race
+from bench.race import race
+from bench.result import Result
 from bench.workload import RUNNERS
 
 
@@ -127,7 +128,8 @@ def _parse() -> argparse.Namespace:
         default=list(catalogue.WORKLOADS),
         metavar="NAME",
         help=f"a workload: any of {', '.join(catalogue.WORKLOADS)} (the default is all of them), a "
-        f"model that it downloads ({', '.join(models.NAMES)}), or the path of a graph.json of the same ops. Or a study: "
+        f"model that it downloads ({', '.join(models.NAMES)}), or the path of a graph.json of the same "
+        "ops. Or a study: "
         + "; ".join(f"{name}, for {study.__doc__}" for name, study in STUDIES.items()),
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")

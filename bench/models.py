@@ -1,0 +1,69 @@
+"""Published models on their real weights, as a PyTorch user has them, and the time to their first result."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+from bench import machine, table
+from bench.workload import Call, Workload
+
+NAMES = ("hf_minilm", "hf_distilgpt2", "hf_smollm2", "hf_resnet50", "hf_vit", "hf_whisper")
+COMPILERS = ("zyxc", "torch.compile")
+
+# Named and not imported, so that only a process that runs a model loads PyTorch.
+_RUNNERS = {
+    "zyxc": "with_zyxc",
+    "torch": "eager",
+    "torch.compile": "with_inductor",
+    "onnxruntime": "with_onnxruntime",
+}
+
+
+def _set_up(name: str, runner: str) -> Call:
+    make: Callable[[str], Call] = resolve_name(f"bench.runners.pretrained:{_RUNNERS[runner]}")
+    return make(name)
+
+
+def _workload(name: str) -> Workload:
+    runners = {runner: partial(_set_up, name, runner) for runner in _RUNNERS}
+    return Workload(expected=lambda: _set_up(name, "torch")(), runners=runners, tolerance=1e-4)
+
+
+WORKLOADS = {name: _workload(name) for name in NAMES}
+
+
+def first_calls(names: Iterable[str], runners: Iterable[str]) -> dict[str, dict[str, float]]:
+    """The seconds that each compiler's first call of each model takes, in a new process with empty caches."""
+    compilers = [runner for runner in runners if runner in COMPILERS]
+    return {name: {runner: _first_call(name, runner) for runner in compilers} for name in names}
+
+
+def markdown(seconds: dict[str, dict[str, float]]) -> str:
+    rows = [[name, *(f"{time:.1f} s" for time in times.values())] for name, times in seconds.items()]
+    return table.markdown(["first call", *next(iter(seconds.values()))], rows)
+
+
+def _first_call(name: str, runner: str) -> float:
+    print(f"timing the first call of {name} by {runner}", file=sys.stderr)
+    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
+        # Inductor keeps its precompiled headers in the temporary folder, and not in its cache.
+        cold = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TMPDIR": folder}
+        environment = machine.environment(Path(folder)) | cold
+        try:
+            output = subprocess.check_output([sys.executable, "-m", __name__, name, runner], env=environment)
+        finally:
+            stop = [sys.executable, "-m", "zyxc", "daemon", "stop"]
+            subprocess.run(stop, env=environment, capture_output=True, check=True)
+    return float(output.split()[-1])
+
+
+if __name__ == "__main__":
+    call = _set_up(*sys.argv[1:])
+    start = perf_counter()
+    call()
+    print(perf_counter() - start)
