@@ -4,10 +4,10 @@ Kernels then need no way to fail, and no rewrite can lose an error by skipping t
 """
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY, maxima_with_an_initial
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.sizes import bounds
+from zyxc.compiler.ir.sizes import Size, bounds, never_negative
 from zyxc.compiler.plan import Check, Nonempty
 
 
@@ -20,6 +20,8 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     for id, node in enumerate(graph.nodes):
         args = [builder.value(arg) for arg in node.args]
         if node.op in ("take", "scatter_add", "scatter") and 0 not in args[1].shape:
+            if (reach := _reach(args[1])) and _lies_within(reach, args[0].shape[node.attrs[0]]):
+                continue
             check = Check("index", id, args[0].shape[node.attrs[0]], args[1].type.elements)
             evidence = args[1].apply("bitwise_left_shift", 1)
             evidence = evidence.apply("bitwise_xor", args[1].apply("bitwise_right_shift", 63))
@@ -31,6 +33,29 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
         checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
     outputs = [*map(builder.value, graph.outputs), *(worst for _, worst in checks.values())]
     return builder.finish(outputs), tuple(check for check, _ in checks.values())
+
+
+def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
+    """The lowest and the highest of some int64 values, if they are plain sums of counts and sizes."""
+    node = indices.node
+    match node.op:
+        case "iota":
+            return 0, node.attrs[0] - 1
+        case "size":
+            return node.attrs[0], node.attrs[0]
+        case "constant":
+            values = from_bytes(node.attrs[1], indices.dtype)
+            return int(values.min()), int(values.max())
+        case "reshape" | "broadcast_to" | "add" if depth:
+            parts = [_reach(indices.builder.value(arg), depth - 1) for arg in node.args]
+            if all(parts):
+                lows, highs = zip(*filter(None, parts), strict=True)
+                return sum(lows), sum(highs)
+    return None
+
+
+def _lies_within(reach: tuple[Size, Size], length: Size) -> bool:
+    return never_negative(reach[0] + length) and never_negative(length - 1 - reach[1])
 
 
 def nonempty_axes(graph: Graph) -> tuple[Nonempty, ...]:

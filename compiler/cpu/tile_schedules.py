@@ -115,11 +115,12 @@ def _tile_schedules(kernel: Kernel, core: Core) -> list[TileSchedule]:
         step = tile.rows if left is Feed.DIRECT or m < 2 * lanes else lcm(tile.rows, lanes)
         fitting = 2 * BLOCK_BYTES // (depth * dtype.itemsize)
         chunk_rows = _even_share(m, max(CHUNK_ROWS.start, min(CHUNK_ROWS[-1], fitting)), step)
-        panels = points(parts.batch) * -(-n // tile.columns)
+        batch = max(points(parts.batch), 1)
+        panels = batch * -(-n // tile.columns)
         while chunk_rows > 2 * step and not _shares_evenly(panels * -(-m // chunk_rows), core.threads):
             chunk_rows = _even_share(m, chunk_rows - step, step)
         # A packed left operand is packed again by each task that shares its rows.
-        chunks = points(parts.batch) * -(-m // chunk_rows)
+        chunks = batch * -(-m // chunk_rows)
         most = None if left is Feed.DIRECT or chunks > 4 * core.threads else lcm(chunks, core.threads)
         # One row takes as long as a few, since the right operand must come from memory all the same.
         rows = volume((*parts.batch, parts.rows)) + 4 * volume(parts.batch)

@@ -15,7 +15,7 @@ from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.sizes import Size, typical
 from zyxc.compiler.kernel.work import op_cost
 from zyxc.compiler.search.egraph import EGraph
 
@@ -106,11 +106,16 @@ def _moving_time(nbytes: float, roofline: Roofline) -> float:
 
 
 def _elements(type: TensorType) -> float:
-    return float(max(typical(type.elements), 1))
+    return float(_extent(type.elements))
+
+
+def _extent(size: Size) -> int:
+    """Its typical value, which may be 0, as a number to divide by."""
+    return max(typical(size), 1)
 
 
 def _matmul_flops(egraph: EGraph, node: Node, lanes: int) -> float:
-    columns, depth = typical(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
+    columns, depth = _extent(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
     padded = -(-columns // lanes) * lanes if columns > 2 else columns
     return 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
 
@@ -132,7 +137,7 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, No
         packing = (
             _TURNING_OPS
             * typical(egraph.classes[node.args[-1]].type.shape[-1])
-            / min(typical(scores.shape[-2]), 96)
+            / min(_extent(scores.shape[-2]), 96)
         )
         return _elements(scores) / _elements(node.type) * (op_cost("exp") + 6 + packing)
     gather = _GATHER_CYCLES * _CYCLE_OPS * lanes
@@ -184,5 +189,5 @@ def _passed_on(
     # What is the same all along the last axis is computed once for it, but as a scalar.
     is_stretched = node.op == "broadcast_to" and arg.type.shape[-1] != node.type.shape[-1]
     if is_stretched:
-        count *= min(1, lanes / typical(node.type.shape[-1]))
+        count *= min(1, lanes / _extent(node.type.shape[-1]))
     return _Use(hash((use.views, node.op, node.attrs, position)), use.reader), count

@@ -74,3 +74,10 @@ def test_arrays_that_are_alive_together_never_overlap(seed):
             if a < b and other.first <= one.last:
                 assert offsets[a] + one.nbytes <= offsets[b] or offsets[b] + other.nbytes <= offsets[a]
     assert size < sum(life.nbytes for life in lives.values()) / 3
+
+
+@pytest.mark.parametrize(("shift", "checks"), [(0, 0), (-4, 0), (1, 1), (-5, 1)])
+def test_indices_that_cannot_be_out_of_range_get_no_check(shift, checks):
+    nodes = [("count", "arange", [], {"stop": 4}), ("i", "add", ["count", shift]), ("y", "take", ["x", "i"])]
+    graph = canonicalize(read_graph(document({"x": np.zeros(4)}, nodes)).graph).graph
+    assert len(add_checks(graph)[1]) == checks

@@ -162,3 +162,14 @@ def test_siblings_read_their_input_once(nodes):
     assert len(ops(program)) == 1
     for actual, expected in zip(program(inputs).values(), evaluate(graph, inputs).values(), strict=True):
         assert error(actual, expected) < 1e-6
+
+
+def test_a_size_may_typically_be_zero():
+    graph = document(
+        {"x": np.zeros((2, 3, 4), np.float32)},
+        [("t", "matrix_transpose", ["x"]), ("p", "matmul", ["t", "x"]), ("y", "softmax", ["p"])],
+    )
+    graph["sizes"] = {"n": {"min": 0, "max": 9, "typical": 0}}
+    graph["inputs"][0]["shape"] = ["n", 3, "n"]
+    y = compile_document(graph)({"x": np.ones((4, 3, 4), np.float32)})["y"]
+    np.testing.assert_array_equal(y, np.full((4, 4, 4), 0.25))
