@@ -129,8 +129,7 @@ def _parse() -> argparse.Namespace:
         metavar="NAME",
         help=f"a workload: any of {', '.join(catalogue.WORKLOADS)} (the default is all of them), a "
         f"model that it downloads ({', '.join(models.NAMES)}), or the path of a graph.json of the same "
-        "ops. Or a study: "
-        + "; ".join(f"{name}, for {study.__doc__}" for name, study in STUDIES.items()),
+        "ops. Or a study: " + "; ".join(f"{name}, for {study.__doc__}" for name, study in STUDIES.items()),
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
     parser.add_argument(

@@ -14,7 +14,8 @@ import numpy as np
 from bench import catalogue, table
 from bench.contender import RunnerError, time_turn
 from bench.graph import Arrays
-from bench.race import Result, check, turns
+from bench.race import check, turns
+from bench.result import Result
 from bench.workload import Call
 from zyxc import rules
 from zyxc._program import make_program
@@ -66,10 +67,10 @@ def _ablate(name: str, rounds: int, turn_seconds: float) -> Results:
     document, inputs = catalogue.find_graph(name)
     calls = {column: _set_up(compiler, document, inputs) for column, compiler in COMPILERS.items()}
     results = {column: Result() for column in calls}
-    expected = [np.asarray(x) for x in calls[UNFUSED]()]
+    firsts = {column: [np.asarray(x) for x in call()] for column, call in calls.items()}
     for column, result in results.items():
         try:
-            result.error = check([np.asarray(x) for x in calls[column]()], expected, TOLERANCE)
+            result.error = check(firsts[column], firsts[UNFUSED], TOLERANCE)
         except RunnerError as error:
             result.failure = str(error)
     for column in turns(list(calls), rounds):
@@ -82,7 +83,8 @@ def _set_up(compiler: Callable[[Graph, Target], Plan], document: dict[str, Any],
     canonical = canonicalize(named.graph)
     program = make_program(compiler(canonical.graph, host_target()), named, canonical, {})
     model = program.bind({x.name: inputs[x.name] for x in program.inputs if x.frozen})
-    data = {x.name: inputs[x.name] for x in program.inputs if not x.frozen}
+    # A training step overwrites its state, so each plan has its own.
+    data = {x.name: inputs[x.name].copy() for x in program.inputs if not x.frozen}
     return lambda: model(data).values()
 
 

@@ -17,7 +17,7 @@ from bench.race import turns
 from bench.workload import Call
 
 MODEL = "distilbert/distilgpt2"
-PROMPT = "In the morning, after the storm had passed over the harbour, the fishermen found that"
+PROMPT = "The history of the city of Paris begins"
 TOKENS = 64
 READS = 16
 """In each call of a reader."""

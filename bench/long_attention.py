@@ -4,9 +4,11 @@ python -m bench.long_attention PLAN forward|both LENGTH
 python -m bench.long_attention PLAN
 """
 
+import inspect
 import json
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,8 @@ def with_gradients(q: Any, k: Any, v: Any, g: Any) -> Any:
 
 
 def _save(path: str, passes: str, length: str) -> None:
-    function, count = {"forward": (attention, 3), "both": (with_gradients, 4)}[passes]
+    function: Callable[..., Any] = attention if passes == "forward" else with_gradients
+    count = len(inspect.signature(function).parameters)
     arrays = [zyxc.asarray(np.zeros((HEADS, int(length), HEAD_WIDTH), np.float32)) for _ in range(count)]
     zyxc.compile(zyxc.jit(function).trace(*arrays), target="cpu").save(path)
 

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,19 +13,7 @@ from numpy.typing import NDArray
 
 from bench import catalogue, machine
 from bench.contender import Contender, RunnerError
-
-
-@dataclass
-class Result:
-    error: float | None = None
-    """The largest relative error among the outputs."""
-    rounds: list[float] = field(default_factory=list)
-    """The median seconds of a call, in each round."""
-    failure: str | None = None
-
-    @property
-    def seconds(self) -> float | None:
-        return statistics.median(self.rounds) if self.rounds and not self.failure else None
+from bench.result import Result
 
 
 def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) -> dict[str, Result]:

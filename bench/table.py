@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bench.race import Result
+from bench.result import Result
 
 LEGEND = "Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster."
 

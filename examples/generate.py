@@ -1,7 +1,7 @@
 """Generates text with GPT-2, from a key-value cache that is updated in place.
 
 pip install huggingface_hub tokenizers
-python examples/generate.py "The best way to learn a language is"
+python examples/generate.py "The history of the city of Paris begins"
 """
 
 import argparse
@@ -33,6 +33,9 @@ class Config:
 
 
 class Attention(nn.Module):
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, config: Config) -> None:
         self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd)
         self.c_proj = nn.Linear(config.n_embd, config.n_embd)
@@ -129,7 +132,7 @@ def generate(next_token: Any, prompt: Sequence[int], count: int) -> Iterator[int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Continues each prompt with the likeliest tokens.")
-    parser.add_argument("prompts", nargs="*", default=["The best way to learn a language is"])
+    parser.add_argument("prompts", nargs="*", default=["The history of the city of Paris begins"])
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on Hugging Face")
     parser.add_argument("--tokens", type=int, default=64, help="how many to add to each prompt")
     parser.add_argument("--budget", type=float, default=3, help="seconds of measuring for each compile")

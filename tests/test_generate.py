@@ -8,7 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from examples import generate
 
 PROMPTS = [
-    "The best way to learn a language is",
+    "The history of the city of Paris begins",
     "In the morning, after the storm had passed over the harbour, the fishermen found that",
     "Compilers are",
     "Why",

@@ -11,7 +11,8 @@ import pytest
 
 from bench import machine, table
 from bench.contender import Contender, RunnerError
-from bench.race import Result, check, race
+from bench.race import check, race
+from bench.result import Result
 
 
 def write_graph(folder, op):
