@@ -15,7 +15,6 @@ from zyxc.onnx._site import (
     Site,
     add,
     along,
-    direct,
     divide,
     multiply,
     op,
@@ -25,6 +24,31 @@ from zyxc.onnx._site import (
     where,
     widened,
 )
+
+
+def matmul(site: Site, a: Value, b: Value) -> Value:
+    if b.ndim < 2 or (weights := _guarded_softmax(a)) is None:
+        return op("matmul", a, b)
+    # The guard moves behind the product, so that attention fuses. A softmax is NaN in whole rows, and they
+    # are the product's only NaNs in each column where `b` is finite. In other columns, zeros give NaN too.
+    y = op("matmul", weights, b)
+    is_finite = op("all", op("isfinite", b), axis=-2, keepdims=True)
+    return where(op("logical_and", op("isnan", y), is_finite), 0, y)
+
+
+def _guarded_softmax(x: Value) -> Value | None:
+    """`p`, if `x` is `where(isnan(p), 0, p)` for a softmax over rows, as in PyTorch's exported attention."""
+    if x.node.op != "where" or x.ndim < 2:
+        return None
+    condition, fill, weights = map(x.builder.value, x.node.args)
+    while fill.node.op in ("reshape", "broadcast_to"):
+        fill = x.builder.value(fill.node.args[0])
+    if fill.node.op != "constant" or any(fill.node.attrs[1]) or weights.node.op != "with_derivatives":
+        return None
+    # Equal nodes are one, so building the pattern again finds it.
+    scores = x.builder.value(weights.node.args[1])
+    is_softmax = scores.type == x.type and op("softmax", scores).id == weights.id
+    return weights if is_softmax and op("isnan", weights).id == condition.id else None
 
 
 def gemm(
@@ -246,7 +270,7 @@ LOWERINGS: dict[str, Lowering] = {
     "LogSoftmax": _along_an_axis(_log_softmax),
     "LpNormalization": lp_normalization,
     "LRN": lrn,
-    "MatMul": direct("matmul"),
+    "MatMul": matmul,
     "RMSNormalization": rms_normalization,
     "Softmax": _along_an_axis(lambda x, axis: op("softmax", x, axis=axis)),
 }

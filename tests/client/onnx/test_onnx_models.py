@@ -215,6 +215,24 @@ def test_attention_is_one_kernel_and_a_query_without_keys_gives_zeros(parse, sav
     assert [kernel["kind"] for kernel in program.report["kernels"]].count("attention") == 1
 
 
+def test_attention_with_pytorchs_guard_for_nan_fuses_and_keeps_its_meaning(parse, save):
+    model = parse("""g (float[n, 16] q, float[16, n] k, float[n, 16] v, float[n, n] mask) => (float[] y) {
+        products = MatMul (q, k)
+        scores = Add (products, mask)
+        weights = Softmax (scores)
+        is_nan = IsNaN (weights)
+        zero = Constant <value = float[1] {0}> ()
+        guarded = Where (is_nan, zero, weights)
+        y = MatMul (guarded, v)
+    }""")
+    program, v = zyxc.compile(save(model), budget=0), normal(9, 16)
+    v[2, 3], v[4, 5] = np.nan, np.inf
+    mask = normal(9, 9)
+    mask[6] = -np.inf
+    assert_as_in_onnx_runtime(model, program, {"q": normal(9, 16), "k": normal(16, 9), "v": v, "mask": mask})
+    assert [kernel["kind"] for kernel in program.report["kernels"]].count("attention") == 1
+
+
 def test_without_the_extra_the_error_says_what_to_install(heads, save, tmp_path):
     code = "import sys; sys.modules['onnx'] = None; from zyxc._cli import main; main()"
     result = subprocess.run(
