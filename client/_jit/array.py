@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -161,7 +162,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         if self.is_live:
             index = self._index(index)
-            if not self.is_scalar and (step := index_step(index, self._ghost.shape)):
+            if not self.is_scalar and (step := self._index_step(index)):
                 return self._view(step)
         return apply(self.recorder, operator.getitem, (self, _unwrapped(index)))
 
@@ -229,6 +230,11 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             else read_numbers(x)
             for x in parts
         )
+
+    def _index_step(self, index: tuple[Any, ...]) -> Step | None:
+        """An error at the present sizes may be none at others, so the function must not get to handle it."""
+        with refusing_errors() if self._has_names or has_sizes(index) else nullcontext():
+            return index_step(index, self._ghost.shape)
 
     def _view_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The view that `function` gives, if it is sure to give one."""

@@ -116,6 +116,20 @@ def test_code_that_depends_on_a_size_is_right_at_every_size(jit, agrees, floats,
         agrees(f, floats(length, 4))
 
 
+def row_or_sum(x, position):
+    try:
+        return x[position] * 2
+    except IndexError:
+        return x.sum(0)
+
+
+@pytest.mark.parametrize("calls", [[(6, 5), (3, 5), (9, 5), (2, 5)], [(6, 5), (6, 7), (6, 2), (6, 9)]])
+def test_an_index_error_that_the_function_handles_holds_for_no_other_size(jit, agrees, floats, calls):
+    f = jit(row_or_sum)
+    for length, position in calls:
+        agrees(f, floats(length, 4), position)
+
+
 def test_a_comparison_costs_a_program_for_each_outcome_and_not_for_each_value(jit, agrees, floats):
     f = jit(PARTICULAR["a branch"])
     for length in range(1, 30):
