@@ -144,6 +144,40 @@ def test_the_gradient_recomputes_its_scores_and_agrees_with_pytorch(is_causal, s
         assert error(actual, expected.detach()) < 2e-6
 
 
+@pytest.mark.parametrize("guard", ["by the scores", "by the mask"])
+def test_the_gradient_recomputes_its_scores_past_a_guard_for_masked_rows(guard):
+    shape, builder = (3, 1531, 24), Builder()
+    inputs = dict(zip("qkvg", np.random.default_rng(0).standard_normal((4, *shape), np.float32), strict=True))
+    inputs["keep"] = np.tri(shape[1], k=-200, dtype=bool)
+    q, k, v, g, keep = (builder.input(Input(TensorType(DType.of(x.dtype), x.shape))) for x in inputs.values())
+
+    def op(name, *args, **attrs):
+        return apply_op(builder, name, args, attrs)
+
+    scores = op("where", keep, op("matmul", q, op("matrix_transpose", k)) * 0.2, -np.inf)
+    if guard == "by the scores":
+        weights = op("where", op("all", op("equal", scores, -np.inf), **ROW), 0.0, op("softmax", scores))
+    else:
+        weights = op("where", op("any", keep, **ROW), op("softmax", scores), 0.0)
+    y = op("matmul", weights, v)
+    graph = write_graph(without_markers(builder.finish([y, *gradients([y], [g], [q, k, v])])), list(inputs))
+    program = compile_document(graph)
+    assert kinds(program).count("attention") == 2
+    assert "contraction" not in kinds(program)
+    for actual, expected in zip(program(inputs).values(), evaluate(graph, inputs).values(), strict=True):
+        assert error(actual, expected) < 2e-6
+
+
+def test_heads_that_share_one_key_and_value_are_tiled():
+    inputs = arrays(421, 531, 40)
+    inputs |= {"k": inputs["k"][:1, :1], "v": inputs["v"][:1, :1]}
+    graph = document(inputs, SPELLINGS["causal"])
+    program = compile_document(graph)
+    assert kinds(program).count("attention") == 1
+    assert "contraction" not in kinds(program)
+    assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < 2e-6
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_memory_grows_linearly_with_length(is_causal):
     plans = [forward_and_backward((8, length, 64), is_causal=is_causal)._plan for length in (1024, 10240)]

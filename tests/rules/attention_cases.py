@@ -44,6 +44,13 @@ def guarded(g):
     return rows.where(0, weights) @ v, rows.where(weights, 0) @ v
 
 
+@case("guard-after-sum", "keep-after-sum", skips=True)
+def guarded_gradient(g):
+    m, n = g.sizes(2)
+    weights, x, rows = g.input(m, n).softmax(), g.input(m, n), g.input(m, 1, dtype="bool")
+    return [(kept * weights).sum(axis=-1) for kept in (rows.where(0, x), rows.where(x, 0))]
+
+
 @case("attend-with-totals", "softmax-gradient-from-output", "attend-back", after=("attend",))
 def with_gradient(g):
     return attention_and_gradient(g, *operands(g))
