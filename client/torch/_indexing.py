@@ -169,4 +169,5 @@ INDEXING: Table = {
     "aten.scatter": _scatter,
     "aten.scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, "add"),
     "aten.scatter_reduce": _scatter_reduce,
+    "aten.take": lambda c, x, index: c("take", x, index),
 }

@@ -66,8 +66,7 @@ class Translation:
         if node.op == "get_attr":
             self._values[node] = self._builder.constant(to_array(example(node)))
         elif node.target is operator.getitem:
-            results, position = fx.node.map_arg(node.args, self._argument)
-            self._values[node] = results[position]
+            self._values[node] = self._values[node.all_input_nodes[0]][node.args[1]]
         else:
             first = len(self._builder.nodes)
             self._values[node] = self._lower(node)

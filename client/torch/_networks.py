@@ -129,7 +129,8 @@ def _average_pool(
         width, step = padding[axis % len(padding)], (stride or kernel)[axis % len(stride or kernel)]
         x = x.pad(x.ndim + axis, width, width + step)
     y = c(f"avg_pool{rank}d", c.wide(x), kernel_size=kernel, stride=stride or kernel)
-    return cropped(y, c.shape) * (math.prod(kernel) ** (rank // len(kernel)) / divisor)
+    area = math.prod(kernel[axis % len(kernel)] for axis in range(rank))
+    return cropped(y, c.shape) * (area / divisor)
 
 
 def _adaptive_pool(rank: int, c: Call, x: Value, *output_size: object) -> Value:

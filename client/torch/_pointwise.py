@@ -76,7 +76,7 @@ def _sign(c: Call, x: Value) -> Value:
 
 
 def _round(c: Call, x: Value, decimals: int = 0) -> Value:
-    x, scale = c.wide(x), 10 ** abs(decimals)
+    x, scale = c.wide(x), 10.0 ** abs(decimals)
     if decimals == 0:
         return c("round", x)
     return c("round", x * scale) / scale if decimals > 0 else c("round", x / scale) * scale

@@ -61,6 +61,9 @@ RANDOM: Table = {
     **aten("randn randn_like", _randn),
     "aten.bernoulli": _bernoulli,
     "aten.native_dropout": _dropout,
+    "aten.normal": lambda c, mean, std=1, size=None, generator=None, **layout: _normal(
+        c, size, mean, std, generator=generator
+    ),
     "aten.normal_functional": _normal,
     "aten.randint.default": lambda c, high, size, **layout: _integers(c, 0, high),
     "aten.randint.low": lambda c, low, high, size, **layout: _integers(c, low, high),

@@ -43,7 +43,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     logarithms of their divisors.
     """
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
-    every = {**dict(core_aten_decompositions().items()), **more}
+    core: Any = core_aten_decompositions()
+    every = {**dict(core.items()), **more}
     return {op: rule for op, rule in every.items() if _is_composite(op) or not find_lowering(op)}
 
 

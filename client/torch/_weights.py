@@ -16,11 +16,13 @@ class _Binding(NamedTuple):
     state: list[tuple[int, int]]
     program: Program
     watchers: list[weakref.ref[torch.Tensor]]
+    memory: list[torch.Tensor]
+    """Held so that no later `.data` of a weight can have the address of this one."""
 
 
 class Bindings:
     def __init__(self, program: Program) -> None:
-        _count_optimizer_steps()
+        _record_optimizer_steps()
         self._program = program
         self._bindings: dict[tuple[int, ...], _Binding] = {}
 
@@ -35,12 +37,13 @@ class Bindings:
         if binding is None or binding.state != state:
             # A binding goes with the first of its weights, whose id another tensor may then take.
             watchers = [weakref.ref(weight, lambda _: self._bindings.pop(key, None)) for weight in weights]
-            binding = self._bindings[key] = _Binding(state, self._program.bind(read()), watchers)
+            memory = [weight.detach() for weight in weights]
+            binding = self._bindings[key] = _Binding(state, self._program.bind(read()), watchers, memory)
         return binding.program
 
 
 @cache
-def _count_optimizer_steps() -> None:
+def _record_optimizer_steps() -> None:
     """Fused optimizers, and those that write through `.data`, do not record their changes by themselves."""
 
     def record(optimizer: torch.optim.Optimizer, *arguments: object) -> None:

@@ -241,6 +241,7 @@ def step(**options):
         lambda model: model.load_state_dict(nn.Linear(4, 4).state_dict()),
         lambda model: model.load_state_dict(nn.Linear(4, 4).state_dict(), assign=True),
         lambda model: setattr(model.weight, "data", torch.randn(4, 4)),
+        lambda model: model.half().float(),
         step(foreach=False),
         step(foreach=True),
         step(fused=True),

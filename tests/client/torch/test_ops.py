@@ -58,6 +58,19 @@ def test_other_floats_round_once_in_each_op(dtype):
     assert_matches_eager(function, x, w, tolerance=2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_embeddings_may_be_empty_or_hold_padding(mode):
+    def function(indices, weight, offsets):
+        scales = weight[:, 0] if mode == "sum" else None
+        return functional.embedding_bag(
+            indices, weight, offsets, mode=mode, per_sample_weights=scales, padding_idx=2
+        )
+
+    assert_matches_eager(
+        function, torch.tensor([1, 2, 4, 5, 4, 2]), torch.randn(6, 3), torch.tensor([0, 3, 3, 5])
+    )
+
+
 def test_draws_have_their_distributions():
     def function(x):
         return (
