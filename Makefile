@@ -24,7 +24,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -m models $(ARGS)
