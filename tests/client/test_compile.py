@@ -88,5 +88,5 @@ def test_a_server_that_is_down_is_an_error_that_names_it():
 def test_importing_zyxc_loads_nothing_until_a_name_is_used():
     script = "import sys, zyxc; print(*[name for name in sys.modules if name.startswith(('zyxc', 'numpy'))])"
     assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split() == ["zyxc"]
-    assert all(getattr(zyxc, name) for name in zyxc.__all__)
+    assert all(hasattr(zyxc, name) for name in zyxc.__all__)
     assert not hasattr(zyxc, "absent")
