@@ -10,6 +10,7 @@ import numpy as np
 from zyxc._tensor import creation, manipulation
 from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.data_types import result_type
+from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadValueError
@@ -139,7 +140,10 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = offset if offset >= 0 else -offset * columns
-    return x.reshape(*x.shape[:-2], rows * columns)[..., start : start + length * (columns + 1) : columns + 1]
+    flat = x.reshape(*x.shape[:-2], rows * columns)
+    if stands_for_size(columns):  # A slice's step cannot be a named size.
+        return apply("take", flat, creation.arange(length) * (columns + 1) + start, axis=-1)
+    return flat[..., start : start + length * (columns + 1) : columns + 1]
 
 
 def _diag(v: Any, k: int = 0) -> Tensor:

@@ -66,6 +66,7 @@ GENERAL = {
     "triangles": lambda x: (
         np.tril(np.ones((len(x), len(x) + 2)), len(x) - 1) + np.eye(len(x), len(x) + 2) * x[0, 0]
     ),
+    "diagonals": lambda x: (np.trace(x @ x.T), np.diagonal(x @ x.T, 1) * 2, np.diag(x @ x.T, -1) * 2),
     "the last row": lambda x: x[-1] + x[x.shape[0] - 1] + x[len(x) // 2],
     "tile and repeat": lambda x: np.tile(x[0], len(x)) + np.repeat(x[0], len(x)),
     "broadcast": lambda x: np.broadcast_to(x[0], (len(x), 4)) * np.full(x.shape, 2, np.float32),
