@@ -39,6 +39,10 @@ def _index_put(
     return c("additem" if accumulate else "setitem", x, c.cast(values), *arrays, key=key)
 
 
+def _take(c: Call, x: Value, index: Value) -> Value:
+    return c("take", x, index)
+
+
 def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
     return c("take", with_an_axis(x), _flat(index), axis=dim).reshape(c.shape)
 
@@ -169,5 +173,5 @@ INDEXING: Table = {
     "aten.scatter": _scatter,
     "aten.scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, "add"),
     "aten.scatter_reduce": _scatter_reduce,
-    "aten.take": lambda c, x, index: c("take", x, index),
+    "aten.take": _take,
 }
