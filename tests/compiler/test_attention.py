@@ -168,6 +168,25 @@ def test_the_gradient_recomputes_its_scores_past_a_guard_for_masked_rows(guard):
         assert error(actual, expected) < 2e-6
 
 
+def test_the_gradient_recomputes_scores_that_are_reshaped_for_their_softmax():
+    rng, builder, length = np.random.default_rng(0), Builder(), 1231
+    inputs = {x: rng.standard_normal((4, length, 24), np.float32) for x in "qkvg"}
+    q, k, v, g = (builder.input(Input(TensorType(DType.FLOAT32, x.shape))) for x in inputs.values())
+
+    def op(name, *args, **attrs):
+        return apply_op(builder, name, args, attrs)
+
+    scores = (op("matmul", q, op("matrix_transpose", k)) * 0.2).reshape((2, 2, length, length))
+    keep = op("tril", op("ones", shape=[length, length], dtype="bool"))
+    y = op("matmul", op("softmax", op("where", keep, scores, -np.inf)).reshape((4, length, length)), v)
+    graph = write_graph(without_markers(builder.finish([y, *gradients([y], [g], [q, k, v])])), list(inputs))
+    program = compile_document(graph)
+    assert kinds(program).count("attention") == 2
+    assert "contraction" not in kinds(program)
+    for actual, expected in zip(program(inputs).values(), evaluate(graph, inputs).values(), strict=True):
+        assert error(actual, expected) < 2e-6
+
+
 def test_heads_that_share_one_key_and_value_are_tiled():
     inputs = arrays(421, 531, 40)
     inputs |= {"k": inputs["k"][:1, :1], "v": inputs["v"][:1, :1]}

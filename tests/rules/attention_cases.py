@@ -56,6 +56,15 @@ def with_gradient(g):
     return attention_and_gradient(g, *operands(g))
 
 
+@case("attend-with-reshaped-totals", "reshaped-gradient-from-output", after=("attend",))
+def with_gradient_between_views(g):
+    b, h, m, n, d = g.sizes(5)
+    q, k, v, gradient = (g.input(b * h, length, d) for length in (m, n, n, m))
+    weights = (q @ k.T).view(b, h, m, n).softmax()
+    p, dp = weights.view(b * h, m, n), (gradient @ v.T).view(b, h, m, n)
+    return p @ v, p.T @ gradient, (dp * weights).sum(axis=-1, keepdims=True)
+
+
 def attention_and_gradient(g, q, k, v):
     p, gradient = (q @ k.T).softmax(), g.input(*q.shape)
     dp = gradient @ v.T
