@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def show(text: str = "") -> None:
-    encoding = sys.stdout.encoding
+    encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -9,6 +9,7 @@ from typing import cast
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.ops.nn import softmax_gradient
 from zyxc.compiler.ir.ops.shapes import concat
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.primitives.definition import Derivative
@@ -34,9 +35,17 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
         parts[output.id].append(cotangent)
     found: dict[int, Value] = {}
     for id in reversed(between):
+        if id not in parts:
+            continue
         node, g = builder.nodes[id], _total(parts.pop(id))
         if id in wanted:
             found[id] = g
+        if (softmax := _written_softmax(builder.nodes, id, wanted)) and softmax[0] in between:
+            source, axis = softmax
+            parts[source].append(
+                cast(Value, softmax_gradient(g, builder.value(id), builder.value(source), axis))
+            )
+            continue
         operands = (builder.value(id), *map(builder.value, node.args), *node.attrs)
         for arg, derivative in _edges(node):
             if arg in between:
@@ -60,6 +69,34 @@ def _edges(node: Node) -> Iterator[tuple[int, Derivative]]:
     for arg, derivative in zip(node.args, PRIMITIVES[node.op].derivatives, strict=False):
         if derivative is not None:
             yield arg, derivative
+
+
+def _written_softmax(nodes: Sequence[Node], id: int, wanted: set[int]) -> tuple[int, int] | None:
+    """If a node is `e / sum(e)` with `e = exp(x - max(x))`, then `x` and the axis.
+
+    Its gradient as a whole is leaner than that of its steps, and is the form in which attention is recognised.
+    """
+
+    def args_of(id: int, *ops: str) -> tuple[int, ...]:
+        """The arguments at the end of a chain of these ops, on which no gradient is wanted."""
+        args = (id,)
+        for op in ops:
+            if len(args) != 1 or nodes[args[0]].op != op or args[0] in wanted:
+                return ()
+            args = nodes[args[0]].args
+        return args
+
+    if nodes[id].op != "divide":
+        return None
+    powers, totals = nodes[id].args
+    shifted = args_of(powers, "exp", "subtract")
+    if not shifted or args_of(totals, "broadcast_to", "sum") != (powers,):
+        return None
+    x, highest = shifted
+    if args_of(highest, "broadcast_to", "max") != (x,):
+        return None
+    summed, maximised = (nodes[nodes[each].args[0]].attrs[0] for each in (totals, highest))
+    return (x, summed[0]) if summed == maximised and len(summed) == 1 else None
 
 
 def _between(nodes: Sequence[Node], sources: set[int], outputs: Sequence[int]) -> dict[int, None]:

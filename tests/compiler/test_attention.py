@@ -1,10 +1,13 @@
 """Attention becomes one tiled kernel however it is spelled, and so does its gradient."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from compiling import compile_document, document, error, evaluate, random_stopwatch
 
+import zyxc
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.gradient import gradients, without_markers
@@ -205,3 +208,19 @@ def test_memory_grows_linearly_with_length(is_causal):
     )
     assert short < 8 * 1024 * 1024 * 4 / 2
     assert long <= 10 * short
+
+
+def test_a_softmax_written_by_hand_has_the_tiled_gradient_too():
+    def loss(xp, q, k, v):
+        scores = q @ k.mT / 4
+        powers = xp.exp(scores - xp.amax(scores, -1, keepdims=True))
+        return ((powers / powers.sum(-1, keepdims=True) @ v) ** 2).sum()
+
+    inputs = np.random.default_rng(0).standard_normal((3, 3, 1536, 16), np.float32)
+    compiled = zyxc.jit(zyxc.grad(partial(loss, np), argnums=(0, 1, 2)), budget=0, fallback=False)
+    tensors = [torch.from_numpy(x).double().requires_grad_() for x in inputs]
+    for actual, expected in zip(
+        compiled(*inputs), torch.autograd.grad(loss(torch, *tensors), tensors), strict=True
+    ):
+        assert error(actual, expected) < 1e-5
+    assert kinds(compiled.programs[0]).count("attention") == 2

@@ -253,3 +253,11 @@ def test_a_narrowing_store_ends_where_its_array_does(target, length):
     nodes = [("t", "flip", ["x"], {"axis": 0}), *nodes]
     for y in run({"x": x}, nodes, ["int8", "int16", "int32"], target):
         assert_same(y, x[::-1].astype(y.dtype))
+
+
+def test_the_mean_of_a_small_residual_is_not_a_difference_of_large_sums(target):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(100, 200, shape).astype(np.float32) for shape in ((2000, 300), (300, 400)))
+    residual = rng.integers(0, 3, (2000, 400)).astype(np.float32)
+    nodes = [("p", "matmul", ["a", "b"]), ("r", "add", ["p", "c"]), ("y", "sum", ["r"], {"axis": 0})]
+    assert_same(run({"a": a, "b": b, "c": residual - a @ b}, nodes, target=target), residual.sum(0))

@@ -123,10 +123,10 @@ def softmax(x: Value, /, *, axis: int = -1) -> Value:
     axis = axis_of(axis, x.ndim)
     powers = _less_maximum(x, axis).apply("exp")
     y = powers / powers.sum((axis,)).broadcast_to(x.shape)
-    return with_derivatives(y, (x, _softmax_gradient), attrs=(axis,)).astype(dtype)
+    return with_derivatives(y, (x, softmax_gradient), attrs=(axis,)).astype(dtype)
 
 
-def _softmax_gradient(g: Value, y: Value, x: Value, axis: int) -> Value:
+def softmax_gradient(g: Value, y: Value, x: Value, axis: int) -> Value:
     return y * (g - (g * y).sum((axis,)).broadcast_to(x.shape))
 
 
