@@ -400,6 +400,8 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     match terms(rest):
         case [((Quotient(inner, first),), 1)]:
             quotient = inner // (first * divisor)
+        case [((Quotient(inner, first),), 1), ((), shift)]:
+            quotient = (inner + shift * first) // (first * divisor)
         case [((Remainder(inner, first),), 1)] if _multiples(first, divisor)[1] == 0:
             quotient, remainder = inner // divisor % (first // divisor), inner % divisor
     return whole + quotient, remainder

@@ -139,3 +139,8 @@ def test_division_that_the_ranges_decide_is_dropped():
     assert ((4 * i + j) // 4, (4 * i + j) % 4) == (i, j)
     assert ((n * i + k) // n, (n * i + k) % n) == (i, k)
     assert 6 * n * m // (2 * m) == 3 * n
+
+
+def test_halving_twice_is_one_division():
+    n = Symbol("n", 1, 999, 64).expr
+    assert ((n + 1) // 2 + 1) // 2 == (n + 3) // 4
