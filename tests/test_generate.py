@@ -42,7 +42,9 @@ def test_a_tiny_random_model_fills_its_context_as_transformers_does_from_three_p
     assert len(next_token.programs) <= 3
 
 
-def test_the_cache_stays_in_the_same_memory(tiny):
+def test_the_cache_stays_in_the_same_memory(tiny, monkeypatch):
+    # State is updated in place only in a process with one thread, and other tests' libraries leave theirs behind.
+    monkeypatch.setattr("threading.active_count", lambda: 1)
     _, ours, next_token = tiny
     steps = generate.generate(next_token, [1, 2, 3, 4, 5], 20)
     places = [ours.h[0].attn.keys.numpy().ctypes.data for _ in steps]

@@ -119,8 +119,10 @@ class _Blocks:
             yield
 
     def store_rows(self, point: Point, row: Reg, product: Product, results: Matrix) -> None:
-        """Makes the stores that need a product, for the row that `point` is at."""
-        stores = [store for store in self.kernel.stores if product.total in self.kernel.cone([store.value])]
+        """Makes the stores that go along a product's features, for the row that `point` is at."""
+        stores = [store for store in self.kernel.stores if self.parts.features in store.loops]
+        if len(self.parts.results) > 1:
+            stores = [store for store in stores if store.value == product.total]
         with self.f.loop(0, self.features.vector_count(self.lanes)) as vector:
             point = self.features.vector(point, vector.index, self.lanes)
             point.values[product.total] = results.load(row, vector.index * self.lanes, self.lanes)
@@ -243,10 +245,7 @@ class _Forward(_Blocks):
             is_defined = (highest > -_INFINITY) | (point.index(self.parts.columns.extent) < 1)
             point.values[softmax.total] = is_defined.select(total, float("nan"))
             self.store_rows(point, row.index, self.parts.results[0], self.outputs)
-            results = self.parts.results[0].total
-            point.store(
-                [store for store in self.kernel.stores if results not in self.kernel.cone([store.value])]
-            )
+            point.store([store for store in self.kernel.stores if self.parts.features not in store.loops])
 
 
 class _Backward(_Blocks):

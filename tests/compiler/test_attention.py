@@ -224,3 +224,14 @@ def test_a_softmax_written_by_hand_has_the_tiled_gradient_too():
     ):
         assert error(actual, expected) < 1e-5
     assert kinds(compiled.programs[0]).count("attention") == 2
+
+
+def test_what_is_added_to_the_result_may_be_an_output_too():
+    inputs = arrays(300, 400, 16)
+    graph = document(
+        inputs, [*SPELLINGS["causal"], ("r", "tanh", ["q"]), ("z", "add", ["y", "r"])], ["z", "r"]
+    )
+    program = compile_document(graph)
+    assert kinds(program) == ["attention"]
+    for actual, expected in zip(program(inputs).values(), evaluate(graph, inputs).values(), strict=True):
+        assert error(actual, expected) < 2e-6

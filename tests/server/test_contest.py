@@ -85,7 +85,7 @@ def test_timings_and_checks_of_one_graph_serve_the_next(stopwatch, monkeypatch):
     stopwatch.trials.clear()
     ran, run = [], CpuRunner.run
     monkeypatch.setattr(
-        CpuRunner, "run", lambda self, code, args: ran.append(code.name) or run(self, code, args)
+        CpuRunner, "run", lambda self, code, *rest: ran.append(code.name) or run(self, code, *rest)
     )
     nodes = [("y", "softmax", ["x"]), ("z", "tanh", ["other"])]
     report = zyxc.compile(document({"x": X, "other": X[0]}, nodes, ["y", "z"]), budget=AMPLE).report
