@@ -1,9 +1,7 @@
 """The compiler's entry: a graph and a target in, a plan out."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from zyxc import rules
@@ -11,6 +9,7 @@ from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.finish import finish_plan
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
@@ -28,19 +27,7 @@ TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""
 
 
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """The search makes millions of objects that live to its end. Scanning them would take a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_cycle_collection()
+@without_cycle_collection()
 def compile_graph(
     graph: Graph,
     target: Target,

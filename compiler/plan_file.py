@@ -37,6 +37,7 @@ from typing import Any, TypeVar, get_args
 
 import numpy as np
 
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
@@ -93,6 +94,7 @@ def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
     return b"".join((_ENVELOPE.pack(MAGIC, VERSION, digest.digest()), *body))
 
 
+@without_cycle_collection()
 def decode_plan(data: bytes) -> tuple[Plan, Attachment | None]:
     """The content of a plan file. The weights are read-only views of `data`."""
     header_end = _HEADER_START + _verify(data)

@@ -37,12 +37,13 @@ class LoopSchedule:
     vector_loop: Symbol | None
     lanes: int
     tasks: Tasks
-    streaming: bool = False
-    """Whether stores go past the cache. They must be whole, aligned cache lines."""
+    streaming: int = 0
+    """If not 0, outputs of this many bytes or more go past the cache. Stores must be whole, aligned cache lines."""
 
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
-        return f"{along}, {self.tasks}{', streaming' * self.streaming}"
+        streaming = f", streaming from {self.streaming >> 20} MB" if self.streaming else ""
+        return f"{along}, {self.tasks}{streaming}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         _Generator(origin, scratch, self).run()

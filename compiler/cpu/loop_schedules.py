@@ -6,7 +6,6 @@ from zyxc.compiler.cpu import transpose_kernel
 from zyxc.compiler.cpu.access import gathers, is_scattered, plain_stride
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid
-from zyxc.compiler.cpu.point import STREAMING_BYTES
 from zyxc.compiler.cpu.sort_kernel import SortSchedule
 from zyxc.compiler.cpu.tasks import ONE_TASK
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
@@ -20,6 +19,10 @@ GATHER_PRICE = 64
 MERGE_PRICE = 16
 FOLD_PRICE = 12
 TURN_PRICE = 8
+STREAMING_BYTES = 4 << 20
+"""A smaller output is better left in cache for its reader."""
+UNCACHEABLE_BYTES = 32 << 20
+"""A larger one is streamed without timing it, which is all that a plan can do for sizes that are not typical."""
 
 
 def sort_schedules(kernel: Kernel, core: Core) -> list[SortSchedule]:
@@ -90,8 +93,16 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
         for width in widths
         if width == native or best.extent % width == 0 or typical(best.extent) >= 4 * width
     ]
-    if _can_stream(kernel, found[0]):
-        found.insert(1, replace(found[0], streaming=True))
+    sizes = [operand.elements * operand.dtype.itemsize for operand in kernel.outputs]
+    if max(bounds(size)[1] for size in sizes) >= UNCACHEABLE_BYTES:
+        found = [replace(each, streaming=UNCACHEABLE_BYTES * _can_stream(kernel, each)) for each in found]
+    if max(map(typical, sizes)) >= STREAMING_BYTES and _can_stream(kernel, found[0]):
+        found.insert(
+            1,
+            replace(
+                found[0], streaming=0 if max(map(typical, sizes)) >= UNCACHEABLE_BYTES else STREAMING_BYTES
+            ),
+        )
     found += [schedule(other, native) for other in ranked[1:2] if price(other) < 2 * price(best)]
     if kernel.kind in (Kind.SCAN, Kind.SCATTER) and price(best) > body_cost(kernel) / 2:
         found.append(schedule(None, 1))
@@ -106,14 +117,13 @@ def _fitted(lanes: int, loop: Symbol) -> int:
 
 
 def _can_stream(kernel: Kernel, schedule: LoopSchedule) -> bool:
-    """Whether the outputs are typically large, and each store of a vector fills cache lines."""
+    """Whether each store of a vector fills cache lines."""
     loop = schedule.vector_loop
     for store in kernel.stores:
-        dtype, elements, _ = kernel.outputs[store.output]
+        dtype = kernel.outputs[store.output].dtype
         if loop in symbols(store.index):
             steps = [schedule.lanes, *(factor for _, factor in terms(substitute(store.index, {loop: 0})))]
-            is_large = typical(elements) * dtype.itemsize >= STREAMING_BYTES
             is_aligned = all(step * dtype.itemsize % ALIGNMENT == 0 for step in steps)
-            if store.scatter or stride(store.index, loop) != 1 or not (is_large and is_aligned):
+            if store.scatter or stride(store.index, loop) != 1 or not is_aligned:
                 return False
     return any(loop in symbols(store.index) for store in kernel.stores)

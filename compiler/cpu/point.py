@@ -27,9 +27,6 @@ from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Lo
 from zyxc.compiler.kernel.work import volume
 from zyxc.compiler.plan import ALIGNMENT
 
-STREAMING_BYTES = 4 << 20
-"""A smaller output is better left in cache for its reader."""
-
 
 @dataclass(frozen=True)
 class Point:
@@ -91,13 +88,14 @@ class Point:
     def argument(self, position: int) -> Reg:
         return self.f.load_input(self.f.args.offset("ptr", position), "ptr")
 
-    def store(self, stores: Sequence[Store], *, streaming: bool = False) -> None:
+    def store(self, stores: Sequence[Store], *, streaming: int = 0) -> None:
+        """An output of at least `streaming` bytes, unless that is 0, is stored past the cache."""
         for store in stores:  # All is read first, since an output may take the place of an input.
             self.value(store.value)
         for store in stores:
             self._store(store, streaming)
 
-    def _store(self, store: Store, streaming: bool) -> None:
+    def _store(self, store: Store, streaming: int) -> None:
         dtype = self.kernel.outputs[store.output].dtype
         value = self.value(store.value)
         pointer, lanes = self.address(len(self.kernel.inputs) + store.output, dtype, store.index)
@@ -113,7 +111,7 @@ class Point:
             # If LLVM 22 sees that a masked store of truncated lanes has just one, it stores it untruncated.
             mask = replace(self, remaining=self.f.hidden(self.remaining)).mask
         if streaming and pointer.lanes == 1 and lanes > 1 and mask is None:
-            streams = self._may_stream(store)
+            streams = self._may_stream(store, streaming)
             with self.f.only_if(streams):
                 self.f.stream(pointer, value)
             with self.f.only_if(~streams):
@@ -121,11 +119,11 @@ class Point:
         else:
             self.f.store(pointer, value, mask)
 
-    def _may_stream(self, store: Store) -> Reg:
+    def _may_stream(self, store: Store, least_bytes: int) -> Reg:
         """Only a call shows whether a named size makes the output large, and how a donated array is aligned."""
         start = self.argument(len(self.kernel.inputs) + store.output).cast("ptrtoint", "i64")
         nbytes = volume(self.kernel.outer + store.loops) * self.kernel.outputs[store.output].dtype.itemsize
-        return (start % ALIGNMENT).equals(0) & ~(self.index(nbytes) < STREAMING_BYTES)
+        return (start % ALIGNMENT).equals(0) & ~(self.index(nbytes) < least_bytes)
 
     def _compute(self, id: int) -> Reg:
         match value := self.kernel.values[id]:

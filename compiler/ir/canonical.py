@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph, Node, TensorType
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark
@@ -21,6 +22,7 @@ class Canonical:
     """The original symbols of the named sizes that `graph` calls s0, s1, ..."""
 
 
+@without_cycle_collection()
 def canonicalize(graph: Graph) -> Canonical:
     """Numbers nodes and inputs by a depth-first walk from the outputs, which leaves dead ones behind.
 

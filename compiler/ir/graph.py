@@ -88,7 +88,7 @@ def frozen_nodes(graph: Graph) -> set[int]:
     """The nodes that are the same in every call."""
     frozen: set[int] = set()
     for id, node in enumerate(graph.nodes):
-        if can_be_frozen(node, graph.inputs) and frozen.issuperset(node.args):
+        if frozen.issuperset(node.args) and can_be_frozen(node, graph.inputs):
             frozen.add(id)
     return frozen
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
@@ -62,6 +63,7 @@ class _Step(NamedTuple):
     place: str
 
 
+@without_cycle_collection()
 def read_graph(document: object) -> NamedGraph:
     """The graph that `document` describes, with its dead nodes and in no canonical order."""
     try:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.messages import describe
 
@@ -14,6 +15,7 @@ class _RepeatedKeyError(Exception):
     pass
 
 
+@without_cycle_collection()
 def decode_json(data: bytes) -> object:
     """The document in `data`: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     text = _decode_text(data)

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from zyxc.compiler.ir.canonical import named_sizes
+from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
@@ -20,6 +21,7 @@ from zyxc.compiler.ir.unmarking import without_markers
 Json: TypeAlias = dict[str, Any]
 
 
+@without_cycle_collection()
 def write_graph(
     graph: Graph, input_names: Sequence[str] | None = None, output_names: Sequence[str] | None = None
 ) -> Json:

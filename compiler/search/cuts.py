@@ -272,6 +272,8 @@ class _Enumerator:
 def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     """The few cuts that go on, by their sure scores. The smallest is one: it leaves its readers every choice."""
     ranked = sorted(scores, key=lambda cut: scores[cut].sure)
+    if len(ranked) <= 2:
+        return ranked
     sorts = {(cut.members[id].args, cut.frame, cut.matmuls, cut.shared): cut for cut in reversed(ranked)}
     hopeful = sorted(sorts.values(), key=lambda cut: scores[cut].hopeful)
     surest, likeliest = ({cut.frame: cut for cut in reversed(order)}.values() for order in (ranked, hopeful))

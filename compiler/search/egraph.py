@@ -163,7 +163,7 @@ def _resolve(
 
 def _make_class(nodes: list[Node], classes: Sequence[EClass], inputs: Sequence[Input]) -> EClass:
     def is_frozen(node: Node) -> bool:
-        return can_be_frozen(node, inputs) and all(classes[arg].frozen for arg in node.args)
+        return all(classes[arg].frozen for arg in node.args) and can_be_frozen(node, inputs)
 
     # What is given needs no kernel, and what can be prepared needs none in a call: nothing else could win.
     frozen = [node for node in nodes if is_frozen(node)]
