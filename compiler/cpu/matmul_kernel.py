@@ -104,13 +104,10 @@ class _Generator:
                 with f.only_if(done < count):
                     self._tile(block, f.here(done), left_over)
             return
-        # The rows are only known at run time, so there are tiles for a few and for one.
-        few = max(1, full // 2)
-        with f.loop(0, (count - done) // few) as tile:
-            self._tile(block, done + tile.index * few, few)
-        if few > 1:
-            with f.loop(count - (count - done) % few, count) as row:
-                self._tile(block, row.index, 1)
+        # The rows are only known at run time, so there is a tile for each bit of what may be left over.
+        for bit in reversed(range((full - 1).bit_length())):
+            with f.only_if(((count - done) & 1 << bit) > 0):
+                self._tile(block, f.here(done + ((count - done) & -2 << bit)), 1 << bit)
 
     def _tile(self, block: _Block, top: Reg, rows: int, prefetching: Reg | None = None) -> None:
         def left(row: int, step: Reg) -> Reg:
