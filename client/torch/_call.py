@@ -1,8 +1,8 @@
 """What the lowering of an ATen op works with, and the table that such lowerings form."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar, convert
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
@@ -32,6 +32,13 @@ class UnsupportedError(BadValueError):
     """zyxc lacks an op, or this use of it."""
 
 
+class Fault(NamedTuple):
+    """An error that PyTorch raises for some data, to which zyxc's own op gives a meaning."""
+
+    kind: type[BadInputError]
+    message: str
+
+
 @dataclass(frozen=True)
 class Call:
     """One use of an op. Calling it applies one of zyxc's ops."""
@@ -43,6 +50,8 @@ class Call:
     """What tracing saw of the arguments: tensors without data, and numbers."""
     random_key: Callable[[], Value]
     """A key for `random_bits` that no other draw has."""
+    faults: dict[Fault, Value] = field(default_factory=dict)
+    """For each, a scalar that says whether the data has it."""
 
     def __call__(self, op: str, *args: object, **attrs: object) -> Value:
         result = apply_op(self.builder, op, args, attrs)
@@ -79,6 +88,11 @@ class Call:
     def wide(self, x: Operand) -> Value:
         """`x` in the dtype that the result is computed in, which is float32 for half precision."""
         return self.cast(self.cast(x) if isinstance(x, Value) and x.ndim else x, self.dtype.widened)
+
+    def forbid(self, mask: Value, fault: Fault) -> None:
+        """A call in which any element of `mask` is true fails."""
+        flag = self("any", mask)
+        self.faults[fault] = self("logical_or", self.faults[fault], flag) if fault in self.faults else flag
 
     def pull_back(self, function: Callable[..., Value], g: Value, *primals: Value) -> list[Value]:
         """The gradients of `function(call, *primals)`, given the gradient `g` of its result."""

@@ -14,6 +14,7 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
+from zyxc.torch._call import Fault
 from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._partition import Part, Sources, traced_size
 from zyxc.torch._settings import Settings
@@ -34,6 +35,7 @@ class _Variant:
     named: Collection[str]
     """The sizes that the Program knows by name."""
     is_random: bool
+    faults: Sequence[Fault]
 
     def serves(self, values: Sequence[int]) -> bool:
         return all(
@@ -69,10 +71,12 @@ class CompiledPart:
         if variant.is_random:
             arrays[SEED] = torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64)
         sizes = {name: value for n, value in enumerate(values) if (name := f"s{n}") in variant.named}
-        results = program(arrays, sizes=sizes or None).values()
-        return [
-            to_tensor(x.transpose(axes) if axes else x) for x, axes in zip(results, self._axes, strict=True)
-        ]
+        results = program(arrays, sizes=sizes or None)
+        for kind, message in variant.faults:
+            if results.pop(message):
+                raise kind(message)
+        pairs = zip(results.values(), self._axes, strict=True)
+        return [to_tensor(x.transpose(axes) if axes else x) for x, axes in pairs]
 
     def _compile(self, values: Sequence[int]) -> _Variant:
         sizes: list[Symbol | int] = [
@@ -80,26 +84,27 @@ class CompiledPart:
             for n, (size, value) in enumerate(zip(self._traced, values, strict=True))
         ]
         try:
-            graph = self._translate([size if isinstance(size, int) else size.expr for size in sizes])
+            graph, faults = self._translate([size if isinstance(size, int) else size.expr for size in sizes])
         except BadInputError as error:
             if not values:
                 raise
             _log.info("compiling for the sizes %s alone: %s", list(values), error)
-            sizes, graph = list(values), self._translate(values)
+            sizes, (graph, faults) = list(values), self._translate(values)
         program = self._settings.compile(graph)
         bindings = Bindings(program) if self._weights else None
-        variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names)
+        variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names, faults)
         self._variants.append(variant)
         return variant
 
-    def _translate(self, sizes: Sequence[Size]) -> NamedGraph:
+    def _translate(self, sizes: Sequence[Size]) -> tuple[NamedGraph, list[Fault]]:
         translation = Translation(dict(zip(self.symbols, sizes, strict=True)))
         frozen = {name for _, name, _ in self._weights}
         for node in self._part.inputs:
             translation.add_input(node, node.name, self._orders[node], node.name in frozen)
         for node in self._part.nodes:
             translation.add(node)
-        return translation.finish({node.name: (node, self._orders[node]) for node in self._part.outputs})
+        outputs = {node.name: (node, self._orders[node]) for node in self._part.outputs}
+        return translation.finish(outputs, with_faults=True), list(translation.faults)
 
 
 def _permutation(node: fx.Node) -> tuple[int, ...] | None:

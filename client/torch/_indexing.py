@@ -6,14 +6,24 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.ops.creation import positions
-from zyxc.compiler.ir.sizes import Size, product, with_axis
-from zyxc.torch._call import Call, Operand, Table, aten, cropped, require, with_an_axis
+from zyxc.compiler.ir.sizes import Size, bounds, product, with_axis
+from zyxc.torch._call import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
 from zyxc.torch._tensors import storage_order
+
+_NEGATIVE_INDEX = Fault(BadIndexError, "an index is negative")
+_WRONG_COUNT = Fault(BadValueError, "the mask does not select as many places as there are values")
 
 
 def _flat(x: Value) -> Value:
     return x.reshape((product(x.shape),))
+
+
+def _from_the_front(c: Call, index: Value) -> Value:
+    """For the ops in which PyTorch lets no index count from the end."""
+    c.forbid(index < 0, _NEGATIVE_INDEX)
+    return index
 
 
 def _key(indices: Sequence[Value | None]) -> tuple[list[Value], list[object]]:
@@ -30,13 +40,32 @@ def _index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 def _index_put(
     c: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
-    *leading, mask = indices
-    if mask and mask.dtype is DType.BOOL and not any(leading) and values.type.elements == 1:
-        mask = mask.reshape((*mask.shape, *(1,) * (x.ndim - len(leading) - mask.ndim)))
-        value = c.cast(values).reshape(())
-        return c("where", mask, c("add", x, value) if accumulate else value, x)
+    (axis, mask), *others = ((axis, index) for axis, index in enumerate(indices) if index)
+    if mask.dtype is DType.BOOL and not others:
+        return _masked_put(c, x, axis, mask, c.cast(values), accumulate)
     arrays, key = _key(indices)
     return c("additem" if accumulate else "setitem", x, c.cast(values), *arrays, key=key)
+
+
+def _masked_put(c: Call, x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
+    """The axes of the mask count as one. Along it, there is one value in all, or one for each chosen place."""
+    require(mask.shape == x.shape[axis : axis + mask.ndim], "a mask of another shape")
+    before, after, mask = x.shape[:axis], x.shape[axis + mask.ndim :], _flat(mask)
+    x = x.reshape((*before, *mask.shape, *after))
+    values = c("reshape", values, shape=((1,) * x.ndim + values.shape)[-x.ndim :])
+    count = values.shape[axis]
+    if count != 1:
+        length = c("size", value=count)
+        c.forbid(c("not_equal", c("sum", mask), length), _WRONG_COUNT)
+        # The spare value serves the places before the first chosen one, even if there are no others.
+        turns = c("minimum", c("cumulative_sum", mask), length)
+        values = c("take", values.pad(axis, 1, 0), turns, axis=axis)
+    mask = mask.reshape((*mask.shape, *(1,) * len(after)))
+    return c("where", mask, c("add", x, values) if accumulate else values, x).reshape(c.shape)
+
+
+def _embedding(c: Call, weight: Value, indices: Value, *gradient_options: object) -> Value:
+    return c("take", weight, _from_the_front(c, indices), axis=0)
 
 
 def _take(c: Call, x: Value, index: Value) -> Value:
@@ -44,7 +73,7 @@ def _take(c: Call, x: Value, index: Value) -> Value:
 
 
 def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
-    return c("take", with_an_axis(x), _flat(index), axis=dim).reshape(c.shape)
+    return c("take", with_an_axis(x), _flat(_from_the_front(c, index)), axis=dim).reshape(c.shape)
 
 
 def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
@@ -53,7 +82,7 @@ def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False
     x, index = with_an_axis(x), with_an_axis(index)
     # An index may be shorter than the tensors beside it, and then only their first elements count.
     x = cropped(x, with_axis(index.shape, dim % x.ndim, x.shape[dim]))
-    return c("take_along_axis", x, index, axis=dim).reshape(c.shape)
+    return c("take_along_axis", x, _from_the_front(c, index), axis=dim).reshape(c.shape)
 
 
 def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tuple[Value, Value]:
@@ -61,7 +90,7 @@ def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tu
     x, index = with_an_axis(x), with_an_axis(index)
     if index.type.elements == 0:
         return _flat(index), c("zeros", shape=0, dtype=x.dtype)
-    places = c("size", value=0)
+    places, index = c("size", value=0), _from_the_front(c, index)
     for axis, extent in enumerate(x.shape):
         # Looking each index up in 0, 1, 2, ... checks it against its own axis.
         is_indexed = axis == dim % x.ndim
@@ -74,17 +103,34 @@ def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tu
 
 
 def _scatter(c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
-    require(reduce in (None, "add"), f"reduce={reduce!r}")
+    if reduce == "multiply":
+        return _scatter_reduce(c, x, dim, index, source, "prod")
     op = "scatter_add" if reduce else "scatter"
     return c(op, _flat(x), *_scattered(c, x, dim, index, source)).reshape(x.shape)
 
 
+def _running_products(c: Call, places: Value, values: Value) -> tuple[Value, Value]:
+    """The places in order, and for each the product of its values so far. Each round doubles the reach."""
+    order = c("argsort", places)
+    places, values = c("take", places, order), c("take", values, order)
+    (count,) = places.shape
+    for power in range((bounds(count)[1] - 1).bit_length()):
+        earlier = places.pad(0, 2**power, 0, -1).slice(0, 0, count)
+        factors = values.pad(0, 2**power, 0).slice(0, 0, count)
+        values = c("where", earlier.equals(places), c("multiply", factors, values), values)
+    return places, values
+
+
 def _scatter_reduce(
-    c: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+    c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str, include_self: bool = True
 ) -> Value:
-    require(reduce != "prod", "reduce='prod'")
     places, values = _scattered(c, x, dim, index, source)
     flat = _flat(x)
+    if reduce == "prod":
+        # The last write to a place wins, and holds its whole product.
+        places, products = _running_products(c, places, c.wide(values))
+        products = c("multiply", products, c("take", flat, places)) if include_self else products
+        return c("scatter", flat, places, c.cast(products)).reshape(x.shape)
     if reduce in ("amax", "amin"):
         # The last write wins, so the extreme goes last, and NaN after it.
         reverse = "negative" if x.dtype.is_float else "bitwise_invert"
@@ -97,6 +143,19 @@ def _scatter_reduce(
         counts = c("scatter_add", flat.like(int(include_self)), places, 1)
         y = c("divide" if x.dtype.is_float else "floor_divide", y, c("maximum", counts, 1))
     return y.reshape(x.shape)
+
+
+def _index_reduce(
+    c: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Value:
+    source = with_an_axis(source)
+    index = index.reshape(with_axis((1,) * source.ndim, dim % source.ndim, index.type.elements))
+    return _scatter_reduce(c, x, dim, index.broadcast_to(source.shape), source, reduce, include_self)
+
+
+def _put(c: Call, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    op = "scatter_add" if accumulate else "scatter"
+    return c(op, _flat(x), _flat(index), _flat(source)).reshape(x.shape)
 
 
 def _strided_places(
@@ -153,7 +212,7 @@ def _embedding_bag(
     # Padding, and whatever lies past the last offset, goes to a spare bag.
     bags = c("searchsorted", offsets, indices.iota(indices.shape[0]), side="right") - 1
     bags = c("where", c("equal", indices, padding_idx), c("size", value=count), bags)
-    rows, totals = c("take", weight, indices, axis=0), totals.pad(0, 0, 1)
+    rows, totals = _embedding(c, weight, indices), totals.pad(0, 0, 1)
     if per_sample_weights:
         rows = c("multiply", rows, c("expand_dims", per_sample_weights, axis=1))
     spread = c("expand_dims", bags, axis=1).broadcast_to(rows.shape)
@@ -166,10 +225,12 @@ INDEXING: Table = {
     **aten("index_put _unsafe_index_put", _index_put),
     **aten("_embedding_bag _embedding_bag_forward_only", _embedding_bag),
     "aten.as_strided_scatter": _strided_scatter,
-    "aten.embedding": lambda c, weight, indices, *gradient_options: c("take", weight, indices, axis=0),
+    "aten.embedding": _embedding,
     "aten.gather": _gather,
+    "aten.index_reduce": _index_reduce,
     "aten.index_select": _index_select,
     "aten.masked_scatter": _masked_scatter,
+    "aten.put": _put,
     "aten.scatter": _scatter,
     "aten.scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, "add"),
     "aten.scatter_reduce": _scatter_reduce,

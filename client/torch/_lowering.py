@@ -15,7 +15,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops.shapes import concat
-from zyxc.torch._call import Call, UnsupportedError, require
+from zyxc.torch._call import Call, Fault, UnsupportedError, require
 from zyxc.torch._sizes import Sizes, to_size
 from zyxc.torch._table import find_lowering
 from zyxc.torch._tensors import DTYPES, inverse, to_array
@@ -51,6 +51,7 @@ class Translation:
         self._places: dict[int, str] = {}
         self._seed: Value | None = None
         self._draws = 0
+        self.faults: dict[Fault, Value] = {}
 
     def add_input(
         self, node: fx.Node, name: str, order: tuple[int, ...] | None = None, frozen: bool = False
@@ -72,13 +73,17 @@ class Translation:
             self._values[node] = self._lower(node)
             self._places |= dict.fromkeys(range(first, len(self._builder.nodes)), str(node.target))
 
-    def finish(self, outputs: Mapping[str, tuple[fx.Node, tuple[int, ...] | None]]) -> NamedGraph:
-        """Each output is a node, and the order to store its axes in."""
+    def finish(
+        self, outputs: Mapping[str, tuple[fx.Node, tuple[int, ...] | None]], with_faults: bool = False
+    ) -> NamedGraph:
+        """Each output is a node, and the order to store its axes in. The flags of `faults` may follow them."""
         values = [self._values[node] for node, _ in outputs.values()]
         stored = [
             x.permute(order) if order else x for x, (_, order) in zip(values, outputs.values(), strict=True)
         ]
-        return NamedGraph(self._builder.finish(stored), tuple(self._names), tuple(outputs), self._places)
+        flags = {fault.message: flag for fault, flag in self.faults.items() if with_faults}
+        graph = self._builder.finish([*stored, *flags.values()])
+        return NamedGraph(graph, tuple(self._names), (*outputs, *flags), self._places)
 
     def _input(self, name: str, spec: Input) -> Value:
         self._names.append(name)
@@ -104,6 +109,11 @@ class Translation:
         except TypeError:
             raise UnsupportedError("these arguments") from None
         results = lowering(call, *args, **kwargs)
+        for (kind, message), flag in call.faults.items():
+            fault = Fault(kind, f"{node.target}: {message}")
+            self.faults[fault] = (
+                call("logical_or", self.faults[fault], flag) if fault in self.faults else flag
+            )
         if isinstance(results, Value):
             return _checked(results, call.type)
         used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}

@@ -2,7 +2,10 @@
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.torch._call import Call, Lowering, Operand, Table, aten, same_name
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.torch._call import Call, Fault, Lowering, Operand, Table, aten, same_name
+
+_DIVISION_BY_ZERO = Fault(BadValueError, "an integer is divided by 0")
 
 
 def _arithmetic(op: str) -> Lowering:
@@ -25,9 +28,20 @@ def _with_alpha(op: str) -> Lowering:
     return lambda c, x, y, alpha=1: c(op, c.wide(x), scaled(c, y, alpha))
 
 
+def _divisor(c: Call, y: Operand) -> Value:
+    divisor = c.wide(y)
+    if not c.dtype.is_float and not (isinstance(y, int) and 0 < abs(y) <= c.dtype.highest):
+        c.forbid(c("broadcast_to", divisor.equals(0), shape=c.shape), _DIVISION_BY_ZERO)
+    return divisor
+
+
+def _division(op: str) -> Lowering:
+    return lambda c, x, y: c(op, c.wide(x), _divisor(c, y))
+
+
 def _fmod(c: Call, x: Operand, y: Operand) -> Value:
     """The remainder with the sign of the dividend."""
-    x, y = c.wide(x), c.wide(y)
+    x, y = c.wide(x), _divisor(c, y)
     if c.dtype.is_float:
         return c("copysign", c("remainder", c("abs", x), c("abs", y)), x)
     rest = c("remainder", x, y)
@@ -36,14 +50,14 @@ def _fmod(c: Call, x: Operand, y: Operand) -> Value:
 
 
 def _divide(c: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
-    x, y = c.wide(x), c.wide(y)
+    x, divisor = c.wide(x), _divisor(c, y)
     if rounding_mode is None:
-        return c("divide", x, y)
+        return c("divide", x, divisor)
     if rounding_mode == "floor":
-        return c("floor_divide", x, y)
+        return c("floor_divide", x, divisor)
     if c.dtype.is_float:
-        return c("trunc", c("divide", x, y).astype(c.dtype))
-    return c("floor_divide", c("subtract", x, _fmod(c, x, y)), y)
+        return c("trunc", c("divide", x, divisor).astype(c.dtype))
+    return c("floor_divide", c("subtract", x, _fmod(c, x, y)), divisor)
 
 
 def _power(c: Call, x: Operand, y: Operand) -> Value:
@@ -99,13 +113,14 @@ POINTWISE: Table = {
     **same_name(
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 "
         "neg:negative reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh trunc "
-        "atan2 copysign floor_divide hypot logaddexp maximum minimum mul:multiply remainder "
+        "atan2 copysign hypot logaddexp maximum minimum mul:multiply "
         "bitwise_and bitwise_or bitwise_xor bitwise_not:bitwise_invert "
         "bitwise_left_shift bitwise_right_shift __lshift__:bitwise_left_shift __rshift__:bitwise_right_shift",
         _arithmetic,
     ),
     **same_name("isinf isnan signbit logical_and logical_not logical_or logical_xor", _predicate),
     **same_name("eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal", _comparison),
+    **same_name("floor_divide remainder", _division),
     **same_name("add sub:subtract", _with_alpha),
     **same_name("fmax:maximum fmin:minimum", _ignoring_nan),
     **aten("div true_divide", _divide),

@@ -71,6 +71,58 @@ def test_bags_of_embeddings_may_be_empty_or_hold_padding(mode):
     )
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_multiplies_all_the_values_of_a_place(dynamic):
+    def function(x, index, source):
+        return (
+            x.scatter_reduce(1, index, source, "prod"),
+            x.long().scatter_reduce(1, index, source.long(), "prod", include_self=False),
+        )
+
+    x, source = torch.randn(2, 5) * 3, torch.randn(2, 9) * 3
+    index = torch.tensor([[3] * 9, [0, 4, 0, 1, 4, 0, 0, 2, 0]])
+    assert_close(compiled(function, dynamic)(x, index, source), function(x, index, source))
+
+
+def test_a_mask_takes_one_value_or_one_for_each_place_that_it_selects():
+    def function(x, mask, values):
+        columns = x.clone()
+        columns[:, mask[0]] = values[:2]
+        return (
+            columns,
+            x.index_put((mask,), values),
+            x.index_put((mask,), values[0], accumulate=True),
+            x[..., 0].index_put((mask,), values[:, 0], accumulate=True),
+            x.index_put((mask & ~mask,), values[:0]),
+        )
+
+    mask = torch.tensor([[0, 1, 1], [1, 0, 0]]).bool()
+    assert_matches_eager(function, torch.randn(2, 3, 4), mask, torch.randn(3, 4))
+
+
+FAULTS = {
+    "embedding": (lambda x, i: functional.embedding(i - 1, x[:, None]), IndexError, "negative"),
+    "index_select": (lambda x, i: x.index_select(0, i - 1), IndexError, "negative"),
+    "gather": (lambda x, i: x.gather(0, i - 1) + x.gather(0, i), IndexError, "negative"),
+    "scatter": (lambda x, i: x.scatter(0, i - 1, 5.0), IndexError, "negative"),
+    "floor_divide": (lambda x, i: 7 // i, ValueError, "divided by 0"),
+    "remainder": (lambda x, i: 7 % i, ValueError, "divided by 0"),
+    "div": (lambda x, i: x.long().div(i[1], rounding_mode="trunc"), ValueError, "divided by 0"),
+    "index_put": (lambda x, i: x[:3].index_put((i > 0,), x[1:]), ValueError, "as many places"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_data_that_pytorch_refuses_is_refused(name):
+    function, kind, message = FAULTS[name]
+    x, good, bad = torch.randn(4), torch.tensor([1, 3, 2]), torch.tensor([1, 0, 2])
+    with pytest.raises((IndexError, RuntimeError)):
+        function(x, bad)
+    with pytest.raises(kind, match=f"{name}.*{message}"):
+        compiled(function)(x, bad)
+    assert_matches_eager(function, x, good)
+
+
 def test_draws_have_their_distributions():
     def function(x):
         return (
