@@ -21,12 +21,16 @@ def gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int
     )
 
 
+def plain_index(kernel: Kernel, id: int) -> Size | None:
+    """If a value is just a load: where from."""
+    value = kernel.values[id]
+    return value.index if isinstance(value, Load) and not value.margins and not kernel.needs[id] else None
+
+
 def plain_stride(kernel: Kernel, id: int, loop: Symbol) -> Size | None:
     """If a value is just a load, at even steps of `loop`: their length."""
-    value = kernel.values[id]
-    if not isinstance(value, Load) or value.margins or kernel.needs[id]:
-        return None
-    return stride(value.index, loop)
+    index = plain_index(kernel, id)
+    return None if index is None else stride(index, loop)
 
 
 def is_ragged(loop: Symbol, lanes: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import groupby
 
 from zyxc.compiler.cpu import arithmetic, numbers
 from zyxc.compiler.cpu.emitter import Function, Reg
@@ -170,8 +171,9 @@ class Point:
             if all(self._symbol(symbol).lanes == 1 for symbol in symbols(first)):
                 index = first
         pointer = self.argument(argument)
-        for addend in self._addends(index):
-            pointer = pointer.offset(numbers.memory_element(dtype), addend)
+        # The terms of one loop are summed first, so that addresses which differ only further out share the sum.
+        for _, addends in groupby(self._addends(index), key=lambda reg: (reg.lanes, reg.depth)):
+            pointer = pointer.offset(numbers.memory_element(dtype), reduce(Reg.__add__, addends))
         return pointer, lanes
 
     def _addends(self, index: Size) -> list[Reg]:

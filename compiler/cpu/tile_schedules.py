@@ -3,7 +3,7 @@
 from math import lcm
 
 from zyxc.compiler.cpu import attention_kernel, matmul_kernel
-from zyxc.compiler.cpu.access import gathers, plain_stride
+from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride
 from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
@@ -144,7 +144,8 @@ def _left_feeds(kernel: Kernel) -> list[Feed]:
     parts = kernel.contraction
     step = plain_stride(kernel, parts.left, parts.depth)
     if step is None:
-        return [Feed.PACKED]
+        # A convolution's windows are read in place too: all rows of a tile share each step's offset.
+        return [Feed.PACKED] if plain_index(kernel, parts.left) is None else [Feed.DIRECT, Feed.PACKED]
     if typical(step) <= 1 or points((parts.rows,)) < 16:
         return [Feed.DIRECT]
     # Down a column each step is another cache line, and few of them stay in cache for the next panel.
