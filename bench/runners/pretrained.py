@@ -66,13 +66,13 @@ def load(name: str) -> tuple[Any, dict[str, Tensor]]:
     return model, inputs()
 
 
-def _module(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+def as_function(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
     model, inputs = load(name)
     return _FirstResult(model, list(inputs)).eval(), tuple(inputs.values())
 
 
 def _inference(name: str, wrap: Callable[[nn.Module], Callable[..., list[Tensor]]]) -> Call:
-    module, inputs = _module(name)
+    module, inputs = as_function(name)
     return torch.inference_mode()(partial(wrap(module), *inputs))
 
 
@@ -93,7 +93,7 @@ def with_inductor(name: str) -> Call:
 
 
 def with_onnxruntime(name: str) -> Call:
-    module, inputs = _module(name)
+    module, inputs = as_function(name)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     with TemporaryDirectory(prefix="zyxc-bench-") as folder:
