@@ -36,7 +36,8 @@ def compile(
 
     Args:
         graph: The path of a graph.json, its content as a dict, the `trace` of a jitted function, or the
-            path of an .onnx file, whose weights come bound.
+            path of an .onnx file, whose weights come bound. If no one plan serves that model, as when an
+            input gives a shape, each new kind of call compiles its own.
         target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, this machine.
         server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
             without that the local daemon, which starts on demand.
@@ -44,10 +45,20 @@ def compile(
         budget: Seconds to spend on timing kernels. With 0 the cost model decides alone.
         sizes: For an ONNX model's symbolic dimensions, a value or `(min, typical, max)` by name.
     """
-    options = Options(numerics, budget)
-    source = read_source(graph, sizes)
-    program = compile_named(source._named, resolve_targets(target), options, server)
-    return bind_constants(program, source)
+    options, targets = Options(numerics, budget), resolve_targets(target)
+
+    def compile_graph(source: Graph) -> Program:
+        return bind_constants(compile_named(source._named, targets, options, server), source)
+
+    if is_onnx(graph):
+        return compile_onnx(Path(graph), {} if sizes is None else sizes, compile_graph)
+    return compile_graph(read_source(graph, sizes))
+
+
+def compile_onnx(path: Path, sizes: Sizes, compile_graph: Callable[[Graph], Program]) -> Program:
+    from zyxc.onnx._deferred import compile_file  # Here, because onnx is an extra.
+
+    return compile_file(read_file(path), path, sizes, compile_graph)
 
 
 def bind_constants(program: Program, graph: Graph) -> Program:

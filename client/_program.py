@@ -174,6 +174,10 @@ class Program:
         outputs = _list(self._attachment.output_names)
         return f"<zyxc.Program ({inputs}) -> ({outputs}) on {self._plan.target}>"
 
+    def _for_inputs(self, arrays: Mapping[str, Array]) -> Program:
+        """The program whose plan takes these inputs. An ONNX model may have several."""
+        return self
+
     def _set_weights(self, weights: Mapping[str, Array]) -> None:
         self._attachment = replace(self._attachment, weights=weights)
         self._unbound = self._positions.keys() - weights.keys()

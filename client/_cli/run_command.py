@@ -1,6 +1,7 @@
 """`zyxc run`."""
 
 from collections.abc import Iterable, Mapping, Set
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,12 +17,13 @@ from zyxc._cli.arguments import (
     SourceArgument,
     TargetFlag,
     check_writable,
+    compile_with_flags,
     load_or_compile,
     read_sizes,
 )
 from zyxc._cli.array_files import read_inputs, write_outputs
 from zyxc._cli.terminal import show_table
-from zyxc._compile import is_onnx
+from zyxc._compile import compile_onnx, is_onnx
 from zyxc._program import Program
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
@@ -53,12 +55,20 @@ def run_command(
     """Run a graph or a saved plan, and save or describe its outputs."""
     check_writable(output)
     given = read_sizes(size)
-    # An ONNX model is compiled for its sizes. For a graph or a plan, a number is this call's.
-    sizes = {} if is_onnx(source) else {name: n for name, n in given.items() if isinstance(n, int)}
-    ranges = {name: size for name, size in given.items() if name not in sizes}
-    program = load_or_compile(source, ranges, target, server, numerics, budget)
+    sizes: dict[str, int] = {}
+    if is_onnx(source):
+        compile_graph = partial(
+            compile_with_flags, target=target, server=server, numerics=numerics, budget=budget
+        )
+        program = compile_onnx(Path(source), given, compile_graph)
+    else:
+        # An ONNX model is compiled for its sizes. For a graph or a plan, a number is this call's.
+        sizes = {name: n for name, n in given.items() if isinstance(n, int)}
+        ranges = {name: size for name, size in given.items() if name not in sizes}
+        program = load_or_compile(source, ranges, target, server, numerics, budget)
     arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
     if random:
+        program = program._for_inputs(arrays)
         sizes = program._sizes().complete(arrays, program._attachment.weights, sizes)
         arrays |= _made_up(program, arrays.keys(), sizes.values())
     results = program(arrays, sizes=sizes)

@@ -27,9 +27,13 @@ class UnknownError(BadValueError):
     """An array that is needed now is not known until a call."""
 
 
-def varying(*sizes: Size) -> UnknownError:
+class VaryingError(UnknownError):
+    """A number that is needed now follows from a named size."""
+
+
+def varying(*sizes: Size) -> VaryingError:
     names = sorted({describe(symbol.name) for size in sizes for symbol in symbols(size)})
-    return UnknownError(
+    return VaryingError(
         f"it cannot be compiled for all values of {' and '.join(names)} at once: "
         "choose one value, or a narrower range, with --size or sizes="
     )
@@ -41,7 +45,7 @@ class Folder:
         self._builder, self._ranges, self._names, self._arrays = builder, ranges, names, arrays
         self._known: dict[int, Array] = {}
         self._assumed: set[int] = set()
-        self.relied_on: dict[str, Array] = {}
+        self.relied_on: set[str] = set()
         """The inputs whose values have shaped the graph."""
 
     def peek(self, x: Value) -> Array | None:
@@ -83,11 +87,11 @@ class Folder:
     def _rely_on(self, name: str) -> Array:
         if name not in self._arrays:
             raise UnknownError(
-                f"a shape or a setting depends on the value of input {describe(name)}: make that an "
-                "initialiser, or use zyxc.onnx.Backend, which compiles for each value"
+                f"a shape or a setting depends on the value of input {describe(name)}, which is not given: "
+                "a call gives it, and for one plan it must be bound or be an initialiser"
             )
-        self.relied_on[name] = np.array(self._arrays[name])
-        return self.relied_on[name]
+        self.relied_on.add(name)
+        return np.array(self._arrays[name])
 
     def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
         if node.op == "size":

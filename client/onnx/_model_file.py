@@ -1,7 +1,9 @@
 """Reads a model and its tensors, which may lie in other files of the model's folder and nowhere else."""
 
+import copy
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +53,16 @@ class Model:
             proto = onnx.load_model_from_string(data)
         except (DecodeError, UnicodeDecodeError):
             raise BadValueError("this is not an ONNX model, or it is damaged or cut short") from None
-        return cls(proto, path)
+        # Data may be read at a later call, from another working directory.
+        return cls(proto, path.absolute())
+
+    def with_initialisers(self, arrays: Mapping[str, Array]) -> "Model":
+        proto = copy.deepcopy(self.proto)
+        present = {tensor.name: tensor for tensor in proto.graph.initializer}
+        for name, array in arrays.items():
+            tensor = present[name] if name in present else proto.graph.initializer.add()
+            tensor.CopyFrom(numpy_helper.from_array(array, name))
+        return Model(proto, self.path)
 
     def read(self, tensor: TensorProto) -> Array:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of, stretch
+from zyxc.compiler.ir.ops.extents import always_at_least, axis_of, stretch
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._reductions import log_of_exponentials
@@ -27,8 +27,8 @@ from zyxc.onnx._site import (
 
 
 def matmul(site: Site, a: Value, b: Value) -> Value:
-    if b.ndim < 2 or (weights := _guarded_softmax(a)) is None:
-        return op("matmul", a, b)
+    if b.ndim < 2 or (weights := _guarded_softmax(site, a)) is None:
+        return op("matmul", site.softmaxes.get(a.id, a), b)
     # The guard moves behind the product, so that attention fuses. A softmax is NaN in whole rows, and they
     # are the product's only NaNs in each column where `b` is finite. In other columns, zeros give NaN too.
     y = op("matmul", weights, b)
@@ -36,19 +36,17 @@ def matmul(site: Site, a: Value, b: Value) -> Value:
     return where(op("logical_and", op("isnan", y), is_finite), 0, y)
 
 
-def _guarded_softmax(x: Value) -> Value | None:
+def _guarded_softmax(site: Site, x: Value) -> Value | None:
     """`p`, if `x` is `where(isnan(p), 0, p)` for a softmax over rows, as in PyTorch's exported attention."""
     if x.node.op != "where" or x.ndim < 2:
         return None
     condition, fill, weights = map(x.builder.value, x.node.args)
     while fill.node.op in ("reshape", "broadcast_to"):
         fill = x.builder.value(fill.node.args[0])
-    if fill.node.op != "constant" or any(fill.node.attrs[1]) or weights.node.op != "with_derivatives":
+    if fill.node.op != "constant" or any(fill.node.attrs[1]) or weights.id not in site.softmaxes:
         return None
     # Equal nodes are one, so building the pattern again finds it.
-    scores = x.builder.value(weights.node.args[1])
-    is_softmax = scores.type == x.type and op("softmax", scores).id == weights.id
-    return weights if is_softmax and op("isnan", weights).id == condition.id else None
+    return site.softmaxes[weights.id] if op("isnan", weights).id == condition.id else None
 
 
 def gemm(
@@ -73,7 +71,7 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else multiply(x, int(factor) if factor.is_integer() else factor)
 
 
-def _along_an_axis(function: Callable[[Value, int], Value]) -> Lowering:
+def _along_an_axis(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
     def lowering(site: Site, x: Value, *, axis: int | None = None) -> Value:
         if site.version >= 13:
             return function(x, axis_of(-1 if axis is None else axis, x.ndim))
@@ -86,6 +84,31 @@ def _along_an_axis(function: Callable[[Value, int], Value]) -> Lowering:
 
 def _joined_from(x: Value, axis: int) -> Value:
     return x.reshape((*x.shape[:axis], product(x.shape[axis:])))
+
+
+def softmax(site: Site, x: Value, *, axis: int | None = None) -> Value:
+    def over(x: Value, axis: int) -> Value:
+        fusable = op("softmax", x, axis=axis)
+        y = fusable if x.dtype is x.dtype.widened or x.shape[axis] == 0 else _stepwise_softmax(x, axis)
+        if axis == x.ndim - 1:
+            site.softmaxes[y.id] = fusable
+        return y
+
+    return _along_an_axis(over)(site, x, axis=axis)
+
+
+def _stepwise_softmax(x: Value, axis: int) -> Value:
+    """ONNX defines a softmax by steps in the input's dtype, which in half precision shows in the result."""
+
+    def rounded(y: Value) -> Value:
+        return widened(y.astype(x.dtype))
+
+    # A named size may leave the axis empty, and without a maximum.
+    padded = widened(x) if always_at_least(x.shape[axis], 1) else widened(x).pad(axis, 0, 1, -math.inf)
+    powers = rounded(op("exp", rounded(subtract(widened(x), op("max", padded, axis=axis, keepdims=True)))))
+    total = op("sum", powers, axis=axis, keepdims=True)
+    # The total of a long row may overflow where no result does.
+    return divide(powers, where(op("isinf", rounded(total)), total, rounded(total))).astype(x.dtype)
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
@@ -272,5 +295,5 @@ LOWERINGS: dict[str, Lowering] = {
     "LRN": lrn,
     "MatMul": matmul,
     "RMSNormalization": rms_normalization,
-    "Softmax": _along_an_axis(lambda x, axis: op("softmax", x, axis=axis)),
+    "Softmax": softmax,
 }

@@ -77,6 +77,16 @@ class Ranges:
                     if other == symbol.expr and symbol.name not in self.chosen:
                         raise Narrowing({symbol: kept})
 
+    def equate(self, a: Size, b: Size) -> None:
+        """Fixes a size of default range at the only value for which `a == b`, as when an exporter baked it in."""
+        for symbol in sorted(symbols(gap := a - b), key=str):
+            start = substitute(gap, {symbol: 0})
+            slope = substitute(gap, {symbol: 1}) - start
+            if symbol.name not in self.chosen and gap == start + slope * symbol.expr and typical(slope):
+                root = -typical(start) // typical(slope)
+                if root > 0 and substitute(gap, {symbol: root}) == 0:
+                    raise Narrowing({symbol: root})
+
     def at_least(self, size: Size, least: Size, narrow: bool = True) -> bool | None:
         """Whether `size >= least`, or None if that varies and no default range can be narrowed to settle it."""
         if always_at_least(size, least):
@@ -117,6 +127,10 @@ def dimensions(value: onnx.ValueInfoProto) -> list[list[int | str]]:
         else:
             result.append([f"{value.name}_{axis}" if name in ("", "?") else name])
     return result
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...]:
+    return tuple(dim[0] if len(dim) == 1 else " + ".join(map(str, dim)) for dim in dimensions(value))
 
 
 def _default(name: str, axis: int) -> tuple[int, int, int]:

@@ -64,7 +64,10 @@ def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: 
 
 def reshape(site: Site, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
     sizes = site.sizes(shape)
-    return reshaped(x, *(x.shape[a] if size == 0 and not allowzero else size for a, size in enumerate(sizes)))
+    sizes = [x.shape[a] if size == 0 and not allowzero else size for a, size in enumerate(sizes)]
+    if -1 not in sizes:
+        site.ranges.equate(x.type.elements, product(sizes))
+    return reshaped(x, *sizes)
 
 
 def flatten(site: Site, x: Value, *, axis: int = 1) -> Value:

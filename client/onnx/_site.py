@@ -32,6 +32,8 @@ class Site:
     builder: Builder
     folder: Folder
     ranges: Ranges
+    softmaxes: dict[int, Value]
+    """By the id of each softmax so far, its form that rounds only once, and that attention takes in."""
     version: int
     """The opset in which the op took its present form."""
     outputs: int

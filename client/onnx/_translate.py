@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from onnx import AttributeProto
@@ -19,7 +20,8 @@ from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops.extents import check_limits
 from zyxc.compiler.ir.ops.messages import counted, describe
-from zyxc.onnx._folding import Folder
+from zyxc.compiler.ir.sizes import typical
+from zyxc.onnx._folding import Folder, UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
 from zyxc.onnx._schemas import check_node, function_body
@@ -46,32 +48,74 @@ DEEPEST_NESTING = 32
 _signature = cache(inspect.signature)
 
 
-def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
-    """The graph of an .onnx file, with the model's weights as its constants."""
+class Translation(NamedTuple):
+    graph: Graph
+    """With the model's weights as its constants."""
+    relied_on: frozenset[str]
+    """The inputs for whose given values alone the graph holds."""
+
+
+def open_model(data: bytes, path: Path) -> Model:
+    """The model in an .onnx file, if all its ops are supported."""
     try:
         model = Model.parse(data, path)
         check_model(model.proto)
-        return translate(model, sizes)
+    except Error as error:
+        raise error.at(str(path)) from None
+    return model
+
+
+def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
+    """For a command that needs the one plan of an .onnx file."""
+    model = open_model(data, path)
+    try:
+        return one_graph(model, sizes)
     except Error as error:
         raise error.at(str(path)) from None
 
 
-def translate(model: Model, sizes: SizeChoices) -> Graph:
-    """The graph for every call whose symbolic dimensions lie within their ranges."""
+def one_graph(model: Model, sizes: SizeChoices) -> Graph:
+    """The graph for every call. The error is an `UnknownError` if a graph for just one call could be had."""
     inputs = required_inputs(model.proto.graph)
+    named = Ranges.of(inputs, sizes).sizes
+    for x in inputs:
+        if not x.type.tensor_type.HasField("shape"):
+            raise UnknownError(f"input {describe(x.name)} has no declared rank")
+    try:
+        return translate(model, sizes).graph
+    except BadValueError as error:
+        # Shapes may agree for some sizes only, as where a U-Net halves a side and doubles it again.
+        usual = {name: typical(size) for name, size in named.items()}
+        if isinstance(error, UnknownError) or usual == named or not _may_translate(model, usual):
+            raise
+        raise VaryingError(f"{error}: choose one value for each size with --size or sizes=") from None
+
+
+def _may_translate(model: Model, sizes: SizeChoices) -> bool:
+    try:
+        translate(model, sizes)
+    except Error as error:
+        return isinstance(error, UnknownError)
+    return True
+
+
+def translate(model: Model, sizes: SizeChoices, arrays: Mapping[str, Array] | None = None) -> Translation:
+    """For every call whose symbolic dimensions lie within their ranges. It may rely on `arrays`' values."""
+    inputs, arrays = required_inputs(model.proto.graph), arrays or {}
     ranges = Ranges.of(inputs, sizes)
     while True:
+        types = {name: _type_of(x) for name, x in arrays.items()} | {
+            x.name: ranges.type_of(x) for x in inputs
+        }
         try:
-            return _Translator(model, ranges, {}).translate({x.name: ranges.type_of(x) for x in inputs})
+            return _Translator(model, ranges, arrays).translate(types)
         except Narrowing as narrowing:
             ranges = ranges.narrowed(narrowing)
 
 
-def specialise(model: Model, arrays: Mapping[str, Array]) -> tuple[Graph, Mapping[str, Array]]:
-    """The graph for inputs of these shapes, and those of `arrays` for whose values alone it holds."""
-    translator = _Translator(model, Ranges({}), arrays)
-    graph = translator.translate({name: _type_of(array) for name, array in arrays.items()})
-    return graph, {name: array for name, array in translator.folder.relied_on.items() if name in arrays}
+def specialise(model: Model, arrays: Mapping[str, Array]) -> Translation:
+    """For inputs of just these shapes."""
+    return _Translator(model, Ranges({}), arrays).translate({name: _type_of(x) for name, x in arrays.items()})
 
 
 def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -113,16 +157,18 @@ class _Translator:
         self._weights: dict[str, Array] = {}
         self._places: dict[int, str] = {}
         self._steps = 0
-        self.folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
+        self._softmaxes: dict[int, Value] = {}
+        self._folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
 
-    def translate(self, types: Mapping[str, TensorType]) -> Graph:
+    def translate(self, types: Mapping[str, TensorType]) -> Translation:
         graph = self._model.proto.graph
         output_names = [str(output.name) for output in graph.output]
         values = {name: self._input(name, Input(type)) for name, type in types.items()}
         scope = _Scope(ChainMap(values), opsets_of(self._model.proto.opset_import))
         outputs = dict(zip(output_names, self._graph(graph, scope), strict=True))
         finished = self._builder.finish(list(outputs.values()))
-        return Graph(NamedGraph(finished, tuple(self._names), tuple(outputs), self._places), self._weights)
+        named = NamedGraph(finished, tuple(self._names), tuple(outputs), self._places)
+        return Translation(Graph(named, self._weights), frozenset(self._folder.relied_on & types.keys()))
 
     def _input(self, name: str, spec: Input) -> Value:
         check_limits(spec.type)
@@ -196,7 +242,9 @@ class _Translator:
             return [self._tensor(node.output[0], attributes["value"].t)]
         if has_lowering(schema):
             run = partial(self._subgraph, scope)
-            site = Site(self._builder, self.folder, self._ranges, schema.since_version, wanted, run)
+            site = Site(
+                self._builder, self._folder, self._ranges, self._softmaxes, schema.since_version, wanted, run
+            )
             if (results := self._lower(schema.name, site, inputs, attributes)) is not None:
                 return results
         body = function_body(schema, scope.opsets[schema.domain], node, inputs, attributes)

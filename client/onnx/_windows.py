@@ -11,7 +11,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.ops.attributes import Integers
 from zyxc.compiler.ir.ops.extents import clamp, mismatch
-from zyxc.compiler.ir.ops.windowing import for_each_axis, patches, span
+from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, span
 from zyxc.compiler.ir.sizes import Size, ceil_div
 from zyxc.onnx._site import (
     Lowering,
@@ -82,7 +82,7 @@ class _Geometry:
 
     def windows(self, site: Site, x: Value, fill: Scalar = 0) -> Value:
         unpadded = [(0, 0)] * len(self.kernel)
-        return patches(self.pad(site, x, fill), self.kernel, self.strides, self.dilations, unpadded)
+        return patches(self.pad(site, x, fill), Geometry(self.kernel, self.strides, self.dilations, unpadded))
 
     def reduce(self, name: str, windows: Value, keepdims: bool = False) -> Value:
         return op(name, windows, axis=list(range(-len(self.kernel), 0)), keepdims=keepdims)

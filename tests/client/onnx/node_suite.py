@@ -22,12 +22,7 @@ from zyxc.onnx._structure import check_model
 from zyxc.onnx._translate import required_inputs, specialise
 
 LEAST_PASSES = 1200
-KINDS = ("passed", "refused", "missed", "wrong", "crashed")
-KNOWN_MISSES = {"test_attention_4d_causal_fp16_expanded": 2**-9}
-"""Cases that miss their tolerance, and the one that they do meet. They never count as passes.
-
-This one expects a float16 softmax that rounds after every step, where zyxc's rounds once.
-"""
+KINDS = ("passed", "refused", "wrong", "crashed")
 
 
 @cache
@@ -46,7 +41,7 @@ def with_reference(model, inputs):
     arrays = {
         x.name: np.asarray(array) for x, array in zip(required_inputs(model.graph), inputs, strict=True)
     }
-    graph, _ = specialise(Model(model), arrays)
+    graph = specialise(Model(model), arrays).graph
     arrays |= graph.constants
     return evaluate(graph._named.graph, [arrays[name] for name in graph._named.input_names])
 
@@ -66,8 +61,7 @@ def outcome(case, run):
                 return "refused", str(error)
             return "crashed", traceback.format_exc()
         if problem := difference(actual, expected, case.rtol, case.atol):
-            is_known = not difference(actual, expected, KNOWN_MISSES.get(case.name, case.rtol), case.atol)
-            return "missed" if is_known else "wrong", problem
+            return "wrong", problem
     return "passed", ""
 
 
@@ -98,7 +92,7 @@ def main():
             if not flags.words or any(word in name for word in flags.words):
                 kind, details = outcome(case, with_reference if flags.reference else with_kernels)
                 counts[kind] += 1
-                if kind in ("missed", "wrong", "crashed") or (kind == "refused" and flags.verbose):
+                if kind in ("wrong", "crashed") or (kind == "refused" and flags.verbose):
                     print(f"{kind} {name}: {details}", flush=True)
     print(", ".join(f"{counts[kind]} {kind}" for kind in KINDS))
     return bool(counts["wrong"] or counts["crashed"] or (not flags.words and counts["passed"] < LEAST_PASSES))

@@ -129,9 +129,29 @@ def test_the_backend_specialises_on_inputs_that_give_shapes(parse):
         np.testing.assert_array_equal(prepared.run([x, shape])["y"], x.reshape(wanted), strict=True)
 
 
-def test_compile_names_the_input_that_gives_a_shape(parse, save):
-    with pytest.raises(BadValueError, match=r"\(Reshape\).*input 'shape'.*zyxc.onnx.Backend"):
-        zyxc.compile(save(parse(RESHAPE)))
+def test_a_size_that_a_reshape_bakes_in_becomes_fixed(parse, save):
+    model = parse("g (float[n, 6] x) => (float[?, ?] y) { y = Reshape (x, shape) }", shape=np.int64([3, 4]))
+    assert_as_in_onnx_runtime(model, zyxc.compile(save(model), budget=0), {"x": normal(2, 6)})
+
+
+def test_a_half_precision_softmax_rounds_as_its_definition_does(parse):
+    x = (normal(50, 6) * 3).astype(np.float16)
+    powers = np.exp((x - x.max(-1, keepdims=True)).astype(np.float64)).astype(np.float16)
+    total = powers.sum(-1, np.float64, keepdims=True).astype(np.float16)
+    prepared = prepare(parse("g (float16[?, ?] x) => (float16[] y) { y = Softmax (x) }"))
+    np.testing.assert_array_equal(prepared.run([x])["y"], powers / total, strict=True)
+    assert (prepared.run([np.zeros((1, 2**17), np.float16)])["y"] == 2.0**-17).all()
+
+
+def test_half_precision_attention_still_fuses(parse, save):
+    model = parse("""g (float16[64, 16] q, float16[16, 64] k) => (float16[] y) {
+        scores = MatMul (q, k)
+        weights = Softmax (scores)
+        y = MatMul (weights, q)
+    }""")
+    assert [kernel["kind"] for kernel in zyxc.compile(save(model), budget=0).report["kernels"]] == [
+        "attention"
+    ]
 
 
 def test_the_backend_serves_sizes_outside_the_ranges_and_overridden_initialisers(parse):

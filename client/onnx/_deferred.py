@@ -1,0 +1,106 @@
+"""Compiles a model's file: at once if one plan serves it, and else as each kind of call comes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from zyxc._named_sizes import SizeRange
+from zyxc._program import ArraySpec, Program, _require_mapping
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.onnx._folding import UnknownError, VaryingError
+from zyxc.onnx._model_file import Model, dtype_of
+from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
+from zyxc.onnx._specialisations import Compile, Specialisations
+from zyxc.onnx._translate import MOST_INLINE_ELEMENTS, one_graph, open_model, required_inputs
+
+
+def compile_file(data: bytes, path: Path, sizes: SizeChoices, compile: Compile) -> Program:
+    return _compile_model(open_model(data, path), str(path), sizes, compile)
+
+
+def _compile_model(model: Model, place: str, sizes: SizeChoices, compile: Compile) -> Program:
+    try:
+        graph = one_graph(model, sizes)
+    except UnknownError as error:
+        # To give a range is to ask for one plan over it.
+        if isinstance(error, VaryingError) and any(isinstance(x, list | tuple) for x in sizes.values()):
+            raise error.at(place) from None
+        return DeferredProgram(Specialisations(model, sizes, compile), place, str(error))
+    except Error as error:
+        raise error.at(place) from None
+    return compile(graph)
+
+
+class DeferredProgram(Program):
+    """Stands for all the programs of a model that no one plan serves, and so has no plan of its own."""
+
+    def __init__(self, specialisations: Specialisations, place: str, reason: str) -> None:
+        self._specialisations, self._place, self._reason = specialisations, place, reason
+
+    @property
+    def inputs(self) -> tuple[ArraySpec, ...]:
+        weights = (
+            ArraySpec(name, dtype_of(tensor.data_type).numpy, tuple(tensor.dims), frozen=True)
+            for name, tensor in self._specialisations.initialisers.items()
+            if math.prod(tensor.dims) > MOST_INLINE_ELEMENTS
+        )
+        return (*map(_spec, self._specialisations.required.values()), *weights)
+
+    @property
+    def outputs(self) -> tuple[ArraySpec, ...]:
+        """As the model declares them."""
+        return tuple(map(_spec, self._specialisations.model.proto.graph.output))
+
+    @property
+    def sizes(self) -> dict[str, SizeRange]:
+        """Empty, because no size is out of range."""
+        return {}
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """That of the latest call's plan."""
+        if (latest := self._specialisations.latest) is None:
+            raise BadValueError(f"{self._place}: there is no plan before the first call: {self._reason}")
+        return latest.report
+
+    def bind(self, weights: Mapping[str, Any]) -> Program:
+        """Any input may be bound, so that one which gives a shape can be settled."""
+        own = self._specialisations
+        names = (*own.required, *own.initialisers)
+        _require_mapping(weights, "weights")
+        arrays = {name: own.conform(name, weights[name]) for name in names if name in weights}
+        model = own.model.with_initialisers(arrays)
+        left = Ranges.of(required_inputs(model.proto.graph), {}).sizes
+        sizes = {name: size for name, size in own.sizes.items() if name in left}
+        return _compile_model(model, self._place, sizes, own.compile)
+
+    def __call__(
+        self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
+    ) -> dict[str, Array]:
+        if sizes:
+            raise BadValueError("the sizes of this model follow from the shapes of its inputs alone")
+        return self._specialisations.run({} if inputs is None else _require_mapping(inputs, "inputs"))
+
+    def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
+        raise BadValueError(f"{self._place}: there is no one plan to save: {self._reason}")
+
+    def __repr__(self) -> str:
+        return f"<zyxc.Program of {self._place}, compiled for each kind of call>"
+
+    def _for_inputs(self, arrays: Mapping[str, Array]) -> Program:
+        try:
+            return self._specialisations.program_for_some(arrays)
+        except Error as error:
+            raise error.at(self._place) from None
+
+
+def _spec(value: onnx.ValueInfoProto) -> ArraySpec:
+    shape = declared_shape(value) if value.type.tensor_type.HasField("shape") else ("...",)
+    return ArraySpec(value.name, dtype_of(value.type.tensor_type.elem_type).numpy, shape)

@@ -1,0 +1,122 @@
+"""Keeps a program for each kind of call of a model: each value of the inputs that give shapes or axes."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
+
+from zyxc._arrays import conform
+from zyxc._graph import Graph
+from zyxc._program import Program
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
+from zyxc.compiler.ir.ops.messages import describe, unknown
+from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
+from zyxc.compiler.ir.sizes import Shape, Symbol, typical
+from zyxc.onnx._model_file import Model, dtype_of
+from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
+from zyxc.onnx._translate import Translation, required_inputs, specialise, translate
+
+MOST_PROGRAMS = 64
+MOST_WEIGHT_BYTES = 2**30
+"""Each program has its own copy of the weights, so fewer are kept of a large model."""
+
+Compile: TypeAlias = Callable[[Graph], Program]
+
+
+class _Specialisation(NamedTuple):
+    shapes: Mapping[str, Shape]
+    values: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, translation: Translation, arrays: Mapping[str, Array]) -> "_Specialisation":
+        named = translation.graph._named
+        specs = zip(named.input_names, named.graph.inputs, strict=True)
+        shapes = {name: spec.type.shape for name, spec in specs if name in arrays}
+        return cls(shapes, {name: arrays[name].tobytes() for name in translation.relied_on})
+
+    def serves(self, arrays: Mapping[str, Array]) -> bool:
+        if self.shapes.keys() != arrays.keys():
+            return False
+        if any(arrays[name].tobytes() != value for name, value in self.values.items()):
+            return False
+        try:
+            _solve(self.shapes, arrays)
+        except BadInputError:
+            return False
+        return True
+
+
+class Specialisations:
+    """A program holds over named sizes if the model allows it, and else for one call's shapes."""
+
+    def __init__(self, model: Model, sizes: SizeChoices, compile: Compile) -> None:
+        self.model, self.sizes, self.compile = model, sizes, compile
+        self.required = {x.name: x for x in required_inputs(model.proto.graph)}
+        self.initialisers = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+        self._ranges = Ranges.of(list(self.required.values()), sizes)
+        self._kept: list[tuple[_Specialisation, Program]] = []
+        self._lock = threading.Lock()
+
+    @property
+    def latest(self) -> Program | None:
+        return self._kept[0][1] if self._kept else None
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        arrays = {name: self.conform(name, x) for name, x in inputs.items()}
+        for name in self.required:
+            if name not in arrays:
+                raise BadValueError(f"input {describe(name)} is missing")
+        with self._lock:
+            found = next((kept for kept in self._kept if kept[0].serves(arrays)), None) or self._add(arrays)
+            weight_bytes = sum(x.nbytes for x in found[1]._attachment.weights.values())
+            room = min(MOST_PROGRAMS, MOST_WEIGHT_BYTES // max(weight_bytes, 1))
+            self._kept = [found, *(kept for kept in self._kept if kept is not found)][: max(room, 2)]
+        return found[1](arrays)
+
+    def program_for_some(self, inputs: Mapping[str, object]) -> Program:
+        """A program that takes these inputs, and the others at their typical sizes."""
+        arrays = {name: self.conform(name, x) for name, x in inputs.items()}
+        if (general := self._general(arrays)) is not None:
+            return self.compile(general.graph)
+        shapes = {name: self._ranges.type_of(x).shape for name, x in self.required.items() if name in arrays}
+        sizes = {name: typical(size) for name, size in self._ranges.sizes.items()}
+        sizes |= {symbol.name: size for symbol, size in _solve(shapes, arrays).items()}
+        return self.compile(translate(self.model, sizes, arrays).graph)
+
+    def conform(self, name: str, value: object) -> Array:
+        """`value` as an input or an initialiser is declared."""
+        if name in self.initialisers:
+            tensor = self.initialisers[name]
+            declared = next((x for x in self.model.proto.graph.input if x.name == name), None)
+            if declared is None:
+                return conform(name, value, dtype_of(tensor.data_type).numpy, tuple(tensor.dims))
+        elif (declared := self.required.get(name)) is None:
+            raise BadValueError(unknown("input", name, self.required))
+        array = conform(name, value, dtype_of(declared.type.tensor_type.elem_type).numpy, None)
+        shape = declared_shape(declared)
+        fits = len(shape) == array.ndim and all(
+            isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, array.shape, strict=True)
+        )
+        if declared.type.tensor_type.HasField("shape") and not fits:
+            expected = describe(spell_shape(shape))[1:-1]
+            raise BadValueError(f"input {describe(name)}: expected shape {expected}, not {array.shape}")
+        return array
+
+    def _add(self, arrays: Mapping[str, Array]) -> tuple[_Specialisation, Program]:
+        translation = self._general(arrays) or specialise(self.model, arrays)
+        return _Specialisation.of(translation, arrays), self.compile(translation.graph)
+
+    def _general(self, arrays: Mapping[str, Array]) -> Translation | None:
+        if self._ranges.sizes:
+            # What is wrong with the model itself, translating for fixed sizes finds again.
+            with suppress(BadInputError):
+                translation = translate(self.model, self.sizes, arrays)
+                if _Specialisation.of(translation, arrays).serves(arrays):
+                    return translation
+        return None
+
+
+def _solve(shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Mapping[Symbol, int]:
+    declared = {f"input {describe(name)}": shape for name, shape in shapes.items()}
+    return solve_sizes(declared, [arrays[name].shape for name in shapes], {})
