@@ -14,11 +14,12 @@ from zyxc._named_sizes import SizeRange
 from zyxc._program import ArraySpec, Program, _require_mapping
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.compiler.ir.ops.messages import describe
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._specialisations import Compile, Specialisations
-from zyxc.onnx._translate import MOST_INLINE_ELEMENTS, one_graph, open_model, required_inputs
+from zyxc.onnx._translate import MOST_INLINE_ELEMENTS, open_model, required_inputs, translate_once
 
 
 def compile_file(data: bytes, path: Path, sizes: SizeChoices, compile: Compile) -> Program:
@@ -26,16 +27,19 @@ def compile_file(data: bytes, path: Path, sizes: SizeChoices, compile: Compile) 
 
 
 def _compile_model(model: Model, place: str, sizes: SizeChoices, compile: Compile) -> Program:
+    wants_one_plan = isinstance(sizes, Mapping) and any(isinstance(x, list | tuple) for x in sizes.values())
     try:
-        graph = one_graph(model, sizes)
-    except UnknownError as error:
-        # To give a range is to ask for one plan over it.
-        if isinstance(error, VaryingError) and any(isinstance(x, list | tuple) for x in sizes.values()):
-            raise error.at(place) from None
-        return DeferredProgram(Specialisations(model, sizes, compile), place, str(error))
+        translation = translate_once(model, sizes)
     except Error as error:
-        raise error.at(place) from None
-    return compile(graph)
+        if not isinstance(error, UnknownError) or (isinstance(error, VaryingError) and wants_one_plan):
+            raise error.at(place) from None
+        reason = str(error)
+    else:
+        if wants_one_plan or not translation.branching:
+            return compile(translation.graph)
+        names = " and ".join(map(describe, sorted(translation.branching)))
+        reason = f"the model branches on {names}: choose one value, or a range on one side, with sizes="
+    return DeferredProgram(Specialisations(model, sizes, compile), place, reason)
 
 
 class DeferredProgram(Program):

@@ -49,6 +49,8 @@ class Model:
 
     @classmethod
     def parse(cls, data: bytes, path: Path) -> "Model":
+        if data.startswith(b"version https://git-lfs"):
+            raise BadValueError("this is a Git LFS pointer, not the model; `git lfs pull` fetches the file")
         try:
             proto = onnx.load_model_from_string(data)
         except (DecodeError, UnicodeDecodeError):

@@ -32,8 +32,8 @@ LARGEST_SIZE = 2**62
 class Narrowing(Exception):
     """The model does not hold over all of a default range. Translation starts again with these."""
 
-    def __init__(self, narrower: Mapping[Symbol, Size]) -> None:
-        self.narrower = narrower
+    def __init__(self, narrower: Mapping[Symbol, Size], is_branch: bool = False) -> None:
+        self.narrower, self.is_branch = narrower, is_branch
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Ranges:
     sizes: Mapping[str, Size]
     chosen: frozenset[str] = frozenset()
     """The names whose ranges the user gave, and which therefore stay."""
+    branching: frozenset[str] = frozenset()
+    """The names whose ranges keep just one side of a branch, and so leave out valid calls."""
 
     @classmethod
     def of(cls, inputs: Sequence[onnx.ValueInfoProto], choices: SizeChoices) -> Ranges:
@@ -65,9 +67,9 @@ class Ranges:
         return TensorType(dtype_of(value.type.tensor_type.elem_type), tuple(shape))
 
     def narrowed(self, narrowing: Narrowing) -> Ranges:
-        return replace(
-            self, sizes={name: substitute(n, narrowing.narrower) for name, n in self.sizes.items()}
-        )
+        sizes = {name: substitute(size, narrowing.narrower) for name, size in self.sizes.items()}
+        branching = {symbol.name for symbol in narrowing.narrower if narrowing.is_branch}
+        return replace(self, sizes=sizes, branching=self.branching | branching)
 
     def match(self, *shapes: Shape) -> None:
         """Where shapes must broadcast, takes a name of default range for another name of the size that it meets."""
@@ -94,7 +96,7 @@ class Ranges:
         if always_at_least(least - 1, size):
             return False
         if narrow:
-            self._narrow(size - least if typical(size - least) >= 0 else least - 1 - size)
+            self._narrow(size - least if typical(size - least) >= 0 else least - 1 - size, is_branch=True)
         return None
 
     def prefer(self, size: Size, least: Size) -> None:
@@ -102,7 +104,7 @@ class Ranges:
         if not always_at_least(size, least):
             self._narrow(size - least)
 
-    def _narrow(self, excess: Size) -> None:
+    def _narrow(self, excess: Size, is_branch: bool = False) -> None:
         """Finds the highest common ceiling, or else the lowest floor, that keeps `excess` from being negative."""
         free = [symbol for symbol in symbols(excess) if symbol.name not in self.chosen]
         top = max((fixed(symbol.high) for symbol in free), default=-1)
@@ -113,7 +115,7 @@ class Ranges:
         for choices in ([(0, high) for high in range(top, -1, -1)], [(low, top) for low in range(top + 1)]):
             if choices and holds(*choices[-1]):
                 low, high = choices[bisect_left(choices, True, key=lambda ends: holds(*ends))]
-                raise Narrowing({symbol: _within(symbol, low, high) for symbol in free})
+                raise Narrowing({symbol: _within(symbol, low, high) for symbol in free}, is_branch)
 
 
 def dimensions(value: onnx.ValueInfoProto) -> list[list[int | str]]:

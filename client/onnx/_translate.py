@@ -53,6 +53,8 @@ class Translation(NamedTuple):
     """With the model's weights as its constants."""
     relied_on: frozenset[str]
     """The inputs for whose given values alone the graph holds."""
+    branching: frozenset[str]
+    """The sizes on which the model branches, where the graph holds for one side."""
 
 
 def open_model(data: bytes, path: Path) -> Model:
@@ -69,20 +71,20 @@ def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
     """For a command that needs the one plan of an .onnx file."""
     model = open_model(data, path)
     try:
-        return one_graph(model, sizes)
+        return translate_once(model, sizes).graph
     except Error as error:
         raise error.at(str(path)) from None
 
 
-def one_graph(model: Model, sizes: SizeChoices) -> Graph:
-    """The graph for every call. The error is an `UnknownError` if a graph for just one call could be had."""
+def translate_once(model: Model, sizes: SizeChoices) -> Translation:
+    """Without a call's inputs. The error is an `UnknownError` if to know them would help."""
     inputs = required_inputs(model.proto.graph)
     named = Ranges.of(inputs, sizes).sizes
     for x in inputs:
         if not x.type.tensor_type.HasField("shape"):
             raise UnknownError(f"input {describe(x.name)} has no declared rank")
     try:
-        return translate(model, sizes).graph
+        return translate(model, sizes)
     except BadValueError as error:
         # Shapes may agree for some sizes only, as where a U-Net halves a side and doubles it again.
         usual = {name: typical(size) for name, size in named.items()}
@@ -168,7 +170,8 @@ class _Translator:
         outputs = dict(zip(output_names, self._graph(graph, scope), strict=True))
         finished = self._builder.finish(list(outputs.values()))
         named = NamedGraph(finished, tuple(self._names), tuple(outputs), self._places)
-        return Translation(Graph(named, self._weights), frozenset(self._folder.relied_on & types.keys()))
+        relied_on = frozenset(self._folder.relied_on & types.keys())
+        return Translation(Graph(named, self._weights), relied_on, self._ranges.branching)
 
     def _input(self, name: str, spec: Input) -> Value:
         check_limits(spec.type)

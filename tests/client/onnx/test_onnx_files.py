@@ -81,6 +81,11 @@ def test_damaged_external_data_is_refused(external, entries, cause):
     assert_refused(path, cause)
 
 
+def test_a_git_lfs_pointer_is_named_as_one(tmp_path):
+    (tmp_path / "model.onnx").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    assert_refused(tmp_path / "model.onnx", "git lfs pull")
+
+
 def test_a_model_in_memory_reads_no_files(external, monkeypatch):
     path = external()
     monkeypatch.chdir(path.parent)

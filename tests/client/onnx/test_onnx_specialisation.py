@@ -67,3 +67,12 @@ def test_shapes_that_agree_for_some_sizes_only_are_compiled_for_each(parse, save
 def test_an_input_may_have_no_declared_rank(parse, save):
     program = zyxc.compile(save(parse("g (float[] x) => (float[] y) { y = Neg (x) }")), budget=0)
     assert [program({"x": x})["y"].tolist() for x in (1, [[2, 3]])] == [-1, [[-2, -3]]]
+
+
+def test_both_sides_of_a_branch_on_a_size_are_served(parse, save):
+    program = zyxc.compile(
+        save(parse("g (float[batch, 2, 1] x) => (float[] y) { y = Squeeze (x) }")), budget=0
+    )
+    for batch in (1, 3):
+        x = np.arange(2 * batch, dtype=np.float32).reshape(batch, 2, 1)
+        np.testing.assert_array_equal(program({"x": x})["y"], x.squeeze(), strict=True)
