@@ -102,11 +102,16 @@ def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tu
     )
 
 
+def _written(c: Call, x: Value, places: Value, values: Value, accumulate: bool) -> Value:
+    if accumulate and x.dtype is DType.BOOL:
+        x = x.astype(DType.INT64)
+    return c.cast(c("scatter_add" if accumulate else "scatter", _flat(x), places, values)).reshape(x.shape)
+
+
 def _scatter(c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
     if reduce == "multiply":
         return _scatter_reduce(c, x, dim, index, source, "prod")
-    op = "scatter_add" if reduce else "scatter"
-    return c(op, _flat(x), *_scattered(c, x, dim, index, source)).reshape(x.shape)
+    return _written(c, x, *_scattered(c, x, dim, index, source), accumulate=reduce == "add")
 
 
 def _running_products(c: Call, places: Value, values: Value) -> tuple[Value, Value]:
@@ -154,8 +159,7 @@ def _index_reduce(
 
 
 def _put(c: Call, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    op = "scatter_add" if accumulate else "scatter"
-    return c(op, _flat(x), _flat(index), _flat(source)).reshape(x.shape)
+    return _written(c, x, _flat(index), _flat(source), accumulate)
 
 
 def _strided_places(

@@ -13,10 +13,11 @@ from zyxc.torch._indexing import INDEXING
 from zyxc.torch._networks import NETWORKS
 from zyxc.torch._pointwise import POINTWISE
 from zyxc.torch._random import RANDOM
+from zyxc.torch._recurrent import RECURRENT
 from zyxc.torch._reductions import REDUCTIONS
 from zyxc.torch._shapes import SHAPES
 
-LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RANDOM
+LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECURRENT | RANDOM
 
 _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional

@@ -91,6 +91,17 @@ def test_the_gradients_of_a_small_resnet_match_eager_mode():
     assert_gradients_match_eager(model.train(), lambda m: m(**inputs, labels=labels).loss, TOLERANCE)
 
 
+@pytest.mark.parametrize("options", [{"bidirectional": True}, {"bias": False}])
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_an_lstm_and_its_gradients_match_eager_mode(options):
+    def loss(model):
+        y, (hidden, cell) = model(x)
+        return (y.cumsum(0) ** 2).sum() + hidden.exp().sum() + cell.sin().sum()
+
+    x = torch.randn(3, 2, 5)
+    assert_gradients_match_eager(torch.nn.LSTM(5, 4, **options), loss)
+
+
 @pytest.mark.large_models
 @pytest.mark.parametrize("name", pretrained.SOURCES)
 @torch.no_grad()

@@ -71,17 +71,17 @@ def test_bags_of_embeddings_may_be_empty_or_hold_padding(mode):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_scatter_multiplies_all_the_values_of_a_place(dynamic):
+def test_a_scatter_combines_all_the_values_of_a_place():
     def function(x, index, source):
         return (
+            (x > 0).scatter_add(1, index, source > 0),
             x.scatter_reduce(1, index, source, "prod"),
             x.long().scatter_reduce(1, index, source.long(), "prod", include_self=False),
         )
 
     x, source = torch.randn(2, 5) * 3, torch.randn(2, 9) * 3
     index = torch.tensor([[3] * 9, [0, 4, 0, 1, 4, 0, 0, 2, 0]])
-    assert_close(compiled(function, dynamic)(x, index, source), function(x, index, source))
+    assert_matches_eager(function, x, index, source)
 
 
 def test_a_mask_takes_one_value_or_one_for_each_place_that_it_selects():
