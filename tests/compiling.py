@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from emulated import EmulatedExecutable
 
 from zyxc._program import make_program
 from zyxc.compiler.ir import reference
@@ -15,10 +16,13 @@ from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.timing import Timing
-from zyxc.runtime.host import host_target, resolve_target
+from zyxc.runtime.host import can_run, host_target, resolve_target
 
 SAMPLES = Path(__file__).parents[1] / "bench" / "graphs"
 BACK_ENDS = ["cpu", "cuda:sm_90"]
+AVX2 = "cpu:x86-64-v3" if can_run(resolve_target("cpu:x86-64-v3")) else "cpu"
+"""A machine that cannot run this level gives its turn to its own."""
+ARM = "cpu:aarch64"
 _SHIM = Path(__file__).with_name("cuda_shim.h")
 
 
@@ -55,13 +59,19 @@ def document(inputs, nodes, outputs=None, frozen=()):
 
 
 def compile_document(graph, target="cpu", stopwatch=None, numerics="default", timings=None, **keywords):
-    """A Program that runs here. CUDA source is built for the CPU, where each block's threads take turns."""
+    """A Program that runs here.
+
+    CUDA source is built for the CPU, where each block's threads take turns. aarch64 code runs in an emulator.
+    """
     named = read_graph(graph)
     canonical = canonicalize(named.graph)
     machine = resolve_target(target)
     machine = replace(machine, threads=3) if machine.device == "cpu" else machine
     plan = compile_graph(canonical.graph, machine, Options(numerics, 1000.0), stopwatch, timings, **keywords)
-    return make_program(_on_cpu(plan) if machine.device == "cuda" else plan, named, canonical, plan.report)
+    program = make_program(_on_cpu(plan) if machine.device == "cuda" else plan, named, canonical, plan.report)
+    if target == ARM and not can_run(machine):
+        program._executable = EmulatedExecutable(plan, program._attachment.places)
+    return program
 
 
 def run(inputs, nodes, outputs=None, target="cpu", frozen=(), **options):

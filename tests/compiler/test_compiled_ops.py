@@ -1,10 +1,12 @@
 """Every op, through each back end's kernels."""
 
 import pytest
-from compiling import BACK_ENDS, compile_document
+from compiling import ARM, AVX2, BACK_ENDS, compile_document
 from op_cases import op_cases
 
 from zyxc.compiler.ir.ops import OPS
+
+SHARES = 8
 
 
 def run_together(cases, target):
@@ -30,5 +32,14 @@ def run_together(cases, target):
 def test_kernels_agree_with_numpy(op, target):
     cases = [case for case in op_cases() if case.op == op]
     assert cases
+    for case, result in zip(cases, run_together(cases, target), strict=True):
+        case.check(result)
+
+
+@pytest.mark.parametrize("target", [AVX2, ARM])
+@pytest.mark.parametrize("share", range(SHARES))
+def test_kernels_for_other_cpus_agree_with_numpy(share, target):
+    ops = list(OPS)[share::SHARES]
+    cases = [case for case in op_cases() if case.op in ops]
     for case, result in zip(cases, run_together(cases, target), strict=True):
         case.check(result)

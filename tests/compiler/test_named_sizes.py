@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from compiling import BACK_ENDS, compile_document, error, evaluate, random_stopwatch
+from compiling import ARM, BACK_ENDS, compile_document, error, evaluate, random_stopwatch
 from named_size_cases import CASES, DIFFERENTIATED
 
 from bench.named_sizes import minilm
@@ -136,6 +136,15 @@ def test_one_plan_is_right_over_the_range(target, name):
 @pytest.mark.parametrize("seed", range(2))
 def test_whatever_timings_choose_is_right_over_the_range(seed, name):
     assert_right_at_every_size(name, stopwatch=random_stopwatch(seed))
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax", "matmul of all named", "causal attention", "transpose", "scatter"]
+)
+def test_a_plan_for_aarch64_is_right_over_the_range(name):
+    program = compile_document(CASES[name].document(), ARM)
+    for sizes, inputs, expected in expectations(name, False)[::4]:
+        assert_close(program(inputs, sizes=sizes), expected, sizes)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)

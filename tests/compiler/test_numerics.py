@@ -3,14 +3,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from compiling import BACK_ENDS, compile_document, document, error, run
+from compiling import AVX2, BACK_ENDS, compile_document, document, error, run
 
 import zyxc
 
 nan, inf = np.nan, np.inf
 ROWS = 1003
 
-pytestmark = pytest.mark.parametrize("target", BACK_ENDS)
+pytestmark = pytest.mark.parametrize("target", [*BACK_ENDS, AVX2])
 
 
 def floats(values):

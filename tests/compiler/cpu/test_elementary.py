@@ -5,11 +5,11 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from compiling import run
+from compiling import ARM, AVX2, run
 
 from zyxc.runtime.host import can_run, resolve_target
 
-TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else "cpu:aarch64"]
+TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else ARM]
 NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos", "tan"]
 NAMES += ["log10", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
 ORACLES = {name: getattr(np, name) for name in NAMES} | {"erf": np.vectorize(math.erf)}
@@ -39,15 +39,30 @@ def every_kind_of(dtype):
 def test_within_four_ulp(op, dtype, target):
     with np.errstate(all="ignore"):
         x = every_kind_of(dtype)
-        expected = ORACLES[op](x.astype(np.float64)).astype(dtype)
-        actual = run({"x": x}, [("y", op, ["x"])], target=target)
+    assert_within_four_ulp(op, x, run({"x": x}, [("y", op, ["x"])], target=target))
+
+
+@pytest.mark.parametrize("target", [AVX2, ARM])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sample_is_within_four_ulp_on_other_cpus(dtype, target):
+    with np.errstate(all="ignore"):
+        every = every_kind_of(dtype)
+    x = np.concatenate([every[::101], every[-8:]])
+    results = run({"x": x}, [(op, op, ["x"]) for op in ORACLES], list(ORACLES), target)
+    for op, actual in zip(ORACLES, results, strict=True):
+        assert_within_four_ulp(op, x, actual)
+
+
+def assert_within_four_ulp(op, x, actual):
+    with np.errstate(all="ignore"):
+        expected = ORACLES[op](x.astype(np.float64)).astype(x.dtype)
         finite = np.isfinite(expected)
-        np.testing.assert_array_equal(actual[~finite], expected[~finite])
-        assert (abs(actual - expected)[finite] <= 4 * np.spacing(abs(expected[finite]))).all()
+        np.testing.assert_array_equal(actual[~finite], expected[~finite], op)
+        assert (abs(actual - expected)[finite] <= 4 * np.spacing(abs(expected[finite]))).all(), op
     np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(expected[finite]))
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "cuda:sm_90"])
+@pytest.mark.parametrize("target", [*TARGETS, AVX2, ARM, "cuda:sm_90"])
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("wide", [np.float32, np.float64])
 def test_half_precision_converts_as_numpy_does(wide, half, target):

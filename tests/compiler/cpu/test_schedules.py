@@ -1,12 +1,13 @@
 """Every schedule that the search can pick gives the right result, at sizes that no tile divides."""
 
+import itertools
 import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from compiling import SAMPLES, compile_document, document, error, evaluate
+from compiling import AVX2, SAMPLES, compile_document, document, error, evaluate
 
 from zyxc.compiler.cpu.backend import CpuBackend
 
@@ -28,18 +29,19 @@ def check_each_schedule(monkeypatch, shapes, nodes, frozen=(), dtype=np.float32)
     rng = np.random.default_rng(0)
     inputs = {name: (rng.standard_normal(shape) / 4).astype(dtype) for name, shape in shapes.items()}
     graph = document(inputs, nodes, frozen=frozen)
-    expected, offered, counts = evaluate(graph, inputs)["y"], CpuBackend.variants, [1]
-    for pick in range(8):
+    expected, offered = evaluate(graph, inputs)["y"], CpuBackend.variants
+    counts = {"cpu": [1], AVX2: [1]}
+    for target, pick in itertools.product(counts, range(8)):
 
-        def only_one(self, kernel, pick=pick):
+        def only_one(self, kernel, target=target, pick=pick):
             variants = offered(self, kernel)
-            counts.append(len(variants))
+            counts[target].append(len(variants))
             return [variants[pick % len(variants)]]
 
-        if pick < max(counts):
+        if pick < max(counts[target]):
             monkeypatch.setattr(CpuBackend, "variants", only_one)
-            assert error(compile_document(graph)(inputs)["y"], expected) < 2e-6
-    assert max(counts) <= 8
+            assert error(compile_document(graph, target)(inputs)["y"], expected) < 2e-6
+    assert max(map(max, counts.values())) <= 8
 
 
 @pytest.mark.parametrize("frozen", [(), ("b",)])

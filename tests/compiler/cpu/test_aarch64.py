@@ -1,0 +1,62 @@
+"""Every kind of kernel, under each of its schedules, is right on aarch64 at sizes that no tile divides."""
+
+from typing import get_args
+
+import numpy as np
+from compiling import ARM, compile_document, document, error, evaluate
+
+from zyxc.compiler.cpu import backend
+from zyxc.compiler.kernel.description import Kind
+
+SHAPES = {"a": (37, 129), "b": (129, 53), "weights": (129, 43), "row": (1, 129), "turned": (45, 129)}
+SHAPES |= {"q": (2, 203, 12), "k": (2, 301, 12), "v": (2, 301, 12)}
+SHAPES |= {"image": (1, 5, 13, 11), "filters": (7, 5, 3, 3)}
+SHAPES |= {"x": (131, 70), "z": (70, 131), "keys": (9001,), "long": (2**20 + 3,)}
+NODES = [
+    ("product", "matmul", ["a", "b"]),
+    ("prepared", "matmul", ["a", "weights"]),
+    ("one row", "matmul", ["row", "b"]),
+    ("_t", "matrix_transpose", ["turned"]),
+    ("_p", "matmul", ["a", "_t"]),
+    ("epilogue", "tanh", ["_p"]),
+    ("dots", "matmul", ["row", "_t"]),
+    ("doubles", "matmul", ["square", "square"]),
+    ("attention", "scaled_dot_product_attention", ["q", "k", "v"], {"is_causal": True}),
+    ("convolution", "conv2d", ["image", "filters"], {"padding": 1}),
+    ("rows", "softmax", ["x"], {"axis": 1}),
+    ("columns", "softmax", ["z"], {"axis": 0}),
+    ("_x", "matrix_transpose", ["x"]),
+    ("transpose", "subtract", ["_x", "z"]),
+    ("streamed", "negative", ["long"]),
+    ("scan", "cumulative_sum", ["x"], {"axis": 1}),
+    ("sort", "argsort", ["z"]),
+    ("long sort", "argsort", ["keys"]),
+    ("_taken", "take", ["z", "indices"], {"axis": 0}),
+    ("scatter", "scatter_add", ["z", "indices", "_taken"]),
+]
+
+
+def test_each_schedule_of_each_kind_agrees_with_the_reference(monkeypatch):
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal(shape, np.float32) / 4 for name, shape in SHAPES.items()}
+    inputs |= {"square": rng.standard_normal((3, 19, 19)), "indices": rng.integers(-70, 70, 99)}
+    graph = document(inputs, NODES, [name for name, *_ in NODES if name[0] != "_"], frozen=["weights"])
+    expected, offered = evaluate(graph, inputs), backend.CpuBackend.variants
+    counts, kinds, schedules, pick = [1], set(), set(), 0
+
+    def only_one(self, kernel):
+        variants = offered(self, kernel)
+        variant = variants[pick % len(variants)]
+        counts.append(len(variants))
+        schedules.add(type(variant.schedule))
+        return [variant]
+
+    monkeypatch.setattr(backend.CpuBackend, "variants", only_one)
+    while pick < max(counts):
+        program = compile_document(graph, ARM)
+        kinds |= {kernel["kind"] for kernel in program.report["kernels"]}
+        for name, actual in program(inputs).items():
+            assert error(actual, expected[name]) < 2e-6, (name, pick)
+        pick += 1
+    assert kinds == set(Kind)
+    assert schedules == set(get_args(backend._Schedule))
