@@ -2,16 +2,32 @@
 
 import argparse
 import json
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench import ablation, catalogue, decode, machine, models, named_sizes, overheads, scale, startup, table
+from bench import (
+    ablation,
+    catalogue,
+    decode,
+    machine,
+    models,
+    named_sizes,
+    overheads,
+    page,
+    scale,
+    startup,
+    table,
+)
+from bench.chart import race_chart
 from bench.race import race
 from bench.result import Result
 from bench.workload import RUNNERS
+
+ROUNDS = 9
 
 
 class Section(NamedTuple):
@@ -19,18 +35,23 @@ class Section(NamedTuple):
     figures: Any
     """For `--json`."""
     failed: bool = False
+    chart: str | None = None
+    """As SVG, for `--write`."""
 
 
 def main() -> int:
     options = _parse()
     host = machine.describe()
     names = [name for name in STUDIES if name in options.names]
-    if options.workloads and not {"ablation", "first_call"} & set(names):
+    if options.workloads and not _TAKE_WORKLOADS & set(names):
         names.insert(0, "workloads")
     sections = {}
     for name in names:
-        sections[name] = STUDIES.get(name, _races)(options)
-        print(sections[name].text, end="\n\n", flush=True)
+        sections[name] = section = STUDIES[name](options)
+        print(section.text, end="\n\n", flush=True)
+        if options.write:  # At once, so that a later section's failure loses nothing.
+            page.write(options.write, name, f"    {_command(name, options)}\n\n{section.text}", section.chart)
+            page.write(options.write, "machine", str(host))
     print(host)
     if options.json:
         report = {"machine": host._asdict()} | {name: section.figures for name, section in sections.items()}
@@ -38,12 +59,23 @@ def main() -> int:
     return any(section.failed for section in sections.values())
 
 
+def _command(name: str, options: argparse.Namespace) -> str:
+    """What runs that section alone, as it was just run."""
+    words = [name, *options.workloads * (name in _TAKE_WORKLOADS)]
+    words += ["--runners", *options.runners] * (options.runners != RUNNERS)
+    words += ["--rounds", str(options.rounds)] * (options.rounds != ROUNDS)
+    words += ["--turn", str(options.turn)] * (options.turn is not None)
+    return f"make bench ARGS={shlex.quote(shlex.join(words))}"
+
+
 def _races(options: argparse.Namespace) -> Section:
+    """the race, on the workloads named beside it or else on all of them and three models"""
     races = {}
-    for name in options.workloads:
+    for name in options.workloads or [*catalogue.WORKLOADS, *models.RACED]:
         print(f"racing on {name}", file=sys.stderr)
-        races[name] = race(name, options.runners, options.rounds, options.turn or 0.2)
-    return _timed(f"{table.standings(races, options.runners)}\n\n{table.LEGEND}", races)
+        races[name] = race(name, options.runners, options.rounds, options.turn or 0.1)
+    parts = table.standings(races, options.runners), table.LEGEND, table.rooflines(races)
+    return _timed("\n\n".join(filter(None, parts)), races)._replace(chart=race_chart(races))
 
 
 def _ablation(options: argparse.Namespace) -> Section:
@@ -96,6 +128,7 @@ def _first_call(options: argparse.Namespace) -> Section:
 
 
 STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
+    "workloads": _races,
     "startup": _startup,
     "overheads": _overheads,
     "ablation": _ablation,
@@ -105,11 +138,12 @@ STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "first_call": _first_call,
 }
 """Each one's docstring is its help."""
+_TAKE_WORKLOADS = {"workloads", "ablation", "first_call"}
 
 
 def _timed(text: str, timings: Mapping[str, Mapping[str, Result]]) -> Section:
     figures = {
-        name: {runner: {"seconds": r.seconds, **asdict(r)} for runner, r in results.items()}
+        name: {runner: {"seconds": r.seconds, "share": r.share, **asdict(r)} for runner, r in results.items()}
         for name, results in timings.items()
     }
     return Section(text, figures, any(r.failure for results in timings.values() for r in results.values()))
@@ -133,13 +167,26 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, help="only these")
     parser.add_argument(
-        "--rounds", type=int, default=9, help="turns for each runner (default 9); 0 only checks results"
+        "--rounds",
+        type=int,
+        default=ROUNDS,
+        help=f"turns for each runner (default {ROUNDS}); 0 only checks results",
     )
     parser.add_argument(
-        "--turn", type=float, metavar="SECONDS", help="the length of a turn (default 0.2; less in a study)"
+        "--turn", type=float, metavar="SECONDS", help="the length of a turn (default 0.1; less in a study)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there too")
+    parser.add_argument(
+        "--write",
+        type=Path,
+        metavar="PAGE",
+        help="rewrite the tables, the chart and the hardware in that Markdown page, such as docs/performance.md",
+    )
     options = parser.parse_args()
+    if options.write and not options.write.is_file():
+        parser.error(f"--write: there is no page {options.write}")
+    if options.write and options.rounds < 1:
+        parser.error("--write needs timings, and so at least one round")
     options.workloads = [name for name in options.names if name not in STUDIES]
     return options
 

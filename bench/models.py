@@ -13,6 +13,8 @@ from bench import machine, table
 from bench.workload import Call, Workload
 
 NAMES = ("hf_minilm", "hf_distilgpt2", "hf_smollm2", "hf_resnet50", "hf_vit", "hf_whisper")
+RACED = ("hf_minilm", "hf_distilgpt2", "hf_resnet50")
+"""Those that the full race includes."""
 COMPILERS = ("zyxc", "torch.compile")
 
 # Named and not imported, so that only a process that runs a model loads PyTorch.

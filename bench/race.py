@@ -14,24 +14,33 @@ from numpy.typing import NDArray
 from bench import catalogue, machine
 from bench.contender import Contender, RunnerError
 from bench.result import Result
+from bench.roofline import Gauge, compiled_work
 
 
 def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) -> dict[str, Result]:
     """The result of each of `runners` that the workload has."""
     workload = catalogue.find(name)
-    expected = [np.asarray(x) for x in workload.expected()]
     results = {runner: Result() for runner in runners if runner in workload.runners}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
         # zyxc starts with no stored plans or timings, and leaves no daemon behind.
         environment = machine.environment(folder) | machine.KEEP_PAGES | {"ZYXC_SERVER": "embedded"}
-        contenders = {}
-        for runner, result in results.items():
-            contenders[runner] = stack.enter_context(closing(Contender(name, runner, folder, environment)))
+
+        def start(runner: str) -> Contender:
+            return stack.enter_context(closing(Contender(name, runner, folder, environment)))
+
+        # Peers set up side by side, as none of them tunes by timing. zyxc does, so it comes last and alone.
+        contenders = {runner: start(runner) for runner in results if runner != "zyxc"}
+        expected = [np.asarray(x) for x in workload.expected()]
+        for runner in sorted(results, key=lambda runner: runner == "zyxc"):
+            contenders[runner] = contenders.get(runner) or start(runner)
             try:
-                result.error = check(contenders[runner].first_results(), expected, workload.tolerance)
+                actual = contenders[runner].first_results()
+                results[runner].error = check(actual, expected, workload.tolerance)
             except RunnerError as error:
-                result.failure = str(error)
+                results[runner].failure = str(error)
+
+        gauge = Gauge(work) if rounds and (work := compiled_work(folder)) else None
         for runner in turns(list(results), rounds):
             if results[runner].failure:
                 continue
@@ -39,6 +48,9 @@ def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) ->
                 results[runner].rounds.append(statistics.median(contenders[runner].take_turn(turn_seconds)))
             except RunnerError as error:
                 results[runner].failure = str(error)
+            if gauge and runner == "zyxc":
+                gauge.take_turn()
+                results[runner].roofline = gauge.roofline()
     return results
 
 

@@ -2,9 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from bench.result import Result
+from bench.result import Result, lead
 
 LEGEND = "Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster."
+_EXCESSES = {
+    "arithmetic": "† Past the arithmetic peak: blocks that a mask hides are counted but skipped, some cores add "
+    "beside their FMA units, and the clock varies.",
+    "bandwidth": "† Past the bandwidth: the probe only reads, one stream a thread. Writes overlap with reads, "
+    "streamed outputs leave the cache to the inputs, and several streams can be faster than one.",
+}
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -24,10 +30,10 @@ def milliseconds(seconds: float) -> str:
 
 def standings(races: Mapping[str, Mapping[str, Result]], runners: Sequence[str]) -> str:
     rows = [
-        [name, *(_cell(results, runner) for runner in runners), _against_best(results)]
+        [name, *(_cell(results, runner) for runner in runners), _against_best(results), _share(results)]
         for name, results in races.items()
     ]
-    return markdown(["workload", *runners, "best peer / zyxc"], rows)
+    return markdown(["workload", *runners, "best peer / zyxc", "of roofline"], rows)
 
 
 def _times(results: Mapping[str, Result]) -> dict[str, float]:
@@ -47,9 +53,28 @@ def _cell(results: Mapping[str, Result], runner: str) -> str:
 
 
 def _against_best(results: Mapping[str, Result]) -> str:
-    peers = _times(results)
-    ours = peers.pop("zyxc", None)
-    if not (ours and peers):
-        return "-"
-    best = min(peers, key=peers.__getitem__)
-    return f"{peers[best] / ours:.2f}x ({best})"
+    best = lead(results)
+    return f"{best[0]:.2f}x ({best[1]})" if best else "-"
+
+
+def rooflines(races: Mapping[str, Mapping[str, Result]]) -> str:
+    """What each share is made of, with the reason for any that passes 100%. Empty if there is none."""
+    rows, notes = [], set()
+    for name, results in races.items():
+        ours = results.get("zyxc", Result())
+        if not (ours.roofline and ours.share):
+            continue
+        roof, work = ours.roofline, ours.roofline.work
+        bound = "arithmetic" if roof.is_bound_by_arithmetic else "bandwidth"
+        amounts = f"{work.flops / 1e6:,.1f}", f"{work.bytes / 1e6:,.2f}"
+        limits = f"{roof.flops_a_second / 1e9:.0f}", f"{roof.bytes_a_second / 1e9:.0f}"
+        rows.append([name, *amounts, *limits, bound, milliseconds(roof.seconds), _share(results)])
+        if ours.share > 1:
+            notes.add(_EXCESSES[bound])
+    header = ["workload", "MFLOP", "MB", "peak GFLOP/s", "peak GB/s", "bound by", "least ms", "share"]
+    return "\n\n".join([markdown(header, rows), *sorted(notes)]) if rows else ""
+
+
+def _share(results: Mapping[str, Result]) -> str:
+    share = results.get("zyxc", Result()).share
+    return f"{share:.0%}{'†' * (share > 1)}" if share else "-"

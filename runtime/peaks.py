@@ -1,5 +1,6 @@
 """Measures the roofline of this machine: its peak arithmetic, and its bandwidth from cache and from memory."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -18,6 +19,8 @@ CACHED_BYTES = 3 << 16
 """For each thread: past the first-level cache, and within the second."""
 CACHED_PASSES = 32
 UNCACHED_BYTES = 3 << 20
+MOST_PROBED_BYTES = 256 << 20
+"""A larger array is no further from the core."""
 RACES = 2
 """A peak is the best that was seen, and other processes only ever lower it."""
 
@@ -40,17 +43,18 @@ class _Probe(NamedTuple):
     """For each thread. Without any, the vectors come from a register."""
     work: int
     """For each thread, in FLOPs or bytes."""
+    cold: bool = False
 
 
 def measure_peaks(target: Target, stopwatch: Stopwatch, store: TimingStore) -> Peaks | None:
     """The probes are timed once for each hardware. None if there is no memory to run them."""
-    lanes = 16 if "avx512f" in target.features else 8 if "avx" in target.features else 4
+    lanes = _lanes(target)
     step_bytes = CHAINS * lanes * 4
     streamed = CACHED_BYTES * CACHED_PASSES
     probes = [
-        _Probe("peak_flops", ARITHMETIC_STEPS, 0, ARITHMETIC_STEPS * CHAINS * lanes * 2),
+        _arithmetic_probe(lanes),
         _Probe("peak_cache", streamed // step_bytes, CACHED_BYTES, streamed),
-        _Probe("peak_memory", UNCACHED_BYTES // step_bytes, UNCACHED_BYTES, UNCACHED_BYTES),
+        _Probe("peak_memory", UNCACHED_BYTES // step_bytes, UNCACHED_BYTES, UNCACHED_BYTES, cold=True),
     ]
     timings = [store.get(stopwatch.hardware, probe.name) for probe in probes]
     if not all(timings):
@@ -67,6 +71,35 @@ def measure_peaks(target: Target, stopwatch: Stopwatch, store: TimingStore) -> P
     return Peaks(flops, cache, memory, last_level_cache_bytes())
 
 
+def rate_meter(target: Target, stopwatch: Stopwatch, footprint: int) -> Callable[[], tuple[float, ...]]:
+    """A function that measures the peak FLOPs, and the bytes read from an array of `footprint` bytes.
+
+    The array is read over and over, so it comes from whichever caches hold it. Rates are as in `Peaks`.
+    The function gives neither if there is no memory for the array.
+    """
+    lanes = _lanes(target)
+    step_bytes = CHAINS * lanes * 4
+    period = max(min(footprint, MOST_PROBED_BYTES) // (target.threads * step_bytes), 1)
+    steps = period * max(CACHED_BYTES * CACHED_PASSES // (period * step_bytes), 1)
+    probes = _arithmetic_probe(lanes), _Probe("peak_reading", steps, period * step_bytes, steps * step_bytes)
+    trials = [_trial(probe, target, lanes) for probe in probes]
+
+    def measure() -> tuple[float, ...]:
+        timings = zip(probes, stopwatch.time(trials), strict=True)
+        rates = tuple(p.work * target.threads / t.microseconds for p, t in timings if t)
+        return rates if len(rates) == len(probes) else ()
+
+    return measure
+
+
+def _lanes(target: Target) -> int:
+    return 16 if "avx512f" in target.features else 8 if "avx" in target.features else 4
+
+
+def _arithmetic_probe(lanes: int) -> _Probe:
+    return _Probe("peak_flops", ARITHMETIC_STEPS, 0, ARITHMETIC_STEPS * CHAINS * lanes * 2)
+
+
 def _trial(probe: _Probe, target: Target, lanes: int) -> Trial:
     source = _source(probe, lanes)
     with LOCK:
@@ -80,7 +113,7 @@ def _trial(probe: _Probe, target: Target, lanes: int) -> Trial:
         )
         binary = bytes(machine.emit_object(llvm.parse_assembly(source)))
     elements = target.threads * max(probe.buffer_bytes // 4, lanes * CHAINS)
-    data = TrialBuffer(DType.FLOAT32, elements, cold=probe.buffer_bytes == UNCACHED_BYTES)
+    data = TrialBuffer(DType.FLOAT32, elements, cold=probe.cold)
     sums = TrialBuffer(DType.FLOAT32, target.threads * lanes * CHAINS)
     return Trial(KernelCode(probe.name, "cpu", source, binary, target.threads), (data,), (sums,))
 

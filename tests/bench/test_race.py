@@ -38,6 +38,10 @@ def test_the_command_prints_a_table_and_writes_every_figure(tmp_path):
     assert (ours["error"], peer["error"]) == (0, 0)
     assert len(ours["rounds"]) == len(peer["rounds"]) == 2
     assert f"{peer['seconds'] / ours['seconds']:.2f}x (numpy)" in text
+    roofline = ours["roofline"]
+    assert roofline["work"]["bytes"] == 2 * 4 * 8 * 4
+    least = max(32 / roofline["flops_a_second"], 256 / roofline["bytes_a_second"])
+    assert ours["share"] == pytest.approx(least / ours["seconds"])
     assert report["machine"]["processor"] in text
 
 
@@ -88,4 +92,4 @@ def test_the_table_gives_ratios_to_each_peer_and_to_the_best_and_keeps_losses():
     }
     row = table.standings({"w": results}, [*results, "onnxruntime"]).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
-    assert cells == ["w", "2.00", "250 (125.00x)", "1.00 (0.50x)", "crashed", "-", "0.50x (jax)"]
+    assert cells == ["w", "2.00", "250 (125.00x)", "1.00 (0.50x)", "crashed", "-", "0.50x (jax)", "-"]
