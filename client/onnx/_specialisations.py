@@ -78,7 +78,7 @@ class Specialisations:
         """A program that takes these inputs, and the others at their typical sizes."""
         arrays = {name: self.conform(name, x) for name, x in inputs.items()}
         if (general := self._general(arrays)) is not None:
-            return self.compile(general.graph)
+            return general[1]
         shapes = {name: self._ranges.type_of(x).shape for name, x in self.required.items() if name in arrays}
         sizes = {name: typical(size) for name, size in self._ranges.sizes.items()}
         sizes |= {symbol.name: size for symbol, size in _solve(shapes, arrays).items()}
@@ -104,16 +104,18 @@ class Specialisations:
         return array
 
     def _add(self, arrays: Mapping[str, Array]) -> tuple[_Specialisation, Program]:
-        translation = self._general(arrays) or specialise(self.model, arrays)
+        if (general := self._general(arrays)) is not None:
+            return general
+        translation = specialise(self.model, arrays)
         return _Specialisation.of(translation, arrays), self.compile(translation.graph)
 
-    def _general(self, arrays: Mapping[str, Array]) -> Translation | None:
+    def _general(self, arrays: Mapping[str, Array]) -> tuple[_Specialisation, Program] | None:
         if self._ranges.sizes:
             # What is wrong with the model itself, translating for fixed sizes finds again.
             with suppress(BadInputError):
                 translation = translate(self.model, self.sizes, arrays)
-                if _Specialisation.of(translation, arrays).serves(arrays):
-                    return translation
+                if (specialisation := _Specialisation.of(translation, arrays)).serves(arrays):
+                    return specialisation, self.compile(translation.graph)
         return None
 
 
