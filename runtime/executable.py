@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from zyxc.runtime.call_layout import CallLayout, Limits
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, output_allocator
+from zyxc.runtime.native import Entry
 from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
 
-# The buffers of a run are these three, then the inputs, then the outputs.
-_CONSTANTS, _PREPARED, _CHECKS, _FIRST_INPUT = range(4)
+# The buffers of a run are these two, then the inputs, the outputs, and the checks' scalars.
+_CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
 _CHECK_BYTES = 8
 
 
@@ -54,13 +56,22 @@ class Executable:
             if may_donate and plan.checks
             else None
         )
+        self._entry = self._make_entry(0, range(1, 1 + len(plan.inputs)))
 
     def prepare(self, frozen: Mapping[int, Array]) -> Prepared:
         """Runs the prepare stage on the frozen inputs, which are given by position."""
         memory = aligned_bytes(fixed(self.plan.prepared_bytes))
-        self._prepare.run(self._constants, memory, None, *map(frozen.get, range(len(self.plan.inputs))))
+        self._prepare.run(self._constants, memory, *map(frozen.get, range(len(self.plan.inputs))))
         self._prepare.free_workspaces()
         return Prepared(memory)
+
+    def entry(self, prepared: Prepared, inputs: Sequence[int | Array]) -> Entry | None:
+        """The quickest way to `run` without donation: a function of a list of values, which gives the outputs.
+
+        Each input is an array, or its place among the values. The function gives None if a value is not
+        contiguous or not aligned. A plan with named sizes has no such function.
+        """
+        return self._make_entry(prepared.memory, inputs)
 
     def run(
         self,
@@ -78,6 +89,8 @@ class Executable:
         """
         if len(inputs) != len(self._donations):
             raise BadValueError(f"the plan takes {len(self._donations)} inputs, not {len(inputs)}")
+        if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
+            return results
         taken = {self._donations[position]: inputs[position] for position in donated} if donated else None
         if self._layout:
             sizes, outputs, limits = self._layout.lay_out(inputs, sizes, taken)
@@ -90,6 +103,22 @@ class Executable:
             self._run(self._checking, prepared, inputs, outputs, sizes, limits)
         return self._run(self._call, prepared, inputs, outputs, sizes, limits)
 
+    def _make_entry(self, prepared: int | Array, inputs: Sequence[int | Array]) -> Entry | None:
+        if self._layout:
+            return None
+        given, checks = [self._constants, prepared, *inputs], self.plan.checks
+        if not checks:
+            return self._call.entry(given, self._allocators)
+        unchecked = self._call.entry(given, [*self._allocators, partial(np.zeros, len(checks), np.uint64)])
+        verify = partial(_verify, checks, self._places, self._limits)
+
+        def checked(values: list[Array]) -> list[Array] | None:
+            if (results := unchecked(values)) is not None:
+                verify(results.pop())
+            return results
+
+        return checked
+
     def _run(
         self,
         steps: StepTable,
@@ -101,15 +130,11 @@ class Executable:
     ) -> list[Array]:
         scalars = np.zeros(len(limits), np.uint64) if limits else None
         if sizes is None:
-            steps.run(self._constants, prepared.memory, scalars, *inputs, *outputs)
+            steps.run(self._constants, prepared.memory, *inputs, *outputs, scalars)
         else:
-            steps.run_at(sizes, self._constants, prepared.memory, scalars, *inputs, *outputs)
+            steps.run_at(sizes, self._constants, prepared.memory, *inputs, *outputs, scalars)
         if scalars is not None:
-            for check, scalar, (length, count) in zip(
-                self.plan.checks, scalars.tolist(), limits, strict=True
-            ):
-                if count and (error := _failure(check, scalar, length)):
-                    raise error.at(self._places[check.node]) if check.node in self._places else error
+            _verify(self.plan.checks, self._places, limits, scalars)
         return outputs
 
 
@@ -121,6 +146,12 @@ def _up_to_checks(plan: Plan) -> Stage:
     ):
         steps.pop()
     return Stage(tuple(steps), plan.call.arena_bytes)
+
+
+def _verify(checks: Sequence[Check], places: Mapping[int, str], limits: Limits, scalars: Array) -> None:
+    for check, scalar, (length, count) in zip(checks, scalars.tolist(), limits, strict=True):
+        if count and (error := _failure(check, scalar, length)):
+            raise error.at(places[check.node]) if check.node in places else error
 
 
 def _failure(check: Check, scalar: int, length: int) -> Error | None:
@@ -138,9 +169,9 @@ def _step_table(
     buffer_bytes = [
         len(plan.constants),
         fixed(plan.prepared_bytes),
-        _CHECK_BYTES * len(plan.checks),
         *(spec.type.nbytes for spec in plan.inputs),
         *(type.nbytes for type in plan.outputs),
+        _CHECK_BYTES * len(plan.checks),
     ]
     return StepTable(launches, buffer_bytes, host_threads(), stage.arena_bytes, symbols)
 
@@ -162,4 +193,5 @@ def _locate(plan: Plan, address: Address) -> tuple[int, Size]:
         case Space.OUTPUT if position < len(plan.outputs):
             return _FIRST_INPUT + len(plan.inputs) + position, offset
         case Space.OUTPUT:
-            return _CHECKS, _CHECK_BYTES * (position - len(plan.outputs)) + offset
+            scalars = _FIRST_INPUT + len(plan.inputs) + len(plan.outputs)
+            return scalars, _CHECK_BYTES * (position - len(plan.outputs)) + offset

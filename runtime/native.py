@@ -13,8 +13,10 @@ from zyxc.runtime.host import host_architecture
 from zyxc.runtime.loader import LOCK, Library, build_object
 
 StageRunner: TypeAlias = Callable[[int, list[Any], int], int]
+Entry: TypeAlias = Callable[[list[Any]], list[Any] | None]
 
-_SOURCES = ("pool.ll", "stage.ll", "formulas.ll")
+_SOURCES = ("pool.ll", "stage.ll", "entry.ll", "formulas.ll")
+_EXPORTS = ("start_pool", "run_stage", "make_entry", "calculate")
 
 # Tells the core that the thread is only waiting. On aarch64 `yield` does nothing, so `isb` stands in.
 _RELAX = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
@@ -30,6 +32,14 @@ def stage_runner() -> StageRunner:
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     with LOCK:
         return signature(_library().address("run_stage"))
+
+
+def make_entry(*parts: object) -> Entry:
+    """`enter` of `entry.ll`, as a built-in function that holds `parts`."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    with LOCK:
+        entry: Entry = signature(_library().address("make_entry"))(parts)
+    return entry
 
 
 def calculator() -> Callable[[int, int, int], int]:
@@ -60,7 +70,7 @@ def _start_pool(threads: int) -> int:
 
 
 def native_source(architecture: str) -> str:
-    """The LLVM IR of the pool, the executor and the calculator."""
+    """The LLVM IR of the pool, the executor, its entry point and the calculator."""
     platform = (
         f"@monotonic_clock = private constant i32 {time.CLOCK_MONOTONIC}\n"
         f"define internal void @relax() nounwind {{\n  {_RELAX[architecture]}\n  ret void\n}}\n"
@@ -72,4 +82,4 @@ def native_source(architecture: str) -> str:
 @cache
 def _library() -> Library:
     """Stays loaded while workers run: llvmlite unloads nothing once the interpreter is exiting."""
-    return Library(build_object(native_source(host_architecture())), "start_pool", "run_stage", "calculate")
+    return Library(build_object(native_source(host_architecture())), *_EXPORTS)

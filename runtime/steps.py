@@ -1,7 +1,9 @@
 """Writes a sequence of kernel launches as the table that `stage.ll` runs."""
 
+from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from zyxc.compiler.ir.dtypes import Array
@@ -11,7 +13,7 @@ from zyxc.compiler.plan import ALIGNMENT
 from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, with_headroom
-from zyxc.runtime.native import stage_runner, thread_pool
+from zyxc.runtime.native import Entry, make_entry, stage_runner, thread_pool
 
 ARENA = -1
 """In place of a buffer's position: memory that the table provides for the length of one run."""
@@ -22,8 +24,10 @@ MAX_TASKS = 2**32 - 1
 IDLE_WORKSPACES = 4
 """Each run at the same time needs a workspace. This many are kept for later runs."""
 
-_UNFIT = "an array does not have the size that the plan was made for"
+_UNFIT = "an array does not have the size or alignment that the plan was made for"
 _NO_SLOT = -1
+_HELD, _MADE = -1, -2
+"""What a route of `entry.ll` has for a buffer that the caller does not give."""
 _WORKSPACE_BYTES = 5
 """The word of a table that holds the length of slot 0."""
 
@@ -85,10 +89,7 @@ class StepTable:
 
     def run(self, *buffers: Array | None) -> None:
         """For a table without symbols. Buffers that no launch uses are not looked at."""
-        try:
-            workspace = self._workspaces.pop()
-        except IndexError:
-            workspace = aligned_bytes(self._words[_WORKSPACE_BYTES])
+        workspace = self._take_workspace()
         pool = thread_pool(self._threads) if self._threads > 1 else 0
         unfit = self._run_stage(self._address, [workspace, *buffers], pool)
         self._workspaces.append(workspace)
@@ -108,8 +109,26 @@ class StepTable:
         if unfit >= 0:
             raise BadValueError(_UNFIT)
 
+    def entry(self, given: Sequence[int | Array | None], results: Sequence[Callable[[], Array]]) -> Entry:
+        """`run` as one native function of a list of values. It gives None, and runs nothing, where `run` raises.
+
+        Each of the first buffers is `given` as itself, or as its place among the values. Each of the others
+        is made by one of `results`, and the function returns these.
+        """
+        items = (self._take_workspace, *given, *results)
+        places = [_MADE, *(x if isinstance(x, int) else _HELD for x in given), *[_MADE] * len(results)]
+        route = array("q", [self._address, len(items), 1 + len(given), *places])
+        find_pool = partial(thread_pool, self._threads) if self._threads > 1 else int
+        return make_entry(route.tobytes(), items, find_pool, self._workspaces.append)
+
     def free_workspaces(self) -> None:
         self._workspaces.clear()
+
+    def _take_workspace(self) -> Array:
+        try:
+            return self._workspaces.pop()
+        except IndexError:
+            return aligned_bytes(self._words[_WORKSPACE_BYTES])
 
     def _idle_workspace(self, count: int) -> Array | None:
         """One of at least `count` bytes. One that is too small goes, so they never outnumber the runs."""

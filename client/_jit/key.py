@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,9 @@ from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols
 Registers: TypeAlias = list[Any]
 """The value of each slot in one call, and then of each named size. A replay appends what it computes."""
 
+_MOST_COMPARED_IN_PAIRS = 10
+"""A set of ids costs as much for each object as five tests of identity."""
+
 
 class Aspect(Enum):
     """A name for messages, a projection, and the test that it has changed."""
@@ -28,7 +32,7 @@ class Aspect(Enum):
     NAMED_SHAPE = "shape", "{value}.shape", ""
     NAMED_VALUE = "value", "({value},)", ""
     """What is expected is a `Pattern`, which has a test of its own."""
-    DTYPE = "dtype", "{value}.dtype", "{seen} != {expected}"
+    DTYPE = "dtype", "{value}.dtype", "{seen} is not {expected} and {seen} != {expected}"
     LAYOUT = "contiguity", "{value}.flags.c_contiguous", "{seen} is not {expected}"
     WRITEABLE = "writeable flag", "{value}.flags.writeable", "{seen} is not {expected}"
     VALUE = "value", "{value}", "{seen} is not {expected} and not same({seen}, {expected})"
@@ -147,8 +151,7 @@ def make_matcher(key: Key) -> Matcher:
         )
         lines += tests[position]
     if len(key.distinct) > 1:
-        identities = ", ".join(f"id(v{position})" for position in key.distinct)
-        lines.append(f"if len({{{identities}}}) != {len(key.distinct)}: return Miss(None, None)")
+        lines.append(f"if {_any_identical([f'v{slot}' for slot in key.distinct])}: return Miss(None, None)")
     registers = [
         *(f"v{position}" for position in range(len(key.slots))),
         *map(variables.__getitem__, key.symbols),
@@ -157,6 +160,12 @@ def make_matcher(key: Key) -> Matcher:
     exec("def match(args, kwargs):\n " + "\n ".join(lines), scope)
     matcher: Matcher = scope["match"]
     return matcher
+
+
+def _any_identical(variables: Sequence[str]) -> str:
+    if len(variables) <= _MOST_COMPARED_IN_PAIRS:
+        return " or ".join(f"{a} is {b}" for a, b in combinations(variables, 2))
+    return f"len({{{', '.join(f'id({each})' for each in variables)}}}) != {len(variables)}"
 
 
 def same(a: Any, b: Any) -> bool:

@@ -48,10 +48,16 @@ class Replay:
         self._all_arrays = list(firsts.values())
         self.has_tensors = any(type(registers[slot]) is Tensor for slot in arrays)
         self._changes_memory = bool(self._tensors or self._arrays)
+        self._entry = None
+        if self.program is not None and not (self._changes_memory or self.has_tensors):
+            inputs = [cast(Array, x.constant) if x.register is None else x.register for x in used]
+            self._entry = self._executable.entry(self._prepared, inputs)
 
     def run(self, registers: Registers) -> Any:
         """An error leaves everything as it was."""
-        if self.program is None:
+        if self._entry and (outputs := self._entry(registers)) is not None:
+            registers.append(outputs)
+        elif self.program is None:
             registers.append(None)
         elif self._changes_memory:
             registers.append(self._run_in_place(registers))

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -96,6 +97,7 @@ def test_any_layout_of_an_argument_shares_one_program(jit, alike, floats):
         floats(8, 4)[::-2],
         np.broadcast_to(floats(4), (4, 4)),
         read_only,
+        np.frombuffer(b"\0" + read_only.tobytes(), np.float32, offset=1).reshape(4, 4),
     ):
         alike(jitted(x), jitted.__wrapped__(x))
     assert len(jitted.programs) == 1
@@ -126,6 +128,23 @@ def test_the_same_array_twice_is_not_taken_for_two(jit, floats):
     x, y = floats(3), floats(3)
     for a, b in [(x, y), (x, x), (y, x), (y, y)]:
         np.testing.assert_allclose(jitted(a, b), jitted.__wrapped__(a, b), rtol=1e-6)
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_any_two_of_several_arrays_are_noticed_to_be_one(count, jit, alike, floats):
+    jitted = jit(lambda *xs: xs[0] * len(set(map(id, xs))))
+    xs = [floats(3) for _ in range(count)]
+    for args in (xs, [*xs[:-1], xs[1]]):
+        alike(jitted(*args), jitted.__wrapped__(*args))
+
+
+def test_a_cached_call_keeps_no_reference_to_its_arguments_or_result(jit, floats):
+    jitted, x = jit(lambda x: x + 1), floats(3)
+    jitted(floats(3))
+    arrays = [x, jitted(x)]
+    references = list(map(weakref.ref, arrays))
+    del x, arrays
+    assert all(reference() is None for reference in references)
 
 
 CHANGING = {
