@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from zyxc.compiler.ir.sizes import Size, Symbol, index_symbol, stride, substitute
-from zyxc.compiler.kernel.description import Kernel, Load
+from zyxc.compiler.kernel.description import Apply, Kernel, Load
 
 
 def is_scattered(index: Size, loop: Symbol, lanes: int) -> bool:
@@ -19,6 +19,12 @@ def gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int
         is_scattered(load.index, loop, lanes) or any(loop in kernel.varies_with[n] for n in kernel.needs[id])
         for id, load in loads
     )
+
+
+def uncast(kernel: Kernel, id: int) -> int:
+    """The value that `id` converts to another dtype, or else `id` itself."""
+    value = kernel.values[id]
+    return value.args[0] if isinstance(value, Apply) and value.op == "astype" else id
 
 
 def plain_index(kernel: Kernel, id: int) -> Size | None:

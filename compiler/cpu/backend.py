@@ -8,13 +8,14 @@ import llvmlite.binding as llvm
 from zyxc.compiler.backend import Roofline, Variant
 from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.cpu.core import Core
+from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.emitter import Function
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.loop_schedules import loop_schedules, map_schedules, sort_schedules
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Scratch
-from zyxc.compiler.cpu.sort_kernel import SortSchedule
+from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule
 from zyxc.compiler.cpu.tile_schedules import attention_schedules, contraction_schedules
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
 from zyxc.compiler.kernel.description import Kernel, Kind
@@ -26,7 +27,7 @@ _CYCLES_PER_MICROSECOND = 3500
 _BYTES_PER_CYCLE = 20
 _FAR_BYTES_PER_CYCLE = 6
 
-_Schedule = LoopSchedule | TileSchedule | AttentionSchedule | SortSchedule | TransposeSchedule
+_Schedule = LoopSchedule | TileSchedule | DotSchedule | AttentionSchedule | NetworkSchedule | RadixSchedule | TransposeSchedule
 _SCHEDULES: dict[Kind, Callable[[Kernel, Core], Sequence[_Schedule]]] = {
     Kind.MAP: map_schedules,
     Kind.CONTRACTION: contraction_schedules,
@@ -52,13 +53,14 @@ class CpuBackend:
             flops=cycles * lanes * 4,
             lanes=lanes,
             kinds=frozenset(Kind),
+            threads=self._core.threads,
         )
 
     def variants(self, kernel: Kernel) -> list[Variant]:
         variants = []
         for schedule in _SCHEDULES.get(kernel.kind, loop_schedules)(kernel, self._core):
             if isinstance(schedule, TileSchedule) and schedule.right is Feed.PREPARED:
-                packer, main = pack_right(kernel, schedule.tile.columns)
+                packer, main = pack_right(kernel, schedule.tile.columns, schedule.steps_at_once)
                 variants.append(Variant(main, schedule, packer))
             else:
                 variants.append(Variant.of(kernel, schedule))

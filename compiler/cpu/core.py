@@ -20,11 +20,13 @@ class Core:
     vector_bytes: int
     registers: int
     threads: int
+    multiplies_pairs: bool = False
+    """Whether it has dot products of two bfloat16 numbers."""
 
     @classmethod
     def of(cls, target: Target) -> Core:
         if "avx512f" in target.features:
-            return cls(64, 32, target.threads)
+            return cls(64, 32, target.threads, "avx512bf16" in target.features)
         if target.architecture == "aarch64":
             return cls(16, 32, target.threads)
         return cls(32 if "avx2" in target.features else 16, 16, target.threads)

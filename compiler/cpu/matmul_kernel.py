@@ -1,24 +1,31 @@
 """Generates a contraction around a tile of results that stays in vector registers.
 
-A unit of work is a chunk of rows by one panel of columns. Its sums gather in scratch memory, a block of the
-depth at a time, and the kernel's other values are then computed from there and stored.
+A unit of work is a chunk of rows by some panels of columns, each as wide as a tile. Its sums gather in scratch
+memory, a block of the depth at a time. As soon as a tile has all its terms, the kernel's other values are computed
+from there and stored.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from zyxc.compiler.cpu import numbers
 from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.lookahead import Lookahead
 from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Scratch
+from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, Tile, multiply_tile, pack
+from zyxc.compiler.cpu.tiles import Span, Tile, finish, multiply_tile, pack
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
 from zyxc.compiler.kernel.description import Kernel, Load
-from zyxc.compiler.plan import ALIGNMENT
+
+Fetch: TypeAlias = Callable[[Reg, int], None]
+"""Called at each step of a tile, with the step and the number of steps in a whole block."""
+MOST_UNFETCHED_ROWS = 2
+"""So few leave nothing to hide a wait behind, and the hardware's own prefetching is then the quicker."""
 
 
 class Feed(StrEnum):
@@ -42,89 +49,144 @@ class TileSchedule:
     left: Feed
     right: Feed
     tasks: Tasks
+    panels: int = 1
+    """In a unit of work. They share each block of the left operand."""
+    steps_at_once: ClassVar[int] = 1
+    """Of the depth. A prepared panel has them side by side."""
 
     def __str__(self) -> str:
-        blocks = f"{self.chunk_rows}x{self.block_depth} blocks"
+        blocks = f"{self.chunk_rows}x{self.block_depth}x{self.panels * self.tile.columns} blocks"
         return f"{self.tile} tiles in {blocks}, {self.left} by {self.right}, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        _Generator(origin, scratch, self).run()
+        TileGenerator(origin, scratch, self).run()
 
 
 def unit_grid(kernel: Kernel, chunk_rows: int, columns: int) -> list[Size]:
     parts = kernel.contraction
-    chunks, panels = ceil_div(parts.rows.extent, chunk_rows), ceil_div(parts.columns.extent, columns)
-    return [*(loop.extent for loop in parts.batch), chunks, panels]
+    chunks, groups = ceil_div(parts.rows.extent, chunk_rows), ceil_div(parts.columns.extent, columns)
+    return [*(loop.extent for loop in parts.batch), chunks, groups]
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     point: Point
     rows: Span
     columns: Span
     depth: Span
 
 
-class _Generator:
+class TileGenerator:
     def __init__(self, origin: Point, scratch: Scratch, schedule: TileSchedule) -> None:
         self.origin, self.f, self.kernel, self.schedule = origin, origin.f, origin.kernel, schedule
         self.parts, self.tile = self.kernel.contraction, schedule.tile
-        dtype, lanes = self.kernel.values[self.parts.total].dtype, self.tile.lanes
-        rows, depth = round_up(schedule.chunk_rows, lanes), typical(round_up(schedule.block_depth, lanes))
-        self.sums = scratch.matrix(rows, self.tile.columns, dtype)
-        self.left = scratch.matrix(rows * (schedule.left is Feed.PACKED), depth, dtype)
-        self.right = scratch.matrix(depth * (schedule.right is Feed.PACKED), self.tile.columns, dtype)
+        self.dtype = self.kernel.values[self.parts.total].dtype
+        self.is_one_block = never_negative(schedule.block_depth - self.parts.depth.extent)
+        depth = self.parts.depth.extent
+        self.blocks = origin.index(
+            1 if self.is_one_block else ceil_div(depth, schedule.block_depth)
+        ).at_least(1)
+        self.panels = origin.index(ceil_div(self.parts.columns.extent, self.tile.columns))
+        kept_rows = self.tile.rows if self.is_one_block else schedule.chunk_rows * schedule.panels
+        self.sums = scratch.matrix(kept_rows, self.tile.columns, self.dtype)
+        rows, depth = (round_up(n, self.tile.lanes) for n in (schedule.chunk_rows, schedule.block_depth))
+        self.left, self.right = self.room_for_operands(scratch, rows, typical(depth))
+
+    def room_for_operands(self, scratch: Scratch, rows: Size, depth: int) -> tuple[Matrix, Matrix]:
+        return (
+            scratch.matrix(rows * (self.schedule.left is Feed.PACKED), depth, self.dtype),
+            scratch.matrix(depth * (self.schedule.right is Feed.PACKED), self.tile.columns, self.dtype),
+        )
 
     def run(self) -> None:
-        f, parts, schedule, lanes = self.f, self.parts, self.schedule, self.tile.lanes
-        grid = unit_grid(self.kernel, schedule.chunk_rows, self.tile.columns)
-        is_one_block = never_negative(schedule.block_depth - parts.depth.extent)
-        blocks = self.origin.index(1 if is_one_block else ceil_div(parts.depth.extent, schedule.block_depth))
-        with each_unit(self.origin, grid, schedule.tasks) as unit:
-            *batch, chunk, panel = unit.coordinates
+        f, parts, schedule = self.f, self.parts, self.schedule
+        grid = unit_grid(self.kernel, schedule.chunk_rows, schedule.panels * self.tile.columns)
+        with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.blocks) as layer:
+            *batch, chunk, group = unit.coordinates
             point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))
             rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
-            columns = Span.of(point, parts.columns, self.tile.columns, panel)
-            with f.loop(0, blocks.at_least(1)) as block:
-                depth = Span.of(point, parts.depth, schedule.block_depth, block.index)
-                if schedule.left is Feed.PACKED:
-                    with f.only_if(unit.is_first | panel.equals(0) | (blocks > 1)):
-                        pack(point, parts.left, rows, depth, self.left, lanes)
-                if schedule.right is Feed.PACKED:
-                    pack(point, parts.right, depth, columns, self.right, lanes)
-                self._multiply(_Block(point, rows, columns, depth))
-            self._finish(point, rows, columns)
+            depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
+            if schedule.left is Feed.PACKED:
+                with f.only_if(unit.is_first | group.equals(0) | (self.blocks > 1)):
+                    self.pack_left(point, rows, depth)
+            first = group * schedule.panels
+            count = (self.panels - first).at_most(schedule.panels) if schedule.panels > 1 else f.literal(1)
+            with f.loop(0, count) as panel:
+                columns = Span.of(point, parts.columns, self.tile.columns, first + panel.index)
+                block = Block(point, rows, columns, depth)
+                following = self._following(block, layer.index, first, count, panel.index)
+                self._panel(block, following, panel.index, is_last=layer.index + 2 > self.blocks)
 
-    def _multiply(self, block: _Block) -> None:
-        f, full, count = self.f, self.tile.rows, block.rows.count
-        with f.loop(0, count // full) as tile:
-            self._tile(block, tile.index * full, full, prefetching=tile.index)
-        done, left_over = count // full * full, self.parts.rows.extent % full
-        if isinstance(left_over, int):
-            if left_over:
-                with f.only_if(done < count):
-                    self._tile(block, f.here(done), left_over)
+    def pack_left(self, point: Point, rows: Span, depth: Span) -> None:
+        pack(point, self.parts.left, rows, depth, self.left, self.tile.lanes)
+
+    def pack_right(self, block: Block) -> None:
+        if self.schedule.right is Feed.PACKED:
+            pack(block.point, self.parts.right, block.depth, block.columns, self.right, self.tile.lanes)
+
+    def _following(self, block: Block, layer: Reg, first: Reg, count: Reg, panel: Reg) -> Lookahead | None:
+        """The right operand's next block: in the next panel, else the next layer, else the next unit."""
+        ends_layer = panel + 2 > count
+        goes_deeper = ends_layer & (layer + 1 < self.blocks)
+        layer = ends_layer.select(goes_deeper.select(layer + 1, 0), layer)
+        panel = goes_deeper.select(first, (first + panel + 1 < self.panels).select(first + panel + 1, 0))
+        depth = Span.of(block.point, self.parts.depth, block.depth.length, layer)
+        columns = Span.of(block.point, self.parts.columns, self.tile.columns, panel)
+        if self.schedule.right is Feed.PREPARED:
+            nbytes = depth.length * columns.length * self.kernel.inputs[-1].dtype.itemsize
+            return Lookahead(self.prepared(block._replace(columns=columns, depth=depth)), nbytes)
+        return Lookahead.of(block.point, self.parts.right, columns, depth)
+
+    def _panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
+        f, full = self.f, self.tile.rows
+        tiles = max(min(block.rows.length, typical(self.parts.rows.extent)) // full, 1)
+        self.pack_right(block)
+        with f.loop(0, block.rows.count.ceil_div(full)) as tile:
+
+            def fetch(step: Reg, steps: int) -> None:
+                if following and block.rows.length > MOST_UNFETCHED_ROWS:
+                    following.fetch(tile.index * steps + step, tiles * steps)
+
+            top = tile.index * full
+            rows = block.rows.part(top, full)
+            sums = self.sums if self.is_one_block else self.sums.shifted(panel * block.rows.length + top, 0)
+            self.multiply(block, top, rows.count, sums, fetch)
+            with f.only_if(is_last):
+                finish(block.point, rows, block.columns, sums, self.tile.lanes)
+
+    def multiply(self, block: Block, top: Reg, count: Reg, sums: Matrix, fetch: Fetch) -> None:
+        """Adds a block's terms to the sums of `count` rows, which are a tile's or the last of all."""
+        f, full, left_over = self.f, self.tile.rows, self.parts.rows.extent % self.tile.rows
+        with f.only_if(count > full - 1):
+            self.multiply_rows(block, f.here(top), full, sums, fetch)
+        if left_over == 0:
             return
-        # The rows are only known at run time, so there is a tile for each bit of what may be left over.
-        for bit in reversed(range((full - 1).bit_length())):
-            with f.only_if(((count - done) & 1 << bit) > 0):
-                self._tile(block, f.here(done + ((count - done) & -2 << bit)), 1 << bit)
+        with f.only_if(count < full):
+            if isinstance(left_over, int):
+                self.multiply_rows(block, f.here(top), left_over, sums, None)
+                return
+            # The rows are only known at run time, so there is a tile for each bit of what may be left over.
+            for bit in reversed(range((full - 1).bit_length())):
+                with f.only_if((count & 1 << bit) > 0):
+                    done = f.here(count) & -2 << bit
+                    self.multiply_rows(block, top + done, 1 << bit, sums.shifted(done, 0), None)
 
-    def _tile(self, block: _Block, top: Reg, rows: int, prefetching: Reg | None = None) -> None:
+    def multiply_rows(self, block: Block, top: Reg, rows: int, sums: Matrix, fetch: Fetch | None) -> None:
         def left(row: int, step: Reg) -> Reg:
             if self.schedule.left is Feed.PACKED:
                 return self.left.shifted(top, step).load(row, 0)
             return block.depth.step(block.rows.step(block.point, top + row), step).value(self.parts.left)
 
-        def prefetch(step: Reg) -> None:
-            if prefetching and self.schedule.right is Feed.PREPARED:
-                self._prefetch(block, prefetching, step)
-
-        tile, sums, steps = self.tile._replace(rows=rows), self.sums.shifted(top, 0), block.depth.count
         multiply_tile(
-            tile, sums, steps, left, lambda *at: self._right(block, *at), block.depth.first > 0, prefetch
+            self.tile._replace(rows=rows),
+            sums,
+            block.depth.count,
+            left,
+            lambda step, vector: self._right(block, step, vector),
+            block.depth.first > 0,
+            lambda step: fetch(step, block.depth.length) if fetch else None,
         )
 
-    def _right(self, block: _Block, step: Reg, vector: int) -> Reg:
+    def _right(self, block: Block, step: Reg, vector: int) -> Reg:
         lanes = self.tile.lanes
         if self.schedule.right is Feed.PACKED:
             return self.right.load(step, vector * lanes, lanes)
@@ -133,30 +195,15 @@ class _Generator:
             return point.value(self.parts.right).stretch(lanes)
         dtype = self.kernel.inputs[-1].dtype
         element = numbers.memory_element(dtype)
-        pointer = self._prepared(block, step).offset(element, vector * lanes)
+        pointer = (
+            self.prepared(block).offset(element, step * self.tile.columns).offset(element, vector * lanes)
+        )
         return numbers.from_memory(self.f.load_input(pointer, element, lanes), dtype)
 
-    def _prepared(self, block: _Block, step: Reg) -> Reg:
-        """Where a step of this panel starts in the last input, which holds the prepared panels."""
-        operand, width = len(self.kernel.inputs) - 1, self.tile.columns
+    def prepared(self, block: Block) -> Reg:
+        """Where a block starts in the last input, which holds the prepared panels."""
+        operand = len(self.kernel.inputs) - 1
         [load] = [v for v in self.kernel.values if isinstance(v, Load) and v.operand == operand]
         point = block.depth.step(block.point, self.f.literal(0))
-        point = point.along(self.parts.columns, block.columns.first // width, width, masked=False)
-        return point.address(operand, load.dtype, load.index)[0].offset(
-            numbers.memory_element(load.dtype), step * width
-        )
-
-    def _prefetch(self, block: _Block, tile: Reg, step: Reg) -> None:
-        """Fetches a little of the next block at each step, so that it has all arrived when this one is done."""
-        step_bytes = self.tile.columns * self.kernel.inputs[-1].dtype.itemsize
-        tiles = (block.rows.count // self.tile.rows).at_least(1)
-        pace = self.f.literal(step_bytes).ceil_div(tiles).at_most(ALIGNMENT)
-        following = self._prepared(block, block.depth.count)
-        self.f.prefetch(following.offset("i8", tile * block.depth.count * pace).offset("i8", step * pace))
-
-    def _finish(self, point: Point, rows: Span, columns: Span) -> None:
-        lanes = self.tile.lanes
-        with self.f.loop(0, rows.count) as row, self.f.loop(0, columns.vector_count(lanes)) as vector:
-            point = columns.vector(rows.step(point, row.index), vector.index, lanes)
-            point.values[self.parts.total] = self.sums.load(row.index, vector.index * lanes, lanes)
-            point.store(self.kernel.stores)
+        point = point.at({self.parts.columns: block.columns.first})
+        return point.address(operand, load.dtype, load.index)[0]

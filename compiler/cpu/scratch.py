@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zyxc.compiler.cpu import numbers
 from zyxc.compiler.cpu.emitter import Reg
@@ -32,7 +32,7 @@ class Matrix:
         self.start.function.store(self.at(row, column), value)
 
     def shifted(self, row: Reg | int, column: Reg | int) -> Matrix:
-        return Matrix(self.at(row, column), self.element, self.stride)
+        return replace(self, start=self.at(row, column))
 
 
 class Scratch:

@@ -1,16 +1,19 @@
 """Proposes the few tilings of a contraction or of attention that are worth timing, the likeliest first."""
 
-from math import lcm
+from math import inf, lcm
 
 from zyxc.compiler.cpu import attention_kernel, matmul_kernel
-from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride
+from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, uncast
 from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.cpu.core import Core
+from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.loop_schedules import loop_schedules
-from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.cpu.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, TileSchedule
+from zyxc.compiler.cpu.pair_kernel import PairSchedule
 from zyxc.compiler.cpu.tiles import Tile
-from zyxc.compiler.ir.sizes import Symbol, bounds, fixed, product, round_up, typical
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, fixed, product, round_up, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.packing import can_pack
 from zyxc.compiler.kernel.work import body_cost, points, volume
@@ -19,22 +22,35 @@ BLOCK_BYTES = 384 << 10
 """An operand's block takes about this much of a core's second-level cache."""
 MOST_BLOCK_DEPTH = 2048
 CHUNK_ROWS = range(64, 257)
-CLOSE_ENOUGH = 1.15
+UNPREPARED_DEPTHS = ((2, 16), (16, 32), (48, 64), (160, 128), (inf, 256))
+"""For at most so many rows, the depth of a block of a right operand that is not laid out in panels."""
+TURNED_BLOCK_ELEMENTS = 96 << 10
+"""If that is stored transposed, it is read in longer runs: as long as leave the left block about this large."""
+MOST_IMBALANCE = 1.04
+FEW_ROWS = 16
+MOST_DOT_ROWS = 48
+MOST_DOT_DEPTH = 1 << 15
+"""A dot product's lanes add up all their terms in one run, which must not be so long that it loses accuracy."""
+CLOSE_ENOUGH = 1.1
 """A tile is timed if the model puts it within this factor of the best."""
 ATTENTION_BLOCKS = ((192, 128), (96, 256), (96, 128))
 MASKED_ATTENTION_BLOCKS = ((96, 128), (48, 64), (192, 128))
 """Rows and columns of scores. Large blocks pack and rescale less often, and small ones skip more of a mask."""
 
 
-def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule]:
+def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule | DotSchedule]:
     parts = kernel.contraction
-    tiled = _tile_schedules(kernel, core)
+    lanes = core.lanes([kernel.values[parts.total].dtype])
+    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    tiled, dots = _tile_schedules(kernel, core, lanes), _dot_schedules(kernel, core, lanes)
     if min(bounds(parts.rows.extent)[1], bounds(parts.columns.extent)[1]) > 2:
-        return [*tiled]
+        return [*dots, *tiled] if m <= FEW_ROWS or n <= lanes // 2 else [*tiled, *dots]
     # A matrix times a vector uses each element once, so it may as well be a row of dot products.
     plain = loop_schedules(kernel, core)[:2]
     is_dot = plain[0].vector_loop != parts.columns and tiled[0].right is not Feed.PREPARED
-    return [*plain, *tiled] if is_dot or parts.columns.extent == 1 else [*tiled, *plain]
+    if is_dot or parts.columns.extent == 1:
+        return [*plain, *dots, *tiled[:1]] if min(m, n) == 1 else [*dots, *plain, *tiled[:1]]
+    return [*tiled, *plain[:1]]
 
 
 def attention_schedules(kernel: Kernel, core: Core) -> list[AttentionSchedule]:
@@ -100,44 +116,92 @@ def _tiles(core: Core, lanes: int, m: int, n: int) -> list[Tile]:
     return sorted(tiles, key=lambda tile: _cycles(tile, m, n))
 
 
-def _tile_schedules(kernel: Kernel, core: Core) -> list[TileSchedule]:
+def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
     parts = kernel.contraction
     m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
-    lanes = core.lanes(()) if (dtype := kernel.values[parts.total].dtype).bits < 64 else core.lanes(()) // 2
     lefts, rights = _left_feeds(kernel), _right_feeds(kernel, lanes)
-
-    def schedule(tile: Tile, left: Feed, right: Feed) -> TileSchedule:
-        deepest = bounds(parts.depth.extent)[1]
-        depth = min(
-            deepest,
-            _even_share(deepest, min(MOST_BLOCK_DEPTH, BLOCK_BYTES // tile.columns // dtype.itemsize), lanes),
-        )
-        step = tile.rows if left is Feed.DIRECT or m < 2 * lanes else lcm(tile.rows, lanes)
-        fitting = 2 * BLOCK_BYTES // (depth * dtype.itemsize)
-        chunk_rows = _even_share(m, max(CHUNK_ROWS.start, min(CHUNK_ROWS[-1], fitting)), step)
-        batch = max(points(parts.batch), 1)
-        panels = batch * -(-n // tile.columns)
-        while chunk_rows > 2 * step and not _shares_evenly(panels * -(-m // chunk_rows), core.threads):
-            chunk_rows = _even_share(m, chunk_rows - step, step)
-        # A packed left operand is packed again by each task that shares its rows.
-        chunks = batch * -(-m // chunk_rows)
-        most = None if left is Feed.DIRECT or chunks > 4 * core.threads else lcm(chunks, core.threads)
-        # One row takes as long as a few, since the right operand must come from memory all the same.
-        rows = volume((*parts.batch, parts.rows)) + 4 * volume(parts.batch)
-        ops = rows * round_up(parts.columns.extent, lanes) * (parts.depth.extent + body_cost(kernel))
-        units = product(matmul_kernel.unit_grid(kernel, chunk_rows, tile.columns))
-        return TileSchedule(tile, chunk_rows, depth, left, right, core.tasks(ops, lanes, units, most))
-
     fitting = [tile for tile in _tiles(core, lanes, m, n) if tile.rows <= m]
-    first, *others = sorted({tile.vectors: tile for tile in reversed(fitting)}.values(), key=fitting.index)[
-        :3
+    best, *others = sorted({tile.vectors: tile for tile in reversed(fitting)}.values(), key=fitting.index)[:3]
+    close = [tile for tile in others if _cycles(tile, m, n) < CLOSE_ENOUGH * _cycles(best, m, n)]
+    found = [
+        *(_blocked(kernel, core, best, lefts[0], right) for right in rights),
+        *(_blocked(kernel, core, best, left, rights[0]) for left in lefts[1:]),
+        *(_blocked(kernel, core, tile, lefts[0], rights[0]) for tile in close),
     ]
-    close = [tile for tile in others if _cycles(tile, m, n) < CLOSE_ENOUGH * _cycles(first, m, n)]
-    return [
-        *(schedule(first, lefts[0], right) for right in rights),
-        *(schedule(first, left, rights[0]) for left in lefts[1:]),
-        *(schedule(tile, lefts[0], rights[0]) for tile in close),
-    ]
+    dtypes = {kernel.values[uncast(kernel, id)].dtype for id in (parts.left, parts.right)}
+    if core.multiplies_pairs and dtypes == {DType.BFLOAT16} and parts.depth.extent % 2 == 0 and lanes == 16:
+        right = Feed.PREPARED if Feed.PREPARED in rights else Feed.PACKED
+        paired = [_blocked(kernel, core, tile, Feed.PACKED, right, PairSchedule) for tile in (best, *close)]
+        is_busy = m > (FEW_ROWS // 2 if right is Feed.PREPARED else FEW_ROWS)
+        return [*paired, found[0]] if is_busy else [*found, paired[0]]
+    return found
+
+
+def _blocked(
+    kernel: Kernel, core: Core, tile: Tile, left: Feed, right: Feed, form: type[TileSchedule] = TileSchedule
+) -> TileSchedule:
+    """Cuts the product into blocks that stay in cache, and into units that the threads can share evenly."""
+    parts, lanes = kernel.contraction, tile.lanes
+    m, n, deepest = _tuned_for(parts.rows), _tuned_for(parts.columns), bounds(parts.depth.extent)[1]
+    sum_bytes = core.vector_bytes // lanes
+    itemsize = sum_bytes // form.steps_at_once
+    most_depth = min(MOST_BLOCK_DEPTH, BLOCK_BYTES // tile.columns // itemsize)
+    if right is not Feed.PREPARED and n > tile.columns:
+        # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
+        is_turned = plain_stride(kernel, uncast(kernel, parts.right), parts.depth) == 1
+        shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
+        most_depth = min(most_depth, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
+    depth = min(deepest, _even_share(deepest, most_depth, lanes))
+
+    step = tile.rows if left is Feed.DIRECT or m < 2 * lanes else lcm(tile.rows, lanes)
+    if plain_stride(kernel, uncast(kernel, parts.left), parts.depth) == 1:
+        step = tile.rows
+    fitting = 2 * BLOCK_BYTES // (depth * itemsize)
+    chunk_rows = _even_share(m, max(CHUNK_ROWS.start, min(CHUNK_ROWS[-1], fitting)), step)
+    batch, all_panels = max(points(parts.batch), 1), -(-n // tile.columns)
+    while chunk_rows > step and not _shares_evenly(batch * all_panels * -(-m // chunk_rows), core.threads):
+        chunk_rows = _even_share(m, chunk_rows - step, step)
+    chunks = batch * -(-m // chunk_rows)
+
+    panels, most_tasks = 1, None
+    if depth < deepest and (left is Feed.PACKED or right is not Feed.PREPARED):
+        panels = _even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * tile.columns * sum_bytes), 1), 1)
+        least = core.threads * (1 if left is Feed.PACKED or m <= MOST_UNFETCHED_ROWS else 4)
+        while panels > 1 and not _keeps_busy(chunks, all_panels, panels, core.threads, least):
+            panels -= 1
+    elif left is Feed.PACKED and chunks <= 4 * core.threads:
+        most_tasks = lcm(chunks, core.threads)  # Each task that shares a chunk packs it again.
+    units = product(matmul_kernel.unit_grid(kernel, chunk_rows, panels * tile.columns))
+    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units, most_tasks)
+    return form(tile, chunk_rows, depth, left, right, tasks, panels)
+
+
+def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
+    parts = kernel.contraction
+    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    left, right = (plain_stride(kernel, uncast(kernel, id), parts.depth) for id in (parts.left, parts.right))
+    if left != 1 or typical(parts.depth.extent) < 4 * lanes or bounds(parts.depth.extent)[1] > MOST_DOT_DEPTH:
+        return []
+    is_narrow = bounds(parts.columns.extent)[1] < lanes
+    if right == 1 and (is_narrow or (m <= MOST_DOT_ROWS and not can_pack(kernel))):
+        feed = Feed.DIRECT
+    elif is_narrow and m > FEW_ROWS:
+        feed = Feed.PACKED
+    else:
+        return []
+    columns = min(4 if core.registers > 16 else 2, lanes, 1 << (n - 1).bit_length())
+    rows = _even_share(m, 6 if core.registers > 16 else 4, 1)
+    chunk_rows = rows if is_narrow else fixed(round_up(m, rows))
+    units = product(matmul_kernel.unit_grid(kernel, chunk_rows, lanes))
+    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, columns)), lanes, units)
+    return [DotSchedule(rows, columns, lanes, chunk_rows, feed, tasks)]
+
+
+def _ops(kernel: Kernel, columns: Size) -> Size:
+    parts = kernel.contraction
+    # One row takes as long as a few, since the right operand must come from memory all the same.
+    rows = volume((*parts.batch, parts.rows)) + 4 * volume(parts.batch)
+    return rows * columns * (parts.depth.extent + body_cost(kernel))
 
 
 def _left_feeds(kernel: Kernel) -> list[Feed]:
@@ -160,12 +224,20 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     parts = kernel.contraction
     if can_pack(kernel):
         return [Feed.PREPARED]
-    if plain_stride(kernel, parts.right, parts.depth) is None or gathers(
-        kernel, [parts.right], parts.columns, lanes
-    ):
+    source = uncast(kernel, parts.right)
+    if plain_stride(kernel, source, parts.depth) is None or gathers(kernel, [source], parts.columns, lanes):
         return [Feed.PACKED]
-    is_reused = points((parts.rows,)) > 16 and points((parts.columns,)) > 4 * lanes
+    is_reused = points((parts.rows,)) > MOST_DOT_ROWS and points((parts.columns,)) > 4 * lanes
     return [Feed.PACKED, Feed.DIRECT] if is_reused else [Feed.DIRECT, Feed.PACKED]
+
+
+def _keeps_busy(chunks: int, all_panels: int, panels: int, threads: int, least_units: int) -> bool:
+    """Whether units of so many panels are enough, and leave no thread much more than its share."""
+    units = chunks * -(-all_panels // panels)
+    return (
+        units >= least_units
+        and -(-units // threads) * panels <= MOST_IMBALANCE * chunks * all_panels / threads
+    )
 
 
 def _shares_evenly(units: int, threads: int) -> bool:

@@ -11,7 +11,7 @@ from zyxc.compiler.cpu.elementary import multiply_add
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix
-from zyxc.compiler.ir.sizes import Symbol
+from zyxc.compiler.ir.sizes import Symbol, bounds
 
 MOST_UNROLLED = 8
 MOST_TURNED_VALUES = 6
@@ -43,9 +43,15 @@ class Span:
     @classmethod
     def of(cls, point: Point, loop: Symbol, length: int, block: Reg) -> Span:
         first = block * length
-        if loop.extent % length == 0:
+        if loop.extent % length == 0 and bounds(loop.extent)[0] > 0:
             return cls(loop, length, first, point.f.literal(length))
         return cls(loop, length, first, (point.index(loop.extent) - first).at_most(length))
+
+    def part(self, start: Reg, length: int) -> Span:
+        """At most `length` steps from `start`, which is a multiple of it."""
+        is_whole = self.count.number is not None and self.count.number % length == 0
+        count = start.like(length) if is_whole else (self.count - start).at_most(length)
+        return Span(self.loop, length, self.first + start, count)
 
     def step(self, point: Point, step: Reg) -> Point:
         return point.at({self.loop: self.first + step})
@@ -72,6 +78,7 @@ def multiply_tile(
     right: Callable[[Reg, int], Reg],
     adds: Reg,
     each_step: Callable[[Reg], None] = lambda step: None,
+    accumulate: Callable[[Reg, Reg, Reg], Reg] = multiply_add,
 ) -> None:
     """Stores the sums of `left(row, step) * right(step, vector)` at `target`, or adds them there if `adds`."""
     f = steps.function
@@ -81,7 +88,7 @@ def multiply_tile(
         sums, updated = iter(step.carried), []
         for row in range(tile.rows):
             factor = left(row, step.index)
-            updated += [multiply_add(factor, vector, next(sums)) for vector in vectors]
+            updated += [accumulate(factor, vector, next(sums)) for vector in vectors]
         each_step(step.index)
         step.carried = updated
     for position, total in enumerate(step.carried):
@@ -89,6 +96,15 @@ def multiply_tile(
         if adds.number != 0:
             total = adds.select(target.load(row, column, tile.lanes) + total, total)
         target.store(row, column, total)
+
+
+def finish(point: Point, rows: Span, columns: Span, sums: Matrix, lanes: int) -> None:
+    """Computes and stores all that follows from a block of a contraction's sums."""
+    f, kernel = point.f, point.kernel
+    with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
+        point = columns.vector(rows.step(point, row.index), vector.index, lanes)
+        point.values[kernel.contraction.total] = sums.load(row.index, vector.index * lanes, lanes)
+        point.store(kernel.stores)
 
 
 def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes: int) -> None:

@@ -24,9 +24,10 @@ def can_pack(kernel: Kernel) -> bool:
     return is_fixed and bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
 
 
-def pack_right(kernel: Kernel, columns: int) -> tuple[Part, Part]:
+def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[Part, Part]:
     """A map that writes panels of `columns` columns, and the contraction with those as its last input.
 
+    A row of a panel holds `steps` steps of the depth, side by side for each column. They must divide the depth.
     What fills up the last panel is never stored in a result. Half-precision weights stay half.
     """
     parts = kernel.contraction
@@ -40,25 +41,24 @@ def pack_right(kernel: Kernel, columns: int) -> tuple[Part, Part]:
     dtype, right_dtype = kernel.values[source].dtype, right.dtype
 
     batch = tuple(loop for loop in parts.batch if loop in kernel.varies_with[source])
-    panel, lane = (
-        index_symbol("panel", ceil_div(parts.columns.extent, columns)),
-        index_symbol("column", columns),
-    )
-    loops = (*batch, panel, parts.depth, lane)
+    panel = index_symbol("panel", ceil_div(parts.columns.extent, columns))
+    row, lane = index_symbol("row", parts.depth.extent // steps), index_symbol("column", columns * steps)
+    loops = (*batch, panel, row, lane)
     shape = tuple(loop.extent for loop in loops)
     packed = Operand(dtype, product(shape), frozen=True)
 
-    column = panel.expr * columns + lane.expr
+    column, step = panel.expr * columns + lane.expr // steps, row.expr * steps + lane.expr % steps
     margins = () if parts.columns.extent % columns == 0 else (parts.columns.high - column,)
     values = tuple(
         replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values
     )
-    packer = replace(kernel, values=values).reindexed({parts.columns: column}, {})
+    packer = replace(kernel, values=values).reindexed({parts.columns: column, parts.depth: step}, {})
     store = Store(0, flatten(tuple(loop.expr for loop in loops), shape), source)
     packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, packer.values, (store,))
 
-    n = parts.columns.expr
-    index = flatten((*(loop.expr for loop in batch), n // columns, parts.depth.expr, n % columns), shape)
+    n, k = parts.columns.expr, parts.depth.expr
+    place = (n // columns, k // steps, n % columns * steps + k % steps)
+    index = flatten((*(loop.expr for loop in batch), *place), shape)
     reading: list[Value] = [Load(dtype, len(kernel.inputs), index)]
     if dtype is not right_dtype:
         reading.append(Apply(right_dtype, "astype", (0,)))
