@@ -93,7 +93,7 @@ class _Generator:
         following = columns.part(start + schedule.columns, schedule.columns)
         fetches = schedule.right is Feed.DIRECT and schedule.chunk_rows > MOST_UNFETCHED_ROWS
         ahead = Lookahead.of(point, parts.right, self.depth, following) if fetches else None
-        with f.loop(0, whole, zeros) as step:
+        with f.loop(0, whole, zeros, is_hot=True) as step:
             step.carried = added(step.carried, step.index, masked=False)
             if ahead:
                 ahead.fetch(tile * steps + step.index, schedule.chunk_rows // schedule.rows * steps)

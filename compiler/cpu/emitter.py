@@ -22,6 +22,7 @@ Operand: TypeAlias = Union["Reg", int, float]
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _ALIGNMENTS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "i128": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
 _LITERAL = -1
+_HOT = ', !prof !{!"branch_weights", i32 1000000, i32 1}'
 _IDENTITIES = {("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)}
 _FOLDED: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -320,7 +321,10 @@ class Function:
         )
 
     @contextmanager
-    def loop(self, start: Reg | int, stop: Reg | int, carried: Sequence[Reg] = ()) -> Iterator[Loop]:
+    def loop(
+        self, start: Reg | int, stop: Reg | int, carried: Sequence[Reg] = (), *, is_hot: bool = False
+    ) -> Iterator[Loop]:
+        """A loop that `is_hot` has first claim on the registers, ahead of the constants of loops beside it."""
         first, last = (bound if isinstance(bound, Reg) else self.literal(bound) for bound in (start, stop))
         if first.number is not None and last.number == first.number + 1:
             yield Loop(first, list(carried))
@@ -345,7 +349,7 @@ class Function:
             outer.lines.append(f"{phi.text} = phi {phi.type} {edges}")
         outer.lines += [
             f"%{name}.more = icmp slt {phis[0]}, {last.text}",
-            f"br i1 %{name}.more, label %{name}.body, label %{name}.end",
+            f"br i1 %{name}.more, label %{name}.body, label %{name}.end{_HOT * is_hot}",
             f"{name}.body:",
             *body.lines,
             f"br label %{name}",

@@ -83,7 +83,7 @@ def multiply_tile(
     """Stores the sums of `left(row, step) * right(step, vector)` at `target`, or adds them there if `adds`."""
     f = steps.function
     zero = f.literal(0, target.element).stretch(tile.lanes)
-    with f.loop(0, steps, [zero] * (tile.rows * tile.vectors)) as step:
+    with f.loop(0, steps, [zero] * (tile.rows * tile.vectors), is_hot=True) as step:
         vectors = [right(step.index, vector) for vector in range(tile.vectors)]
         sums, updated = iter(step.carried), []
         for row in range(tile.rows):
