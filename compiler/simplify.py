@@ -1,4 +1,5 @@
-"""The rewrites that are always a gain, and so need no search: constant folding, CSE and dead-code removal.
+"""The rewrites that are always a gain, and so need no search: constant folding, CSE, dead-code removal, and
+cancelling transposes.
 
 They also leave the later stages fewer cases. No node but an output is empty, no reduced axis has size 1, and
 a constant that repeats one value is a `fill`.
@@ -15,6 +16,7 @@ from zyxc.compiler.ir.graph import Graph, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import Expr
+from zyxc.compiler.transposes import cancel_transposes
 
 MAX_FOLDED_ELEMENTS = 1024
 """A larger constant is left to the prepare stage, so that plans stay small."""
@@ -37,6 +39,10 @@ def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
         simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
         values.append(simpler or _drop_floor(node, args) or builder.add(node))
     live, numbers = _remove_dead(builder.finish([values[output] for output in graph.outputs]))
+    turned, places = cancel_transposes(live)
+    if turned is not live:
+        live, kept = _remove_dead(turned)
+        numbers = {id: kept[places[number]] for id, number in numbers.items() if places[number] in kept}
     return live, [numbers.get(value.id) for value in values]
 
 

@@ -9,6 +9,7 @@ COSTLY = 8
 """From this price up, keeping a value is cheaper than computing it again."""
 
 _PRICES = {
+    "pad": 6,
     "divide": 8,
     "sqrt": 10,
     "nextafter": 10,

@@ -31,6 +31,7 @@ PREPARE_WEIGHT = 1e-3
 
 _NEVER_STORED = ("fill", "size", "iota", "reshape", "broadcast_to", "part")
 """Storing one of these saves its readers nothing, so it is only done where the rules do not let them fuse it."""
+_IN_PLACE = frozenset(("reshape", "permute_dims", "slice", "windows"))
 _EMPTY: frozenset[int] = frozenset()
 
 
@@ -280,6 +281,8 @@ def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     smallest = sorted(ranked, key=lambda cut: len(cut.members))[:1]
     by_frame = sorted({*surest, *likeliest}, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
     kept = list(dict.fromkeys([*ranked[:1], *smallest, *by_frame, *hopeful]))[:MAX_CUTS]
+    # A matmul reads through these views for nothing, and would have to copy an operand that is any more.
+    kept += [cut for cut in ranked if all(node.op in _IN_PLACE for node in cut.members.values())][:1]
     if in_tile:  # Attention wants, for each set of matmuls, the cut that reads the least.
         by_bytes = sorted(ranked, key=lambda cut: -cut.estimate.moved)
         kept += {cut.matmuls: cut for cut in by_bytes if cut.matmuls}.values()

@@ -1,4 +1,8 @@
-"""Convolutions, with PyTorch's layouts and attributes, each as one matrix product over windows."""
+"""Convolutions, with PyTorch's layouts and attributes, each as one matrix product over windows.
+
+With enough channels to fill a vector, one is computed with its channels last. The transposes around it then cancel
+against those of its neighbours.
+"""
 
 from collections.abc import Callable
 
@@ -9,9 +13,19 @@ from zyxc.compiler.ir.ops.elementwise import multiply, widen
 from zyxc.compiler.ir.ops.extents import always_at_least, mismatch
 from zyxc.compiler.ir.ops.promotion import require, result_type
 from zyxc.compiler.ir.ops.shapes import matrix_transpose
-from zyxc.compiler.ir.ops.windowing import for_each_axis, patches, require_channels, span
+from zyxc.compiler.ir.ops.windowing import (
+    Geometry,
+    for_each_axis,
+    patches,
+    patches_of_pixels,
+    require_channels,
+    span,
+)
 from zyxc.compiler.ir.primitives.views import add_windows
-from zyxc.compiler.ir.sizes import Shape, Size, fixed, product
+from zyxc.compiler.ir.sizes import Shape, Size, fixed, product, typical
+
+LEAST_CHANNELS = 8
+"""With fewer channels in a result, vectors are better filled with its positions."""
 
 
 def convolution(rank: int) -> Callable[..., Value]:
@@ -30,11 +44,18 @@ def convolution(rank: int) -> Callable[..., Value]:
         if x.shape[-rank - 1] != weight.shape[1] * groups:
             raise mismatch(f"the channels do not match with 'groups' {groups}", x, weight)
         stride, dilation = for_each_axis("stride", stride, rank), for_each_axis("dilation", dilation, rank)
-        widths = _widths(padding, kernel, stride, dilation)
+        geometry = Geometry(kernel, stride, dilation, _widths(padding, kernel, stride, dilation))
         dtype = require(result_type(x, weight, *filter(None, [bias])), "iuf")
-        windows = patches(widen(x, dtype), kernel, stride, dilation, widths)
-        contract = _depthwise if groups > 1 and weight.shape[1] == 1 else _dense
-        y = contract(windows, widen(weight, dtype), x.shape[: -rank - 1], groups)
+        x, weight = widen(x, dtype), widen(weight, dtype)
+        is_depthwise = groups > 1 and weight.shape[1] == 1
+        if typical(weight.shape[0]) >= LEAST_CHANNELS * (1 if is_depthwise else groups):
+            windows = patches_of_pixels(_channels_last(x, rank), geometry)
+            weight = weight.permute((*range(2, weight.ndim), 1, 0))
+            y = (_depthwise_last if is_depthwise else _dense_last)(windows, weight, groups)
+            y = _channels_first(y, rank)
+        else:
+            contract = _depthwise if is_depthwise else _dense
+            y = contract(patches(x, geometry), weight, x.shape[: -rank - 1], groups)
         return _with_bias(y, bias, rank).astype(dtype)
 
     return op
@@ -92,6 +113,49 @@ def _depthwise(windows: Value, weight: Value, batch: Shape, groups: int) -> Valu
     return y.reshape((*batch, weight.shape[0], *positions))
 
 
+def _channels_last(x: Value, rank: int) -> Value:
+    channels = x.ndim - rank - 1
+    return x.permute((*range(channels), *range(channels + 1, x.ndim), channels))
+
+
+def _channels_first(x: Value, trailing: int) -> Value:
+    """Moves the last axis ahead of `trailing` others."""
+    first = x.ndim - trailing - 1
+    return x.permute((*range(first), x.ndim - 1, *range(first, x.ndim - 1)))
+
+
+def _dense_last(windows: Value, weight: Value, groups: int) -> Value:
+    """The weight's axes are the kernel's, the channels that a group reads, and all that are written."""
+    *kernel, reads, writes = weight.shape
+    pixels, taps = windows.shape[: -len(kernel) - 1], product(kernel)
+    rows = _by_group(windows.reshape((product(pixels), taps, groups * reads)), groups)
+    rows = rows.reshape((*_stack_of((), groups), product(pixels), taps * reads))
+    y = rows.apply("matmul", _by_group(weight.reshape((taps * reads, writes)), groups))
+    return (y.permute((1, 0, 2)) if groups > 1 else y).reshape((*pixels, writes))
+
+
+def _by_group(x: Value, groups: int) -> Value:
+    """Cuts the last axis into groups, and stacks them."""
+    if groups == 1:
+        return x
+    cut = x.reshape((*x.shape[:-1], groups, x.shape[-1] // groups))
+    return cut.permute((x.ndim - 1, *range(x.ndim - 1), x.ndim))
+
+
+def _depthwise_last(windows: Value, weight: Value, groups: int) -> Value:
+    *kernel, _, writes = weight.shape
+    pixels = windows.shape[: -len(kernel) - 1]
+    if writes != groups:
+        windows, weight = (
+            windows.reshape((*windows.shape, 1)),
+            weight.reshape((*kernel, groups, writes // groups)),
+        )
+    else:
+        weight = weight.reshape((*kernel, groups))
+    y = multiply(windows, weight).sum(tuple(range(len(pixels), len(pixels) + len(kernel))))
+    return y.reshape((*pixels, writes))
+
+
 def _with_bias(y: Value, bias: Value | None, rank: int) -> Value:
     if bias is None:
         return y
@@ -124,7 +188,8 @@ def transposed_convolution(rank: int) -> Callable[..., Value]:
             strict=True,
         )
         dtype = require(result_type(x, weight, *filter(None, [bias])), "iuf")
-        y = _stamps(widen(x, dtype), widen(weight, dtype), kernel, groups)
+        stamp = _stamps_last if groups == 1 and typical(weight.shape[1]) >= LEAST_CHANNELS else _stamps
+        y = stamp(widen(x, dtype), widen(weight, dtype), kernel, groups)
         for axis, setting in reversed(list(enumerate(settings, x.ndim - rank))):
             y = _overlap(y, axis, *setting)
         return _with_bias(y, bias, rank).astype(dtype)
@@ -140,6 +205,15 @@ def _stamps(x: Value, weight: Value, kernel: Integers, groups: int) -> Value:
     y = _product(matrices, x.reshape((*_stack_of(batch, groups), depth, product(positions))))
     y = y.reshape((*batch, weight.shape[1] * groups, *kernel, *positions))
     return y.permute((*range(first), *range(first + rank, y.ndim), *range(first, first + rank)))
+
+
+def _stamps_last(x: Value, weight: Value, kernel: Integers, groups: int) -> Value:
+    """As `_stamps`, for one group, from a product whose channels are last."""
+    rank, (reads, writes) = len(kernel), weight.shape[:2]
+    x, weight = _channels_last(x, rank), _channels_last(weight, rank)
+    rows = x.reshape((product(x.shape[:-1]), reads))
+    y = rows.apply("matmul", weight.reshape((reads, product(kernel) * writes)))
+    return _channels_first(y.reshape((*x.shape[:-1], *kernel, writes)), 2 * rank)
 
 
 def _overlap(stamps: Value, axis: int, step: int, dilation: int, padding: int, extra: int) -> Value:

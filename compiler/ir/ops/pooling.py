@@ -14,7 +14,7 @@ from zyxc.compiler.ir.ops.extents import always_at_least, mismatch
 from zyxc.compiler.ir.ops.logic import equal, where
 from zyxc.compiler.ir.ops.promotion import quotient_type
 from zyxc.compiler.ir.ops.reductions import average, reduce
-from zyxc.compiler.ir.ops.windowing import for_each_axis, patches, require_channels, span
+from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, require_channels, span
 from zyxc.compiler.ir.sizes import ceil_div, product, with_axis
 
 
@@ -26,8 +26,7 @@ def _geometry(
     padding: Integers,
     dilation: Integers,
     ceil_mode: bool,
-) -> tuple[Integers, Integers, Integers, list[tuple[int, int]]]:
-    """The kernel, stride, dilation and widths of padding, for each axis."""
+) -> Geometry:
     require_channels(x, rank)
     kernel, dilation = for_each_axis("kernel_size", kernel, rank), for_each_axis("dilation", dilation, rank)
     stride, padding = (
@@ -40,7 +39,7 @@ def _geometry(
             raise BadValueError(f"'padding' must be at most half of the kernel's size {size}, not {width}")
         # Rounding up makes room for one more window, unless that would start in the padding.
         widths.append((width, min(width + step, span(size, gap)) - 1 if ceil_mode else width))
-    return kernel, stride, dilation, widths
+    return Geometry(kernel, stride, dilation, widths)
 
 
 def max_pool(rank: int) -> Callable[..., Value]:
@@ -55,7 +54,7 @@ def max_pool(rank: int) -> Callable[..., Value]:
         ceil_mode: bool = False,
     ) -> Value:
         geometry = _geometry(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-        windows = patches(x, *geometry, fill=x.dtype.lowest)
+        windows = patches(x, geometry, fill=x.dtype.lowest)
         y = reduce("max", windows, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
         return with_derivatives(y, (windows, _to_first_maximum))
 
@@ -96,7 +95,7 @@ def avg_pool(rank: int) -> Callable[..., Value]:
 
 
 def _totals(x: Value, kernel: Integers, stride: Integers, widths: Sequence[tuple[int, int]]) -> Value:
-    windows = patches(x, kernel, stride, (1,) * len(kernel), widths)
+    windows = patches(x, Geometry(kernel, stride, (1,) * len(kernel), widths))
     return windows.sum(tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
 
 

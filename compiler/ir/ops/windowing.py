@@ -1,6 +1,7 @@
 """Windows that slide over an array's last axes, which convolutions and pools share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Scalar
@@ -43,21 +44,39 @@ def _require_room(x: Value, axis: int, reach: int) -> None:
         raise BadValueError(f"a window that spans {reach} does not fit an axis of size {x.shape[axis]}")
 
 
-def patches(
-    x: Value,
-    kernel: Integers,
-    stride: Integers,
-    dilation: Integers,
-    widths: Sequence[tuple[int, int]],
-    fill: Scalar = 0,
-) -> Value:
+class Geometry(NamedTuple):
+    """How windows slide. Each field has an entry for each axis that they slide along."""
+
+    kernel: Integers
+    stride: Integers
+    dilation: Integers
+    widths: Sequence[tuple[int, int]]
+    """Of the padding."""
+
+
+def patches(x: Value, geometry: Geometry, fill: Scalar = 0) -> Value:
     """Pads the last axes, and turns them into the axes of the windows' positions, and then the kernel's."""
-    first = x.ndim - len(kernel)
-    x = pad(x, pad_width=(*[(0, 0)] * first, *widths), value=fill)
-    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), first):
+    y = _slide(x, x.ndim - len(geometry.kernel), geometry, fill)
+    return y.reshape((*y.shape[: x.ndim], *geometry.kernel))
+
+
+def patches_of_pixels(x: Value, geometry: Geometry) -> Value:
+    """As `patches`, for an array whose channels are last. They stay last."""
+    channels = x.ndim - 1
+    y = _slide(x, channels - len(geometry.kernel), geometry, 0)
+    y = y.permute((*range(channels), *range(x.ndim, y.ndim), channels))
+    return y.reshape((*y.shape[:channels], *geometry.kernel, x.shape[-1]))
+
+
+def _slide(x: Value, first: int, geometry: Geometry, fill: Scalar) -> Value:
+    """Slides along the axes from `first` on, and appends the kernel's axes that are longer than 1."""
+    after = x.ndim - first - len(geometry.kernel)
+    x = pad(x, pad_width=(*[(0, 0)] * first, *geometry.widths, *[(0, 0)] * after), value=fill)
+    steps = enumerate(zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True), first)
+    for axis, (size, step, gap) in sorted(steps, key=lambda step: step[1][0] > 1):
         _require_room(x, axis, span(size, gap))
         if size == 1:
             x = x.slice(axis, 0, (x.shape[axis] - 1) // step + 1, step)
         else:
             x = x.apply("windows", attrs=(axis, size, step, gap))
-    return x.reshape((*x.shape[: first + len(kernel)], *kernel))
+    return x
