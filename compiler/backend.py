@@ -26,6 +26,8 @@ class Roofline:
     lanes: int
     kinds: frozenset[Kind]
     """The kinds of kernel that it has code for."""
+    threads: int = 1
+    """It takes this many independent rows, or vectors of columns, to reach those rates."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
 
 
 def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
-    """The lowest and the highest of some int64 values, if they are plain sums of counts and sizes."""
+    """The lowest and the highest of some int64 values, if they are made of counts, sizes and positions."""
     node = indices.node
     match node.op:
         case "iota":
@@ -46,12 +46,26 @@ def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
         case "constant":
             values = from_bytes(node.attrs[1], indices.dtype)
             return int(values.min()), int(values.max())
+        case "argsort" | "argmax" | "argmin" if bounds(length := _searched_length(indices))[0] > 0:
+            return 0, length - 1
+        case "take" | "slice" if depth:
+            return _reach(indices.builder.value(node.args[0]), depth - 1)
+        case "multiply" if depth:
+            first, second = (_reach(indices.builder.value(arg), depth - 1) for arg in node.args)
+            if first and second and never_negative(first[0]) and never_negative(second[0]):
+                return first[0] * second[0], first[1] * second[1]
         case "reshape" | "broadcast_to" | "add" if depth:
             parts = [_reach(indices.builder.value(arg), depth - 1) for arg in node.args]
             if all(parts):
                 lows, highs = zip(*filter(None, parts), strict=True)
                 return sum(lows), sum(highs)
     return None
+
+
+def _searched_length(positions: Value) -> Size:
+    [axis] = positions.node.attrs if positions.node.op == "argsort" else positions.node.attrs[0]
+    length: Size = positions.builder.value(positions.node.args[0]).shape[axis]
+    return length
 
 
 def _lies_within(reach: tuple[Size, Size], length: Size) -> bool:

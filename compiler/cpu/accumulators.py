@@ -19,6 +19,8 @@ class Accumulator:
     op: str
     dtype: DType
     lanes: int
+    counter: DType = DType.INT64
+    """Holds the position of an `argmax` or `argmin`: that of the first lane, if lanes share a row."""
 
     @property
     def is_float_sum(self) -> bool:
@@ -26,7 +28,9 @@ class Accumulator:
 
     def start(self, f: Function) -> list[Reg]:
         best = numbers.number(f, reduction_identity(self.op, self.dtype), self.dtype).stretch(self.lanes)
-        return [best] if self.op in COMBINERS else [best, f.literal(0).stretch(self.lanes)]
+        return (
+            [best] if self.op in COMBINERS else [best, numbers.number(f, 0, self.counter).stretch(self.lanes)]
+        )
 
     def take(
         self, state: Sequence[Reg], value: Reg, mask: Reg | None, position: Callable[[], Reg] | None = None
@@ -36,23 +40,27 @@ class Accumulator:
         else:
             assert position
             wins = self._beats(value, state[0])
-            updated = [wins.select(value, state[0]), wins.select(position(), state[1])]
+            here = position().cast("trunc", state[1].element)
+            updated = [wins.select(value, state[0]), wins.select(here, state[1])]
         return [mask.select(new, old) if mask else new for new, old in zip(updated, state, strict=True)]
 
     def result(self, state: Sequence[Reg], *, across_lanes: bool) -> Reg:
-        if not across_lanes:
-            return state[-1]
         if self.op in COMBINERS:
-            return self._fold(COMBINERS[self.op], state[0])
+            return self._fold(COMBINERS[self.op], state[0]) if across_lanes else state[0]
+        if not across_lanes:
+            return state[1].cast("zext", "i64")
         best = self._fold(COMBINERS[self.op.removeprefix("arg")], state[0])
-        candidates = (~self._beats(best, state[0])).select(state[1], DType.INT64.highest)
-        return Accumulator("min", DType.INT64, self.lanes).result([candidates], across_lanes=True)
+        positions = state[1] + best.function.lane_numbers(self.lanes, state[1].element)
+        candidates = (~self._beats(best, state[0])).select(positions, self.counter.highest)
+        first = Accumulator("min", self.counter, self.lanes).result([candidates], across_lanes=True)
+        return first.cast("zext", "i64")
 
     def _beats(self, value: Reg, best: Reg) -> Reg:
         """For `argmax` and `argmin`, where a tie goes to the earlier and a NaN beats any number."""
         operands = [best, value] if self.op == "argmax" else [value, best]
-        wins = arithmetic.apply("less", operands, self.dtype, DType.BOOL)
-        return wins | (value.is_nan() & ~best.is_nan()) if self.dtype.is_float else wins
+        if self.dtype.is_float:
+            return operands[0].compare("ult", operands[1]) & best.compare("ord", best)
+        return arithmetic.apply("less", operands, self.dtype, DType.BOOL)
 
     def _combine(self, op: str, x: Reg, y: Reg) -> Reg:
         return arithmetic.apply(op, [x, y], self.dtype, self.dtype)

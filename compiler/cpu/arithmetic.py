@@ -40,7 +40,7 @@ def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
 def _signed_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
     traps = y.equals(0) | y.equals(-1)
     divisor = (~traps).select(y, 1)
-    quotient = x.binary("sdiv", divisor)
+    quotient = _truncated_quotient(x, divisor, signed=True)
     rest = x - quotient * divisor
     wraps = rest.compare("ne", 0) & (rest ^ divisor < 0)
     return traps.select(x * y, wraps.select(quotient - 1, quotient)), wraps.select(rest + divisor, rest)
@@ -48,7 +48,16 @@ def _signed_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
 
 def _unsigned_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
     divisor = y.intrinsic("umax", 1)
-    return y.compare("ne", 0).select(x // divisor, 0), x % divisor
+    quotient = _truncated_quotient(x, divisor, signed=False)
+    return y.compare("ne", 0).select(quotient, 0), x - quotient * divisor
+
+
+def _truncated_quotient(x: Reg, y: Reg, *, signed: bool) -> Reg:
+    """Vector units divide only floats. With bits to spare, their quotient never rounds up to a whole number."""
+    if _bits(x) > 32:
+        return x.binary("sdiv" if signed else "udiv", y)
+    sign, element = "s" if signed else "u", "double" if _bits(x) == 32 else "float"
+    return (x.cast(f"{sign}itofp", element) / y.cast(f"{sign}itofp", element)).cast(f"fpto{sign}i", x.element)
 
 
 def _integer_power(x: Reg, y: Reg) -> Reg:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from zyxc.compiler.cpu import numbers
@@ -18,10 +18,11 @@ from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
+from zyxc.compiler.cpu.turning import TurnedRows, load_by_steps, short_step
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Loops, Pass, Reduce
-from zyxc.compiler.kernel.work import COSTLY, op_cost, volume
+from zyxc.compiler.kernel.work import COSTLY, op_cost, points, volume
 
 MAX_RUN = 512
 """A float sum takes at most this many values in a row before it is added to a float64 total."""
@@ -39,14 +40,25 @@ class LoopSchedule:
     tasks: Tasks
     streaming: int = 0
     """If not 0, outputs of this many bytes or more go past the cache. Stores must be whole, aligned cache lines."""
+    turned: Symbol | None = None
+    """A short loop that runs along memory. Each lane's stretch of it is transposed through scratch memory."""
 
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
         streaming = f", streaming from {self.streaming >> 20} MB" if self.streaming else ""
-        return f"{along}, {self.tasks}{streaming}"
+        turned = f", turning {self.turned}" if self.turned else ""
+        return f"{along}{turned}, {self.tasks}{streaming}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        _Generator(origin, scratch, self).run()
+        _Generator(replace(origin, kernel=with_inner(origin.kernel, self.turned)), scratch, self).run()
+
+
+def with_inner(kernel: Kernel, loop: Symbol | None) -> Kernel:
+    """The kernel with `loop` innermost, if that is one of a map's loops."""
+    if loop is None or loop not in kernel.outer:
+        return kernel
+    stores = tuple(replace(store, loops=(loop,)) for store in kernel.stores)
+    return replace(kernel, outer=tuple(each for each in kernel.outer if each != loop), stores=stores)
 
 
 def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Size]:
@@ -58,7 +70,9 @@ def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Si
 
 
 def _unit_blocks(kernel: Kernel, lanes: int) -> int:
-    return max(1, MAP_UNIT_ELEMENTS // lanes) if kernel.kind is Kind.MAP else 1
+    if kernel.kind is not Kind.MAP:
+        return 1
+    return max(1, MAP_UNIT_ELEMENTS // lanes // max(points(kernel.stores[0].loops), 1))
 
 
 class _Generator:
@@ -85,15 +99,23 @@ class _Generator:
         whole, blocks = self._whole_steps(loop), _unit_blocks(self.kernel, lanes)
         if whole.number != 0:
             with f.loop(stretch * blocks, (stretch * blocks + blocks).at_most(whole)) as block:
-                self._passes(point.along(loop, block.index, lanes, masked=False))
+                rows, along = point.along(loop, block.index, lanes, masked=False), self.schedule.turned
+                if along:
+                    turned = TurnedRows(self.kernel, self.scratch, loop, along, lanes)
+                    turned.read(rows)
+                    self._passes(rows, turned)
+                    turned.write(rows)
+                else:
+                    self._passes(rows)
         if is_ragged(loop, lanes):
             with f.only_if(stretch.equals(whole // blocks) & (whole * lanes < point.index(loop.extent))):
                 self._passes(point.along(loop, f.here(whole), lanes, masked=True))
 
-    def _passes(self, point: Point) -> None:
+    def _passes(self, point: Point, turned: TurnedRows | None = None) -> None:
+        self._kept = {}
         for position, each in enumerate(self.kernel.passes):
             with self._unless_in_place(each):
-                self._pass(point, each, self.kernel.passes[position + 1 :])
+                self._pass(point, each, self.kernel.passes[position + 1 :], turned if each.loops else None)
 
     def _unless_in_place(self, each: Pass) -> AbstractContextManager[None]:
         """A scatter starts by copying its operand, unless that was donated and is the output already."""
@@ -105,28 +127,36 @@ class _Generator:
                 return self.f.only_if(source.compare("ne", target))
         return nullcontext()
 
-    def _pass(self, point: Point, each: Pass, later: Sequence[Pass]) -> None:
+    def _pass(self, point: Point, each: Pass, later: Sequence[Pass], turned: TurnedRows | None) -> None:
         kernel = self.kernel
         across_lanes = self.schedule.vector_loop in each.loops
         lanes = self.schedule.lanes if across_lanes else point.lanes
         reductions = [value for id in each.reductions if isinstance(value := kernel.values[id], Reduce)]
-        accumulators = [Accumulator(r.op, kernel.values[r.arg].dtype, lanes) for r in reductions]
-        reused = dict(self._kept) if across_lanes else {}
-        kept = self._reserve(each, later) if across_lanes else {}
+        counter = DType.INT32 if bounds(volume(each.loops))[1] < 2**30 else DType.INT64
+        accumulators = [Accumulator(r.op, kernel.values[r.arg].dtype, lanes, counter) for r in reductions]
+        reused = self._kept | (turned.loads if turned else {}) if each.loops else {}
+        computed = self._computed(each, set(reused))
+        kept = self._reserve(each, later, lanes) if lanes > 1 else {}
+        deferred = {store: turned.stores[store] for store in each.stores if turned and store in turned.stores}
 
         def body(point: Point, state: State) -> State:
-            for id, row in reused.items():
-                point.values[id] = row.load(0, point.first(each.loops[0]), lanes)
-            for id, row in kept.items():
-                row.store(0, point.first(each.loops[0]), point.value(id).stretch(lanes))
+            # A step of the row is one element of these rooms if lanes share the row, or else a vector.
+            place = point.first(each.loops[0]) * (1 if across_lanes else lanes) if each.loops else 0
+            for id, room in reused.items():
+                point.values[id] = room.load(0, place, lanes)
+            self._load_by_steps(point, computed)
+            for id, room in kept.items():
+                room.store(0, place, point.value(id).stretch(lanes))
             mask = point.mask if across_lanes else None
             updated: State = []
             for id, accumulator, own in zip(each.reductions, accumulators, split(state), strict=True):
                 value = point.value(kernel.needs[id][0])
-                updated += accumulator.take(own, value, mask, lambda: point.index(each.loops[-1].expr))
+                updated += accumulator.take(own, value, mask, lambda: point.first(each.loops[-1]))
                 if kernel.kind is Kind.SCAN:
                     point.values[id] = updated[-1]
-            point.store(each.stores, streaming=self.schedule.streaming)
+            for store, room in deferred.items():
+                room.store(0, place, point.value(store.value).stretch(lanes))
+            point.store([s for s in each.stores if s not in deferred], streaming=self.schedule.streaming)
             return updated
 
         def split(state: State) -> list[State]:
@@ -143,6 +173,17 @@ class _Generator:
         for id, accumulator, own in zip(each.reductions, accumulators, split(end), strict=True):
             result = accumulator.result(own, across_lanes=across_lanes)
             point.values[id] = result.cast("fptrunc", numbers.register_element(kernel.values[id].dtype))
+
+    def _load_by_steps(self, point: Point, ids: set[int]) -> None:
+        loop = self.schedule.vector_loop
+        for id in sorted(ids - point.values.keys()):
+            load = self.kernel.values[id]
+            if (
+                loop in point.spread
+                and isinstance(load, Load)
+                and (step := short_step(self.kernel, id, loop))
+            ):
+                point.values[id] = load_by_steps(point, load, loop, step)
 
     def _nest(self, point: Point, loops: Loops, state: State, body: Body) -> State:
         if not loops:
@@ -202,10 +243,13 @@ class _Generator:
             step.carried = body(point.along(loop, step.index, lanes, masked=True), step.carried)
         return step.carried
 
-    def _reserve(self, each: Pass, later: Sequence[Pass]) -> dict[int, Matrix]:
+    def _reserve(self, each: Pass, later: Sequence[Pass], lanes: int) -> dict[int, Matrix]:
         """Finds room for the costly values of this pass that a later one would compute again."""
-        kernel, [loop, *others] = self.kernel, each.loops
-        if others or typical(loop.extent) > MAX_KEPT_ROW:
+        if self.kernel.kind is not Kind.ROW or len(each.loops) != 1:
+            return {}
+        kernel, [loop] = self.kernel, each.loops
+        length = round_up(loop.extent, lanes) if loop == self.schedule.vector_loop else loop.extent * lanes
+        if typical(length) > MAX_KEPT_ROW:
             return {}
         costly = {
             id
@@ -216,7 +260,6 @@ class _Generator:
             and loop in kernel.varies_with[id]
         }
         needed = {need for other in later for need in self._computed(other, costly, with_known=True)}
-        length = round_up(loop.extent, self.schedule.lanes)
         reserved = {id: self.scratch.row(length, kernel.values[id].dtype) for id in sorted(costly & needed)}
         self._kept |= reserved
         return reserved

@@ -1,33 +1,60 @@
 """Proposes the few ways to run a kernel's loops in vectors that are worth timing, the likeliest first."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from zyxc.compiler.cpu import transpose_kernel
 from zyxc.compiler.cpu.access import gathers, is_scattered, plain_stride
 from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid
-from zyxc.compiler.cpu.sort_kernel import SortSchedule
+from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid, with_inner
+from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule, key_bits, network_grid
 from zyxc.compiler.cpu.tasks import ONE_TASK
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
+from zyxc.compiler.cpu.turning import is_interleaved, short_step, turned_loads, turned_stores
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, bounds, product, stride, substitute, symbols, terms, typical
-from zyxc.compiler.kernel.description import Kernel, Kind, Load
+from zyxc.compiler.ir.sizes import (
+    Symbol,
+    bounds,
+    product,
+    round_up,
+    stride,
+    substitute,
+    symbols,
+    terms,
+    typical,
+)
+from zyxc.compiler.kernel.description import Kernel, Kind, Load, Loops, indices
 from zyxc.compiler.kernel.work import body_cost, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
 GATHER_PRICE = 64
-MERGE_PRICE = 16
-FOLD_PRICE = 12
+SORT_PRICE = 64
+FOLD_PRICE = 48
+"""Its steps wait for each other, and all that follows waits for them."""
 TURN_PRICE = 8
+MOST_TURNED = {Kind.ROW: 128, Kind.SCAN: 4096}
+"""Longer rows fill vectors of their own, except in a scan."""
+MOST_NETWORKED = 64
+"""For each lane that it fills, a sorting network suits rows of about this many elements."""
 STREAMING_BYTES = 4 << 20
 """A smaller output is better left in cache for its reader."""
 UNCACHEABLE_BYTES = 32 << 20
 """A larger one is streamed without timing it, which is all that a plan can do for sizes that are not typical."""
 
 
-def sort_schedules(kernel: Kernel, core: Core) -> list[SortSchedule]:
-    rows, row = volume(kernel.outer), kernel.stores[0].loops
-    return [SortSchedule(core.tasks(rows * volume(row) * points(row).bit_length() * MERGE_PRICE, 1, rows))]
+def sort_schedules(kernel: Kernel, core: Core) -> list[NetworkSchedule | RadixSchedule]:
+    row, ops = kernel.stores[0].loops, volume(kernel.outer + kernel.stores[0].loops) * SORT_PRICE
+    # Wider digits save passes, but their buckets take longer to clear than a short row takes to sort.
+    widths = [11, 8] if points(row) >= 1 << 13 and key_bits(kernel) > 16 else [8]
+    radix = [RadixSchedule(bits, core.tasks(ops, 1, volume(kernel.outer))) for bits in widths]
+    rows = max(reversed(kernel.outer), key=lambda loop: min(typical(loop.extent), 32), default=None)
+    lanes = _fitted(core.vector_bytes // 8, rows) if rows else 1
+    network = NetworkSchedule(rows, lanes, core.tasks(ops, 1, product(network_grid(kernel, rows, lanes))))
+    if bounds(volume(row))[1] > 8 * lanes * MOST_NETWORKED:
+        return [*radix]
+    return [network, *radix] if points(row) <= lanes * MOST_NETWORKED else [*radix, network]
 
 
 def map_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TransposeSchedule]:
@@ -55,43 +82,26 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     inner = max((each.loops for each in kernel.passes), key=points)
     ops = volume(kernel.outer) * volume(inner) * body_cost(kernel)
 
-    def price(loop: Symbol) -> float:
-        """Instructions for each point, if this loop runs in vectors."""
-        extent, lanes = max(typical(loop.extent), 1), _fitted(native, loop)
-        scatters = sum(
-            is_scattered(store.index, loop, lanes) for store in kernel.stores if store.loops == inner
-        )
-        loads = len(kernel.passes) * gathers(kernel, range(len(kernel.values)), loop, lanes)
-        folding = FOLD_PRICE * len(kernel.passes) / max(points(inner), 1) if loop in inner else 0
-        return (body_cost(kernel) + GATHER_PRICE * (scatters + loads)) * -(
-            -extent // lanes
-        ) / extent + folding
+    def price(way: _Way) -> float:
+        return _price(kernel, inner, way, _fitted(native, way.loop))
 
-    def schedule(loop: Symbol | None, lanes: int) -> LoopSchedule:
+    def schedule(way: _Way | None, lanes: int) -> LoopSchedule:
+        loop, turned = way or (None, None)
         lanes = _fitted(lanes, loop) if loop else 1
-        return LoopSchedule(
-            loop, lanes, core.tasks(ops, min(lanes, native), product(unit_grid(kernel, loop, lanes)))
-        )
+        units = product(unit_grid(with_inner(kernel, turned), loop, lanes))
+        return LoopSchedule(loop, lanes, core.tasks(ops, min(lanes, native), units), turned=turned)
 
-    choices = [*(inner[-1:] if kernel.kind in (Kind.ROW, Kind.CONTRACTION) else ()), *reversed(kernel.outer)]
-    if kernel.kind is Kind.SCATTER:
-        # Lanes must not meet in one place, so they may not differ in their index.
-        choices = [
-            loop
-            for loop in choices
-            if not any(loop in kernel.varies_with[i] for i in kernel.lookups.values())
-        ]
-    ranked = sorted((loop for loop in choices if loop.extent != 1), key=price)
+    ranked = sorted(_ways(kernel, inner, native), key=price)
     if not ranked:
         return [schedule(None, 1)]
     best = ranked[0]
     # Several vectors at once hide the latency of a reduction, and read longer runs of a column's rows.
-    unrolls = [1] if kernel.kind is Kind.MAP else [4, 1] if best in inner else [4, 8, 1]
+    unrolls = [1] if kernel.kind is Kind.MAP or best.turned else [4, 1] if best.loop in inner else [4, 8, 1]
     widths = [unroll * native for unroll in unrolls]
     found = [
         schedule(best, width)
         for width in widths
-        if width == native or best.extent % width == 0 or typical(best.extent) >= 4 * width
+        if width == native or -typical(best.loop.extent) % width <= typical(best.loop.extent) // 4
     ]
     sizes = [operand.elements * operand.dtype.itemsize for operand in kernel.outputs]
     if max(bounds(size)[1] for size in sizes) >= UNCACHEABLE_BYTES:
@@ -105,10 +115,70 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
         )
     found += [schedule(other, native) for other in ranked[1:2] if price(other) < 2 * price(best)]
     if kernel.kind in (Kind.SCAN, Kind.SCATTER) and price(best) > body_cost(kernel) / 2:
-        found.append(schedule(None, 1))
+        found.insert(0 if price(best) > body_cost(kernel) else len(found), schedule(None, 1))
     if found[0].tasks.wanted in range(2, 2 * core.threads + 1):
         found.append(replace(found[0], tasks=ONE_TASK))
     return list(dict.fromkeys(found))
+
+
+class _Way(NamedTuple):
+    """A loop to run in vectors, and a short one to turn, if any."""
+
+    loop: Symbol
+    turned: Symbol | None = None
+
+
+def _ways(kernel: Kernel, inner: Loops, lanes: int) -> Iterator[_Way]:
+    loops = [*(inner[-1:] if kernel.kind in (Kind.ROW, Kind.CONTRACTION) else ()), *reversed(kernel.outer)]
+    if kernel.kind is Kind.SCATTER:
+        # Lanes must not meet in one place, so they may not differ in their index.
+        loops = [
+            loop for loop in loops if not any(loop in kernel.varies_with[i] for i in kernel.lookups.values())
+        ]
+    yield from (_Way(loop) for loop in loops if loop.extent != 1)
+    if kernel.kind is Kind.MAP:
+        short = [loop for loop in kernel.outer if bounds(loop.extent)[1] < lanes]
+    elif kernel.kind in (Kind.ROW, Kind.SCAN) and len(inner) == 1:
+        short = [loop for loop in inner if bounds(loop.extent)[1] <= MOST_TURNED[kernel.kind]]
+    else:
+        return
+    for rows, along in itertools.product(reversed(kernel.outer), short):
+        if typical(rows.extent) >= lanes and (
+            turned_loads(kernel, rows, along, lanes) or turned_stores(kernel, rows, along, lanes)
+        ):
+            yield _Way(rows, along)
+
+
+def _price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:
+    """Instructions for each point."""
+    loop, turned = way
+    extent = max(typical(loop.extent), 1)
+    whole, vectors = extent // lanes, -(-extent // lanes)
+    price = body_cost(kernel) + _access_price(kernel, inner, way, lanes)
+    if turned:  # Rows that fill no vector are not turned.
+        rest = (body_cost(kernel) + _access_price(kernel, inner, _Way(loop), lanes)) * (vectors - whole)
+        return (price * whole + rest) / extent
+    folds = sum(bool(each.reductions) for each in kernel.passes) if loop in inner else 0
+    return price * vectors / extent + FOLD_PRICE * folds / max(points(inner), 1)
+
+
+def _access_price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:
+    """Instructions for each vector, to reach the elements that are not side by side."""
+    loop, along = way
+    loads = turned_loads(kernel, loop, along, lanes) if along else []
+    stores = turned_stores(kernel, loop, along, lanes) if along else []
+    price = 0.0
+    if along:
+        length = max(typical(along.extent), 1)
+        for index in (*(indices(kernel.values[id])[0] for id in loads), *(store.index for store in stores)):
+            is_dense = is_interleaved(index, loop, along)
+            price += length if is_dense else TURN_PRICE * round_up(length, lanes) / length
+    for id in range(len(kernel.values)):
+        if id not in loads and gathers(kernel, [id], loop, lanes):
+            step = short_step(kernel, id, loop)
+            price += len(kernel.passes) * (3 * abs(step) if step else GATHER_PRICE)
+    scattered = (s for s in kernel.stores if s.loops == inner and is_scattered(s.index, loop, lanes))
+    return price + GATHER_PRICE * sum(store not in stores for store in scattered)
 
 
 def _fitted(lanes: int, loop: Symbol) -> int:

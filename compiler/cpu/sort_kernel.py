@@ -1,53 +1,126 @@
-"""Generates an argsort: a merge sort of each row, in scratch memory.
+"""Generates an argsort, in scratch memory: a radix sort for long rows, and a sorting network for short ones.
 
-Each element becomes one unsigned integer, its key above its position, so no two are equal and the sort is stable.
+Both sort unsigned keys that carry their positions along, and both are stable.
 """
 
 from dataclasses import dataclass
 
+from zyxc.compiler.cpu.access import is_ragged
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Scratch
+from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import bounds
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div
+from zyxc.compiler.kernel.description import Kernel
 
 
 @dataclass(frozen=True)
-class SortSchedule:
+class RadixSchedule:
+    """Deals a row into buckets by each digit of its keys, the lowest first."""
+
+    digit_bits: int
     tasks: Tasks
 
     def __str__(self) -> str:
-        return f"merge sort, {self.tasks}"
+        return f"radix sort by {self.digit_bits} bits, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         f, kernel = origin.f, origin.kernel
-        [store] = kernel.stores
-        [loop], [key] = store.loops, kernel.needs[store.value]
-        length, dtype = origin.index(loop.extent), kernel.values[key].dtype
-        half = 32 if dtype.bits <= 32 and bounds(loop.extent)[1] < 2**32 else 64
-        item = f"i{2 * half}"
-        # The spare item lets a merge read one past the end of a run.
+        loop, half, buckets = kernel.stores[0].loops[0], _half_item(kernel), 1 << self.digit_bits
+        length, item = origin.index(loop.extent), f"i{2 * half}"
+        digits = -(-key_bits(kernel) // self.digit_bits)
         buffers = [scratch.take((loop.extent + 1) * (half // 4)) for _ in range(2)]
-        levels = 64 - f.call("llvm.ctlz.i64", [length.at_least(1) - 1, f.literal(0, "i1")], "i64", 1)
+        counts = Matrix(scratch.take(digits * buckets * half // 8), f"i{half}", buckets)
+
+        def bucket(of: Reg, digit: Reg) -> Reg:
+            key = of.binary("lshr", half).cast("trunc", "i64")
+            return key.binary("lshr", digit * self.digit_bits) & buckets - 1
+
+        def count(of: Reg, digit: Reg) -> Reg:
+            before = counts.load(digit, bucket(of, digit))
+            counts.store(digit, bucket(of, digit), before + 1)
+            return before.cast("zext", "i64")
+
         with each_unit(origin, [outer.extent for outer in kernel.outer], self.tasks) as unit:
             row = origin.at(dict(zip(kernel.outer, unit.coordinates, strict=True)))
+            with f.loop(0, digits * buckets) as step:
+                counts.store(0, step.index, f.literal(0, counts.element))
             with f.loop(0, length) as step:
-                ordinal = _ordinal(row.at({loop: step.index}).value(key), dtype).cast("zext", item)
-                f.store(buffers[0].offset(item, step.index), ordinal << half | step.index.cast("zext", item))
-            with f.loop(0, levels, buffers) as level:
-                source, target = level.carried
-                _merge_runs(source, target, item, f.literal(1) << level.index, length)
-                level.carried = [target, source]
+                new = _key(row.at({loop: step.index})).cast("zext", item) << half
+                f.store(buffers[0].offset(item, step.index), new | step.index.cast("zext", item))
+                for number in range(digits):
+                    count(new, f.literal(number))
+            with f.loop(0, digits, buffers) as digit:
+                source, target = digit.carried
+                # A digit that all keys share orders nothing. Small integers have many.
+                like_first = counts.load(digit.index, bucket(f.load(source, item), digit.index))
+                differs = like_first.cast("zext", "i64") < length
+                with f.only_if(differs):
+                    _counts_to_starts(counts.shifted(digit.index, 0), buckets)
+                    with f.loop(0, length) as step:
+                        dealt = f.load(source.offset(item, step.index), item)
+                        f.store(target.offset(item, count(dealt, digit.index)), dealt)
+                digit.carried = [differs.select(target, source), differs.select(source, target)]
             with f.loop(0, length) as step:
-                point = row.at({loop: step.index})
-                position = f.load(level.carried[0].offset(item, step.index), item).cast("trunc", f"i{half}")
-                point.values[store.value] = position.cast("zext", "i64")
-                point.store([store])
+                position = f.load(digit.carried[0].offset(item, step.index), item).cast("trunc", f"i{half}")
+                _store(row.at({loop: step.index}), position)
 
 
-def _ordinal(x: Reg, dtype: DType) -> Reg:
-    """An unsigned integer that sorts as `x` does, with both zeros equal and NaN last."""
+@dataclass(frozen=True)
+class NetworkSchedule:
+    """Batcher's merge exchange. Which items it compares depends on no key, so each lane sorts a row of its own."""
+
+    rows: Symbol | None
+    lanes: int
+    tasks: Tasks
+
+    def __str__(self) -> str:
+        return f"sorting network{f' in {self.lanes} lanes along {self.rows}' * bool(self.rows)}, {self.tasks}"
+
+    def generate(self, origin: Point, scratch: Scratch) -> None:
+        f, kernel, lanes = origin.f, origin.kernel, self.lanes
+        loop, is_packed = kernel.stores[0].loops[0], _half_item(kernel) == 32
+        length = origin.index(loop.extent)
+        words = [Matrix(scratch.take(loop.extent * lanes * 8), "i64", lanes) for _ in range(2 - is_packed)]
+        others = [outer for outer in kernel.outer if outer != self.rows]
+        with each_unit(origin, network_grid(kernel, self.rows, lanes), self.tasks) as unit:
+            rows = origin.at(dict(zip(others, unit.coordinates, strict=False)))
+            if self.rows:
+                rows = rows.along(self.rows, unit.coordinates[-1], lanes, masked=is_ragged(self.rows, lanes))
+            with f.loop(0, length) as step:
+                key = _key(rows.at({loop: step.index})).cast("zext", "i64")
+                item = [key << 32 | step.index] if is_packed else [key, step.index]
+                for word, part in zip(words, item, strict=True):
+                    word.store(step.index, 0, part.stretch(lanes))
+            _merge_exchange(words, length)
+            with f.loop(0, length) as step:
+                last = words[-1].load(step.index, 0, lanes)
+                _store(rows.at({loop: step.index}), last.cast("trunc", "i32") if is_packed else last)
+
+
+def network_grid(kernel: Kernel, rows: Symbol | None, lanes: int) -> list[Size]:
+    grid = [loop.extent for loop in kernel.outer if loop != rows]
+    return [*grid, ceil_div(rows.extent, lanes)] if rows else grid
+
+
+def key_bits(kernel: Kernel) -> int:
+    return _key_dtype(kernel).widened.bits
+
+
+def _key_dtype(kernel: Kernel) -> DType:
+    return kernel.values[kernel.needs[kernel.stores[0].value][0]].dtype
+
+
+def _half_item(kernel: Kernel) -> int:
+    """An item is a key above a position, and each takes this many bits."""
+    return 32 if key_bits(kernel) <= 32 and bounds(kernel.stores[0].loops[0].extent)[1] < 2**32 else 64
+
+
+def _key(point: Point) -> Reg:
+    """An unsigned integer that sorts as the element does, with both zeros equal and NaN last."""
+    kernel = point.kernel
+    x, dtype = point.value(kernel.needs[kernel.stores[0].value][0]), _key_dtype(kernel)
     if not dtype.is_float:
         return x ^ 1 << dtype.bits - 1 if dtype.kind == "i" else x
     width = dtype.widened.bits
@@ -55,14 +128,44 @@ def _ordinal(x: Reg, dtype: DType) -> Reg:
     return (~x.is_nan()).select(bits ^ (bits >> width - 1 | 1 << width - 1), -1)
 
 
-def _merge_runs(source: Reg, target: Reg, item: str, width: Reg, length: Reg) -> None:
-    f = source.function
-    with f.loop(0, length.ceil_div(width * 2)) as pair:
-        start = pair.index * width * 2
-        middle, stop = (start + width).at_most(length), (start + width * 2).at_most(length)
-        with f.loop(start, stop, [start, middle]) as step:
-            left, right = step.carried
-            a, b = f.load(source.offset(item, left), item), f.load(source.offset(item, right), item)
-            takes_left = (left < middle) & (right.equals(stop) | a.compare("ult", b))
-            f.store(target.offset(item, step.index), takes_left.select(a, b))
-            step.carried = [left + takes_left.cast("zext", "i64"), right + (~takes_left).cast("zext", "i64")]
+def _store(point: Point, position: Reg) -> None:
+    point.values[point.kernel.stores[0].value] = position.cast("zext", "i64")
+    point.store(point.kernel.stores)
+
+
+def _counts_to_starts(counts: Matrix, buckets: int) -> None:
+    f = counts.start.function
+    with f.loop(0, buckets, [f.literal(0, counts.element)]) as bucket:
+        [start], count = bucket.carried, counts.load(0, bucket.index)
+        counts.store(0, bucket.index, start)
+        bucket.carried = [start + count]
+
+
+def _merge_exchange(words: list[Matrix], length: Reg) -> None:
+    """For each bit of a position, from the highest, orders pairs that differ in it, at falling distances."""
+    f, one = length.function, length.like(1)
+    levels = 64 - f.call("llvm.ctlz.i64", [length.at_least(1) - 1, f.literal(0, "i1")], "i64", 1)
+    with f.loop(0, levels) as level, f.loop(0, level.index + 1) as round:
+        bit, is_first = levels - 1 - level.index, round.index.equals(0)
+        run = one << bit
+        start, distance = (
+            (~is_first).select(run, 0),
+            is_first.select(run, (one << levels - round.index) - run),
+        )
+        # The lower items of the pairs lie in every other run, from `start` on.
+        reach = (length - distance - start).at_least(0)
+        with f.loop(0, (reach >> bit + 1 << bit) + (reach & run * 2 - 1).at_most(run)) as pair:
+            low = start + pair.index + (pair.index & -run)
+            _order(words, low, low + distance)
+
+
+def _order(words: list[Matrix], low: Reg, high: Reg) -> None:
+    first, second = ([word.load(place, 0, word.stride) for word in words] for place in (low, high))
+    if len(words) == 1:
+        pairs = [(first[0].intrinsic("umin", second[0]), first[0].intrinsic("umax", second[0]))]
+    else:
+        swaps = first[0].compare("ugt", second[0]) | first[0].equals(second[0]) & (first[1] > second[1])
+        pairs = [(swaps.select(b, a), swaps.select(a, b)) for a, b in zip(first, second, strict=True)]
+    for word, (lesser, greater) in zip(words, pairs, strict=True):
+        word.store(low, 0, lesser)
+        word.store(high, 0, greater)
