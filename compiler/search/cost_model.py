@@ -17,6 +17,7 @@ from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Size, typical
 from zyxc.compiler.kernel.work import op_cost
+from zyxc.compiler.search import splitting
 from zyxc.compiler.search.egraph import EGraph
 
 MAX_VALUES = 192
@@ -26,6 +27,7 @@ _PACKING_OPS = 8
 _TURNING_OPS = 12
 _CYCLE_OPS = 3
 _GATHER_CYCLES = 2
+_COLUMN_VECTORS = 8
 
 
 class _Reader(Enum):
@@ -94,7 +96,21 @@ def estimate(
         ops += 2 * scattered * _elements(members[root].type) * _GATHER_CYCLES * _CYCLE_OPS * roofline.lanes
     times = (waiting, flops / roofline.flops + ops / roofline.ops)
     # Memory and arithmetic overlap, but never so well that the lesser is free.
-    return Estimate(roofline.launch_microseconds + max(times) + min(times) / 2, moved)
+    busy = min((_busy_share(egraph, members[id], roofline) for id in framed), default=1.0)
+    return Estimate(roofline.launch_microseconds + (max(times) + min(times) / 2) / busy, moved)
+
+
+def _busy_share(egraph: EGraph, node: Node, roofline: Roofline) -> float:
+    """The share of the threads that have work, if `node` is a reduction or a dot product: a result has just one."""
+    is_dot = node.op == "matmul" and node.type.shape[-2:] == (1, 1)
+    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION):
+        return 1.0
+    operand, units = egraph.classes[node.args[0]].type, _elements(node.type)
+    if _elements(operand) < splitting.LEAST_ELEMENTS:
+        return 1.0
+    if operand.shape[-1] == node.type.shape[-1]:  # A thread takes several vectors of columns at once.
+        units /= min(_extent(operand.shape[-1]), _COLUMN_VECTORS * roofline.lanes)
+    return min(1.0, units / roofline.threads)
 
 
 def storing_time(type: TensorType, roofline: Roofline) -> float:
@@ -147,10 +163,10 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, No
         return 4 * _elements(egraph.classes[node.args[2]].type) / _elements(node.type)
     if role is Role.GATHER:
         return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
-    if node.op == "permute_dims" and _moves_last_axis(node):
+    if node.op == "permute_dims" and _moves_last_axis(node) and not _is_windows(node.args[0], members):
         return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
     is_free = node.op in ("permute_dims", "slice", "part", "windows", "broadcast_to") or (
-        node.op == "reshape" and (reader is _Reader.LOOP or node.args[0] not in members)
+        node.op == "reshape" and (reader is not _Reader.RIGHT or node.args[0] not in members)
     )
     # Comparing two counters, as a causal mask does, is less work than fetching the answer.
     is_free |= node.type.dtype is DType.BOOL and all(_is_counter(arg, members) for arg in node.args)
@@ -163,6 +179,11 @@ def _is_counter(id: int, members: Mapping[int, Node]) -> bool:
     while id in members and members[id].op in ("reshape", "broadcast_to"):
         [id] = members[id].args
     return id in members and members[id].op == "iota"
+
+
+def _is_windows(id: int, members: Mapping[int, Node]) -> bool:
+    """Their last axis is not the one that runs along memory."""
+    return id in members and members[id].op == "windows"
 
 
 def _moves_last_axis(node: Node) -> bool:

@@ -23,6 +23,7 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.search.egraph import Contents, Term
 from zyxc.compiler.search.facts import TABLES, graph_facts
+from zyxc.compiler.search.splitting import split_reductions
 from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term, to_term
 
 MAX_ANALYSIS_ROUNDS = 64
@@ -216,12 +217,13 @@ class _Tables:
             Field.SIZES: self._list,
             Field.OPAQUE: table.number,
         }
-        for id, node in enumerate(graph.nodes):
+        splits = split_reductions(graph)
+        for id, node in enumerate(splits.graph.nodes):
             name, values = to_term(node)
             fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
             self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
             self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
-        for name, row in graph_facts(graph):
+        for name, row in graph_facts(graph, splits):
             self.rows[f"{name}-row"].append(row)
         sizes = {size for shape in self._lists for size in shape}
         self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]

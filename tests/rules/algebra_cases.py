@@ -167,6 +167,12 @@ def sums_of_broadcasts(g):
     return [total(g.input(1, b, 1).broadcast_to(shape=[a, b, c]), *axes) for axes in ([0], [1], [0, 1], [])]
 
 
+@case("reduce-in-parts")
+def long_reductions(g):
+    x = g.input(22_003, 3)
+    return [total(x), x.max(axis=0), x.argmin(axis=0)]
+
+
 @case("sum-factor")
 def sums_of_outer_products(g):
     a, b, c = g.sizes(3)

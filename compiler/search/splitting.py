@@ -1,0 +1,108 @@
+"""Writes a long reduction with few results as two: one of many parts, which threads can share, and one of those.
+
+The parts depend on shapes alone, so a result does not depend on how many threads there are. The rule
+`reduce-in-parts` offers the search both forms.
+"""
+
+from math import isqrt
+from typing import NamedTuple
+
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.ops.indexing import take_along_axis
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.sizes import fixed, product, typical, with_axis
+
+MOST_RESULTS = 128
+LEAST_LENGTH = 1024
+LEAST_ELEMENTS = 1 << 16
+"""One thread is done with fewer before a second launch could pay."""
+LEAST_PART = 4096
+"""A part reads this many elements, over all results."""
+
+
+class Splits(NamedTuple):
+    graph: Graph
+    """The graph's own nodes, and then further ones."""
+    results: dict[int, int]
+    """For each node that can be split, the one that computes it in parts."""
+
+
+def split_reductions(graph: Graph) -> Splits:
+    builder = Builder()
+    builder.inputs += graph.inputs
+    builder.nodes += graph.nodes
+    splits = {}
+    for id, node in enumerate(graph.nodes):
+        if (reduction := _as_reduction(builder, node)) and (split := _in_parts(*reduction)):
+            splits[id] = split.astype(node.type.dtype).id
+    return Splits(Graph(graph.inputs, tuple(builder.nodes), graph.outputs), splits)
+
+
+def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, ...]] | None:
+    """The op, operand and axes of a node, if it is a reduction or a dot product that is worth splitting."""
+    is_dot = node.op == "matmul" and node.type.shape[-2:] == (1, 1)
+    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION):
+        return None
+    x, results = builder.value(node.args[0]), typical(node.type.elements)
+    axes = (x.ndim - 1,) if is_dot else node.attrs[0]
+    length = product(x.shape[axis] for axis in axes)
+    if not isinstance(length, int) or length < LEAST_LENGTH:
+        return None
+    if results > MOST_RESULTS or results * length < LEAST_ELEMENTS:
+        return None
+    x = x.astype(x.dtype.widened)
+    if is_dot:
+        return "sum", x * builder.value(node.args[1]).astype(x.dtype).reshape(x.shape), axes
+    return node.op, x, axes
+
+
+def _in_parts(op: str, x: Value, axes: tuple[int, ...]) -> Value | None:
+    """Parts are runs of the first axis. What they leave over joins their results as it is."""
+    axis, *others = axes
+    extent = fixed(x.shape[axis])
+    run = _run_length(extent, typical(x.type.elements) // extent)
+    count, left = divmod(extent, run)
+    if count < 2:
+        return None
+    parts = x.slice(axis, 0, count * run).reshape(with_axis(x.shape, axis, count, run))
+    partly = _reduced(op, parts, [each + 1 for each in axes])
+    partly = partly.reshape(with_axis(partly.shape, axis + 1))
+
+    def and_the_rest(results: Value, rest: Value) -> Value:
+        if not left:
+            return results
+        return results.apply(
+            "concat", _reduced(op, rest.slice(axis, count * run, left), others), attrs=(axis,)
+        )
+
+    if not op.startswith("arg"):
+        return _reduced(op, and_the_rest(partly, x), [axis])
+    extreme, counter = op.removeprefix("arg"), _counter(x, axis)
+    places = and_the_rest(partly + counter.slice(axis, 0, count, run), counter)
+    bests = take_along_axis(x, places, axis=axis)
+    # A NaN beats any number, and of equals the first wins.
+    nowhere = x.builder.apply("fill", (), (places.type, DType.INT64.numpy.type(extent).tobytes()))
+    wins = bests.equals(_reduced(extreme, bests, [axis]).broadcast_to(bests.shape))
+    return _reduced("min", bests.equals(bests).select(wins.select(places, nowhere), places), [axis])
+
+
+def _run_length(extent: int, step: int) -> int:
+    """For an axis whose every step covers `step` elements: a power of two, unless one near it divides the axis."""
+    wanted = max(isqrt(extent * step), LEAST_PART) // step
+    run = 1 << max(wanted - 1, 0).bit_length()
+    divisors = (length for length in range(run, 2 * run) if extent % length == 0)
+    return max(divisors, key=lambda length: length & -length, default=run)
+
+
+def _reduced(op: str, x: Value, axes: list[int]) -> Value:
+    if long := tuple(axis for axis in axes if x.shape[axis] != 1):
+        return x.apply(op, attrs=(long,))
+    return x
+
+
+def _counter(x: Value, axis: int) -> Value:
+    """Each element's position along an axis."""
+    line = with_axis((1,) * x.ndim, axis, x.shape[axis])
+    return x.iota(x.shape[axis]).reshape(line).broadcast_to(x.shape)

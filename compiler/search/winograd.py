@@ -1,0 +1,84 @@
+"""Writes a 3x3 convolution in Winograd's form, which takes 16 multiplies for each 2x2 results in the place of 36.
+
+Larger tiles would save more, but their transforms cancel digits. These only add and halve, and each result still
+depends on its own window alone. The rule `convolve-winograd` offers the search both forms.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.sizes import ceil_div, product, typical, with_axis
+
+LEAST_CHANNELS = 32
+"""With fewer, on either side, the transforms cost more than the multiplies that they save."""
+
+
+def winograd(y: Value) -> Value | None:
+    """The other form of `y`, if it is the matmul of such a convolution with its channels last."""
+    if y.node.op != "matmul" or y.ndim != 2 or not y.dtype.is_float or y.dtype.is_half:
+        return None
+    x, weights = _image(y.builder.value(y.node.args[0])), y.builder.value(y.node.args[1])
+    if x is None or weights.shape[0] != 9 * x.shape[-1]:
+        return None
+    *batch, height, width, reads = x.shape
+    writes = weights.shape[1]
+    if min(typical(reads), typical(writes)) < LEAST_CHANNELS:
+        return None
+    down, across = ceil_div(height - 2, 2), ceil_div(width - 2, 2)
+    x = x.reshape((product(batch), height, width, reads))
+    x = x.pad(1, 0, 2 * down + 2 - height).pad(2, 0, 2 * across + 2 - width)
+
+    # A row of tiles stays together, so that its transform reads four rows of the image while they are in cache.
+    tiles = x.apply("windows", attrs=(1, 4, 2, 1)).apply("windows", attrs=(2, 4, 2, 1))
+    tiles = _of_tiles(_of_tiles(tiles.permute((0, 1, 4, 5, 2, 3)), 2), 3).permute((2, 3, 0, 1, 4, 5))
+    filters = _of_filters(_of_filters(weights.reshape((3, 3, reads, writes)), 0), 1)
+    products = tiles.reshape((4, 4, product(tiles.shape[2:5]), reads)).apply("matmul", filters)
+    products = products.reshape((*tiles.shape[:5], writes)).permute((2, 3, 0, 4, 1, 5))
+    results = _of_products(_of_products(products, 2), 4).reshape((x.shape[0], 2 * down, 2 * across, writes))
+    return results.slice(1, 0, height - 2).slice(2, 0, width - 2).reshape(y.shape)
+
+
+def _image(rows: Value) -> Value | None:
+    """The padded image of which `rows` are the 3x3 windows, if they are."""
+    while rows.node.op == "reshape":
+        rows = _operand(rows)
+    last = rows.ndim - 1
+    order = (*range(last - 2), last - 1, last, last - 2)
+    for step in (("permute_dims", (order,)), *(("windows", (last - n, 3, 1, 1)) for n in (3, 4))):
+        if (rows.node.op, rows.node.attrs) != step:
+            return None
+        rows = _operand(rows)
+    return rows
+
+
+def _operand(x: Value) -> Value:
+    return x.builder.value(x.node.args[0])
+
+
+def _of_tiles(d: Value, axis: int) -> Value:
+    """d0 - d2, d1 + d2, d2 - d1, d1 - d3"""
+
+    def picked(*places: int) -> Value:
+        return d.apply("take", d.builder.constant(np.array(places, np.int64)), attrs=(axis,))
+
+    return picked(0, 1, 2, 1) + _signed(picked(2, 2, 1, 3), axis, -1, 1, -1, -1)
+
+
+def _of_filters(g: Value, axis: int) -> Value:
+    """g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2"""
+    first, middle, last = (g.slice(axis, n, 1) for n in range(3))
+    half = g.builder.apply("fill", (), (first.type, g.dtype.numpy.type(0.5).tobytes()))
+    parts = (first, (first + last + middle) * half, (first + last - middle) * half, last)
+    return reduce(lambda joined, part: joined.apply("concat", part, attrs=(axis,)), parts)
+
+
+def _of_products(m: Value, axis: int) -> Value:
+    """m0 + m1 + m2, m1 - m2 - m3"""
+    return m.slice(axis, 0, 2) + _signed(m.slice(axis, 1, 2) + m.slice(axis, 2, 2), axis, 1, -1)
+
+
+def _signed(x: Value, axis: int, *signs: int) -> Value:
+    line = np.array(signs, x.dtype.numpy).reshape(with_axis((1,) * x.ndim, axis, len(signs)))
+    return x * x.builder.constant(line).broadcast_to(x.shape)

@@ -1,0 +1,118 @@
+"""Short rows, strides, sorts and split reductions are right under every schedule that the search can pick."""
+
+import itertools
+
+import numpy as np
+import pytest
+from compiling import AVX2, BACK_ENDS, compile_document, document, error, run
+
+from zyxc.compiler.cpu.backend import CpuBackend
+
+RNG = np.random.default_rng(0)
+
+
+def each_result(monkeypatch, inputs, nodes, wanted):
+    """The last node's value under each schedule. The name of one of those must hold `wanted`."""
+    offered, names, counts = CpuBackend.variants, [], [1]
+    for pick in itertools.takewhile(lambda pick: pick < max(counts), itertools.count()):
+
+        def only_one(self, kernel, pick=pick):
+            variants = offered(self, kernel)
+            counts.append(len(variants))
+            names.append(str(variants[pick % len(variants)].schedule))
+            return [variants[pick % len(variants)]]
+
+        monkeypatch.setattr(CpuBackend, "variants", only_one)
+        yield run(inputs, nodes)
+        if pick == 0:
+            yield run(inputs, nodes, target=AVX2)
+    assert any(wanted in name for name in names)
+
+
+def numbers(shape, dtype=np.float32):
+    return RNG.integers(-100, 100, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("length", [2, 3, 6, 7, 19])
+def test_a_softmax_of_short_rows(monkeypatch, length):
+    x = numbers((203, length)) / 32
+    powers = np.exp(x.astype(np.float64))
+    for y in each_result(monkeypatch, {"x": x}, [("y", "softmax", ["x"])], "turning"):
+        assert error(y, powers / powers.sum(-1, keepdims=True)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
+@pytest.mark.parametrize(("shape", "axes"), [((2, 3, 131), [0, 2, 1]), ((2, 131, 3), [0, 2, 1])])
+def test_channels_move_first_and_last(monkeypatch, shape, axes, dtype):
+    x = numbers(shape, dtype)
+    for y in each_result(monkeypatch, {"x": x}, [("y", "permute_dims", ["x"], {"axes": axes})], "turning"):
+        np.testing.assert_array_equal(y, x.transpose(axes))
+
+
+@pytest.mark.parametrize(("op", "oracle"), [("cumulative_sum", np.cumsum), ("argmin", np.argmin)])
+def test_scans_and_positions_along_many_rows(monkeypatch, op, oracle):
+    x = numbers((67, 21))
+    x[5, [7, 9]] = np.nan
+    for y in each_result(monkeypatch, {"x": x}, [("y", op, ["x"], {"axis": 1})], "turning"):
+        np.testing.assert_array_equal(y, oracle(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int16, np.float32])
+@pytest.mark.parametrize("step", [-6, -1, 2, 3])
+def test_a_strided_slice_keeps_its_padding(step, dtype):
+    x = numbers((3, 259), dtype)
+    nodes = [
+        ("sliced", "slice", ["x"], {"axis": 1, "step": step}),
+        ("padded", "pad", ["sliced"], {"pad_width": [[1, 0], [5, 2]]}),
+    ]
+    sliced, padded = (run({"x": x}, nodes[:count]) for count in (1, 2))
+    np.testing.assert_array_equal(sliced, x[:, ::step])
+    np.testing.assert_array_equal(padded, np.pad(x[:, ::step], [[1, 0], [5, 2]]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64, np.float64])
+@pytest.mark.parametrize(("shape", "wanted"), [((9001,), "radix"), ((11, 37), "network"), ((2,), "network")])
+def test_a_sort_is_stable_with_both_zeros_equal_and_nan_last(monkeypatch, shape, wanted, dtype):
+    x = numbers(shape, dtype)
+    if x.dtype.kind == "f":
+        x = np.where(RNG.random(shape) < 0.2, RNG.choice([np.nan, -0.0, np.inf, -np.inf], shape), x / 7)
+        x = x.astype(dtype)
+    for y in each_result(monkeypatch, {"x": x}, [("y", "argsort", ["x"])], wanted):
+        np.testing.assert_array_equal(y, np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "axis"),
+    [
+        ("sum", (400_009,), None),
+        ("sum", (100_003, 3), 0),
+        ("max", (601, 701), None),
+        ("argmax", (400_009,), 0),
+        ("argmin", (100_003, 3), 0),
+    ],
+)
+def test_a_reduction_with_few_results_is_split(op, shape, axis):
+    x = numbers(shape)
+    program = compile_document(document({"x": x}, [("y", op, ["x"], {"axis": axis})]))
+    assert "reduce-in-parts" in program.report["rules"]
+    for last, middle in [(0, 0), (500, 0), (-500, 0), (500, 500), (np.nan, 500), (np.nan, np.nan)]:
+        x[-1], x[len(x) // 2] = last, middle
+        np.testing.assert_array_equal(program({"x": x})["y"], getattr(np, op)(x.astype(np.float64), axis))
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+def test_a_long_dot_product_of_halves_sums_in_single_precision(target):
+    x = np.repeat(np.array([64, -64, 1], np.float16), [200_000, 200_000, 9])
+    assert run({"x": x, "w": np.ones_like(x)}, [("y", "matmul", ["x", "w"])], target=target) == 9
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint32])
+def test_integers_divide_exactly_at_their_extremes(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    edges = np.array([low, low + 1, high - 1, high, high // 2, high // 3, 0, 1, 2, 3, 7, -1, -2]).astype(
+        dtype
+    )
+    x, y = np.meshgrid(edges, edges)
+    nodes = [("q", "floor_divide", ["x", "y"]), ("r", "remainder", ["x", "y"])]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(run({"x": x, "y": y}, nodes, ["q", "r"]), [x // y, x % y])
