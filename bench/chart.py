@@ -6,10 +6,11 @@ from html import escape
 
 from bench.result import Result, lead
 
-# Each has a contrast of 4 or more with both white and near black, so the chart needs no background.
+# Each has a contrast of about 4 with both white and near black, so the chart needs no background.
 _INK, _GAIN, _LOSS, _SHARE = "#737b85", "#2f7bd9", "#cf5a1b", "#24905a"
 _ROW, _TOP, _WIDTH = 20, 44, 760
 _NAMES_END = 170
+_MOST_TICKS = 6
 _LEAD_START, _LEAD_WIDTH = 185, 290
 _SHARE_START, _SHARE_WIDTH = 550, 160
 
@@ -38,7 +39,8 @@ def _leads(leads: Sequence[float | None], bottom: int) -> Iterator[str]:
         return _LEAD_START + _LEAD_WIDTH * (math.log2(ratio) - low) / (high - low)
 
     yield _text(_LEAD_START, 14, "Best peer's time over zyxc's (log scale)")
-    for power in range(low, high + 1):
+    step = math.ceil((high - low) / _MOST_TICKS)
+    for power in range(-(-low // step) * step, high + 1, step):
         yield from _grid_line(at(2.0**power), f"{2.0**power:g}x", bottom, is_main=power == 0)
     for row, ratio in enumerate(leads):
         if ratio:
@@ -58,7 +60,7 @@ def _shares(shares: Sequence[float | None], bottom: int) -> Iterator[str]:
 
 def _grid_line(x: float, label: str, bottom: int, is_main: bool) -> Iterator[str]:
     yield _text(x, _TOP - 8, label, "middle")
-    yield f'<path d="M{x:.1f} {_TOP - 3}V{bottom}" stroke="{_INK}" opacity="{0.7 if is_main else 0.2}"/>'
+    yield f'<path d="M{x:.1f} {_TOP - 3}V{bottom}" stroke="{_INK}" opacity="{0.5 if is_main else 0.2}"/>'
 
 
 def _bar(row: int, start: float, end: float, label: str, colour: str) -> Iterator[str]:

@@ -49,7 +49,7 @@ def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) ->
             except RunnerError as error:
                 results[runner].failure = str(error)
             if gauge and runner == "zyxc":
-                gauge.take_turn()
+                gauge.take_turn(turn_seconds / 2)
                 results[runner].roofline = gauge.roofline()
     return results
 

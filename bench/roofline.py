@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bench.contender import time_calls
 from bench.workload import thread_count
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.sizes import typical
@@ -51,13 +52,18 @@ class Gauge:
         self._work = work
         self._rates: list[tuple[float, ...]] = []
 
-    def take_turn(self) -> None:
-        if rates := self._measure():
-            self._rates.append(rates)
+    def take_turn(self, seconds: float) -> None:
+        """A cache takes many passes to settle on an array that nearly fills it."""
+        time_calls(self._sample, seconds, fewest=1)
 
     def roofline(self) -> Roofline | None:
         best = [1e6 * max(rates) for rates in zip(*self._rates, strict=True)]
         return Roofline(self._work, *best) if best else None
+
+    def _sample(self) -> tuple[float, ...]:
+        if rates := self._measure():
+            self._rates.append(rates)
+        return rates
 
 
 def compiled_work(home: Path) -> Work | None:
