@@ -16,8 +16,9 @@ from zyxc.torch._random import RANDOM
 from zyxc.torch._recurrent import RECURRENT
 from zyxc.torch._reductions import REDUCTIONS
 from zyxc.torch._shapes import SHAPES
+from zyxc.torch._transformers import TRANSFORMERS
 
-LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECURRENT | RANDOM
+LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECURRENT | TRANSFORMERS | RANDOM
 
 _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional

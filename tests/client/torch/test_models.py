@@ -91,6 +91,25 @@ def test_the_gradients_of_a_small_resnet_match_eager_mode():
     assert_gradients_match_eager(model.train(), lambda m: m(**inputs, labels=labels).loss, TOLERANCE)
 
 
+@torch.no_grad()
+def test_the_fused_transformer_layers_of_inference_match_eager_mode():
+    def function(x):
+        return (
+            after(x, src_key_padding_mask=padding),
+            before(x, src_mask=later),
+            attention(x, x, x, need_weights=False),
+            attention(x, x, x, key_padding_mask=padding, attn_mask=later),
+        )
+
+    after = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    before = torch.nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True, norm_first=True).eval()
+    for parameter in (*after.parameters(), *before.parameters()):
+        parameter.normal_(std=0.5)
+    attention, x = after.self_attn, torch.randn(2, 4, 8)
+    padding, later = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1]]).bool(), torch.ones(4, 4).triu(1).bool()
+    assert_close(compiled(function)(x), function(x))
+
+
 @pytest.mark.parametrize("options", [{"bidirectional": True}, {"bias": False}])
 @torch._dynamo.config.patch(allow_rnn=True)
 def test_an_lstm_and_its_gradients_match_eager_mode(options):
