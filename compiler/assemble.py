@@ -64,7 +64,24 @@ def choose_runs(cover: Cover, catalog: Catalog) -> tuple[list[Run], list[Run]]:
         return Run(rivals.best, tuple(uses[i] for i in variant.main.operands), launch.outputs, launch)
 
     prepare, call = [run(launch) for launch in cover.prepare], [run(launch) for launch in cover.call]
-    return prepare + [Run(entry, uses, (array,), None) for (entry, uses), array in packed.items()], call
+    packers = [Run(entry, uses, (array,), None) for (entry, uses), array in packed.items()]
+    return _one_weight_at_a_time(prepare + packers), call
+
+
+def _one_weight_at_a_time(runs: list[Run]) -> list[Run]:
+    """The prepare stage in an order that needs little memory beyond its results.
+
+    Each run waits until the first result that needs it. The largest results come first, while there is room.
+    """
+    needed_by: dict[int, tuple[int, int]] = {}
+    turns = {}
+    for number, run in reversed(list(enumerate(runs))):
+        written = sum(fixed(_nbytes(operand)) for operand in run.entry.variant.main.kernel.outputs)
+        turn = min((needed_by[x] for x in run.outputs if x in needed_by), default=(-written, number))
+        for use in run.inputs:
+            needed_by[use.array] = min(turn, needed_by.get(use.array, turn))
+        turns[number] = turn
+    return [runs[number] for number in sorted(range(len(runs)), key=turns.__getitem__)]
 
 
 def assemble(
@@ -82,12 +99,14 @@ def assemble(
             constants += node.attrs[1].ljust(fixed(aligned(len(node.attrs[1]))), b"\0")
 
     prepared_bytes: Size = 0
-    read_in_calls = {use.array for run in call for use in run.inputs}
-    for run in prepare:
-        for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True):
-            if array in read_in_calls:
-                homes[array] = Address(Space.PREPARED, 0, prepared_bytes)
-                prepared_bytes += aligned(_nbytes(operand))
+    prepared = {
+        array: operand
+        for run in prepare
+        for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True)
+    }
+    for array in dict.fromkeys(use.array for run in call for use in run.inputs if use.array in prepared):
+        homes[array] = Address(Space.PREPARED, 0, prepared_bytes)
+        prepared_bytes += aligned(_nbytes(prepared[array]))
 
     entries = {run.entry.digest: run.entry for run in (*prepare, *call)}
     numbers = {digest: number for number, digest in enumerate(entries)}

@@ -32,8 +32,10 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import reduce
+from io import BufferedIOBase
+from mmap import mmap
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import IO, Any, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -95,9 +97,12 @@ def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
 
 
 @without_cycle_collection()
-def decode_plan(data: bytes) -> tuple[Plan, Attachment | None]:
-    """The content of a plan file. The weights are read-only views of `data`."""
-    header_end = _HEADER_START + _verify(data)
+def decode_plan(data: bytes | mmap, checksum: bytes | None = None) -> tuple[Plan, Attachment | None]:
+    """The content of a plan file. The weights are read-only views of `data`.
+
+    With the `file_checksum` of a mapped file, their pages are not touched.
+    """
+    header_end = _HEADER_START + _verify(data, checksum)
     reader = _Reader(memoryview(data)[header_end + len(_padding(header_end)) :])
     try:
         content = json.loads(data[_HEADER_START:header_end])
@@ -106,6 +111,12 @@ def decode_plan(data: bytes) -> tuple[Plan, Attachment | None]:
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise BadValueError(f"the plan file is malformed: {cause}") from None
+
+
+def file_checksum(file: IO[bytes]) -> bytes:
+    """The checksum that a plan file of this content must hold."""
+    file.seek(_ENVELOPE.size)
+    return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").digest()
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -122,7 +133,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _verify(data: bytes) -> int:
+def _verify(data: bytes | mmap, checksum: bytes | None) -> int:
     """Checks that `data` is a whole plan file of this version, and gives the length of its header."""
     if not data or not MAGIC.startswith(data[: len(MAGIC)]):
         raise BadValueError("this is not a zyxc plan file")
@@ -136,7 +147,8 @@ def _verify(data: bytes) -> int:
     file_length, header_length = _LENGTHS.unpack_from(data, _ENVELOPE.size)
     if len(data) < file_length:
         raise BadValueError(f"the plan file is cut short: it has {len(data)} of {file_length} bytes")
-    if version != VERSION or hashlib.sha256(memoryview(data)[_ENVELOPE.size :]).digest() != digest:
+    checksum = checksum or hashlib.sha256(memoryview(data)[_ENVELOPE.size :]).digest()
+    if version != VERSION or checksum != digest:
         raise BadValueError("the plan file is damaged: its checksum does not match")
     return int(header_length)
 

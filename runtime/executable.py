@@ -1,6 +1,6 @@
 """Runs a plan on arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,11 +9,11 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
-from zyxc.compiler.ir.sizes import Size, Symbol, fixed
-from zyxc.compiler.plan import Address, Check, Plan, Space, Stage
+from zyxc.compiler.ir.sizes import Size, fixed
+from zyxc.compiler.plan import Address, Check, Plan, Space, Stage, Step
 from zyxc.runtime.call_layout import CallLayout, Limits
 from zyxc.runtime.host import check_runnable, host_threads
-from zyxc.runtime.loader import LoadedKernel
+from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
 from zyxc.runtime.memory import aligned_bytes, output_allocator
 from zyxc.runtime.native import Entry
 from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
@@ -21,6 +21,10 @@ from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
 # The buffers of a run are these two, then the inputs, the outputs, and the checks' scalars.
 _CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
 _CHECK_BYTES = 8
+_PIECE_BYTES = 2 << 20
+"""The prepare stage pauses whenever it has read this many bytes of weights."""
+_LARGE_MODEL_BYTES = 16 << 20
+"""Beside preparing this many bytes, making room for them takes little time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,22 +51,33 @@ class Executable:
         self._allocators = [] if plan.sizes else [output_allocator(type) for type in plan.outputs]
         self._limits = [] if plan.sizes else [(fixed(c.length), fixed(c.count)) for c in plan.checks]
         kernels = [LoadedKernel(code) for code in plan.kernels]
-        self._prepare = _step_table(plan, plan.prepare, kernels, ())
-        self._call = _step_table(plan, plan.call, kernels, plan.sizes)
+        threads = host_threads()
+        self._pieces = [(_piece_table(plan, steps, kernels, threads), read) for steps, read in _pieces(plan)]
+        self._call = _step_table(plan, plan.call, kernels, threads)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
         self._checking = (
-            _step_table(plan, _up_to_checks(plan), kernels, plan.sizes)
-            if may_donate and plan.checks
-            else None
+            _step_table(plan, _up_to_checks(plan), kernels, threads) if may_donate and plan.checks else None
         )
         self._entry = self._make_entry(0, range(1, 1 + len(plan.inputs)))
+        if fixed(plan.prepared_bytes) >= _LARGE_MODEL_BYTES:
+            release_llvm_pages()
 
-    def prepare(self, frozen: Mapping[int, Array]) -> Prepared:
-        """Runs the prepare stage on the frozen inputs, which are given by position."""
+    def prepare(
+        self, frozen: Mapping[int, Array], was_read: Callable[[Array], None] = lambda array: None
+    ) -> Prepared:
+        """Runs the prepare stage on the frozen inputs, which are given by position.
+
+        `was_read` hears of each soon after a step has read it, so that they need not all be in memory at once.
+        """
         memory = aligned_bytes(fixed(self.plan.prepared_bytes))
-        self._prepare.run(self._constants, memory, *map(frozen.get, range(len(self.plan.inputs))))
-        self._prepare.free_workspaces()
+        arena = aligned_bytes(fixed(self.plan.prepare.arena_bytes))
+        inputs = [frozen.get(position) for position in range(len(self.plan.inputs))]
+        for steps, read in self._pieces:
+            steps.run(self._constants, memory, *inputs, arena)
+            steps.free_workspaces()
+            for position in read:
+                was_read(frozen[position])
         return Prepared(memory)
 
     def entry(self, prepared: Prepared, inputs: Sequence[int | Array]) -> Entry | None:
@@ -162,18 +177,43 @@ def _failure(check: Check, scalar: int, length: int) -> Error | None:
     return BadIndexError(index_problem(-(scalar + 1) // 2 if scalar % 2 else scalar // 2, length))
 
 
-def _step_table(
-    plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel], symbols: Sequence[Symbol]
+def _pieces(plan: Plan) -> Iterator[tuple[list[Step], set[int]]]:
+    """The prepare stage as runs of steps, each with the inputs that it reads."""
+    steps: list[Step] = []
+    read: dict[int, int] = {}
+    for step in plan.prepare.steps:
+        steps.append(step)
+        positions = (at.position for at in step.args if at.space is Space.INPUT)
+        read |= {position: fixed(plan.inputs[position].type.nbytes) for position in positions}
+        if sum(read.values()) >= _PIECE_BYTES:
+            yield steps, set(read)
+            steps, read = [], {}
+    if steps:
+        yield steps, set(read)
+
+
+def _piece_table(
+    plan: Plan, steps: Sequence[Step], kernels: Sequence[LoadedKernel], threads: int
 ) -> StepTable:
+    """The arena lasts from piece to piece, so it is a buffer: the one after the inputs."""
+
+    def locate(address: Address) -> tuple[int, Size]:
+        buffer, offset = _locate(plan, address)
+        return _FIRST_INPUT + len(plan.inputs) if buffer == ARENA else buffer, offset
+
+    launches = [Launch(kernels[step.kernel], list(map(locate, step.args))) for step in steps]
+    return StepTable(launches, [*_bytes_read(plan), plan.prepare.arena_bytes], threads)
+
+
+def _step_table(plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel], threads: int) -> StepTable:
     launches = [Launch(kernels[step.kernel], [_locate(plan, at) for at in step.args]) for step in stage.steps]
-    buffer_bytes = [
-        len(plan.constants),
-        fixed(plan.prepared_bytes),
-        *(spec.type.nbytes for spec in plan.inputs),
-        *(type.nbytes for type in plan.outputs),
-        _CHECK_BYTES * len(plan.checks),
-    ]
-    return StepTable(launches, buffer_bytes, host_threads(), stage.arena_bytes, symbols)
+    written = [*(type.nbytes for type in plan.outputs), _CHECK_BYTES * len(plan.checks)]
+    return StepTable(launches, [*_bytes_read(plan), *written], threads, stage.arena_bytes, plan.sizes)
+
+
+def _bytes_read(plan: Plan) -> list[Size]:
+    """The lengths of the buffers as far as the last input."""
+    return [len(plan.constants), fixed(plan.prepared_bytes), *(spec.type.nbytes for spec in plan.inputs)]
 
 
 def _locate(plan: Plan, address: Address) -> tuple[int, Size]:

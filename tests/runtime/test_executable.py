@@ -12,8 +12,9 @@ from hand_plans import at, checked_plan, copy_plan, elementwise, floats, layer_p
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.plan import Check, Stage
+from zyxc.compiler.plan import Check, Stage, Step
 from zyxc.runtime.executable import Executable
+from zyxc.runtime.loader import release_llvm_pages
 from zyxc.runtime.memory import IDLE_BLOCKS, output_allocator
 
 LARGE = 1 << 15
@@ -34,6 +35,31 @@ def test_each_set_of_weights_keeps_its_own_prepared_memory():
     prepared = [executable.prepare({1: w, 2: b}) for w in weights]
     for w, memory in zip(weights, prepared, strict=True):
         np.testing.assert_array_equal(executable.run(memory, [x, w, b])[0], x * (w * w) + b)
+
+
+def test_the_prepare_stage_pauses_after_a_large_weight_and_keeps_its_arena():
+    count = 1 << 20
+    add = elementwise("fadd float %x0, %x1", 2, tasks=16, chunk=count // 16)
+    first, second, output = at("input", 0), at("input", 1), at("output")
+    plan = make_plan([floats(count)] * 2, [floats(count)], [add], [(0, at("prepared"), first, output)])
+    steps = Step(0, (first, first, at("arena"))), Step(0, (at("arena"), second, at("prepared")))
+    executable = Executable(replace(plan, prepare=Stage(steps, 4 * count), prepared_bytes=4 * count))
+    a, b = normal(4, 2, count)
+    # Spoiling the first weight changes nothing, and setting the second shows that it is read only afterwards.
+    weights, heard = {0: a.copy(), 1: np.zeros_like(b)}, []
+
+    def was_read(array):
+        heard.append(id(array))
+        weights[0][:], weights[1][:] = 0, b
+
+    prepared = executable.prepare(weights, was_read)
+    assert heard == [id(weights[0]), id(weights[1])]
+    np.testing.assert_array_equal(executable.run(prepared, [a, b])[0], a + a + b + a)
+
+
+def test_llvm_still_works_after_its_pages_are_released():
+    release_llvm_pages()
+    np.testing.assert_array_equal(run(sum_plan(1, 5), *np.ones((2, 5), np.float32))[0], 2)
 
 
 def test_constants_are_read_at_their_offset():
