@@ -56,7 +56,7 @@ class _Generator:
 
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
-        grid = unit_grid(self.origin.kernel, schedule.chunk_rows, self.lanes)
+        grid = unit_grid(parts, schedule.chunk_rows, self.lanes)
         with each_unit(self.origin, grid, schedule.tasks) as unit:
             *batch, chunk, group = unit.coordinates
             point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))

@@ -1,7 +1,7 @@
 """Generates a contraction around a tile of results that stays in vector registers.
 
 A unit of work is a chunk of rows by some panels of columns, each as wide as a tile. Its sums gather in scratch
-memory, a block of the depth at a time. As soon as a tile has all its terms, the kernel's other values are computed
+memory, a layer of the depth at a time. As soon as a tile has all its terms, the kernel's other values are computed
 from there and stored.
 """
 
@@ -20,7 +20,7 @@ from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.cpu.tiles import Span, Tile, finish, multiply_tile, pack
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
-from zyxc.compiler.kernel.description import Kernel, Load
+from zyxc.compiler.kernel.description import Contraction, Kernel, Load
 
 Fetch: TypeAlias = Callable[[Reg, int], None]
 """Called at each step of a tile, with the step and the number of steps in a whole block."""
@@ -54,16 +54,19 @@ class TileSchedule:
     steps_at_once: ClassVar[int] = 1
     """Of the depth. A prepared panel has them side by side."""
 
+    @staticmethod
+    def parts(kernel: Kernel) -> Contraction:
+        return kernel.contraction
+
     def __str__(self) -> str:
         blocks = f"{self.chunk_rows}x{self.block_depth}x{self.panels * self.tile.columns} blocks"
         return f"{self.tile} tiles in {blocks}, {self.left} by {self.right}, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        TileGenerator(origin, scratch, self).run()
+        TileGenerator(origin, scratch, self, self.tile.rows).run()
 
 
-def unit_grid(kernel: Kernel, chunk_rows: int, columns: int) -> list[Size]:
-    parts = kernel.contraction
+def unit_grid(parts: Contraction, chunk_rows: int, columns: int) -> list[Size]:
     chunks, groups = ceil_div(parts.rows.extent, chunk_rows), ceil_div(parts.columns.extent, columns)
     return [*(loop.extent for loop in parts.batch), chunks, groups]
 
@@ -76,17 +79,17 @@ class Block(NamedTuple):
 
 
 class TileGenerator:
-    def __init__(self, origin: Point, scratch: Scratch, schedule: TileSchedule) -> None:
+    def __init__(self, origin: Point, scratch: Scratch, schedule: TileSchedule, band_rows: int) -> None:
+        """The sums of `band_rows` rows are finished together."""
         self.origin, self.f, self.kernel, self.schedule = origin, origin.f, origin.kernel, schedule
-        self.parts, self.tile = self.kernel.contraction, schedule.tile
+        self.parts, self.tile = schedule.parts(self.kernel), schedule.tile
         self.dtype = self.kernel.values[self.parts.total].dtype
-        self.is_one_block = never_negative(schedule.block_depth - self.parts.depth.extent)
+        self.is_one_layer = never_negative(schedule.block_depth - self.parts.depth.extent)
         depth = self.parts.depth.extent
-        self.blocks = origin.index(
-            1 if self.is_one_block else ceil_div(depth, schedule.block_depth)
-        ).at_least(1)
+        layers = 1 if self.is_one_layer else ceil_div(depth, schedule.block_depth)
+        self.layers = origin.index(layers).at_least(1)
         self.panels = origin.index(ceil_div(self.parts.columns.extent, self.tile.columns))
-        kept_rows = self.tile.rows if self.is_one_block else schedule.chunk_rows * schedule.panels
+        kept_rows = band_rows if self.is_one_layer else schedule.chunk_rows * schedule.panels
         self.sums = scratch.matrix(kept_rows, self.tile.columns, self.dtype)
         rows, depth = (round_up(n, self.tile.lanes) for n in (schedule.chunk_rows, schedule.block_depth))
         self.left, self.right = self.room_for_operands(scratch, rows, typical(depth))
@@ -99,14 +102,14 @@ class TileGenerator:
 
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
-        grid = unit_grid(self.kernel, schedule.chunk_rows, schedule.panels * self.tile.columns)
-        with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.blocks) as layer:
+        grid = unit_grid(parts, schedule.chunk_rows, schedule.panels * self.tile.columns)
+        with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.layers) as layer:
             *batch, chunk, group = unit.coordinates
             point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))
             rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
             depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
             if schedule.left is Feed.PACKED:
-                with f.only_if(unit.is_first | group.equals(0) | (self.blocks > 1)):
+                with f.only_if(unit.is_first | group.equals(0) | (self.layers > 1)):
                     self.pack_left(point, rows, depth)
             first = group * schedule.panels
             count = (self.panels - first).at_most(schedule.panels) if schedule.panels > 1 else f.literal(1)
@@ -114,7 +117,7 @@ class TileGenerator:
                 columns = Span.of(point, parts.columns, self.tile.columns, first + panel.index)
                 block = Block(point, rows, columns, depth)
                 following = self._following(block, layer.index, first, count, panel.index)
-                self._panel(block, following, panel.index, is_last=layer.index + 2 > self.blocks)
+                self.panel(block, following, panel.index, is_last=layer.index + 2 > self.layers)
 
     def pack_left(self, point: Point, rows: Span, depth: Span) -> None:
         pack(point, self.parts.left, rows, depth, self.left, self.tile.lanes)
@@ -126,7 +129,7 @@ class TileGenerator:
     def _following(self, block: Block, layer: Reg, first: Reg, count: Reg, panel: Reg) -> Lookahead | None:
         """The right operand's next block: in the next panel, else the next layer, else the next unit."""
         ends_layer = panel + 2 > count
-        goes_deeper = ends_layer & (layer + 1 < self.blocks)
+        goes_deeper = ends_layer & (layer + 1 < self.layers)
         layer = ends_layer.select(goes_deeper.select(layer + 1, 0), layer)
         panel = goes_deeper.select(first, (first + panel + 1 < self.panels).select(first + panel + 1, 0))
         depth = Span.of(block.point, self.parts.depth, block.depth.length, layer)
@@ -136,7 +139,7 @@ class TileGenerator:
             return Lookahead(self.prepared(block._replace(columns=columns, depth=depth)), nbytes)
         return Lookahead.of(block.point, self.parts.right, columns, depth)
 
-    def _panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
+    def panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
         f, full = self.f, self.tile.rows
         tiles = max(min(block.rows.length, typical(self.parts.rows.extent)) // full, 1)
         self.pack_right(block)
@@ -147,11 +150,16 @@ class TileGenerator:
                     following.fetch(tile.index * steps + step, tiles * steps)
 
             top = tile.index * full
-            rows = block.rows.part(top, full)
-            sums = self.sums if self.is_one_block else self.sums.shifted(panel * block.rows.length + top, 0)
+            rows, sums = block.rows.part(top, full), self.sums_at(panel, top)
             self.multiply(block, top, rows.count, sums, fetch)
             with f.only_if(is_last):
                 finish(block.point, rows, block.columns, sums, self.tile.lanes)
+
+    def sums_at(self, panel: Reg, top: Reg) -> Matrix:
+        """With just one layer, each band of rows takes the place of the last."""
+        return (
+            self.sums if self.is_one_layer else self.sums.shifted(panel * self.schedule.chunk_rows + top, 0)
+        )
 
     def multiply(self, block: Block, top: Reg, count: Reg, sums: Matrix, fetch: Fetch) -> None:
         """Adds a block's terms to the sums of `count` rows, which are a tile's or the last of all."""

@@ -31,7 +31,7 @@ class PairSchedule(TileSchedule):
         return f"paired {super().__str__()}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        _Generator(origin, scratch, self).run()
+        _Generator(origin, scratch, self, self.tile.rows).run()
 
 
 class _Halves(Matrix):

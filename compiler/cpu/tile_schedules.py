@@ -10,6 +10,7 @@ from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.loop_schedules import loop_schedules
 from zyxc.compiler.cpu.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, TileSchedule
+from zyxc.compiler.cpu.mirror_kernel import MirrorSchedule
 from zyxc.compiler.cpu.pair_kernel import PairSchedule
 from zyxc.compiler.cpu.tiles import Tile
 from zyxc.compiler.ir.dtypes import DType
@@ -26,9 +27,14 @@ UNPREPARED_DEPTHS = ((2, 16), (16, 32), (48, 64), (160, 128), (inf, 256))
 """For at most so many rows, the depth of a block of a right operand that is not laid out in panels."""
 TURNED_BLOCK_ELEMENTS = 96 << 10
 """If that is stored transposed, it is read in longer runs: as long as leave the left block about this large."""
+MOST_MIRRORED_ROWS = 256
+"""More rows repay the turning of the right operand."""
+MIRRORED_CHUNK_ROWS = 768
 MOST_IMBALANCE = 1.04
-FEW_ROWS = 16
-MOST_DOT_ROWS = 48
+FEW_ROWS = 8
+"""Up to here a product waits for its right operand's memory, and not for its arithmetic."""
+MOST_DOT_ROWS = 24
+MOST_UNPACKED_ROWS = 48
 MOST_DOT_DEPTH = 1 << 15
 """A dot product's lanes add up all their terms in one run, which must not be so long that it loses accuracy."""
 CLOSE_ENOUGH = 1.1
@@ -116,13 +122,18 @@ def _tiles(core: Core, lanes: int, m: int, n: int) -> list[Tile]:
     return sorted(tiles, key=lambda tile: _cycles(tile, m, n))
 
 
+def _best_tiles(core: Core, lanes: int, m: int, n: int) -> list[Tile]:
+    """The quickest, and those of other widths that come close to it."""
+    fitting = [tile for tile in _tiles(core, lanes, m, n) if tile.rows <= m]
+    tiles = sorted({tile.vectors: tile for tile in reversed(fitting)}.values(), key=fitting.index)[:3]
+    return [tile for tile in tiles if _cycles(tile, m, n) < CLOSE_ENOUGH * _cycles(tiles[0], m, n)]
+
+
 def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
     parts = kernel.contraction
     m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
     lefts, rights = _left_feeds(kernel), _right_feeds(kernel, lanes)
-    fitting = [tile for tile in _tiles(core, lanes, m, n) if tile.rows <= m]
-    best, *others = sorted({tile.vectors: tile for tile in reversed(fitting)}.values(), key=fitting.index)[:3]
-    close = [tile for tile in others if _cycles(tile, m, n) < CLOSE_ENOUGH * _cycles(best, m, n)]
+    best, *close = _best_tiles(core, lanes, m, n)
     found = [
         *(_blocked(kernel, core, best, lefts[0], right) for right in rights),
         *(_blocked(kernel, core, best, left, rights[0]) for left in lefts[1:]),
@@ -132,9 +143,36 @@ def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule
     if core.multiplies_pairs and dtypes == {DType.BFLOAT16} and parts.depth.extent % 2 == 0 and lanes == 16:
         right = Feed.PREPARED if Feed.PREPARED in rights else Feed.PACKED
         paired = [_blocked(kernel, core, tile, Feed.PACKED, right, PairSchedule) for tile in (best, *close)]
-        is_busy = m > (FEW_ROWS // 2 if right is Feed.PREPARED else FEW_ROWS)
-        return [*paired, found[0]] if is_busy else [*found, paired[0]]
+        return [*paired, found[0]] if m > FEW_ROWS else [*found, paired[0]]
+    if mirrored := _mirror_schedules(kernel, core, lanes):
+        is_full = m <= 2 * lanes or m > 0.9 * fixed(round_up(m, mirrored[0].tile.columns))
+        return [*mirrored, found[0]] if is_full else [*found[:2], mirrored[0]]
     return found
+
+
+def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
+    parts = MirrorSchedule.parts(kernel)
+    m, n, deepest = _tuned_for(parts.rows), _tuned_for(parts.columns), bounds(parts.depth.extent)[1]
+    is_turned = plain_stride(kernel, parts.left, parts.depth) == 1 and plain_stride(
+        kernel, parts.left, parts.rows
+    )
+    # It turns the results and the other operand in place of this one, so those must be the fewer.
+    most = min(m // 2, typical(parts.depth.extent) // 2, MOST_MIRRORED_ROWS)
+    if not is_turned or can_pack(kernel) or not lanes // 4 < n <= most:
+        return []
+
+    def schedule(tile: Tile) -> TileSchedule:
+        row_bytes, all_panels = tile.vectors * core.vector_bytes, -(-n // tile.columns)
+        depth = min(deepest, _even_share(deepest, min(MOST_BLOCK_DEPTH, BLOCK_BYTES // row_bytes), lanes))
+        share = -(-m // -(-core.threads // max(points(parts.batch), 1)))
+        chunks = -(-m // share) * -(-share // MIRRORED_CHUNK_ROWS)
+        chunk_rows = _even_share(m, -(-m // chunks), lcm(tile.rows, lanes))
+        panels = _even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * row_bytes), 1), 1)
+        units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
+        tasks = core.tasks(_ops(kernel, parts.rows.extent), lanes, units)
+        return MirrorSchedule(tile, chunk_rows, depth, Feed.DIRECT, Feed.PACKED, tasks, panels)
+
+    return [schedule(tile) for tile in _best_tiles(core, lanes, m, n)[:2]]
 
 
 def _blocked(
@@ -171,7 +209,7 @@ def _blocked(
             panels -= 1
     elif left is Feed.PACKED and chunks <= 4 * core.threads:
         most_tasks = lcm(chunks, core.threads)  # Each task that shares a chunk packs it again.
-    units = product(matmul_kernel.unit_grid(kernel, chunk_rows, panels * tile.columns))
+    units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
     tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units, most_tasks)
     return form(tile, chunk_rows, depth, left, right, tasks, panels)
 
@@ -185,14 +223,14 @@ def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
     is_narrow = bounds(parts.columns.extent)[1] < lanes
     if right == 1 and (is_narrow or (m <= MOST_DOT_ROWS and not can_pack(kernel))):
         feed = Feed.DIRECT
-    elif is_narrow and m > FEW_ROWS:
+    elif is_narrow and m > 2 * FEW_ROWS:
         feed = Feed.PACKED
     else:
         return []
     columns = min(4 if core.registers > 16 else 2, lanes, 1 << (n - 1).bit_length())
     rows = _even_share(m, 6 if core.registers > 16 else 4, 1)
     chunk_rows = rows if is_narrow else fixed(round_up(m, rows))
-    units = product(matmul_kernel.unit_grid(kernel, chunk_rows, lanes))
+    units = product(matmul_kernel.unit_grid(parts, chunk_rows, lanes))
     tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, columns)), lanes, units)
     return [DotSchedule(rows, columns, lanes, chunk_rows, feed, tasks)]
 
@@ -227,7 +265,7 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     source = uncast(kernel, parts.right)
     if plain_stride(kernel, source, parts.depth) is None or gathers(kernel, [source], parts.columns, lanes):
         return [Feed.PACKED]
-    is_reused = points((parts.rows,)) > MOST_DOT_ROWS and points((parts.columns,)) > 4 * lanes
+    is_reused = points((parts.rows,)) > MOST_UNPACKED_ROWS and points((parts.columns,)) > 4 * lanes
     return [Feed.PACKED, Feed.DIRECT] if is_reused else [Feed.DIRECT, Feed.PACKED]
 
 

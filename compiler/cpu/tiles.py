@@ -141,11 +141,11 @@ def _pack_turned(point: Point, id: int, rows: Span, columns: Span, target: Matri
         point = rows.vector(point, down.index, lanes)
         square = [columns.step(point, step).value(id).stretch(lanes) for step in steps]
         corner = target.shifted(down.index * lanes, across.index * lanes)
-        for row, vector in enumerate(_transposed(square)):
+        for row, vector in enumerate(transposed(square)):
             corner.store(row, 0, vector)
 
 
-def _transposed(rows: list[Reg]) -> list[Reg]:
+def transposed(rows: list[Reg]) -> list[Reg]:
     """Interleaving the upper half of a square's rows with the lower, log2(size) times, transposes it."""
     size, half = len(rows), len(rows) // 2
     picks = [lane for pair in zip(range(size), range(size, 2 * size), strict=True) for lane in pair]
