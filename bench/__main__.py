@@ -14,8 +14,11 @@ from bench import (
     catalogue,
     decode,
     machine,
+    matmul,
+    memory,
     models,
     named_sizes,
+    neighbour,
     overheads,
     page,
     scale,
@@ -114,6 +117,15 @@ def _sizes(options: argparse.Namespace) -> Section:
     return Section(text, [figure._asdict() for figure in figures])
 
 
+def _matmul(options: argparse.Namespace) -> Section:
+    """single matmuls in the shapes of real models, and MiniLM in bfloat16"""
+    print("racing on matmuls", file=sys.stderr)
+    rounds, turn = (options.rounds + 1) // 2, options.turn or 0.015
+    races = matmul.measure(options.runners, rounds, turn)
+    precisions = matmul.measure_precisions(rounds, 4 * turn) if "zyxc" in options.runners else {}
+    return _timed(matmul.markdown(races, precisions), races | {"minilm": precisions})
+
+
 def _decode(options: argparse.Namespace) -> Section:
     """generating text against transformers, with weights that it downloads"""
     print("racing on decoding", file=sys.stderr)
@@ -127,18 +139,34 @@ def _first_call(options: argparse.Namespace) -> Section:
     return Section(models.markdown(figures), figures)
 
 
+def _memory(options: argparse.Namespace) -> Section:
+    """the peak memory of saved models against ONNX Runtime's, on those named beside it or else on three"""
+    peaks = memory.measure(options.workloads or models.RACED)
+    return Section(memory.markdown(peaks), peaks)
+
+
+def _neighbour(options: argparse.Namespace) -> Section:
+    """two threads against one beside a busy process, on the workloads named beside it or else on four"""
+    names = options.workloads or neighbour.NAMES
+    figures = neighbour.measure(names, max(options.rounds, 1), options.turn or 0.2)
+    return Section(neighbour.markdown(figures), figures)
+
+
 STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "workloads": _races,
     "startup": _startup,
     "overheads": _overheads,
     "ablation": _ablation,
+    "matmul": _matmul,
     "scale": _scale,
     "decode": _decode,
     "sizes": _sizes,
     "first_call": _first_call,
+    "memory": _memory,
+    "neighbour": _neighbour,
 }
 """Each one's docstring is its help."""
-_TAKE_WORKLOADS = {"workloads", "ablation", "first_call"}
+_TAKE_WORKLOADS = {"workloads", "ablation", "first_call", "memory", "neighbour"}
 
 
 def _timed(text: str, timings: Mapping[str, Mapping[str, Result]]) -> Section:

@@ -16,7 +16,7 @@ from bench.workload import Call, Workload
 GRAPHS = Path(__file__).with_name("graphs")
 
 # Named and not imported, so that a process loads only the one library that it runs.
-_GRAPH_RUNNERS = {
+GRAPH_RUNNERS = {
     "zyxc": "bench.runners.with_zyxc:compiled",
     "numpy": "bench.runners.with_numpy:eager",
     "torch": "bench.runners.with_torch:eager",
@@ -34,7 +34,7 @@ def graph_workload(path: Path) -> Workload:
 
     return Workload(
         expected=lambda: prepare("bench.runners.with_numpy:in_float64")(),
-        runners={name: partial(prepare, runner) for name, runner in _GRAPH_RUNNERS.items()},
+        runners={name: partial(prepare, runner) for name, runner in GRAPH_RUNNERS.items()},
     )
 
 

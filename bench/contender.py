@@ -1,7 +1,7 @@
 """One runner on one workload, in a process of its own that is frozen whenever it is not being timed.
 
 Thread pools spin for a while after their work, and only stopping the process keeps them all off the cores.
-The process reads a number of seconds from each line of its input, and answers with a line of JSON.
+The process reads a number of seconds and of a call from each line of its input, and answers with a line of JSON.
 """
 
 import gc
@@ -42,7 +42,7 @@ class Contender:
         set_up: str = "bench.catalogue:set_up",
         is_long: bool = False,
     ) -> None:
-        """`set_up` names a function from the workload and the runner to a call.
+        """`set_up` names a function from the workload and the runner to a call, or to a list of them.
 
         A call that `is_long` does its own warming up, so that a turn may be just one.
         """
@@ -62,10 +62,10 @@ class Contender:
         with np.load(self._results) as results:
             return list(results.values())
 
-    def take_turn(self, seconds: float) -> list[float]:
-        """The seconds that each call took, in a turn of about that length."""
+    def take_turn(self, seconds: float, case: int = 0) -> list[float]:
+        """The seconds that each call took, in a turn of about that length. `case` is its place in the list."""
         os.killpg(self._process.pid, signal.SIGCONT)
-        print(seconds, file=self._process.stdin, flush=True)
+        print(seconds, case, file=self._process.stdin, flush=True)
         return self._await_reply()
 
     def close(self) -> None:
@@ -104,13 +104,16 @@ def _serve(set_up: str, workload: str, runner: str, results: str, is_long: str) 
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    call = resolve_name(set_up)(workload, runner)
-    np.savez(results, *map(np.asarray, call()))
-    time_calls(call, 0, 1 if is_long else SETTLING_CALLS)
+    made = resolve_name(set_up)(workload, runner)
+    calls = made if isinstance(made, list) else [made]
+    np.savez(results, *(np.asarray(result) for call in calls for result in call()))
+    for call in calls:
+        time_calls(call, 0, 1 if is_long else SETTLING_CALLS)
     # A full collection would otherwise walk all that the library has imported, in the middle of a call.
     gc.freeze()
     print("[]", file=replies, flush=True)
-    for seconds in map(float, sys.stdin):
+    for length, case in map(str.split, sys.stdin):
+        seconds, call = float(length), calls[int(case)]
         times = time_calls(call, seconds, fewest=1) if is_long else time_turn(call, seconds)
         print(json.dumps(times), file=replies, flush=True)
 
