@@ -109,8 +109,7 @@ class TileGenerator:
             rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
             depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
             if schedule.left is Feed.PACKED:
-                with f.only_if(unit.is_first | group.equals(0) | (self.layers > 1)):
-                    self.pack_left(point, rows, depth)
+                self.pack_left(point, rows, depth)
             first = group * schedule.panels
             count = (self.panels - first).at_most(schedule.panels) if schedule.panels > 1 else f.literal(1)
             with f.loop(0, count) as panel:

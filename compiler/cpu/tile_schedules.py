@@ -1,5 +1,6 @@
 """Proposes the few tilings of a contraction or of attention that are worth timing, the likeliest first."""
 
+from collections.abc import Iterator
 from math import inf, lcm
 
 from zyxc.compiler.cpu import attention_kernel, matmul_kernel
@@ -9,7 +10,7 @@ from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.cpu.loop_schedules import loop_schedules
-from zyxc.compiler.cpu.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, TileSchedule
+from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
 from zyxc.compiler.cpu.mirror_kernel import MirrorSchedule
 from zyxc.compiler.cpu.pair_kernel import PairSchedule
 from zyxc.compiler.cpu.tiles import Tile
@@ -30,7 +31,11 @@ TURNED_BLOCK_ELEMENTS = 96 << 10
 MOST_MIRRORED_ROWS = 256
 """More rows repay the turning of the right operand."""
 MIRRORED_CHUNK_ROWS = 768
-MOST_IMBALANCE = 1.04
+FEED_PRICES = {Feed.DIRECT: 4, Feed.PREPARED: 4, Feed.PACKED: 10}
+TURNING_PRICE = 16
+"""Bringing an operand's element into a block takes as long as this many of the multiply-adds that use it."""
+STRAGGLING = 0.06
+"""Threads end this share of a unit apart."""
 FEW_ROWS = 8
 """Up to here a product waits for its right operand's memory, and not for its arithmetic."""
 MOST_DOT_ROWS = 24
@@ -178,46 +183,62 @@ def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedu
 def _blocked(
     kernel: Kernel, core: Core, tile: Tile, left: Feed, right: Feed, form: type[TileSchedule] = TileSchedule
 ) -> TileSchedule:
-    """Cuts the product into blocks that stay in cache, and into units that the threads can share evenly."""
+    """Cuts the product into blocks that stay in cache, and into the units that should take the least time."""
     parts, lanes = kernel.contraction, tile.lanes
-    m, n, deepest = _tuned_for(parts.rows), _tuned_for(parts.columns), bounds(parts.depth.extent)[1]
-    sum_bytes = core.vector_bytes // lanes
-    itemsize = sum_bytes // form.steps_at_once
-    most_depth = min(MOST_BLOCK_DEPTH, BLOCK_BYTES // tile.columns // itemsize)
-    if right is not Feed.PREPARED and n > tile.columns:
-        # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
-        is_turned = plain_stride(kernel, uncast(kernel, parts.right), parts.depth) == 1
-        shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
-        most_depth = min(most_depth, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
-    depth = min(deepest, _even_share(deepest, most_depth, lanes))
+    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    itemsize, all_panels = core.vector_bytes // lanes // form.steps_at_once, -(-n // tile.columns)
+    depth = _block_depth(kernel, tile, right, itemsize)
+    is_layered = depth < bounds(parts.depth.extent)[1]
+    turns_left = left is Feed.PACKED and _depth_stride(kernel, parts.left) != 1
+    turns_right = right is Feed.PACKED and _depth_stride(kernel, parts.right) == 1
+    left_price = FEED_PRICES[left] + TURNING_PRICE * turns_left
+    right_price = FEED_PRICES[right] + TURNING_PRICE * turns_right
 
-    step = tile.rows if left is Feed.DIRECT or m < 2 * lanes else lcm(tile.rows, lanes)
-    if plain_stride(kernel, uncast(kernel, parts.left), parts.depth) == 1:
-        step = tile.rows
-    fitting = 2 * BLOCK_BYTES // (depth * itemsize)
-    chunk_rows = _even_share(m, max(CHUNK_ROWS.start, min(CHUNK_ROWS[-1], fitting)), step)
-    batch, all_panels = max(points(parts.batch), 1), -(-n // tile.columns)
-    while chunk_rows > step and not _shares_evenly(batch * all_panels * -(-m // chunk_rows), core.threads):
-        chunk_rows = _even_share(m, chunk_rows - step, step)
-    chunks = batch * -(-m // chunk_rows)
+    def chunkings() -> Iterator[tuple[int, int]]:
+        step = lcm(tile.rows, lanes) if turns_left and m >= 2 * lanes else tile.rows
+        fitting = max(CHUNK_ROWS.start, min(CHUNK_ROWS[-1], 2 * BLOCK_BYTES // (depth * itemsize)))
+        for rows in _shares(m, fitting, step, core.threads):
+            room = max(2 * BLOCK_BYTES - rows * depth * itemsize, BLOCK_BYTES // 2)
+            most = max(room // (rows * tile.vectors * core.vector_bytes), 1) if is_layered else all_panels
+            shares_left = left is Feed.PACKED or (is_layered and right is not Feed.PREPARED)
+            for panels in _shares(all_panels, most, 1, core.threads) if shares_left else [1]:
+                yield rows, panels
 
-    panels, most_tasks = 1, None
-    if depth < deepest and (left is Feed.PACKED or right is not Feed.PREPARED):
-        panels = _even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * tile.columns * sum_bytes), 1), 1)
-        least = core.threads * (1 if left is Feed.PACKED or m <= MOST_UNFETCHED_ROWS else 4)
-        while panels > 1 and not _keeps_busy(chunks, all_panels, panels, core.threads, least):
-            panels -= 1
-    elif left is Feed.PACKED and chunks <= 4 * core.threads:
-        most_tasks = lcm(chunks, core.threads)  # Each task that shares a chunk packs it again.
+    def price(chunking: tuple[int, int]) -> float:
+        rows, panels = chunking
+        # A named size may turn out small, so the threads must be able to share the rest.
+        chunks = -(-m // rows) if isinstance(parts.rows.extent, int) or all_panels < core.threads else 1
+        units = max(bounds(volume(parts.batch))[0], 1) * chunks * -(-all_panels // panels)
+        turns = -(-units // core.threads)
+        idling = turns / units * rows * -(-m // rows) * panels * -(-all_panels // panels)
+        return idling * (1 + left_price / (panels * tile.columns) + right_price / rows + STRAGGLING / turns)
+
+    chunk_rows, panels = min(chunkings(), key=price)
     units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
-    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units, most_tasks)
+    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units)
     return form(tile, chunk_rows, depth, left, right, tasks, panels)
+
+
+def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
+    parts = kernel.contraction
+    m, deepest = _tuned_for(parts.rows), bounds(parts.depth.extent)[1]
+    most = min(MOST_BLOCK_DEPTH, BLOCK_BYTES // tile.columns // itemsize)
+    if right is not Feed.PREPARED and _tuned_for(parts.columns) > tile.columns:
+        # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
+        shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
+        is_turned = _depth_stride(kernel, parts.right) == 1
+        most = min(most, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
+    return min(deepest, _even_share(deepest, most, tile.lanes))
+
+
+def _depth_stride(kernel: Kernel, operand: int) -> Size | None:
+    return plain_stride(kernel, uncast(kernel, operand), kernel.contraction.depth)
 
 
 def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
     parts = kernel.contraction
     m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
-    left, right = (plain_stride(kernel, uncast(kernel, id), parts.depth) for id in (parts.left, parts.right))
+    left, right = (_depth_stride(kernel, id) for id in (parts.left, parts.right))
     if left != 1 or typical(parts.depth.extent) < 4 * lanes or bounds(parts.depth.extent)[1] > MOST_DOT_DEPTH:
         return []
     is_narrow = bounds(parts.columns.extent)[1] < lanes
@@ -269,17 +290,11 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     return [Feed.PACKED, Feed.DIRECT] if is_reused else [Feed.DIRECT, Feed.PACKED]
 
 
-def _keeps_busy(chunks: int, all_panels: int, panels: int, threads: int, least_units: int) -> bool:
-    """Whether units of so many panels are enough, and leave no thread much more than its share."""
-    units = chunks * -(-all_panels // panels)
-    return (
-        units >= least_units
-        and -(-units // threads) * panels <= MOST_IMBALANCE * chunks * all_panels / threads
-    )
-
-
-def _shares_evenly(units: int, threads: int) -> bool:
-    return units % threads == 0 or units >= 8 * threads
+def _shares(total: int, most: int, multiple: int, threads: int) -> list[int]:
+    """The sizes that cut `total` into the fewest pieces of about `most`, and into a few more for each thread."""
+    fewest = -(-total // most)
+    counts = range(fewest, fewest + 4 * threads)
+    return list(dict.fromkeys(-(-total // (count * multiple)) * multiple for count in counts))
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
