@@ -1,4 +1,4 @@
-; The entry point: a built-in function of Python that gathers a stage's buffers and runs it. It costs a fifth
+; The entry point: a built-in function of Python that gathers a stage's buffers and runs it. It costs a third
 ; of the same work done in Python and through ctypes, and uses only the stable ABI.
 ;
 ; Its `self` is a tuple, which steps.py writes:
@@ -6,6 +6,7 @@
 ;   1: a tuple with an item for each buffer, of which the first is the workspace
 ;   2: a function that gives the address of the pool
 ;   3: a function that takes the workspace back
+;   4: the owner of the table and of its kernels, which must live as long as this function
 
 %Route = type {
   ptr,          ; 0: the %Table

@@ -14,7 +14,7 @@ from zyxc.compiler.plan import Address, Check, Plan, Space, Stage, Step
 from zyxc.runtime.call_layout import CallLayout, Limits
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
-from zyxc.runtime.memory import aligned_bytes, output_allocator
+from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
 from zyxc.runtime.native import Entry
 from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
 
@@ -59,7 +59,10 @@ class Executable:
         self._checking = (
             _step_table(plan, _up_to_checks(plan), kernels, threads) if may_donate and plan.checks else None
         )
-        self._entry = self._make_entry(0, range(1, 1 + len(plan.inputs)))
+        self._entry = None
+        if not plan.sizes:
+            given = range(1 + len(plan.inputs))
+            self._entry = self._make_entry(self._call, given, self._allocators, self._limits)
         if fixed(plan.prepared_bytes) >= _LARGE_MODEL_BYTES:
             release_llvm_pages()
 
@@ -80,13 +83,23 @@ class Executable:
                 was_read(frozen[position])
         return Prepared(memory)
 
-    def entry(self, prepared: Prepared, inputs: Sequence[int | Array]) -> Entry | None:
+    def entry(
+        self, prepared: Prepared, inputs: Sequence[int | Array], sizes: Sequence[int] = ()
+    ) -> Entry | None:
         """The quickest way to `run` without donation: a function of a list of values, which gives the outputs.
 
         Each input is an array, or its place among the values. The function gives None if a value is not
-        contiguous or not aligned. A plan with named sizes has no such function.
+        contiguous or not aligned. With named sizes, it serves these `sizes` alone, and exists only if they make
+        the call a small one: it has memory of its own, and a large call would gain nothing.
         """
-        return self._make_entry(prepared.memory, inputs)
+        given = [prepared.memory, *inputs]
+        if self._layout is None:
+            return self._make_entry(self._call, given, self._allocators, self._limits)
+        _, outputs, limits = self._layout.lay_out((), sizes, None)
+        steps = self._call.at(sizes)
+        if steps.workspace_bytes + sum(output.nbytes for output in outputs) >= LARGE_BYTES:
+            return None
+        return self._make_entry(steps, given, [partial(np.empty, x.shape, x.dtype) for x in outputs], limits)
 
     def run(
         self,
@@ -118,14 +131,19 @@ class Executable:
             self._run(self._checking, prepared, inputs, outputs, sizes, limits)
         return self._run(self._call, prepared, inputs, outputs, sizes, limits)
 
-    def _make_entry(self, prepared: int | Array, inputs: Sequence[int | Array]) -> Entry | None:
-        if self._layout:
-            return None
-        given, checks = [self._constants, prepared, *inputs], self.plan.checks
+    def _make_entry(
+        self,
+        steps: StepTable,
+        given: Sequence[int | Array],
+        allocators: Sequence[Callable[[], Array]],
+        limits: Limits,
+    ) -> Entry:
+        """`given` are the prepared memory and the inputs."""
+        given, checks = [self._constants, *given], self.plan.checks
         if not checks:
-            return self._call.entry(given, self._allocators)
-        unchecked = self._call.entry(given, [*self._allocators, partial(np.zeros, len(checks), np.uint64)])
-        verify = partial(_verify, checks, self._places, self._limits)
+            return steps.entry(given, allocators)
+        unchecked = steps.entry(given, [*allocators, partial(np.zeros, len(checks), np.uint64)])
+        verify = partial(_verify, checks, self._places, limits)
 
         def checked(values: list[Array]) -> list[Array] | None:
             if (results := unchecked(values)) is not None:

@@ -1,5 +1,6 @@
 """Writes a sequence of kernel launches as the table that `stage.ll` runs."""
 
+import copy
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -83,8 +84,7 @@ class StepTable:
             words += buffer + 1, arena_start + arena_bytes if buffer == ARENA else buffer_bytes[buffer]
         self._formulas = Formulas(words + steps, symbols)
         if not symbols:
-            self._words = self._formulas.evaluate(())
-            self._address = self._words.buffer_info()[0]
+            self._fix(())
         self._run_stage = stage_runner()
 
     def run(self, *buffers: Array | None) -> None:
@@ -109,26 +109,44 @@ class StepTable:
         if unfit >= 0:
             raise BadValueError(_UNFIT)
 
+    def at(self, sizes: Sequence[int]) -> "StepTable":
+        """A table without symbols, in which they have these values. It has workspaces of its own."""
+        table = copy.copy(self)
+        table._fix(sizes)
+        table._workspaces = deque(maxlen=IDLE_WORKSPACES)
+        return table
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For a table without symbols."""
+        return self._words[_WORKSPACE_BYTES]
+
     def entry(self, given: Sequence[int | Array | None], results: Sequence[Callable[[], Array]]) -> Entry:
         """`run` as one native function of a list of values. It gives None, and runs nothing, where `run` raises.
 
         Each of the first buffers is `given` as itself, or as its place among the values. Each of the others
         is made by one of `results`, and the function returns these.
         """
-        items = (self._take_workspace, *given, *results)
-        places = [_MADE, *(x if isinstance(x, int) else _HELD for x in given), *[_MADE] * len(results)]
+        # Runs can share a workspace of no bytes.
+        workspace = (self._take_workspace, _MADE) if self.workspace_bytes else (aligned_bytes(0), _HELD)
+        sources = [workspace, *((x, x if isinstance(x, int) else _HELD) for x in given)]
+        items, places = zip(*sources, *((make, _MADE) for make in results), strict=True)
         route = array("q", [self._address, len(items), 1 + len(given), *places])
         find_pool = partial(thread_pool, self._threads) if self._threads > 1 else int
-        return make_entry(route.tobytes(), items, find_pool, self._workspaces.append)
+        return make_entry(route.tobytes(), items, find_pool, self._workspaces.append, self)
 
     def free_workspaces(self) -> None:
         self._workspaces.clear()
+
+    def _fix(self, sizes: Sequence[int]) -> None:
+        self._words = self._formulas.evaluate(sizes)
+        self._address = self._words.buffer_info()[0]
 
     def _take_workspace(self) -> Array:
         try:
             return self._workspaces.pop()
         except IndexError:
-            return aligned_bytes(self._words[_WORKSPACE_BYTES])
+            return aligned_bytes(self.workspace_bytes)
 
     def _idle_workspace(self, count: int) -> Array | None:
         """One of at least `count` bytes. One that is too small goes, so they never outnumber the runs."""

@@ -34,9 +34,12 @@ class Dispatcher(Unwalked):
         candidates = self._by_last_use
         for each in candidates:
             registers = each.match(args, kwargs)
-            if type(registers) is list and not (
-                each.prelude and any(step(registers) for step in each.prelude)
-            ):
+            if type(registers) is not list:
+                continue
+            for step in each.prelude:
+                if step(registers):
+                    break
+            else:
                 if each is not candidates[0]:
                     self._put_first(each)
                 return self._run(each, registers, args, kwargs)

@@ -1,6 +1,7 @@
 """Turns what a traced function returned and stored into steps that build the same from a call's registers."""
 
 import functools
+import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, ModuleType, SimpleNamespace
@@ -109,6 +110,8 @@ class Recipes:
                 return lambda registers: value
         if issubclass(kind, tuple) and _builtin_base(kind) is tuple and not has_dict(value):
             parts = [self.build(item) for item in value]
+            if kind is tuple and len(parts) > 1:
+                return operator.itemgetter(*parts)
             return lambda registers: tuple.__new__(kind, [registers[part] for part in parts])
         if kind in (list, dict):
             items = self._items(contents(value, Access.ITEM, ()))

@@ -18,6 +18,10 @@ from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.runtime.executable import Prepared
+from zyxc.runtime.native import Entry
+
+MOST_ENTRIES = 32
+"""The first values of a program's named sizes get a native entry each. Later ones are worked out in each call."""
 
 
 class Replay:
@@ -27,7 +31,7 @@ class Replay:
         """`labels` name the registers that are slots."""
         registers = recorder.registers
         self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
-        self._writes = trace.writes
+        self._writes, self._sole_output = trace.writes, trace.sole_output
         self.program = _compile(trace, search) if trace.named.graph.outputs else None
         by_position = {} if self.program is None else self.program._positions
         sources = dict(zip(trace.named.input_names, trace.sources, strict=True))
@@ -48,25 +52,40 @@ class Replay:
         self._all_arrays = list(firsts.values())
         self.has_tensors = any(type(registers[slot]) is Tensor for slot in arrays)
         self._changes_memory = bool(self._tensors or self._arrays)
-        self._entry = None
+        self._inputs = [cast(Array, x.constant) if x.register is None else x.register for x in used]
+        self._entry: Entry | None = None
+        self._entries: dict[tuple[int, ...], Entry | None] = {}
         if self.program is not None and not (self._changes_memory or self.has_tensors):
-            inputs = [cast(Array, x.constant) if x.register is None else x.register for x in used]
-            self._entry = self._executable.entry(self._prepared, inputs)
+            self._entry = self._enter_at_sizes if self._sizes else self._make_entry(())
 
     def run(self, registers: Registers) -> Any:
         """An error leaves everything as it was."""
         if self._entry and (outputs := self._entry(registers)) is not None:
+            if self._sole_output is not None:
+                return outputs[self._sole_output]
             registers.append(outputs)
-        elif self.program is None:
-            registers.append(None)
-        elif self._changes_memory:
-            registers.append(self._run_in_place(registers))
         else:
-            sizes = self._sizes and [registers[size] for size in self._sizes]
-            registers.append(self._executable.run(self._prepared, self._feed(registers), (), sizes))
+            registers.append(None if self.program is None else self._run_program(registers))
         for recipe in self._recipes:
             registers.append(recipe(registers))
         return registers[self._result]
+
+    def _make_entry(self, sizes: Sequence[int]) -> Entry | None:
+        return self._executable.entry(self._prepared, self._inputs, sizes)
+
+    def _enter_at_sizes(self, registers: Registers) -> list[Array] | None:
+        sizes = tuple(map(registers.__getitem__, self._sizes))
+        if (entry := self._entries.get(sizes)) is None:
+            if sizes not in self._entries and len(self._entries) < MOST_ENTRIES:
+                self._entries[sizes] = self._make_entry(sizes)
+            return None
+        return entry(registers)
+
+    def _run_program(self, registers: Registers) -> list[Array]:
+        if self._changes_memory:
+            return self._run_in_place(registers)
+        sizes = self._sizes and [registers[size] for size in self._sizes]
+        return self._executable.run(self._prepared, self._feed(registers), (), sizes)
 
     def _run_in_place(self, registers: Registers) -> list[Array]:
         shared = overlapping(self._arrays, self._all_arrays, registers) if self._arrays else set()

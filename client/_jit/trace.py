@@ -40,6 +40,8 @@ class Trace:
     donations: Sequence[Donation]
     guards: Sequence[Guard]
     """What the trace relied on beyond the key of the walk."""
+    sole_output: int | None
+    """The output that is the return value, if the recipes do nothing but take it."""
 
 
 def start_recording(reach: Reach, naming: Naming) -> Recorder:
@@ -112,7 +114,10 @@ def _conclude(
     )
     named = NamedGraph(graph, names[: len(sources)], names[len(sources) :], places)
     donations = plan_donations(reach, swap, recipes, given_up, writes.values())
-    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards)
+    sole_output = recipes.position_of(result) if len(recipes.steps) == 1 else None
+    if sole_output is not None and recipes.outputs[sole_output].kind is not np.ndarray:
+        sole_output = None
+    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards, sole_output)
 
 
 def _is_input(reach: Reach, slot: int, written: Collection[int]) -> bool:

@@ -147,6 +147,16 @@ def test_a_cached_call_keeps_no_reference_to_its_arguments_or_result(jit, floats
     assert all(reference() is None for reference in references)
 
 
+def test_calls_that_return_to_earlier_sizes_are_right_and_checked(jit, agrees, floats):
+    jitted = jit(lambda x, i: (x[i] * 2, x.max(0)), sizes={"x": ("rows", None)})
+    for rows in [*range(2, 40), 10_000] * 2:
+        agrees(jitted, floats(rows, 3), np.array([rows - 1, 0]))
+        agrees(jitted, floats(3, rows).T, np.array([-rows, 0]))
+        with pytest.raises(IndexError):
+            jitted(floats(rows, 3), np.array([rows, 0]))
+    assert len(jitted.programs) == 1
+
+
 CHANGING = {
     "learning rate": lambda x, n: x - n * 0.01 * x,
     "bias correction": lambda x, n: x / (1 - 0.9 ** (n + 1)) + np.sqrt(n),
