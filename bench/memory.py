@@ -1,0 +1,112 @@
+"""Finds the peak memory of a process that loads a saved model and runs it, in zyxc and in ONNX Runtime.
+
+One process exports each model from PyTorch. Those that are measured load only their own library.
+"""
+
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from bench import machine, table
+from bench.workload import thread_count
+
+CALLS = 5
+TOLERANCE = 1e-4
+
+FILES = {"zyxc": "model.zyxc", "onnxruntime": "whole.onnx", "onnxruntime, external data": "split.onnx"}
+"""ONNX Runtime parses weights that lie in the model's file, and maps those that lie beside it."""
+
+
+def measure(names: Iterable[str]) -> dict[str, dict[str, int]]:
+    """The peak resident bytes, by model and then by runner."""
+    return {name: _peaks(name) for name in names}
+
+
+def markdown(peaks: dict[str, dict[str, int]]) -> str:
+    rows = []
+    for name, by_runner in peaks.items():
+        ours, *theirs = by_runner.values()
+        rows.append([name, *(f"{x / 2**20:.0f} MiB" for x in (ours, *theirs)), f"{ours / min(theirs):.2f}x"])
+    return table.markdown(["peak memory", *FILES, "zyxc / the leaner"], rows)
+
+
+def _peaks(name: str) -> dict[str, int]:
+    print(f"measuring the memory of {name}", file=sys.stderr)
+    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
+        environment = machine.environment(Path(folder)) | {"ZYXC_SERVER": "embedded"}
+
+        def python(*args: str) -> bytes:
+            return subprocess.check_output([sys.executable, "-m", __name__, *args], env=environment)
+
+        python("export", name, folder)
+        peaks = {}
+        for runner, file in FILES.items():
+            peaks[runner] = int(python("run", file, folder).split()[-1])
+            expected, result = (np.load(Path(folder, x)) for x in ("expected.npy", "result.npy"))
+            if not np.linalg.norm(result - expected) <= TOLERANCE * np.linalg.norm(expected):
+                raise RuntimeError(f"{runner} is wrong on {name}")
+    return peaks
+
+
+def _export(name: str, folder: Path) -> None:
+    import torch
+    from safetensors.numpy import load_file
+
+    import zyxc
+    import zyxc.torch
+    from bench.runners.pretrained import as_function
+
+    module, inputs = as_function(name)
+    with torch.no_grad():
+        np.save(folder / "expected.npy", module(*inputs)[0].numpy())
+    np.savez(folder / "inputs.npz", *(x.numpy() for x in inputs))
+    for file, is_split in (("whole.onnx", False), ("split.onnx", True)):
+        torch.onnx.export(module, inputs, folder / file, external_data=is_split, verbose=False)
+    zyxc.torch.save(module, inputs, folder)
+    model = zyxc.compile(folder / "graph.json", target="cpu").bind(load_file(folder / "weights.safetensors"))
+    model.save(folder / FILES["zyxc"], weights=True)
+
+
+def _load(file: Path, inputs: list[Any]) -> Callable[[], Iterable[Any]]:
+    if file.suffix == ".zyxc":
+        import zyxc
+
+        program = zyxc.load(file)
+        data = dict(zip((x.name for x in program.inputs if not x.frozen), inputs, strict=True))
+        return lambda: program(data).values()
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    data = dict(zip((x.name for x in session.get_inputs()), inputs, strict=True))
+    return lambda: session.run(None, data)
+
+
+def _run(file: str, folder: Path) -> int:
+    call = _load(folder / file, list(np.load(folder / "inputs.npz").values()))
+    for _ in range(CALLS):
+        [result] = call()
+    peak = _peak_bytes()
+    np.save(folder / "result.npy", result)
+    return peak
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, `ru_maxrss` starts from the parent's size.
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
+if __name__ == "__main__":
+    task, subject, place = sys.argv[1:]
+    print({"export": _export, "run": _run}[task](subject, Path(place)))
