@@ -26,7 +26,7 @@ def _float_extreme(beaten: Reg, x: Reg, y: Reg) -> Reg:
 
 
 def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
-    rest = elementary.library("fmod", x, y)
+    rest = elementary.fmod(x, y)
     wraps = rest.compare("une", 0.0) & ((y < 0.0) ^ (rest < 0.0))
     exact = (x - rest) / y
     exact = wraps.select(exact - 1.0, exact)
@@ -39,7 +39,8 @@ def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
 
 def _signed_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
     traps = y.equals(0) | y.equals(-1)
-    divisor = (~traps).select(y, 1)
+    # LLVM turns a division into a multiplication only if it sees the constant.
+    divisor = y if y.number not in (None, 0, -1) else (~traps).select(y, 1)
     quotient = _truncated_quotient(x, divisor, signed=True)
     rest = x - quotient * divisor
     wraps = rest.compare("ne", 0) & (rest ^ divisor < 0)
@@ -47,7 +48,7 @@ def _signed_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
 
 
 def _unsigned_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
-    divisor = y.intrinsic("umax", 1)
+    divisor = y if y.number else y.intrinsic("umax", 1)
     quotient = _truncated_quotient(x, divisor, signed=False)
     return y.compare("ne", 0).select(quotient, 0), x - quotient * divisor
 

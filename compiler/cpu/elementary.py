@@ -36,8 +36,13 @@ def exp(x: Reg) -> Reg:
     form = _FORMATS[x.element]
     limit = (form.bias + form.fraction_bits + 8) * math.log(2)
     n, rest = _exp_parts(_at_most(_at_least(x, -limit), limit))
+    # A product that underflows is slow, and a mask's minus infinities would make many.
+    mantissa = (x < -limit).select(x.like(0.0), rest + 1.0)
+    if "avx512f" in x.function.target.features:  # Elsewhere this would call the C library for each lane.
+        n = n.cast("trunc", "i32")
+        return x.function.call(f"llvm.ldexp.{x.mangled}.{n.mangled}", [mantissa, n], x.element, x.lanes)
     # Two factors, since 2**n may be no normal number even where the result is one, or is subnormal.
-    return (rest + 1.0) * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
+    return mantissa * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
 
 
 def exp_of_negative(x: Reg) -> Reg:
@@ -106,6 +111,20 @@ def hypot(x: Reg, y: Reg) -> Reg:
     a, b = (side.intrinsic("fabs").cast("fpext", "double") for side in (x, y))
     length = (a * a + b * b).intrinsic("sqrt").cast("fptrunc", "float")
     return (a.equals(math.inf) | b.equals(math.inf)).select(x.like(math.inf), length)
+
+
+def fmod(x: Reg, y: Reg) -> Reg:
+    """In float64 this is exact for float32 operands, while their quotient has no more than 28 bits."""
+    x, y = aligned(x, y)
+    if x.element == "double" or x.lanes == 1:
+        return library("fmod", x, y)
+    a, b = (operand.cast("fpext", "double") for operand in (x, y))
+    quotient = (a / b).intrinsic("trunc")
+    rest = (a - quotient * b).cast("fptrunc", "float").intrinsic("copysign", x)
+    is_hard = (rest.is_nan() | (quotient.intrinsic("fabs") > 2.0**28)).any()
+    with x.function.loop(0, is_hard.cast("zext", "i64"), [rest]) as if_hard:
+        if_hard.carried = [library("fmod", x, y)]
+    return if_hard.carried[0]
 
 
 def log1p(x: Reg) -> Reg:

@@ -18,10 +18,11 @@ from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.turning import TurnedRows, load_by_steps, short_step
+from zyxc.compiler.cpu.turning import MOST_INTERLEAVED, TurnedRows, load_by_steps, short_step
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, fixed, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Loops, Pass, Reduce
+from zyxc.compiler.kernel.pieces import pieces
 from zyxc.compiler.kernel.work import COSTLY, op_cost, points, volume
 
 MAX_RUN = 512
@@ -42,15 +43,21 @@ class LoopSchedule:
     """If not 0, outputs of this many bytes or more go past the cache. Stores must be whole, aligned cache lines."""
     turned: Symbol | None = None
     """A short loop that runs along memory. Each lane's stretch of it is transposed through scratch memory."""
+    cut: Symbol | None = None
+    """A map's loop that is cut at its borders. Each piece has code of its own."""
 
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
         streaming = f", streaming from {self.streaming >> 20} MB" if self.streaming else ""
         turned = f", turning {self.turned}" if self.turned else ""
-        return f"{along}{turned}, {self.tasks}{streaming}"
+        pieces = f", {self.cut} in pieces" if self.cut else ""
+        return f"{along}{pieces}{turned}, {self.tasks}{streaming}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        _Generator(replace(origin, kernel=with_inner(origin.kernel, self.turned)), scratch, self).run()
+        kernel = with_inner(origin.kernel, self.turned)
+        for piece, shorter in pieces(kernel, self.cut) if self.cut else [(kernel, None)]:
+            schedule = replace(self, vector_loop=shorter) if self.cut == self.vector_loop else self
+            _Generator(replace(origin, kernel=piece), scratch, schedule).run()
 
 
 def with_inner(kernel: Kernel, loop: Symbol | None) -> Kernel:
@@ -229,6 +236,11 @@ class _Generator:
         self, point: Point, loop: Symbol, start: Reg | int, stop: Reg | int, state: State, body: Body
     ) -> State:
         if self._whole_steps(loop).number == 0:
+            return state
+        if self.kernel.kind is Kind.MAP and loop.extent in range(MOST_INTERLEAVED + 1):
+            # Written out, each step of a stack computes only its own source.
+            for number in range(fixed(loop.extent)):
+                state = body(point.at({loop: self.f.literal(number)}), state)
             return state
         with self.f.loop(start, stop, state) as step:
             step.carried = body(point.along(loop, step.index, self._lanes(loop), masked=False), step.carried)

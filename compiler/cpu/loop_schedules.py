@@ -26,6 +26,7 @@ from zyxc.compiler.ir.sizes import (
     typical,
 )
 from zyxc.compiler.kernel.description import Kernel, Kind, Load, Loops, indices
+from zyxc.compiler.kernel.pieces import borders
 from zyxc.compiler.kernel.work import body_cost, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
@@ -36,6 +37,8 @@ FOLD_PRICE = 48
 TURN_PRICE = 8
 MOST_TURNED = {Kind.ROW: 128, Kind.SCAN: 4096}
 """Longer rows fill vectors of their own, except in a scan."""
+LEAST_PIECE = 4096
+MOST_UNROLLED_COST = 400
 MOST_NETWORKED = 64
 """For each lane that it fills, a sorting network suits rows of about this many elements."""
 STREAMING_BYTES = 4 << 20
@@ -59,6 +62,8 @@ def sort_schedules(kernel: Kernel, core: Core) -> list[NetworkSchedule | RadixSc
 
 def map_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TransposeSchedule]:
     plain, lanes = loop_schedules(kernel, core), core.lanes({value.dtype for value in kernel.values})
+    if cut := _loop_to_cut(kernel, plain[0], lanes):
+        plain.insert(int(plain[0].streaming != 0), replace(plain[0], cut=cut, streaming=0))
     long = [loop for loop in kernel.outer if typical(loop.extent) >= lanes // 2]
     columns = next((loop for loop in long if all(stride(s.index, loop) == 1 for s in kernel.stores)), None)
     if columns is None:
@@ -75,6 +80,16 @@ def map_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TransposeSc
             )
             return [TransposeSchedule(rows, columns, turned, lanes, tasks), plain[0]]
     return [*plain]
+
+
+def _loop_to_cut(kernel: Kernel, schedule: LoopSchedule, lanes: int) -> Symbol | None:
+    """The one with the most borders, if its pieces would be long enough to repay their code."""
+    counts = {loop: len(borders(kernel, loop)) for loop in kernel.outer}
+    loop = max(reversed(kernel.outer), key=counts.__getitem__, default=None)
+    if loop is None or not counts[loop] or schedule.turned:
+        return None
+    run = points(kernel.outer[kernel.outer.index(loop) :])
+    return loop if counts[loop] < min(run // lanes, points(kernel.outer) // LEAST_PIECE) else None
 
 
 def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
@@ -95,14 +110,7 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     if not ranked:
         return [schedule(None, 1)]
     best = ranked[0]
-    # Several vectors at once hide the latency of a reduction, and read longer runs of a column's rows.
-    unrolls = [1] if kernel.kind is Kind.MAP or best.turned else [4, 1] if best.loop in inner else [4, 8, 1]
-    widths = [unroll * native for unroll in unrolls]
-    found = [
-        schedule(best, width)
-        for width in widths
-        if width == native or -typical(best.loop.extent) % width <= typical(best.loop.extent) // 4
-    ]
+    found = [schedule(best, width) for width in _widths(kernel, best, native, core.threads)]
     sizes = [operand.elements * operand.dtype.itemsize for operand in kernel.outputs]
     if max(bounds(size)[1] for size in sizes) >= UNCACHEABLE_BYTES:
         found = [replace(each, streaming=UNCACHEABLE_BYTES * _can_stream(kernel, each)) for each in found]
@@ -147,6 +155,19 @@ def _ways(kernel: Kernel, inner: Loops, lanes: int) -> Iterator[_Way]:
             turned_loads(kernel, rows, along, lanes) or turned_stores(kernel, rows, along, lanes)
         ):
             yield _Way(rows, along)
+
+
+def _widths(kernel: Kernel, way: _Way, native: int, threads: int) -> list[int]:
+    """Several vectors at once hide the latency of a reduction, and read longer runs of a column's rows."""
+    if kernel.kind is Kind.MAP or way.turned:
+        return [native]
+    unrolls, extent = [4], typical(way.loop.extent)
+    if way.loop in kernel.outer:
+        wider = [n for n, each in ((16, 2), (8, 1)) if points(kernel.outer) >= n * native * each * threads]
+        # Code grows with the width, and so does the time that it takes to build.
+        short = [n for n in wider if n * body_cost(kernel) <= MOST_UNROLLED_COST]
+        unrolls = [*short, 4] if short else [4, *wider[-1:]]
+    return [*(n * native for n in unrolls if -extent % (n * native) <= extent // 4), native]
 
 
 def _price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:

@@ -13,7 +13,7 @@ from zyxc.compiler.cpu.access import is_ragged, is_scattered, plain_stride
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tiles import _transposed
+from zyxc.compiler.cpu.tiles import transposed
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, round_up, stride
 from zyxc.compiler.kernel.description import Kernel, Load, Store
@@ -108,7 +108,7 @@ class TurnedRows:
                     room.store(step, 0, _picked(vectors, range(step, len(vectors) * lanes, len(vectors))))
             else:
                 for first, square in self._squares(point):
-                    for step, vector in enumerate(_transposed([row.value(id) for row in square])):
+                    for step, vector in enumerate(transposed([row.value(id) for row in square])):
                         room.store(first + step, 0, vector)
 
     def write(self, point: Point) -> None:
@@ -126,7 +126,7 @@ class TurnedRows:
             else:
                 for first, square in self._squares(point):
                     steps = [room.load(first + step, 0, lanes) for step in range(lanes)]
-                    for row, vector in zip(square, _transposed(steps), strict=True):
+                    for row, vector in zip(square, transposed(steps), strict=True):
                         row.values[store.value] = vector
                         row.store([store])
 

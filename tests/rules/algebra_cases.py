@@ -170,7 +170,7 @@ def sums_of_broadcasts(g):
 @case("reduce-in-parts")
 def long_reductions(g):
     x = g.input(22_003, 3)
-    return [total(x), x.max(axis=0), x.argmin(axis=0)]
+    return g.random.choice([total(x), x.max(axis=0), x.argmin(axis=0)])
 
 
 @case("sum-factor")

@@ -70,6 +70,25 @@ def test_a_strided_slice_keeps_its_padding(step, dtype):
     np.testing.assert_array_equal(padded, np.pad(x[:, ::step], [[1, 0], [5, 2]]))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_padded_concat_is_cut_where_its_source_changes(monkeypatch, axis):
+    inputs = {name: numbers(np.roll((n, 203), axis)) for name, n in [("a", 70), ("b", 1), ("c", 45)]}
+    nodes = [
+        ("joined", "concat", list(inputs), {"axis": axis}),
+        ("y", "pad", ["joined"], {"pad_width": [[0, 2], [3, 0]], "value": 7}),
+    ]
+    expected = np.pad(np.concat(list(inputs.values()), axis), [[0, 2], [3, 0]], constant_values=7)
+    for y in each_result(monkeypatch, inputs, nodes, f"i{axis} in pieces"):
+        np.testing.assert_array_equal(y, expected)
+
+
+def test_a_remainder_of_floats_is_exact_whatever_its_quotient():
+    x, y = (RNG.standard_normal((2, 4096)) * [2.0 ** np.linspace(-8, 40, 4096), np.ones(4096)]).astype("f")
+    x[:4], y[:4] = [1, np.inf, 1, -0.0], [np.inf, 1, 0, 1]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(run({"x": x, "y": y}, [("r", "remainder", ["x", "y"])]), x % y)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64, np.float64])
 @pytest.mark.parametrize(("shape", "wanted"), [((9001,), "radix"), ((11, 37), "network"), ((2,), "network")])
 def test_a_sort_is_stable_with_both_zeros_equal_and_nan_last(monkeypatch, shape, wanted, dtype):
@@ -104,6 +123,13 @@ def test_a_reduction_with_few_results_is_split(op, shape, axis):
 def test_a_long_dot_product_of_halves_sums_in_single_precision(target):
     x = np.repeat(np.array([64, -64, 1], np.float16), [200_000, 200_000, 9])
     assert run({"x": x, "w": np.ones_like(x)}, [("y", "matmul", ["x", "w"])], target=target) == 9
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_long_integers_divide_by_a_constant(dtype):
+    x = np.append(RNG.integers(-(2**63), 2**63 - 1, 50), [0, -1, -1000, 999]).astype(dtype)
+    nodes = [("q", "floor_divide", ["x", 1000]), ("r", "remainder", ["x", 7])]
+    np.testing.assert_array_equal(run({"x": x}, nodes, ["q", "r"]), [x // 1000, x % 7])
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint32])

@@ -1,0 +1,43 @@
+"""Cuts a map's loop where a concat or a pad changes its source, so that no piece has to test for that."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from zyxc.compiler.ir.sizes import Symbol, constant_term, index_symbol, never_negative, stride
+from zyxc.compiler.kernel.description import Apply, Inside, Kernel, Load, Value
+
+
+def borders(kernel: Kernel, loop: Symbol) -> tuple[int, ...]:
+    """The steps at which a margin that depends on `loop` alone changes its sign."""
+    found = set()
+    for margin in (m for value in kernel.values if isinstance(value, Inside) for m in value.margins):
+        step, start = stride(margin, loop), constant_term(margin)
+        if step in (1, -1) and margin == loop.expr * step + start:
+            found.add(-start if step == 1 else start + 1)
+    return tuple(sorted(at for at in found if at > 0 and never_negative(loop.extent - 1 - at)))
+
+
+def pieces(kernel: Kernel, loop: Symbol) -> Iterator[tuple[Kernel, Symbol]]:
+    """The kernel from each border of `loop` to the next, and the loop that takes its place there."""
+    for start, stop in pairwise((0, *borders(kernel, loop), loop.extent)):
+        shorter = index_symbol(loop.name, stop - start)
+        piece = kernel.reindexed({loop: shorter.expr + start}, {loop: (shorter,)})
+        values: list[Value] = []
+        for value in piece.values:
+            values.append(_settled(value, values))
+        yield replace(piece, values=tuple(values)), shorter
+
+
+def _settled(value: Value, earlier: list[Value]) -> Value:
+    match value:
+        case Load(margins=margins):
+            return replace(value, margins=tuple(margin for margin in margins if not never_negative(margin)))
+        case Apply(op="where", args=(condition, inside, outside)) if isinstance(
+            test := earlier[condition], Inside
+        ):
+            if all(map(never_negative, test.margins)):
+                return earlier[inside]
+            if any(never_negative(-1 - margin) for margin in test.margins):
+                return earlier[outside]
+    return value
