@@ -98,11 +98,22 @@ def enumerate_candidates(egraph: EGraph, roofline: Roofline) -> list[list[Candid
     return [enumerator.candidates(id) for id in range(len(egraph.classes))]
 
 
+def _users_past_views(egraph: EGraph) -> list[frozenset[int]]:
+    """A reshape or a broadcast is never stored, so several users of one want the class behind it."""
+    users = list(egraph.users)
+    for id in reversed(range(len(users))):
+        for node in egraph.classes[id].nodes:
+            if node.op in ("reshape", "broadcast_to") and len(users[id]) > 1 and id in users[node.args[0]]:
+                users[node.args[0]] |= users[id]
+    return users
+
+
 class _Enumerator:
     def __init__(self, egraph: EGraph, roofline: Roofline) -> None:
         self._egraph, self._roofline = egraph, roofline
         self._outputs = set(egraph.outputs)
-        self._is_shared = [len(users) + (id in self._outputs) > 1 for id, users in enumerate(egraph.users)]
+        self._users = _users_past_views(egraph)
+        self._is_shared = [len(users) + (id in self._outputs) > 1 for id, users in enumerate(self._users)]
         self._last_readers = {
             a: id for id, c in enumerate(egraph.classes) for node in c.nodes for a in node.args
         }
@@ -236,7 +247,7 @@ class _Enumerator:
         is_certain = True
         # Once a member is wanted elsewhere, so may be all that it is computed from.
         for member in sorted(cut.shared - {id}, reverse=True):
-            if (outside := self._egraph.users[member] - cut.members.keys()) or member in self._outputs:
+            if (outside := self._users[member] - cut.members.keys()) or member in self._outputs:
                 may_join = member in cut.storable and all(classes[u].rank > classes[id].rank for u in outside)
                 if not (may_join or self._can_store(cut, member)):
                     break
@@ -253,7 +264,7 @@ class _Enumerator:
 
     def _with_outputs(self, id: int, cut: _Cut, weight: float) -> Iterator[Candidate]:
         """The cut as it is, and storing the members that are wanted elsewhere too."""
-        classes, users, frame = self._egraph.classes, self._egraph.users, cut.frame
+        classes, users, frame = self._egraph.classes, self._users, cut.frame
         loops = classes[id].type.shape if frame is None else frame[:3] if frame.kind is Kind.ROW else None
         alone = Candidate(cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight)
         yield alone
