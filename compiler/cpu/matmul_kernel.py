@@ -8,11 +8,12 @@ from there and stored.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from zyxc.compiler.cpu import numbers
+from zyxc.compiler.cpu.access import plain_stride
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.lookahead import Lookahead
 from zyxc.compiler.cpu.point import Point
@@ -108,8 +109,7 @@ class TileGenerator:
             point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))
             rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
             depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
-            if schedule.left is Feed.PACKED:
-                self.pack_left(point, rows, depth)
+            self.pack_left(point, rows, depth)
             first = group * schedule.panels
             count = (self.panels - first).at_most(schedule.panels) if schedule.panels > 1 else f.literal(1)
             with f.loop(0, count) as panel:
@@ -119,7 +119,8 @@ class TileGenerator:
                 self.panel(block, following, panel.index, is_last=layer.index + 2 > self.layers)
 
     def pack_left(self, point: Point, rows: Span, depth: Span) -> None:
-        pack(point, self.parts.left, rows, depth, self.left, self.tile.lanes)
+        if self.schedule.left is Feed.PACKED:
+            pack(point, self.parts.left, rows, depth, self.left, self.tile.lanes)
 
     def pack_right(self, block: Block) -> None:
         if self.schedule.right is Feed.PACKED:
@@ -138,15 +139,26 @@ class TileGenerator:
             return Lookahead(self.prepared(block._replace(columns=columns, depth=depth)), nbytes)
         return Lookahead.of(block.point, self.parts.right, columns, depth)
 
+    def _deeper(self, block: Block) -> Lookahead | None:
+        """The next layer of a left operand that is stored transposed. The hardware can follow any other."""
+        if self.is_one_layer or plain_stride(self.kernel, self.parts.left, self.parts.rows) != 1:
+            return None
+        depth = replace(block.depth, first=block.depth.first + block.depth.length)
+        return Lookahead.of(block.point, self.parts.left, block.rows, depth)
+
     def panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
         f, full = self.f, self.tile.rows
         tiles = max(min(block.rows.length, typical(self.parts.rows.extent)) // full, 1)
+        deeper = self._deeper(block)
         self.pack_right(block)
         with f.loop(0, block.rows.count.ceil_div(full)) as tile:
 
             def fetch(step: Reg, steps: int) -> None:
                 if following and block.rows.length > MOST_UNFETCHED_ROWS:
                     following.fetch(tile.index * steps + step, tiles * steps)
+                if deeper:
+                    turn = (panel * tiles + tile.index) * steps + step
+                    deeper.fetch(turn, self.schedule.panels * tiles * steps)
 
             top = tile.index * full
             rows, sums = block.rows.part(top, full), self.sums_at(panel, top)

@@ -52,7 +52,7 @@ MASKED_ATTENTION_BLOCKS = ((96, 128), (48, 64), (192, 128))
 def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule | DotSchedule]:
     parts = kernel.contraction
     lanes = core.lanes([kernel.values[parts.total].dtype])
-    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    m, n = points((parts.rows,)), _tuned_for(parts.columns)
     tiled, dots = _tile_schedules(kernel, core, lanes), _dot_schedules(kernel, core, lanes)
     if min(bounds(parts.rows.extent)[1], bounds(parts.columns.extent)[1]) > 2:
         return [*dots, *tiled] if m <= FEW_ROWS or n <= lanes // 2 else [*tiled, *dots]
@@ -165,6 +165,9 @@ def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedu
     most = min(m // 2, typical(parts.depth.extent) // 2, MOST_MIRRORED_ROWS)
     if not is_turned or can_pack(kernel) or not lanes // 4 < n <= most:
         return []
+    # A tile has no narrower form, which a named size that turns out small would need.
+    if n - bounds(parts.columns.extent)[0] > 2 * lanes:
+        return []
 
     def schedule(tile: Tile) -> TileSchedule:
         row_bytes, all_panels = tile.vectors * core.vector_bytes, -(-n // tile.columns)
@@ -242,7 +245,7 @@ def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
     if left != 1 or typical(parts.depth.extent) < 4 * lanes or bounds(parts.depth.extent)[1] > MOST_DOT_DEPTH:
         return []
     is_narrow = bounds(parts.columns.extent)[1] < lanes
-    if right == 1 and (is_narrow or (m <= MOST_DOT_ROWS and not can_pack(kernel))):
+    if right == 1 and (is_narrow or (points((parts.rows,)) <= MOST_DOT_ROWS and not can_pack(kernel))):
         feed = Feed.DIRECT
     elif is_narrow and m > 2 * FEW_ROWS:
         feed = Feed.PACKED
@@ -269,14 +272,8 @@ def _left_feeds(kernel: Kernel) -> list[Feed]:
     if step is None:
         # A convolution's windows are read in place too: all rows of a tile share each step's offset.
         return [Feed.PACKED] if plain_index(kernel, parts.left) is None else [Feed.DIRECT, Feed.PACKED]
-    if typical(step) <= 1 or points((parts.rows,)) < 16:
-        return [Feed.DIRECT]
     # Down a column each step is another cache line, and few of them stay in cache for the next panel.
-    return (
-        [Feed.PACKED, Feed.DIRECT]
-        if min(points((parts.columns,)), typical(step)) > 64
-        else [Feed.DIRECT, Feed.PACKED]
-    )
+    return [Feed.DIRECT] if typical(step) <= 1 or points((parts.rows,)) < 16 else [Feed.DIRECT, Feed.PACKED]
 
 
 def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:

@@ -115,7 +115,8 @@ def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes
     if by_rows < by_columns and len(cone) <= MOST_TURNED_VALUES and starts_whole_vectors(rows, lanes):
         _pack_turned(point, id, rows, columns, target, lanes)
         return
-    with f.loop(0, rows.count) as row:
+    may_be_empty = bounds(columns.loop.extent)[0] <= 0
+    with f.loop(0, (columns.count > 0).select(rows.count, 0) if may_be_empty else rows.count) as row:
         point = rows.step(point, row.index)
         if columns.length <= MOST_UNROLLED * lanes:
             for vector in range(-(-columns.length // lanes)):

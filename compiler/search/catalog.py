@@ -27,6 +27,8 @@ class Entry:
     digest: str
     code: KernelCode | None = None
     timing: Timing | None = None
+    weights: frozenset[int] = frozenset()
+    """The inputs that are weights although they are not frozen."""
 
 
 @dataclass(eq=False)
@@ -78,7 +80,7 @@ class Timer:
     def __init__(
         self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool
     ) -> None:
-        """`cold` says whether the plan's frozen arrays are too large to stay in cache from call to call."""
+        """`cold` says whether the plan's weights are too large to stay in cache from call to call."""
         self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
         self.timed = 0
 
@@ -99,18 +101,19 @@ class Timer:
                 self._store.put(self._stopwatch.hardware, self._key(entry), timing)
 
     def _key(self, entry: Entry) -> str:
-        is_cold = self._cold and any(operand.frozen for operand in entry.variant.main.kernel.inputs)
-        return f"{entry.digest}{'-cold' * is_cold}"
+        return f"{entry.digest}{'-cold' * any(self._coldness(entry))}"
+
+    def _coldness(self, entry: Entry) -> list[bool]:
+        inputs = entry.variant.main.kernel.inputs
+        return [self._cold and (operand.frozen or n in entry.weights) for n, operand in enumerate(inputs)]
 
     def _trial(self, entry: Entry) -> Trial:
         kernel = entry.variant.main.kernel
-        inputs, outputs = (
-            tuple(
-                TrialBuffer(dtype, typical(elements), frozen and self._cold)
-                for dtype, elements, frozen in side
-            )
-            for side in (kernel.inputs, kernel.outputs)
+        inputs = tuple(
+            TrialBuffer(operand.dtype, typical(operand.elements), is_cold)
+            for operand, is_cold in zip(kernel.inputs, self._coldness(entry), strict=True)
         )
+        outputs = tuple(TrialBuffer(operand.dtype, typical(operand.elements)) for operand in kernel.outputs)
         code = self._catalog.code(entry)
         named = {*kernel.sizes, *symbols(code.tasks), *symbols(code.scratch_bytes)}
         values = {size: typical(size.expr) for size in named}

@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.kernel.description import Kind, Load
 from zyxc.compiler.search.catalog import Catalog, Entry, Rivals, Timer
-from zyxc.compiler.search.cover import Cover, make_cover, wanted_outputs
+from zyxc.compiler.search.cover import Cover, Launch, make_cover, wanted_outputs
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.first_choice import first_choices
@@ -77,7 +78,7 @@ class _Tuner:
         self._estimates: dict[Rivals, float] = {}
         self._selection = selection
         self._cover, self._launches = self._lay_out(selection)
-        self._timer = Timer(catalog, meter.stopwatch, meter.store, cold=self._frozen_bytes() > CACHE_BYTES)
+        self._timer = Timer(catalog, meter.stopwatch, meter.store, cold=self._weight_bytes() > CACHE_BYTES)
 
     def run(self, rivals: Sequence[Selection]) -> tuple[Cover, Tuning]:
         for done, kernel in enumerate(by_share := self._by_share()):
@@ -107,14 +108,33 @@ class _Tuner:
         for launch in cover.call:
             kernel = self._catalog.lowered(launch.group)[1]
             launches[kernel] += 1
+            weights = self._unfrozen_weights(launch)
+            for entry in kernel.entries:
+                operands = entry.variant.main.operands
+                entry.weights = frozenset(n for n, operand in enumerate(operands) if operand in weights)
             self._estimates[kernel] = launch.estimate
             if launch.signature is not None:
                 self._by_signature[launch.signature] = kernel
         return cover, launches
 
-    def _frozen_bytes(self) -> int:
+    def _unfrozen_weights(self, launch: Launch) -> dict[int, int]:
+        """The graph's own inputs that a matmul reads as its right operand: their e-classes, by kernel input."""
+        lowered = self._catalog.lowered(launch.group)[0]
+        kernel = lowered.kernel
+        if kernel.kind is not Kind.CONTRACTION:
+            return {}
+        loads = (kernel.values[id] for id in kernel.cone([kernel.contraction.right]))
+        read = {
+            v.operand: launch.inputs[lowered.sources[v.operand].position]
+            for v in loads
+            if isinstance(v, Load)
+        }
+        return {n: id for n, id in read.items() if self._egraph.classes[id].nodes[0].op == "input"}
+
+    def _weight_bytes(self) -> int:
         classes = self._egraph.classes
         read = {id for launch in self._cover.call for id in launch.inputs if classes[id].frozen}
+        read.update(id for launch in self._cover.call for id in self._unfrozen_weights(launch).values())
         return sum(typical(classes[id].type.nbytes) for id in read)
 
     def _microseconds(self, kernel: Rivals) -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import compile_document, document
+from compiling import MadeUpStopwatch, compile_document, document
 from ml_dtypes import bfloat16
 
 from zyxc.compiler.cpu.backend import CpuBackend
@@ -70,7 +70,7 @@ def test_few_columns_are_packed_again_for_each_of_a_batch(compile_as, frozen):
     np.testing.assert_array_equal(y, product(x["a"], x["b"]))
 
 
-@pytest.mark.parametrize("words", ["packed by packed", "packed by direct", "direct by packed"])
+@pytest.mark.parametrize("words", ["packed by packed", "direct by direct", "direct by packed"])
 def test_panels_share_the_layers_of_a_transposed_left_operand(compile_as, words):
     x = whole_numbers(a=(530, 301), b=(530, 421))
     y = compile_as(words, document(x, GRADIENT))(x)["y"]
@@ -141,3 +141,12 @@ def test_the_narrowest_vectors_give_the_same(compile_as, words, dtype):
     target = "cpu:x86-64" if host_target().architecture == "x86_64" else "cpu"
     y = compile_as(words, document(x, LINEAR), target)(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"], x["b"].T) - x["c"])
+
+
+@pytest.mark.parametrize(("width", "is_cold"), [(64, False), (4096, True)])
+def test_weights_that_are_not_frozen_are_timed_cold_if_no_cache_holds_them(width, is_cold):
+    x = {"a": np.empty((4, width), np.float32), "b": np.empty((width, width), np.float32)}
+    stopwatch = MadeUpStopwatch(lambda trial: 1.0)
+    compile_document(document(x, PLAIN), stopwatch=stopwatch)
+    buffers = {(buffer.elements, buffer.cold) for trial in stopwatch.trials for buffer in trial.inputs}
+    assert buffers == {(4 * width, False), (width * width, is_cold)}
