@@ -27,7 +27,15 @@ _CYCLES_PER_MICROSECOND = 3500
 _BYTES_PER_CYCLE = 20
 _FAR_BYTES_PER_CYCLE = 6
 
-_Schedule = LoopSchedule | TileSchedule | DotSchedule | AttentionSchedule | NetworkSchedule | RadixSchedule | TransposeSchedule
+_Schedule = (
+    LoopSchedule
+    | TileSchedule
+    | DotSchedule
+    | AttentionSchedule
+    | NetworkSchedule
+    | RadixSchedule
+    | TransposeSchedule
+)
 _SCHEDULES: dict[Kind, Callable[[Kernel, Core], Sequence[_Schedule]]] = {
     Kind.MAP: map_schedules,
     Kind.CONTRACTION: contraction_schedules,
@@ -54,6 +62,7 @@ class CpuBackend:
             lanes=lanes,
             kinds=frozenset(Kind),
             threads=self._core.threads,
+            columns=8 * lanes,
         )
 
     def variants(self, kernel: Kernel) -> list[Variant]:

@@ -1,7 +1,7 @@
 """Proposes the few tilings of a contraction or of attention that are worth timing, the likeliest first."""
 
 from collections.abc import Iterator
-from math import inf, lcm
+from math import inf, isqrt, lcm
 
 from zyxc.compiler.cpu import attention_kernel, matmul_kernel
 from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, uncast
@@ -16,9 +16,9 @@ from zyxc.compiler.cpu.pair_kernel import PairSchedule
 from zyxc.compiler.cpu.tiles import Tile
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, fixed, product, round_up, typical
-from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.description import Apply, Kernel
 from zyxc.compiler.kernel.packing import can_pack
-from zyxc.compiler.kernel.work import body_cost, points, volume
+from zyxc.compiler.kernel.work import body_cost, op_cost, points, volume
 
 BLOCK_BYTES = 384 << 10
 """An operand's block takes about this much of a core's second-level cache."""
@@ -31,9 +31,9 @@ TURNED_BLOCK_ELEMENTS = 96 << 10
 MOST_MIRRORED_ROWS = 256
 """More rows repay the turning of the right operand."""
 MIRRORED_CHUNK_ROWS = 768
-FEED_PRICES = {Feed.DIRECT: 4, Feed.PREPARED: 4, Feed.PACKED: 10}
+READING_PRICE = 4
+PACKING_PRICE = 10
 TURNING_PRICE = 16
-"""Bringing an operand's element into a block takes as long as this many of the multiply-adds that use it."""
 STRAGGLING = 0.06
 """Threads end this share of a unit apart."""
 FEW_ROWS = 8
@@ -55,7 +55,7 @@ def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | Til
     m, n = points((parts.rows,)), _tuned_for(parts.columns)
     tiled, dots = _tile_schedules(kernel, core, lanes), _dot_schedules(kernel, core, lanes)
     if min(bounds(parts.rows.extent)[1], bounds(parts.columns.extent)[1]) > 2:
-        return [*dots, *tiled] if m <= FEW_ROWS or n <= lanes // 2 else [*tiled, *dots]
+        return [*dots, *tiled[:2]] if dots and (m <= FEW_ROWS or n <= lanes // 2) else [*tiled, *dots]
     # A matrix times a vector uses each element once, so it may as well be a row of dot products.
     plain = loop_schedules(kernel, core)[:2]
     is_dot = plain[0].vector_loop != parts.columns and tiled[0].right is not Feed.PREPARED
@@ -144,8 +144,7 @@ def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule
         *(_blocked(kernel, core, best, left, rights[0]) for left in lefts[1:]),
         *(_blocked(kernel, core, tile, lefts[0], rights[0]) for tile in close),
     ]
-    dtypes = {kernel.values[uncast(kernel, id)].dtype for id in (parts.left, parts.right)}
-    if core.multiplies_pairs and dtypes == {DType.BFLOAT16} and parts.depth.extent % 2 == 0 and lanes == 16:
+    if core.multiplies_pairs and m > FEW_ROWS // 2 and _has_pairs(kernel):
         right = Feed.PREPARED if Feed.PREPARED in rights else Feed.PACKED
         paired = [_blocked(kernel, core, tile, Feed.PACKED, right, PairSchedule) for tile in (best, *close)]
         return [*paired, found[0]] if m > FEW_ROWS else [*found, paired[0]]
@@ -155,21 +154,27 @@ def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule
     return found
 
 
+def _has_pairs(kernel: Kernel) -> bool:
+    parts = kernel.contraction
+    sources = {kernel.values[uncast(kernel, id)].dtype for id in (parts.left, parts.right)}
+    is_single = kernel.values[parts.total].dtype is DType.FLOAT32
+    return sources == {DType.BFLOAT16} and is_single and parts.depth.extent % 2 == 0
+
+
 def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
     parts = MirrorSchedule.parts(kernel)
     m, n, deepest = _tuned_for(parts.rows), _tuned_for(parts.columns), bounds(parts.depth.extent)[1]
-    is_turned = plain_stride(kernel, parts.left, parts.depth) == 1 and plain_stride(
-        kernel, parts.left, parts.rows
-    )
+    along, across = (plain_stride(kernel, parts.left, loop) for loop in (parts.depth, parts.rows))
     # It turns the results and the other operand in place of this one, so those must be the fewer.
     most = min(m // 2, typical(parts.depth.extent) // 2, MOST_MIRRORED_ROWS)
-    if not is_turned or can_pack(kernel) or not lanes // 4 < n <= most:
+    if along != 1 or across is None or can_pack(kernel) or not lanes // 4 < n <= most:
         return []
     # A tile has no narrower form, which a named size that turns out small would need.
     if n - bounds(parts.columns.extent)[0] > 2 * lanes:
         return []
 
     def schedule(tile: Tile) -> TileSchedule:
+        """Each chunk packs the other operand again, so there are only as many as the threads and the cache need."""
         row_bytes, all_panels = tile.vectors * core.vector_bytes, -(-n // tile.columns)
         depth = min(deepest, _even_share(deepest, min(MOST_BLOCK_DEPTH, BLOCK_BYTES // row_bytes), lanes))
         share = -(-m // -(-core.threads // max(points(parts.batch), 1)))
@@ -193,9 +198,8 @@ def _blocked(
     depth = _block_depth(kernel, tile, right, itemsize)
     is_layered = depth < bounds(parts.depth.extent)[1]
     turns_left = left is Feed.PACKED and _depth_stride(kernel, parts.left) != 1
-    turns_right = right is Feed.PACKED and _depth_stride(kernel, parts.right) == 1
-    left_price = FEED_PRICES[left] + TURNING_PRICE * turns_left
-    right_price = FEED_PRICES[right] + TURNING_PRICE * turns_right
+    left_price = _feed_price(kernel, parts.left, left, parts.depth, lanes)
+    right_price = _feed_price(kernel, parts.right, right, parts.columns, lanes)
 
     def chunkings() -> Iterator[tuple[int, int]]:
         step = lcm(tile.rows, lanes) if turns_left and m >= 2 * lanes else tile.rows
@@ -213,13 +217,24 @@ def _blocked(
         chunks = -(-m // rows) if isinstance(parts.rows.extent, int) or all_panels < core.threads else 1
         units = max(bounds(volume(parts.batch))[0], 1) * chunks * -(-all_panels // panels)
         turns = -(-units // core.threads)
-        idling = turns / units * rows * -(-m // rows) * panels * -(-all_panels // panels)
-        return idling * (1 + left_price / (panels * tile.columns) + right_price / rows + STRAGGLING / turns)
+        longest_share = turns / units * fixed(round_up(m, rows) * round_up(all_panels, panels))
+        return longest_share * (
+            1 + left_price / (panels * tile.columns) + right_price / rows + STRAGGLING / turns
+        )
 
     chunk_rows, panels = min(chunkings(), key=price)
     units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
     tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units)
     return form(tile, chunk_rows, depth, left, right, tasks, panels)
+
+
+def _feed_price(kernel: Kernel, operand: int, feed: Feed, along: Symbol, lanes: int) -> int:
+    """Bringing an element into a block takes as long as this many of the multiply-adds that use it."""
+    if feed is not Feed.PACKED:
+        return READING_PRICE
+    cone = kernel.cone([operand])
+    arithmetic = sum(op_cost(value.op) for id in cone if isinstance(value := kernel.values[id], Apply))
+    return PACKING_PRICE + arithmetic + TURNING_PRICE * gathers(kernel, cone, along, lanes)
 
 
 def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
@@ -229,6 +244,7 @@ def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
     if right is not Feed.PREPARED and _tuned_for(parts.columns) > tile.columns:
         # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
         shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
+        shallow = max(shallow, isqrt(deepest) // 4)  # Adding up very many layers would lose accuracy.
         is_turned = _depth_stride(kernel, parts.right) == 1
         most = min(most, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
     return min(deepest, _even_share(deepest, most, tile.lanes))
@@ -272,7 +288,7 @@ def _left_feeds(kernel: Kernel) -> list[Feed]:
     if step is None:
         # A convolution's windows are read in place too: all rows of a tile share each step's offset.
         return [Feed.PACKED] if plain_index(kernel, parts.left) is None else [Feed.DIRECT, Feed.PACKED]
-    # Down a column each step is another cache line, and few of them stay in cache for the next panel.
+    # Down a column each step is another cache line, and a packed copy may stay in cache where those do not.
     return [Feed.DIRECT] if typical(step) <= 1 or points((parts.rows,)) < 16 else [Feed.DIRECT, Feed.PACKED]
 
 
@@ -283,6 +299,8 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     source = uncast(kernel, parts.right)
     if plain_stride(kernel, source, parts.depth) is None or gathers(kernel, [source], parts.columns, lanes):
         return [Feed.PACKED]
+    if bounds(parts.rows.extent)[1] <= FEW_ROWS:
+        return [Feed.DIRECT]
     is_reused = points((parts.rows,)) > MOST_UNPACKED_ROWS and points((parts.columns,)) > 4 * lanes
     return [Feed.PACKED, Feed.DIRECT] if is_reused else [Feed.DIRECT, Feed.PACKED]
 
