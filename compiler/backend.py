@@ -27,7 +27,9 @@ class Roofline:
     kinds: frozenset[Kind]
     """The kinds of kernel that it has code for."""
     threads: int = 1
-    """It takes this many independent rows, or vectors of columns, to reach those rates."""
+    """How many must have work to reach those rates."""
+    columns: int = 1
+    """How many results one thread takes at once, in a reduction down columns."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from zyxc.compiler.ir.sizes import (
 )
 from zyxc.compiler.kernel.description import Kernel, Kind, Load, Loops, indices
 from zyxc.compiler.kernel.pieces import borders
-from zyxc.compiler.kernel.work import body_cost, points, volume
+from zyxc.compiler.kernel.work import body_cost, nbytes, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
 GATHER_PRICE = 64
@@ -74,12 +74,25 @@ def map_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TransposeSc
     across = [(id, load) for id, load in loads if is_scattered(load.index, columns, lanes)]
     for rows in long:
         if turned := tuple(id for id, _ in across if plain_stride(kernel, id, rows) == 1):
-            units = product(transpose_kernel.unit_grid(kernel, rows, columns))
-            tasks = core.tasks(
-                volume(kernel.outer) * (body_cost(kernel) + TURN_PRICE * len(turned)), lanes, units
-            )
-            return [TransposeSchedule(rows, columns, turned, lanes, tasks), plain[0]]
+            ops = volume(kernel.outer) * (body_cost(kernel) + TURN_PRICE * len(turned))
+            blocked = []
+            for block in _blocks(kernel, rows, columns):
+                tasks = core.tasks(
+                    ops, lanes, product(transpose_kernel.unit_grid(kernel, rows, columns, block))
+                )
+                blocked.append(TransposeSchedule(rows, columns, turned, block, lanes, tasks))
+            return [*blocked, plain[0]]
     return [*plain]
+
+
+def _blocks(kernel: Kernel, rows: Symbol, columns: Symbol) -> list[tuple[int, int]]:
+    """Small squares suit arrays in cache. A block that spans a short side reads or writes one unbroken run."""
+    squares = [(32, 32), (64, 64)] if nbytes(kernel.outputs) < 2 * STREAMING_BYTES else [(64, 64), (32, 32)]
+    if typical(columns.extent) <= 128 < typical(rows.extent):
+        return [(16, 128), *squares]
+    if typical(rows.extent) <= 128 < typical(columns.extent):
+        return [(128, 16), *squares]
+    return squares
 
 
 def _loop_to_cut(kernel: Kernel, schedule: LoopSchedule, lanes: int) -> Symbol | None:

@@ -1,4 +1,4 @@
-"""Generates a map that reads some operands across the way it stores, a square block at a time.
+"""Generates a map that reads some operands across the way it stores, a block at a time.
 
 Those operands are transposed in registers on their way to scratch memory, so each cache line is fetched once.
 """
@@ -12,8 +12,6 @@ from zyxc.compiler.cpu.tiles import Span, pack
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div
 from zyxc.compiler.kernel.description import Kernel
 
-BLOCK = 64
-
 
 @dataclass(frozen=True)
 class TransposeSchedule:
@@ -21,20 +19,23 @@ class TransposeSchedule:
     columns: Symbol
     """Stores run along the columns, and the loads in `turned` along the rows."""
     turned: tuple[int, ...]
+    block: tuple[int, int]
+    """Its rows and its columns."""
     lanes: int
     tasks: Tasks
 
     def __str__(self) -> str:
-        return f"{BLOCK}x{BLOCK} blocks of {self.rows} by {self.columns}, {self.tasks}"
+        return f"{self.block[0]}x{self.block[1]} blocks of {self.rows} by {self.columns}, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         f, kernel, lanes = origin.f, origin.kernel, self.lanes
-        blocks = {id: scratch.matrix(BLOCK, BLOCK, kernel.values[id].dtype.widened) for id in self.turned}
+        blocks = {id: scratch.matrix(*self.block, kernel.values[id].dtype.widened) for id in self.turned}
         others = [loop for loop in kernel.outer if loop not in (self.rows, self.columns)]
-        with each_unit(origin, unit_grid(kernel, self.rows, self.columns), self.tasks) as unit:
+        with each_unit(origin, unit_grid(kernel, self.rows, self.columns, self.block), self.tasks) as unit:
             *position, band, panel = unit.coordinates
             point = origin.at(dict(zip(others, position, strict=True)))
-            rows, columns = Span.of(point, self.rows, BLOCK, band), Span.of(point, self.columns, BLOCK, panel)
+            rows = Span.of(point, self.rows, self.block[0], band)
+            columns = Span.of(point, self.columns, self.block[1], panel)
             for id, block in blocks.items():
                 pack(point, id, rows, columns, block, lanes)
             with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
@@ -44,6 +45,6 @@ class TransposeSchedule:
                 point.store(kernel.stores)
 
 
-def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol) -> list[Size]:
+def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol, block: tuple[int, int]) -> list[Size]:
     others = [loop.extent for loop in kernel.outer if loop not in (rows, columns)]
-    return [*others, ceil_div(rows.extent, BLOCK), ceil_div(columns.extent, BLOCK)]
+    return [*others, ceil_div(rows.extent, block[0]), ceil_div(columns.extent, block[1])]

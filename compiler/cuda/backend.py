@@ -53,6 +53,7 @@ class CudaBackend:
         flops=6e7,
         lanes=1,
         kinds=frozenset(Kind) - {Kind.ATTENTION},
+        threads=BLOCK_THREADS,  # The least that it can be: one block.
     )
     """From the data sheet of an H100. Nothing here is measured."""
 

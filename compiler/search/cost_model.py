@@ -27,7 +27,6 @@ _PACKING_OPS = 8
 _TURNING_OPS = 12
 _CYCLE_OPS = 3
 _GATHER_CYCLES = 2
-_COLUMN_VECTORS = 8
 
 
 class _Reader(Enum):
@@ -108,8 +107,8 @@ def _busy_share(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     operand, units = egraph.classes[node.args[0]].type, _elements(node.type)
     if _elements(operand) < splitting.LEAST_ELEMENTS:
         return 1.0
-    if operand.shape[-1] == node.type.shape[-1]:  # A thread takes several vectors of columns at once.
-        units /= min(_extent(operand.shape[-1]), _COLUMN_VECTORS * roofline.lanes)
+    if operand.shape[-1] == node.type.shape[-1]:
+        units /= min(_extent(operand.shape[-1]), roofline.columns)
     return min(1.0, units / roofline.threads)
 
 

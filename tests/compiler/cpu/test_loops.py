@@ -120,9 +120,12 @@ def test_a_reduction_with_few_results_is_split(op, shape, axis):
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)
-def test_a_long_dot_product_of_halves_sums_in_single_precision(target):
+def test_a_long_dot_product_of_halves_is_split_and_sums_in_single_precision(target):
     x = np.repeat(np.array([64, -64, 1], np.float16), [200_000, 200_000, 9])
-    assert run({"x": x, "w": np.ones_like(x)}, [("y", "matmul", ["x", "w"])], target=target) == 9
+    inputs = {"x": x, "w": np.ones_like(x)}
+    program = compile_document(document(inputs, [("y", "matmul", ["x", "w"])]), target)
+    assert "reduce-in-parts" in program.report["rules"]
+    assert program(inputs)["y"] == 9
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
