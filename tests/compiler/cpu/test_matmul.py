@@ -137,7 +137,7 @@ def test_half_precision_weights_are_prepared_at_half_size(dtype):
 @pytest.mark.parametrize("words", ["dot", "mirrored"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_narrowest_vectors_give_the_same(compile_as, words, dtype):
-    x = whole_numbers(dtype, a=(7, 75), b=(45, 75), c=(45,))
+    x = whole_numbers(dtype, a=(11, 75), b=(45, 75), c=(45,))
     target = "cpu:x86-64" if host_target().architecture == "x86_64" else "cpu"
     y = compile_as(words, document(x, LINEAR), target)(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"], x["b"].T) - x["c"])
