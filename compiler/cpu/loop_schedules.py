@@ -18,7 +18,6 @@ from zyxc.compiler.ir.sizes import (
     Symbol,
     bounds,
     product,
-    round_up,
     stride,
     substitute,
     symbols,
@@ -206,7 +205,7 @@ def _access_price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:
         length = max(typical(along.extent), 1)
         for index in (*(indices(kernel.values[id])[0] for id in loads), *(store.index for store in stores)):
             is_dense = is_interleaved(index, loop, along)
-            price += length if is_dense else TURN_PRICE * round_up(length, lanes) / length
+            price += length if is_dense else TURN_PRICE * (length + -length % lanes) / length
     for id in range(len(kernel.values)):
         if id not in loads and gathers(kernel, [id], loop, lanes):
             step = short_step(kernel, id, loop)

@@ -47,6 +47,15 @@ def test_the_samples_fuse(name, most, target):
     assert len(ops(compile_document(sample(name), target))) <= most
 
 
+def test_a_matmul_takes_its_activation_though_several_read_it_through_a_reshape():
+    inputs = {"x": np.zeros((4, 64, 64), np.float32), "w": np.zeros((64, 256), np.float32)}
+    inputs |= {"v": np.zeros((256, 256), np.float32)}
+    nodes = [("h", "matmul", ["x", "w"]), ("y", "gelu", ["h"])]
+    nodes += [("z", "matmul", ["y", "v"]), ("gated", "multiply", ["z", "h"])]
+    first, _ = ops(compile_document(document(inputs, nodes)))
+    assert {"matmul", "erf"} <= set(first)
+
+
 def test_a_chain_times_a_vector_never_forms_the_large_product():
     program = compile_document(sample("matmul_chain"))
     assert program.report["rules"]["matmul-associate"] == 1
