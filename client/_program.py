@@ -14,16 +14,17 @@ import numpy as np
 
 from zyxc._arrays import conform
 from zyxc._named_sizes import SizeFinder, SizeRange, size_ranges
+from zyxc._weight_store import let_go, put_away, read_plan, snapshot
 from zyxc.compiler.ir.canonical import Canonical
-from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
-from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
+from zyxc.compiler.plan import Plan, Space
+from zyxc.compiler.plan_file import Attachment, NamedInput, encode_plan, write_atomically
 from zyxc.runtime.executable import Executable, Prepared
-from zyxc.runtime.memory import aligned_array, fixed_shape
+from zyxc.runtime.memory import fixed_shape
 
 _MOST_NAMES_SHOWN = 5
 
@@ -72,7 +73,7 @@ class Program:
         self._executable: Executable | None = None
         self._prepared: Prepared | None = None
         self._size_finder: SizeFinder | None = None
-        self._set_weights({name: _snapshot(array) for name, array in attachment.weights.items()})
+        self._set_weights(self._snapshots(attachment.weights))
 
     @property
     def inputs(self) -> tuple[ArraySpec, ...]:
@@ -114,7 +115,7 @@ class Program:
             self._sizes().check(arrays, self._attachment.weights)
         # An input that no output needs is kept only for the named sizes that its shape gives.
         kept = [name for name in arrays if name in self._positions or self._forms[name].shape is None]
-        snapshots = {name: _snapshot(arrays[name]) for name in kept}
+        snapshots = self._snapshots({name: arrays[name] for name in kept})
         bound = copy.copy(self)
         bound._set_weights({**self._attachment.weights, **snapshots})
         if not any(self._inputs[name].frozen for name in bound._unbound):
@@ -164,6 +165,8 @@ class Program:
         attachment = self._attachment if weights else replace(self._attachment, weights={})
         file = _as_path(path)
         data = encode_plan(self._plan, attachment)
+        for array in attachment.weights.values():
+            let_go(array)
         try:
             write_atomically(file, data)
         except (OSError, ValueError) as error:
@@ -177,6 +180,14 @@ class Program:
     def _for_inputs(self, arrays: Mapping[str, Array]) -> Program:
         """The program whose plan takes these inputs. An ONNX model may have several."""
         return self
+
+    def _snapshots(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        if not weights:
+            return {}
+        args = (at for step in self._plan.call.steps for at in step.args)
+        in_calls = {at.position for at in args if at.space is Space.INPUT}
+        idle = put_away({name: x for name, x in weights.items() if self._positions.get(name) not in in_calls})
+        return {name: idle[name] if name in idle else snapshot(x) for name, x in weights.items()}
 
     def _set_weights(self, weights: Mapping[str, Array]) -> None:
         self._attachment = replace(self._attachment, weights=weights)
@@ -196,7 +207,8 @@ class Program:
         return self._size_finder
 
     def _prepare(self, arrays: list[Array]) -> Prepared:
-        return self._load().prepare({n: arrays[n] for n, spec in enumerate(self._plan.inputs) if spec.frozen})
+        frozen = {n: arrays[n] for n, spec in enumerate(self._plan.inputs) if spec.frozen}
+        return self._load().prepare(frozen, let_go)
 
     def _unknown(self, name: object) -> Error:
         nearest = difflib.get_close_matches(str(name), self._inputs, n=1)
@@ -236,7 +248,7 @@ def load(path: str | os.PathLike[str]) -> Program:
     """
     file = _as_path(path)
     try:
-        plan, attachment = decode_plan(file.read_bytes())
+        plan, attachment = read_plan(file)
     except (OSError, ValueError) as error:
         raise _file_error(file, error) from None
     return Program(plan, attachment or _numbered(plan))
@@ -257,12 +269,6 @@ def _can_give(position: int, arrays: Sequence[Array]) -> bool:
     array = arrays[position]
     others = (other for n, other in enumerate(arrays) if n != position)
     return array.flags.writeable and not any(np.may_share_memory(array, other) for other in others)
-
-
-def _snapshot(array: Array) -> Array:
-    snapshot = aligned_array(TensorType(DType.of(array.dtype), array.shape))
-    snapshot[...] = array
-    return snapshot
 
 
 def _require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:

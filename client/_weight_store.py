@@ -1,0 +1,96 @@
+"""Holds a Program's own copy of its weights: in memory, or in a file that has no name.
+
+Most weights are laid out anew by the prepare stage, and calls read only that. The originals are needed again
+only to bind others beside them or to save them, so they wait in a file, whose pages the system can take back.
+A user's own file would not do: overwriting it would change a Program, or end its process.
+"""
+
+import mmap
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.plan import ALIGNMENT, Plan
+from zyxc.compiler.plan_file import Attachment, decode_plan, file_checksum
+from zyxc.runtime.memory import aligned_array
+from zyxc.server.home import find_home
+
+FEWEST_FILED_BYTES = 16 << 20
+"""Less is not worth a file descriptor."""
+
+
+class _Store(mmap.mmap):
+    """The read-only mapping of such a file."""
+
+
+def snapshot(array: Array) -> Array:
+    """An aligned array of the same values, which nobody else can change."""
+    if _store_of(array) is not None:
+        return array
+    copy = aligned_array(TensorType(DType.of(array.dtype), array.shape))
+    copy[...] = array
+    return copy
+
+
+def put_away(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Snapshots of arrays that are seldom read. They stay in memory if no file can take them."""
+    unfiled = {name: array for name, array in arrays.items() if _store_of(array) is None}
+    if sum(array.nbytes for array in unfiled.values()) >= FEWEST_FILED_BYTES:
+        with suppress(OSError):
+            return {**arrays, **_file_together(unfiled)}
+    return {name: snapshot(array) for name, array in arrays.items()}
+
+
+def read_plan(path: Path) -> tuple[Plan, Attachment | None]:
+    """The content of a plan file. Of a large one's weights, only the pages that get used take memory."""
+    if path.stat().st_size >= FEWEST_FILED_BYTES:
+        with suppress(OSError), path.open("rb") as original, _nameless_file() as file:
+            shutil.copyfileobj(original, file)
+            return decode_plan(_map(file), file_checksum(file))
+    return decode_plan(path.read_bytes())
+
+
+def let_go(array: Array) -> None:
+    """Gives back the pages of the file that `array` lies in, if any. Reading them brings them in again."""
+    if (store := _store_of(array)) is not None:
+        store.madvise(mmap.MADV_DONTNEED)
+
+
+def _file_together(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    starts = {}
+    with _nameless_file() as file:
+        for name, array in arrays.items():
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            starts[name] = file.tell()
+            file.write(array.ravel().view(np.uint8).data)
+        store = _map(file)
+    return {
+        name: np.frombuffer(store, array.dtype, array.size, starts[name]).reshape(array.shape)
+        for name, array in arrays.items()
+    }
+
+
+def _nameless_file() -> IO[bytes]:
+    """It lies beside the cache if there is one, as the temporary folder is often itself in memory."""
+    with suppress(OSError):
+        return tempfile.TemporaryFile(dir=find_home())
+    return tempfile.TemporaryFile()
+
+
+def _map(file: IO[bytes]) -> _Store:
+    file.flush()
+    return _Store(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _store_of(array: Array) -> _Store | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, _Store) else None
