@@ -18,7 +18,7 @@ class Roofline:
     launch_microseconds: float
     bytes: float
     far_bytes: float
-    """For an array of more than `cache_bytes`."""
+    """For an array of more than half of `cache_bytes`."""
     cache_bytes: int
     ops: float
     """Elements through a plain 32-bit instruction."""

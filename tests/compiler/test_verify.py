@@ -306,10 +306,10 @@ def test_a_pass_is_not_repeated():
     assert checker.runner.runs == runs > 0
 
 
-@pytest.mark.parametrize("shape", [[1 << 16, 1 << 16], [1 << 25]])
-def test_a_kernel_that_is_too_large_is_left_unchecked(shape):
+@pytest.mark.parametrize(("op", "shape"), [("max", [1 << 16, 1 << 16]), ("cumulative_sum", [1 << 25])])
+def test_a_kernel_that_is_too_large_is_left_unchecked(op, shape):
     checker = Checker(CountingRunner(), set())
-    report = compile_checked(described([("y", "max", ["x"])], x=shape), checker=checker).report
+    report = compile_checked(described([("y", op, ["x"])], x=shape), checker=checker).report
     assert checks(report)[0] == "unchecked"
 
 
