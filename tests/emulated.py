@@ -38,7 +38,7 @@ class EmulatedExecutable(executable.Executable):
         ):
             super().__init__(plan, places)
 
-    def _make_entry(self, prepared, inputs):
+    def _make_entry(self, *args):
         """The native entry point needs a real Python."""
 
 
