@@ -28,6 +28,8 @@ UNPREPARED_DEPTHS = ((2, 16), (16, 32), (48, 64), (160, 128), (inf, 256))
 """For at most so many rows, the depth of a block of a right operand that is not laid out in panels."""
 TURNED_BLOCK_ELEMENTS = 96 << 10
 """If that is stored transposed, it is read in longer runs: as long as leave the left block about this large."""
+TRANSPOSED_LEFT_DEPTH = 128
+"""Each step of such a left operand is a run of its own too, and the runs of both compete for the cache's sets."""
 MOST_MIRRORED_ROWS = 256
 """More rows repay the turning of the right operand."""
 MIRRORED_CHUNK_ROWS = 768
@@ -244,6 +246,8 @@ def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
     if right is not Feed.PREPARED and _tuned_for(parts.columns) > tile.columns:
         # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
         shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
+        if plain_stride(kernel, parts.left, parts.rows) == 1:
+            shallow = min(shallow, TRANSPOSED_LEFT_DEPTH)
         shallow = max(shallow, isqrt(deepest) // 4)  # Adding up very many layers would lose accuracy.
         is_turned = _depth_stride(kernel, parts.right) == 1
         most = min(most, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
