@@ -6,13 +6,13 @@ a row of its own, which suits maps and reductions down columns.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import is_ragged
+from zyxc.compiler.cpu.access import is_ragged, plain_stride
 from zyxc.compiler.cpu.accumulators import Accumulator
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
@@ -24,11 +24,14 @@ from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, fixed, round_
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Loops, Pass, Reduce
 from zyxc.compiler.kernel.pieces import pieces
 from zyxc.compiler.kernel.work import COSTLY, op_cost, points, volume
+from zyxc.compiler.plan import ALIGNMENT
 
 MAX_RUN = 512
 """A float sum takes at most this many values in a row before it is added to a float64 total."""
 MAP_UNIT_ELEMENTS = 4096
 MAX_KEPT_ROW = 16384
+MAX_FETCHED_ROW_BYTES = 256 << 10
+FETCH_AHEAD_BYTES = 4096
 
 State: TypeAlias = list[Reg]
 Body: TypeAlias = Callable[[Point, State], State]
@@ -45,13 +48,15 @@ class LoopSchedule:
     """A short loop that runs along memory. Each lane's stretch of it is transposed through scratch memory."""
     cut: Symbol | None = None
     """A map's loop that is cut at its borders. Each piece has code of its own."""
+    prefetches: bool = False
+    """Whether a later row is fetched during the slow passes over this one."""
 
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
         streaming = f", streaming from {self.streaming >> 20} MB" if self.streaming else ""
         turned = f", turning {self.turned}" if self.turned else ""
         pieces = f", {self.cut} in pieces" if self.cut else ""
-        return f"{along}{pieces}{turned}, {self.tasks}{streaming}"
+        return f"{along}{pieces}{turned}, {self.tasks}{streaming}{', prefetching' * self.prefetches}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         kernel = with_inner(origin.kernel, self.turned)
@@ -66,6 +71,13 @@ def with_inner(kernel: Kernel, loop: Symbol | None) -> Kernel:
         return kernel
     stores = tuple(replace(store, loops=(loop,)) for store in kernel.stores)
     return replace(kernel, outer=tuple(each for each in kernel.outer if each != loop), stores=stores)
+
+
+def leaves_memory_idle(kernel: Kernel, each: Pass, computed: Iterable[int]) -> bool:
+    """Whether a pass goes over a row that is in cache by then, and takes long to compute these values."""
+    values = (kernel.values[id] for id in computed)
+    is_slow = any(isinstance(value, Apply) and op_cost(value.op) >= op_cost("exp") for value in values)
+    return is_slow and bool(each.loops) and each != kernel.passes[0]
 
 
 def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Size]:
@@ -145,6 +157,7 @@ class _Generator:
         computed = self._computed(each, set(reused))
         kept = self._reserve(each, later, lanes) if lanes > 1 else {}
         deferred = {store: turned.stores[store] for store in each.stores if turned and store in turned.stores}
+        fetches = self.schedule.prefetches and leaves_memory_idle(kernel, each, computed)
 
         def body(point: Point, state: State) -> State:
             # A step of the row is one element of these rooms if lanes share the row, or else a vector.
@@ -152,6 +165,8 @@ class _Generator:
             for id, room in reused.items():
                 point.values[id] = room.load(0, place, lanes)
             self._load_by_steps(point, computed)
+            if fetches:
+                self._fetch_later_row(point, each.loops[-1])
             for id, room in kept.items():
                 room.store(0, place, point.value(id).stretch(lanes))
             mask = point.mask if across_lanes else None
@@ -191,6 +206,18 @@ class _Generator:
                 and (step := short_step(self.kernel, id, loop))
             ):
                 point.values[id] = load_by_steps(point, load, loop, step)
+
+    def _fetch_later_row(self, point: Point, along: Symbol) -> None:
+        kernel = self.kernel
+        for id, load in enumerate(kernel.values):
+            if not (kernel.outer and isinstance(load, Load) and plain_stride(kernel, id, along) == 1):
+                continue
+            step = plain_stride(kernel, id, kernel.outer[-1]) or 0
+            if 0 < (row_bytes := typical(step) * load.dtype.itemsize) <= MAX_FETCHED_ROW_BYTES:
+                later = load.index + step * ceil_div(FETCH_AHEAD_BYTES, row_bytes)
+                start, lanes = point.address(load.operand, load.dtype, later)
+                for offset in range(0, lanes * load.dtype.itemsize, ALIGNMENT):
+                    self.f.prefetch(start.offset("i8", offset))
 
     def _nest(self, point: Point, loops: Loops, state: State, body: Body) -> State:
         if not loops:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zyxc.compiler.cpu import transpose_kernel
 from zyxc.compiler.cpu.access import gathers, is_scattered, plain_stride
 from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule, unit_grid, with_inner
+from zyxc.compiler.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, unit_grid, with_inner
 from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule, key_bits, network_grid
 from zyxc.compiler.cpu.tasks import ONE_TASK
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
@@ -133,6 +133,11 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
                 found[0], streaming=0 if max(map(typical, sizes)) >= UNCACHEABLE_BYTES else STREAMING_BYTES
             ),
         )
+    everything = range(len(kernel.values))
+    if best.loop in inner and any(leaves_memory_idle(kernel, each, everything) for each in kernel.passes):
+        # It costs little unless stores already take all the bandwidth.
+        rivals = found[: 2 * (max(map(typical, sizes)) >= STREAMING_BYTES)]
+        found = [*(replace(each, prefetches=True) for each in found), *rivals]
     found += [schedule(other, native) for other in ranked[1:2] if price(other) < 2 * price(best)]
     if kernel.kind in (Kind.SCAN, Kind.SCATTER) and price(best) > body_cost(kernel) / 2:
         found.insert(0 if price(best) > body_cost(kernel) else len(found), schedule(None, 1))
