@@ -42,6 +42,8 @@ class Dispatcher(Unwalked):
             else:
                 if each is not candidates[0]:
                     self._put_first(each)
+                if each.replay and (shortcut := each.replay.shortcut) and (outputs := shortcut(registers)):
+                    return outputs[0]
                 return self._run(each, registers, args, kwargs)
         registers = []  # Or the references in them would stop a donation.
         return self._call_anew(args, kwargs)

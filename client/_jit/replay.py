@@ -31,7 +31,7 @@ class Replay:
         """`labels` name the registers that are slots."""
         registers = recorder.registers
         self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
-        self._writes, self._sole_output = trace.writes, trace.sole_output
+        self._writes = trace.writes
         self.program = _compile(trace, search) if trace.named.graph.outputs else None
         by_position = {} if self.program is None else self.program._positions
         sources = dict(zip(trace.named.input_names, trace.sources, strict=True))
@@ -57,12 +57,13 @@ class Replay:
         self._entries: dict[tuple[int, ...], Entry | None] = {}
         if self.program is not None and not (self._changes_memory or self.has_tensors):
             self._entry = self._enter_at_sizes if self._sizes else self._make_entry(())
+        is_plain = trace.is_one_array and not (self._sizes or self._executable.plan.checks)
+        self.shortcut = self._entry if is_plain else None
+        """A native function whose first output is the call's result, and which no data can make fail."""
 
     def run(self, registers: Registers) -> Any:
         """An error leaves everything as it was."""
         if self._entry and (outputs := self._entry(registers)) is not None:
-            if self._sole_output is not None:
-                return outputs[self._sole_output]
             registers.append(outputs)
         else:
             registers.append(None if self.program is None else self._run_program(registers))

@@ -40,8 +40,8 @@ class Trace:
     donations: Sequence[Donation]
     guards: Sequence[Guard]
     """What the trace relied on beyond the key of the walk."""
-    sole_output: int | None
-    """The output that is the return value, if the recipes do nothing but take it."""
+    is_one_array: bool
+    """Whether the recipes do nothing but return the first output as it is."""
 
 
 def start_recording(reach: Reach, naming: Naming) -> Recorder:
@@ -114,10 +114,9 @@ def _conclude(
     )
     named = NamedGraph(graph, names[: len(sources)], names[len(sources) :], places)
     donations = plan_donations(reach, swap, recipes, given_up, writes.values())
-    sole_output = recipes.position_of(result) if len(recipes.steps) == 1 else None
-    if sole_output is not None and recipes.outputs[sole_output].kind is not np.ndarray:
-        sole_output = None
-    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards, sole_output)
+    is_first = len(recipes.steps) == 1 and recipes.position_of(result) == 0
+    is_one_array = is_first and recipes.outputs[0].kind is np.ndarray
+    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards, is_one_array)
 
 
 def _is_input(reach: Reach, slot: int, written: Collection[int]) -> bool:
