@@ -1,6 +1,7 @@
 """The CPU back end: picks schedules, generates LLVM IR, and compiles it to an object file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 
 import llvmlite.binding as llvm
@@ -84,7 +85,8 @@ class CpuBackend:
         source = origin.f.module(name)
         module = llvm.parse_assembly(source)
         module.verify()
-        binary = self._machine.emit_object(module)
+        with _in_written_order() if isinstance(schedule, TileSchedule) else nullcontext():
+            binary = self._machine.emit_object(module)
         return KernelCode(
             name, "cpu", source, binary, schedule.tasks.wanted, scratch.nbytes, 0, schedule.tasks.most
         )
@@ -98,3 +100,16 @@ class CpuBackend:
         return llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.model, features=features, opt=1, reloc="pic", codemodel="small"
         )
+
+
+@contextmanager
+def _in_written_order() -> Iterator[None]:
+    """LLVM's scheduler would load all of a tile's factors at once, and spill its sums to make room for them.
+
+    The option holds for the whole process, where others may use LLVM too, so it is put back.
+    """
+    llvm.set_option("zyxc", "-enable-misched=false")
+    try:
+        yield
+    finally:
+        llvm.set_option("zyxc", "-enable-misched=true")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import TypeAlias, Union
 
 Size: TypeAlias = Union[int, "Expr"]
@@ -248,11 +248,12 @@ def extreme(size: Size, *, highest: bool) -> Size:
 
 def recombine(index: Size) -> Size:
     """`index` with each `d * (x // d) + x % d` put back together as `x`."""
-    for atom in divisions(index):
-        if isinstance(atom, Remainder):
-            joined = _expand(index, atom)
-            if len(divisions(joined)) < len(divisions(index)):
-                return recombine(joined)
+    remainders = [atom for atom in divisions(index) if isinstance(atom, Remainder)]
+    # Three or more digits of one number may only come together all at once.
+    for chosen in [*([atom] for atom in remainders), *[remainders] * (len(remainders) > 1)]:
+        joined = reduce(_expand, chosen, index)
+        if len(divisions(joined)) < len(divisions(index)) - (len(chosen) > 1):
+            return recombine(joined)
     return index
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from zyxc.compiler.assemble import Run
 from zyxc.compiler.checking.verify import Verdicts
+from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
@@ -45,7 +46,7 @@ def kernels_report(
 def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
     code, kernel, timing = catalog.code(run.entry), run.entry.variant.main.kernel, run.entry.timing
     if run.launch:
-        ops = [node.op for node in run.launch.group.nodes if node.op not in ("input", "fill")] or ["copy"]
+        ops = _ops(run.launch.group, is_packed=run.entry.variant.packer is not None)
         estimate = run.launch.estimate
     else:
         ops, estimate = ["pack"], 2 * nbytes(kernel.outputs) / catalog.backend.roofline.bytes
@@ -60,3 +61,13 @@ def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
         "cost": "measured" if timing else "estimated",
         "check": "passed" if run.entry.digest in verdicts.passed else "unchecked",
     }
+
+
+def _ops(group: Graph, *, is_packed: bool) -> list[str]:
+    """What goes into a packed operand is left out, since the prepare stage computes it."""
+    live = set(group.outputs)
+    for id, node in reversed(list(enumerate(group.nodes))):
+        if id in live:
+            live.update(node.args[:1] if is_packed and node.op == "matmul" else node.args)
+    ops = (group.nodes[id].op for id in sorted(live))
+    return [op for op in ops if op not in ("input", "fill")] or ["copy"]

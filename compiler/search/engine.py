@@ -23,7 +23,7 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.search.egraph import Contents, Term
 from zyxc.compiler.search.facts import TABLES, graph_facts
-from zyxc.compiler.search.splitting import split_reductions
+from zyxc.compiler.search.forms import other_forms
 from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term, to_term
 
 MAX_ANALYSIS_ROUNDS = 64
@@ -128,7 +128,7 @@ class Engine:
         last_resorts = {
             place
             for place, (owner, op, args, _) in enumerate(terms)
-            if op in ("slice", "take") and (owner, args[0]) in resorts
+            if op in ("slice", "take", "multiply", "divide") and any((owner, arg) in resorts for arg in args)
         }
         makers = self._makers(terms, node_classes, records)
         return Contents(terms, node_classes, fusible, makers, last_resorts)
@@ -217,13 +217,13 @@ class _Tables:
             Field.SIZES: self._list,
             Field.OPAQUE: table.number,
         }
-        splits = split_reductions(graph)
-        for id, node in enumerate(splits.graph.nodes):
+        forms = other_forms(graph)
+        for id, node in enumerate(forms.graph.nodes):
             name, values = to_term(node)
             fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
             self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
             self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
-        for name, row in graph_facts(graph, splits):
+        for name, row in graph_facts(graph, forms):
             self.rows[f"{name}-row"].append(row)
         sizes = {size for shape in self._lists for size in shape}
         self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]

@@ -13,7 +13,7 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.graph import Graph, Node, frozen_nodes
 from zyxc.compiler.ir.sizes import Size, typical
-from zyxc.compiler.search.splitting import Splits
+from zyxc.compiler.search.forms import Forms
 from zyxc.compiler.search.terms import spell
 from zyxc.compiler.search.usage import shared_nodes, whole_nodes
 
@@ -31,6 +31,7 @@ TABLES = {
     "sibling": "Term Term i64 i64 i64 i64",
     "tiled": "Term i64 i64 i64",
     "in-parts": "Term Term",
+    "winograd": "Term Term",
 }
 """The sorts of each table's columns. A term is given as the number of its node."""
 
@@ -48,10 +49,10 @@ class _Cover(NamedTuple):
     length: Size
 
 
-def graph_facts(graph: Graph, splits: Splits) -> Iterator[Fact]:
-    frozen, groups = frozen_nodes(splits.graph), count()
-    yield from (("changes", (id, float(id not in frozen))) for id in range(len(splits.graph.nodes)))
-    yield from (("in-parts", pair) for pair in splits.results.items())
+def graph_facts(graph: Graph, forms: Forms) -> Iterator[Fact]:
+    frozen, groups = frozen_nodes(forms.graph), count()
+    yield from (("changes", (id, float(id not in frozen))) for id in range(len(forms.graph.nodes)))
+    yield from forms.pairs
     yield from (("shared", (id, 1)) for id in shared_nodes(graph))
     yield from (("whole", (id, 1)) for id in whole_nodes(graph))
     yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")

@@ -5,11 +5,10 @@ The parts depend on shapes alone, so a result does not depend on how many thread
 """
 
 from math import isqrt
-from typing import NamedTuple
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.ir.ops.indexing import take_along_axis
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import fixed, product, typical, with_axis
@@ -22,22 +21,11 @@ LEAST_PART = 4096
 """A part reads this many elements, over all results."""
 
 
-class Splits(NamedTuple):
-    graph: Graph
-    """The graph's own nodes, and then further ones."""
-    results: dict[int, int]
-    """For each node that can be split, the one that computes it in parts."""
-
-
-def split_reductions(graph: Graph) -> Splits:
-    builder = Builder()
-    builder.inputs += graph.inputs
-    builder.nodes += graph.nodes
-    splits = {}
-    for id, node in enumerate(graph.nodes):
-        if (reduction := _as_reduction(builder, node)) and (split := _in_parts(*reduction)):
-            splits[id] = split.astype(node.type.dtype).id
-    return Splits(Graph(graph.inputs, tuple(builder.nodes), graph.outputs), splits)
+def in_parts(builder: Builder, node: Node) -> Value | None:
+    """The other form of a node, if it has one."""
+    if (reduction := _as_reduction(builder, node)) and (split := _in_parts(*reduction)):
+        return split.astype(node.type.dtype)
+    return None
 
 
 def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, ...]] | None:

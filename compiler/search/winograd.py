@@ -13,20 +13,25 @@ from zyxc.compiler.ir.sizes import ceil_div, product, typical, with_axis
 
 LEAST_CHANNELS = 32
 """With fewer, on either side, the transforms cost more than the multiplies that they save."""
+LEAST_TILES = 32
+"""With fewer, the time goes into reading the filters, which this form makes larger."""
 
 
 def winograd(y: Value) -> Value | None:
-    """The other form of `y`, if it is the matmul of such a convolution with its channels last."""
-    if y.node.op != "matmul" or y.ndim != 2 or not y.dtype.is_float or y.dtype.is_half:
+    """The other form of the matmul `y`, if it is such a convolution with its channels last."""
+    if y.ndim != 2 or not y.dtype.is_float or y.dtype.is_half:
         return None
     x, weights = _image(y.builder.value(y.node.args[0])), y.builder.value(y.node.args[1])
     if x is None or weights.shape[0] != 9 * x.shape[-1]:
         return None
     *batch, height, width, reads = x.shape
     writes = weights.shape[1]
-    if min(typical(reads), typical(writes)) < LEAST_CHANNELS:
-        return None
     down, across = ceil_div(height - 2, 2), ceil_div(width - 2, 2)
+    if (
+        min(map(typical, (reads, writes))) < LEAST_CHANNELS
+        or typical(product((*batch, down, across))) < LEAST_TILES
+    ):
+        return None
     x = x.reshape((product(batch), height, width, reads))
     x = x.pad(1, 0, 2 * down + 2 - height).pad(2, 0, 2 * across + 2 - width)
 

@@ -167,6 +167,11 @@ def sums_of_broadcasts(g):
     return [total(g.input(1, b, 1).broadcast_to(shape=[a, b, c]), *axes) for axes in ([0], [1], [0, 1], [])]
 
 
+@case("convolve-winograd")
+def convolutions_of_3x3(g):
+    return g.input(2, 32, *g.sizes(2, 7, 9)).conv2d(g.weight(33, 32, 3, 3), padding=1)
+
+
 @case("reduce-in-parts")
 def long_reductions(g):
     x = g.input(22_003, 3)
