@@ -26,7 +26,7 @@ def ranges(program):
 def test_a_hundred_lengths_take_at_most_three_programs(jit, agrees, floats, order):
     @jit
     def f(x, w):
-        return np.tanh((x + TABLE[: x.shape[0]]) @ w).sum(0)
+        return np.abs(np.tanh((x + TABLE[: x.shape[0]]) @ w)).sum(0)
 
     for length in ORDERS[order]:
         agrees(f, floats(length, 4), floats(4, 3))
