@@ -30,6 +30,16 @@ def simplify(graph: Graph) -> Graph:
 
 def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
     """The simpler graph, and what each node of `graph` became in it, if anything."""
+    folded, numbers = fold(graph)
+    turned, places = cancel_transposes(folded)
+    if turned is folded:
+        return folded, numbers
+    live, kept = _remove_dead(turned)
+    return live, [None if number is None else kept.get(places[number]) for number in numbers]
+
+
+def fold(graph: Graph) -> tuple[Graph, list[int | None]]:
+    """As `simplify_and_follow`, with just the rewrites that look at one node."""
     builder = Builder()
     builder.inputs += graph.inputs
     values: list[Value] = []
@@ -39,10 +49,6 @@ def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
         simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
         values.append(simpler or _drop_floor(node, args) or builder.add(node))
     live, numbers = _remove_dead(builder.finish([values[output] for output in graph.outputs]))
-    turned, places = cancel_transposes(live)
-    if turned is not live:
-        live, kept = _remove_dead(turned)
-        numbers = {id: kept[places[number]] for id, number in numbers.items() if places[number] in kept}
     return live, [numbers.get(value.id) for value in values]
 
 

@@ -37,6 +37,20 @@ def _layer_norm(
     return [c.cast(y).reshape(x.shape), *(statistic.reshape(kept) for statistic in statistics)]
 
 
+def _fixed_batch_norm(
+    c: Call, x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, _: float, eps: float
+) -> list[Value]:
+    """With one scale for each channel, where PyTorch's decomposition multiplies by two. It saves no statistics."""
+
+    def by_channel(vector: Value) -> Value:
+        return c.wide(vector).reshape((*vector.shape, *(1,) * (x.ndim - 2)))
+
+    scale = c("rsqrt", by_channel(var) + eps)
+    scale = c("multiply", scale, by_channel(weight)) if weight else scale
+    y = c("multiply", c("subtract", c.wide(x), by_channel(mean)), scale)
+    return [c("add", y, by_channel(bias)) if bias else y, *[mean.slice(0, 0, 0)] * 2]
+
+
 def _convolution(
     c: Call,
     x: Value,
@@ -224,6 +238,7 @@ NETWORKS: Table = {
     **same_name("_softmax:softmax _log_softmax:log_softmax", _softmax),
     **_pools(2),
     **_pools(3),
+    "aten._native_batch_norm_legit_no_training": _fixed_batch_norm,
     "aten._scaled_dot_product_flash_attention_for_cpu": _attention,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
     "aten.convolution": _convolution,

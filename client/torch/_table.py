@@ -22,7 +22,7 @@ LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECUR
 
 _BEYOND_THE_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _native_batch_norm_legit _native_batch_norm_legit_functional
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_max_pool2d
     adaptive_max_pool3d batch_norm_backward cauchy conj_physical dist exponential geometric grid_sampler_2d
     ldexp linalg_vector_norm log_normal narrow_copy native_batch_norm native_group_norm permute_copy

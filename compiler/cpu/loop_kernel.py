@@ -29,6 +29,7 @@ from zyxc.compiler.plan import ALIGNMENT
 MAX_RUN = 512
 """A float sum takes at most this many values in a row before it is added to a float64 total."""
 MAP_UNIT_ELEMENTS = 4096
+MOST_TAPS = 9
 MAX_KEPT_ROW = 16384
 MAX_FETCHED_ROW_BYTES = 256 << 10
 FETCH_AHEAD_BYTES = 4096
@@ -89,9 +90,9 @@ def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Si
 
 
 def _unit_blocks(kernel: Kernel, lanes: int) -> int:
-    if kernel.kind is not Kind.MAP:
-        return 1
-    return max(1, MAP_UNIT_ELEMENTS // lanes // max(points(kernel.stores[0].loops), 1))
+    steps = max(points(each.loops) for each in kernel.passes)
+    is_short = kernel.kind is Kind.MAP or (kernel.kind is Kind.ROW and steps <= MOST_TAPS)
+    return max(1, MAP_UNIT_ELEMENTS // lanes // max(steps, 1)) if is_short else 1
 
 
 class _Generator:
@@ -264,14 +265,22 @@ class _Generator:
     ) -> State:
         if self._whole_steps(loop).number == 0:
             return state
-        if self.kernel.kind is Kind.MAP and loop.extent in range(MOST_INTERLEAVED + 1):
-            # Written out, each step of a stack computes only its own source.
+        if self._is_written_out(loop):
             for number in range(fixed(loop.extent)):
                 state = body(point.at({loop: self.f.literal(number)}), state)
             return state
         with self.f.loop(start, stop, state) as step:
             step.carried = body(point.along(loop, step.index, self._lanes(loop), masked=False), step.carried)
         return step.carried
+
+    def _is_written_out(self, loop: Symbol) -> bool:
+        """Then each step of a stack computes only its own source, and the taps of a small window cost no branches."""
+        if self.kernel.kind is Kind.MAP:
+            return loop.extent in range(MOST_INTERLEAVED + 1)
+        loops = self.kernel.passes[0].loops
+        is_window = len(loops) > 1 and loop in loops and self.schedule.vector_loop not in loops
+        steps = volume(loops[loops.index(loop) :]) if is_window else 0
+        return steps in range(1, MOST_TAPS + 1) and volume(loops) in range(MAX_RUN)
 
     def _last_step(self, point: Point, loop: Symbol, state: State, body: Body) -> State:
         """The step that has too few points to fill the lanes, if there is one."""

@@ -35,9 +35,16 @@ def each_unit(origin: Point, grid: Sequence[Size], tasks: Tasks) -> Iterator[Uni
     f = origin.f
     units, count = origin.index(product(grid)), origin.index(tasks.wanted).at_most(tasks.most).at_least(1)
     start, stop = (task * units // count for task in (f.task, f.task + 1))
-    with f.loop(start, stop) as unit:
-        coordinates, rest = [], unit.index
-        for extent in (origin.index(size).at_least(1) for size in reversed(grid)):
-            coordinates.append(rest % extent)
-            rest = rest // extent
-        yield Unit(coordinates[::-1], unit.index.equals(start))
+    extents = [origin.index(size).at_least(1) for size in grid]
+    # The last long axis gets a loop of its own, so that small units do not each pay for all the divisions.
+    slower = [axis for axis, size in enumerate(grid) if size != 1]
+    fastest = slower.pop() if slower else None
+    length = f.literal(1) if fastest is None else extents[fastest]
+    with f.loop(start // length, stop.ceil_div(length)) as line:
+        coordinates, rest, first = [f.literal(0)] * len(grid), line.index, line.index * length
+        for axis in reversed(slower):
+            coordinates[axis], rest = rest % extents[axis], rest // extents[axis]
+        with f.loop((start - first).at_least(0), (stop - first).at_most(length)) as step:
+            if fastest is not None:
+                coordinates[fastest] = step.index
+            yield Unit(coordinates, (first + step.index).equals(start))

@@ -27,6 +27,17 @@ class Value(Symbolic):
     def node(self) -> Node:
         return self.builder.nodes[self.id]
 
+    @property
+    def args(self) -> list[Value]:
+        return [self.builder.value(arg) for arg in self.node.args]
+
+    def unreshaped(self) -> Value:
+        """What it was before any reshapes."""
+        value = self
+        while value.node.op == "reshape":
+            [value] = value.args
+        return value
+
     def apply(self, op: str, *others: Value | Scalar, attrs: Attrs = ()) -> Value:
         return self.builder.apply(op, [self, *map(self.like, others)], attrs)
 

@@ -42,9 +42,7 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
             found[id] = g
         if (softmax := _written_softmax(builder.nodes, id, wanted)) and softmax[0] in between:
             source, axis = softmax
-            parts[source].append(
-                cast(Value, softmax_gradient(g, builder.value(id), builder.value(source), axis))
-            )
+            parts[source].append(softmax_gradient(g, builder.value(id), builder.value(source), axis))
             continue
         operands = (builder.value(id), *map(builder.value, node.args), *node.attrs)
         for arg, derivative in _edges(node):
@@ -79,7 +77,7 @@ def _written_softmax(nodes: Sequence[Node], id: int, wanted: set[int]) -> tuple[
 
     def args_of(id: int, *ops: str) -> tuple[int, ...]:
         """The arguments at the end of a chain of these ops, on which no gradient is wanted."""
-        args = (id,)
+        args: tuple[int, ...] = (id,)
         for op in ops:
             if len(args) != 1 or nodes[args[0]].op != op or args[0] in wanted:
                 return ()

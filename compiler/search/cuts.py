@@ -157,6 +157,9 @@ class _Enumerator:
         ways = [self._ways_to_read(arg, id) for arg in args]
         if PRIMITIVES[node.op].role is Role.ATTENTION:
             ways = [self._ways_to_attend(arg, id) or way[:2] for arg, way in zip(args, ways, strict=True)]
+        elif node.op == "windows" and typical(node.attrs[1]) >= 2 * node.attrs[2]:
+            # Each element is read many times over, which the score of a cut this small does not yet show.
+            ways = [[cut for cut in ways[0] if _has_only(cut, _IN_PLACE | {"pad"})]]
         cuts = self._joins(id, node, label, ways)
         if not cuts and self._unreachable.isdisjoint(args):
             return self._joins(id, node, label, [[self._as_leaf[arg]] for arg in args])
@@ -281,6 +284,10 @@ class _Enumerator:
             )
 
 
+def _has_only(cut: _Cut, ops: frozenset[str]) -> bool:
+    return all(node.op in ops for node in cut.members.values())
+
+
 def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     """The few cuts that go on, by their sure scores. The smallest is one: it leaves its readers every choice."""
     ranked = sorted(scores, key=lambda cut: scores[cut].sure)
@@ -293,7 +300,7 @@ def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     by_frame = sorted({*surest, *likeliest}, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
     kept = list(dict.fromkeys([*ranked[:1], *smallest, *by_frame, *hopeful]))[:MAX_CUTS]
     # A matmul reads through these views for nothing, and would have to copy an operand that is any more.
-    kept += [cut for cut in ranked if all(node.op in _IN_PLACE for node in cut.members.values())][:1]
+    kept += [cut for cut in ranked if _has_only(cut, _IN_PLACE)][:1]
     if in_tile:  # Attention wants, for each set of matmuls, the cut that reads the least.
         by_bytes = sorted(ranked, key=lambda cut: -cut.estimate.moved)
         kept += {cut.matmuls: cut for cut in by_bytes if cut.matmuls}.values()

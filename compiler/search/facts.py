@@ -32,6 +32,7 @@ TABLES = {
     "tiled": "Term i64 i64 i64",
     "in-parts": "Term Term",
     "winograd": "Term Term",
+    "filter-order": "Term Term",
 }
 """The sorts of each table's columns. A term is given as the number of its node."""
 
@@ -53,8 +54,11 @@ def graph_facts(graph: Graph, forms: Forms) -> Iterator[Fact]:
     frozen, groups = frozen_nodes(forms.graph), count()
     yield from (("changes", (id, float(id not in frozen))) for id in range(len(forms.graph.nodes)))
     yield from forms.pairs
-    yield from (("shared", (id, 1)) for id in shared_nodes(graph))
-    yield from (("whole", (id, 1)) for id in whole_nodes(graph))
+    # A scale that was folded into a matmul's weights would leave its Winograd form behind.
+    transformed = (id for name, (id, _) in forms.pairs if name == "winograd")
+    yield from (("shared", (id, 1)) for id in (*shared_nodes(graph), *transformed))
+    added = range(len(graph.nodes), len(forms.graph.nodes))
+    yield from (("whole", (id, 1)) for id in (*whole_nodes(graph), *added))
     yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")
     yield from _constants(graph)
     yield from _siblings(graph, frozen, groups)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.graph import Graph, frozen_nodes
+from zyxc.compiler.search.filter_order import in_filter_order
 from zyxc.compiler.search.splitting import in_parts
 from zyxc.compiler.search.winograd import winograd
 
@@ -23,7 +24,11 @@ def other_forms(graph: Graph) -> Forms:
     for id, node in enumerate(graph.nodes):
         if form := in_parts(builder, node):
             pairs.append(("in-parts", (id, form.id)))
-        # Weights that change would have to be transformed in every call.
-        elif node.op == "matmul" and node.args[1] in frozen and (form := winograd(builder.value(id))):
-            pairs.append(("winograd", (id, form.id)))
+        elif node.op == "matmul":
+            # Filters that change would have to be transformed, or reordered, in every call.
+            name, build = (
+                ("winograd", winograd) if node.args[1] in frozen else ("filter-order", in_filter_order)
+            )
+            if form := build(builder.value(id)):
+                pairs.append((name, (id, form.id)))
     return Forms(Graph(graph.inputs, tuple(builder.nodes), graph.outputs), pairs)

@@ -25,7 +25,7 @@ class Limits:
     iterations: int = 64
     """A slice moves one op toward the inputs in each."""
     growth: float = 2.0
-    """The e-graph may hold this many terms for each node of the graph, and `spare_nodes` more."""
+    """The e-graph may hold this many terms for each that it was loaded with, and `spare_nodes` more."""
     spare_nodes: int = 2000
     seconds: float = 10.0
 
@@ -44,12 +44,13 @@ def saturate(
 ) -> tuple[EGraph, Saturation]:
     rulesets = ("exact",) if numerics == "strict" else ("exact", "reordering")
     with load(graph, map(rules.source, files)) as engine:
-        report = _run(engine, rulesets, limits or Limits(), len(graph.nodes))
+        report = _run(engine, rulesets, limits or Limits())
         contents = engine.read()
     return order_classes(graph, contents), report
 
 
-def _run(engine: Engine, rulesets: Sequence[str], limits: Limits, nodes: int) -> Saturation:
+def _run(engine: Engine, rulesets: Sequence[str], limits: Limits) -> Saturation:
+    nodes = engine.term_count()
     deadline = time.monotonic() + limits.seconds
     matches: Counter[str] = Counter()
     stop, iterations = None, 0

@@ -21,7 +21,7 @@ def winograd(y: Value) -> Value | None:
     """The other form of the matmul `y`, if it is such a convolution with its channels last."""
     if y.ndim != 2 or not y.dtype.is_float or y.dtype.is_half:
         return None
-    x, weights = _image(y.builder.value(y.node.args[0])), y.builder.value(y.node.args[1])
+    x, weights = _image(y.args[0].unreshaped()), y.args[1]
     if x is None or weights.shape[0] != 9 * x.shape[-1]:
         return None
     *batch, height, width, reads = x.shape
@@ -47,19 +47,13 @@ def winograd(y: Value) -> Value | None:
 
 def _image(rows: Value) -> Value | None:
     """The padded image of which `rows` are the 3x3 windows, if they are."""
-    while rows.node.op == "reshape":
-        rows = _operand(rows)
     last = rows.ndim - 1
     order = (*range(last - 2), last - 1, last, last - 2)
     for step in (("permute_dims", (order,)), *(("windows", (last - n, 3, 1, 1)) for n in (3, 4))):
         if (rows.node.op, rows.node.attrs) != step:
             return None
-        rows = _operand(rows)
+        [rows] = rows.args
     return rows
-
-
-def _operand(x: Value) -> Value:
-    return x.builder.value(x.node.args[0])
 
 
 def _of_tiles(d: Value, axis: int) -> Value:
@@ -74,7 +68,7 @@ def _of_tiles(d: Value, axis: int) -> Value:
 def _of_filters(g: Value, axis: int) -> Value:
     """g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2"""
     first, middle, last = (g.slice(axis, n, 1) for n in range(3))
-    half = g.builder.apply("fill", (), (first.type, g.dtype.numpy.type(0.5).tobytes()))
+    half = g.builder.apply("fill", (), (first.type, np.array(0.5, g.dtype.numpy).tobytes()))
     parts = (first, (first + last + middle) * half, (first + last - middle) * half, last)
     return reduce(lambda joined, part: joined.apply("concat", part, attrs=(axis,)), parts)
 
@@ -85,5 +79,5 @@ def _of_products(m: Value, axis: int) -> Value:
 
 
 def _signed(x: Value, axis: int, *signs: int) -> Value:
-    line = np.array(signs, x.dtype.numpy).reshape(with_axis((1,) * x.ndim, axis, len(signs)))
-    return x * x.builder.constant(line).broadcast_to(x.shape)
+    line = x.builder.constant(np.array(signs, x.dtype.numpy))
+    return x * line.reshape(with_axis((1,) * x.ndim, axis, len(signs))).broadcast_to(x.shape)

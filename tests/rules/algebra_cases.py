@@ -172,6 +172,12 @@ def convolutions_of_3x3(g):
     return g.input(2, 32, *g.sizes(2, 7, 9)).conv2d(g.weight(33, 32, 3, 3), padding=1)
 
 
+@case("convolve-in-filter-order")
+def convolutions_by_changing_filters(g):
+    [channels], kernel = g.sizes(1), g.random.choice([(2, 3), (1, 2), (3, 1)])
+    return g.input(2, channels, *g.sizes(2, 3)).conv2d(g.input(8, channels, *kernel), stride=2)
+
+
 @case("reduce-in-parts")
 def long_reductions(g):
     x = g.input(22_003, 3)

@@ -18,7 +18,7 @@ from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.unmarking import without_markers
 from zyxc.compiler.search.engine import load
-from zyxc.compiler.simplify import simplify
+from zyxc.compiler.simplify import fold
 
 CASES = defaultdict(list)
 ROUNDS = 4
@@ -98,7 +98,7 @@ class Sketch:
 
     def graph(self, outputs):
         outputs = outputs if isinstance(outputs, (list, tuple)) else [outputs]
-        return simplify(without_markers(self._builder.finish([output.value for output in outputs])))
+        return fold(without_markers(self._builder.finish([output.value for output in outputs])))[0]
 
     def values(self, special, is_coarse):
         """Random inputs, in which a few floats are among `special`.
