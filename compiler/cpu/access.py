@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from zyxc.compiler.ir.sizes import Size, Symbol, index_symbol, stride, substitute
+from zyxc.compiler.ir.sizes import Size, Symbol, divisions, index_symbol, stride, substitute
 from zyxc.compiler.kernel.description import Apply, Kernel, Load
 
 
@@ -37,6 +37,14 @@ def plain_stride(kernel: Kernel, id: int, loop: Symbol) -> Size | None:
     """If a value is just a load, at even steps of `loop`: their length."""
     index = plain_index(kernel, id)
     return None if index is None else stride(index, loop)
+
+
+def run_length(kernel: Kernel, id: int, loop: Symbol) -> int | None:
+    """If a value is just a load that jumps every so many steps of `loop`, as along a window's rows: how many."""
+    divisors = [
+        each.divisor for each in divisions(plain_index(kernel, id) or 0) if each.dividend == loop.expr
+    ]
+    return min((divisor for divisor in divisors if isinstance(divisor, int)), default=None)
 
 
 def is_ragged(loop: Symbol, lanes: int) -> bool:

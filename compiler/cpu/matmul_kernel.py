@@ -13,7 +13,7 @@ from enum import StrEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import plain_stride
+from zyxc.compiler.cpu.access import plain_stride, run_length
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.lookahead import Lookahead
 from zyxc.compiler.cpu.point import Point
@@ -193,7 +193,12 @@ class TileGenerator:
         def left(row: int, step: Reg) -> Reg:
             if self.schedule.left is Feed.PACKED:
                 return self.left.shifted(top, step).load(row, 0)
-            return block.depth.step(block.rows.step(block.point, top + row), step).value(self.parts.left)
+            point, depth = block.rows.step(block.point, top + row), block.depth
+            if run_length(self.kernel, self.parts.left, depth.loop) == depth.length:
+                return point.within(depth.loop, depth.length, depth.first // depth.length, step).value(
+                    self.parts.left
+                )
+            return depth.step(point, step).value(self.parts.left)
 
         multiply_tile(
             self.tile._replace(rows=rows),

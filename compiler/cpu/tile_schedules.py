@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf, isqrt, lcm
 
 from zyxc.compiler.cpu import attention_kernel, matmul_kernel
-from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, uncast
+from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, run_length, uncast
 from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.dot_kernel import DotSchedule
@@ -23,6 +23,7 @@ from zyxc.compiler.kernel.work import body_cost, op_cost, points, volume
 BLOCK_BYTES = 384 << 10
 """An operand's block takes about this much of a core's second-level cache."""
 MOST_BLOCK_DEPTH = 2048
+LEAST_RUN = 192
 CHUNK_ROWS = range(64, 257)
 UNPREPARED_DEPTHS = ((2, 16), (16, 32), (48, 64), (160, 128), (inf, 256))
 """For at most so many rows, the depth of a block of a right operand that is not laid out in panels."""
@@ -251,6 +252,10 @@ def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
         shallow = max(shallow, isqrt(deepest) // 4)  # Adding up very many layers would lose accuracy.
         is_turned = _depth_stride(kernel, parts.right) == 1
         most = min(most, max(shallow, TURNED_BLOCK_ELEMENTS // m) if is_turned else shallow)
+    # In a block that is one run of the left operand, no step has to divide.
+    run = run_length(kernel, parts.left, parts.depth)
+    if run and LEAST_RUN <= run <= most and run % tile.lanes == 0:
+        return run
     return min(deepest, _even_share(deepest, most, tile.lanes))
 
 
