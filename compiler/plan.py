@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.sizes import Size, Symbol, value_of
 from zyxc.compiler.options import Options
@@ -38,6 +39,26 @@ class Address(NamedTuple):
     """Which input or output; 0 in the other spaces."""
     offset: Size
     """In bytes."""
+    device: Device = "cpu"
+    """Whose memory it is. Each device has an arena, a prepared space and a copy of the constants of its own."""
+
+
+class Gemm(NamedTuple):
+    """A batch of products that cuBLAS computes, from a step's first two addresses into its third.
+
+    The result is row-major and contiguous. An operand is row-major too, or else stored as its transpose.
+    """
+
+    dtype: DType
+    batch: Size
+    rows: Size
+    columns: Size
+    depth: Size
+    transposed: tuple[bool, bool]
+    leading: tuple[Size, Size]
+    """For each operand, the elements from one stored row to the next."""
+    strides: tuple[Size, Size]
+    """And from one matrix of the batch to the next."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +68,10 @@ class KernelCode:
     On a CPU, `binary` is an object file with `void name(ptr args, i64 task, ptr scratch)`. `args` points to
     the step's addresses, and `scratch` to bytes that no other running task has. Tasks, numbered from 0, may
     run in any order and at the same time, and are sized so that each is worth handing to a thread.
-    For CUDA, `name` takes the step's addresses as its parameters, and `tasks` is the number of blocks.
+
+    For CUDA, `binary` is a cubin, and `name` takes the step's addresses as its parameters. It is launched as
+    `tasks` blocks of `block_threads` threads, each in one dimension, and its shared memory is static. Its addresses
+    may be aligned to no more than their elements.
     """
 
     name: str
@@ -59,6 +83,10 @@ class KernelCode:
     block_threads: int = 0
     most_tasks: int = 0
     """If `tasks` holds a named size, the number launched is its value, but at least 1 and at most this."""
+    ptx: str = ""
+    """For a GPU that is newer than the cubin. Both are empty if NVRTC was not at hand."""
+    gemm: Gemm | None = None
+    """If set, the launch is this call of cuBLAS, and there is no other code."""
 
     def at(self, values: Mapping[Symbol, int]) -> KernelCode:
         """The same code, with the numbers of tasks and of scratch bytes that it has at these named sizes."""
@@ -74,10 +102,23 @@ class Step(NamedTuple):
     args: tuple[Address, ...]
 
 
+class Transfer(NamedTuple):
+    """A copy from one device's memory to the other's."""
+
+    source: Address
+    target: Address
+    nbytes: Size
+
+    @property
+    def args(self) -> tuple[Address, ...]:
+        return self.source, self.target
+
+
 @dataclass(frozen=True)
 class Stage:
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Step | Transfer, ...] = ()
     arena_bytes: Size = 0
+    gpu_arena_bytes: Size = 0
 
 
 @dataclass(frozen=True)
@@ -115,7 +156,7 @@ class Plan:
     inputs: tuple[Input, ...]
     outputs: tuple[TensorType, ...]
     checks: tuple[Check, ...]
-    """Their scalars are further outputs, numbered on from those of `outputs`."""
+    """Their scalars are further outputs in the CPU's memory, numbered on from those of `outputs`."""
     constants: bytes
     kernels: tuple[KernelCode, ...]
     prepare: Stage
@@ -128,3 +169,7 @@ class Plan:
     sizes: tuple[Symbol, ...] = ()
     """The named sizes s0, s1, ... No type, address or kernel of the prepare stage holds one."""
     nonempty: tuple[Nonempty, ...] = ()
+    gpu_prepared_bytes: Size = 0
+    gpu_inputs: frozenset[int] = frozenset()
+    """The positions of the inputs that it expects in the GPU's memory."""
+    gpu_outputs: frozenset[int] = frozenset()

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.plan import KernelCode
+from zyxc.compiler.target import Device
 
 
 class TrialBuffer(NamedTuple):
@@ -63,3 +64,25 @@ class Passes(Protocol):
     def __contains__(self, kernel: str, /) -> bool: ...
 
     def add(self, kernel: str, /) -> None: ...
+
+
+class Checker(NamedTuple):
+    runner: Runner
+    passes: Passes
+
+
+class TransferWatch(Protocol):
+    @property
+    def hardware(self) -> str:
+        """As for a `Stopwatch`."""
+
+    def time_transfer(self, nbytes: int, to: Device) -> Timing | None:
+        """One copy from the other device's memory, made as a plan makes it. None if there is no room for it."""
+
+
+class GpuInstruments(NamedTuple):
+    """For a GPU beside a CPU. One that is the only target has the compile's own stopwatch and checker."""
+
+    stopwatch: Stopwatch | None = None
+    checker: Checker | None = None
+    transfers: TransferWatch | None = None

@@ -25,7 +25,8 @@ from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
-from zyxc.compiler.timing import Passes, Runner
+from zyxc.compiler.timing import Checker as Checker
+from zyxc.compiler.timing import Runner
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000
@@ -43,11 +44,6 @@ _SHARING = 4
 _GUARD_BYTES = 256
 _POISONS = (0xA5, 0x5A)
 """An element that holds the first after one run and the second after another was never stored."""
-
-
-class Checker(NamedTuple):
-    runner: Runner
-    passes: Passes
 
 
 class Failure(NamedTuple):
