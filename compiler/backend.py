@@ -45,6 +45,14 @@ class Variant:
         return cls(Part(kernel, tuple(range(len(kernel.inputs)))), schedule)
 
 
+class UnfitError(Exception):
+    """A variant does not suit its device. If it would run, though badly, `code` is the last resort."""
+
+    def __init__(self, reason: str, code: KernelCode | None = None) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
 class Backend(Hashable, Protocol):
     @property
     def roofline(self) -> Roofline: ...
@@ -52,4 +60,5 @@ class Backend(Hashable, Protocol):
     def variants(self, kernel: Kernel) -> list[Variant]:
         """The ways worth timing, the likeliest first."""
 
-    def build(self, variant: Variant, name: str) -> KernelCode: ...
+    def build(self, variant: Variant, name: str) -> KernelCode:
+        """May raise `UnfitError`."""

@@ -10,4 +10,4 @@ from zyxc.compiler.target import Target
 
 @lru_cache(maxsize=16)
 def backend_for(target: Target) -> Backend:
-    return CpuBackend(target) if target.device == "cpu" else CudaBackend()
+    return CpuBackend(target) if target.device == "cpu" else CudaBackend(target.architecture)

@@ -121,24 +121,33 @@ def constant(data: bytes, dtype: DType) -> str:
     return f"__uint_as_float({bits:#x}U)" if dtype.is_float else f"({register_type(dtype)}){bits:#x}ULL"
 
 
-def index(size: Size, name: Callable[[Symbol], str]) -> str:
+def divide(dividend: str, op: str, divisor: str, *, wide: bool) -> str:
+    """For `/` or `%` of what is not negative. Unsigned division takes fewer instructions."""
+    signed, unsigned = ("long long", "unsigned long long") if wide else ("int", "unsigned")
+    return f"({signed})(({unsigned})({dividend}) {op} ({divisor}))"
+
+
+def index(size: Size, name: Callable[[Symbol], str], *, wide: bool) -> str:
+    """In `long long` if `wide`, and else in `int`."""
+    suffix = "LL" * wide
+
     def atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return name(atom)
         dividend, divisor, is_quotient = (
-            index(atom.dividend, name),
-            index(atom.divisor, name),
+            index(atom.dividend, name, wide=wide),
+            index(atom.divisor, name, wide=wide),
             isinstance(atom, Quotient),
         )
         if never_negative(atom.dividend):
-            return f"(({dividend}) {'/' if is_quotient else '%'} ({divisor}))"
+            return divide(dividend, "/" if is_quotient else "%", divisor, wide=wide)
         return f"signed_{'floor_divide' if is_quotient else 'remainder'}({dividend}, {divisor})"
 
     products = (
-        " * ".join([*map(atom, monomial), *[f"{factor}LL"] * (factor != 1 or not monomial)])
+        " * ".join([*map(atom, monomial), *[f"{factor}{suffix}"] * (factor != 1 or not monomial)])
         for monomial, factor in terms(size)
     )
-    return " + ".join(products) or "0LL"
+    return " + ".join(products) or f"0{suffix}"
 
 
 def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:

@@ -1,32 +1,61 @@
 """The C++ helpers that CUDA kernels call. A kernel's source holds those that it needs, and includes nothing."""
 
 import re
+from collections.abc import Mapping
 
-_HELPERS = {
+HELPERS = {
+    "Flag": """
+template <bool Value> struct Flag { static constexpr bool value = Value; };
+""",
+    "Pack": """
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+""",
+    "load_pack": """
+template <int N, class T> __device__ inline Pack<T, N> load_pack(const T* from, bool aligned) {
+  if (aligned) return *(const Pack<T, N>*)from;
+  Pack<T, N> pack;
+  for (int lane = 0; lane < N; ++lane) pack.at[lane] = from[lane];
+  return pack;
+}
+""",
+    "store_pack": """
+template <class T, int N> __device__ inline void store_pack(T* to, const Pack<T, N>& pack, bool aligned) {
+  if (aligned) *(Pack<T, N>*)to = pack;
+  else for (int lane = 0; lane < N; ++lane) to[lane] = pack.at[lane];
+}
+""",
     "from_bfloat16": """
 __device__ inline float from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
 """,
     "to_bfloat16": """
 __device__ inline unsigned short to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800 && !defined(ZYXC_EMULATED)
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
   unsigned bits = __float_as_uint(x);
   return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 """,
     "from_float16": """
+#ifndef ZYXC_EMULATED
 __device__ inline float from_float16(unsigned short bits) {
-  unsigned size = (bits & 0x7fffu) << 13;
-  size = size < 0x0f800000 ? __float_as_uint(__uint_as_float(size) * 0x1p112f) : size | 0x7f800000;
-  return __uint_as_float(size | (bits & 0x8000u) << 16);
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
 }
+#endif
 """,
     "to_float16": """
+#ifndef ZYXC_EMULATED
 __device__ inline unsigned short to_float16(float x) {
-  unsigned size = __float_as_uint(x) & 0x7fffffff, sign = __float_as_uint(x) >> 16 & 0x8000;
-  if (x != x) return sign | 0x7e00;
-  if (size < 0x38800000) return sign | (__float_as_uint(__uint_as_float(size) + 0.5f) - 0x3f000000);
-  size = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  return sign | (size < 0x7c00 ? size : 0x7c00);
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
 }
+#endif
 """,
     "narrow_to_odd": """
 __device__ inline float narrow_to_odd(double x) {
@@ -82,25 +111,83 @@ __device__ inline unsigned short half_after(unsigned short bits, float x, float 
   return x == 0 ? (y < 0 ? 0x8001 : 1) : (x < y) != (x < 0) ? bits + 1 : bits - 1;
 }
 """,
-    "heap_argsort": """
-template <class Key, class At> __device__ inline void heap_argsort(Key key, At at, long long length) {
-  auto before = [&](long long i, long long j) {
-    auto x = key(i), y = key(j);
+    "keep_best": """
+// A NaN beats any number, and of equals the first wins.
+template <bool Highest, class T, class I> __device__ inline void keep_best(T& best, I& place, T x, I at) {
+  bool is_level = x == best || (x != x && best != best);
+  if (is_level ? at < place : x != x || (Highest ? x > best : x < best)) best = x, place = at;
+}
+""",
+    "scan_team": """
+// Returns `carry` with the terms of the members before this one, and leaves in `carry` those of all.
+template <int Size, class T, class Both> __device__ inline T scan_team(T term, T& carry, T* board, Both both) {
+  constexpr int width = Size < 32 ? Size : 32;
+  const int lane = threadIdx.x % width, warp = threadIdx.x / 32;
+  T before = carry;
+  if constexpr (Size == 1) {
+    carry = both(carry, term);
+    return before;
+  } else {
+    for (int by = 1; by < width; by *= 2) {
+      T other = __shfl_up_sync(~0u, term, by, width);
+      if (lane >= by) term = both(other, term);
+    }
+    T in_warp = __shfl_up_sync(~0u, term, 1, width);
+    if constexpr (Size <= 32) {
+      carry = both(carry, __shfl_sync(~0u, term, width - 1, width));
+    } else {
+      __syncthreads();
+      if (lane == 31) board[warp] = term;
+      __syncthreads();
+      for (int each = 0; each < Size / 32; ++each) {
+        if (each == warp) before = carry;
+        carry = both(carry, board[each]);
+      }
+    }
+    return lane ? both(before, in_warp) : before;
+  }
+}
+""",
+    "bitonic_argsort": """
+// Every comparison puts the lesser first, so a row needs no padding: pairs that reach past its end are skipped.
+// Steps that stay within a tile run in shared memory, and the others on the stored positions.
+template <int Tile, int Size, class Key, class At, class I, class K>
+__device__ inline void bitonic_argsort(Key key, At at, I length, K* keys, I* places, bool is_needed) {
+  const int member = threadIdx.x % Size;
+  auto precedes = [](K x, I i, K y, I j) {
     return x < y || (x == x && y != y) || (i < j && (x == y || (x != x && y != y)));
   };
-  auto sink = [&](long long moving, long long hole, long long end) {
-    for (long long child; (child = 2 * hole + 1) < end; hole = child) {
-      child += child + 1 < end && before(at(child), at(child + 1));
-      if (!before(moving, at(child))) break;
-      at(hole) = at(child);
+  auto step = [&](I count, I half, I distance, auto order) {
+    for (I pair = member, low; (low = 2 * pair - (pair & (distance - 1))) < count; pair += Size) {
+      I high = low ^ (distance == half ? 2 * half - 1 : distance);
+      if (high < count) order(low, high);
     }
-    at(hole) = moving;
+    __syncthreads();
   };
-  for (long long i = length; i--;) sink(i, i, length);
-  for (long long end = length; --end > 0;) {
-    long long moving = at(end);
-    at(end) = at(0);
-    sink(moving, 0, end);
+  auto order_stored = [&](I low, I high) {
+    I i = at(low), j = at(high);
+    if (precedes(key(j), j, key(i), i)) at(low) = j, at(high) = i;
+  };
+  auto order_shared = [&](I low, I high) {
+    K x = keys[low], y = keys[high];
+    I i = places[low], j = places[high];
+    if (precedes(y, j, x, i)) keys[low] = y, keys[high] = x, places[low] = j, places[high] = i;
+  };
+  for (I half = Tile / 2; half < Tile || half < length; half *= 2) {
+    for (I distance = half; distance >= Tile; distance /= 2) step(length, half, distance, order_stored);
+    for (I start = 0; start < length; start += Tile) {
+      const I count = length - start < Tile ? length - start : Tile;
+      for (int i = member; i < count; i += Size) {
+        places[i] = half < Tile ? start + i : (I)at(start + i);
+        keys[i] = key(places[i]);
+      }
+      __syncthreads();
+      for (I run = half < Tile ? 1 : half; run <= half && (half >= Tile || run < count); run *= 2)
+        for (I distance = run < Tile ? run : Tile / 2; distance; distance /= 2)
+          step(count, run, distance, order_shared);
+      for (int i = member; is_needed && i < count; i += Size) at(start + i) = places[i];
+      __syncthreads();
+    }
   }
 }
 """,
@@ -113,6 +200,11 @@ __device__ inline long long look_up(long long index, long long extent) {
 }
 
 
-def prelude(body: str) -> str:
-    called = set(re.findall(r"(\w+)\(", body))
-    return "".join(source for name, source in _HELPERS.items() if name in called)
+def prelude(body: str, helpers: Mapping[str, str]) -> str:
+    """A helper may use those that come before it."""
+    mentioned, needed = set(re.findall(r"\w+", body)), []
+    for name, source in reversed(list(helpers.items())):
+        if name in mentioned:
+            mentioned.update(re.findall(r"\w+", source))
+            needed.append(source)
+    return "".join(reversed(needed))

@@ -6,8 +6,10 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
-from zyxc.compiler.backend import Backend, Variant
+from zyxc.compiler.backend import Backend, UnfitError, Variant
+from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import symbols, typical
 from zyxc.compiler.kernel.description import Kernel
@@ -29,6 +31,7 @@ class Entry:
     timing: Timing | None = None
     weights: frozenset[int] = frozenset()
     """The inputs that are weights although they are not frozen."""
+    unfit: UnfitError | None = None
 
 
 @dataclass(eq=False)
@@ -58,10 +61,31 @@ class Catalog:
             self._rivals[kernel] = Rivals(entries, entries[0])
         return self._rivals[kernel]
 
+    def timing(self, group: Graph) -> Timing | None:
+        """That of the group's best variant. Asking lowers nothing."""
+        return known[1].best.timing if (known := self._lowered.get(group)) else None
+
     def code(self, entry: Entry) -> KernelCode:
-        if entry.code is None:
-            entry.code = _build(self.backend, entry.variant, entry.digest)
+        if not self.fits(entry):
+            raise ServiceError(f"no {entry.variant.main.kernel.kind} kernel fits the device: {entry.unfit}")
+        assert entry.code
         return entry.code
+
+    def fits(self, entry: Entry) -> bool:
+        """Only building it tells."""
+        if entry.code is None and entry.unfit is None:
+            built = _build(self.backend, entry.variant, entry.digest)
+            entry.code, entry.unfit = (None, built) if isinstance(built, UnfitError) else (built, None)
+        return entry.code is not None
+
+    def best(self, rivals: Rivals) -> Entry:
+        """Their best, which gives way to the next if it does not fit. If none does, one that runs will do."""
+        if not self.fits(rivals.best):
+            last_resorts = (entry for entry in reversed(rivals.entries) if entry.unfit and entry.unfit.code)
+            rivals.best = next(chain(filter(self.fits, rivals.entries), last_resorts), rivals.best)
+            if rivals.best.unfit:
+                rivals.best.code = rivals.best.unfit.code
+        return rivals.best
 
     def _entry(self, variant: Variant) -> Entry:
         digest = hashlib.sha256(repr((variant.main.kernel, variant.schedule)).encode()).hexdigest()
@@ -70,8 +94,11 @@ class Catalog:
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
-def _build(backend: Backend, variant: Variant, digest: str) -> KernelCode:
-    return backend.build(variant, f"{variant.main.kernel.kind}_{digest[:10]}")
+def _build(backend: Backend, variant: Variant, digest: str) -> KernelCode | UnfitError:
+    try:
+        return backend.build(variant, f"{variant.main.kernel.kind}_{digest[:10]}")
+    except UnfitError as unfit:
+        return unfit.with_traceback(None)
 
 
 class Timer:
@@ -92,7 +119,8 @@ class Timer:
         return all(entry.timing for entry in entries)
 
     def race(self, entries: Sequence[Entry]) -> None:
-        """Times all afresh and in turns, so that their timings can be compared."""
+        """Times all that fit, afresh and in turns, so that their timings can be compared."""
+        entries = list(filter(self._catalog.fits, entries))
         timings = self._stopwatch.time([self._trial(entry) for entry in entries])
         for entry, timing in zip(entries, timings, strict=True):
             entry.timing = timing

@@ -1,0 +1,115 @@
+"""Says how a kernel moves through memory along one of its loops."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import (
+    Expr,
+    Size,
+    Symbol,
+    ceil_div,
+    index_symbol,
+    product,
+    stride,
+    substitute,
+    symbols,
+    terms,
+    typical,
+)
+from zyxc.compiler.kernel.description import Kernel, Load, Loops
+
+PACK_BYTES = 16
+
+
+class Access(NamedTuple):
+    dtype: DType
+    index: Size
+    margins: tuple[Size, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly how many it moves in all."""
+        return self.dtype.itemsize * typical(
+            product(s.extent for s in symbols(self.index) if s.typical is None)
+        )
+
+
+def accesses(kernel: Kernel) -> Iterator[Access]:
+    yield from (Access(v.dtype, v.index, v.margins) for v in kernel.values if isinstance(v, Load))
+    yield from (Access(kernel.outputs[store.output].dtype, store.index) for store in kernel.stores)
+
+
+def packing(
+    kernel: Kernel, index: Size, margins: Sequence[Size], loop: Symbol, lanes: int
+) -> tuple[Size, ...] | None:
+    """None unless a vector's elements lie side by side, and are all inside or all outside their margins.
+
+    Otherwise the named sizes that must be multiples of `lanes`, for every vector to start on such a multiple.
+    """
+    if any(loop in kernel.varies_with[id] for id in kernel.looked_up(index, *margins)):
+        return None
+    return _packing(index, tuple(margins), loop, lanes)
+
+
+def widest_lanes(kernel: Kernel, loop: Symbol) -> int:
+    """The most lanes along `loop` with which most bytes move in packs, none longer than `PACK_BYTES`."""
+    for lanes in (16, 8, 4, 2):
+        packed = [a for a in accesses(kernel) if packing(kernel, a.index, a.margins, loop, lanes) is not None]
+        is_worth = lanes <= typical(loop.extent) and 2 * sum(a.nbytes for a in packed) >= bytes_along(
+            kernel, loop
+        )
+        if packed and is_worth and all(lanes * each.dtype.itemsize <= PACK_BYTES for each in packed):
+            return lanes
+    return 1
+
+
+def whole_lanes(kernel: Kernel, loop: Symbol) -> int:
+    """As `widest_lanes`, but no vector may hang over the end."""
+    lanes = widest_lanes(kernel, loop)
+    while loop.extent % lanes != 0:
+        lanes //= 2
+    return lanes
+
+
+def runs_along(index: Size, loop: Symbol) -> bool:
+    """Whether most steps of `loop` lead to a neighbouring element."""
+    if (step := stride(index, loop)) is None:
+        start = {symbol: 0 for symbol in symbols(index) if symbol.typical is None}
+        step = substitute(index, {**start, loop: 1}) - substitute(index, start)
+    return step in (-1, 1, 2)
+
+
+def in_memory_order(kernel: Kernel, loops: Loops) -> Loops:
+    """The loops, with the one last along which most bytes lie side by side."""
+    if not loops:
+        return loops
+    last = max(reversed(loops), key=lambda loop: bytes_along(kernel, loop))
+    return (*(loop for loop in loops if loop != last), last)
+
+
+def bytes_along(kernel: Kernel, loop: Symbol) -> int:
+    return sum(access.nbytes for access in accesses(kernel) if runs_along(access.index, loop))
+
+
+def power_of_two(at_least: int, limit: int) -> int:
+    return min(1 << max(at_least - 1, 0).bit_length(), limit)
+
+
+@lru_cache(maxsize=1 << 12)
+def _packing(index: Size, margins: tuple[Size, ...], loop: Symbol, lanes: int) -> tuple[Size, ...] | None:
+    vector, lane = index_symbol("vector", ceil_div(loop.extent, lanes)), index_symbol("lane", lanes)
+    split = {loop: vector.expr * lanes + lane.expr}
+    index = substitute(index, split)
+    if stride(index, lane) != 1 or any(lane in symbols(substitute(m, split) // lanes) for m in margins):
+        return None
+    multiples = []
+    for monomial, factor in terms(index - lane.expr):
+        if factor % lanes:
+            atoms = (Expr((((atom,), 1),)) for atom in monomial)
+            named = product(a for a in atoms if all(s.typical is not None for s in a.symbols))
+            if named == 1:
+                return None
+            multiples.append(named * factor)
+    return tuple(multiples)

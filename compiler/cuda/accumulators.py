@@ -1,0 +1,100 @@
+"""A thread's share of a reduction, and the merging of a team's shares in a fixed order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from zyxc.compiler.cuda import expressions
+from zyxc.compiler.cuda.teams import Seat, Teams
+from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.primitives import reduction_identity
+from zyxc.compiler.kernel.description import COMBINERS, Reduce
+
+LONGEST_RUN = 128
+"""A thread that may add more terms than this to a float sum keeps it in float64."""
+
+
+def identity(op: str, dtype: DType) -> str:
+    return expressions.constant(np.array(reduction_identity(op, dtype), dtype.numpy).tobytes(), dtype)
+
+
+def combine(op: str, dtype: DType, x: str, y: str) -> str:
+    return expressions.apply(COMBINERS[op], [x, y], dtype, dtype)
+
+
+class Accumulator:
+    def __init__(self, w: Writer, reduction: Reduce, most_steps: int) -> None:
+        self._w, self._reduction = w, reduction
+        self._term = w.kernel.values[reduction.arg].dtype
+        is_long_sum = reduction.op == "sum" and self._term.is_float and most_steps > LONGEST_RUN
+        self._dtype = DType.FLOAT64 if is_long_sum else self._term
+        starts = [(self._dtype, identity(reduction.op, self._dtype))]
+        if reduction.op not in COMBINERS:
+            starts.append((DType.INT64 if w.is_wide else DType.INT32, "0"))
+        self.state = {w.variable(expressions.register_type(d), start, "total"): d for d, start in starts}
+        """Its variables: the result so far and, for `argmax` and `argmin`, where that was found."""
+
+    def take(self, values: Sequence[str], places: Sequence[str]) -> None:
+        if (op := self._reduction.op) not in COMBINERS:
+            for value, place in zip(values, places, strict=True):
+                self.merge(value, place)
+            return
+        while len(values) > 1:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            type = expressions.register_type(self._term)
+            values = [self._w.let(type, combine(op, self._term, x, y)) for x, y in pairs]
+        self.merge(values[0])
+
+    def merge(self, *other: str) -> None:
+        """Takes in another state."""
+        op, mine = self._reduction.op, list(self.state)
+        if op in COMBINERS:
+            self._w.line(f"{mine[0]} = {combine(op, self._dtype, mine[0], other[0])};")
+        else:
+            self._w.line(f"keep_best<{str(op == 'argmax').lower()}>({', '.join((*mine, *other))});")
+
+    def result(self) -> str:
+        return self._w.variable(
+            f"const {expressions.register_type(self._reduction.dtype)}", [*self.state][-1]
+        )
+
+
+def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, seat: Seat) -> None:
+    """Leaves the whole team's result with each member."""
+    if teams.size == 1 or not accumulators:
+        return
+    if teams.spacing < WARP:
+        w.line("#pragma unroll")
+        with w.scope(
+            f"for (int by = {teams.spacing}; by < {min(teams.size * teams.spacing, WARP)}; by *= 2)"
+        ):
+            for each in accumulators:
+                each.merge(
+                    *(_copy(w, d, f"__shfl_xor_sync(~0u, {name}, by)") for name, d in each.state.items())
+                )
+    if teams.warps > 1:
+        _merge_warps(w, accumulators, teams, seat)
+
+
+def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, seat: Seat) -> None:
+    boards = {
+        name: w.shared(expressions.register_type(dtype), dtype.widened.itemsize, teams.warps * teams.count)
+        for each in accumulators
+        for name, dtype in each.state.items()
+    }
+    w.barrier_between_shares()
+    with w.scope(f"if (threadIdx.x % {WARP} < {teams.count})"):
+        for name, board in boards.items():
+            w.line(f"{board}[threadIdx.x / {WARP} * {teams.count} + {seat.team}] = {name};")
+    w.barrier()
+    for name, board in boards.items():
+        w.line(f"{name} = {board}[{seat.team}];")
+    with w.loop(teams.warps, start=1, unroll=4) as warp:
+        for each in accumulators:
+            place = f"{warp} * {teams.count} + {seat.team}"
+            each.merge(*(_copy(w, dtype, f"{boards[name]}[{place}]") for name, dtype in each.state.items()))
+
+
+def _copy(w: Writer, dtype: DType, value: str) -> str:
+    return w.variable(f"const {expressions.register_type(dtype)}", value, "other")

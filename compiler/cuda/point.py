@@ -1,0 +1,211 @@
+"""Computes and stores a kernel's values at given indices, alone or as a short vector along one loop.
+
+A point remembers nothing: the writer shares equal expressions within a scope. So a point may be used in any scope
+that sees its indices, and what the lanes of a vector have in common is computed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from zyxc.compiler.cuda import expressions
+from zyxc.compiler.cuda.access import packing
+from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, product
+from zyxc.compiler.kernel.description import Apply, Constant, Inside, Load, Lookup, Loops, Position, Store
+
+
+@dataclass(frozen=True)
+class Point:
+    w: Writer
+    names: Mapping[Symbol, str] = field(default_factory=dict)
+    known: Mapping[int, str] = field(default_factory=dict)
+
+    def at(self, indices: Mapping[Symbol, str]) -> Point:
+        """The point with these loops at these C++ expressions, which must be in range wherever it is used."""
+        named = {loop: self.w.integer(index) for loop, index in indices.items()}
+        return replace(self, names={**self.names, **named})
+
+    def given(self, values: Mapping[int, str]) -> Point:
+        """The point with these values, such as finished reductions, in variables of their register types."""
+        return replace(self, known={**self.known, **values})
+
+    def vector(self, loop: Symbol | None = None, lanes: int = 1) -> Vector:
+        """This point and the next along `loop`. Its index must be a multiple of `lanes`, and all be in range."""
+        if loop is None or lanes == 1:
+            return Vector((self,))
+        later = (self.at({loop: f"{self.names[loop]} + {lane}"}) for lane in range(1, lanes))
+        return Vector((self, *later), loop)
+
+    def value(self, id: int) -> str:
+        return self.computed([id]).known[id]
+
+    def computed(self, ids: Sequence[int]) -> Point:
+        """The point, given these values and all that they need. It is good for the present scope only."""
+        known = dict(self.known)
+        point = replace(self, known=known)
+        for id in self.w.kernel.cone(ids, known.__contains__):
+            value = self.w.kernel.values[id]
+            type = self.w.index_type if isinstance(value, Lookup) else expressions.register_type(value.dtype)
+            known[id] = self.w.let(type, point._expression(id))
+        return point
+
+    def index(self, index: Size) -> str:
+        lookups = self.w.kernel.lookups
+        return self.w.size(index, lambda s: self.value(lookups[s]) if s in lookups else self.names[s])
+
+    def inside(self, margins: Sequence[Size]) -> str:
+        return " && ".join(f"{self.index(margin)} >= 0" for margin in margins) or "true"
+
+    def store(self, store: Store) -> None:
+        dtype = self.w.kernel.outputs[store.output].dtype
+        place = f"out{store.output}[{self.index(store.index)}]"
+        self.w.line(f"{place} = {_stored(store, dtype, place, self.value(store.value))};")
+
+    def _expression(self, id: int) -> str:
+        match value := self.w.kernel.values[id]:
+            case Constant():
+                return expressions.constant(value.data, value.dtype)
+            case Position():
+                return self.index(value.index)
+            case Inside():
+                return self.inside(value.margins)
+            case Load():
+                place = f"in{value.operand}[{self.index(value.index)}]"
+                element = expressions.from_memory(place, value.dtype)
+                return f"{self.inside(value.margins)} ? {element} : 0" if value.margins else element
+            case Apply():
+                source = self.w.kernel.values[value.args[-1]].dtype
+                return expressions.apply(value.op, [self.known[a] for a in value.args], source, value.dtype)
+            case Lookup():
+                return f"look_up({self.known[value.arg]}, {self.w.size(value.symbol.extent)})"
+        raise AssertionError("a reduction is used before its pass")
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Neighbouring points. Elements that lie side by side in memory are moved in one access."""
+
+    points: tuple[Point, ...]
+    loop: Symbol | None = None
+
+    @property
+    def w(self) -> Writer:
+        return self.points[0].w
+
+    def at(self, indices: Mapping[Symbol, str]) -> Vector:
+        """For loops other than its own."""
+        return replace(self, points=tuple(point.at(indices) for point in self.points))
+
+    def given(self, values: Mapping[int, Sequence[str]]) -> Vector:
+        """Each value has a variable for each lane, or one for all."""
+        points = (
+            point.given({id: names[lane % len(names)] for id, names in values.items()})
+            for lane, point in enumerate(self.points)
+        )
+        return replace(self, points=tuple(points))
+
+    def value(self, id: int) -> list[str]:
+        return [point.known[id] for point in self.computed([id]).points]
+
+    def computed(self, ids: Sequence[int]) -> Vector:
+        """As `Point.computed`."""
+        w, first, lanes = self.w, self.points[0], range(len(self.points))
+        loaded = {}
+        for id in w.kernel.cone(ids, first.known.__contains__):
+            load = w.kernel.values[id]
+            if isinstance(load, Load) and self.packs(
+                f"in{load.operand}", load.dtype, load.index, load.margins
+            ):
+                pack = self._load(f"in{load.operand}", load.dtype, load.index, load.margins)
+                elements = (expressions.from_memory(f"{pack}.at[{lane}]", load.dtype) for lane in lanes)
+                loaded[id] = [w.let(expressions.register_type(load.dtype), each) for each in elements]
+        return replace(self, points=tuple(point.computed(ids) for point in self.given(loaded).points))
+
+    def store(self, *stores: Store) -> None:
+        """Reads all before it writes any, since an output may be the same memory as an input."""
+        kernel = self.w.kernel
+        looked_up = kernel.looked_up(*(store.index for store in stores))
+        ready = self.computed([*(store.value for store in stores), *looked_up])
+        for store in stores:
+            ready._store(store)
+
+    def packs(self, pointer: str, dtype: DType, index: Size, margins: Sequence[Size] = ()) -> bool:
+        """Whether the lanes can share one access if `aligned` holds, to which this adds what that takes."""
+        lanes = len(self.points)
+        multiples = self.loop and packing(self.w.kernel, index, margins, self.loop, lanes)
+        if multiples is None:
+            return False
+        self.w.align(pointer, min(16, lanes * dtype.itemsize))
+        for size in multiples:
+            self.w.require(f"{self.w.size(size)} % {lanes} == 0")
+        return True
+
+    def _load(self, pointer: str, dtype: DType, index: Size, margins: Sequence[Size] = ()) -> str:
+        first, lanes = self.points[0], len(self.points)
+        type = f"Pack<{expressions.memory_type(dtype)}, {lanes}>"
+        pack = f"load_pack<{lanes}>({pointer} + {first.index(index)}, aligned)"
+        return self.w.let(type, f"{first.inside(margins)} ? {pack} : {type}()" if margins else pack, "pack")
+
+    def _store(self, store: Store) -> None:
+        pointer, dtype, lanes = (
+            f"out{store.output}",
+            self.w.kernel.outputs[store.output].dtype,
+            len(self.points),
+        )
+        if not self.packs(pointer, dtype, store.index):
+            for point in self.points:
+                point.store(store)
+            return
+        old = self._load(pointer, dtype, store.index) if store.scatter == "scatter_add" else ""
+        type = expressions.memory_type(dtype)
+        elements = ", ".join(
+            f"({type})({_stored(store, dtype, f'{old}.at[{lane}]', point.value(store.value))})"
+            for lane, point in enumerate(self.points)
+        )
+        place = f"{pointer} + {self.points[0].index(store.index)}"
+        self.w.line(f"store_pack({place}, Pack<{type}, {lanes}>{{{{{elements}}}}}, aligned);")
+
+
+def units(loops: Loops, lanes: int = 1) -> Size:
+    """How many vectors cover a nest, if they run along its last loop."""
+    return product(_extents(loops, lanes))
+
+
+def unit_indices(w: Writer, loops: Loops, unit: str, lanes: int = 1) -> dict[Symbol, str]:
+    """Where the vector with that number starts."""
+    indices = {}
+    for loop, extent in reversed(list(zip(loops, _extents(loops, lanes), strict=True))):
+        index, rest = unit, "0"
+        if loop is not loops[0]:
+            index, rest = (expressions.divide(unit, op, w.size(extent or 1), wide=w.is_wide) for op in "%/")
+            rest = w.integer(rest)
+        indices[loop] = f"({index}) * {lanes}" if loop is loops[-1] and lanes > 1 else index
+        unit = rest
+    return indices
+
+
+def unit_vectors(point: Point, loops: Loops, unit: str, lanes: int) -> Iterator[Vector]:
+    """Covers the vector with that number: as a whole and, if it may hang over the end, point by point too."""
+    w = point.w
+    point = point.at(unit_indices(w, loops, unit, lanes))
+    if not loops or loops[-1].extent % lanes == 0:
+        yield point.vector(*loops[-1:], lanes=lanes)
+        return
+    last = loops[-1]
+    with w.scope(f"if ({point.names[last]} + {lanes} <= {w.size(last.extent)})"):
+        yield point.vector(last, lanes)
+    with w.scope("else"), w.loop(w.size(last.extent), point.names[last], unroll=1) as index:
+        yield point.at({last: index}).vector()
+
+
+def _extents(loops: Loops, lanes: int) -> list[Size]:
+    return [ceil_div(loop.extent, lanes) if loop is loops[-1] else loop.extent for loop in loops]
+
+
+def _stored(store: Store, dtype: DType, old: str, value: str) -> str:
+    if store.scatter == "scatter_add":
+        value = expressions.apply("add", [expressions.from_memory(old, dtype), value], dtype, dtype)
+    return expressions.to_memory(value, dtype)

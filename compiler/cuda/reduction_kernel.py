@@ -1,0 +1,172 @@
+"""Reductions and what follows from them: a team of threads runs the passes of each row or column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zyxc.compiler.cuda import expressions
+from zyxc.compiler.cuda.accumulators import Accumulator, merge_team
+from zyxc.compiler.cuda.point import Vector, unit_indices, units
+from zyxc.compiler.cuda.teams import Seat, Teams, only_if
+from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.ir.sizes import bounds, ceil_div, fixed
+from zyxc.compiler.kernel.description import Kernel, Loops, Pass, Reduce
+
+
+@dataclass(frozen=True)
+class ReductionSchedule:
+    outer: Loops
+    inner: Loops
+    teams: Teams
+    lanes: int = 1
+    """Along the last outer loop if the teams are interleaved, and else along the last inner one."""
+    holds: bool = False
+    """Whether the row stays in registers from pass to pass. Its length is then fixed, and whole vectors."""
+
+    def __str__(self) -> str:
+        return f"{self.teams}, vectors of {self.lanes}{', in registers' * self.holds}"
+
+    @property
+    def threads(self) -> int:
+        return self.teams.threads
+
+    @property
+    def inner_lanes(self) -> int:
+        return 1 if self.teams.interleaved else self.lanes
+
+    @property
+    def most_steps(self) -> int:
+        """How many vectors of a row one thread may have."""
+        return bounds(ceil_div(units(self.inner, self.inner_lanes), self.teams.size))[1]
+
+    def generate(self, w: Writer) -> None:
+        with self.teams.seat(w, self.outer, self.lanes // self.inner_lanes) as seat:
+            row = _Row(w, self, seat)
+            for each, kept in zip(w.kernel.passes, kept_values(w.kernel), strict=True):
+                if each.loops:
+                    row.sweep(each, kept if self.holds else [])
+                else:
+                    row.once(each)
+
+
+def kept_values(kernel: Kernel) -> list[list[int]]:
+    """For each pass, the values along the row that it computes and that a later one would compute again."""
+    first_pass: dict[int, int] = {}
+    kept: set[int] = set()
+    for number, each in enumerate(kernel.passes):
+        roots = _roots(kernel, each)
+        new = kernel.cone(roots, lambda id: id in first_pass or isinstance(kernel.values[id], Reduce))
+        new = [id for id in new if not kernel.varies_with[id].isdisjoint(each.loops)]
+        kept.update(id for id in (*roots, *(n for id in new for n in kernel.needs[id])) if id in first_pass)
+        first_pass.update(dict.fromkeys(new, number))
+    return [sorted(id for id in kept if first_pass[id] == number) for number in range(len(kernel.passes))]
+
+
+def _roots(kernel: Kernel, each: Pass) -> list[int]:
+    return [*(kernel.needs[id][0] for id in each.reductions), *(store.value for store in each.stores)]
+
+
+class _Step(NamedTuple):
+    vector: Vector
+    number: str = ""
+    is_inside: str | None = None
+
+
+class _Row:
+    def __init__(self, w: Writer, schedule: ReductionSchedule, seat: Seat) -> None:
+        self._w, self._schedule, self._seat = w, schedule, seat
+        self._results = seat.vector
+        self._held: dict[int, str] = {}
+
+    def once(self, each: Pass) -> None:
+        """A pass without loops, in which a reduction has one term."""
+        accumulators = self._accumulators(each)
+        self._take(accumulators, self._results, ())
+        self._finish(accumulators)
+        if each.stores:
+            with only_if(self._w, self._seat.is_needed, f"{self._seat.member} == 0"):
+                self._results.store(*each.stores)
+
+    def sweep(self, each: Pass, kept: list[int]) -> None:
+        w, kernel, schedule = self._w, self._w.kernel, self._schedule
+        roots = _roots(kernel, each)
+        needed = kernel.cone(roots, lambda id: id in self._held or id in self._results.points[0].known)
+        self._results = self._results.computed(
+            [i for i in needed if kernel.varies_with[i].isdisjoint(each.loops)]
+        )
+        accumulators, arrays = self._accumulators(each), {id: w.fresh("row") for id in kept}
+        for id, array in arrays.items():
+            type = (
+                w.index_type
+                if id in kernel.lookups.values()
+                else expressions.register_type(kernel.values[id].dtype)
+            )
+            w.line(f"{type} {array}[{schedule.most_steps}][{schedule.lanes}];")
+        for step in self._held_steps() if schedule.holds else self._steps():
+            vector = step.vector.computed([*roots, *kept])
+            for id, array in arrays.items():
+                for lane, name in enumerate(vector.value(id)):
+                    w.line(f"{array}[{step.number}][{lane}] = {name};")
+            with only_if(w, step.is_inside):
+                self._take(accumulators, vector, each.loops)
+                if each.stores:
+                    with only_if(w, self._seat.is_needed):
+                        vector.store(*each.stores)
+        self._held |= arrays
+        merge_team(w, [a for lanes in accumulators.values() for a in lanes], schedule.teams, self._seat)
+        self._finish(accumulators)
+
+    def _steps(self) -> Iterator[_Step]:
+        w, member, team = self._w, self._seat.member, self._schedule.teams.size
+        inner, lanes = self._schedule.inner, self._schedule.inner_lanes
+        last = inner[-1]
+        is_ragged = last.extent % lanes != 0
+        with w.loop(
+            w.size(last.extent // lanes if is_ragged else units(inner, lanes)), member, team, unroll=4
+        ) as unit:
+            yield _Step(self._vector(unit))
+        if is_ragged:
+            with w.loop(
+                w.size(last.extent), f"{w.size(last.extent // lanes * lanes)} + {member}", team, unroll=1
+            ) as index:
+                yield _Step(self._results.at({last: index}))
+
+    def _held_steps(self) -> Iterator[_Step]:
+        """A step past the end repeats the last vector, so that no branch keeps the loads from overlapping."""
+        w, schedule = self._w, self._schedule
+        count = fixed(units(schedule.inner, schedule.inner_lanes))
+        with w.loop(schedule.most_steps, unroll=schedule.most_steps) as number:
+            unit, is_inside = w.integer(f"{number} * {schedule.teams.size} + {self._seat.member}"), None
+            if count % schedule.teams.size:
+                is_inside = w.let("bool", f"{unit} < {count}", "inside")
+                unit = w.integer(f"{is_inside} ? {unit} : {count - 1}")
+            lanes = range(schedule.lanes)
+            held = {id: [f"{array}[{number}][{lane}]" for lane in lanes] for id, array in self._held.items()}
+            yield _Step(self._vector(unit).given(held), number, is_inside)
+
+    def _vector(self, unit: str) -> Vector:
+        inner, lanes = self._schedule.inner, self._schedule.inner_lanes
+        vector = self._results.at(unit_indices(self._w, inner, unit, lanes))
+        return vector if lanes == 1 else vector.points[0].vector(inner[-1], lanes)
+
+    def _accumulators(self, each: Pass) -> dict[int, list[Accumulator]]:
+        """For each reduction, one for each lane of results."""
+        return {
+            id: [Accumulator(self._w, reduction, self._schedule.most_steps) for _ in self._results.points]
+            for id in each.reductions
+            if isinstance(reduction := self._w.kernel.values[id], Reduce)
+        }
+
+    def _take(self, accumulators: dict[int, list[Accumulator]], vector: Vector, loops: Loops) -> None:
+        places = [point.names[loops[0]] if loops else self._w.integer("0") for point in vector.points]
+        for id, lanes in accumulators.items():
+            values = vector.value(self._w.kernel.needs[id][0])
+            for lane, accumulator in enumerate(lanes):
+                accumulator.take(values[lane :: len(lanes)], places[lane :: len(lanes)])
+
+    def _finish(self, accumulators: dict[int, list[Accumulator]]) -> None:
+        self._results = self._results.given(
+            {id: [a.result() for a in lanes] for id, lanes in accumulators.items()}
+        )

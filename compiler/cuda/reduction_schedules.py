@@ -1,0 +1,72 @@
+"""Chooses the teams and vectors that are worth timing for a kernel of reductions."""
+
+from dataclasses import replace
+
+from zyxc.compiler.cuda.access import bytes_along, in_memory_order, power_of_two, whole_lanes, widest_lanes
+from zyxc.compiler.cuda.reduction_kernel import ReductionSchedule, kept_values
+from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams
+from zyxc.compiler.cuda.writer import WARP
+from zyxc.compiler.kernel.description import Kernel, Loops
+from zyxc.compiler.kernel.work import points, volume
+
+_STEPS = 4
+"""A thread should have about this many loads in flight."""
+_MOST_HELD_STEPS = 8
+_MOST_HELD_REGISTERS = 64
+_BLOCK_HELD_REGISTERS = 1 << 15
+_SHORT_ROW = 16
+_SECTOR_LANES = 8
+"""So many float32 fill the least that memory delivers."""
+_BUSY_BLOCKS = 128
+
+
+def reduction_schedules(kernel: Kernel) -> list[ReductionSchedule]:
+    """The last asks least of a device, for when the others do not fit."""
+    outer = in_memory_order(kernel, kernel.outer)
+    inner = in_memory_order(kernel, next((each.loops for each in kernel.passes if each.loops), ()))
+    across, along = (bytes_along(kernel, loops[-1]) if loops else -1 for loops in (outer, inner))
+    if not inner or across > along or (across == along and points(inner) <= _SHORT_ROW):
+        return _column_schedules(kernel, outer, inner)
+    return _row_schedules(kernel, outer, inner)
+
+
+def _row_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[ReductionSchedule]:
+    lanes = (widest_lanes if len(inner) == 1 else whole_lanes)(kernel, inner[-1])
+    vectors = -(-points(inner) // lanes)
+    steps = max(1, min(_STEPS, points(outer) * vectors // BUSY_THREADS))
+    likeliest = power_of_two(-(-vectors // steps), 1024)
+    sizes = [likeliest, max(likeliest // 4, 1), power_of_two(vectors, min(likeliest * 4, 1024))]
+    if likeliest > WARP and vectors <= _MOST_HELD_STEPS * WARP:
+        sizes.insert(0 if points(outer) * WARP >= BUSY_THREADS else 1, WARP)
+    schedules = [_holding(kernel, ReductionSchedule(outer, inner, Teams.of_rows(n), lanes)) for n in sizes]
+    return [*schedules, ReductionSchedule(outer, inner, Teams.of_rows(min(likeliest, 256)))]
+
+
+def _column_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[ReductionSchedule]:
+    def schedule(lanes: int, most_teams: int) -> ReductionSchedule:
+        vectors = max(points(outer) // lanes, 1)
+        count = power_of_two(vectors, most_teams)
+        size = power_of_two(min(points(inner) // _STEPS, BUSY_THREADS // vectors), 512 // count)
+        teams = Teams(SMALL_BLOCK, 1, True) if size == 1 else Teams(count, max(size, WARP // count), True)
+        return _holding(kernel, ReductionSchedule(outer, inner, teams, lanes))
+
+    lanes = min(whole_lanes(kernel, outer[-1]), 4) if outer else 1
+    shapes = [(lanes, WARP), (lanes, _SECTOR_LANES), (1, _SECTOR_LANES)]
+    shapes.sort(key=lambda shape: -min(points(outer) // (shape[0] * shape[1]), _BUSY_BLOCKS))
+    return [
+        *(schedule(*shape) for shape in shapes),
+        ReductionSchedule(outer, inner, Teams(SMALL_BLOCK, 1, True)),
+    ]
+
+
+def _holding(kernel: Kernel, schedule: ReductionSchedule) -> ReductionSchedule:
+    """The schedule with its row in registers, if that saves work and there is room."""
+    inner = schedule.inner
+    if not (inner and isinstance(volume(inner), int) and inner[-1].extent % schedule.inner_lanes == 0):
+        return schedule
+    words = sum(-(-kernel.values[id].dtype.itemsize // 4) for ids in kept_values(kernel) for id in ids)
+    room = min(_MOST_HELD_REGISTERS, _BLOCK_HELD_REGISTERS // schedule.threads)
+    fits = (
+        schedule.most_steps <= _MOST_HELD_STEPS and 0 < words * schedule.lanes * schedule.most_steps <= room
+    )
+    return replace(schedule, holds=fits)

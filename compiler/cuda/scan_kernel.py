@@ -1,0 +1,86 @@
+"""Running reductions: a team scans a stretch of its row at a time, and carries the total to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from zyxc.compiler.cuda import expressions
+from zyxc.compiler.cuda.access import bytes_along, in_memory_order, power_of_two, whole_lanes
+from zyxc.compiler.cuda.accumulators import combine, identity
+from zyxc.compiler.cuda.point import unit_indices, units
+from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams, only_if
+from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.kernel.description import Kernel, Loops, Reduce
+from zyxc.compiler.kernel.work import points
+
+
+def scan_schedules(kernel: Kernel) -> list[ScanSchedule]:
+    outer, [each] = in_memory_order(kernel, kernel.outer), kernel.passes
+    serial = ScanSchedule(outer, Teams.of_rows(1), 1)
+    # Out of order, a stretch of a float product could overflow where no running product does.
+    if not each.loops or any(r.op == "prod" and r.dtype.is_float for r in _reductions(kernel).values()):
+        return [serial]
+    lanes = min(whole_lanes(kernel, each.loops[0]), 4)
+    sizes = [WARP, 1024] if points(outer) * WARP >= BUSY_THREADS else [1024, WARP]
+    vectors = points(each.loops) // lanes
+    shared = [
+        ScanSchedule(outer, Teams.of_rows(power_of_two(vectors, size)), lanes) for size in (*sizes, 256)
+    ]
+    is_columns = points(outer) >= SMALL_BLOCK and bytes_along(kernel, outer[-1]) > bytes_along(
+        kernel, each.loops[0]
+    )
+    return [serial, *shared] if is_columns else [*shared, serial]
+
+
+@dataclass(frozen=True)
+class ScanSchedule:
+    outer: Loops
+    teams: Teams
+    lanes: int
+    """Divides the row."""
+
+    def __str__(self) -> str:
+        return f"{self.teams}, vectors of {self.lanes}"
+
+    @property
+    def threads(self) -> int:
+        return self.teams.threads
+
+    def generate(self, w: Writer) -> None:
+        [each], reductions = w.kernel.passes, _reductions(w.kernel)
+        count = w.size(units(each.loops, self.lanes))
+        with self.teams.seat(w, self.outer) as seat:
+            carries = {
+                id: w.variable(expressions.register_type(r.dtype), identity(r.op, r.dtype), "carry")
+                for id, r in reductions.items()
+            }
+            with w.loop(count, step=self.teams.size) as start:
+                # Members past the end repeat the last vector. Only later ones, and the last carry, see that.
+                is_inside = w.let("bool", f"{start} + {seat.member} < {count}", "inside")
+                unit = w.integer(f"{is_inside} ? {start} + {seat.member} : {count} - 1")
+                point = seat.vector.points[0].at(unit_indices(w, each.loops, unit, self.lanes))
+                vector = point.vector(*each.loops, lanes=self.lanes)
+                for id, reduction in reductions.items():
+                    vector = vector.given(
+                        {id: self._scan(w, reduction, vector.value(reduction.arg), carries[id])}
+                    )
+                with only_if(w, is_inside, seat.is_needed):
+                    vector.store(*each.stores)
+
+    def _scan(self, w: Writer, reduction: Reduce, terms: list[str], carry: str) -> list[str]:
+        """The running results at a thread's terms. Moves `carry` on past the whole team's."""
+        op, dtype, size = reduction.op, reduction.dtype, self.teams.size
+        type = expressions.register_type(dtype)
+        running = terms[:1]
+        for term in terms[1:]:
+            running.append(w.let(type, combine(op, dtype, running[-1], term)))
+        board = w.shared(type, dtype.itemsize, self.teams.warps) if size > WARP else f"({type}*)0"
+        both = f"[]({type} x, {type} y) -> {type} {{ return {combine(op, dtype, 'x', 'y')}; }}"
+        before = w.variable(
+            f"const {type}", f"scan_team<{size}>({running[-1]}, {carry}, {board}, {both})", "before"
+        )
+        return [w.let(type, combine(op, dtype, before, each)) for each in running]
+
+
+def _reductions(kernel: Kernel) -> dict[int, Reduce]:
+    return {id: value for id, value in enumerate(kernel.values) if isinstance(value, Reduce)}

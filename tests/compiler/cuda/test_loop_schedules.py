@@ -1,0 +1,220 @@
+"""Each schedule of maps, reductions, scans, sorts and scatters is right on the emulated GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+from compiling import compile_document, document, error, evaluate
+from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
+from named_size_cases import Case
+
+from zyxc.compiler.cuda.backend import CudaBackend
+
+
+@pytest.fixture
+def each_schedule(monkeypatch):
+    """Gives a graph's programs, among which every kernel has had each of its schedules."""
+    offered = CudaBackend.variants
+
+    def programs(graph):
+        counts = [1]
+        for pick in itertools.takewhile(lambda pick: pick < max(counts), itertools.count()):
+
+            def only_one(self, kernel, pick=pick):
+                variants = offered(self, kernel)
+                counts.append(len(variants))
+                return [variants[pick % len(variants)]]
+
+            monkeypatch.setattr(CudaBackend, "variants", only_one)
+            yield compile_document(graph, "cuda:sm_90", gpu=EmulatedGpu(ORDERS[pick % 3], GUARDS[pick % 2]))
+
+    return programs
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def integers(low, high, *shape, dtype=np.int64):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def results_of(nodes):
+    return [name for name, *_ in nodes if all(name not in args for _, _, args, *_ in nodes)]
+
+
+def assert_agree(actual, expected, tolerance):
+    for name, wanted in expected.items():
+        if tolerance and wanted.dtype.kind == "f":
+            assert error(actual[name], wanted) < tolerance, name
+        else:
+            np.testing.assert_array_equal(actual[name], wanted, name)
+
+
+@pytest.fixture
+def check(each_schedule):
+    """Compares every node that nothing reads with the reference. Returns the schedules that ran, as text."""
+
+    def compare(inputs, nodes, tolerance=1e-6):
+        graph, schedules = document(inputs, nodes, results_of(nodes)), []
+        expected = evaluate(graph, inputs)
+        for program in each_schedule(graph):
+            assert_agree(program(inputs), expected, tolerance)
+            schedules += [kernel["schedule"] for kernel in program.report["kernels"]]
+        return "\n".join(schedules)
+
+    return compare
+
+
+def test_maps_with_tails_borders_and_lookups(check):
+    inputs = {
+        "long": normal(2051),
+        "rows": normal(37, 68),
+        "bias": normal(68),
+        "half": normal(2061, dtype=np.float16),
+        "bytes": integers(0, 99, 4115, dtype=np.uint8),
+        "ids": integers(-37, 37, 50),
+    }
+    nodes = [
+        ("doubled", "add", ["long", "long"]),
+        ("biased", "add", ["rows", "bias"]),
+        ("squared", "multiply", ["half", "half"]),
+        ("wrapped", "multiply", ["bytes", "bytes"]),
+        ("whole_border", "pad", ["rows"], {"pad_width": [[1, 2], [4, 8]]}),
+        ("odd_border", "pad", ["rows"], {"pad_width": [[0, 0], [3, 1]]}),
+        ("taken_rows", "take", ["rows", "ids"], {"axis": 0}),
+        ("taken_columns", "take", ["rows", "ids"], {"axis": 1}),
+    ]
+    schedules = check(inputs, nodes, tolerance=0)
+    assert all(f"vectors of {lanes}" in schedules for lanes in (1, 4, 8, 16))
+
+
+def test_transposes(check):
+    inputs = {"a": normal(3, 131, 70), "b": normal(70, 131), "c": normal(64, 96, dtype=np.float16)}
+    nodes = [
+        ("t", "matrix_transpose", ["a"]),
+        ("y", "subtract", ["t", "b"]),
+        ("z", "matrix_transpose", ["c"]),
+    ]
+    schedules = check(inputs, nodes, tolerance=0)
+    assert "32 x 32" in schedules and "64 x 64" in schedules
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_of_short_long_and_odd_rows(check, axis):
+    inputs = {
+        "short": normal(131, 5),
+        "even": normal(20, 200),
+        "odd": normal(3, 1031),
+        "long": normal(2, 9000),
+    }
+    inputs = {name: np.ascontiguousarray(np.moveaxis(x, 1, axis)) for name, x in inputs.items()}
+    schedules = check(inputs, [(f"of_{name}", "softmax", [name], {"axis": axis}) for name in inputs])
+    assert "in registers" in schedules and ("row" if axis else "column") in schedules
+
+
+def test_reductions_over_several_axes_and_of_integers(check):
+    inputs = {"x": normal(5, 6, 44), "line": normal(4099), "n": integers(-99, 99, 70, 36, dtype=np.int8)}
+    nodes = [
+        ("by_channel", "var", ["x"], {"axis": [0, 2]}),
+        ("middle", "min", ["x"], {"axis": 1}),
+        ("spread", "logsumexp", ["line"]),
+        ("highest", "max", ["n"], {"axis": 1}),
+        ("total", "sum", ["n"], {"axis": 0}),
+    ]
+    check(inputs, nodes)
+
+
+def test_argmax_finds_the_first_nan_or_else_the_first_of_equals(check):
+    x = integers(0, 9, 40, 300, dtype=np.float32)
+    x[3], x[:, 4], x[7, [299, 130]], x[[39, 17], 8] = -np.inf, -np.inf, np.nan, np.nan
+    nodes = [(f"{op}{axis}", op, ["x"], {"axis": axis}) for op in ("argmax", "argmin") for axis in (0, 1)]
+    check({"x": x}, nodes)
+
+
+def test_a_long_sum_that_is_not_split_stays_accurate(each_schedule):
+    case = Case({"n": (1, 16, 1 << 20)}, {"x": ["n", 2]}, [("y", "sum", ["x"], {"axis": 0})])
+    x = np.full((1 << 17, 2), 0.1, np.float32)
+    for program in each_schedule(case.document()):
+        assert error(program({"x": x})["y"], x.astype(np.float64).sum(axis=0)) < 1e-6
+
+
+def test_a_misaligned_operand_gives_the_bits_of_an_aligned_one(each_schedule):
+    x = normal(6 * 264)
+    inputs, nodes = {"x": x, "shifted": np.concatenate([x[:1], x])}, []
+    nodes.append(("y", "slice", ["shifted"], {"axis": 0, "start": 1}))
+    ops = [("softmax", {"axis": 1}), ("sum", {"axis": 0}), ("cumulative_sum", {"axis": 1}), ("exp", {})]
+    for source in "xy":
+        nodes.append((f"{source}s", "reshape", [source], {"shape": [6, 264]}))
+        nodes += [(f"{source}_{op}", op, [f"{source}s"], attrs) for op, attrs in ops]
+    graph = document(inputs, nodes, results_of(nodes))
+    for program in each_schedule(graph):
+        results = program(inputs)
+        assert_agree(results, evaluate(graph, inputs), 1e-6)
+        assert all(np.array_equal(results[f"x_{op}"], results[f"y_{op}"]) for op, _ in ops)
+
+
+def test_scans(check):
+    inputs = {"x": normal(3, 4500), "y": normal(130, 37), "n": integers(-3, 4, 5, 70, dtype=np.int32)}
+    inputs["growing"] = np.array([0.0, *[1e30] * 99], np.float32)
+    nodes = [
+        ("long", "cumulative_sum", ["x"], {"axis": 1}),
+        ("rows", "cumulative_sum", ["y"], {"axis": 1}),
+        ("columns", "cumulative_sum", ["y"], {"axis": 0}),
+        ("wrapping", "cumulative_prod", ["n"], {"axis": 1}),
+        ("zeros", "cumulative_prod", ["growing"]),
+    ]
+    assert "1024 threads" in check(inputs, nodes)
+
+
+def test_sorts_are_stable_within_a_tile_and_across_tiles(check):
+    long = integers(0, 300, 2, 5003, dtype=np.float32)
+    long[:, ::97] = np.nan
+    inputs = {
+        "long": long,
+        "x": integers(0, 5, 70, 11, dtype=np.int8),
+        "tile": normal(2048, dtype=np.float64),
+    }
+    nodes = [
+        ("of_long", "argsort", ["long"]),
+        ("rows", "argsort", ["x"], {"descending": True}),
+        ("columns", "argsort", ["x"], {"axis": 0}),
+        ("of_tile", "argsort", ["tile"]),
+    ]
+    check(inputs, nodes)
+
+
+@pytest.mark.parametrize("op", ["scatter", "scatter_add"])
+def test_scatters_apply_repeated_indices_in_order(check, op):
+    inputs = {"ids": integers(-40, 40, 7, 11), "table": integers(0, 9, 40, 136, dtype=np.float32)}
+    inputs |= {
+        "line": integers(0, 9, 300, dtype=np.float16),
+        "items": integers(0, 9, 7, 11, dtype=np.float16),
+    }
+    inputs |= {"rows": integers(0, 9, 7, 11, 136, dtype=np.float32)}
+    inputs |= {"columns": integers(0, 9, 40, 7, 11, dtype=np.float32)}
+    nodes = [
+        ("by_row", op, ["table", "ids", "rows"]),
+        ("by_column", op, ["table", "ids", "columns"], {"axis": 1}),
+        ("by_item", op, ["line", "ids", "items"]),
+    ]
+    check(inputs, nodes, tolerance=0)
+
+
+def test_named_sizes_from_nothing_to_several_blocks(each_schedule):
+    nodes = [
+        ("rows", "sum", ["x"], {"axis": 1}),
+        ("columns", "var", ["x"], {"axis": 0}),
+        ("turned", "matrix_transpose", ["x"]),
+        ("scaled", "multiply", ["x", "scale"]),
+        ("running", "cumulative_sum", ["x"], {"axis": 1}),
+        ("order", "argsort", ["x"]),
+    ]
+    case = Case(
+        {"m": (1, 40, 99), "n": (0, 64, 5000)}, {"x": ["m", "n"], "scale": ["n"]}, nodes, results_of(nodes)
+    )
+    graph = case.document()
+    for program in each_schedule(graph):
+        for m, n in [(1, 0), (1, 1), (40, 64), (35, 67), (2, 2050)]:
+            inputs = {"x": normal(m, n), "scale": normal(n)}
+            assert_agree(program(inputs), evaluate(graph, inputs, {"m": m, "n": n}), 1e-6)
