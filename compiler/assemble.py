@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from typing import NamedTuple
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.kernel.description import Operand
 from zyxc.compiler.memory import Lifetime, aligned, lay_out_arena
-from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step
+from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step, Transfer
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.target import Device, opposite
 
 
 class Use(NamedTuple):
@@ -30,6 +32,38 @@ class Run:
     inputs: tuple[Use, ...]
     outputs: tuple[int, ...]
     launch: Launch | None
+    device: Device
+
+    @property
+    def written(self) -> dict[int, Size]:
+        """The bytes of each output."""
+        return dict(zip(self.outputs, map(_nbytes, self.entry.variant.main.kernel.outputs), strict=True))
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copies an array to `device`, where it has another number."""
+
+    source: int
+    target: int
+    nbytes: Size
+    device: Device
+
+    @property
+    def inputs(self) -> tuple[Use, ...]:
+        return (Use(self.source),)
+
+    @property
+    def written(self) -> dict[int, Size]:
+        return {self.target: self.nbytes}
+
+
+class Itinerary(NamedTuple):
+    """All that each stage does, in order, and the array that becomes each output."""
+
+    prepare: Sequence[Run | Move]
+    call: Sequence[Run | Move]
+    outputs: Sequence[int | None]
 
 
 @dataclass(frozen=True)
@@ -37,18 +71,19 @@ class Assembly:
     kernels: tuple[KernelCode, ...]
     constants: bytes
     prepare: Stage
-    prepared_bytes: Size
+    prepared_bytes: Mapping[Device, Size]
     call: Stage
 
 
-def choose_runs(cover: Cover, catalog: Catalog) -> tuple[list[Run], list[Run]]:
+def choose_runs(cover: Cover, catalogs: Mapping[Device, Catalog]) -> tuple[list[Run], list[Run]]:
     """The runs of the prepare stage, and those of a call."""
-    packed: dict[tuple[Entry, tuple[Use, ...]], int] = {}
+    packed: dict[tuple[Entry, tuple[Use, ...], Device], int] = {}
     spare = count(-1, -1)
 
     def run(launch: Launch) -> Run:
+        catalog = catalogs[launch.device]
         lowered, rivals = catalog.lowered(launch.group)
-        variant = rivals.best.variant
+        variant = catalog.best(rivals).variant
         uses = [
             Use(launch.inputs[source.position], launch.start(source) * operand.dtype.itemsize)
             for source, operand in zip(lowered.sources, lowered.kernel.inputs, strict=True)
@@ -57,14 +92,16 @@ def choose_runs(cover: Cover, catalog: Catalog) -> tuple[list[Run], list[Run]]:
             packing = (
                 catalog.rivals(variant.packer.kernel).best,
                 tuple(uses[i] for i in variant.packer.operands),
+                launch.device,
             )
             if packing not in packed:
                 packed[packing] = next(spare)
             uses.append(Use(packed[packing]))
-        return Run(rivals.best, tuple(uses[i] for i in variant.main.operands), launch.outputs, launch)
+        inputs = tuple(uses[i] for i in variant.main.operands)
+        return Run(rivals.best, inputs, launch.outputs, launch, launch.device)
 
     prepare, call = [run(launch) for launch in cover.prepare], [run(launch) for launch in cover.call]
-    packers = [Run(entry, uses, (array,), None) for (entry, uses), array in packed.items()]
+    packers = [Run(entry, uses, (array,), None, device) for (entry, uses, device), array in packed.items()]
     return _one_weight_at_a_time(prepare + packers), call
 
 
@@ -76,7 +113,7 @@ def _one_weight_at_a_time(runs: list[Run]) -> list[Run]:
     needed_by: dict[int, tuple[int, int]] = {}
     turns = {}
     for number, run in reversed(list(enumerate(runs))):
-        written = sum(fixed(_nbytes(operand)) for operand in run.entry.variant.main.kernel.outputs)
+        written = sum(map(fixed, run.written.values()))
         turn = min((needed_by[x] for x in run.outputs if x in needed_by), default=(-written, number))
         for use in run.inputs:
             needed_by[use.array] = min(turn, needed_by.get(use.array, turn))
@@ -84,13 +121,12 @@ def _one_weight_at_a_time(runs: list[Run]) -> list[Run]:
     return [runs[number] for number in sorted(range(len(runs)), key=turns.__getitem__)]
 
 
-def assemble(
-    egraph: EGraph, cover: Cover, stages: tuple[list[Run], list[Run]], build: Callable[[Entry], KernelCode]
-) -> Assembly:
-    prepare, call = stages
-    homes = {array: Address(Space.OUTPUT, j, 0) for j, array in enumerate(cover.outputs) if array is not None}
+def assemble(egraph: EGraph, itinerary: Itinerary, catalogs: Mapping[Device, Catalog]) -> Assembly:
+    prepare, call, outputs = itinerary
+    homes = {array: Address(Space.OUTPUT, j, 0) for j, array in enumerate(outputs) if array is not None}
     constants = bytearray()
-    for array in sorted({use.array for run in (*prepare, *call) for use in run.inputs if use.array >= 0}):
+    read = {use.array for work in (*prepare, *call) for use in work.inputs}
+    for array in sorted(array for array in read if 0 <= array < len(egraph.classes)):
         node = egraph.classes[array].nodes[0]
         if node.op == "input":
             homes[array] = Address(Space.INPUT, node.attrs[0], 0)
@@ -98,21 +134,17 @@ def assemble(
             homes[array] = Address(Space.CONSTANT, 0, len(constants))
             constants += node.attrs[1].ljust(fixed(aligned(len(node.attrs[1]))), b"\0")
 
-    prepared_bytes: Size = 0
-    prepared = {
-        array: operand
-        for run in prepare
-        for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True)
-    }
-    for array in dict.fromkeys(use.array for run in call for use in run.inputs if use.array in prepared):
-        homes[array] = Address(Space.PREPARED, 0, prepared_bytes)
-        prepared_bytes += aligned(_nbytes(prepared[array]))
+    prepared_bytes: dict[Device, Size] = {"cpu": 0, "cuda": 0}
+    prepared = {array: (work.device, nbytes) for work in prepare for array, nbytes in work.written.items()}
+    for array in dict.fromkeys(use.array for work in call for use in work.inputs if use.array in prepared):
+        device, nbytes = prepared[array]
+        homes[array] = Address(Space.PREPARED, 0, prepared_bytes[device])
+        prepared_bytes[device] += aligned(nbytes)
 
-    entries = {run.entry.digest: run.entry for run in (*prepare, *call)}
-    numbers = {digest: number for number, digest in enumerate(entries)}
-    kernels = tuple(map(build, entries.values()))
+    distinct = {run.entry.digest: run for run in (*prepare, *call) if isinstance(run, Run)}
+    numbers = {digest: number for number, digest in enumerate(distinct)}
     return Assembly(
-        kernels,
+        tuple(catalogs[run.device].code(run.entry) for run in distinct.values()),
         bytes(constants),
         _stage(prepare, homes, numbers),
         prepared_bytes,
@@ -120,26 +152,33 @@ def assemble(
     )
 
 
-def _stage(runs: Sequence[Run], homes: dict[int, Address], numbers: dict[str, int]) -> Stage:
-    lifetimes: dict[int, Lifetime] = {}
-    for turn, run in enumerate(runs):
-        for use in run.inputs:
+def _stage(works: Sequence[Run | Move], homes: dict[int, Address], numbers: dict[str, int]) -> Stage:
+    lifetimes: defaultdict[Device, dict[int, Lifetime]] = defaultdict(dict)
+    for turn, work in enumerate(works):
+        read = lifetimes[opposite(work.device) if isinstance(work, Move) else work.device]
+        for use in work.inputs:
             if use.array not in homes:
-                lifetimes[use.array] = lifetimes[use.array]._replace(last=turn)
-        for array, operand in zip(run.outputs, run.entry.variant.main.kernel.outputs, strict=True):
+                read[use.array] = read[use.array]._replace(last=turn)
+        for array, nbytes in work.written.items():
             if array not in homes:
-                lifetimes[array] = Lifetime(turn, turn, _nbytes(operand))
-    offsets, arena_bytes = lay_out_arena(lifetimes)
+                lifetimes[work.device][array] = Lifetime(turn, turn, nbytes)
+    cpu_offsets, arena_bytes = lay_out_arena(lifetimes["cpu"])
+    gpu_offsets, gpu_arena_bytes = lay_out_arena(lifetimes["cuda"])
+    offsets = cpu_offsets | gpu_offsets
 
-    def address(use: Use) -> Address:
+    def address(use: Use, device: Device) -> Address:
         home = homes.get(use.array) or Address(Space.ARENA, 0, offsets[use.array])
-        return home._replace(offset=home.offset + use.offset)
+        return Address(home.space, home.position, home.offset + use.offset, device)
 
-    def step(run: Run) -> Step:
-        sizes = (Address(Space.SIZE, 0, size.expr) for size in run.entry.variant.main.kernel.sizes)
-        return Step(numbers[run.entry.digest], (*map(address, (*run.inputs, *map(Use, run.outputs))), *sizes))
+    def step(work: Run | Move) -> Step | Transfer:
+        if isinstance(work, Move):
+            source = address(Use(work.source), opposite(work.device))
+            return Transfer(source, address(Use(work.target), work.device), work.nbytes)
+        arrays = (address(use, work.device) for use in (*work.inputs, *map(Use, work.outputs)))
+        sizes = (Address(Space.SIZE, 0, size.expr) for size in work.entry.variant.main.kernel.sizes)
+        return Step(numbers[work.entry.digest], (*arrays, *sizes))
 
-    return Stage(tuple(map(step, runs)), arena_bytes)
+    return Stage(tuple(map(step, works)), arena_bytes, gpu_arena_bytes)
 
 
 def _nbytes(operand: Operand) -> Size:

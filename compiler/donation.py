@@ -8,6 +8,7 @@ the call.
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 
 from zyxc.compiler.kernel.description import Kind, Load
@@ -15,9 +16,12 @@ from zyxc.compiler.kernel.lower import Lowered
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, copy_launch
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.target import Device
 
 
-def allow_donation(cover: Cover, egraph: EGraph, check_count: int, catalog: Catalog) -> Cover:
+def allow_donation(
+    cover: Cover, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
+) -> Cover:
     input_classes = {
         c.nodes[0].attrs[0]: id for id, c in enumerate(egraph.classes) if c.nodes[0].op == "input"
     }
@@ -47,6 +51,7 @@ def allow_donation(cover: Cover, egraph: EGraph, check_count: int, catalog: Cata
     outputs, copies = list(cover.outputs), []
     for step in waits:
         launch = cover.call[step]
+        catalog = catalogs[launch.device]
         for position, array in enumerate(launch.outputs):
             if array not in donors:
                 continue
@@ -57,9 +62,8 @@ def allow_donation(cover: Cover, egraph: EGraph, check_count: int, catalog: Cata
                 is_last and _can_overwrite(launch, catalog.lowered(launch.group)[0], donors[array], position)
             ):
                 outputs[outputs.index(array)] = copy = next(spare)
-                copies.append(
-                    copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
-                )
+                last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
+                copies.append(replace(last, device=launch.device))
     return Cover(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
 
 

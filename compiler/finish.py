@@ -1,10 +1,11 @@
-"""Makes a plan of the cover that a search has chosen."""
+"""Makes a plan of the launches that a search has chosen and placed."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zyxc.compiler.assemble import assemble, choose_runs
-from zyxc.compiler.checking.verify import Checker, Verdicts, verify
+from zyxc.compiler.checking.verify import verify
 from zyxc.compiler.checks import nonempty_axes
 from zyxc.compiler.donation import allow_donation
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
@@ -12,44 +13,47 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
+from zyxc.compiler.placing.place import Placement
+from zyxc.compiler.placing.site import Site
+from zyxc.compiler.placing.transfers import add_transfers
 from zyxc.compiler.plan import Check, Plan
 from zyxc.compiler.reporting.explanation import Search, explain
-from zyxc.compiler.reporting.report import kernels_report
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Cover
+from zyxc.compiler.reporting.report import steps_report
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.target import Target
+from zyxc.compiler.target import Device
+from zyxc.compiler.timing import Checker
 
 
 def finish_plan(
     graph: Graph,
-    target: Target,
+    site: Site,
     options: Options,
     checks: tuple[Check, ...],
     egraph: EGraph,
-    cover: Cover,
-    catalog: Catalog,
+    placement: Placement,
     search_report: dict[str, Any],
-    checker: Checker | None = None,
+    checkers: Mapping[Device, Checker],
     search: Search | None = None,
 ) -> Plan:
-    """Without a `checker` every kernel is unchecked, and without a `search` the report has no explanation."""
-    cover = allow_donation(cover, egraph, len(checks), catalog)
-    verdicts = verify(cover, catalog, checker) if checker else Verdicts()
-    runs = choose_runs(cover, catalog)
-    assembly = assemble(egraph, cover, runs, catalog.code)
+    """Without a `search` the report has no explanation."""
+    target, catalogs = site.target, site.catalogs
+    cover = allow_donation(placement.cover, egraph, len(checks), catalogs)
+    verdicts = verify(cover, catalogs, checkers)
+    runs = choose_runs(cover, catalogs)
+    itinerary = add_transfers(egraph, *runs, cover.outputs, site)
+    assembly = assemble(egraph, itinerary, catalogs)
     graph_hash = structural_hash(graph)
     report = {
         "hash": graph_hash,
         "target": str(target),
         "numerics": options.numerics,
         "budget": options.budget,
-        "arena_bytes": typical(assembly.call.arena_bytes),
+        "arena_bytes": typical(assembly.call.arena_bytes) + typical(assembly.call.gpu_arena_bytes),
         **search_report,
-        **kernels_report(*runs, catalog, verdicts),
+        **steps_report(itinerary, placement, site, verdicts),
     }
     if search:
-        report["explanation"] = explain(search, cover, *runs, catalog)
+        report["explanation"] = explain(search, cover, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,
         graph=json.dumps(write_graph(graph), separators=(",", ":")),
@@ -61,9 +65,16 @@ def finish_plan(
         constants=assembly.constants,
         kernels=assembly.kernels,
         prepare=assembly.prepare,
-        prepared_bytes=assembly.prepared_bytes,
+        prepared_bytes=assembly.prepared_bytes["cpu"],
         call=assembly.call,
         report=report,
         sizes=named_sizes(graph),
         nonempty=nonempty_axes(graph),
+        gpu_prepared_bytes=assembly.prepared_bytes["cuda"],
+        gpu_inputs=_on_gpu(site.homes.inputs),
+        gpu_outputs=_on_gpu(site.homes.outputs),
     )
+
+
+def _on_gpu(homes: Sequence[Device]) -> frozenset[int]:
+    return frozenset(position for position, home in enumerate(homes) if home == "cuda")

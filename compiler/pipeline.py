@@ -1,30 +1,41 @@
 """The compiler's entry: a graph and a target in, a plan out."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from zyxc import rules
 from zyxc.compiler.backends import backend_for
-from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
+from zyxc.compiler.placement import find_homes
+from zyxc.compiler.placing.link import measure_link
+from zyxc.compiler.placing.pins import cut_at_pins
+from zyxc.compiler.placing.place import lead_candidates, place
+from zyxc.compiler.placing.site import Site
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.reporting.explanation import Search
 from zyxc.compiler.reporting.report import search_report
 from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.saturate import saturate
-from zyxc.compiler.search.tune import Meter, extract
+from zyxc.compiler.search.schedules import Meter
+from zyxc.compiler.search.tune import extract
 from zyxc.compiler.simplify import simplify_and_follow
-from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Stopwatch, TimingStore
+from zyxc.compiler.target import Device, Target, opposite
+from zyxc.compiler.timing import Checker, GpuInstruments, Stopwatch, TimingStore
 
 TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""
+LEAD_SHARE = 0.7
+"""Of that, if two devices are timed, for the one that does most of the work."""
+
+_NO_INSTRUMENTS = GpuInstruments()
+
+T = TypeVar("T")
 
 
 @without_cycle_collection()
@@ -37,21 +48,46 @@ def compile_graph(
     progress: Callable[[str], None] | None = None,
     checker: Checker | None = None,
     rule_files: Sequence[str] = rules.FILES,
+    gpu: GpuInstruments = _NO_INSTRUMENTS,
 ) -> Plan:
-    """`graph` is canonical. Without a stopwatch, or a budget for it, all costs are estimates."""
+    """`graph` is canonical. `stopwatch` and `checker` are for the target's own device, and `gpu` for one beside it.
+
+    On a device without a stopwatch, or with no budget, all costs are estimates.
+    """
     start, progress = time.monotonic(), progress or (lambda stage: None)
-    catalog = Catalog(backend_for(target))
-    meter = Meter(stopwatch, timings, TUNING_SHARE * options.budget) if stopwatch and options.budget else None
+    catalogs = {device: Catalog(backend_for(target.on(device))) for device in target.devices}
+    link = measure_link(gpu.transfers if options.budget else None, timings)
+    site = Site(target, catalogs, find_homes(graph, target), link)
 
     progress("saturating")
     checked, checks = add_checks(graph)
-    simpler, simplified = simplify_and_follow(checked)
+    pieces = cut_at_pins(checked, target)
+    simpler, simplified = simplify_and_follow(pieces.graph)
     egraph, saturation = saturate(simpler, options.numerics, rule_files)
+    egraph = pieces.join(simpler, egraph)
     progress("finding kernels")
-    candidates = enumerate_candidates(egraph, catalog.backend.roofline)
-    cover, tuning = extract(egraph, candidates, catalog, meter, progress)
+    lead, candidates = lead_candidates(egraph, site)
+    meters = _meters(_by_device(target, stopwatch, gpu.stopwatch), timings, options.budget, lead)
+    cover, tuning = extract(egraph, candidates, catalogs[lead], meters.get(lead), progress)
+    placement = place(egraph, cover, lead, site, meters.get(opposite(lead)), progress)
     progress("building and checking kernels")
-    report = search_report(egraph, saturation, tuning)
-    search = Search(graph, egraph, simplified, candidates)
-    plan = finish_plan(graph, target, options, checks, egraph, cover, catalog, report, checker, search)
+    report = search_report(egraph, saturation, replace(tuning, timed=tuning.timed + placement.timed))
+    search = Search(graph, egraph, pieces.follow(simplified), candidates)
+    checkers = _by_device(target, checker, gpu.checker)
+    plan = finish_plan(graph, site, options, checks, egraph, placement, report, checkers, search)
     return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - start, 3)})
+
+
+def _by_device(target: Target, own: T | None, beside: T | None) -> dict[Device, T]:
+    return {device: x for device, x in zip(target.devices, (own, beside), strict=False) if x is not None}
+
+
+def _meters(
+    stopwatches: Mapping[Device, Stopwatch], timings: TimingStore | None, budget: float, lead: Device
+) -> dict[Device, Meter]:
+    shares = {lead: LEAD_SHARE, opposite(lead): 1 - LEAD_SHARE} if len(stopwatches) > 1 else {}
+    return {
+        device: Meter(stopwatch, timings, TUNING_SHARE * budget * shares.get(device, 1))
+        for device, stopwatch in stopwatches.items()
+        if budget
+    }

@@ -14,39 +14,54 @@ Format version 1. Numbers are unsigned and little-endian.
 The header holds `plan`, with the fields of `Plan`, and `attachment`, with those of `Attachment` or null.
 A data class is an object of its fields, and a reader ignores keys that it does not know. Besides:
 
-    a blob      [offset from the first blob, length]. The graph, the constants, each kernel's source and
+    a blob      [offset from the first blob, length]. The graph, the constants, each kernel's source, PTX and
                 binary, and each weight are blobs. Text is UTF-8, and arrays are little-endian in C order.
     a size      an integer, a named size {"name", "min", "max", "typical"}, or ["+" | "*" | "//" | "%", a, b]
     a type      {"dtype", "shape"}
     a weight    {"shape", "data"}
-    a step      [kernel, [address, ...]], where an address is [space, position, offset]
+    an address  [space, position, offset], and then "cuda" if it is the GPU's
+    a step      [kernel, [address, ...]], or for a transfer {"source", "target", "nbytes"}
 
 The checksum finds damage, not forgery. A plan holds machine code, so trust one as you would a program.
 """
 
 import hashlib
 import json
-import operator
 import os
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from functools import reduce
 from io import BufferedIOBase
 from mmap import mmap
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast, get_args
+from typing import IO, Any, cast, get_args
 
 import numpy as np
 
 from zyxc.compiler.ir.collector import without_cycle_collection
-from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, could_be, symbols
+from zyxc.compiler.ir.sizes import Size, Symbol, could_be, symbols
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import Address, Check, KernelCode, Nonempty, Plan, Space, Stage, Step
-from zyxc.compiler.target import Device, Target
+from zyxc.compiler.plan import Address, KernelCode, Nonempty, Plan, Space, Step, Transfer
+from zyxc.compiler.plan_json import (
+    one_of,
+    read_check,
+    read_gemm,
+    read_size,
+    read_stage,
+    read_symbol,
+    read_target,
+    read_type,
+    typed,
+    write_atom,
+    write_gemm,
+    write_size,
+    write_stage,
+    write_type,
+)
+from zyxc.compiler.target import Device
 
 MAGIC = b"\x89zyxc\r\n\x1a"
 VERSION = 1
@@ -55,9 +70,6 @@ _ENVELOPE = struct.Struct("<8sQ32s")
 _LENGTHS = struct.Struct("<QQ")
 _HEADER_START = _ENVELOPE.size + _LENGTHS.size
 _BLOB_ALIGNMENT = 64
-_OPERATORS = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -171,33 +183,36 @@ class _Writer:
             "target": asdict(plan.target),
             "options": asdict(plan.options),
             "inputs": [
-                {"type": _write_type(x.type), "frozen": x.frozen, "device": x.device, "donate": x.donate}
+                {"type": write_type(x.type), "frozen": x.frozen, "device": x.device, "donate": x.donate}
                 for x in plan.inputs
             ],
-            "outputs": [_write_type(type) for type in plan.outputs],
+            "outputs": [write_type(type) for type in plan.outputs],
             "checks": [
                 {
                     "kind": c.kind,
                     "node": c.node,
-                    "length": _write_size(c.length),
-                    "count": _write_size(c.count),
+                    "length": write_size(c.length),
+                    "count": write_size(c.count),
                 }
                 for c in plan.checks
             ],
             "constants": self._blob(plan.constants),
             "kernels": [self._kernel(code) for code in plan.kernels],
-            "prepare": _write_stage(plan.prepare),
-            "prepared_bytes": _write_size(plan.prepared_bytes),
-            "call": _write_stage(plan.call),
+            "prepare": write_stage(plan.prepare),
+            "prepared_bytes": write_size(plan.prepared_bytes),
+            "call": write_stage(plan.call),
             "report": plan.report,
-            "sizes": [_write_atom(symbol) for symbol in plan.sizes],
-            "nonempty": [[node, op, _write_size(length)] for node, op, length in plan.nonempty],
+            "sizes": [write_atom(symbol) for symbol in plan.sizes],
+            "nonempty": [[node, op, write_size(length)] for node, op, length in plan.nonempty],
+            "gpu_prepared_bytes": write_size(plan.gpu_prepared_bytes),
+            "gpu_inputs": sorted(plan.gpu_inputs),
+            "gpu_outputs": sorted(plan.gpu_outputs),
         }
 
     def attachment(self, attachment: Attachment) -> dict[str, Any]:
         return {
             "inputs": [
-                {"name": x.name, "type": _write_type(x.type), "frozen": x.frozen, "position": x.position}
+                {"name": x.name, "type": write_type(x.type), "frozen": x.frozen, "position": x.position}
                 for x in attachment.inputs
             ],
             "output_names": attachment.output_names,
@@ -207,7 +222,7 @@ class _Writer:
                 name: {"shape": array.shape, "data": self._blob(array.ravel().view(np.uint8).data)}
                 for name, array in attachment.weights.items()
             },
-            "sizes": [_write_atom(symbol) for symbol in attachment.sizes],
+            "sizes": [write_atom(symbol) for symbol in attachment.sizes],
         }
 
     def _kernel(self, code: KernelCode) -> dict[str, Any]:
@@ -216,10 +231,12 @@ class _Writer:
             "device": code.device,
             "source": self._blob(code.source.encode()),
             "binary": self._blob(code.binary),
-            "tasks": _write_size(code.tasks),
-            "scratch_bytes": _write_size(code.scratch_bytes),
+            "tasks": write_size(code.tasks),
+            "scratch_bytes": write_size(code.scratch_bytes),
             "block_threads": code.block_threads,
             "most_tasks": code.most_tasks,
+            "ptx": self._blob(code.ptx.encode()),
+            "gemm": code.gemm and write_gemm(code.gemm),
         }
 
     def _blob(self, data: bytes | memoryview) -> list[int]:
@@ -227,39 +244,6 @@ class _Writer:
         self.parts += data, padding
         self._length += len(data) + len(padding)
         return [offset, len(data)]
-
-
-def _write_stage(stage: Stage) -> dict[str, Any]:
-    steps = [
-        [kernel, [[space, position, _write_size(offset)] for space, position, offset in args]]
-        for kernel, args in stage.steps
-    ]
-    return {"steps": steps, "arena_bytes": _write_size(stage.arena_bytes)}
-
-
-def _write_type(type: TensorType) -> dict[str, Any]:
-    return {"dtype": type.dtype, "shape": [_write_size(size) for size in type.shape]}
-
-
-def _write_size(size: Size) -> Any:
-    if isinstance(size, int):
-        return size
-    products = [_chain("*", [factor, *map(_write_atom, monomial)]) for monomial, factor in size.terms]
-    return _chain("+", products)
-
-
-def _chain(name: str, operands: list[Any]) -> Any:
-    return reduce(lambda left, right: [name, left, right], operands)
-
-
-def _write_atom(atom: Atom) -> Any:
-    if isinstance(atom, Symbol):
-        return {"name": atom.name, "min": atom.low, "max": _write_size(atom.high), "typical": atom.typical}
-    return [
-        "//" if isinstance(atom, Quotient) else "%",
-        _write_size(atom.dividend),
-        _write_size(atom.divisor),
-    ]
 
 
 class _Reader:
@@ -270,49 +254,43 @@ class _Reader:
 
     def plan(self, value: Any) -> Plan:
         plan = Plan(
-            hash=_typed(value["hash"], str),
+            hash=typed(value["hash"], str),
             graph=str(self._blob(value["graph"]), "utf-8"),
-            target=_read_target(value["target"]),
+            target=read_target(value["target"]),
             options=Options(value["options"]["numerics"], value["options"]["budget"]),
             inputs=tuple(
-                Input(_read_type(x["type"]), _typed(x["frozen"], bool), x["device"], x["donate"])
+                Input(read_type(x["type"]), typed(x["frozen"], bool), x["device"], x["donate"])
                 for x in value["inputs"]
             ),
-            outputs=tuple(map(_read_type, value["outputs"])),
-            checks=tuple(map(_read_check, value["checks"])),
+            outputs=tuple(map(read_type, value["outputs"])),
+            checks=tuple(map(read_check, value["checks"])),
             constants=bytes(self._blob(value["constants"])),
             kernels=tuple(map(self._kernel, value["kernels"])),
-            prepare=_read_stage(value["prepare"]),
-            prepared_bytes=_read_size(value["prepared_bytes"]),
-            call=_read_stage(value["call"]),
-            report=_typed(value["report"], dict),
-            sizes=tuple(map(_read_symbol, value["sizes"])),
+            prepare=read_stage(value["prepare"]),
+            prepared_bytes=read_size(value["prepared_bytes"]),
+            call=read_stage(value["call"]),
+            report=typed(value["report"], dict),
+            sizes=tuple(map(read_symbol, value["sizes"])),
             nonempty=tuple(
-                Nonempty(_typed(node, int), _typed(op, str), _read_size(length))
+                Nonempty(typed(node, int), typed(op, str), read_size(length))
                 for node, op, length in value["nonempty"]
             ),
+            gpu_prepared_bytes=read_size(value["gpu_prepared_bytes"]),
+            gpu_inputs=frozenset(typed(position, int) for position in value["gpu_inputs"]),
+            gpu_outputs=frozenset(typed(position, int) for position in value["gpu_outputs"]),
         )
-        if not set(plan.sizes).issuperset(s for size in _sizes_in(plan) for s in symbols(size)):
-            raise ValueError("it uses a named size that it does not list")
-        counts = {Space.INPUT: len(plan.inputs), Space.OUTPUT: len(plan.outputs) + len(plan.checks)}
-        for kernel, args in plan.prepare.steps + plan.call.steps:
-            if not 0 <= kernel < len(plan.kernels) or any(
-                not 0 <= address.position < counts.get(address.space, 1) for address in args
-            ):
-                raise ValueError("a step names a kernel, input or output that is not there")
+        _validate(plan)
         return plan
 
     def attachment(self, value: Any, plan: Plan) -> Attachment:
         inputs = tuple(
-            NamedInput(
-                _typed(x["name"], str), _read_type(x["type"]), _typed(x["frozen"], bool), x["position"]
-            )
+            NamedInput(typed(x["name"], str), read_type(x["type"]), typed(x["frozen"], bool), x["position"])
             for x in value["inputs"]
         )
-        output_names = tuple(_typed(name, str) for name in value["output_names"])
-        sizes = tuple(map(_read_symbol, value["sizes"]))
+        output_names = tuple(typed(name, str) for name in value["output_names"])
+        sizes = tuple(map(read_symbol, value["sizes"]))
         names = {ours: theirs.expr for ours, theirs in zip(plan.sizes, sizes, strict=False)}
-        needed = {_typed(x.position, int): (x.type, x.frozen) for x in inputs if x.position is not None}
+        needed = {typed(x.position, int): (x.type, x.frozen) for x in inputs if x.position is not None}
         expected = {position: (x.type.substitute(names), x.frozen) for position, x in enumerate(plan.inputs)}
         if needed != expected or len(output_names) != len(plan.outputs):
             raise ValueError("its names do not match its inputs and outputs")
@@ -323,24 +301,26 @@ class _Reader:
         return Attachment(
             inputs,
             output_names,
-            places={_typed(node, int): _typed(place, str) for node, place in value["places"]},
-            report=_typed(value["report"], dict),
+            places={typed(node, int): typed(place, str) for node, place in value["places"]},
+            report=typed(value["report"], dict),
             weights={
-                name: self._array(at, types[name]) for name, at in _typed(value["weights"], dict).items()
+                name: self._array(at, types[name]) for name, at in typed(value["weights"], dict).items()
             },
             sizes=sizes,
         )
 
     def _kernel(self, value: Any) -> KernelCode:
         return KernelCode(
-            name=_typed(value["name"], str),
-            device=_one_of(value["device"], get_args(Device)),
+            name=typed(value["name"], str),
+            device=one_of(value["device"], get_args(Device)),
             source=str(self._blob(value["source"]), "utf-8"),
             binary=bytes(self._blob(value["binary"])),
-            tasks=_read_size(value["tasks"]),
-            scratch_bytes=_read_size(value["scratch_bytes"]),
-            block_threads=_typed(value["block_threads"], int),
-            most_tasks=_typed(value["most_tasks"], int),
+            tasks=read_size(value["tasks"]),
+            scratch_bytes=read_size(value["scratch_bytes"]),
+            block_threads=typed(value["block_threads"], int),
+            most_tasks=typed(value["most_tasks"], int),
+            ptx=str(self._blob(value["ptx"]), "utf-8"),
+            gemm=None if value["gemm"] is None else read_gemm(value["gemm"]),
         )
 
     def _array(self, value: Any, type: TensorType) -> Array:
@@ -356,15 +336,47 @@ class _Reader:
         return self._blobs[offset : offset + length]
 
 
-def _read_target(value: Any) -> Target:
-    return Target(
-        device=_one_of(value["device"], get_args(Device)),
-        architecture=_typed(value["architecture"], str),
-        system=_typed(value["system"], str),
-        features=tuple(_typed(feature, str) for feature in value["features"]),
-        model=_typed(value["model"], str),
-        threads=_typed(value["threads"], int),
-    )
+def _validate(plan: Plan) -> None:
+    """That the parts of a plan fit together."""
+    if not set(plan.sizes).issuperset(s for size in _sizes_in(plan) for s in symbols(size)):
+        raise ValueError("it uses a named size that it does not list")
+    for positions, count in ((plan.gpu_inputs, len(plan.inputs)), (plan.gpu_outputs, len(plan.outputs))):
+        if not positions.issubset(range(count)):
+            raise ValueError("it puts an input or output on the GPU that is not there")
+    steps = plan.prepare.steps + plan.call.steps
+    addresses = {address for step in steps for address in step.args if address.space is not Space.SIZE}
+    counts = {Space.INPUT: len(plan.inputs), Space.OUTPUT: len(plan.outputs) + len(plan.checks)}
+    if any(isinstance(step, Step) and not 0 <= step.kernel < len(plan.kernels) for step in steps) or any(
+        not 0 <= address.position < counts.get(address.space, 1) for address in addresses
+    ):
+        raise ValueError("a step names a kernel, input or output that is not there")
+    on_gpu = {Space.INPUT: plan.gpu_inputs, Space.OUTPUT: plan.gpu_outputs}
+    if any(
+        (at.position in on_gpu[at.space]) != (at.device == "cuda") for at in addresses if at.space in on_gpu
+    ):
+        raise ValueError("a step looks for an input or output on the wrong device")
+    uses_gpu = plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)
+    if uses_gpu and "cuda" not in plan.target.devices:
+        raise ValueError("it uses a GPU, and its target has none")
+    for step in steps:
+        if isinstance(step, Transfer):
+            _validate_transfer(step.source, step.target)
+        else:
+            _validate_launch(plan.kernels[step.kernel], step.args)
+
+
+def _validate_transfer(source: Address, target: Address) -> None:
+    if source.device == target.device:
+        raise ValueError("a transfer stays on one device")
+    if source.space is Space.SIZE or target.space in (Space.SIZE, Space.INPUT, Space.CONSTANT):
+        raise ValueError("a transfer reads or writes where it may not")
+
+
+def _validate_launch(code: KernelCode, args: tuple[Address, ...]) -> None:
+    if any(address.device != code.device and address.space is not Space.SIZE for address in args):
+        raise ValueError("a kernel is given another device's memory")
+    if code.gemm and (code.device != "cuda" or len(args) < 3):
+        raise ValueError("a call of cuBLAS needs three arrays on the GPU")
 
 
 def _sizes_in(plan: Plan) -> Iterator[Size]:
@@ -373,48 +385,8 @@ def _sizes_in(plan: Plan) -> Iterator[Size]:
     yield from (size for check in plan.checks for size in (check.length, check.count))
     yield from (axis.length for axis in plan.nonempty)
     yield from (size for code in plan.kernels for size in (code.tasks, code.scratch_bytes))
+    for gemm in (code.gemm for code in plan.kernels if code.gemm):
+        yield from (gemm.batch, gemm.rows, gemm.columns, gemm.depth, *gemm.leading, *gemm.strides)
     yield from (address.offset for step in plan.call.steps for address in step.args)
-    yield plan.call.arena_bytes
-
-
-def _read_check(value: Any) -> Check:
-    kind, node = _one_of(value["kind"], ("index", "exponent")), _typed(value["node"], int)
-    return Check(kind, node, _read_size(value["length"]), _read_size(value["count"]))
-
-
-def _read_stage(value: Any) -> Stage:
-    steps = (Step(_typed(kernel, int), tuple(map(_read_address, args))) for kernel, args in value["steps"])
-    return Stage(tuple(steps), _read_size(value["arena_bytes"]))
-
-
-def _read_address(value: Any) -> Address:
-    space, position, offset = value
-    return Address(Space(space), _typed(position, int), _read_size(offset))
-
-
-def _read_type(value: Any) -> TensorType:
-    return TensorType(DType(value["dtype"]), tuple(map(_read_size, value["shape"])))
-
-
-def _read_size(value: Any) -> Size:
-    if isinstance(value, list):
-        name, left, right = value
-        size: Size = _OPERATORS[_one_of(name, tuple(_OPERATORS))](_read_size(left), _read_size(right))
-        return size
-    return _read_symbol(value).expr if isinstance(value, dict) else _typed(value, int)
-
-
-def _read_symbol(value: Any) -> Symbol:
-    return Symbol(_typed(value["name"], str), *(_typed(value[key], int) for key in ("min", "max", "typical")))
-
-
-def _typed(value: object, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
-    return value
-
-
-def _one_of(value: Any, choices: tuple[str, ...]) -> Any:
-    if value not in choices:
-        raise ValueError(f"expected one of {', '.join(choices)}")
-    return value
+    yield from (step.nbytes for step in plan.call.steps if isinstance(step, Transfer))
+    yield from (plan.call.arena_bytes, plan.call.gpu_arena_bytes)

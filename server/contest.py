@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.search.tune import NOISE
+from zyxc.compiler.reporting.report import call_microseconds
+from zyxc.compiler.search.schedules import NOISE
 from zyxc.compiler.timing import Timing
 
 Race: TypeAlias = Callable[[Sequence[Plan]], Sequence[Timing] | None]
@@ -62,7 +63,7 @@ def _brought_up_to_date(old: Plan, new: Plan, timing_of: Callable[[str], Timing 
     changes = {
         "budget": new.options.budget,
         "kernels": kernels,
-        "microseconds": round(sum(launch["microseconds"] for launch in kernels), 3),
+        "microseconds": call_microseconds(kernels, old.report["transfers"]),
         "explanation": explanation | {"kernels": described},
     }
     return replace(old, options=new.options, report=old.report | changes)

@@ -11,7 +11,7 @@ from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.placement import choose_target
 from zyxc.compiler.plan import Plan
-from zyxc.runtime.host import host_target
+from zyxc.runtime.host import present_targets
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.jobs import Job, JobQueue
 from zyxc.server.log import log
@@ -54,7 +54,7 @@ class Service:
         started = time.monotonic()
         request = read_request(body)
         graph = canonicalize(read_graph(request.graph).graph).graph
-        target = choose_target(graph, request.targets or (host_target(),))
+        target = choose_target(graph, request.targets or present_targets())
         key = CacheKey(structural_hash(graph), target, request.options.numerics)
         if plan := self._store.cache.find(key, request.options.budget):
             self._count("hits")

@@ -1,7 +1,7 @@
 """Shows the report of a compile to a person."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zyxc._cli.terminal import show, show_table, spell_bytes, spell_count, spell_time
@@ -40,6 +40,14 @@ def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> N
         facts["Sizes"] = spell_sizes(sizes)
     if report["prepare"]:
         facts["Bind"] = f"{spell_count(len(report['prepare']), 'kernel')}, once for each set of weights"
+    stages = {"call": "in each call", "prepare": "at bind"}
+    moves = [
+        f"{text} {when}"
+        for stage, when in stages.items()
+        if (text := spell_transfers(report["transfers"], stage))
+    ]
+    if moves:
+        facts["Moves"] = "; ".join(moves)
     if failures := report.get("check_failures"):
         facts["Checks"] = (
             f"{spell_count(len(failures), 'variant')} failed, and will not run: see zyxc explain"
@@ -48,10 +56,16 @@ def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> N
         show(f"{label:<8}{fact}")
     if kernels:
         show()
-        _show_kernels(kernels)
+        _show_kernels(kernels, with_devices="link" in report)
 
 
-def _show_kernels(launches: list[dict[str, Any]]) -> None:
+def spell_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:
+    """Empty if the stage has none."""
+    sizes = [transfer["bytes"] for transfer in transfers if transfer["stage"] == stage]
+    return f"{spell_bytes(sum(sizes))} in {spell_count(len(sizes), 'transfer')}" if sizes else ""
+
+
+def _show_kernels(launches: list[dict[str, Any]], *, with_devices: bool) -> None:
     """One row for each distinct kernel, the dearest first."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for launch in launches:
@@ -61,8 +75,10 @@ def _show_kernels(launches: list[dict[str, Any]]) -> None:
     for name in sorted(groups, key=lambda name: -totals[name])[:MAX_ROWS]:
         first = groups[name][0]
         ops = _abridge(list(dict.fromkeys(first["ops"])))
-        rows.append((name, str(len(groups[name])), spell_time(totals[name]), first["cost"], ops))
-    show_table(("Kernel", "Runs", "Time", "Cost", "Computes"), rows, numeric=("Runs", "Time"))
+        device = [first["device"]] * with_devices
+        rows.append((name, *device, str(len(groups[name])), spell_time(totals[name]), first["cost"], ops))
+    columns = ("Kernel", *["Device"] * with_devices, "Runs", "Time", "Cost", "Computes")
+    show_table(columns, rows, numeric=("Runs", "Time"))
     if len(groups) > MAX_ROWS:
         show(f"and {len(groups) - MAX_ROWS} more; --json lists every one")
 

@@ -28,6 +28,7 @@ class Kernel:
 
     name: str
     stage: str
+    device: str
     ops: list[str]
     schedule: str
     microseconds: float
@@ -42,6 +43,8 @@ class Kernel:
     launches: int = 0
     nodes: list[str] = field(default_factory=list)
     not_fused: list[Neighbour] = field(default_factory=list)
+    placement: list[Json] = field(default_factory=list)
+    """Each reason for which some of its launches run on its device, with the costs on both."""
 
     @property
     def total_microseconds(self) -> float:
@@ -76,6 +79,9 @@ class Account:
     kernels: list[Kernel]
     """Those of a call and then those of the prepare stage, the dearest first."""
     launches: list[Launch]
+    transfers: list[Json]
+    link: Json | None
+    fused_for: str | None
 
 
 def make_account(
@@ -87,12 +93,16 @@ def make_account(
     if "explanation" not in report:
         raise BadValueError("the plan holds no explanation: compile its graph again")
     explanation, roofline = report["explanation"], report.get("roofline")
+    rooflines = {report["target"].partition(":")[0]: roofline}  # Of two devices, it is the first one's.
     kernels: dict[tuple[str, str], Kernel] = {}
     for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
         for entry in entries:
             if (key := (stage, entry["name"])) not in kernels:
-                kernels[key] = _kernel(entry, stage, explanation["kernels"][entry["name"]], roofline)
+                known = explanation["kernels"][entry["name"]]
+                kernels[key] = _kernel(entry, stage, known, rooflines.get(entry["device"]))
             kernels[key].launches += 1
+            if "placement" in entry and entry["placement"] not in kernels[key].placement:
+                kernels[key].placement.append(entry["placement"])
 
     def named(nodes: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(places[node] for node in nodes if node in places))
@@ -133,13 +143,16 @@ def make_account(
         predicted_microseconds=report["microseconds"],
         kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
         launches=launches,
+        transfers=report["transfers"],
+        link=report.get("link"),
+        fused_for=report.get("fused_for"),
     )
 
 
 def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> Kernel:
     kernel = Kernel(
         stage=stage,
-        **{key: entry[key] for key in ("name", "ops", "schedule", "microseconds", "cost", "check")},
+        **{key: entry[key] for key in ("name", "device", "ops", "schedule", "microseconds", "cost", "check")},
         **{key: known[key] for key in ("flops", "bytes", "runners_up")},
     )
     if roofline and kernel.cost == "measured" and kernel.microseconds:

@@ -79,10 +79,12 @@ def _table(kernels: Sequence[Kernel], account: Account, colour: Callable[[str], 
 def _roofline(account: Account, kernels: Sequence[Kernel], colour: Callable[[str], str]) -> list[Markup]:
     if account.roofline is None:
         return [_notes(["Nothing was measured, so there is no roofline to plot."])]
-    plotted = list(filter(can_plot, kernels))
+    plotted = [kernel for kernel in kernels if kernel.bound and can_plot(kernel)]
     notes = ["A dot's area is its kernel's share of the time."]
     if len(plotted) < len(kernels):
-        notes.append("Kernels that were not timed, or that do no arithmetic on floats, have none.")
+        notes.append(
+            "Kernels that were not timed on its device, or that do no arithmetic on floats, have none."
+        )
     return [_notes(notes), plot_roofline(account.roofline, plotted, colour)]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from zyxc._cli.summary import MISS_REASONS
+from zyxc._cli.summary import MISS_REASONS, spell_transfers
 from zyxc._cli.terminal import spell_bytes, spell_count, spell_time
 from zyxc._explain.account import Account, Json, Kernel, Neighbour
 from zyxc._named_sizes import spell_sizes
@@ -10,6 +10,7 @@ from zyxc._named_sizes import spell_sizes
 COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
 NUMERIC_COLUMNS = COLUMNS[1:7]
 MOST_NEIGHBOURS = 6
+MOST_TRANSFERS = 12
 
 _REFUSALS = {
     "rule": "no fusion rule allows that edge",
@@ -18,6 +19,16 @@ _REFUSALS = {
     "slower": "the fused kernel is slower",
     "no gain": "the fused kernel did not win by enough",
     "pruned": "the fused kernel is too large, or was estimated slower than those the search kept",
+    "pins": "they are not pinned alike",
+    "devices": "they run on different devices",
+    "lead": "the kernels were fused for the other device",
+}
+_PLACEMENTS = {
+    "pinned": "it is pinned there",
+    "unsupported": "the other device has no code for it",
+    "memory": "the GPU has no room for it",
+    "faster": "it is faster there",
+    "transfers": "transfers would cost more than the other device saves",
 }
 _BOUNDS = {"arithmetic": "peak arithmetic", "cache": "cache bandwidth", "memory": "memory bandwidth"}
 
@@ -39,6 +50,9 @@ def plan_facts(account: Account) -> list[tuple[str, str]]:
         ("Actual", _actual(account)),
         ("Roofline", _roofline(account.roofline)),
     ]
+    if account.link:
+        facts += [("Devices", _devices(account)), ("Link", _link(account.link))]
+    facts += [("Transfers", text) for text in _transfers(account)]
     if account.contest:
         facts.append(("Contest", _contest(account.contest)))
     return facts + [("Rejected", "{kernel}: {fault}".format_map(each)) for each in account.check_failures]
@@ -64,6 +78,7 @@ def kernel_facts(kernel: Kernel, most_nodes: int) -> list[tuple[str, str]]:
     """A label may have several lines."""
     facts = [("Ops", ", ".join(dict.fromkeys(kernel.ops)))]
     facts += [("Nodes", node) for node in abridged(kernel.nodes, most_nodes)]
+    facts += [("Device", _placement(kernel.device, each)) for each in kernel.placement]
     facts.append(("Schedule", kernel.schedule))
     if kernel.bound:
         facts.append(("Roofline", f"{kernel.share:.0%} of {_BOUNDS[kernel.bound]}"))
@@ -91,7 +106,45 @@ def _predicted(account: Account) -> str:
     estimated = sum(k.launches for k in account.kernels if k.stage == "call" and k.cost != "measured")
     basis = "all timed" if not estimated else f"{estimated:,} estimated by the model, not timed"
     launches = spell_count(len(account.launches), "kernel")
-    return f"{spell_time(account.predicted_microseconds)}, the sum over {launches} ({basis})"
+    moves = sum(transfer["stage"] == "call" for transfer in account.transfers)
+    transfers = f" and {spell_count(moves, 'transfer')}" * bool(moves)
+    return f"{spell_time(account.predicted_microseconds)}, the sum over {launches} ({basis}){transfers}"
+
+
+def _devices(account: Account) -> str:
+    on_gpu = sum(k.launches for k in account.kernels if k.stage == "call" and k.device == "cuda")
+    on_cpu = spell_count(len(account.launches) - on_gpu, "kernel")
+    return f"{on_cpu} on cpu and {on_gpu:,} on cuda, fused for {account.fused_for}"
+
+
+def _link(link: Json) -> str:
+    ways = (
+        f"{spell_time(way['latency'])} and {way['bandwidth'] / 1e3:.3g} GB/s to {to}"
+        for to, way in link["to"].items()
+    )
+    return f"{', '.join(ways)}, {link['cost']}"
+
+
+def _transfers(account: Account) -> list[str]:
+    """Those of a call one by one, and those of the prepare stage together."""
+
+    def in_call(transfer: Json) -> str:
+        following = account.launches[transfer["before"] :][:1]
+        when = f"before {following[0].kernel}" if following else "at the end"
+        size, time = spell_bytes(transfer["bytes"]), spell_time(transfer["microseconds"])
+        return f"{size} to {transfer['to']}, about {time}, {when}"
+
+    lines = abridged([in_call(each) for each in account.transfers if each["stage"] == "call"], MOST_TRANSFERS)
+    once = spell_transfers(account.transfers, "prepare")
+    return [*lines, f"{once}, once at bind"] if once else lines
+
+
+def _placement(device: str, decision: Json) -> str:
+    costs = (
+        f"{spell_time(each['microseconds'])} on {name}, {each['cost']}"
+        for name, each in decision["costs"].items()
+    )
+    return f"{device}, as {_PLACEMENTS[decision['reason']]}: {'; '.join(costs)}"
 
 
 def _actual(account: Account) -> str:

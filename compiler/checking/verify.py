@@ -25,6 +25,7 @@ from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.target import Device
 from zyxc.compiler.timing import Checker as Checker
 from zyxc.compiler.timing import Runner
 
@@ -71,12 +72,16 @@ class _WrongKernelError(Exception):
     pass
 
 
-def verify(cover: Cover, catalog: Catalog, checker: Checker) -> Verdicts:
-    """Takes the variants that fail out of the catalog, so that each kernel's best is one that did not."""
+def verify(cover: Cover, catalogs: Mapping[Device, Catalog], checkers: Mapping[Device, Checker]) -> Verdicts:
+    """Takes the variants that fail out of their catalog, so that each kernel's best is one that did not.
+
+    A kernel on a device that has no checker stays unchecked.
+    """
     verdicts, seen = Verdicts(), set()
-    for launch in (*cover.prepare, *cover.call):
+    for launch in (launch for launch in cover.launches if launch.device in checkers):
+        catalog, checker = catalogs[launch.device], checkers[launch.device]
         rivals = catalog.lowered(launch.group)[1]
-        while (entry := rivals.best) not in seen:
+        while (entry := catalog.best(rivals)) not in seen:
             try:
                 if _passes(launch, entry, catalog, checker):
                     verdicts.passed.update(part.digest for part in _parts(entry, catalog))

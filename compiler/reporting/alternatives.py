@@ -15,6 +15,7 @@ from zyxc.compiler.search.cover import Cover, Launch, make_cover
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.select import Selection
+from zyxc.compiler.target import Device
 
 MOST_KERNELS = 4
 """An alternative that needs more new kernels than this is another plan, not a runner-up."""
@@ -41,13 +42,23 @@ class Refusal(StrEnum):
     SLOWER = "slower"
     NO_GAIN = "no gain"
     PRUNED = "pruned"
+    PINS = "pins"
+    DEVICES = "devices"
+    LEAD = "lead"
 
 
 class Alternatives:
+    """The candidates, their estimates and the catalog are the `lead` device's, so only its launches have any."""
+
     def __init__(
-        self, egraph: EGraph, candidates: Sequence[Sequence[Candidate]], cover: Cover, catalog: Catalog
+        self,
+        egraph: EGraph,
+        candidates: Sequence[Sequence[Candidate]],
+        cover: Cover,
+        catalog: Catalog,
+        lead: Device,
     ) -> None:
-        self._egraph, self._candidates, self._catalog = egraph, candidates, catalog
+        self._egraph, self._candidates, self._catalog, self._lead = egraph, candidates, catalog, lead
         self._writers = {array: launch for launch in cover.call for array in launch.outputs}
         self._readers: Counter[int | None] = Counter(cover.outputs)
         self._readers.update(array for launch in cover.call for array in launch.inputs)
@@ -67,6 +78,12 @@ class Alternatives:
         self, launch: Launch, members: Iterable[tuple[int, Node]], array: int
     ) -> tuple[Refusal, Alternative | None]:
         """Why `launch` is not one kernel with the launch that writes `array`, and that kernel if there was one."""
+        if self._egraph.pins.get(array) != self._egraph.pins.get(launch.outputs[0]):
+            return Refusal.PINS, None
+        if self._writers[array].device != launch.device:
+            return Refusal.DEVICES, None
+        if launch.device != self._lead:
+            return Refusal.LEAD, None
         rivals = [kernel for kernel in self._rivals(launch) if array in kernel.members]
         fused = self._best(launch, self._selections(launch, rivals))
         if fused is None:
@@ -92,6 +109,7 @@ class Alternatives:
 
     def _best(self, launch: Launch, selections: Iterable[Selection]) -> Alternative | None:
         changes = [(new, self._replaced(launch, new)) for new in selections]
+        changes = [(new, old) for new, old in changes if all(each.device == self._lead for each in old)]
         if not changes:
             return None
         new, old = min(changes, key=lambda change: _estimate(set(change[0].values())) - _estimate(change[1]))

@@ -6,7 +6,7 @@ Whatever needs a comparison is worked out once for each distinct kernel, and a l
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.target import Device
 
 MOST_NAMESAKES = 8
 """Of the written nodes that turn out to be equal, a launch names this many."""
@@ -39,14 +40,22 @@ class Search:
 
 
 def explain(
-    search: Search, cover: Cover, prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog
+    search: Search,
+    cover: Cover,
+    prepare: Sequence[Run],
+    call: Sequence[Run],
+    catalogs: Mapping[Device, Catalog],
+    lead: Device,
 ) -> dict[str, Any]:
     egraph, runs = search.egraph, [*prepare, *call]
-    classes = {(n.op, n.attrs, n.args): id for id, c in enumerate(egraph.classes) for n in c.nodes}
-    members = [_members(run.launch, classes) if run.launch else [] for run in runs]
+    pins = egraph.pins
+    classes = {
+        (n.op, n.attrs, n.args, pins.get(id)): id for id, c in enumerate(egraph.classes) for n in c.nodes
+    }
+    members = [_members(run.launch, classes, pins.get(run.outputs[0])) if run.launch else [] for run in runs]
     rewrites = Counter(rule for each in members for term in each for rule in egraph.rewrites.get(term, ()))
     nodes = [_sorted_out(search.graph, ids) for ids in _written_nodes(search, runs, members)]
-    comparer = _Comparer(Alternatives(egraph, search.candidates, cover, catalog), call, catalog)
+    comparer = _Comparer(Alternatives(egraph, search.candidates, cover, catalogs[lead], lead), call, catalogs)
     given = {
         egraph.written[new]: id
         for id, (node, new) in enumerate(zip(search.graph.nodes, search.simplified, strict=False))
@@ -63,7 +72,7 @@ def explain(
         for number, run in enumerate(call, len(prepare))
         if run.launch
     ]
-    distinct = {catalog.code(run.entry).name: run for run in reversed(runs)}
+    distinct = {catalogs[run.device].code(run.entry).name: run for run in reversed(runs)}
     return {
         "rewrites": dict(sorted(rewrites.items())),
         "kernels": {name: _kernel(run, comparer) for name, run in reversed(distinct.items())},
@@ -73,7 +82,7 @@ def explain(
     }
 
 
-def _members(launch: Launch, classes: dict[Any, int]) -> list[tuple[int, Node]]:
+def _members(launch: Launch, classes: dict[Any, int], pin: Device | None) -> list[tuple[int, Node]]:
     """The classes that a launch computes, each with its term."""
     ids: list[int] = []
     members = []
@@ -82,7 +91,8 @@ def _members(launch: Launch, classes: dict[Any, int]) -> list[tuple[int, Node]]:
             ids.append(launch.inputs[node.attrs[0]])
         else:
             term = Node(node.op, tuple(ids[arg] for arg in node.args), node.attrs, node.type)
-            ids.append(classes.get((term.op, term.attrs, term.args), -1))
+            key = term.op, term.attrs, term.args
+            ids.append(classes.get((*key, pin), classes.get((*key, None), -1)))
             members.append((ids[-1], term))
     return members
 
@@ -142,8 +152,10 @@ def _kernel(run: Run, comparer: _Comparer) -> dict[str, Any]:
 
 
 class _Comparer:
-    def __init__(self, alternatives: Alternatives, call: Sequence[Run], catalog: Catalog) -> None:
-        self._alternatives, self._catalog, self._call = alternatives, catalog, call
+    def __init__(
+        self, alternatives: Alternatives, call: Sequence[Run], catalogs: Mapping[Device, Catalog]
+    ) -> None:
+        self._alternatives, self._catalogs, self._call = alternatives, catalogs, call
         self._writers = {array: number for number, run in enumerate(call) for array in run.outputs}
         times: defaultdict[str, float] = defaultdict(float)
         for run in call:
@@ -173,7 +185,7 @@ class _Comparer:
         if run.launch is None or run.entry.digest not in self._compared:
             return []
         found: list[dict[str, Any]] = []
-        entries = self._catalog.lowered(run.launch.group)[1].entries
+        entries = self._catalogs[run.device].lowered(run.launch.group)[1].entries
         timed = [
             (e.timing.microseconds, str(e.variant.schedule))
             for e in entries

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from zyxc.compiler.assemble import Run
+from zyxc.compiler.assemble import Itinerary, Move, Run
 from zyxc.compiler.checking.verify import Verdicts
 from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import nbytes
+from zyxc.compiler.placing.link import Link
+from zyxc.compiler.placing.place import Decision, Placement
+from zyxc.compiler.placing.site import Site
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
 
@@ -31,16 +35,62 @@ def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dic
     }
 
 
-def kernels_report(
-    prepare: Sequence[Run], call: Sequence[Run], catalog: Catalog, verdicts: Verdicts
+def steps_report(
+    itinerary: Itinerary, placement: Placement, site: Site, verdicts: Verdicts
 ) -> dict[str, Any]:
-    kernels = [_kernel(run, catalog, verdicts) for run in call]
-    return {
-        "microseconds": round(sum(kernel["microseconds"] for kernel in kernels), 3),
-        "kernels": kernels,
-        "prepare": [_kernel(run, catalog, verdicts) for run in prepare],
+    launches: dict[str, list[dict[str, Any]]] = {"prepare": [], "call": []}
+    transfers = []
+    for stage, works in (("prepare", itinerary.prepare), ("call", itinerary.call)):
+        for work in works:
+            if isinstance(work, Move):
+                transfers.append(
+                    {"stage": stage, "before": len(launches[stage]), **_transfer(work, site.link)}
+                )
+                continue
+            launches[stage].append(entry := _kernel(work, site.catalogs[work.device], verdicts))
+            if decision := placement.decisions.get(work.outputs):
+                entry["placement"] = _decision(decision)
+    report = {
+        "microseconds": call_microseconds(launches["call"], transfers),
+        "kernels": launches["call"],
+        "prepare": launches["prepare"],
+        "transfers": transfers,
         "check_failures": [failure._asdict() for failure in verdicts.failures],
     }
+    if site.target.gpu:
+        report |= {"fused_for": placement.lead, "link": _link(site.link)}
+    return report
+
+
+def call_microseconds(kernels: Sequence[dict[str, Any]], transfers: Sequence[dict[str, Any]]) -> float:
+    steps = (*kernels, *(transfer for transfer in transfers if transfer["stage"] == "call"))
+    return round(sum((step["microseconds"] for step in steps), 0.0), 3)
+
+
+def _basis(is_measured: bool) -> str:
+    return "measured" if is_measured else "estimated"
+
+
+def _transfer(move: Move, link: Link) -> dict[str, Any]:
+    """Its time is worked out from the link's figures. It is never timed itself."""
+    size = typical(move.nbytes)
+    return {"to": move.device, "bytes": size, "microseconds": round(link.microseconds(size, move.device), 3)}
+
+
+def _link(link: Link) -> dict[str, Any]:
+    ways = {
+        to: {"latency": round(link.latency[to], 3), "bandwidth": round(link.bandwidth[to], 3)}
+        for to in link.latency
+    }
+    return {"to": ways, "cost": _basis(link.is_measured)}
+
+
+def _decision(decision: Decision) -> dict[str, Any]:
+    costs = {
+        device: {"microseconds": round(cost.microseconds, 3), "cost": _basis(cost.is_measured)}
+        for device, cost in decision.costs.items()
+    }
+    return {"reason": str(decision.reason), "costs": costs}
 
 
 def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
@@ -58,7 +108,7 @@ def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
         "schedule": str(run.entry.variant.schedule),
         "bytes": nbytes(kernel.inputs + kernel.outputs),
         "microseconds": round(timing.microseconds if timing else estimate, 3),
-        "cost": "measured" if timing else "estimated",
+        "cost": _basis(timing is not None),
         "check": "passed" if run.entry.digest in verdicts.passed else "unchecked",
     }
 

@@ -15,6 +15,7 @@ from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.select import Selection
+from zyxc.compiler.target import Device
 
 T = TypeVar("T")
 
@@ -30,6 +31,8 @@ class Launch:
     signature: int | None = None
     offsets: Mapping[int, int] = field(default_factory=dict)
     """For an input, by position: how many elements into its array the group's input starts, if any."""
+    device: Device = "cpu"
+    """Placement sets it."""
 
     def start(self, source: Source) -> int:
         """How many elements into its array a kernel's input starts."""
@@ -42,6 +45,10 @@ class Cover:
     call: tuple[Launch, ...]
     outputs: tuple[int | None, ...]
     """The array that becomes each output, or None for an empty one."""
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return self.prepare + self.call
 
 
 def wanted_outputs(egraph: EGraph) -> list[int]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
+from zyxc.compiler.target import Device
 
 GIVEN = ("input", "constant")
 """The primitives whose values are in memory before any kernel runs."""
@@ -63,6 +64,8 @@ class EGraph:
     A plan uses the rules that are found here for its kernels' members, so a plan that is as written uses
     none. The inner terms of a rule's result have no entry, and neither has a rule that only removes an op.
     """
+    pins: Mapping[int, Device] = field(default_factory=dict)
+    """The classes that must be computed on one device. No edge between different pins is `fusible`."""
 
 
 def as_written(graph: Graph) -> EGraph:

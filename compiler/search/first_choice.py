@@ -44,7 +44,7 @@ def _siblings(egraph: EGraph, selection: Selection, roofline: Roofline) -> Itera
     for kernel in dict.fromkeys(selection.values()):
         for leaf in kernel.leaves:
             if kernel.loops and kernel.weight == 1 and (leaf, leaf, "siblings") in egraph.fusible:
-                families[leaf, kernel.loops].append(kernel)
+                families[leaf, kernel.loops, egraph.pins.get(kernel.outputs[0])].append(kernel)
     joined: set[Candidate] = set()
     for family in sorted(families.values(), key=lambda family: -family[0].moved):
         whole, *others = [kernel for kernel in family if kernel not in joined] or family[:1]

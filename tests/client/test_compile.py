@@ -41,7 +41,7 @@ def test_a_path_a_dict_and_a_graph_give_one_plan(tmp_path):
     path = tmp_path / "graph.json"
     path.write_text(json.dumps(small_graph()))
     sources = [path, str(path), small_graph(), read_graph(small_graph())]
-    targets = [None, "cpu", ["cpu"], ("cuda:sm_90", "cpu")]
+    targets = [None, "cpu", ["cpu"], ("cpu", "cpu")]
     programs = [zyxc.compile(s, target=t, budget=0) for s, t in zip(sources, targets, strict=True)]
     assert len({program.report["plan"] for program in programs}) == 1
 

@@ -15,7 +15,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, ceil_div
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import Address, Check, KernelCode, Nonempty, Plan, Space, Stage, Step
+from zyxc.compiler.plan import Address, Check, Gemm, KernelCode, Nonempty, Plan, Space, Stage, Step, Transfer
 from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan, write_atomically
 from zyxc.compiler.target import Target
 
@@ -41,6 +41,18 @@ PLAN = Plan(
     nonempty=(Nonempty(3, "max", LENGTH - 1),),
 )
 
+GEMM = Gemm(DType.FLOAT16, 2, LENGTH, 3, 4, (True, False), (LENGTH, 3), (4 * LENGTH, 0))
+HERE, THERE = Address(Space.INPUT, 0, 0), Address(Space.ARENA, 0, 64 * LENGTH, "cuda")
+PRODUCT = Step(0, (THERE, Address(Space.PREPARED, 0, 0, "cuda"), Address(Space.OUTPUT, 0, 0, "cuda")))
+MIXED = replace(
+    PLAN,
+    target=PLAN.target.beside(Target("cuda", "sm_90", gpu_model="a GPU", gpu_bytes=1 << 36)),
+    kernels=(KernelCode("k", "cuda", "", b"", 1, ptx=".version", gemm=GEMM),),
+    call=Stage((Transfer(HERE, THERE, 12 * LENGTH), PRODUCT), 0, 128 * LENGTH),
+    gpu_prepared_bytes=64,
+    gpu_outputs=frozenset({0}),
+)
+
 
 def version_1_header():
     """`PLAN`, spelt by hand from the description of the format. Files like it must load for ever."""
@@ -48,6 +60,8 @@ def version_1_header():
     type = {"dtype": "float32", "shape": [length, 3]}
     target = {"device": "cpu", "architecture": "x86_64", "system": "linux", "model": "x86-64", "threads": 2}
     kernel = {"name": "k", "device": "cpu", "source": [128, 4], "binary": [192, 2], "block_threads": 0}
+    target |= {"gpu": "", "gpu_model": "", "gpu_bytes": 0}
+    kernel |= {"ptx": [0, 0], "gemm": None}
     plan = {
         "hash": "abc",
         "graph": [0, 2],
@@ -58,9 +72,16 @@ def version_1_header():
         "checks": [{"kind": "index", "node": 4, "length": 7, "count": length}],
         "constants": [64, 3],
         "kernels": [{**kernel, "tasks": ["+", ["*", 2, length], 1], "scratch_bytes": 64, "most_tasks": 12}],
-        "prepare": {"steps": [], "arena_bytes": 0},
+        "prepare": {"steps": [], "arena_bytes": 0, "gpu_arena_bytes": 0},
         "prepared_bytes": 128,
-        "call": {"steps": [[0, [["input", 0, 4], ["output", 1, 0]]]], "arena_bytes": 192},
+        "call": {
+            "steps": [[0, [["input", 0, 4], ["output", 1, 0]]]],
+            "arena_bytes": 192,
+            "gpu_arena_bytes": 0,
+        },
+        "gpu_prepared_bytes": 0,
+        "gpu_inputs": [],
+        "gpu_outputs": [],
         "report": {"seconds": 1.5},
         "sizes": [length],
         "nonempty": [[3, "max", ["+", length, -1]]],
@@ -78,8 +99,29 @@ def file_of(header, version=1):
     )
 
 
-def test_a_plan_comes_back_as_it_was():
-    assert decode_plan(encode_plan(PLAN)) == (PLAN, None)
+@pytest.mark.parametrize("plan", [PLAN, MIXED], ids=["cpu", "mixed"])
+def test_a_plan_comes_back_as_it_was(plan):
+    assert decode_plan(encode_plan(plan)) == (plan, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"target": PLAN.target}, "target has none"),
+        ({"gpu_inputs": frozenset({0})}, "wrong device"),
+        ({"gpu_outputs": frozenset({0, 1})}, "not there"),
+        ({"kernels": PLAN.kernels}, "another device's memory"),
+        ({"call": Stage((Step(0, (THERE,)),))}, "three arrays"),
+        ({"call": Stage((Transfer(THERE, THERE, 4),))}, "stays on one device"),
+        ({"call": Stage((Transfer(THERE, HERE, 4),))}, "where it may not"),
+        ({"call": Stage((Transfer(HERE, THERE, BATCH),))}, "named size"),
+        ({"call": Stage((Transfer(HERE, THERE._replace(device="tpu"), 4),))}, "one of cpu, cuda"),
+    ],
+    ids=range(9),
+)
+def test_a_plan_whose_devices_do_not_agree_is_refused(change, cause):
+    with pytest.raises(BadValueError, match=f"malformed.*{cause}"):
+        decode_plan(encode_plan(replace(MIXED, **change)))
 
 
 def test_a_file_written_to_the_description_of_version_1_loads():

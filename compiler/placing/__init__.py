@@ -1,0 +1,1 @@
+"""Decides on which device each kernel runs, and moves arrays between the devices."""

@@ -1,0 +1,102 @@
+"""Carries pins through the e-graph, which knows nothing of devices.
+
+The graph is cut wherever a node reads one that is pinned otherwise: the array becomes an output of one piece and an
+input of the other. No rule or fusion reaches across a cut, so all that a piece is rewritten to has its pin. The pieces
+are saturated together, and then joined again. What depends on no input is a constant, and belongs to no piece.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from zyxc.compiler.ir.graph import Graph, Input, Node, frozen_nodes
+from zyxc.compiler.search.egraph import Contents, EGraph, Term, order_classes
+from zyxc.compiler.target import Device, Target
+
+
+@dataclass(frozen=True)
+class Pieces:
+    graph: Graph
+    """Each cut adds one input and one output, after the graph's own."""
+    numbers: Sequence[int]
+    """What each node of the whole graph became."""
+    pins: tuple[Device | None, ...] = ()
+    """For each cut, the pin of the piece that reads it."""
+
+    def follow(self, numbers: Sequence[int | None]) -> Sequence[int | None]:
+        """What became of the whole graph's nodes, from what became of the pieces'."""
+        return [numbers[number] for number in self.numbers] if self.pins else numbers
+
+    def join(self, loaded: Graph, egraph: EGraph) -> EGraph:
+        """The e-graph of the whole graph, from that of the pieces. `loaded` is them, simplified."""
+        if not self.pins:
+            return egraph
+        cuts = len(self.pins)
+        whole = Graph(loaded.inputs[:-cuts], loaded.nodes, loaded.outputs[:-cuts])
+        input_pins = (*(None for _ in whole.inputs), *self.pins)
+        pins: dict[int, Device | None] = {}
+        sources: dict[int, int] = {}
+        kept: list[tuple[int, Node]] = []
+        for id, eclass in enumerate(egraph.classes):
+            nodes = eclass.nodes
+            if nodes[0].op == "input":
+                pins[id] = input_pins[position := nodes[0].attrs[0]]
+                if position >= len(whole.inputs):
+                    sources[id] = egraph.outputs[position - len(input_pins)]
+                    continue
+            elif constant := tuple(node for node in nodes if pins.keys().isdisjoint(node.args)):
+                nodes = constant  # Its other terms may come from several pieces.
+            else:
+                pins[id] = next(pins[arg] for arg in nodes[0].args if arg in pins)
+            kept += ((id, node) for node in nodes)
+
+        def source(id: int) -> int:
+            while id in sources:
+                id = sources[id]
+            return id
+
+        terms: list[Term] = [(id, node.op, tuple(map(source, node.args)), node.attrs) for id, node in kept]
+        makers = {place: egraph.rewrites[term] for place, term in enumerate(kept) if term in egraph.rewrites}
+        fusible = {(a, b, kind) for a, b, kind in egraph.fusible if a not in sources}
+        fusible |= {(source(a), source(a), kind) for a, _, kind in egraph.fusible if kind == "siblings"}
+        written = [-1 if id is None else source(id) for id in egraph.written]
+        # Pinned classes are followed as if they were further nodes, to learn their new numbers.
+        pinned = {id: pin for id, pin in pins.items() if pin and id not in sources}
+        joined = order_classes(whole, Contents(terms, [*written, *pinned], fusible, makers))
+        followed = zip(joined.written[len(written) :], pinned.values(), strict=True)
+        return replace(
+            joined,
+            written=joined.written[: len(written)],
+            pins={id: pin for id, pin in followed if id is not None},
+        )
+
+
+def cut_at_pins(graph: Graph, target: Target) -> Pieces:
+    if not (target.gpu and any(node.device for node in graph.nodes)):
+        return Pieces(graph, range(len(graph.nodes)))
+    frozen, varying = frozen_nodes(graph), set[int]()
+    inputs, nodes = list(graph.inputs), list[Node]()
+    numbers: list[int] = []
+    cuts: dict[tuple[int, str | None], int] = {}
+
+    def read(arg: int, pin: str | None) -> int:
+        if arg not in varying or graph.nodes[arg].device == pin:
+            return numbers[arg]
+        if (arg, pin) not in cuts:
+            type = graph.nodes[arg].type
+            cuts[arg, pin] = len(nodes)
+            nodes.append(Node("input", (), (len(inputs), type), type))
+            inputs.append(Input(type, frozen=arg in frozen))
+        return cuts[arg, pin]
+
+    for id, node in enumerate(graph.nodes):
+        if node.op == "input" or not varying.isdisjoint(node.args):
+            varying.add(id)
+        args = tuple(read(arg, node.device) for arg in node.args)
+        numbers.append(len(nodes))
+        nodes.append(Node(node.op, args, node.attrs, node.type))
+    outputs = tuple(numbers[id] for id in (*graph.outputs, *(arg for arg, _ in cuts)))
+    pins = tuple(cast(Device | None, pin) for _, pin in cuts)
+    return Pieces(Graph(tuple(inputs), tuple(nodes), outputs), numbers, pins)

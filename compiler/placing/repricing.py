@@ -1,0 +1,41 @@
+"""Estimates the time of a kernel on a device other than the one for which it was fused."""
+
+from zyxc.compiler.backend import Roofline
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.kernel.frames import Frame, frame_of
+from zyxc.compiler.search import cost_model
+from zyxc.compiler.search.egraph import EGraph, as_written
+
+
+def reprice(group: Graph, roofline: Roofline) -> float | None:
+    """Microseconds, or None if the device has no code for such a kernel."""
+    egraph = as_written(group)
+    members = {id: eclass.nodes[0] for id, eclass in enumerate(egraph.classes) if not eclass.is_given}
+    frames: dict[int, Frame] = {}
+    for id, node in members.items():
+        shapes = tuple(egraph.classes[arg].type.shape for arg in node.args)
+        if frame := frame_of(node, tuple(map(frames.get, node.args)), shapes):
+            frames[id] = frame
+    if any(frame.kind not in roofline.kinds for frame in frames.values()):
+        return None
+    total = roofline.launch_microseconds
+    for output in egraph.outputs:
+        storing = cost_model.storing_time(egraph.classes[output].type, roofline)
+        if output not in members:
+            total += 2 * storing
+        elif egraph.users[output]:
+            total += storing
+        else:
+            cone = _cone(egraph, output)
+            estimate = cost_model.estimate(egraph, cone, frames.keys() & cone, roofline)
+            total += estimate.microseconds - roofline.launch_microseconds if estimate else storing
+    return total
+
+
+def _cone(egraph: EGraph, root: int) -> dict[int, Node]:
+    cone, waiting = {}, [root]
+    while waiting:
+        if (id := waiting.pop()) not in cone and not egraph.classes[id].is_given:
+            cone[id] = node = egraph.classes[id].nodes[0]
+            waiting += node.args
+    return cone

@@ -1,0 +1,153 @@
+"""The small parts of a plan as JSON, and back. `plan_file.py` gives the format.
+
+What does not fit raises a built-in error, which the file's reader words.
+"""
+
+import operator
+from functools import reduce
+from typing import Any, TypeVar, get_args
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
+from zyxc.compiler.plan import Address, Check, Gemm, Space, Stage, Step, Transfer
+from zyxc.compiler.target import Device, Target
+
+_OPERATORS = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
+_DEVICES = get_args(Device)
+_GEMM_SIZES = ("batch", "rows", "columns", "depth")
+
+T = TypeVar("T")
+
+
+def write_stage(stage: Stage) -> dict[str, Any]:
+    return {
+        "steps": [_write_step(step) for step in stage.steps],
+        "arena_bytes": write_size(stage.arena_bytes),
+        "gpu_arena_bytes": write_size(stage.gpu_arena_bytes),
+    }
+
+
+def _write_step(step: Step | Transfer) -> Any:
+    args = [_write_address(address) for address in step.args]
+    if isinstance(step, Transfer):
+        return {"source": args[0], "target": args[1], "nbytes": write_size(step.nbytes)}
+    return [step.kernel, args]
+
+
+def _write_address(address: Address) -> list[Any]:
+    space, position, offset, device = address
+    return [space, position, write_size(offset), *[device] * (device != "cpu")]
+
+
+def write_gemm(gemm: Gemm) -> dict[str, Any]:
+    return {
+        "dtype": gemm.dtype,
+        **{key: write_size(getattr(gemm, key)) for key in _GEMM_SIZES},
+        "transposed": gemm.transposed,
+        "leading": [write_size(size) for size in gemm.leading],
+        "strides": [write_size(size) for size in gemm.strides],
+    }
+
+
+def write_type(type: TensorType) -> dict[str, Any]:
+    return {"dtype": type.dtype, "shape": [write_size(size) for size in type.shape]}
+
+
+def write_size(size: Size) -> Any:
+    if isinstance(size, int):
+        return size
+    products = [_chain("*", [factor, *map(write_atom, monomial)]) for monomial, factor in size.terms]
+    return _chain("+", products)
+
+
+def _chain(name: str, operands: list[Any]) -> Any:
+    return reduce(lambda left, right: [name, left, right], operands)
+
+
+def write_atom(atom: Atom) -> Any:
+    if isinstance(atom, Symbol):
+        return {"name": atom.name, "min": atom.low, "max": write_size(atom.high), "typical": atom.typical}
+    return [
+        "//" if isinstance(atom, Quotient) else "%",
+        write_size(atom.dividend),
+        write_size(atom.divisor),
+    ]
+
+
+def read_target(value: Any) -> Target:
+    return Target(
+        device=one_of(value["device"], get_args(Device)),
+        architecture=typed(value["architecture"], str),
+        system=typed(value["system"], str),
+        features=tuple(typed(feature, str) for feature in value["features"]),
+        model=typed(value["model"], str),
+        threads=typed(value["threads"], int),
+        gpu=typed(value["gpu"], str),
+        gpu_model=typed(value["gpu_model"], str),
+        gpu_bytes=typed(value["gpu_bytes"], int),
+    )
+
+
+def read_check(value: Any) -> Check:
+    kind, node = one_of(value["kind"], ("index", "exponent")), typed(value["node"], int)
+    return Check(kind, node, read_size(value["length"]), read_size(value["count"]))
+
+
+def read_stage(value: Any) -> Stage:
+    steps = tuple(map(_read_step, value["steps"]))
+    return Stage(steps, read_size(value["arena_bytes"]), read_size(value["gpu_arena_bytes"]))
+
+
+def _read_step(value: Any) -> Step | Transfer:
+    if isinstance(value, dict):
+        return Transfer(
+            _read_address(value["source"]), _read_address(value["target"]), read_size(value["nbytes"])
+        )
+    kernel, args = value
+    return Step(typed(kernel, int), tuple(map(_read_address, args)))
+
+
+def _read_address(value: Any) -> Address:
+    space, position, offset, device = (*value, "cpu") if len(value) == 3 else value
+    return Address(Space(space), typed(position, int), read_size(offset), one_of(device, _DEVICES))
+
+
+def read_gemm(value: Any) -> Gemm:
+    batch, rows, columns, depth = (read_size(value[key]) for key in _GEMM_SIZES)
+    left, right = (typed(flag, bool) for flag in value["transposed"])
+    leading, strides = _read_pair(value["leading"]), _read_pair(value["strides"])
+    return Gemm(DType(value["dtype"]), batch, rows, columns, depth, (left, right), leading, strides)
+
+
+def _read_pair(value: Any) -> tuple[Size, Size]:
+    left, right = value
+    return read_size(left), read_size(right)
+
+
+def read_type(value: Any) -> TensorType:
+    return TensorType(DType(value["dtype"]), tuple(map(read_size, value["shape"])))
+
+
+def read_size(value: Any) -> Size:
+    if isinstance(value, list):
+        name, left, right = value
+        size: Size = _OPERATORS[one_of(name, tuple(_OPERATORS))](read_size(left), read_size(right))
+        return size
+    return read_symbol(value).expr if isinstance(value, dict) else typed(value, int)
+
+
+def read_symbol(value: Any) -> Symbol:
+    return Symbol(typed(value["name"], str), *(typed(value[key], int) for key in ("min", "max", "typical")))
+
+
+def typed(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def one_of(value: Any, choices: tuple[str, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)}")
+    return value
