@@ -1,6 +1,6 @@
 """Works out what named sizes leave open until a call: their values, the outputs, and the checks' limits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.empty_axes import empty_axis_problem
@@ -16,7 +16,10 @@ Limits = Sequence[Sequence[int]]
 
 
 class CallLayout:
-    def __init__(self, plan: Plan, places: Mapping[int, str]) -> None:
+    def __init__(
+        self, plan: Plan, places: Mapping[int, str], elsewhere: Mapping[int, Callable[..., Array]]
+    ) -> None:
+        """`elsewhere` has the allocators of the outputs that do not lie in the CPU's memory."""
         self._plan, self._places = plan, places
         self._carriers = [n for n, spec in enumerate(plan.inputs) if not spec.type.is_fixed]
         shapes = {f"input {n}": plan.inputs[n].type.shape for n in self._carriers}
@@ -30,7 +33,7 @@ class CallLayout:
         self._formulas = Formulas([size for group in groups for size in group], plan.sizes)
         self._nonempty, *others = spans([len(group) for group in groups])
         self._checks, shape_spans = others[: len(plan.checks)], others[len(plan.checks) :]
-        allocators = (varying_allocator(type.dtype) for type in plan.outputs)
+        allocators = (elsewhere.get(n) or varying_allocator(type.dtype) for n, type in enumerate(plan.outputs))
         self._outputs = list(zip(allocators, shape_spans, strict=True))
 
     def lay_out(

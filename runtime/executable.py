@@ -1,8 +1,11 @@
 """Runs a plan on arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,13 +13,17 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
 from zyxc.compiler.ir.sizes import Size, fixed
-from zyxc.compiler.plan import Address, Check, Plan, Space, Stage, Step
+from zyxc.compiler.plan import Address, Check, Plan, Space, Stage, Step, Transfer
 from zyxc.runtime.call_layout import CallLayout, Limits
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
 from zyxc.runtime.native import Entry
 from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
+
+if TYPE_CHECKING:
+    from zyxc.runtime.gpu_plan import GpuPlan
+    from zyxc.runtime.gpu_steps import GpuSteps
 
 # The buffers of a run are these two, then the inputs, the outputs, and the checks' scalars.
 _CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
@@ -31,7 +38,10 @@ _LARGE_MODEL_BYTES = 16 << 20
 class Prepared:
     """What the prepare stage made of one set of frozen inputs."""
 
-    memory: Array
+    memory: Any
+    """An array, or with a GPU one for each device."""
+    moved: Mapping[int, Any] = field(default_factory=dict)
+    """By position, the frozen inputs that calls read on another device than they were given on."""
 
 
 class Executable:
@@ -39,32 +49,45 @@ class Executable:
 
     Arrays given to it are C-contiguous, aligned to their elements, in native byte order, and of the plan's
     types. `places` says where nodes of the canonical graph were written, for the errors of failed checks.
+
+    If the plan uses a GPU, an input may be a `GpuArray` too, and is moved if the plan reads it on the other device.
+    The outputs in `plan.gpu_outputs` are `GpuArray`s, and the work that writes them may only be queued.
     """
 
     def __init__(self, plan: Plan, places: Mapping[int, str] | None = None) -> None:
         check_runnable(plan.target)
         self.plan = plan
         self._places = places or {}
-        self._constants = aligned_bytes(len(plan.constants))
-        self._constants[:] = np.frombuffer(plan.constants, np.uint8)
-        self._layout = CallLayout(plan, self._places) if plan.sizes else None
-        self._allocators = [] if plan.sizes else [output_allocator(type) for type in plan.outputs]
+        self._gpu = gpu = _gpu_part(plan)
+        constants = aligned_bytes(len(plan.constants))
+        constants[:] = np.frombuffer(plan.constants, np.uint8)
+        self._constants: Any = gpu.constants(constants) if gpu else constants
+        on_gpu = gpu.allocators if gpu else {}
+        self._layout = CallLayout(plan, self._places, on_gpu) if plan.sizes else None
+        fixed_outputs = enumerate(() if plan.sizes else plan.outputs)
+        self._allocators = [on_gpu.get(n) or output_allocator(type) for n, type in fixed_outputs]
         self._limits = [] if plan.sizes else [(fixed(c.length), fixed(c.count)) for c in plan.checks]
-        kernels = [LoadedKernel(code) for code in plan.kernels]
-        threads = host_threads()
-        self._pieces = [(_piece_table(plan, steps, kernels, threads), read) for steps, read in _pieces(plan)]
-        self._call = _step_table(plan, plan.call, kernels, threads)
+        self._kernels: list[Any] = [
+            gpu.kernels[n] if gpu and n in gpu.kernels else LoadedKernel(code)
+            for n, code in enumerate(plan.kernels)
+        ]
+        self._threads = host_threads()
+        pieces = () if gpu else _pieces(plan)
+        self._pieces = [(_piece_table(plan, steps, self._kernels, self._threads), read) for steps, read in pieces]
+        self._call = self._steps(plan.call)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
-        self._checking = (
-            _step_table(plan, _up_to_checks(plan), kernels, threads) if may_donate and plan.checks else None
-        )
+        self._checking = self._steps(_up_to_checks(plan)) if may_donate and plan.checks else None
         self._entry = None
-        if not plan.sizes:
+        if not plan.sizes and isinstance(self._call, StepTable):
             given = range(1 + len(plan.inputs))
             self._entry = self._make_entry(self._call, given, self._allocators, self._limits)
         if fixed(plan.prepared_bytes) >= _LARGE_MODEL_BYTES:
             release_llvm_pages()
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self._gpu is not None
 
     def prepare(
         self, frozen: Mapping[int, Array], was_read: Callable[[Array], None] = lambda array: None
@@ -74,6 +97,8 @@ class Executable:
         `was_read` hears of each soon after a step has read it, so that they need not all be in memory at once.
         """
         memory = aligned_bytes(fixed(self.plan.prepared_bytes))
+        if self._gpu:
+            return self._prepare_with_gpu(self._gpu, memory, frozen, was_read)
         arena = aligned_bytes(fixed(self.plan.prepare.arena_bytes))
         inputs = [frozen.get(position) for position in range(len(self.plan.inputs))]
         for steps, read in self._pieces:
@@ -90,8 +115,11 @@ class Executable:
 
         Each input is an array, or its place among the values. The function gives None if a value is not
         contiguous or not aligned. With named sizes, it serves these `sizes` alone, and exists only if they make
-        the call a small one: it has memory of its own, and a large call would gain nothing.
+        the call a small one: it has memory of its own, and a large call would gain nothing. A plan that uses a
+        GPU has none.
         """
+        if not isinstance(self._call, StepTable):
+            return None
         given = [prepared.memory, *inputs]
         if self._layout is None:
             return self._make_entry(self._call, given, self._allocators, self._limits)
@@ -119,6 +147,9 @@ class Executable:
             raise BadValueError(f"the plan takes {len(self._donations)} inputs, not {len(inputs)}")
         if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
             return results
+        if self._gpu:
+            inputs = self._gpu.move_inputs(inputs, prepared.moved)
+            donated = self._gpu.can_donate(inputs, donated)
         taken = {self._donations[position]: inputs[position] for position in donated} if donated else None
         if self._layout:
             sizes, outputs, limits = self._layout.lay_out(inputs, sizes, taken)
@@ -130,6 +161,29 @@ class Executable:
         if taken and self._checking:
             self._run(self._checking, prepared, inputs, outputs, sizes, limits)
         return self._run(self._call, prepared, inputs, outputs, sizes, limits)
+
+    def _steps(self, stage: Stage, is_call: bool = True) -> StepTable | GpuSteps:
+        plan, kernels = self.plan, self._kernels
+        written = [*(type.nbytes for type in plan.outputs), _CHECK_BYTES * len(plan.checks)]
+        lengths, locate = [*_bytes_read(plan), *written], partial(_locate, plan)
+        if not is_call:  # Its named sizes have no values yet, and it reads nothing that has one.
+            lengths = [length if isinstance(length, int) else 0 for length in lengths]
+        symbols = plan.sizes if is_call else ()
+        if self._gpu:
+            return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols)
+        launches = _launches(stage.steps, kernels, locate)
+        return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols)
+
+    def _prepare_with_gpu(
+        self, gpu: GpuPlan, memory: Array, frozen: Mapping[int, Array], was_read: Callable[[Array], None]
+    ) -> Prepared:
+        inputs, moved = gpu.move_frozen(frozen)
+        prepared = Prepared(gpu.prepared(memory), moved)
+        if self.plan.prepare.steps:
+            self._steps(self.plan.prepare, is_call=False).run(self._constants, prepared.memory, *inputs)
+        for array in frozen.values():
+            was_read(array)
+        return prepared
 
     def _make_entry(
         self,
@@ -154,7 +208,7 @@ class Executable:
 
     def _run(
         self,
-        steps: StepTable,
+        steps: StepTable | GpuSteps,
         prepared: Prepared,
         inputs: Sequence[Array],
         outputs: list[Array],
@@ -171,6 +225,18 @@ class Executable:
         return outputs
 
 
+def _gpu_part(plan: Plan) -> GpuPlan | None:
+    """A plan for both devices that keeps to the CPU is run as any other for the CPU."""
+    addresses = (at for stage in (plan.prepare, plan.call) for step in stage.steps for at in step.args)
+    if "cuda" not in plan.target.devices or not (
+        plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)
+    ):
+        return None
+    from zyxc.runtime.gpu_plan import GpuPlan
+
+    return GpuPlan(plan)
+
+
 def _up_to_checks(plan: Plan) -> Stage:
     """The steps of a call as far as the last that computes a check. None of them writes a donated array."""
     steps = list(plan.call.steps)
@@ -178,7 +244,7 @@ def _up_to_checks(plan: Plan) -> Stage:
         a.space is Space.OUTPUT and a.position >= len(plan.outputs) for a in steps[-1].args
     ):
         steps.pop()
-    return Stage(tuple(steps), plan.call.arena_bytes)
+    return replace(plan.call, steps=tuple(steps))
 
 
 def _verify(checks: Sequence[Check], places: Mapping[int, str], limits: Limits, scalars: Array) -> None:
@@ -195,9 +261,9 @@ def _failure(check: Check, scalar: int, length: int) -> Error | None:
     return BadIndexError(index_problem(-(scalar + 1) // 2 if scalar % 2 else scalar // 2, length))
 
 
-def _pieces(plan: Plan) -> Iterator[tuple[list[Step], set[int]]]:
+def _pieces(plan: Plan) -> Iterator[tuple[list[Step | Transfer], set[int]]]:
     """The prepare stage as runs of steps, each with the inputs that it reads."""
-    steps: list[Step] = []
+    steps: list[Step | Transfer] = []
     read: dict[int, int] = {}
     for step in plan.prepare.steps:
         steps.append(step)
@@ -211,7 +277,7 @@ def _pieces(plan: Plan) -> Iterator[tuple[list[Step], set[int]]]:
 
 
 def _piece_table(
-    plan: Plan, steps: Sequence[Step], kernels: Sequence[LoadedKernel], threads: int
+    plan: Plan, steps: Sequence[Step | Transfer], kernels: Sequence[LoadedKernel], threads: int
 ) -> StepTable:
     """The arena lasts from piece to piece, so it is a buffer: the one after the inputs."""
 
@@ -219,14 +285,16 @@ def _piece_table(
         buffer, offset = _locate(plan, address)
         return _FIRST_INPUT + len(plan.inputs) if buffer == ARENA else buffer, offset
 
-    launches = [Launch(kernels[step.kernel], list(map(locate, step.args))) for step in steps]
-    return StepTable(launches, [*_bytes_read(plan), plan.prepare.arena_bytes], threads)
+    return StepTable(_launches(steps, kernels, locate), [*_bytes_read(plan), plan.prepare.arena_bytes], threads)
 
 
-def _step_table(plan: Plan, stage: Stage, kernels: Sequence[LoadedKernel], threads: int) -> StepTable:
-    launches = [Launch(kernels[step.kernel], [_locate(plan, at) for at in step.args]) for step in stage.steps]
-    written = [*(type.nbytes for type in plan.outputs), _CHECK_BYTES * len(plan.checks)]
-    return StepTable(launches, [*_bytes_read(plan), *written], threads, stage.arena_bytes, plan.sizes)
+def _launches(
+    steps: Sequence[Step | Transfer],
+    kernels: Sequence[LoadedKernel],
+    locate: Callable[[Address], tuple[int, Size]],
+) -> list[Launch]:
+    """Of a plan that keeps to the CPU, and so has no transfers."""
+    return [Launch(kernels[x.kernel], list(map(locate, x.args))) for x in steps if isinstance(x, Step)]
 
 
 def _bytes_read(plan: Plan) -> list[Size]:

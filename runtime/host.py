@@ -7,6 +7,8 @@ import re
 import sys
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
+from typing import Any
 
 from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.target import Target
@@ -16,7 +18,14 @@ from zyxc.runtime.limits import usable_cores
 MAX_THREADS = 1024
 SYSTEMS = ("linux", "darwin")
 
-_CUDA_ARCHITECTURE = re.compile(r"sm_[1-9][0-9]{1,2}[af]?")
+NO_GPU = "no CUDA GPU was found: NVIDIA's driver is missing, or sees no device"
+NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
+
+stand_in_gpus: list[Any] = []
+"""The last is this process's GPU, in place of a real one. `gpu.standing_in` fills it."""
+
+_CUDA_ARCHITECTURE = re.compile(r"sm_([1-9][0-9]{1,2})([af]?)")
+_LONGEST_GPU_NAME = 256
 _CPU_NAMES = {**{level: ("x86_64", level) for level in X86_LEVELS}, "aarch64": ("aarch64", "generic")}
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 
@@ -24,6 +33,25 @@ _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 def host_target() -> Target:
     """This machine's CPU, with every feature that it has."""
     return replace(_host_cpu(), threads=host_threads())
+
+
+def gpu_target() -> Target | None:
+    """This machine's first GPU, if it has one."""
+    if not stand_in_gpus:
+        return driver_gpu()
+    gpu = stand_in_gpus[-1]
+    return Target("cuda", gpu.architecture, gpu_model=gpu.name, gpu_bytes=gpu.memory_bytes)
+
+
+def default_targets(is_on_gpu: bool) -> tuple[Target, ...]:
+    """Work on arrays that lie on the GPU stays there, since a step on the CPU would make its caller wait."""
+    return (resolve_target("cuda"),) if is_on_gpu else present_targets()
+
+
+def present_targets() -> tuple[Target, ...]:
+    """Every device that plans can run on here."""
+    gpu = gpu_target() if stand_in_gpus or _has_cupy() else None
+    return (host_target(),) if gpu is None else (host_target(), gpu)
 
 
 def host_threads() -> int:
@@ -50,7 +78,9 @@ def resolve_target(text: str) -> Target:
     if text == "cpu":
         return host_target()
     if text == "cuda":
-        return Target("cuda", _gpu_architecture())
+        if (gpu := gpu_target()) is None:
+            raise DeviceError(f"{NO_GPU}. To compile without one, name an architecture, as in cuda:sm_90")
+        return gpu
     if device == "cuda" and _CUDA_ARCHITECTURE.fullmatch(name):
         return Target("cuda", name)
     if device == "cpu" and name in _CPU_NAMES:
@@ -79,7 +109,9 @@ def check_runnable(target: Target) -> None:
 def _obstacle(target: Target) -> str | None:
     """Why a plan for `target` cannot run here, if it cannot."""
     if target.device == "cuda":
-        return f"the plan is for {target}, and CUDA plans cannot run here: compile it for the target cpu"
+        return _gpu_obstacle(target.architecture)
+    if target.gpu and (obstacle := _gpu_obstacle(target.gpu)):
+        return obstacle
     host = _host_cpu()
     if (target.architecture, target.system) != (host.architecture, host.system):
         return (
@@ -92,19 +124,41 @@ def _obstacle(target: Target) -> str | None:
     return None
 
 
+def _gpu_obstacle(architecture: str) -> str | None:
+    """A newer GPU runs a plan from its PTX, unless the architecture's name has a suffix."""
+    if (gpu := gpu_target()) is None:
+        return f"the plan is for cuda:{architecture}, and {NO_GPU}. Compile it for the target cpu"
+    if not (stand_in_gpus or _has_cupy()):
+        return NO_CUPY
+    needed, present = (_CUDA_ARCHITECTURE.fullmatch(name) for name in (architecture, gpu.architecture))
+    if needed and present and (int(needed[1]) < int(present[1]) and not needed[2] or needed[1] == present[1]):
+        return None
+    return f"the plan is for cuda:{architecture}, and this GPU is {gpu.architecture}: compile it again here"
+
+
 def _target_problem(target: Target) -> str | None:
     if type(target.threads) is not int or not 1 <= target.threads <= MAX_THREADS:
         return f"threads must be a whole number from 1 to {MAX_THREADS}, not {target.threads!r}"
     texts = (target.device, target.architecture, target.system, target.model)
     if not (isinstance(target.features, tuple) and all(isinstance(t, str) for t in texts + target.features)):
         return "device, architecture, system, model and each of the features must be strings"
+    if not (isinstance(target.gpu, str) and isinstance(target.gpu_model, str)):
+        return "gpu and gpu_model must be strings"
+    if len(target.gpu_model) > _LONGEST_GPU_NAME or not target.gpu_model.isprintable():
+        return f"gpu_model must be at most {_LONGEST_GPU_NAME} printable characters"
+    if type(target.gpu_bytes) is not int or not 0 <= target.gpu_bytes < 2**63:
+        return f"gpu_bytes must be a whole number that is not negative, not {target.gpu_bytes!r}"
     if target.device == "cuda":
         if not _CUDA_ARCHITECTURE.fullmatch(target.architecture):
             return f"a CUDA architecture is a name such as sm_90, not {target.architecture!r}"
-        plain = target == Target("cuda", target.architecture)
+        plain = target == Target("cuda", target.architecture, gpu_model=target.gpu_model, gpu_bytes=target.gpu_bytes)
         return None if plain else "a CUDA target has no system, features, model or threads"
     if target.device != "cpu":
         return f"device must be cpu or cuda, not {target.device!r}"
+    if target.gpu and not _CUDA_ARCHITECTURE.fullmatch(target.gpu):
+        return f"gpu must be a CUDA architecture such as sm_90, not {target.gpu!r}"
+    if not target.gpu and (target.gpu_model or target.gpu_bytes):
+        return "a CPU target without a gpu has no gpu_model or gpu_bytes"
     return _cpu_problem(target)
 
 
@@ -135,21 +189,28 @@ def _host_cpu() -> Target:
     return Target("cpu", architecture, sys.platform, tuple(sorted(features)), model)
 
 
-def _gpu_architecture() -> str:
-    """Asks NVIDIA's driver about the first GPU."""
-    absent = DeviceError(
-        "no CUDA GPU was found: to compile without one, name an architecture, as in cuda:sm_90"
-    )
+@cache
+def _has_cupy() -> bool:
+    return find_spec("cupy") is not None
+
+
+@cache
+def driver_gpu() -> Target | None:
+    """Asks NVIDIA's driver about the first GPU, which is quicker than loading CuPy."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise absent from None
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        return None
+    device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    name = ctypes.create_string_buffer(_LONGEST_GPU_NAME)
     if (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
+        or driver.cuDeviceGetName(name, len(name), device)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     ):
-        raise absent
-    return f"sm_{major.value}{minor.value}"
+        return None
+    model = name.value.decode(errors="replace")
+    return Target("cuda", f"sm_{major.value}{minor.value}", gpu_model=model, gpu_bytes=memory.value)

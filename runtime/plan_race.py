@@ -1,8 +1,10 @@
 """Times whole plans of one graph in turns, on made-up inputs, as a user would call them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Any
 
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
@@ -38,11 +40,14 @@ def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | 
         sizes = [typical(symbol.expr) for symbol in plans[0].sizes]
         ready = [(executable, executable.prepare(frozen)) for executable in map(Executable, plans)]
 
+        inputs, wait = _where_they_live(inputs, plans)
+
         def call(number: int, repeats: int) -> float:
             executable, prepared = ready[number]
             start = perf_counter()
             for _ in range(repeats):
                 executable.run(prepared, inputs, sizes=sizes)
+            wait()
             return (perf_counter() - start) / repeats
 
         numbers = range(len(plans))
@@ -56,6 +61,20 @@ def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | 
     except (BadInputError, MemoryError):  # The first is for an index that no made-up input keeps in range.
         return None
     return [summarize(each) for each in samples]
+
+
+def _where_they_live(inputs: list[Array], plans: Sequence[Plan]) -> tuple[list[Any], Callable[[], None]]:
+    """The inputs, and what waits for the work that a call has only queued."""
+    if "cuda" not in plans[0].target.devices:
+        return inputs, lambda: None
+    from zyxc.runtime.gpu import current_gpu
+    from zyxc.runtime.gpu_array import on_gpu
+
+    specs, gpu = plans[0].inputs, current_gpu()
+    changing = {n for n in plans[0].gpu_inputs if not specs[n].frozen}
+    moved = [on_gpu(array) if n in changing else array for n, array in enumerate(inputs)]
+    gpu.wait()
+    return moved, gpu.wait
 
 
 def _bytes(plan: Plan) -> int:

@@ -25,7 +25,7 @@ MAX_TASKS = 2**32 - 1
 IDLE_WORKSPACES = 4
 """Each run at the same time needs a workspace. This many are kept for later runs."""
 
-_UNFIT = "an array does not have the size or alignment that the plan was made for"
+UNFIT = "an array does not have the size or alignment that the plan was made for"
 _NO_SLOT = -1
 _HELD, _MADE = -1, -2
 """What a route of `entry.ll` has for a buffer that the caller does not give."""
@@ -94,7 +94,7 @@ class StepTable:
         unfit = self._run_stage(self._address, [workspace, *buffers], pool)
         self._workspaces.append(workspace)
         if unfit >= 0:
-            raise BadValueError(_UNFIT)
+            raise BadValueError(UNFIT)
 
     def run_at(self, sizes: Sequence[int], *buffers: Array | None) -> None:
         """As `run`, with a value within its range for each symbol."""
@@ -107,7 +107,7 @@ class StepTable:
         unfit = self._run_stage(words.buffer_info()[0], [workspace[:count], *buffers], pool)
         self._workspaces.append(workspace)
         if unfit >= 0:
-            raise BadValueError(_UNFIT)
+            raise BadValueError(UNFIT)
 
     def at(self, sizes: Sequence[int]) -> "StepTable":
         """A table without symbols, in which they have these values. It has workspaces of its own."""

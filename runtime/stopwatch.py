@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from time import perf_counter
+from typing import Protocol
 
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.target import Target
@@ -28,20 +30,21 @@ MEMORY_SHARE = 1 / 8
 MOST_COLD_BYTES = 256 << 20
 
 
-class CpuStopwatch:
-    """A `Stopwatch` for kernels built for `target`, on the target's number of threads."""
+class Rival(Protocol):
+    samples: list[float]
+    samples_wanted: int
 
-    def __init__(self, target: Target) -> None:
-        check_runnable(target)
-        self._target = target
-        self._memory_bytes = int(usable_memory() * MEMORY_SHARE)
-        self._data = TrialData(min(2 * last_level_cache_bytes(), MOST_COLD_BYTES, self._memory_bytes // 4))
+    def take_sample(self) -> None: ...
 
-    @property
-    def hardware(self) -> str:
-        target = self._target
-        code = f"{target.model}+{'+'.join(target.features)}"
-        return f"{target.architecture} {host_target().model} threads={target.threads} code={code}"
+
+class RacingStopwatch(ABC):
+    """Times as many trials in turns as fit `memory_bytes` together, on any device."""
+
+    def __init__(self, data: TrialData, memory_bytes: int, threads: int) -> None:
+        self._data, self._memory_bytes, self._threads = data, memory_bytes, threads
+
+    @abstractmethod
+    def _rival(self, trial: Trial) -> Rival: ...
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
         timings: list[Timing | None] = [None] * len(trials)
@@ -56,20 +59,40 @@ class CpuStopwatch:
         return timings
 
     def _fit(self, trials: Sequence[Trial]) -> bool:
-        scratch_bytes = self._target.threads * sum(fixed(trial.code.scratch_bytes) for trial in trials)
+        scratch_bytes = self._threads * sum(fixed(trial.code.scratch_bytes) for trial in trials)
         data_bytes = self._data.bytes_needed([lay_out(trial) for trial in trials])
         return scratch_bytes + data_bytes <= self._memory_bytes
 
     def _race(self, trials: Sequence[Trial]) -> Sequence[Timing | None]:
         try:
             self._data.provide([lay_out(trial) for trial in trials], self._memory_bytes)
-            rivals = [_Rival(trial, self._data, self._target.threads) for trial in trials]
+            rivals = list(map(self._rival, trials))
             while unfinished := [rival for rival in rivals if len(rival.samples) < rival.samples_wanted]:
                 for rival in unfinished:
                     rival.take_sample()
         except OutOfMemoryError:
             return [None] * len(trials)
         return [summarize(rival.samples) for rival in rivals]
+
+
+class CpuStopwatch(RacingStopwatch):
+    """A `Stopwatch` for kernels built for `target`, on the target's number of threads."""
+
+    def __init__(self, target: Target) -> None:
+        check_runnable(target)
+        self._target = target
+        memory_bytes = int(usable_memory() * MEMORY_SHARE)
+        data = TrialData(min(2 * last_level_cache_bytes(), MOST_COLD_BYTES, memory_bytes // 4))
+        super().__init__(data, memory_bytes, target.threads)
+
+    @property
+    def hardware(self) -> str:
+        target = self._target
+        code = f"{target.model}+{'+'.join(target.features)}"
+        return f"{target.architecture} {host_target().model} threads={target.threads} code={code}"
+
+    def _rival(self, trial: Trial) -> Rival:
+        return _Rival(trial, self._data, self._threads)
 
 
 class _Burst:
@@ -111,7 +134,7 @@ class _Rival:
         self._seconds = self._single.run()
         if self._seconds < SAMPLES[-2][0]:
             self._seconds = min(self._seconds, self._lead_in())
-        self.samples_wanted = next(samples for limit, samples in SAMPLES if self._seconds < limit)
+        self.samples_wanted = samples_for(self._seconds)
         self.samples = [self._seconds] if self._seconds >= LONG_SECONDS else []
         repeats = min(int(SAMPLE_SECONDS / self._seconds), MOST_REPEATS)
         self._burst = _Burst(trial, kernel, repeats, data, threads) if repeats > 1 else self._single
@@ -128,6 +151,10 @@ class _Rival:
         while perf_counter() < end:
             seconds = min(seconds, self._single.run())
         return seconds
+
+
+def samples_for(seconds: float) -> int:
+    return next(samples for limit, samples in SAMPLES if seconds < limit)
 
 
 def summarize(samples: Sequence[float]) -> Timing:

@@ -1,7 +1,7 @@
 """Provides the memory that kernels are timed on, from blocks that are filled once and used by every trial."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,9 +44,11 @@ def lay_out(trial: Trial) -> Layout:
 class TrialData:
     """A cold block is a ring: `cold_bytes` of it go by before any part is used again."""
 
-    def __init__(self, cold_bytes: int) -> None:
+    def __init__(self, cold_bytes: int, move: Callable[[Array], Any] = np.asarray) -> None:
+        """`move` takes a block to the device that it is for."""
+        self._move = move
         self.cold_bytes = cold_bytes - cold_bytes % ALIGNMENT
-        self._blocks: dict[Block, Array] = {}
+        self._blocks: dict[Block, Any] = {}
         self._cursors: dict[Block, int] = {}
 
     def bytes_needed(self, layouts: Sequence[Layout]) -> int:
@@ -61,9 +63,9 @@ class TrialData:
         if sum((sizes | {block: data.size for block, data in self._blocks.items()}).values()) > limit_bytes:
             self._blocks.clear()
         for block in sizes.keys() - self._blocks.keys():
-            self._blocks[block] = _filled(block.dtype, sizes[block])
+            self._blocks[block] = self._move(_filled(block.dtype, sizes[block]))
 
-    def take(self, block: Block, count: int) -> Array:
+    def take(self, block: Block, count: int) -> Any:
         """`count` bytes: the same each time from a hot block, and the least recently used from a cold one."""
         data, start = self._blocks[block], self._cursors.get(block, 0)
         if start + count > data.size:
