@@ -1,29 +1,34 @@
 """Compiles graphs in this process and runs them, on each back end and under timings that a test makes up."""
 
 import random
-import subprocess
-import tempfile
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from emulated import EmulatedExecutable
+from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 
 from zyxc._program import make_program
+from zyxc.compiler.cuda import nvrtc
 from zyxc.compiler.ir import reference
 from zyxc.compiler.ir.canonical import canonicalize, named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
+from zyxc.compiler.search import catalog
 from zyxc.compiler.timing import Timing
-from zyxc.runtime.host import can_run, host_target, resolve_target
+from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.host import can_run, resolve_target, stand_in_gpus
 
 SAMPLES = Path(__file__).parents[1] / "bench" / "graphs"
 BACK_ENDS = ["cpu", "cuda:sm_90"]
 AVX2 = "cpu:x86-64-v3" if can_run(resolve_target("cpu:x86-64-v3")) else "cpu"
 """A machine that cannot run this level gives its turn to its own."""
 ARM = "cpu:aarch64"
-_SHIM = Path(__file__).with_name("cuda_shim.h")
+_build_source = lru_cache(catalog.KEPT_KERNELS)(catalog._build.__wrapped__)
 
 
 class MadeUpStopwatch:
@@ -58,18 +63,35 @@ def document(inputs, nodes, outputs=None, frozen=()):
     }
 
 
-def compile_document(graph, target="cpu", stopwatch=None, numerics="default", timings=None, **keywords):
-    """A Program that runs here.
+@contextmanager
+def without_nvrtc():
+    """The emulator needs only source, and NVRTC takes longer than all else. No such code reaches the usual cache."""
+    with (
+        patch.object(nvrtc, "build", lambda *args: nvrtc.Built()),
+        patch.object(catalog, "_build", _build_source),
+    ):
+        yield
 
-    CUDA source is built for the CPU, where each block's threads take turns. aarch64 code runs in an emulator.
+
+def compile_document(
+    graph, target="cpu", stopwatch=None, numerics="default", timings=None, gpu=None, **keywords
+):
+    """A Program that runs here: aarch64 code in an emulator, and CUDA source, with no cubin, on an emulated GPU.
+
+    That is `gpu`, or the one that stands in already, or else one whose order and guard follow from the graph.
     """
     named = read_graph(graph)
     canonical = canonicalize(named.graph)
     machine = resolve_target(target)
     machine = replace(machine, threads=3) if machine.device == "cpu" else machine
-    plan = compile_graph(canonical.graph, machine, Options(numerics, 1000.0), stopwatch, timings, **keywords)
-    program = make_program(_on_cpu(plan) if machine.device == "cuda" else plan, named, canonical, plan.report)
-    if target == ARM and not can_run(machine):
+    with without_nvrtc() if machine.device == "cuda" else nullcontext():
+        options = Options(numerics, 1000.0)
+        plan = compile_graph(canonical.graph, machine, options, stopwatch, timings, **keywords)
+    program = make_program(plan, named, canonical, plan.report)
+    if machine.device == "cuda":
+        with standing_in(gpu or _some_gpu(int(plan.hash[:8], 16))):
+            program._load()
+    elif target == ARM and not can_run(machine):
         program._executable = EmulatedExecutable(plan, program._attachment.places)
     return program
 
@@ -94,17 +116,5 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0)
 
 
-def _on_cpu(plan):
-    if not plan.kernels:
-        return replace(plan, target=host_target())
-    parts = [f'#include "{_SHIM}"']
-    for code in plan.kernels:
-        parts.append(f"namespace in_{code.name} {{\n{code.source}}}")
-        parts.append(f"LAUNCHER({code.name}, {code.tasks}, {code.block_threads})")
-    with tempfile.TemporaryDirectory() as folder:
-        binary = Path(folder, "kernels.o")
-        flags = ["-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-exceptions", "-c", "-xc++", "-"]
-        subprocess.run(["g++", *flags, "-o", binary], input="\n".join(parts), text=True, check=True)
-        built = {"device": "cpu", "binary": binary.read_bytes(), "tasks": 1}
-    kernels = tuple(replace(code, name=f"launch_{code.name}", **built) for code in plan.kernels)
-    return replace(plan, target=host_target(), kernels=kernels)
+def _some_gpu(seed):
+    return stand_in_gpus[-1] if stand_in_gpus else EmulatedGpu(ORDERS[seed % 3], GUARDS[seed % 2], seed)

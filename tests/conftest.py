@@ -1,6 +1,9 @@
-"""Keeps every test away from the user's own cache and daemon."""
+"""Keeps every test away from the user's own cache and daemon, and skips those that need a GPU if there is none."""
 
 import pytest
+
+from zyxc.compiler.ir.errors import DeviceError
+from zyxc.runtime.gpu import current_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,3 +14,11 @@ def private_home(tmp_path_factory):
         for name in ("ZYXC_TOKEN", "ZYXC_THREADS", "ZYXC_EAGER", "ZYXC_LOG"):
             patch.delenv(name, raising=False)
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            current_gpu()
+        except DeviceError as error:
+            pytest.skip(str(error))

@@ -1,0 +1,23 @@
+// What a kernel built for the CPU may ask of the emulator's scheduler, which is in emulated_gpu.cpp.
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+struct Dim { unsigned x, y, z; };
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
+
+// Waits for the whole block, which must wait on the same line. Gives the number of threads whose `vote` is set.
+int emulated_barrier(int vote, int line);
+
+// Waits for the lanes in `mask`, and gives what each of the 32 brought, side by side. It stays until this thread's
+// next exchange. The place of a lane that took no part is poisoned.
+const void* emulated_exchange(unsigned mask, const void* mine, unsigned bytes, int line);
+
+// The lanes that took part in this thread's last exchange.
+unsigned emulated_partners();
+
+// Ends the launch, which raises a KernelFault in Python.
+[[noreturn]] void emulated_fault(const char* format, ...);
+
+}
+#pragma GCC visibility pop
