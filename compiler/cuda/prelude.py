@@ -4,9 +4,6 @@ import re
 from collections.abc import Mapping
 
 HELPERS = {
-    "Flag": """
-template <bool Value> struct Flag { static constexpr bool value = Value; };
-""",
     "Pack": """
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 """,
@@ -148,6 +145,16 @@ template <int Size, class T, class Both> __device__ inline T scan_team(T term, T
   }
 }
 """,
+    "bitonic_step": """
+template <int Size, class I, class Order>
+__device__ inline void bitonic_step(I count, I half, I distance, Order order) {
+  for (I pair = threadIdx.x % Size, low; (low = 2 * pair - (pair & (distance - 1))) < count; pair += Size) {
+    I high = low ^ (distance == half ? 2 * half - 1 : distance);
+    if (high < count) order(low, high);
+  }
+  __syncthreads();
+}
+""",
     "bitonic_argsort": """
 // Every comparison puts the lesser first, so a row needs no padding: pairs that reach past its end are skipped.
 // Steps that stay within a tile run in shared memory, and the others on the stored positions.
@@ -156,13 +163,6 @@ __device__ inline void bitonic_argsort(Key key, At at, I length, K* keys, I* pla
   const int member = threadIdx.x % Size;
   auto precedes = [](K x, I i, K y, I j) {
     return x < y || (x == x && y != y) || (i < j && (x == y || (x != x && y != y)));
-  };
-  auto step = [&](I count, I half, I distance, auto order) {
-    for (I pair = member, low; (low = 2 * pair - (pair & (distance - 1))) < count; pair += Size) {
-      I high = low ^ (distance == half ? 2 * half - 1 : distance);
-      if (high < count) order(low, high);
-    }
-    __syncthreads();
   };
   auto order_stored = [&](I low, I high) {
     I i = at(low), j = at(high);
@@ -174,7 +174,8 @@ __device__ inline void bitonic_argsort(Key key, At at, I length, K* keys, I* pla
     if (precedes(y, j, x, i)) keys[low] = y, keys[high] = x, places[low] = j, places[high] = i;
   };
   for (I half = Tile / 2; half < Tile || half < length; half *= 2) {
-    for (I distance = half; distance >= Tile; distance /= 2) step(length, half, distance, order_stored);
+    for (I distance = half; distance >= Tile; distance /= 2)
+      bitonic_step<Size>(length, half, distance, order_stored);
     for (I start = 0; start < length; start += Tile) {
       const I count = length - start < Tile ? length - start : Tile;
       for (int i = member; i < count; i += Size) {
@@ -184,7 +185,7 @@ __device__ inline void bitonic_argsort(Key key, At at, I length, K* keys, I* pla
       __syncthreads();
       for (I run = half < Tile ? 1 : half; run <= half && (half >= Tile || run < count); run *= 2)
         for (I distance = run < Tile ? run : Tile / 2; distance; distance /= 2)
-          step(count, run, distance, order_shared);
+          bitonic_step<Size>(count, run, distance, order_shared);
       for (int i = member; is_needed && i < count; i += Size) at(start + i) = places[i];
       __syncthreads();
     }

@@ -143,19 +143,22 @@ class Writer:
         self._alignments[condition] = None
 
     def source(self, name: str, threads: int) -> str:
-        lines = self._lines
+        parameters = ", ".join(self.parameters)
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})'
+        functions = {head: self._lines}
         if self._alignments:
-            lines = [
-                "auto run = [&](auto flag) {",
-                "  constexpr bool aligned = decltype(flag)::value;",
-                *(f"  {line}" for line in lines),
-                "};",
-                f"if ({' && '.join(self._alignments)}) run(Flag<true>());",
-                "else run(Flag<false>());",
-            ]
-        body = "".join(f"  {line}\n" for line in (*self._declarations, *lines))
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(self.parameters)})'
-        return f"{prelude(body, self.helpers)}\n{head} {{\n{body}}}\n".lstrip()
+            arguments = ", ".join(parameter.split()[-1] for parameter in self.parameters)
+            functions = {
+                f"template <bool aligned> __device__ __forceinline__ void run({parameters})": self._lines,
+                head: [
+                    f"if ({' && '.join(self._alignments)}) run<true>({arguments});",
+                    f"else run<false>({arguments});",
+                ],
+            }
+        parts = ["".join(f"{line}\n" for line in self._declarations)]
+        parts += ["\n  ".join([f"{opening} {{", *lines]) + "\n}\n" for opening, lines in functions.items()]
+        body = "\n".join(filter(None, parts))
+        return f"{prelude(body, self.helpers)}\n{body}".lstrip()
 
     @property
     def parameters(self) -> list[str]:
