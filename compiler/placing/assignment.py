@@ -7,9 +7,10 @@ if that solution does not fit the GPU's memory are rows added for it, which make
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from math import inf
@@ -19,7 +20,7 @@ import numpy as np
 
 from zyxc.compiler.target import Device
 
-MOST_SECONDS = 5.0
+MOST_SECONDS = 2.0
 """After these, the integer program settles for the best that it has."""
 _GAP = 1e-6
 _TIE = 1e-5
@@ -52,6 +53,8 @@ class Problem:
     tasks: Sequence[Task]
     """In running order."""
     data: Mapping[int, Datum]
+    prepared: int = 0
+    """How many of the first tasks only make lasting arrays for the others."""
 
     @cached_property
     def users(self) -> Mapping[int, list[int]]:
@@ -68,6 +71,15 @@ class Problem:
             return range(len(self.tasks))
         return range(users[0], len(self.tasks) if datum.wanted else users[-1] + 1)
 
+    def microseconds(self, devices: Sequence[Device]) -> float:
+        total = sum(task.microseconds[device] for task, device in zip(self.tasks, devices, strict=True))
+        for array, datum in self.data.items():
+            visited = [devices[turn] for turn in self.users[array]]
+            total += sum(
+                datum.moving[to] for to in {*visited, datum.wanted} - {datum.home or visited[0]} if to
+            )
+        return total
+
     def gpu_bytes(self, devices: Sequence[Device]) -> int:
         """The most that the GPU holds at once."""
         changes = [0] * (len(self.tasks) + 1)
@@ -83,17 +95,54 @@ class Problem:
         return ["cpu" if "cpu" in task.microseconds else "cuda" for task in self.tasks]
 
 
-def assign(problem: Problem, room: float = inf) -> list[Device]:
+def assign(problem: Problem, room: float = inf, seconds: float = MOST_SECONDS) -> list[Device]:
     """The quickest devices that need no more than `room` bytes on the GPU. If none do, the leanest."""
     leanest = problem.leanest()
     if all(len(task.microseconds) == 1 for task in problem.tasks) or problem.gpu_bytes(leanest) > room:
         return leanest
     program = _Program(problem)
-    devices = program.solve()
-    if devices and problem.gpu_bytes(devices) > room:
-        program.limit_memory(room)
-        devices = program.solve(start=leanest)
-    return devices or leanest
+    wishes = program.solve() or leanest
+    if problem.gpu_bytes(wishes) <= room:
+        return wishes
+    fitting = (_evict(problem, wishes, order, room) for order in _eviction_orders(problem))
+    start = min(fitting, key=problem.microseconds)
+    if not seconds:
+        return start
+    program.limit_memory(room)
+    return min(program.solve(start, seconds) or start, start, key=problem.microseconds)
+
+
+def _eviction_orders(problem: Problem) -> list[list[int]]:
+    """From either end, which adds few transfers, and those first that gain the least for their bytes."""
+
+    def density(turn: int) -> float:
+        times, reads, writes = problem.tasks[turn]
+        held = sum(problem.data[array].nbytes for array in reads + writes)
+        return (times.get("cpu", 0) - times.get("cuda", 0)) / max(held, 1)
+
+    # What is prepared goes with the task that it is prepared for.
+    served = list(range(len(problem.tasks)))
+    for turn in reversed(range(problem.prepared)):
+        readers = (user for array in problem.tasks[turn].writes for user in problem.users[array][1:])
+        served[turn] = min((served[reader] for reader in readers), default=turn)
+    forward = sorted(range(len(served)), key=served.__getitem__)
+    return [forward, forward[::-1], sorted(forward, key=lambda turn: density(served[turn]))]
+
+
+def _evict(problem: Problem, wishes: Sequence[Device], order: Sequence[int], room: float) -> list[Device]:
+    """Takes as few tasks off the GPU as make the rest fit, and then those that no longer gain from staying."""
+    leanest = problem.leanest()
+
+    def without(count: int) -> list[Device]:
+        evicted = set(order[:count])
+        return [leanest[turn] if turn in evicted else wish for turn, wish in enumerate(wishes)]
+
+    kept = without(bisect_left(range(len(order)), True, key=lambda n: problem.gpu_bytes(without(n)) <= room))
+    tasks = [
+        task if device == "cuda" else task._replace(microseconds={"cpu": task.microseconds["cpu"]})
+        for task, device in zip(problem.tasks, kept, strict=True)
+    ]
+    return _Program(replace(problem, tasks=tasks)).solve() or kept
 
 
 class _Program:
@@ -142,27 +191,20 @@ class _Program:
             self._rows.append((0, 0, {held: -1, **before, **changes[turn]}))
             before = {held: 1}
 
-    def solve(self, start: Sequence[Device] | None = None) -> list[Device] | None:
+    def solve(self, start: Sequence[Device] | None = None, seconds: float = inf) -> list[Device] | None:
         """With a `start` that fits, as an integer program."""
         import highspy  # Here, since a plan for one device needs no solver.
 
-        solver = highspy.Highs()
+        solver = highspy.Highs()  # type: ignore[no-untyped-call]
         solver.setOptionValue("output_flag", False)
         solver.addVars(len(self._bounds), *map(_reals, zip(*self._bounds, strict=True)))
         solver.changeColsCost(len(self._costs), _indices(range(len(self._costs))), _reals(self._costs))
         solver.changeObjectiveOffset(self._offset)
-        lows, highs, rows = ([row[part] for row in self._rows] for part in range(3))
+        lows, highs, rows = zip(*self._rows, strict=True)
         *starts, entries = accumulate(map(len, rows), initial=0)
-        columns, factors = (x for row in rows for x in row), (x for row in rows for x in row.values())
-        solver.addRows(
-            len(rows),
-            _reals(lows),
-            _reals(highs),
-            entries,
-            _indices(starts),
-            _indices(columns),
-            _reals(factors),
-        )
+        columns = _indices(column for row in rows for column in row)
+        factors = _reals(factor for row in rows for factor in row.values())
+        solver.addRows(len(rows), _reals(lows), _reals(highs), entries, _indices(starts), columns, factors)
         count = len(self._problem.tasks)
         if start is None:
             solver.setOptionValue("solver", "simplex")
@@ -171,7 +213,7 @@ class _Program:
             solver.changeColsIntegrality(count, tasks, np.ones(count, np.uint8))
             solver.setSolution(count, tasks, _reals(device == "cuda" for device in start))
             solver.setOptionValue("mip_rel_gap", _GAP)
-            solver.setOptionValue("time_limit", MOST_SECONDS)
+            solver.setOptionValue("time_limit", seconds)
         solver.run()
         if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
             return None

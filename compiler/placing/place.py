@@ -63,7 +63,8 @@ def lead_candidates(egraph: EGraph, site: Site) -> tuple[Device, list[list[Candi
     rough = select(candidates, wanted_outputs(egraph), estimated, passes=0)
     placer = _Placer(egraph, make_cover(egraph, rough, rooflines["cuda"]), "cuda", site)
     work: dict[Device, float] = {"cpu": 0, "cuda": 0}
-    for task, device in zip((problem := placer.problem()).tasks, assign(problem, site.gpu_room), strict=True):
+    problem = placer.problem()
+    for task, device in zip(problem.tasks, assign(problem, site.gpu_room, seconds=0), strict=True):
         work[device] += max(task.microseconds.values())
     if work["cuda"] > work["cpu"]:
         return "cuda", candidates
@@ -162,7 +163,7 @@ class _Placer:
             times = {device: weight * self._cost(ways[device]).microseconds for device in self._allowed(ways)}
             # Each device has a copy of the constants, so they never move.
             tasks.append(Task(times, tuple(x for x in launch.inputs if x in data), launch.outputs))
-        return Problem(tasks, data)
+        return Problem(tasks, data, len(cover.prepare))
 
     def decision(self, ways: _Ways, device: Device, wish: Device) -> Decision:
         """`wish` is where the launch would run if the GPU had room for everything."""

@@ -1,7 +1,7 @@
 """The solver's devices against those that trying every choice finds."""
 
 import random
-from itertools import product
+from itertools import pairwise, product
 from math import inf
 
 import pytest
@@ -77,6 +77,24 @@ def test_an_array_that_several_tasks_read_pays_for_one_move():
     data = {0: Datum(8, moving, home="cpu")}
     assert assign(Problem(readers[:2], data)) == ["cpu"] * 2
     assert assign(Problem(readers, data)) == ["cuda"] * 3
+
+
+def test_a_long_model_that_half_fits_is_split_once_even_with_no_time_for_the_integer_program():
+    """Layer n reads array n and a weight, which is prepared from an input."""
+    count, dear, cheap = 500, dict.fromkeys(DEVICES, 30.0), dict.fromkeys(DEVICES, 0.03)
+    given, weights = range(1000, 1000 + count), range(2000, 2000 + count)
+    data = {n: Datum(1, dear) for n in range(count)} | {
+        0: Datum(1, dear, "cpu"),
+        count: Datum(1, dear, wanted="cpu"),
+    }
+    data |= dict.fromkeys(given, Datum(100, cheap, "cpu")) | dict.fromkeys(
+        weights, Datum(100, cheap, lasting=True)
+    )
+    prepare = [Task({"cpu": 0.1, "cuda": 0.01}, (x,), (w,)) for x, w in zip(given, weights, strict=True)]
+    layers = [Task({"cpu": 20.0, "cuda": 1.0}, (n, w), (n + 1,)) for n, w in enumerate(weights)]
+    devices = assign(Problem(prepare + layers, data, count), 100 * 251, seconds=0)[count:]
+    assert devices.count("cuda") == 250
+    assert sum(a != b for a, b in pairwise(devices)) == 1
 
 
 def test_thousands_of_tasks_get_devices_that_no_single_change_improves():

@@ -1,6 +1,7 @@
 """Plans for a CPU and a GPU together: where their kernels go, and that they run right on the emulated GPU."""
 
 import random
+from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, document, error, evaluate, without_nvrtc
 from emulated_gpu import EmulatedGpu
+from random_graphs import RandomGraph, assert_agree
 
 import zyxc
 from zyxc._explain.account import make_account
@@ -307,3 +309,13 @@ def test_two_targets_become_one_and_one_alone_refuses_the_others_pins():
     ]:
         with pytest.raises(zyxc.Error, match=cause):
             choose_target(read_graph(placed(document(X, STEPS), **pins)).graph, target)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_graphs_with_random_pins_and_timings_agree_with_the_reference(gpu, seed):
+    graph, draw = RandomGraph(seed), random.Random(seed)
+    names = [entry["name"] for entry in graph.document["inputs"] + graph.document["nodes"]]
+    pins = {name: draw.choice(("cpu", "cuda")) for name in names if draw.random() < 0.3}
+    table = defaultdict(lambda: 10 ** draw.uniform(0, 3))
+    program = build(placed(graph.document, **pins), times=lambda *key: table[key], is_greedy=seed % 4 == 3)
+    assert_agree(graph, program(graph.inputs), evaluate(graph.document, graph.inputs))
