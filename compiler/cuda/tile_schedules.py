@@ -1,0 +1,167 @@
+"""Picks the tiles that are worth timing, for contractions and attention. The first is the largest that fills a GPU."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from zyxc.compiler.cuda.access import PACK_BYTES, power_of_two
+from zyxc.compiler.cuda.attention_kernel import AttentionSchedule
+from zyxc.compiler.cuda.matmul_kernel import MatmulSchedule, feeds
+from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
+from zyxc.compiler.cuda.staging import MOST_SHARED_BYTES, common_half
+from zyxc.compiler.cuda.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
+from zyxc.compiler.cuda.writer import WARP, Schedule
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Symbol, bounds, fixed, round_up, typical
+from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.work import points
+
+_ENOUGH_BLOCKS = 128
+"""About as many as an A100 or an H100 has multiprocessors."""
+_FIRST_WITH_MMA = 80
+_THREADS = 256
+_SHAPES = ((128, 128), (128, 64), (64, 64), (32, 32), (16, 16), (8, 8))
+_MOST_OFFERED = 4
+_MOST_SLOTS = 12
+"""Loads that a thread has in flight. Each holds registers."""
+_MOST_STEPS = 64
+"""Of a slab, for one thread. Their code is unrolled."""
+_DEEP = 8192
+"""A float32 sum of more terms than this has two levels."""
+_TINY = 1024
+"""A product of no more multiplies than this is too little for a block."""
+_FEW = 8
+_RESULT_BYTES = 256
+"""How much of attention's results a thread may keep in registers."""
+
+_S = TypeVar("_S")
+
+
+def contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
+    parts = kernel.contraction
+    rows, columns, depth = map(_planned, (parts.rows, parts.columns, parts.depth))
+    half = _half(kernel, architecture, (parts.left, parts.right)) if max(rows, columns) >= _FEW else None
+    dtype, least = half or _staged(kernel.values[parts.total].dtype), FRAGMENT if half else 1
+    shapes = [(max(least, power_of_two(rows, m)), max(least, power_of_two(columns, n))) for m, n in _SHAPES]
+    tiled = [each for shape in dict.fromkeys(shapes) if (each := _matmul(kernel, dtype, *shape))]
+
+    def blocks(schedule: MatmulSchedule) -> int:
+        return points(parts.batch) * -(-rows // schedule.tile.rows) * -(-columns // schedule.tile.columns)
+
+    # The plain loops of a reduction need no shared memory, and waste nothing on a tile's edges.
+    plain = reduction_schedules(kernel)[:1]
+    if rows * columns * depth <= _TINY or not tiled:
+        return [*plain, *tiled[:1]]
+    return [*_likeliest_first(tiled, blocks), *(plain if min(rows, columns) <= 2 else ())]
+
+
+def attention_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
+    parts = kernel.attention
+    rows, columns = _planned(parts.rows), _planned(parts.columns)
+    lines = rows if parts.softmax else max(rows, columns)
+    # Totals are kept for a gradient, whose scores must round as these did. Its weights are too wide for halves.
+    is_inference = bool(parts.softmax) and all(parts.features in store.loops for store in kernel.stores)
+    operands = (*(id for p in parts.scores for id in (p.left, p.right)), parts.results[0].right)
+    half = _half(kernel, architecture, operands) if is_inference else None
+    sizes = dict.fromkeys(max(FRAGMENT, power_of_two(lines, most)) for most in (64, 32, 16))
+    found = [each for kept in sizes if (each := next(_attention(kernel, half, kept), None))]
+
+    def blocks(schedule: AttentionSchedule) -> int:
+        return points(kernel.outer) * -(-lines // schedule.score_tile.rows)
+
+    return [*_likeliest_first(found, blocks)]
+
+
+def _likeliest_first(shrinking: list[_S], blocks: Callable[[_S], int]) -> list[_S]:
+    counts = list(map(blocks, shrinking))
+    first = next(n for n, count in enumerate(counts) if count >= min(_ENOUGH_BLOCKS, max(counts)))
+    return [shrinking[n] for n in sorted(range(len(counts)), key=lambda n: abs(n - first))[:_MOST_OFFERED]]
+
+
+def _planned(loop: Symbol) -> int:
+    """The extent to choose tiles for. One that is named may well be more than its typical 0 or 1."""
+    return max(typical(loop.extent), min(bounds(loop.extent)[1], _FEW), 1)
+
+
+def _half(kernel: Kernel, architecture: str, operands: Iterable[int]) -> DType | None:
+    """The dtype in which tensor cores can take these operands, if there is one."""
+    generation = int("".join(filter(str.isdigit, architecture)))
+    return common_half(kernel, operands) if generation >= _FIRST_WITH_MMA else None
+
+
+def _staged(dtype: DType) -> DType:
+    """Integers are summed unsigned, where C++ lets them wrap, and cut to their size at the end."""
+    return dtype if dtype.is_float else DType.UINT64 if dtype.bits == 64 else DType.UINT32
+
+
+def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSchedule | None:
+    """With the most splits, and then the longest slabs, that registers and shared memory hold."""
+    (left, right), depth = feeds(kernel), kernel.contraction.depth
+    tile = _tile(dtype, rows, columns, (left.is_turned, right.is_turned))
+    at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)
+    for splits in _halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
+        is_deep = dtype.widened is DType.FLOAT32 and bounds(depth.extent)[1] > _DEEP * splits
+        if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > 256:
+            return None
+        for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
+            matrices = (
+                Matrix(dtype, rows, steps, left.is_turned),
+                Matrix(dtype, columns, steps, right.is_turned),
+            )
+            schedule = MatmulSchedule(replace(tile, splits=splits), *matrices, is_deep)
+            slots = left.slots(matrices[0], schedule.threads) + right.slots(matrices[1], schedule.threads)
+            if 2 * schedule.slab_bytes <= MOST_SHARED_BYTES and (
+                slots <= _MOST_SLOTS or steps == splits * at_once
+            ):
+                return schedule
+    return None
+
+
+def _tile(dtype: DType, rows: int, columns: int, turned: Iterable[bool]) -> Tile:
+    if dtype.is_half:
+        return TensorTile(
+            rows, columns, 2 if rows == columns == 128 else -(-rows // 32), -(-columns // 32), 1
+        )
+    # Eight threads along the longer side read eight lines at once, which is what shared memory can deliver.
+    longer, shorter = max(rows, columns), min(rows, columns)
+    many, few = 16 if longer >= 64 else min(longer, 8), 16 if shorter >= 64 else -(-shorter // 4)
+    down, across = (many, few) if rows > columns else (few, many)
+    pack = PACK_BYTES // dtype.itemsize
+    shares = zip((rows // down, columns // across), turned, strict=True)
+    row_run, column_run = (min(share, pack) if is_turned else 1 for share, is_turned in shares)
+    return ScalarTile(rows, columns, down, across, 1, (row_run, column_run))
+
+
+def _attention(kernel: Kernel, half: DType | None, kept: int) -> Iterator[AttentionSchedule]:
+    """Those that keep this many lines and fit, with the longest slabs first."""
+    parts = kernel.attention
+    dtype, features = half or kernel.values[parts.scores[0].total].dtype, fixed(parts.features.extent)
+    scores: Tile
+    if half:
+        scores = TensorTile(kept, 2 * WARP, kept // FRAGMENT, 1, 1)
+        results = replace(scores, columns=_evenly(features, 128, FRAGMENT))
+    else:
+        scores = ScalarTile(kept, WARP, 16, 8, 1)
+        run = power_of_two(-(-features // scores.across), PACK_BYTES // dtype.itemsize)
+        each = _RESULT_BYTES // dtype.itemsize // scores.share[0] // (1 if parts.softmax else 2)
+        widest = min(each * scores.across, 512 // dtype.itemsize)
+        if kept > FRAGMENT and widest < min(features, 512 // dtype.itemsize):
+            return  # Fewer lines are better than computing the scores for each part of the features.
+        results = replace(scores, columns=_evenly(features, widest, scores.across * run), runs=(1, run))
+    totals_bytes = 2 * kept * dtype.widened.itemsize
+    for longest in _halvings(1024 // dtype.itemsize, FRAGMENT):
+        slab = _evenly(fixed(parts.depth.extent), longest, scores.steps_at_once(dtype))
+        schedule = AttentionSchedule(scores, results, dtype, slab)
+        if schedule.shared_bytes(parts) + totals_bytes <= MOST_SHARED_BYTES:
+            yield schedule
+
+
+def _evenly(extent: int, most: int, multiple: int) -> int:
+    """The length of the fewest equal parts, of at most `most`, that cover `extent`."""
+    return fixed(round_up(-(-extent // -(-extent // most)), multiple))
+
+
+def _halvings(first: int, last: int = 1) -> Iterator[int]:
+    while first >= last:
+        yield first
+        first //= 2

@@ -1,0 +1,55 @@
+// The tensor cores' instructions, from the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type"
+// and "ldmatrix". There, a lane's `group` is its number / 4, and its `member` its number % 4.
+
+static inline float emulated_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+
+static inline float emulated_float16(unsigned short bits) {
+  unsigned exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float size = exponent ? __uint_as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13)
+                        : fraction * 0x1p-24f;
+  return bits >> 15 ? -size : size;
+}
+
+// Lane 8 * i + r names row r of matrix i. Four neighbouring lanes get a row, or with `.trans` a column.
+static inline void emulated_ldmatrix(unsigned* into, const unsigned short* row, bool trans, int line) {
+  if ((unsigned long)row % 16) emulated_fault("ldmatrix is given a row that is not aligned to 16 bytes");
+  const unsigned short* const* rows = emulated_gather(row, ~0u, line);
+  int group = emulated_lane() / 4, first = emulated_lane() % 4 * 2;
+  for (int i = 0; i < 4; ++i, rows += 8) {
+    unsigned low = trans ? rows[first][group] : rows[group][first];
+    unsigned high = trans ? rows[first + 1][group] : rows[group][first + 1];
+    into[i] = low | high << 16;
+  }
+}
+
+// Element i of a lane's fragment is at:
+//   a: row group + 8 * (i / 2 % 2),            column member * 2 + i % 2 + 8 * (i / 4)
+//   b: row member * 2 + i % 2 + 8 * (i / 2),   column group
+//   c: row group + 8 * (i / 2),                column member * 2 + i % 2
+static inline void emulated_mma(float* top, float* bottom, const unsigned* a, unsigned b0, unsigned b1,
+                                float (*widen)(unsigned short), int line) {
+  struct Fragments { float a[8], b[4]; } mine;
+  for (int i = 0; i < 8; ++i) mine.a[i] = widen(a[i / 2] >> i % 2 * 16);
+  for (int i = 0; i < 4; ++i) mine.b[i] = widen((i < 2 ? b0 : b1) >> i % 2 * 16);
+  const Fragments* lanes = emulated_gather(mine, ~0u, line);
+  int group = emulated_lane() / 4, member = emulated_lane() % 4;
+  for (int i = 0; i < 4; ++i) {
+    const Fragments *row = lanes + 4 * group, *column = lanes + 4 * (member * 2 + i % 2);
+    float* pair = i < 2 ? top : bottom;
+    for (int k = 0; k < 16; ++k)
+      pair[i % 2] += row[k % 8 / 2].a[k / 8 * 4 + i / 2 * 2 + k % 2] * column[k % 8 / 2].b[k / 8 * 2 + k % 2];
+  }
+}
+
+INTRINSIC void load_fragments(unsigned* into, const unsigned short* row, HERE) {
+  emulated_ldmatrix(into, row, false, line);
+}
+INTRINSIC void load_turned_fragments(unsigned* into, const unsigned short* row, HERE) {
+  emulated_ldmatrix(into, row, true, line);
+}
+INTRINSIC void mma_float16(float* top, float* bottom, const unsigned* a, unsigned b0, unsigned b1, HERE) {
+  emulated_mma(top, bottom, a, b0, b1, emulated_float16, line);
+}
+INTRINSIC void mma_bfloat16(float* top, float* bottom, const unsigned* a, unsigned b0, unsigned b1, HERE) {
+  emulated_mma(top, bottom, a, b0, b1, emulated_bfloat16, line);
+}
