@@ -4,9 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.dtypes import Array, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.runtime.memory import OutOfMemoryError
+
+ON_THE_WRONG_DEVICE = (
+    "it lies on the GPU, and the plan reads it on the CPU: "
+    'compile for the target cuda, or give the input "device": "cuda"'
+)
 
 _PYTHON_VALUES = (bool, int, float, list, tuple)
 
@@ -34,11 +39,13 @@ def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ..
 
 
 def _as_array(value: object) -> Array:
+    if lies_on_gpu(value):
+        raise BadValueError(ON_THE_WRONG_DEVICE)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise BadValueError(f"it is not an array: {error}") from None
-    except (TypeError, RuntimeError) as error:  # Other libraries refuse so, as for a tensor on a GPU.
+    except (TypeError, RuntimeError) as error:  # Other libraries refuse so.
         raise BadTypeError(f"it cannot be read as an array: {error}") from None
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
         raise BadTypeError(f"expected an array of numbers, and this {type(value).__name__} is not one")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from zyxc._graph import Graph
 from zyxc._plan_source import obtain_plan
-from zyxc._program import Program, make_program
+from zyxc._program import Program, make_program, program_of
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import NamedGraph
@@ -16,7 +16,7 @@ from zyxc.compiler.ir.graph_json import parse_graph, read_graph
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.placement import choose_target
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import host_target, resolve_target
+from zyxc.runtime.host import present_targets, resolve_target
 from zyxc.server.log import configure_log
 
 GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
@@ -38,7 +38,7 @@ def compile(
         graph: The path of a graph.json, its content as a dict, the `trace` of a jitted function, or the
             path of an .onnx file, whose weights come bound. If no one plan serves that model, as when an
             input gives a shape, each new kind of call compiles its own.
-        target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, this machine.
+        target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, every device here.
         server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
             without that the local daemon, which starts on demand.
         numerics: `strict` allows only rewrites that are exact bit for bit.
@@ -69,7 +69,7 @@ def bind_constants(program: Program, graph: Graph) -> Program:
         return program.bind(graph._constants)
     except DeviceError:
         used = {name: array for name, array in graph._constants.items() if name in program._positions}
-        return Program(program._plan, replace(program._attachment, weights=used))
+        return program_of(program._plan, replace(program._attachment, weights=used))
 
 
 def compile_named(
@@ -91,7 +91,7 @@ def resolve_targets(target: str | Iterable[str] | None) -> tuple[Target, ...]:
         list(target) if isinstance(target, Iterable) and not isinstance(target, str) else [target]
     )
     if target is None or not names:
-        return (host_target(),)
+        return present_targets()
     texts = [name for name in names if isinstance(name, str)]
     if len(texts) < len(names):
         raise BadTypeError(f"target must be a string such as 'cpu', or several, not {target!r}")

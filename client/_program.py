@@ -7,6 +7,7 @@ import difflib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,8 @@ class Program:
 
     A Program never changes, and any number of threads may call it at once.
     """
+
+    _conform = staticmethod(conform)
 
     def __init__(self, plan: Plan, attachment: Attachment) -> None:
         self._plan = plan
@@ -125,7 +128,7 @@ class Program:
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
     ) -> dict[str, Array]:
-        """The outputs by name, in the graph's order.
+        """The outputs by name, in the graph's order. If an input is CuPy's or PyTorch's on a GPU, so are they.
 
         A frozen input may be given here too. It holds for this call alone, which repeats the work of `bind`.
         Named sizes follow from the inputs' shapes, and `sizes` gives the values of any that do not.
@@ -140,7 +143,7 @@ class Program:
             if (form := self._forms.get(name)) is None:
                 raise self._unknown(name)
             dtype, shape, position, is_prepared = form
-            array = conform(name, value, dtype, shape)
+            array = self._conform(name, value, dtype, shape)
             if shape is None:
                 carriers[name] = array
             if position is not None:
@@ -156,7 +159,7 @@ class Program:
             prepared = self._prepare(arrays)
         else:
             prepared = self._prepared = self._prepared or self._prepare(arrays)
-        donated = self._donors and [position for position in self._donors if _can_give(position, arrays)]
+        donated = self._donors and [position for position in self._donors if self._can_give(position, arrays)]
         outputs = executable.run(prepared, arrays, donated, values)
         return dict(zip(self._attachment.output_names, outputs, strict=True))
 
@@ -181,11 +184,16 @@ class Program:
         """The program whose plan takes these inputs. An ONNX model may have several."""
         return self
 
+    def _can_give(self, position: int, arrays: Sequence[Any]) -> bool:
+        array = arrays[position]
+        others = (other for n, other in enumerate(arrays) if n != position and type(other) is np.ndarray)
+        return array.flags.writeable and not any(np.may_share_memory(array, other) for other in others)
+
     def _snapshots(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         if not weights:
             return {}
         args = (at for step in self._plan.call.steps for at in step.args)
-        in_calls = {at.position for at in args if at.space is Space.INPUT}
+        in_calls = {at.position for at in args if at.space is Space.INPUT and at.device == "cpu"}
         idle = put_away({name: x for name, x in weights.items() if self._positions.get(name) not in in_calls})
         return {name: idle[name] if name in idle else snapshot(x) for name, x in weights.items()}
 
@@ -225,6 +233,37 @@ class Program:
         )
 
 
+class _GpuProgram(Program):
+    """One whose plan is for a GPU. Its results lie on the GPU if any input of the call does."""
+
+    def __init__(self, plan: Plan, attachment: Attachment) -> None:
+        from zyxc import _gpu_program  # Here, so that a plan for the CPU loads nothing of the GPU's.
+
+        super().__init__(plan, attachment)
+        self._gpu, self._conform = _gpu_program, _gpu_program.conform_anywhere
+        changing = (x for x in attachment.inputs if not x.frozen and x.position is not None)
+        self._on_cpu = {x.name for x in changing if x.position not in plan.gpu_inputs}
+
+    def bind(self, weights: Mapping[str, Any]) -> Program:
+        names = (name for name in self._inputs if name in _require_mapping(weights, "weights"))
+        return super().bind({name: self._gpu.weight_on_cpu(name, weights[name]) for name in names})
+
+    def __call__(
+        self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
+    ) -> dict[str, Any]:
+        self._load()
+        given = {} if inputs is None else _require_mapping(inputs, "inputs")
+        return self._gpu.call(partial(super().__call__, sizes=sizes), given, self._on_cpu)
+
+    def _can_give(self, position: int, arrays: Sequence[Any]) -> bool:
+        can_give = super()._can_give if type(arrays[position]) is np.ndarray else self._gpu.can_give
+        return can_give(position, arrays)
+
+
+def program_of(plan: Plan, attachment: Attachment) -> Program:
+    return (_GpuProgram if "cuda" in plan.target.devices else Program)(plan, attachment)
+
+
 def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: dict[str, Any]) -> Program:
     """Gives a plan, which knows only canonical positions, the names of the graph that asked for it."""
     positions = {origin: position for position, origin in enumerate(canonical.input_origins)}
@@ -236,7 +275,7 @@ def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: di
     places = {node: named.places[origin] for node, origin in origins if origin in named.places}
     carried = {symbol for x in inputs for size in x.type.shape for symbol in symbols(size)}
     sizes = (*canonical.size_origins, *sorted(carried.difference(canonical.size_origins), key=str))
-    return Program(plan, Attachment(inputs, named.output_names, places, report, {}, sizes))
+    return program_of(plan, Attachment(inputs, named.output_names, places, report, {}, sizes))
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -251,7 +290,7 @@ def load(path: str | os.PathLike[str]) -> Program:
         plan, attachment = read_plan(file)
     except (OSError, ValueError) as error:
         raise _file_error(file, error) from None
-    return Program(plan, attachment or _numbered(plan))
+    return program_of(plan, attachment or _numbered(plan))
 
 
 def _numbered(plan: Plan) -> Attachment:
@@ -263,12 +302,6 @@ def _numbered(plan: Plan) -> Attachment:
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:
     shape = tuple(size if isinstance(size, int) else str(size) for size in type.shape)
     return ArraySpec(name, type.dtype.numpy, shape, frozen)
-
-
-def _can_give(position: int, arrays: Sequence[Array]) -> bool:
-    array = arrays[position]
-    others = (other for n, other in enumerate(arrays) if n != position)
-    return array.flags.writeable and not any(np.may_share_memory(array, other) for other in others)
 
 
 def _require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:

@@ -38,8 +38,8 @@ class Optimizer(ABC):
         self.lr = lr
         self._steps = xp.asarray(np.zeros((), np.int64))
         self._state = {
-            name: {kind: xp.asarray(np.zeros(parameter.shape, parameter.dtype)) for kind in state}
-            for name, parameter in model.named_parameters()
+            name: {kind: xp.asarray(np.zeros(x.shape, x.dtype), device=x.device) for kind in state}
+            for name, x in model.named_parameters()
         }
         if not self._state:
             raise BadValueError(f"{type(self).__name__}: the {type(model).__name__} has no parameters")

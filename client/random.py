@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._tensor.tensor import as_tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 __all__ = [
@@ -44,7 +45,7 @@ class Generator:
             raise BadTypeError(f"a seed must be an integer, not {seed!r}")
         if not 0 <= seed < 2**64:
             raise BadValueError(f"a seed must be from 0 to 2**64 - 1, not {seed}")
-        self.key = xp.asarray(np.array([seed, 0], np.uint64))
+        self.key = as_tensor(np.array([seed, 0], np.uint64))  # Of no one device, and so are its draws.
 
     def uniform(
         self, shape: _Shape = (), *, low: float = 0.0, high: float = 1.0, dtype: DTypeLike = "float32"
@@ -106,7 +107,7 @@ class Generator:
     def numpy(self) -> np.random.Generator:
         """A NumPy generator that is seeded by the next draw, for work that is not worth a kernel."""
         key = self.key.numpy() + np.array([0, 1], np.uint64)
-        self.key = xp.asarray(key)
+        self.key = as_tensor(key)
         return np.random.default_rng(key.view(np.uint32).tolist())
 
     def _bits(self, shape: _Shape, dtype: str) -> Tensor:

@@ -33,7 +33,9 @@ class CallLayout:
         self._formulas = Formulas([size for group in groups for size in group], plan.sizes)
         self._nonempty, *others = spans([len(group) for group in groups])
         self._checks, shape_spans = others[: len(plan.checks)], others[len(plan.checks) :]
-        allocators = (elsewhere.get(n) or varying_allocator(type.dtype) for n, type in enumerate(plan.outputs))
+        allocators = (
+            elsewhere.get(n) or varying_allocator(type.dtype) for n, type in enumerate(plan.outputs)
+        )
         self._outputs = list(zip(allocators, shape_spans, strict=True))
 
     def lay_out(

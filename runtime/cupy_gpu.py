@@ -71,11 +71,13 @@ class CupyGpu:
             self._staging = [self._pin(), self._pin()]
 
     def allocate(self, nbytes: int) -> _Memory:
-        with self._turn(), self._main:  # The pool reuses memory in the order of the current stream.
+        with self._turn(), self._on_main():  # The pool reuses memory in the order of the current stream.
             try:
                 block = self._pool.malloc(nbytes)
             except MemoryError:
-                raise OutOfMemoryError(f"out of GPU memory: cannot allocate {nbytes / 2**20:,.0f} MiB") from None
+                raise OutOfMemoryError(
+                    f"out of GPU memory: cannot allocate {nbytes / 2**20:,.0f} MiB"
+                ) from None
         return _Memory(block.ptr, block)
 
     def upload(self, pointer: int, data: Array) -> None:
@@ -120,9 +122,14 @@ class CupyGpu:
 
     def gemm(self, gemm: Gemm, left: int, right: int, result: int) -> None:
         """cuBLAS is column-major, so it computes the result's transpose, from the operands in the other order."""
-        rows, columns, kind, wide = fixed(gemm.rows), fixed(gemm.columns), _DATA_TYPES[gemm.dtype], gemm.dtype.widened
+        rows, columns, kind, wide = (
+            fixed(gemm.rows),
+            fixed(gemm.columns),
+            _DATA_TYPES[gemm.dtype],
+            gemm.dtype.widened,
+        )
         one, zero = np.ones((), wide.numpy), np.zeros((), wide.numpy)
-        with self._turn(), self._main:  # CuPy gives the handle the current stream.
+        with self._turn(), self._on_main():  # CuPy gives the handle the current stream.
             cublas, handle = self._cublas()
             try:
                 cublas.gemmStridedBatchedEx(
@@ -182,10 +189,22 @@ class CupyGpu:
         except self._failures as error:
             raise DeviceError(f"CUDA failed: {error}") from None
 
+    @contextmanager
+    def _on_main(self) -> Iterator[None]:
+        """A stream's own context would end on the wrong one, if the caller had chosen its stream by `use`."""
+        callers = self._cuda.get_current_stream()
+        self._main.use()
+        try:
+            yield
+        finally:
+            callers.use()
+
     def _function(self, code: KernelCode) -> Any:
         """Its bytes are loaded as they are. CuPy's own compiler would flush subnormals."""
         if not (code.binary or code.ptx):
-            raise DeviceError("the plan has CUDA source but no code, as NVRTC was missing: install zyxc[cuda]")
+            raise DeviceError(
+                "the plan has CUDA source but no code, as NVRTC was missing: install zyxc[cuda]"
+            )
         module = self._cuda.Module()
         try:
             module.load(code.binary or code.ptx.encode())
@@ -198,7 +217,7 @@ class CupyGpu:
     def _cublas(self) -> tuple[Any, int]:
         """The handle is not CuPy's, whose modes are its user's to set."""
         try:
-            from cupy.cuda import cublas
+            cublas = self._cuda.cublas  # CuPy loads it only now.
         except ImportError as error:
             raise DeviceError(f"the plan calls cuBLAS, which cannot be loaded: {error}") from None
         if self._blas is None:

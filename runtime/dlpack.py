@@ -85,14 +85,18 @@ def read_capsule(capsule: object) -> Tensor:
     """The capsule keeps its name, so that its own destructor tells the producer when it is no longer used."""
     fields, flags = _open(capsule)
     if (fields.device_type, fields.device_id) != FIRST_GPU:
-        raise BadValueError(f"it lies on GPU {fields.device_id}, and zyxc runs on GPU 0: see CUDA_VISIBLE_DEVICES")
+        raise BadValueError(
+            f"it lies on GPU {fields.device_id}, and zyxc runs on GPU 0: see CUDA_VISIBLE_DEVICES"
+        )
     if (dtype := _DTYPES.get((fields.code, fields.bits, fields.lanes))) is None:
         raise BadTypeError(f"its dtype (DLPack's code {fields.code}, of {fields.bits} bits) is not supported")
     shape, pointer = tuple(fields.shape[: fields.ndim]), (fields.data or 0) + fields.byte_offset
     if fields.strides and 0 not in shape:
         strides = fields.strides[: fields.ndim]
         if any(size > 1 and strides[axis] != math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)):
-            raise NotContiguousError(f"an array on the GPU must be C-contiguous, and its strides are {strides}")
+            raise NotContiguousError(
+                f"an array on the GPU must be C-contiguous, and its strides are {strides}"
+            )
     if pointer % dtype.itemsize and 0 not in shape:
         raise BadValueError("an array on the GPU must be aligned to its elements")
     return Tensor(capsule, pointer, dtype, shape, not flags & _READ_ONLY)

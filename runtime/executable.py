@@ -73,7 +73,9 @@ class Executable:
         ]
         self._threads = host_threads()
         pieces = () if gpu else _pieces(plan)
-        self._pieces = [(_piece_table(plan, steps, self._kernels, self._threads), read) for steps, read in pieces]
+        self._pieces = [
+            (_piece_table(plan, steps, self._kernels, self._threads), read) for steps, read in pieces
+        ]
         self._call = self._steps(plan.call)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
@@ -285,7 +287,9 @@ def _piece_table(
         buffer, offset = _locate(plan, address)
         return _FIRST_INPUT + len(plan.inputs) if buffer == ARENA else buffer, offset
 
-    return StepTable(_launches(steps, kernels, locate), [*_bytes_read(plan), plan.prepare.arena_bytes], threads)
+    return StepTable(
+        _launches(steps, kernels, locate), [*_bytes_read(plan), plan.prepare.arena_bytes], threads
+    )
 
 
 def _launches(

@@ -113,7 +113,7 @@ class GpuArray:
         if dl_device is not None and tuple(dl_device) != dlpack.FIRST_GPU:
             if copy is False:
                 raise BufferError("an array on the GPU cannot reach another device without a copy")
-            return self.download().__dlpack__(max_version=max_version, dl_device=dl_device)  # type: ignore[arg-type]
+            return self.download().__dlpack__(max_version=max_version, dl_device=dl_device)
         if stream is not None and (type(stream) is not int or stream < _NO_ORDERING):
             raise BadValueError(f"a DLPack stream is None, -1 or a CUDA stream's number, not {stream!r}")
         array = self.copy() if copy else self

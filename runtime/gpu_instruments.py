@@ -55,7 +55,11 @@ class GpuStopwatch(RacingStopwatch):
             far = GpuArray.upload(gpu, near)
         except MemoryError:
             return None
-        move = partial(gpu.upload, far.pointer, near) if to == "cuda" else partial(gpu.download, near, far.pointer)
+        move = (
+            partial(gpu.upload, far.pointer, near)
+            if to == "cuda"
+            else partial(gpu.download, near, far.pointer)
+        )
         gpu.wait()
         samples = []
         for _ in range(TRANSFER_SAMPLES):

@@ -36,7 +36,9 @@ class GpuPlan:
     def move_frozen(self, frozen: Mapping[int, AnyArray]) -> tuple[list[Any], dict[int, AnyArray]]:
         """The prepare stage's inputs, and those that had to move and that calls read, which so move only once."""
         fixed_ones = {n: array for n, array in frozen.items() if self._plan.inputs[n].type.is_fixed}
-        moved = {n: self._move(n, x) for n, x in fixed_ones.items() if n in self._in_prepare or n in self._in_call}
+        moved = {
+            n: self._move(n, x) for n, x in fixed_ones.items() if n in self._in_prepare or n in self._in_call
+        }
         kept = {n: array for n, array in moved.items() if n in self._in_call and array is not frozen[n]}
         return list(map(moved.get, range(len(self._plan.inputs)))), kept
 

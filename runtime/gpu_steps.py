@@ -153,7 +153,9 @@ class GpuSteps:
     def _take_workspace(self, cpu_bytes: int, gpu_bytes: int) -> _Workspace:
         """One that is too small goes, so they never outnumber the runs."""
         try:
-            if (idle := self._workspaces.pop()).arenas.cpu.size >= cpu_bytes and idle.arenas.gpu.size >= gpu_bytes:
+            if (
+                idle := self._workspaces.pop()
+            ).arenas.cpu.size >= cpu_bytes and idle.arenas.gpu.size >= gpu_bytes:
                 return idle
             del idle
         except IndexError:

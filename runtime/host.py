@@ -131,7 +131,11 @@ def _gpu_obstacle(architecture: str) -> str | None:
     if not (stand_in_gpus or _has_cupy()):
         return NO_CUPY
     needed, present = (_CUDA_ARCHITECTURE.fullmatch(name) for name in (architecture, gpu.architecture))
-    if needed and present and (int(needed[1]) < int(present[1]) and not needed[2] or needed[1] == present[1]):
+    if (
+        needed
+        and present
+        and ((int(needed[1]) < int(present[1]) and not needed[2]) or needed[1] == present[1])
+    ):
         return None
     return f"the plan is for cuda:{architecture}, and this GPU is {gpu.architecture}: compile it again here"
 
@@ -151,7 +155,9 @@ def _target_problem(target: Target) -> str | None:
     if target.device == "cuda":
         if not _CUDA_ARCHITECTURE.fullmatch(target.architecture):
             return f"a CUDA architecture is a name such as sm_90, not {target.architecture!r}"
-        plain = target == Target("cuda", target.architecture, gpu_model=target.gpu_model, gpu_bytes=target.gpu_bytes)
+        plain = target == Target(
+            "cuda", target.architecture, gpu_model=target.gpu_model, gpu_bytes=target.gpu_bytes
+        )
         return None if plain else "a CUDA target has no system, features, model or threads"
     if target.device != "cpu":
         return f"device must be cpu or cuda, not {target.device!r}"

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import TUNING_SHARE, compile_graph
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
+from zyxc.compiler.timing import Checker, GpuInstruments, Stopwatch
 from zyxc.runtime.host import can_run, host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.runtime.peaks import measure_peaks
@@ -30,14 +30,16 @@ def search(
 ) -> StoredPlan:
     """The plan to cache. If the cache has one from a smaller budget, it may be that one again."""
     end = time.monotonic() + options.budget
-    stopwatch = CpuStopwatch(target) if options.budget and can_measure(target) else None
     timings = StoredTimings(database, compiler_digest())
-    is_runnable = target.device == "cpu" and can_run(target)
-    checker = Checker(CpuRunner(), StoredPasses(database, compiler_digest(), target)) if is_runnable else None
-    plan = compile_graph(graph, target, options, stopwatch, timings, progress, checker)
+    gpu = _gpu_instruments(target.on("cuda"), options, database)
+    if target.device == "cpu":
+        stopwatch, checker = _cpu_instruments(target.on("cpu"), options, database)
+    else:
+        stopwatch, checker = gpu.stopwatch, gpu.checker
+    plan = compile_graph(graph, target, options, stopwatch, timings, progress, checker, gpu=gpu)
     for failure in plan.report["check_failures"]:
         log.warning("kernel %(kernel)s failed its check and is not used: %(fault)s", failure)
-    if stopwatch:
+    if stopwatch and (gpu.stopwatch or not target.gpu):
         progress("timing the whole plan")
         seconds = (1 - TUNING_SHARE) * options.budget
         is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
@@ -47,9 +49,33 @@ def search(
             plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
         elif is_affordable and (whole := race(graph, [plan], seconds / 2)):
             plan = with_actual(plan, whole[0])
-        if peaks := measure_peaks(target, stopwatch, timings):
+        if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), stopwatch, timings)):
             plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
     return StoredPlan(plan, encode_plan(plan))
+
+
+def _cpu_instruments(
+    target: Target, options: Options, database: Database
+) -> tuple[Stopwatch | None, Checker | None]:
+    stopwatch = CpuStopwatch(target) if options.budget and can_measure(target) else None
+    passes = StoredPasses(database, compiler_digest(), target)
+    return stopwatch, Checker(CpuRunner(), passes) if can_run(target) else None
+
+
+def _gpu_instruments(target: Target, options: Options, database: Database) -> GpuInstruments:
+    """A GPU that can run the target checks its kernels. Only hardware of the very kind times them."""
+    if target.device != "cuda" or not can_run(target):
+        return GpuInstruments()
+    from zyxc.runtime.gpu import (
+        current_gpu,  # Here, so that a compile for the CPU loads nothing of the GPU's.
+    )
+    from zyxc.runtime.gpu_instruments import GpuRunner, GpuStopwatch
+
+    gpu = current_gpu()
+    checker = Checker(GpuRunner(gpu), StoredPasses(database, compiler_digest(), target))
+    is_alike = target.architecture == gpu.architecture and target.gpu_model in ("", gpu.name)
+    stopwatch = GpuStopwatch(gpu) if options.budget and gpu.is_hardware and is_alike else None
+    return GpuInstruments(stopwatch, checker, stopwatch)
 
 
 def _cached_rival(plan: Plan, database: Database) -> Plan | None:
@@ -59,8 +85,8 @@ def _cached_rival(plan: Plan, database: Database) -> Plan | None:
 
 
 def can_measure(target: Target) -> bool:
-    """Whether timings taken on this machine are true of `target`."""
-    if target.device != "cpu" or not can_run(target):
+    """Whether timings taken on this machine are true of `target`, a CPU."""
+    if not can_run(target):
         return False
     host = host_target()
     is_generic = target.model == "generic" or target.model.startswith("x86-64")

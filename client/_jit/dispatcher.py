@@ -110,7 +110,7 @@ class Dispatcher(Unwalked):
             except Untraceable as overlap:
                 refusal = overlap
             except BadInputError as error:
-                if each.replay.has_tensors:
+                if each.replay.raises_for_itself:
                     raise
                 return self._fail_as_plain(error, args, kwargs)
         assert refusal is not None

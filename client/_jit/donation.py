@@ -127,7 +127,11 @@ def can_give(donation: Donation, registers: Registers) -> bool:
     if getrefcount(registers[donation.slot]._node) != 2:
         return False
     node = registers[donation.slot]._node
-    if node.data is None or getrefcount(node.data) != 2 or not node.data.flags.writeable:
+    if node.data is None or getrefcount(node.data) != 2:
+        return False
+    if node.device == "cuda":
+        return bool(node.data.is_writable) and getrefcount(node.data.owner) == 2
+    if not node.data.flags.writeable:
         return False
     # NumPy makes each view refer to the first array over the memory, and not to the one that it was taken from.
     return _owner(node.data) is not None and (node.data.base is None or getrefcount(node.data.base) == 2)
@@ -141,14 +145,15 @@ def is_alone() -> bool:
 def overlapping(slots: Sequence[int], among: Sequence[int], registers: Registers) -> set[int]:
     """Those of `slots` whose array may share memory with that of another slot."""
     arrays = {slot: x._node.data if type(x := registers[slot]) is Tensor else x for slot in among}
-    owners = [_owner(array) for array in arrays.values() if array is not None]
+    arrays = {slot: array for slot, array in arrays.items() if type(array) is np.ndarray}
+    owners = list(map(_owner, arrays.values()))
     if None not in owners and len(set(owners)) == len(owners):
         return set()
     return {
         slot
         for slot in slots
         for other, array in arrays.items()
-        if other != slot and array is not None and np.may_share_memory(registers[slot], array)
+        if other != slot and np.may_share_memory(registers[slot], array)
     }
 
 

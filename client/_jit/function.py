@@ -53,7 +53,7 @@ def jit(  # type: ignore[misc]
         sizes: For arguments, by name or in order, a name, a `Size` or None for each axis. Other sizes are named
             once they change. With False, every shape gets a specialisation of its own.
     """
-    search = Search(resolve_targets(target), Options(numerics, budget), server)
+    search = Search(() if target is None else resolve_targets(target), Options(numerics, budget), server)
     static, given_up = (
         _listed("static_argnums", static_argnums, int),
         _listed("donate_argnums", donate_argnums, int),

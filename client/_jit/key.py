@@ -14,6 +14,7 @@ import numpy as np
 
 from zyxc._jit.naming import Naming
 from zyxc._jit.slots import MISSING, Slot, member
+from zyxc.compiler.ir.dtypes import lies_on_gpu
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols
 
@@ -33,6 +34,9 @@ class Aspect(Enum):
     NAMED_VALUE = "value", "({value},)", ""
     """What is expected is a `Pattern`, which has a test of its own."""
     DTYPE = "dtype", "{value}.dtype", "{seen} is not {expected} and {seen} != {expected}"
+    DEVICE = "device", "lies_on_gpu({value})", "{seen} is not {expected}"
+    ON_GPU = "device", "({value}._node.device == 'cuda')", "{seen} is not {expected}"
+    """A Tensor's, which takes no call to find."""
     LAYOUT = "contiguity", "{value}.flags.c_contiguous", "{seen} is not {expected}"
     WRITEABLE = "writeable flag", "{value}.flags.writeable", "{seen} is not {expected}"
     VALUE = "value", "{value}", "{seen} is not {expected} and not same({seen}, {expected})"
@@ -45,6 +49,9 @@ class Aspect(Enum):
     NAME = "name", "{value}.__name__", "{seen} != {expected}"
     ALIAS = "identity", "{value}", "{seen} is not v{alias}"
     """The slot holds the same object as an earlier one, whose position is what is expected."""
+
+
+_NOT_SHOWN = (Aspect.ALIAS, Aspect.IDENTITY, Aspect.GLOBALS, Aspect.DEVICE, Aspect.ON_GPU)
 
 
 class Guard(NamedTuple):
@@ -114,7 +121,7 @@ class Key:
         return f"the {miss.guard.aspect.value[0]} of {self.slots[miss.guard.slot].label}"
 
     def explain(self, miss: Miss) -> str:
-        if miss.guard is None or miss.guard.aspect in (Aspect.ALIAS, Aspect.IDENTITY, Aspect.GLOBALS):
+        if miss.guard is None or miss.guard.aspect in _NOT_SHOWN:
             return f"{self.part(miss)} changed"
         return f"{self.part(miss)} changed from {_show(miss.guard.expected)} to {_show(miss.seen)}"
 
@@ -128,6 +135,7 @@ def make_matcher(key: Key) -> Matcher:
     The source has only numbered variables. Names, keys and values reach it through its globals.
     """
     scope: dict[str, Any] = {"MISSING": MISSING, "Miss": Miss, "member": member, "same": same}
+    scope["lies_on_gpu"] = lies_on_gpu
 
     def constant(value: object) -> str:
         scope[name := f"c{len(scope)}"] = value

@@ -26,7 +26,7 @@ import numpy as np
 
 from zyxc._jit.slots import member
 from zyxc._tensor.tensor import Tensor
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import DType, lies_on_gpu
 
 STATIC = (
     *(NoneType, EllipsisType, numbers.Number, str, bytes, range, slice, frozenset, np.generic, np.dtype),
@@ -79,6 +79,19 @@ def hidden_state(value: object) -> str | None:
     if holds_array or issubclass(kind, _HIDING) or _is_buffer(value):
         return f"a {kind.__name__}, whose contents cannot be followed"
     return None
+
+
+def is_foreign_gpu_array(value: object) -> bool:
+    """Whether it is an array of CuPy, PyTorch or their like. The function sees it as it does one of NumPy."""
+    return (
+        type(value) is not Tensor
+        and lies_on_gpu(value)
+        and all(hasattr(value, x) for x in ("shape", "dtype"))
+    )
+
+
+def is_array(value: object) -> bool:
+    return type(value) in (Tensor, np.ndarray) or is_foreign_gpu_array(value)
 
 
 def can_be_input(value: object) -> bool:

@@ -8,12 +8,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from zyxc._jit.declared import Declarations, Size
+from zyxc._jit.kinds import is_array
 from zyxc._jit.slots import Slot
 from zyxc._tensor.ranges import usual_symbol
-from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir import sizes as ir
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Expr, Symbol, fixed, substitute, value_of
@@ -142,8 +140,8 @@ def _sizes_in(slots: Sequence[Slot], values: Sequence[Any], leaves: Sequence[int
         value, label = values[slot], slots[slot].label
         if type(value) is int:
             yield _Seen(Place(slot, None), label, value, ())
-        elif type(value) in (Tensor, np.ndarray):
-            shape = value.shape
+        elif is_array(value):
+            shape = tuple(value.shape)
             yield from (_Seen(Place(slot, axis), label, size, shape) for axis, size in enumerate(shape))
 
 

@@ -28,6 +28,7 @@ from zyxc._jit.kinds import (
     fixed_parts,
     has_dict,
     hidden_state,
+    is_foreign_gpu_array,
     is_supported,
     is_transparent,
     is_trusted,
@@ -194,8 +195,14 @@ class Reach:
 
     def _visit_mutable(self, slot: int, value: Any) -> None:
         kind = type(value)
-        if kind is Tensor or (kind is np.ndarray and is_supported(value.dtype)):
+        if kind is Tensor or (
+            is_supported(value.dtype) if kind is np.ndarray else is_foreign_gpu_array(value)
+        ):
             self._guard(slot, Aspect.TYPE, kind)
+            if kind is Tensor:
+                self._guard(slot, Aspect.ON_GPU, value.device == "cuda")
+            elif kind is not np.ndarray:
+                self._guard(slot, Aspect.DEVICE, True)
             self._guard(slot, Aspect.SHAPE, value.shape)
             self._guard(slot, Aspect.DTYPE, value.dtype)
             self._distinct.append(slot)
@@ -209,6 +216,8 @@ class Reach:
             self._guard(slot, Aspect.TYPE, kind)
             if kind is np.ndarray:
                 self._guard(slot, Aspect.DTYPE, value.dtype)
+            elif hasattr(kind, "__dlpack_device__"):  # One of its kind on the GPU would be traced.
+                self._guard(slot, Aspect.DEVICE, False)
             raise Untraceable(f"{self.slots[slot].label} is {problem}")
         elif not (is_transparent(value) or self._is_users(kind.__module__)):
             self._guard(slot, Aspect.IDENTITY, value)

@@ -120,6 +120,11 @@ class Recipes:
 
     def _array(self, array: TracedArray) -> Recipe:
         memory, steps = array.memory, array.steps
+        is_on_gpu = not memory.is_known and memory.content.device == "cuda"
+        if is_on_gpu and (
+            steps or array.is_scalar
+        ):  # Only NumPy's views can be taken again, so it is a copy.
+            return self._from_output(array, array.as_tensor(), np.ndarray)
         if (slot := memory.slot) is not None:
             self.kept.add(id(memory))
             return self._view(steps, slot)
@@ -147,7 +152,8 @@ class Recipes:
         first = self._first
         position = self._positions[id(value)] = self.output(tensor, kind)
         if kind is Tensor:
-            return lambda registers: adopt(registers[first][position])
+            device = tensor._node.device
+            return lambda registers: adopt(registers[first][position], device)
         if kind is np.generic:
             return lambda registers: registers[first][position][()]
         return lambda registers: registers[first][position]

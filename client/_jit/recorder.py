@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from zyxc._jit.key import Registers, same
+from zyxc._jit.kinds import is_foreign_gpu_array
 from zyxc._jit.naming import Naming
 from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, users_line
 from zyxc._jit.side_effects import unwatched
@@ -22,6 +23,7 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import Expr, Quotient, Shape, Size, Symbol, terms
+from zyxc.compiler.target import Device
 
 MOST_DECISIONS = 32
 """Each is a program of its own that starts from the inputs, so a long loop on data would cost its square."""
@@ -49,7 +51,11 @@ class Feed:
         self._constants: list[Any] = [source.constant for source in sources]
         varying = [(n, source.register) for n, source in enumerate(sources) if source.register is not None]
         self._tensors = [(n, register) for n, register in varying if type(registers[register]) is Tensor]
-        self._arrays = [(n, register) for n, register in varying if type(registers[register]) is not Tensor]
+        self._foreign = [
+            (n, register) for n, register in varying if is_foreign_gpu_array(registers[register])
+        ]
+        others = {*self._tensors, *self._foreign}
+        self._arrays = [place for place in varying if place not in others]
 
     def __call__(self, registers: Registers) -> list[Array]:
         inputs = self._constants.copy()
@@ -58,6 +64,8 @@ class Feed:
             inputs[position] = array if array.flags.carray else np.require(array, None, ("C", "A"))
         for position, register in self._tensors:
             inputs[position] = value_of(registers[register]._node)
+        for position, register in self._foreign:
+            inputs[position] = registers[register]
         return inputs
 
 
@@ -66,8 +74,8 @@ class _Placeholder(Node):
 
     __slots__ = ("_type", "_value")
 
-    def __init__(self, value: Array, shape: Shape, scope: Scope | None) -> None:
-        super().__init__(TensorType(dtype_of(value.dtype), shape), scope=scope)
+    def __init__(self, value: Array, shape: Shape, scope: Scope | None, device: Device | None) -> None:
+        super().__init__(TensorType(dtype_of(value.dtype), shape), scope=scope, device=device)
         self._value = value
 
     @property
@@ -129,8 +137,15 @@ class Recorder:
 
     def placeholder(self, register: int, name: str) -> Tensor:
         value = self.registers[register]
-        array = value_of(value._node) if type(value) is Tensor else value
-        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracer.scope)
+        array, device = value, None
+        if type(value) is Tensor:
+            array, device = value_of(value._node), value._node.device
+        elif is_foreign_gpu_array(value):
+            from zyxc._gpu_exchange import borrow  # Here, so that work on the CPU never loads it.
+
+            with unwatched(), refusing_errors():
+                array, device = borrow(value), "cuda"
+        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracer.scope, device)
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
         return self.placeholders[register]
@@ -201,7 +216,7 @@ class Recorder:
             if question not in self._decided:
                 if len(self._decided) == MOST_DECISIONS:
                     raise refuse_here(f"it branches on data more than {MOST_DECISIONS} times")
-                runner, feed = Runner(graph, None), Feed(self.sources(leaves), self.registers)
+                runner, feed = Runner(graph, None, ["cpu"]), Feed(self.sources(leaves), self.registers)
                 sizes = [self.symbols[symbol] for symbol in runner.sizes]
 
                 def answer(registers: Registers) -> Array:

@@ -13,11 +13,13 @@ from zyxc._jit.recorder import Feed, Recorder
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import Trace
 from zyxc._program import Program
+from zyxc._tensor.executables import run_to_homes
 from zyxc._tensor.node import Node, Search
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.runtime.executable import Prepared
+from zyxc.runtime.host import default_targets
 from zyxc.runtime.native import Entry
 
 MOST_ENTRIES = 32
@@ -32,7 +34,10 @@ class Replay:
         registers = recorder.registers
         self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
         self._writes = trace.writes
-        self.program = _compile(trace, search) if trace.named.graph.outputs else None
+        is_on_gpu = not {"cuda", "caller"}.isdisjoint(
+            (*trace.homes, *(x.device for x in trace.named.graph.inputs))
+        )
+        self.program = _compile(trace, search, is_on_gpu) if trace.named.graph.outputs else None
         by_position = {} if self.program is None else self.program._positions
         sources = dict(zip(trace.named.input_names, trace.sources, strict=True))
         used = [sources[name] for name in sorted(by_position, key=by_position.__getitem__)]
@@ -40,6 +45,7 @@ class Replay:
         self._positions = {source.register: position for position, source in enumerate(used)}
         if self.program is not None:
             self._executable = self.program._load()
+            self._execute = run_to_homes(self._executable, trace.homes, is_on_gpu)
             self._prepared = cast(Prepared, self.program._prepared)
             symbols = self.program._attachment.sizes[: len(self._executable.plan.sizes)]
             self._sizes = [recorder.symbols[symbol] for symbol in symbols]
@@ -50,12 +56,13 @@ class Replay:
         arrays = [slot for slot in range(len(labels)) if type(registers[slot]) in (Tensor, np.ndarray)]
         firsts = {id(registers[slot]): slot for slot in reversed(arrays)}
         self._all_arrays = list(firsts.values())
-        self.has_tensors = any(type(registers[slot]) is Tensor for slot in arrays)
+        self.raises_for_itself = is_on_gpu or any(type(registers[slot]) is Tensor for slot in arrays)
+        """If not, the function as it is gets to handle an error in the data, as it would NumPy's."""
         self._changes_memory = bool(self._tensors or self._arrays)
         self._inputs = [cast(Array, x.constant) if x.register is None else x.register for x in used]
         self._entry: Entry | None = None
         self._entries: dict[tuple[int, ...], Entry | None] = {}
-        if self.program is not None and not (self._changes_memory or self.has_tensors):
+        if self.program is not None and not (self._changes_memory or self.raises_for_itself):
             self._entry = self._enter_at_sizes if self._sizes else self._make_entry(())
         is_plain = trace.is_one_array and not (self._sizes or self._executable.plan.checks)
         self.shortcut = self._entry if is_plain else None
@@ -86,7 +93,7 @@ class Replay:
         if self._changes_memory:
             return self._run_in_place(registers)
         sizes = self._sizes and [registers[size] for size in self._sizes]
-        return self._executable.run(self._prepared, self._feed(registers), (), sizes)
+        return self._execute(self._prepared, self._feed(registers), (), sizes)
 
     def _run_in_place(self, registers: Registers) -> list[Array]:
         shared = overlapping(self._arrays, self._all_arrays, registers) if self._arrays else set()
@@ -105,7 +112,7 @@ class Replay:
             position = self._positions.get(slot)
             if position is not None and slot not in shared and inputs[position].flags.writeable:
                 donated.append(position)
-        outputs = self._executable.run(self._prepared, inputs, donated, [registers[n] for n in self._sizes])
+        outputs = self._execute(self._prepared, inputs, donated, [registers[n] for n in self._sizes])
 
         for slot, output in self._writes.items():
             if outputs[output] is not registers[slot]:
@@ -132,6 +139,7 @@ def finished_graph(trace: Trace) -> tuple[NamedGraph, dict[str, Array]]:
     return replace(named, graph=replace(named.graph, inputs=inputs)), constants
 
 
-def _compile(trace: Trace, search: Search) -> Program:
+def _compile(trace: Trace, search: Search, is_on_gpu: bool) -> Program:
     named, constants = finished_graph(trace)
-    return compile_named(named, search.targets, search.options, search.server).bind(constants)
+    targets = search.targets or default_targets(is_on_gpu)
+    return compile_named(named, targets, search.options, search.server).bind(constants)

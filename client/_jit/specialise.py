@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from zyxc._graph import Graph
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
+from zyxc._jit.kinds import is_array
 from zyxc._jit.naming import Namer, Naming
 from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Check, Recorder
@@ -19,7 +18,6 @@ from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import Trace, start_recording, trace_call
 from zyxc._tensor.node import Search
 from zyxc._tensor.ranges import MOST_REVISIONS
-from zyxc._tensor.tensor import Tensor
 from zyxc.server.log import log
 
 tracing_lock = threading.RLock()
@@ -88,7 +86,7 @@ class Specialiser:
                     log.info("jit: sizes stay fixed, since %s", error)
                     attempt = self._trace(attempt.reach, attempt.function_slot, Naming())
             reach = attempt.reach
-            has_numbers = any(type(reach.values[slot]) not in (Tensor, np.ndarray) for slot in reach.leaves)
+            has_numbers = not all(is_array(reach.values[slot]) for slot in reach.leaves)
             if attempt.refusal is not None and has_numbers:
                 # The stand-in for a number may be what failed. If not, its key spares later calls a trace.
                 plain = self._attempt(args, kwargs, lambda label, value: False, learn=False)

@@ -3,28 +3,32 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from zyxc._jit.array import TracedArray
 from zyxc._jit.donation import Donation, plan_donations
 from zyxc._jit.key import Aspect, Guard
+from zyxc._jit.kinds import is_array, is_foreign_gpu_array
 from zyxc._jit.memory import Memory
 from zyxc._jit.naming import Naming, Place
 from zyxc._jit.number import Number
 from zyxc._jit.numpy_module import stand_in_for
 from zyxc._jit.random_sources import no_draws
 from zyxc._jit.reach import Reach
-from zyxc._jit.recipes import Recipe, Recipes
+from zyxc._jit.recipes import Output, Recipe, Recipes
 from zyxc._jit.recorder import Recorder, Register, Source
-from zyxc._jit.refusal import Disturbed, no_refusals, refuse_for
+from zyxc._jit.refusal import Disturbed, Untraceable, no_refusals, refuse_for
 from zyxc._jit.side_effects import no_impure_calls
 from zyxc._jit.sized_ops import SizedOps
 from zyxc._jit.slots import ARGS, KWARGS
 from zyxc._jit.swap import Swap
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.graph import NamedGraph
+
+if TYPE_CHECKING:
+    from zyxc._gpu_exchange import Home
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Trace:
     """What the trace relied on beyond the key of the walk."""
     is_one_array: bool
     """Whether the recipes do nothing but return the first output as it is."""
+    homes: "Sequence[Home]"
+    """Where each output goes."""
 
 
 def start_recording(reach: Reach, naming: Naming) -> Recorder:
@@ -71,9 +77,10 @@ def _stand_ins(reach: Reach, recorder: Recorder) -> dict[int, object]:
         value, label = reach.values[slot], reach.slots[slot].label
         if type(value) is Tensor:
             stand_ins[slot] = recorder.placeholder(slot, label)
-        elif type(value) is np.ndarray:
+        elif is_array(value):
             memory = Memory(recorder.placeholder(slot, label), slot=slot)
-            stand_ins[slot] = TracedArray(recorder, memory, (), value.flags.c_contiguous)
+            is_dense = type(value) is np.ndarray and value.flags.c_contiguous
+            stand_ins[slot] = TracedArray(recorder, memory, (), is_dense)
         elif slot in recorder.naming.pinned:
             recorder.require(slot, f"the value of {label}")
         else:
@@ -95,6 +102,9 @@ def _conclude(
     for change in swap.changes:
         recipes.repeat(change, reach.values[change.holder.slot])
 
+    for slot in reach.leaves:
+        if is_foreign_gpu_array(reach.values[slot]) and swap.values[slot].memory.writes:
+            raise Untraceable(f"it writes to {reach.slots[slot].label}, which lies on the GPU")
     arrays = {slot: swap.values[slot] for slot in reach.leaves if type(reach.values[slot]) is np.ndarray}
     written = {slot: array for slot, array in arrays.items() if array.memory.writes}
     writes = {slot: recipes.output(array.as_tensor(), np.ndarray) for slot, array in written.items()}
@@ -116,13 +126,20 @@ def _conclude(
     donations = plan_donations(reach, swap, recipes, given_up, writes.values())
     is_first = len(recipes.steps) == 1 and recipes.position_of(result) == 0
     is_one_array = is_first and recipes.outputs[0].kind is np.ndarray
-    return Trace(named, sources, recipes.steps, result_register, writes, donations, guards, is_one_array)
+    homes = [None if n in written_names else _home(output) for n, output in enumerate(recipes.outputs)]
+    return Trace(
+        named, sources, recipes.steps, result_register, writes, donations, guards, is_one_array, homes
+    )
+
+
+def _home(output: Output) -> "Home":
+    device = output.tensor._node.device
+    return "caller" if device == "cuda" and output.kind is not Tensor else device
 
 
 def _is_input(reach: Reach, slot: int, written: Collection[int]) -> bool:
     """An argument is an input of the graph even if nothing reads it."""
-    is_array = type(reach.values[slot]) in (Tensor, np.ndarray)
-    return is_array and (slot in written or reach.slots[slot].parent in (ARGS, KWARGS))
+    return is_array(reach.values[slot]) and (slot in written or reach.slots[slot].parent in (ARGS, KWARGS))
 
 
 def _unique(names: Iterable[str]) -> tuple[str, ...]:

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor.record import dtype_of
+from zyxc._tensor.node import Node
+from zyxc._tensor.record import data_node, dtype_of
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
+from zyxc.compiler.target import Device
 
 
 def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
@@ -47,6 +49,20 @@ def optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else to_dtype(dtype)
 
 
-def check_device(device: object) -> None:
-    if device is not None and device != "cpu":
-        raise BadValueError(f"a Tensor lives on the device 'cpu', not {device!r}")
+def check_device(device: object) -> Device | None:
+    """Raises a `DeviceError` for a GPU that cannot be used. PyTorch's devices are taken by their names."""
+    if device is None or (name := str(device)) == "cpu":
+        return None if device is None else "cpu"
+    if name not in ("cuda", "cuda:0"):
+        raise BadValueError(f"a Tensor lives on the device 'cpu' or 'cuda', not {device!r}")
+    from zyxc.runtime.gpu import current_gpu  # Here, so that the CPU's Tensors never load it.
+
+    current_gpu()
+    return "cuda"
+
+
+def gpu_node(x: Any, copy: bool) -> Node:
+    """The node of another library's array on the GPU."""
+    from zyxc._gpu_exchange import hold
+
+    return data_node(hold(x, copy), "cuda")

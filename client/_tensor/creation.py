@@ -5,8 +5,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from zyxc._tensor.conversion import check_device, optional_dtype, to_array
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, adopt, apply, as_tensor
+from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array
+from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, adopt, apply, as_tensor, wrap
+from zyxc._tensor.tracing import is_tracing
+from zyxc.compiler.ir.dtypes import DType, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 __all__ = [
@@ -20,8 +22,11 @@ Device: TypeAlias = str | None
 
 
 def _create(op: str, *args: TensorLike, dtype: Dtype, device: Device, **attrs: object) -> Tensor:
-    check_device(device)
-    return apply(op, *args, dtype=optional_dtype(dtype), **attrs)
+    wanted = check_device(device)
+    tensor = apply(op, *args, dtype=optional_dtype(dtype), **attrs)
+    if wanted:
+        tensor._node.settle(wanted)
+    return tensor
 
 
 def asarray(obj: Any, /, *, dtype: Dtype = None, device: Device = None, copy: bool | None = None) -> Tensor:
@@ -29,15 +34,28 @@ def asarray(obj: Any, /, *, dtype: Dtype = None, device: Device = None, copy: bo
 
     It holds a snapshot. With `copy=False` it holds the array itself, which must then never be written.
     """
-    check_device(device)
-    wanted = optional_dtype(dtype)
+    home = check_device(device)
+    tensor = _tensor_of(obj, optional_dtype(dtype), copy)
+    if home is None or home == tensor.device:
+        return tensor
+    if copy is False:
+        raise BadValueError(f"an array on {tensor.device} cannot move to {home} without a copy")
+    return tensor.to(home)
+
+
+def _tensor_of(obj: Any, wanted: DType | None, copy: bool | None) -> Tensor:
+    is_tensor = isinstance(obj, Tensor) or hasattr(obj, "__zyxc_tensor__")
     if copy and isinstance(obj, Tensor):
         return apply("asarray", obj, dtype=wanted)
     if copy is not False:
-        return as_tensor(obj, wanted)
-    if not isinstance(obj, Tensor) and not hasattr(obj, "__zyxc_tensor__"):
+        tensor = as_tensor(obj, wanted)
+        # Within a trace, NumPy's own arrays pass through here on their way to an op on either device.
+        if not is_tensor and not tensor._node.device and tensor._node.signature is None and not is_tracing():
+            tensor._node.device = "cpu"
+        return tensor
+    if not (is_tensor or lies_on_gpu(obj)):
         return adopt(to_array(obj, wanted, copy=False))
-    tensor = as_tensor(obj)
+    tensor = as_tensor(obj) if is_tensor else wrap(gpu_node(obj, copy=False))
     if wanted is not None and wanted.numpy != tensor.dtype:
         raise BadValueError(f"{tensor.dtype} cannot become {wanted} without a copy")
     return tensor
@@ -47,6 +65,8 @@ def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -
     """A Tensor of another library's array. As with `asarray`, it is a snapshot unless `copy=False`."""
     if isinstance(x, Tensor):
         return asarray(x, device=device)
+    if lies_on_gpu(x):
+        return asarray(x, device=device, copy=copy)
     try:
         array = np.from_dlpack(x)
     except (AttributeError, BufferError, RuntimeError) as error:
@@ -100,19 +120,24 @@ def empty(shape: Shape, *, dtype: Dtype = None, device: Device = None) -> Tensor
 def full(shape: Shape, fill_value: TensorLike, *, dtype: Dtype = None, device: Device = None) -> Tensor:
     """`fill_value` in every place."""
     # As data, a value that changes from call to call needs no new graph.
-    return apply("broadcast_to", asarray(fill_value, dtype=dtype, device=device), shape=shape)
+    value = (
+        as_tensor(fill_value, optional_dtype(dtype))
+        if device is None
+        else asarray(fill_value, dtype=dtype, device=device)
+    )
+    return apply("broadcast_to", value, shape=shape)
 
 
 def zeros_like(x: TensorLike, /, *, dtype: Dtype = None, device: Device = None) -> Tensor:
     """Zeros in the shape of `x`, and of its dtype unless told."""
     x = as_tensor(x)
-    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or x._node.device)
 
 
 def ones_like(x: TensorLike, /, *, dtype: Dtype = None, device: Device = None) -> Tensor:
     """Ones in the shape of `x`, and of its dtype unless told."""
     x = as_tensor(x)
-    return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return ones(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or x._node.device)
 
 
 def empty_like(x: TensorLike, /, *, dtype: Dtype = None, device: Device = None) -> Tensor:
@@ -125,7 +150,9 @@ def full_like(
 ) -> Tensor:
     """`fill_value` in the shape of `x`, and of its dtype unless told."""
     x = as_tensor(x)
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+    return full(
+        x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x._node.device
+    )
 
 
 def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:

@@ -96,8 +96,8 @@ def astype(
     x: TensorLike, dtype: DTypeLike, /, *, copy: builtins.bool = True, device: str | None = None
 ) -> Tensor:
     """The elements, converted to `dtype`."""
-    check_device(device)
-    return apply("astype", x, dtype=to_dtype(dtype))
+    converted = apply("astype", x, dtype=to_dtype(dtype))
+    return converted if device is None else converted.to(device)
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
@@ -160,7 +160,9 @@ class NamespaceInfo:
         return "cpu"
 
     def devices(self) -> list[str]:
-        return ["cpu"]
+        from zyxc.runtime.host import present_targets  # Here, so that importing Tensor loads no runtime.
+
+        return [target.device for target in present_targets()]
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, np.dtype[Any]]:
         check_device(device)

@@ -52,7 +52,8 @@ def dependents(
 
 def copy_of(node: Node, copies: dict[Node, Node], scope: Scope | None) -> Node:
     """The same op on the copies of its arguments."""
-    copy = Node(node.type, node.signature, tuple([copies.get(x, x) for x in node.args]), node.numbers, scope)
+    args = tuple([copies.get(x, x) for x in node.args])
+    copy = Node(node.type, node.signature, args, node.numbers, scope, node.device)
     copy.place = node.place
     return copy
 
@@ -73,7 +74,9 @@ def gradient_nodes(output: Node, wrt: Sequence[Node], start: int, scope: Scope) 
     signature = intern("gradients", tuple(arg.type for arg in args), {}, output.type)
     group = Node(output.type, signature, args, scope=scope)
     indices = {source: index for index, source in enumerate(sources)}
-    return [
-        Node(x.type, intern("gradient", (output.type,), {"index": indices[x]}, x.type), (group,), scope=scope)
-        for x in wrt
-    ]
+
+    def gradient(x: Node) -> Node:
+        picked = intern("gradient", (output.type,), {"index": indices[x]}, x.type)
+        return Node(x.type, picked, (group,), (), scope, x.device or output.device)
+
+    return list(map(gradient, wrt))

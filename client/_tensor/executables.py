@@ -3,9 +3,9 @@
 import math
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -22,13 +22,17 @@ from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.placement import choose_target
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
-from zyxc.runtime.executable import Executable
-from zyxc.runtime.host import host_target
+from zyxc.compiler.target import Device, Target
+from zyxc.runtime.executable import Executable, Prepared
+from zyxc.runtime.host import default_targets, resolve_target
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.digest import compiler_digest
 from zyxc.server.home import find_home
 from zyxc.server.log import configure_log, log
 from zyxc.server.plan_cache import PlanCache
+
+if TYPE_CHECKING:
+    from zyxc._gpu_exchange import Home
 
 MAX_STRUCTURES = 1024
 MAX_STEPS = 100_000
@@ -41,29 +45,45 @@ T = TypeVar("T")
 
 
 class Runner:
-    """A graph, compiled and loaded. Without a `search`, its kernels are fused greedily."""
+    """A graph, compiled and loaded. Without a `search`, its kernels are fused greedily.
 
-    def __init__(self, graph: Graph, search: Search | None) -> None:
+    `homes` has the device of each output. Unless told, the graph runs on the GPU if an input or an output is there.
+    """
+
+    def __init__(self, graph: Graph, search: Search | None, homes: Sequence[Device | None]) -> None:
         configure_log()
         canonical = canonicalize(graph)
+        is_on_gpu = "cuda" in (*homes, *(spec.device for spec in graph.inputs))
         if search is None:
-            plan = _greedy_plan(canonical.graph)
+            plan = _greedy_plan(canonical.graph, resolve_target("cuda" if is_on_gpu else "cpu"))
         else:
-            target = choose_target(canonical.graph, search.targets or (host_target(),))
+            target = choose_target(canonical.graph, search.targets or default_targets(is_on_gpu))
             plan, _ = obtain_plan(canonical.graph, target, search.options, search.server, lambda text: None)
         self.sizes = canonical.size_origins
         self._origins = canonical.input_origins
-        self._executable = Executable(plan)
-        self._prepared = self._executable.prepare({})
+        executable = Executable(plan)
+        self._prepared = executable.prepare({})
+        self._run = run_to_homes(executable, homes, is_on_gpu)
 
     def __call__(self, inputs: Sequence[Any], sizes: Sequence[int] | None = None) -> list[Array]:
         """`sizes` are the values of `self.sizes`."""
-        return self._executable.run(self._prepared, [inputs[origin] for origin in self._origins], (), sizes)
+        return self._run(self._prepared, [inputs[origin] for origin in self._origins], (), sizes)
 
 
-def _greedy_plan(graph: Graph) -> Plan:
+def run_to_homes(
+    executable: Executable, homes: "Sequence[Home]", is_on_gpu: bool
+) -> Callable[[Prepared, Sequence[Any], Iterable[int], Sequence[int] | None], list[Any]]:
+    """`executable.run`, with each output at its home."""
+    if not (is_on_gpu or executable.uses_gpu):
+        return executable.run
+    from zyxc._gpu_exchange import GpuCall  # Here, so that work on the CPU never loads it.
+
+    return GpuCall(executable, homes).run
+
+
+def _greedy_plan(graph: Graph, target: Target) -> Plan:
     # It counts as another compiler's work, so that no search ever takes it for its own.
-    key = CacheKey(structural_hash(graph), host_target(), "strict", f"{compiler_digest()} greedy")
+    key = CacheKey(structural_hash(graph), target, "strict", f"{compiler_digest()} greedy")
     cache = PlanCache(find_home())
     if (plan := cache.find(key, budget=0)) is None:
         from zyxc.compiler.greedy import compile_greedily  # Here, since a warm cache needs no compiler.
@@ -146,13 +166,14 @@ _families = _Table(_Family)
 
 def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
     """The values of `outputs`. Every leaf of the trace is data."""
-    variants = _table.find((trace.key(outputs), search), len(trace.steps))
+    on_gpu = tuple([n for n, node in enumerate((*trace.leaves, *outputs)) if node.device == "cuda"])
+    variants = _table.find((trace.key(outputs), search, on_gpu), len(trace.steps))
     # The newest goes first, so that a schedule which comes back to its first value keeps to one plan.
     for variant in reversed(variants):
         if variant.serves(trace.numbers):
             return variant.run(trace)
     form, sizes = outline(trace, outputs)
-    family = _families.find((form, search), len(trace.steps))
+    family = _families.find((form, search, on_gpu), len(trace.steps))
     variant = _with_named_sizes(trace, outputs, search, family, sizes) or _compile(
         trace, outputs, search, variants[-1] if variants else None
     )
@@ -205,4 +226,4 @@ def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last:
         else:
             lifted[position] = place.dtype.numpy
     graph, _, _ = lower(trace, outputs, lifted)
-    return _Variant(Runner(graph, search), constants, lifted)
+    return _Variant(Runner(graph, search, [output.device for output in outputs]), constants, lifted)

@@ -9,11 +9,11 @@ from zyxc._tensor.conversion import to_array
 from zyxc._tensor.derivative import copy_of, dependents
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import value_of
+from zyxc._tensor.record import data_node
 from zyxc._tensor.tensor import Tensor, adopt, as_tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
-from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.dtypes import Array, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
-from zyxc.compiler.ir.graph import TensorType
 
 if TYPE_CHECKING:
     from zyxc._tensor.executables import Runner
@@ -34,13 +34,14 @@ class Frozen:
         self._structure = flatten_with_structure(inputs)[1]
         self._rebuild = flatten(outputs)[1]
         self._search = scope.search
-        copies = {source: Node(source.type) for source in sources}
+        copies = {source: Node(source.type, device=source.device) for source in sources}
         self._inputs = list(copies.values())
         self._body = []
         for node in dependents(roots, copies, start, lambda node: node not in copies):
             copies[node] = copy_of(node, copies, None)
             self._body.append(copies[node])
         self._outputs = [copies.get(root, root) for root in roots]
+        self._homes = [root.device for root in roots]
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -51,35 +52,38 @@ class Frozen:
             return self._rebuild(self._record(values, scope))
         arrays = [self._array(position, value) for position, value in enumerate(values)]
         runner, captured = self._compiled
-        return self._rebuild(map(adopt, runner(arrays + captured)))
+        return self._rebuild(map(adopt, runner(arrays + captured), self._homes))
 
     @cached_property
     def _compiled(self) -> "tuple[Runner, list[Array]]":
         from zyxc._tensor.executables import Runner
 
         graph, leaves, _ = lower(walk(self._outputs), self._outputs, first=self._inputs)
-        return Runner(graph, self._search), list(map(value_of, leaves[len(self._inputs) :]))
+        return Runner(graph, self._search, self._homes), list(map(value_of, leaves[len(self._inputs) :]))
 
     def _array(self, position: int, value: Any) -> Array:
         if isinstance(value, Tensor):
-            self._check(position, value._node.type)
-            return value_of(value._node)
-        return value_of(self._node(position, value))
+            self._check(position, value._node)
+        array: Array = value_of(value._node if isinstance(value, Tensor) else self._node(position, value))
+        return array
 
     def _node(self, position: int, value: Any) -> Node:
         dtype = self._inputs[position].type.dtype if type(value) in (bool, int, float, list) else None
         try:
-            if this_thread.scope is None and not hasattr(value, "__zyxc_tensor__"):
-                node = adopt(to_array(value, dtype, copy=None))._node  # It is read before the call returns.
+            if this_thread.scope is None and not (hasattr(value, "__zyxc_tensor__") or lies_on_gpu(value)):
+                node = data_node(to_array(value, dtype, copy=None))  # It is read before the call returns.
             else:
                 node = as_tensor(value, dtype)._node
         except Error as error:
             raise error.at(f"input {position}") from None
-        self._check(position, node.type)
+        self._check(position, node)
         return node
 
-    def _check(self, position: int, given: TensorType) -> None:
-        if given != (expected := self._inputs[position].type):
+    def _check(self, position: int, node: Node) -> None:
+        frozen = self._inputs[position]
+        if node.device not in (None, device := frozen.device or "cpu"):
+            raise BadValueError(f"input {position} was frozen on {device}, not {node.device}")
+        if (given := node.type) != (expected := frozen.type):
             error = BadValueError if given.dtype is expected.dtype else BadTypeError
             raise error(f"input {position} was frozen as {expected}, not {given}")
 

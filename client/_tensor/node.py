@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 from weakref import WeakSet, ref
 
+import numpy as np
+
 from zyxc._tensor.signature import Signature
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import Expr
 from zyxc.compiler.options import Options
-from zyxc.compiler.target import Target
+from zyxc.compiler.target import Device, Target
 
 FEWEST_STEPS, MOST_STEPS, MOST_BYTES = 2, 16, 64 << 20
 """Limits on the realised training steps that a tape can still differentiate through."""
@@ -30,8 +32,8 @@ class Node:
     """
 
     __slots__ = (
-        *("__weakref__", "args", "data", "handle", "heavy", "numbers", "pending", "place", "scope"),
-        *("serial", "signature", "stale", "step", "type"),
+        *("__weakref__", "args", "data", "device", "handle", "heavy", "numbers", "pending", "place"),
+        *("scope", "serial", "signature", "stale", "step", "type"),
     )
 
     def __init__(
@@ -41,6 +43,7 @@ class Node:
         args: tuple[Node, ...] = (),
         numbers: tuple[Scalar, ...] = (),
         scope: Scope | None = None,
+        device: Device | None = None,
     ) -> None:
         self.type = type
         self.signature = signature
@@ -48,7 +51,8 @@ class Node:
         self.numbers = numbers
         self.scope = scope
         self.serial = next_serial()  # Above those of all that it depends on.
-        self.data: Array | None = None
+        self.device = device  # None for one on the CPU that may join either device's ops, as a literal may.
+        self.data: Any = None  # A NumPy array, or for the device cuda a GpuArray.
         self.handle: ref[Handle] | None = None
         self.place: str | None = None
         self.pending = 0  # In eager mode, at least the number of ops that wait in its kernel.
@@ -68,6 +72,17 @@ class Node:
     @property
     def history(self) -> History | None:
         return None if self.scope is None or self.scope.history is None else self.scope.history()
+
+    def settle(self, device: Device | None) -> None:
+        """Gives a new node its device, and takes there the data that it may have."""
+        self.device = device
+        if self.data is not None and (device == "cuda") == (type(self.data) is np.ndarray):
+            from zyxc.runtime.gpu_array import (  # Here, so that the CPU's Tensors never load it.
+                on_cpu,
+                on_gpu,
+            )
+
+            self.data = on_gpu(self.data) if device == "cuda" else on_cpu(self.data)
 
     def keep(self, data: Array) -> None:
         """Gives the node its value. Its history stays for as long as a tape may need it."""
@@ -128,7 +143,7 @@ class Search:
     """How a tape's graphs are compiled: the keywords of `zyxc.compile`."""
 
     targets: tuple[Target, ...]
-    """Empty for this machine, which takes longer to describe than a small step takes to run."""
+    """Empty for this machine's, which take longer to describe than a small step takes to run."""
     options: Options
     server: str | None
 

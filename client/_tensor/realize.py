@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 from weakref import ref
 
 from zyxc._tensor.node import Handle, Node, Scope, Search, next_serial
@@ -17,8 +18,8 @@ NODE_BYTES = 256
 """About what a node itself takes."""
 
 
-def value_of(node: Node) -> Array:
-    """The node's data, computed as its own scope would have it."""
+def value_of(node: Node) -> Any:
+    """The node's data, on its own device, computed as its own scope would have it."""
     if node.data is None:
         scope = node.scope
         realize([node] if scope is None else _with_siblings(node, scope), scope)

@@ -13,8 +13,10 @@ from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.target import Device
 
 MAX_PENDING = 128
 """Ops in one of eager mode's kernels. It bounds both the time to compile one and the data that it holds."""
@@ -37,9 +39,9 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
     return found
 
 
-def data_node(array: Array) -> Node:
-    """A node that owns `array`, which is C-contiguous, aligned and in native byte order."""
-    node = Node(TensorType(dtype_of(array.dtype), array.shape))
+def data_node(array: Any, device: Device | None = None) -> Node:
+    """A node that owns `array`, which lies on `device` and is C-contiguous, aligned and in native byte order."""
+    node = Node(TensorType(dtype_of(array.dtype), array.shape), None, (), (), None, device)
     node.data = array
     return node
 
@@ -63,9 +65,12 @@ def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str
 def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
     parts: list[object] = [op]
     args = []
+    device = None
     for x in operands:
         if isinstance(x, Node):
             args.append(x)
+            if x.device is not device and x.device:
+                device = _common_device(op, operands) if device else x.device
             parts.append(x.type)
         else:
             parts.append(x if x is None else number_key(op, x))
@@ -81,7 +86,7 @@ def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Ma
         numbers = tuple([x for x, at in zip(operands, signature.operands, strict=True) if type(at) is Number])
 
     scope = this_thread.scope
-    node = Node(signature.type, signature, tuple(args), numbers, scope)
+    node = Node(signature.type, signature, tuple(args), numbers, scope, device)
     if scope is None:
         _join_kernel(node, signature.heavy)
     elif scope.on_read is not None:
@@ -94,6 +99,29 @@ def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Ma
             _take_view(node)
         if scope.at_once:
             realize([node], scope)
+    return node
+
+
+def _common_device(op: str, operands: Sequence[Node | Scalar | None]) -> Device:
+    """As in PyTorch, a scalar on the CPU may join an op on the GPU."""
+    nodes = [x for x in operands if isinstance(x, Node)]
+    if not any(x.device == "cuda" for x in nodes):
+        return "cpu"
+    if any(x.device == "cpu" and x.type.shape for x in nodes):
+        shown = ", ".join(f"{x.type} on {x.device or 'cpu'}" for x in nodes)
+        raise BadValueError(f"{op}({shown}): Tensors must be on one device: move one with .to(device)")
+    return "cuda"
+
+
+def record_move(source: Node, device: Device) -> Node:
+    """The same value on another device. It moves at once, unless a tape or a trace has yet to compute it."""
+    scope = this_thread.scope
+    if scope is None and source.device:
+        value_of(source)
+    node = record("asarray", (source,), {})
+    if node.data is None and (scope is None or scope.on_read is None):
+        _take_view(node)
+    node.settle(device)
     return node
 
 
@@ -130,7 +158,14 @@ def _take_view(node: Node) -> bool:
             slice(*x[1:]) if isinstance(x, tuple) else ... if x == "..." else x
             for x in signature.attrs["key"]
         ]
-        data = np.asarray(data[tuple(key)], order="C")
+        if node.device != "cuda":
+            data = np.asarray(data[tuple(key)], order="C")
+        elif len(key) == 1 and type(key[0]) is int:
+            data = data[key[0] :][:1]
+        elif len(key) == 1 and isinstance(key[0], slice) and key[0].step in (None, 1):
+            data = data[key[0]]
+        else:
+            return False
     source = node.args[0]
     node.step = source.step if source.history is node.history else 0
     node.keep(data.reshape(tuple(map(fixed, signature.type.shape))))
@@ -146,4 +181,4 @@ def _users_line() -> str | None:
 
 def identity(node: Node, scope: Scope | None) -> Node:
     """A new node with the same value, which a gradient can tell from the old."""
-    return Node(node.type, intern("watch", (node.type,), {}, node.type), (node,), scope=scope)
+    return Node(node.type, intern("watch", (node.type,), {}, node.type), (node,), (), scope, node.device)

@@ -6,7 +6,7 @@ Within the library:
     as_tensor(x)              a Tensor as it is, or a snapshot. An object may stand for a Tensor by having
                               `__zyxc_tensor__()`, as an operand of any function too
     adopt(array)              a Tensor over an array that nobody will write, with no copy
-    read(x)                   its own array, computed if need be. Never write to it
+    read(x)                   its own array, computed if need be. Never write to it. From a GPU, a copy
     x._node.type              its `TensorType`
 """
 
@@ -16,6 +16,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn, TypeAlias, Union
@@ -24,15 +25,16 @@ from weakref import ref
 import numpy as np
 import numpy.typing as npt
 
-from zyxc._tensor.conversion import check_device, optional_dtype, to_array, to_dtype
+from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array, to_dtype
 from zyxc._tensor.derivative import carries_gradient, dependents
 from zyxc._tensor.indexing import encode_index
 from zyxc._tensor.node import Handle, Node, this_thread
 from zyxc._tensor.realize import evaluate, value_of
-from zyxc._tensor.record import constant_node, data_node, record
+from zyxc._tensor.record import constant_node, data_node, record, record_move
 from zyxc._tensor.trace import walk
-from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.dtypes import Array, DType, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.target import Device
 
 Axes: TypeAlias = int | Sequence[int] | None
 DTypeLike: TypeAlias = npt.DTypeLike
@@ -118,7 +120,8 @@ class Tensor(Handle):
 
     @property
     def device(self) -> str:
-        return "cpu"
+        """`cpu` or `cuda`."""
+        return self._node.device or "cpu"
 
     @property
     def T(self) -> Tensor:
@@ -170,10 +173,16 @@ class Tensor(Handle):
         """Another Tensor of the same value, which a gradient can tell from this one."""
         return apply("asarray", self)
 
+    def to(self, device: str, /) -> Tensor:
+        """The same value on `cpu` or `cuda`. A gradient flows back through the move."""
+        wanted = check_device(device)
+        return self if wanted is None or wanted == self.device else wrap(record_move(self._node, wanted))
+
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
-        """This Tensor, since `cpu` is the only device that holds any."""
-        check_device(device)
-        return self
+        """The array API's name for `to`."""
+        if stream is not None:
+            raise BadValueError("zyxc uses the GPU's default stream, and takes no other")
+        return self.to(device)
 
     def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
         """The sum over `axis`, or of all elements."""
@@ -272,7 +281,8 @@ class Tensor(Handle):
         if self._node.scope and self._node.scope.on_read and this_thread.scope is not self._node.scope:
             return f"<Tensor {self._node.type}, traced by jit>"
         text = np.array2string(read(self, "repr"), separator=", ", prefix="Tensor(")
-        return f"Tensor({text}, {'' if self.size else f'shape={self.shape}, '}dtype={self.dtype})"
+        device = ", device='cuda'" if self.device == "cuda" else ""
+        return f"Tensor({text}, {'' if self.size else f'shape={self.shape}, '}dtype={self.dtype}{device})"
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("format", BadTypeError), spec) if spec else repr(self)
@@ -283,7 +293,7 @@ class Tensor(Handle):
         return apply("stop_gradient", self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return adopt, (read(self, "array"),)
+        return _unpickled, (read(self, "array"), self._node.device)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if is_differentiated(self):
@@ -297,11 +307,14 @@ class Tensor(Handle):
 
     def __dlpack__(self, *, copy: bool | None = None, max_version: Any = None, **options: Any) -> Any:
         # Consumers such as PyTorch ignore the read-only flag, so they share memory only if they insist.
+        if self.device == "cuda":
+            shared = replace(value_of(self._node), is_writable=False)
+            return shared.__dlpack__(max_version=max_version, copy=copy is not False, **options)
         array = self.numpy() if copy is False else read(self, "array").copy()
         return array.__dlpack__(max_version=max_version, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        return (2, 0) if self.device == "cuda" else (1, 0)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -397,6 +410,8 @@ def as_tensor(x: Any, dtype: DType | None = None) -> Tensor:
             x = x.__zyxc_tensor__()
         elif isinstance(x, list | tuple) and _holds_tensor(x):
             x = apply("stack", *(as_tensor(item, dtype) for item in x))
+        elif type(x) is not np.ndarray and hasattr(x, "__dlpack_device__") and lies_on_gpu(x):
+            x = wrap(gpu_node(x, copy=True))
         else:
             return wrap(constant_node(to_array(x, dtype, copy=True)))
     tensor: Tensor = x
@@ -411,23 +426,31 @@ def _holds_tensor(items: Sequence[Any]) -> bool:
     return nested and any(_holds_tensor(item) for item in items if isinstance(item, list | tuple))
 
 
-def adopt(array: Array) -> Tensor:
+def adopt(array: Any, device: Device | None = "cpu") -> Tensor:
     """A Tensor over `array` itself, which must be C-contiguous and aligned, and never be written again."""
-    return wrap(data_node(array))
+    return wrap(data_node(array, device))
+
+
+def _unpickled(array: Array, device: Device | None) -> Tensor:
+    node = data_node(array)
+    node.settle(device)
+    return wrap(node)
 
 
 def read(x: Tensor, how: str = "array") -> Array:
     """The Tensor's own array. While `jit` traces, a value that depends on placeholders comes from its hook."""
     node = x._node
-    if node.data is not None:
-        return node.data
-    scope = this_thread.scope
-    if scope is None or scope.on_read is None or node.scope is not scope:
-        return value_of(node)
-    trace = walk([node])
-    if any(leaf.data is None for leaf in trace.leaves) or trace.has_named_sizes():
-        return scope.on_read(x, how)
-    return evaluate(trace, [node], None)[0]
+    if (data := node.data) is None:
+        scope = this_thread.scope
+        if scope is None or scope.on_read is None or node.scope is not scope:
+            data = value_of(node)
+        else:
+            trace = walk([node])
+            if any(leaf.data is None for leaf in trace.leaves) or trace.has_named_sizes():
+                return scope.on_read(x, how)
+            [data] = evaluate(trace, [node], None)
+    array: Array = data.download() if node.device == "cuda" else data
+    return array
 
 
 def is_differentiated(x: Tensor) -> bool:

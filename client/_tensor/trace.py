@@ -91,7 +91,8 @@ def lower(
         for node, step in zip(trace.positions, trace.steps, strict=True)
         if type(step) is TensorType
     }
-    inputs = {leaf: builder.input(Input(types.get(leaf, leaf.type))) for leaf in leaves}
+    homes = {leaf: "cuda" for leaf in leaves if leaf.device == "cuda"}
+    inputs = {x: builder.input(Input(types.get(x, x.type), device=homes.get(x))) for x in leaves}
     numbers = enumerate(trace.numbers)
 
     def operand(place: object, arrays: Any) -> object:

@@ -7,7 +7,7 @@
 
 `on_read(tensor, how)` is called for a value that depends on a placeholder, and returns its array or raises. `how`
 is one of bool, float, int, index, item, tolist, numpy, array, format and repr. It may call `lower`, and
-`executables.Runner(graph, None)(arrays)` runs a graph with greedy fusion. A tape or `grad` within the trace only
+`executables.Runner(graph, None, homes)(arrays)` runs a graph with greedy fusion. A tape or `grad` within the trace only
 records. A missing NumPy function raises `UnsupportedError`.
 """
 

@@ -100,6 +100,12 @@ class Module:
         _rebind([(g, converted(g[0].tensor, example.dtype)) for g in groups if _is_floating(g[0].tensor)])
         return self
 
+    def to(self, device: str) -> Self:
+        """Moves the parameters and buffers to `cpu` or `cuda`, in place. Do so before making an optimizer."""
+        groups = [*self._tied_slots(parameters=True), *self._tied_slots(parameters=False)]
+        _rebind([(group, group[0].tensor.to(device)) for group in groups])
+        return self
+
     def state_dict(self) -> dict[str, Tensor]:
         """The parameters and persistent buffers, under the names that PyTorch would give them."""
         return {slot.name: slot.tensor for slot in self._slots() if slot.is_saved}

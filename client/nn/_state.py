@@ -40,12 +40,12 @@ def _like(value: Any, current: Tensor) -> Tensor:
     tensor = xp.asarray(value)
     if tensor.shape != current.shape:
         raise BadValueError(f"its shape must be {current.shape}, not {tensor.shape}")
-    return converted(tensor, current.dtype)
+    return converted(tensor, current.dtype).to(current.device)
 
 
 def converted(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """`astype` by NumPy, which saves compiling a kernel for each shape."""
-    return tensor if tensor.dtype == dtype else xp.asarray(tensor.numpy().astype(dtype))
+    return tensor if tensor.dtype == dtype else xp.asarray(tensor.numpy().astype(dtype), device=tensor.device)
 
 
 def _listing(names: Collection[str]) -> str:

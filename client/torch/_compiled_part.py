@@ -19,7 +19,7 @@ from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._partition import Part, Sources, traced_size
 from zyxc.torch._settings import Settings
 from zyxc.torch._sizes import named_size, symbols_in
-from zyxc.torch._tensors import inverse, storage_order, to_array, to_tensor
+from zyxc.torch._tensors import from_output, inverse, is_on_gpu, storage_order, to_input
 from zyxc.torch._weights import Bindings
 
 _log = logging.getLogger("zyxc.torch")
@@ -60,6 +60,8 @@ class CompiledPart:
         self._weights = [x for x, node in zip(inputs, part.inputs, strict=True) if node in weights]
         self._data = [x for x, node in zip(inputs, part.inputs, strict=True) if node not in weights]
         self._axes = [(order := self._orders[node]) and inverse(order) for node in part.outputs]
+        self._is_on_gpu = any(is_on_gpu(example(node)) for node in (*part.inputs, *part.outputs))
+        self._devices = [example(node).device if self._is_on_gpu else None for node in part.outputs]
         self._variants: list[_Variant] = []
 
     def __call__(self, values: Sequence[int], *inputs: Any) -> list[torch.Tensor]:
@@ -75,8 +77,7 @@ class CompiledPart:
         for kind, message in variant.faults:
             if results.pop(message):
                 raise kind(message)
-        pairs = zip(results.values(), self._axes, strict=True)
-        return [to_tensor(x.transpose(axes) if axes else x) for x, axes in pairs]
+        return list(map(from_output, results.values(), self._axes, self._devices))
 
     def _compile(self, values: Sequence[int]) -> _Variant:
         sizes: list[Symbol | int] = [
@@ -90,7 +91,7 @@ class CompiledPart:
                 raise
             _log.info("compiling for the sizes %s alone: %s", list(values), error)
             sizes, (graph, faults) = list(values), self._translate(values)
-        program = self._settings.compile(graph)
+        program = self._settings.compile(graph, self._is_on_gpu)
         bindings = Bindings(program) if self._weights else None
         variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names, faults)
         self._variants.append(variant)
@@ -117,9 +118,4 @@ def _permutation(node: fx.Node) -> tuple[int, ...] | None:
 def _arrays(
     forms: Sequence[tuple[int, str, tuple[int, ...] | None]], inputs: Sequence[Any]
 ) -> dict[str, Array]:
-    arrays = {}
-    for position, name, order in forms:
-        x = inputs[position]
-        array = to_array(x) if isinstance(x, torch.Tensor) else np.asarray(x)
-        arrays[name] = array.transpose(order) if order else array
-    return arrays
+    return {name: to_input(inputs[position], order) for position, name, order in forms}

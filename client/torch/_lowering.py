@@ -18,7 +18,7 @@ from zyxc.compiler.ir.ops.shapes import concat
 from zyxc.torch._call import Call, Fault, UnsupportedError, require
 from zyxc.torch._sizes import Sizes, to_size
 from zyxc.torch._table import find_lowering
-from zyxc.torch._tensors import DTYPES, inverse, to_array
+from zyxc.torch._tensors import DTYPES, inverse, is_on_gpu, to_array
 
 SEED = "random seed"
 """The input that random draws start from. No node or parameter has a space in its name."""
@@ -60,7 +60,8 @@ class Translation:
         dtype, shape = self._type(example(node))
         order = order or tuple(range(len(shape)))
         stored = TensorType(dtype, tuple(shape[axis] for axis in order))
-        self._values[node] = self._input(name, Input(stored, frozen)).permute(inverse(order))
+        device = "cuda" if is_on_gpu(example(node)) else None
+        self._values[node] = self._input(name, Input(stored, frozen, device)).permute(inverse(order))
 
     def add(self, node: fx.Node) -> None:
         """Raises a `BadInputError` if zyxc cannot compute the node."""
@@ -127,7 +128,7 @@ class Translation:
             return TensorType(DType.INT64, ())
         if not isinstance(value, torch.Tensor):
             raise UnsupportedError(f"a value of type {type(value).__name__}")
-        require(value.device.type == "cpu", f"a tensor on {value.device.type}")
+        require(str(value.device) in ("cpu", "cuda", "cuda:0"), f"a tensor on {value.device}")
         require(value.layout is torch.strided and not value.is_nested, "a sparse or nested tensor")
         require(value.dtype in DTYPES, str(value.dtype))
         return TensorType(DTYPES[value.dtype], tuple(to_size(size, self._sizes) for size in value.shape))

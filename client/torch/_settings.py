@@ -35,7 +35,6 @@ class Settings:
         resolve_targets(settings.target)
         return settings
 
-    def compile(self, graph: NamedGraph) -> Program:
-        return compile(
-            graph, target=self.target, server=self.server, numerics=self.numerics, budget=self.budget
-        )
+    def compile(self, graph: NamedGraph, is_on_gpu: bool = False) -> Program:
+        target = "cuda" if is_on_gpu and self.target is None else self.target
+        return compile(graph, target=target, server=self.server, numerics=self.numerics, budget=self.budget)

@@ -1,5 +1,8 @@
-"""Tensors as NumPy arrays and back, over the same memory."""
+"""Tensors as a Program's arrays and back, over the same memory."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -21,6 +24,28 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def is_on_gpu(value: object) -> bool:
+    return bool(getattr(value, "is_cuda", False))
+
+
+def to_input(value: Any, order: tuple[int, ...] | None) -> Any:
+    """What a Program takes for a tensor or a number, with its axes in `order`."""
+    if is_on_gpu(value):
+        return value.detach().permute(order) if order else value.detach()
+    array = to_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+    return array.transpose(order) if order else array
+
+
+def from_output(result: Any, axes: tuple[int, ...] | None, device: torch.device | None) -> torch.Tensor:
+    """The tensor of what a Program gave. A part that keeps to the CPU needs no `device`."""
+    tensor: torch.Tensor
+    if type(result) is np.ndarray:
+        tensor = to_tensor(result.transpose(axes) if axes else result)
+    else:
+        tensor = result.permute(axes) if axes else result
+    return tensor if device is None else tensor.to(device)
 
 
 def storage_order(tensor: torch.Tensor) -> tuple[int, ...] | None:

@@ -116,6 +116,14 @@ def integer_between(dtype: DType) -> DType:
     return DType.INT32 if dtype.bits < 32 or dtype is DType.INT32 else DType.INT64
 
 
+def lies_on_gpu(value: object) -> bool:
+    """Whether it is an array, of any library, that says through DLPack that it is in a CUDA GPU's memory."""
+    try:
+        return bool(type(value).__dlpack_device__(value)[0] == 2)  # type: ignore[attr-defined]
+    except (AttributeError, BufferError, RuntimeError, ValueError):
+        return False
+
+
 def from_bytes(data: bytes, dtype: DType) -> Array:
     """A read-only flat array over `data`."""
     return np.frombuffer(data, dtype.numpy)

@@ -68,7 +68,10 @@ def mixed_plan():
         Step(0, (far("arena", 0, BYTES), far("arena"), far("arena", 0, 2 * BYTES))),
         Transfer(far("arena", 0, 2 * BYTES), at("output"), BYTES),
     )
-    doubling = (Transfer(at("input", 1), far("arena"), BYTES), Step(0, (far("arena"), far("arena"), far("prepared"))))
+    doubling = (
+        Transfer(at("input", 1), far("arena"), BYTES),
+        Step(0, (far("arena"), far("arena"), far("prepared"))),
+    )
     return plan_of(
         [floats(N), Input(floats(N), frozen=True)],
         [ADD, elementwise("fmul float %x0, %x1", 2, 2, 32)],
@@ -86,7 +89,9 @@ def resident_plan():
         Step(0, (far("arena"), far("input", 1), far("output"))),
     )
     inputs = [Input(floats(N), donate=0), Input(floats(N), frozen=True)]
-    return plan_of(inputs, [ADD], Stage(steps, 0, BYTES), gpu_inputs=frozenset({0, 1}), gpu_outputs=frozenset({0}))
+    return plan_of(
+        inputs, [ADD], Stage(steps, 0, BYTES), gpu_inputs=frozenset({0, 1}), gpu_outputs=frozenset({0})
+    )
 
 
 def test_threads_run_a_plan_that_goes_back_and_forth_between_the_devices(gpu):
@@ -123,7 +128,9 @@ def test_launches_are_replayed_only_for_addresses_that_repeat(gpu):
 
 def test_cublas_runs_between_recordings(gpu):
     gemm = Gemm(DType.FLOAT32, 1, 8, 8, 8, (False, True), (8, 8), (0, 0))
-    double = [Step(0, (far("arena", 0, n * BYTES),) * 2 + (far("arena", 0, (n + 1) * BYTES),)) for n in range(4)]
+    double = [
+        Step(0, (far("arena", 0, n * BYTES),) * 2 + (far("arena", 0, (n + 1) * BYTES),)) for n in range(4)
+    ]
     steps = (
         Transfer(at("input"), far("arena"), BYTES),
         *double[:2],
@@ -135,7 +142,9 @@ def test_cublas_runs_between_recordings(gpu):
     executable = Executable(plan_of([floats(N)], [ADD, product], Stage(steps, 0, 5 * BYTES)))
     prepared, matrix = executable.prepare({}), X.reshape(8, 8).astype(np.float64)
     for _ in range(4):
-        np.testing.assert_allclose(executable.run(prepared, [X])[0], 8 * (matrix @ matrix.T).ravel(), atol=1e-4)
+        np.testing.assert_allclose(
+            executable.run(prepared, [X])[0], 8 * (matrix @ matrix.T).ravel(), atol=1e-4
+        )
     assert (gpu.counts["gemm"], gpu.counts["record"]) == (4, 1)
 
 
@@ -146,7 +155,9 @@ def test_an_array_of_another_size_never_reaches_a_kernel(gpu):
     assert not gpu.counts["launch"]
 
 
-@pytest.mark.parametrize(("name", "runs"), [("sm_80", True), ("sm_90a", True), ("sm_80a", False), ("sm_100", False)])
+@pytest.mark.parametrize(
+    ("name", "runs"), [("sm_80", True), ("sm_90a", True), ("sm_80a", False), ("sm_100", False)]
+)
 def test_a_gpu_runs_its_own_plans_and_portable_older_ones(gpu, name, runs):
     assert host.can_run(Target("cuda", name)) is runs
 
