@@ -149,7 +149,8 @@ def _placement(device: str, decision: Json) -> str:
 
 def _actual(account: Account) -> str:
     if account.actual is None:
-        cause = "it did not fit the budget or could not be run" if account.roofline else "nothing was timed"
+        is_timed = account.roofline or any(kernel.cost == "measured" for kernel in account.kernels)
+        cause = "it did not fit the budget or could not be run" if is_timed else "nothing was timed"
         return f"not measured: {cause}"
     actual = account.actual["microseconds"]
     ratio = (
@@ -162,7 +163,7 @@ def _actual(account: Account) -> str:
 
 def _roofline(roofline: Json | None) -> str:
     if roofline is None:
-        return "not measured: that needs a budget above 0, on the target's own hardware"
+        return "not measured: that needs a budget above 0, on the target's own hardware, and is for a CPU only"
     flops, cache, memory = (roofline[key] / 1e3 for key in ("flops", "cache_bandwidth", "memory_bandwidth"))
     return f"{flops:.0f} GFLOP/s, {cache:.0f} GB/s from cache, {memory:.0f} GB/s from memory"
 
