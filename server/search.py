@@ -66,9 +66,8 @@ def _gpu_instruments(target: Target, options: Options, database: Database) -> Gp
     """A GPU that can run the target checks its kernels. Only hardware of the very kind times them."""
     if target.device != "cuda" or not can_run(target):
         return GpuInstruments()
-    from zyxc.runtime.gpu import (
-        current_gpu,  # Here, so that a compile for the CPU loads nothing of the GPU's.
-    )
+    # Here, so that a compile for the CPU loads nothing of the GPU's.
+    from zyxc.runtime.gpu import current_gpu
     from zyxc.runtime.gpu_instruments import GpuRunner, GpuStopwatch
 
     gpu = current_gpu()

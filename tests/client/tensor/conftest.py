@@ -14,10 +14,10 @@ def work(monkeypatch):
     counts.graphs = []
 
     class Counting(executables.Runner):
-        def __init__(self, graph, search):
+        def __init__(self, graph, search, homes):
             counts["greedy" if search is None else "searched"] += 1
             counts.graphs.append(graph)
-            super().__init__(graph, search)
+            super().__init__(graph, search, homes)
 
         def __call__(self, *args):
             counts["runs"] += 1
