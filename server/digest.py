@@ -8,6 +8,8 @@ from pathlib import Path
 
 COMPILER_PACKAGES = ("zyxc.compiler", "zyxc.rules", "zyxc.runtime")
 COMPILER_LIBRARIES = ("egglog", "llvmlite")
+NVRTC_DISTRIBUTIONS = {"cuda": "cuda_bindings", "nvidia": "nvidia_cuda_nvrtc"}
+"""By the namespace that each installs into. Without them a CUDA plan has only its source."""
 SOURCE_SUFFIXES = (".py", ".egg", ".ll", ".cu", ".cuh", ".h")
 
 
@@ -19,7 +21,11 @@ def compiler_digest() -> str:
 
 def read_compiler_digest() -> str:
     """A digest of all that decides what a plan is, beside the request: code, rules and libraries."""
-    parts = [*map(source_digest, COMPILER_PACKAGES), *map(library_version, COMPILER_LIBRARIES)]
+    parts = [
+        *map(source_digest, COMPILER_PACKAGES),
+        *map(library_version, COMPILER_LIBRARIES),
+        *_nvrtc_versions(),
+    ]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
@@ -48,6 +54,16 @@ def library_version(name: str) -> str:
     from importlib.metadata import version
 
     return version(name)
+
+
+def _nvrtc_versions() -> list[str]:
+    return sorted(
+        record.stem
+        for namespace, distribution in NVRTC_DISTRIBUTIONS.items()
+        if (spec := find_spec(namespace))
+        for folder in spec.submodule_search_locations or ()
+        for record in Path(folder).parent.glob(f"{distribution}-*.dist-info")
+    )
 
 
 def _package_folder(name: str) -> Path | None:

@@ -1,8 +1,8 @@
 """Says how a kernel moves through memory along one of its loops."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import (
@@ -23,7 +23,8 @@ from zyxc.compiler.kernel.description import Kernel, Load, Loops
 PACK_BYTES = 16
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     dtype: DType
     index: Size
     margins: tuple[Size, ...] = ()

@@ -6,20 +6,19 @@ from typing import cast
 
 from zyxc.compiler.backend import Roofline, UnfitError, Variant
 from zyxc.compiler.cuda import nvrtc
-from zyxc.compiler.cuda.cublas import CublasSchedule, cublas_variant
+from zyxc.compiler.cuda.cublas import CublasSchedule
 from zyxc.compiler.cuda.map_kernel import map_schedules
 from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.cuda.scan_kernel import scan_schedules
 from zyxc.compiler.cuda.scatter_kernel import scatter_schedules
 from zyxc.compiler.cuda.sort_kernel import sort_schedules
-from zyxc.compiler.cuda.tile_schedules import attention_schedules, contraction_schedules
-from zyxc.compiler.cuda.writer import MOST_BLOCKS, Schedule, Writer
+from zyxc.compiler.cuda.tile_schedules import attention_variants, contraction_variants
+from zyxc.compiler.cuda.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
 from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.plan import KernelCode
 
 MOST_THREADS = 1024
 MOST_REGISTERS = 1 << 16
-MOST_SHARED_BYTES = 48 << 10
 MOST_PARAMETER_BYTES = 4 << 10
 
 _SCHEDULES: dict[Kind, Callable[[Kernel], Sequence[Schedule]]] = {
@@ -29,7 +28,7 @@ _SCHEDULES: dict[Kind, Callable[[Kernel], Sequence[Schedule]]] = {
     Kind.SCAN: scan_schedules,
     Kind.SORT: sort_schedules,
 }
-_TILED_SCHEDULES = {Kind.CONTRACTION: contraction_schedules, Kind.ATTENTION: attention_schedules}
+_TILED_VARIANTS = {Kind.CONTRACTION: contraction_variants, Kind.ATTENTION: attention_variants}
 
 
 @dataclass(frozen=True)
@@ -47,16 +46,14 @@ class CudaBackend:
         kinds=frozenset(Kind),
         threads=256,  # Blocks, really: a whole block can share a result.
         columns=8,
+        half_speedup=8.0,
     )
     """From the data sheet of an H100. Nothing here is measured."""
 
     def variants(self, kernel: Kernel) -> list[Variant]:
-        """cuBLAS comes last, so that only a timing can choose it."""
-        tiled = _TILED_SCHEDULES.get(kernel.kind)
-        schedules = tiled(kernel, self.architecture) if tiled else _SCHEDULES[kernel.kind](kernel)
-        variants = [Variant.of(kernel, schedule) for schedule in dict.fromkeys(schedules)]
-        library = cublas_variant(kernel) if kernel.kind is Kind.CONTRACTION else None
-        return [*variants, library] if library else variants
+        if tiled := _TILED_VARIANTS.get(kernel.kind):
+            return tiled(kernel, self.architecture)
+        return [Variant.of(kernel, schedule) for schedule in dict.fromkeys(_SCHEDULES[kernel.kind](kernel))]
 
     def build(self, variant: Variant, name: str) -> KernelCode:
         if isinstance(variant.schedule, CublasSchedule):
@@ -69,6 +66,10 @@ class CudaBackend:
         _within(8 * len(w.parameters), MOST_PARAMETER_BYTES, "bytes of parameters")
         source = w.source(name, schedule.threads)
         built = nvrtc.build(source, name, self.architecture)
+        if built.spilled_bytes and not w.wants_registers:
+            w.wants_registers = True
+            source = w.source(name, schedule.threads)
+            built = nvrtc.build(source, name, self.architecture)
         _within(built.registers * schedule.threads, MOST_REGISTERS, "registers in a block")
         code = KernelCode(
             name,

@@ -39,6 +39,10 @@ class Point:
         later = (self.at({loop: f"{self.names[loop]} + {lane}"}) for lane in range(1, lanes))
         return Vector((self, *later), loop)
 
+    def vector_in(self, loops: Loops, lanes: int) -> Vector:
+        """Along the last of `loops`, if there are any."""
+        return self.vector(loops[-1] if loops else None, lanes)
+
     def value(self, id: int) -> str:
         return self.computed([id]).known[id]
 
@@ -135,7 +139,7 @@ class Vector:
     def packs(self, pointer: str, dtype: DType, index: Size, margins: Sequence[Size] = ()) -> bool:
         """Whether the lanes can share one access if `aligned` holds, to which this adds what that takes."""
         lanes = len(self.points)
-        multiples = self.loop and packing(self.w.kernel, index, margins, self.loop, lanes)
+        multiples = packing(self.w.kernel, index, margins, self.loop, lanes) if self.loop else None
         if multiples is None:
             return False
         self.w.align(pointer, min(16, lanes * dtype.itemsize))
@@ -192,7 +196,7 @@ def unit_vectors(point: Point, loops: Loops, unit: str, lanes: int) -> Iterator[
     w = point.w
     point = point.at(unit_indices(w, loops, unit, lanes))
     if not loops or loops[-1].extent % lanes == 0:
-        yield point.vector(*loops[-1:], lanes=lanes)
+        yield point.vector_in(loops, lanes)
         return
     last = loops[-1]
     with w.scope(f"if ({point.names[last]} + {lanes} <= {w.size(last.extent)})"):

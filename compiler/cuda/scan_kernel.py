@@ -59,7 +59,7 @@ class ScanSchedule:
                 is_inside = w.let("bool", f"{start} + {seat.member} < {count}", "inside")
                 unit = w.integer(f"{is_inside} ? {start} + {seat.member} : {count} - 1")
                 point = seat.vector.points[0].at(unit_indices(w, each.loops, unit, self.lanes))
-                vector = point.vector(*each.loops, lanes=self.lanes)
+                vector = point.vector_in(each.loops, self.lanes)
                 for id, reduction in reductions.items():
                     vector = vector.given(
                         {id: self._scan(w, reduction, vector.value(reduction.arg), carries[id])}

@@ -59,7 +59,7 @@ class ScatterSchedule:
                 f"{warp} % {self.warps} * {self._down} + threadIdx.x % {WARP} / {self.across}", "owner"
             )
             point = Point(w).at(unit_indices(w, outer, unit, self.lanes))
-            vector = point.vector(*outer[-1:], lanes=self.lanes)
+            vector = point.vector_in(outer, self.lanes)
             axis = copies[0].loops
             with (
                 only_if(w, is_needed),

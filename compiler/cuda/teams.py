@@ -66,7 +66,7 @@ class Teams:
                 is_needed = w.let("bool", f"{unit} < {w.size(wanted)}", "needed")
                 unit = w.integer(f"{is_needed} ? {unit} : {w.size(wanted - 1)}")
             point = Point(w).at(unit_indices(w, outer, unit, lanes))
-            yield Seat(point.vector(*outer[-1:], lanes=lanes), team, member, is_needed)
+            yield Seat(point.vector_in(outer, lanes), team, member, is_needed)
 
 
 def only_if(w: Writer, *conditions: str | None) -> AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Protocol
@@ -16,13 +16,14 @@ from zyxc.compiler.kernel.work import volume
 
 WARP = 32
 MOST_BLOCKS = 1 << 20
+MOST_SHARED_BYTES = 48 << 10
 _NARROW = 1 << 30
 """Half of what an `int` holds, which leaves room for a block that hangs over the end of a loop."""
 _IN_PLACE = (Kind.MAP, Kind.CONTRACTION, Kind.SCATTER)
 """The kinds in which a donated input may be the same memory as an output."""
 
 
-class Schedule(Protocol):
+class Schedule(Hashable, Protocol):
     """One way to spread a kernel over a GPU. It is a frozen data class, and its `str` goes into reports."""
 
     @property
@@ -42,6 +43,8 @@ class Writer:
         self.index_type = "long long" if self.is_wide else "int"
         self.grid: Size = 1
         self.shared_bytes = 0
+        self.wants_registers = False
+        """If set, the compiler will not spill a few registers so that one more block fits a multiprocessor."""
         self.helpers = dict(HELPERS)
         """C++ by name. The source starts with those that the body mentions, and those that they mention."""
         self._declarations: list[str] = []
@@ -144,7 +147,8 @@ class Writer:
 
     def source(self, name: str, threads: int) -> str:
         parameters = ", ".join(self.parameters)
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})'
+        limits = f"{threads}, 1" if self.wants_registers else threads
+        head = f'extern "C" __global__ void __launch_bounds__({limits}) {name}({parameters})'
         functions = {head: self._lines}
         if self._alignments:
             arguments = ", ".join(parameter.split()[-1] for parameter in self.parameters)

@@ -8,6 +8,7 @@ from compiling import compile_document, document, error, evaluate
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from named_size_cases import Case
 
+from zyxc.compiler.cuda import backend, writer
 from zyxc.compiler.cuda.backend import CudaBackend
 
 
@@ -199,6 +200,22 @@ def test_scatters_apply_repeated_indices_in_order(check, op):
         ("by_item", op, ["line", "ids", "items"]),
     ]
     check(inputs, nodes, tolerance=0)
+
+
+def test_blocks_that_take_several_shares_with_64_bit_indices(check, monkeypatch):
+    """As in a kernel over billions of elements."""
+    monkeypatch.setattr(writer, "_NARROW", 0)
+    monkeypatch.setattr(writer, "MOST_BLOCKS", 2)
+    monkeypatch.setattr(backend, "MOST_BLOCKS", 2)
+    nodes = [
+        ("rows", "argmax", ["x"], {"axis": 1}),
+        ("columns", "sum", ["x"], {"axis": 0}),
+        ("turned", "matrix_transpose", ["x"]),
+        ("running", "cumulative_sum", ["x"], {"axis": 1}),
+        ("order", "argsort", ["x"]),
+        ("added", "scatter_add", ["x", "ids", "x"]),
+    ]
+    check({"x": normal(19, 332), "ids": integers(0, 19, 19)}, nodes)
 
 
 def test_named_sizes_from_nothing_to_several_blocks(each_schedule):
