@@ -8,6 +8,7 @@
 #   make test-onnx     run ONNX's node tests, and print the counts
 #   make lint          check style, formatting and types
 #   make bench         race zyxc against its peers
+#   make gpu           on an NVIDIA GPU: check every kind of kernel, and race PyTorch
 #
 # ARGS goes to pytest or the benchmark, as in `make bench ARGS="mlp --json mlp.json"`.
 
@@ -18,7 +19,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 TYPED := build/typed
 
-.PHONY: demo test test-models test-torch-models test-opinfo test-onnx lint bench
+.PHONY: demo test test-models test-torch-models test-opinfo test-onnx lint bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -48,6 +49,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench $(ARGS)
+
+gpu: $(VENV)/.installed-cuda $(VENV)/.installed-torch
+	$(BIN)/python -m bench.gpu $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("zyxc needs Python 3.11 or newer: set PYTHON")'

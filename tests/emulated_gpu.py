@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
+from contextlib import suppress
 from functools import partial, wraps
 
 import numpy as np
@@ -233,6 +234,9 @@ class _Block:
     def __init__(self, nbytes, guard):
         usable = round_up(nbytes, mmap.PAGESIZE)
         pages = mmap.mmap(-1, usable + 2 * _GUARD_BYTES, mmap.MAP_PRIVATE)
+        if nbytes > _LARGE_BYTES:
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(pages, np.uint8)
         self._base, self._length = whole.ctypes.data, len(whole)
         forbid(self._base, _GUARD_BYTES)

@@ -28,6 +28,8 @@ _KERNEL_FLAGS = [
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-fno-threadsafe-statics"),
     *("-fsanitize=alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover"),
 ]
+_BARE_TRAPS = "-fsanitize-undefined-trap-on-error"
+"""Builds a quarter sooner than checks that name their cause."""
 _libc = ctypes.CDLL(None)
 _kernels = {}
 
@@ -73,7 +75,13 @@ class Kernel:
             args=ctypes.addressof(words), blocks=blocks, threads=threads, first=first, stride=stride
         )
         launch.order, launch.random = ORDERS.index(order), random.getrandbits(63)
-        self._continue(launch)
+        try:
+            self._continue(launch)
+        except KernelFault:
+            if launch.fault.endswith(b"trap") and not self.is_optimised:
+                _build([self], "-O0")
+                self._continue(launch)  # The same block again, to learn the cause.
+            raise
         if launch.done < blocks:
             self.optimise()
             self._continue(launch)
@@ -93,6 +101,7 @@ class Kernel:
         launch.nanoseconds = 0 if self.is_optimised else PATIENCE_NANOSECONDS
         for start, size, margin in self.shared:
             ctypes.memset(start + size, POISON, margin)
+        launch.fault = b""
         _scheduler().emulated_run(ctypes.byref(launch))
         if launch.fault:
             fault = KernelFault(f"{self.name}, {launch.fault.decode()}")
@@ -106,7 +115,7 @@ def load_kernels(codes):
     """Builds those that this process has not yet built, all in one run of g++."""
     keys = [(code.name, code.source) for code in codes]
     if new := {key: Kernel(*key) for key in keys if key not in _kernels}:
-        _build(list(new.values()), "-O0")
+        _build(list(new.values()), "-O0", _BARE_TRAPS)
         _kernels.update(new)
     return [_kernels[key] for key in keys]
 

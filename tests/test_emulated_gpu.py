@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from compiling import document, without_nvrtc
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu, KernelFault
 
+import zyxc
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import Gemm, KernelCode
+from zyxc.runtime.gpu import standing_in
 
 THREADS = 128
 NEIGHBOUR = "__shared__ int s[128]; s[t] = x[t]; {} y[t] = s[{}];"
@@ -198,3 +201,17 @@ def test_gemm_follows_transposes_leading_dimensions_and_strides():
     gemm = Gemm(DType.FLOAT32, 2, 3, 5, 4, (False, True), (6, 4), (18, 0))
     gpu.gemm(gemm, left.pointer, right.pointer, result.pointer)
     np.testing.assert_array_equal(downloaded(gpu, result, expected), expected)
+
+
+@pytest.mark.parametrize("target", ["cuda", ["cpu", "cuda"]])
+def test_its_timings_never_count_as_measured(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
+    graph = document({"x": X}, [("y", "negative", ["x"])])
+    graph["nodes"][0]["device"] = "cuda"
+    with standing_in(EmulatedGpu()), without_nvrtc():
+        program = zyxc.compile(graph, target=target, budget=0.2)
+        np.testing.assert_array_equal(program({"x": X})["y"], -X)
+    assert [(kernel["device"], kernel["cost"]) for kernel in program.report["kernels"]] == [
+        ("cuda", "estimated")
+    ]
+    assert program.report.get("link", {}).get("cost") != "measured"

@@ -15,14 +15,14 @@ from bench.workload import Call
 
 def eager(graph: Graph, inputs: Arrays) -> Call:
     weights, data = graph.split(inputs)
-    return _inference(_module(graph, weights), data)
+    return _inference(as_module(graph, weights), data)
 
 
 def compiled(graph: Graph, inputs: Arrays) -> Call:
     weights, data = graph.split(inputs)
     # Dynamo reads this setting too, so it cannot be one of `torch.compile`'s options.
     torch._inductor.config.freezing = True
-    return _inference(torch.compile(_module(graph, weights), fullgraph=True, dynamic=False), data)
+    return _inference(torch.compile(as_module(graph, weights), fullgraph=True, dynamic=False), data)
 
 
 def _inference(module: Callable[..., list[Tensor]], data: Arrays) -> Call:
@@ -30,7 +30,7 @@ def _inference(module: Callable[..., list[Tensor]], data: Arrays) -> Call:
     return torch.inference_mode()(lambda: module(*tensors))
 
 
-def _module(graph: Graph, weights: Arrays) -> nn.Module:
+def as_module(graph: Graph, weights: Arrays) -> nn.Module:
     """A module whose `forward` is straight-line Python, so that no call pays for the interpreter."""
     code = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(code)
