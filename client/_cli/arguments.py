@@ -40,7 +40,7 @@ TargetFlag = Annotated[
     typer.Option(
         "--target",
         metavar="TARGET",
-        help="cpu, cpu:x86-64-v3, cpu:aarch64, cuda:sm_90 and so on. May repeat.  [default: this machine]",
+        help="cpu, cpu:x86-64-v3, cpu:aarch64, cuda, cuda:sm_90 and so on. May repeat.  [default: every device]",
     ),
 ]
 ServerFlag = Annotated[

@@ -3,18 +3,20 @@
 import platform
 import tempfile
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import numpy as np
 import typer
 
-from zyxc._cli.terminal import show
+from zyxc._cli.terminal import show, spell_bytes
 from zyxc._compile import compile
 from zyxc._plan_source import EMBEDDED, chosen_server
-from zyxc.compiler.ir.errors import DeviceError, Error
-from zyxc.runtime.host import check_runnable, host_target, resolve_target
+from zyxc.compiler.ir.errors import Error
+from zyxc.runtime.host import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
 from zyxc.server.digest import COMPILER_LIBRARIES, library_version
 from zyxc.server.home import find_home, make_folder
 
+TRIAL_KERNEL = 'extern "C" __global__ void trial() {}'
 TRIAL_LENGTH = 100
 TRIAL_GRAPH = {
     "version": 1,
@@ -32,10 +34,12 @@ def doctor_command() -> None:
     checks: dict[str, Callable[[], str]] = {
         "Versions": _versions,
         "CPU": _cpu,
-        "CUDA": _cuda,
         "Cache": _cache,
         "Server": _server,
-        "Compiler": _compiler,
+        "Compiler": lambda: _try_on("cpu"),
+        "GPU": _gpu,
+        "NVRTC": _nvrtc,
+        "CUDA": _cuda,
     }
     is_healthy = True
     for name, check in checks.items():
@@ -60,13 +64,25 @@ def _cpu() -> str:
     return f"{target}: {' '.join(target.features)}"
 
 
+def _gpu() -> str:
+    if (gpu := gpu_target()) is None:
+        return NO_GPU
+    return f"{gpu.gpu_model}, {gpu.architecture}, {spell_bytes(gpu.gpu_bytes)}"
+
+
+def _nvrtc() -> str:
+    from zyxc.compiler.cuda import nvrtc
+
+    if nvrtc.build(TRIAL_KERNEL, "trial", "sm_80").cubin:
+        return "builds CUDA kernels, which needs no GPU"
+    return "missing, so a plan for CUDA would hold source but no code: install zyxc[cuda]"
+
+
 def _cuda() -> str:
-    try:
-        target = resolve_target("cuda")
-        check_runnable(target)
-    except DeviceError as error:
-        return str(error)
-    return str(target)
+    """A machine need not have a GPU, but one that can be used must be right."""
+    if len(present_targets()) > 1:
+        return f"{_try_on('cuda')} on the GPU"
+    return "CuPy is installed, but has no GPU to run on" if find_spec("cupy") else NO_CUPY
 
 
 def _cache() -> str:
@@ -90,9 +106,9 @@ def _server() -> str:
         return f"{connection.name} answers, with pid {connection.stats()['pid']}"
 
 
-def _compiler() -> str:
+def _try_on(target: str) -> str:
     x = np.arange(TRIAL_LENGTH, dtype=np.float32)
-    total = compile(TRIAL_GRAPH, budget=0)({"x": x})["total"]
+    total = compile(TRIAL_GRAPH, target=target, budget=0)({"x": x})["total"]
     if total != x @ x:  # Exact, since each partial sum is a small whole number.
         raise Error(f"a trial graph gave {total}, where NumPy gives {x @ x}")
     return "a trial graph compiles, runs and agrees with NumPy"

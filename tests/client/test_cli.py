@@ -177,6 +177,7 @@ def test_a_warm_start_imports_neither_compiler_nor_service(shell):
 def test_doctor_finds_that_all_works(shell):
     findings = shell.ok("doctor")
     assert "the daemon at" in findings and "agrees with NumPy" in findings
+    assert all(f"\n{part} " in findings for part in ("GPU", "NVRTC", "CUDA"))
 
 
 def test_the_cache_is_listed_and_cleared_and_embedded_needs_no_daemon(tmp_path):
