@@ -30,6 +30,8 @@ class Roofline:
     """How many must have work to reach those rates."""
     columns: int = 1
     """How many results one thread takes at once, in a reduction down columns."""
+    half_speedup: float = 1.0
+    """How much faster than `flops` a matmul is whose operands are both half precision."""
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,9 @@ from zyxc.compiler.cuda.point import Point, Vector
 from zyxc.compiler.cuda.tiles import THREAD, Matrix, Tile, unrolled
 from zyxc.compiler.cuda.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol
+from zyxc.compiler.ir.sizes import Size, Symbol, stride
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load, Store
 
-MOST_SHARED_BYTES = 48 << 10
 _LOADS_IN_FLIGHT = 4
 
 
@@ -61,6 +60,14 @@ class Feed:
         loads = [load for id, load in self._loads.items() if self.steps in self.kernel.varies_with[id]]
         counts = [sum(runs_along(load.index, loop) for load in loads) for loop in (self.lines, self.steps)]
         return counts[0] > counts[1] or self.steps.extent == 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only reads an array that is contiguous along its lines or its steps, and perhaps casts that."""
+        source, *rest = (self.kernel.values[id] for id in self.kernel.cone([self.id]))
+        if not (isinstance(source, Load) and all(isinstance(v, Apply) and v.op == "astype" for v in rest)):
+            return False
+        return any(stride(source.index, loop) == 1 for loop in (self.lines, self.steps))
 
     def slots(self, matrix: Matrix, threads: int) -> int:
         """How many vectors each thread moves."""
@@ -244,9 +251,9 @@ class Drain:
 def _lanes(kernel: Kernel, accesses: Sequence[Access], loop: Symbol, length: int, dtype: DType) -> int:
     """The longest vector that divides a loop and a tile's length of it, and with which some access is packed."""
     for lanes in (8, 4, 2):
-        if lanes * dtype.itemsize <= PACK_BYTES and length % lanes == 0 and loop.extent % lanes == 0:
-            if any(packing(kernel, each.index, each.margins, loop, lanes) is not None for each in accesses):
-                return lanes
+        fits = lanes * dtype.itemsize <= PACK_BYTES and length % lanes == 0 and loop.extent % lanes == 0
+        if fits and any(packing(kernel, a.index, a.margins, loop, lanes) is not None for a in accesses):
+            return lanes
     return 1
 
 

@@ -4,20 +4,23 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from zyxc.compiler.backend import Variant
 from zyxc.compiler.cuda.access import PACK_BYTES, power_of_two
 from zyxc.compiler.cuda.attention_kernel import AttentionSchedule
+from zyxc.compiler.cuda.cublas import cublas_variant
 from zyxc.compiler.cuda.matmul_kernel import MatmulSchedule, feeds
 from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
-from zyxc.compiler.cuda.staging import MOST_SHARED_BYTES, common_half
+from zyxc.compiler.cuda.staging import common_half
 from zyxc.compiler.cuda.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
-from zyxc.compiler.cuda.writer import WARP, Schedule
+from zyxc.compiler.cuda.writer import MOST_SHARED_BYTES, WARP, Schedule
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, bounds, fixed, round_up, typical
 from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.packing import Part, can_pack, pack_right
 from zyxc.compiler.kernel.work import points
 
-_ENOUGH_BLOCKS = 128
-"""About as many as an A100 or an H100 has multiprocessors."""
+_ENOUGH_BLOCKS = 96
+"""Nearly as many as an A100 or an H100 has multiprocessors. To fill the rest is not worth a smaller tile."""
 _FIRST_WITH_MMA = 80
 _THREADS = 256
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 32), (16, 16), (8, 8))
@@ -37,7 +40,16 @@ _RESULT_BYTES = 256
 _S = TypeVar("_S")
 
 
-def contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
+def contraction_variants(kernel: Kernel, architecture: str) -> list[Variant]:
+    """cuBLAS comes last, so that only a timing can choose it."""
+    packer, main = None, Part(kernel, tuple(range(len(kernel.inputs))))
+    if can_pack(kernel) and not feeds(kernel)[1].is_plain:
+        packer, main = pack_right(kernel, power_of_two(_planned(kernel.contraction.columns), _SHAPES[0][1]))
+    variants = [Variant(main, each, packer) for each in _contraction_schedules(main.kernel, architecture)]
+    return [*variants, library] if (library := cublas_variant(kernel)) else variants
+
+
+def _contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     parts = kernel.contraction
     rows, columns, depth = map(_planned, (parts.rows, parts.columns, parts.depth))
     half = _half(kernel, architecture, (parts.left, parts.right)) if max(rows, columns) >= _FEW else None
@@ -50,12 +62,12 @@ def contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
 
     # The plain loops of a reduction need no shared memory, and waste nothing on a tile's edges.
     plain = reduction_schedules(kernel)[:1]
-    if rows * columns * depth <= _TINY or not tiled:
+    if rows * columns * depth <= _TINY or min(rows, columns) * depth <= WARP or not tiled:
         return [*plain, *tiled[:1]]
     return [*_likeliest_first(tiled, blocks), *(plain if min(rows, columns) <= 2 else ())]
 
 
-def attention_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
+def attention_variants(kernel: Kernel, architecture: str) -> list[Variant]:
     parts = kernel.attention
     rows, columns = _planned(parts.rows), _planned(parts.columns)
     lines = rows if parts.softmax else max(rows, columns)
@@ -69,7 +81,7 @@ def attention_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     def blocks(schedule: AttentionSchedule) -> int:
         return points(kernel.outer) * -(-lines // schedule.score_tile.rows)
 
-    return [*_likeliest_first(found, blocks)]
+    return [Variant.of(kernel, schedule) for schedule in _likeliest_first(found, blocks)]
 
 
 def _likeliest_first(shrinking: list[_S], blocks: Callable[[_S], int]) -> list[_S]:

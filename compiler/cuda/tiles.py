@@ -20,6 +20,8 @@ from zyxc.compiler.ir.dtypes import DType
 FRAGMENT = 16
 """The side of the squares in which tensor cores are fed."""
 THREAD = "(int)threadIdx.x"
+_UNROLLED_SUMS = 32
+"""A turn that adds to this many hides its loop's own cost. More code would only take registers, and time to build."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Tile(ABC):
         """Adds the products of all the matrices' steps to the sums."""
 
     def zeros(self, w: Writer, dtype: DType) -> str:
+        w.wants_registers = True
         w.line(f"{memory_type(dtype)} {(sums := w.fresh('sums'))}[{self.share[0]}][{self.share[1]}] = {{}};")
         return sums
 
@@ -113,9 +116,10 @@ class Tile(ABC):
             yield i, j
 
     @contextmanager
-    def _each_turn(self, w: Writer, operand: Matrix) -> Iterator[str]:
+    def _each_turn(self, w: Writer, operand: Matrix, unroll: int | None = None) -> Iterator[str]:
         at_once = self.steps_at_once(operand.dtype)
-        with unrolled(w, operand.steps, self.splits * at_once) as first:
+        turn = self.splits * at_once
+        with w.loop(operand.steps, step=turn, unroll=unroll or operand.steps // turn) as first:
             yield w.let("int", f"{first} + {self.split} * {at_once}", "step")
 
 
@@ -149,7 +153,8 @@ class ScalarTile(Tile):
         return PACK_BYTES // dtype.itemsize
 
     def multiply(self, w: Writer, sums: str, left: Matrix, right: Matrix) -> None:
-        with self._each_turn(w, left) as first:
+        unroll = max(1, _UNROLLED_SUMS // (self.share[0] * self.share[1]))
+        with self._each_turn(w, left, unroll) as first:
             a, b = self._read(w, left, 0, first), self._read(w, right, 1, first)
             with unrolled(w, self.steps_at_once(left.dtype)) as step, self.each_sum(w) as (i, j):
                 x, y, total = a.format(line=i, step=step), b.format(line=j, step=step), f"{sums}[{i}][{j}]"

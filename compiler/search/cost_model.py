@@ -76,7 +76,8 @@ def estimate(
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
                 uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))
         if node.op == "matmul":
-            flops += _matmul_flops(egraph, node, roofline.lanes)
+            is_half = roofline.half_speedup > 1 and all(_is_half(egraph, arg, members) for arg in node.args)
+            flops += _matmul_flops(egraph, node, roofline.lanes) / (roofline.half_speedup if is_half else 1)
         elif PRIMITIVES[node.op].role is Role.ATTENTION:
             scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
             padded = -(-typical(narrow.shape[-1]) // roofline.lanes) * roofline.lanes
@@ -134,6 +135,17 @@ def _matmul_flops(egraph: EGraph, node: Node, lanes: int) -> float:
     columns, depth = _extent(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
     padded = -(-columns // lanes) * lanes if columns > 2 else columns
     return 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
+
+
+def _is_half(egraph: EGraph, id: int, members: Mapping[int, Node]) -> bool:
+    """Whether an operand is half precision, or is widened from that within the kernel."""
+    while not egraph.classes[id].type.dtype.is_half:
+        if id not in members or not (
+            members[id].op == "astype" or PRIMITIVES[members[id].op].role is Role.VIEW
+        ):
+            return False
+        id = members[id].args[0]
+    return True
 
 
 def _width(type: TensorType) -> float:

@@ -159,7 +159,9 @@ class _Enumerator:
             ways = [self._ways_to_attend(arg, id) or way[:2] for arg, way in zip(args, ways, strict=True)]
         elif node.op == "windows" and typical(node.attrs[1]) >= 2 * node.attrs[2]:
             # Each element is read many times over, which the score of a cut this small does not yet show.
-            ways = [[cut for cut in ways[0] if _has_only(cut, _IN_PLACE | {"pad"})]]
+            # Tensor cores are the exception: they are lost if halves are widened before their kernel.
+            cheap = _IN_PLACE | ({"pad", "astype"} if self._roofline.half_speedup > 1 else {"pad"})
+            ways = [[cut for cut in ways[0] if _has_only(cut, cheap)]]
         cuts = self._joins(id, node, label, ways)
         if not cuts and self._unreachable.isdisjoint(args):
             return self._joins(id, node, label, [[self._as_leaf[arg]] for arg in args])
