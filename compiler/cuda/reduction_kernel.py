@@ -123,9 +123,8 @@ class _Row:
         inner, lanes = self._schedule.inner, self._schedule.inner_lanes
         last = inner[-1]
         is_ragged = last.extent % lanes != 0
-        with w.loop(
-            w.size(last.extent // lanes if is_ragged else units(inner, lanes)), member, team, unroll=4
-        ) as unit:
+        whole = last.extent // lanes if is_ragged else units(inner, lanes)
+        with w.loop(w.size(whole), member, team, unroll=4 if self._schedule.lanes > 1 else 8) as unit:
             yield _Step(self._vector(unit))
         if is_ragged:
             with w.loop(

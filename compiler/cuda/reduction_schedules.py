@@ -46,7 +46,9 @@ def _column_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[Reduct
     def schedule(lanes: int, most_teams: int) -> ReductionSchedule:
         vectors = max(points(outer) // lanes, 1)
         count = power_of_two(vectors, most_teams)
-        size = power_of_two(min(points(inner) // _STEPS, BUSY_THREADS // vectors), 512 // count)
+        size = power_of_two(
+            min(points(inner) // _STEPS, BUSY_THREADS // vectors), (1024 if lanes == 1 else 512) // count
+        )
         teams = Teams(SMALL_BLOCK, 1, True) if size == 1 else Teams(count, max(size, WARP // count), True)
         return _holding(kernel, ReductionSchedule(outer, inner, teams, lanes))
 

@@ -24,6 +24,10 @@ def scatter_schedules(kernel: Kernel) -> list[ScatterSchedule]:
     if outer and runs_along(copy.index, outer[-1]):
         lanes = whole_lanes(kernel, outer[-1])
         across = power_of_two(points(outer) // lanes, WARP)
+    # Every warp reads all the indices. If that is most of the work, more warps with fewer owners each do it sooner.
+    if points(kernel.stores[-1].loops) > points(copy.loops):
+        owners = max(points(outer) // lanes * points(copy.loops), 1)
+        across = max(across, power_of_two(BUSY_THREADS // owners, WARP))
     groups = max(typical(ceil_div(units(outer, lanes), across)), 1)
     most = power_of_two(points(copy.loops) * across // WARP, BUSY_THREADS)
     wanted = (threads // WARP // groups for threads in (BUSY_THREADS, 4 * BUSY_THREADS, BUSY_THREADS // 8))

@@ -1,35 +1,22 @@
 """Each schedule of maps, reductions, scans, sorts and scatters is right on the emulated GPU."""
 
-import itertools
-
 import numpy as np
 import pytest
 from compiling import compile_document, document, error, evaluate
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from named_size_cases import Case
 
+from bench.gpu.schedules import under_each_schedule
 from zyxc.compiler.cuda import backend, writer
-from zyxc.compiler.cuda.backend import CudaBackend
 
 
-@pytest.fixture
-def each_schedule(monkeypatch):
-    """Gives a graph's programs, among which every kernel has had each of its schedules."""
-    offered = CudaBackend.variants
-
-    def programs(graph):
-        counts = [1]
-        for pick in itertools.takewhile(lambda pick: pick < max(counts), itertools.count()):
-
-            def only_one(self, kernel, pick=pick):
-                variants = offered(self, kernel)
-                counts.append(len(variants))
-                return [variants[pick % len(variants)]]
-
-            monkeypatch.setattr(CudaBackend, "variants", only_one)
-            yield compile_document(graph, "cuda:sm_90", gpu=EmulatedGpu(ORDERS[pick % 3], GUARDS[pick % 2]))
-
-    return programs
+def each_schedule(graph):
+    gpu = EmulatedGpu()
+    for pick, program in enumerate(
+        under_each_schedule(lambda: compile_document(graph, "cuda:sm_90", gpu=gpu))
+    ):
+        gpu.order, gpu.guard = ORDERS[pick % 3], GUARDS[pick % 2]
+        yield program
 
 
 def normal(*shape, dtype=np.float32):
@@ -52,22 +39,17 @@ def assert_agree(actual, expected, tolerance):
             np.testing.assert_array_equal(actual[name], wanted, name)
 
 
-@pytest.fixture
-def check(each_schedule):
+def check(inputs, nodes, tolerance=1e-6):
     """Compares every node that nothing reads with the reference. Returns the schedules that ran, as text."""
-
-    def compare(inputs, nodes, tolerance=1e-6):
-        graph, schedules = document(inputs, nodes, results_of(nodes)), []
-        expected = evaluate(graph, inputs)
-        for program in each_schedule(graph):
-            assert_agree(program(inputs), expected, tolerance)
-            schedules += [kernel["schedule"] for kernel in program.report["kernels"]]
-        return "\n".join(schedules)
-
-    return compare
+    graph, schedules = document(inputs, nodes, results_of(nodes)), []
+    expected = evaluate(graph, inputs)
+    for program in each_schedule(graph):
+        assert_agree(program(inputs), expected, tolerance)
+        schedules += [kernel["schedule"] for kernel in program.report["kernels"]]
+    return "\n".join(schedules)
 
 
-def test_maps_with_tails_borders_and_lookups(check):
+def test_maps_with_tails_borders_and_lookups():
     inputs = {
         "long": normal(2051),
         "rows": normal(37, 68),
@@ -90,7 +72,7 @@ def test_maps_with_tails_borders_and_lookups(check):
     assert all(f"vectors of {lanes}" in schedules for lanes in (1, 4, 8, 16))
 
 
-def test_transposes(check):
+def test_transposes():
     inputs = {"a": normal(3, 131, 70), "b": normal(70, 131), "c": normal(64, 96, dtype=np.float16)}
     nodes = [
         ("t", "matrix_transpose", ["a"]),
@@ -102,7 +84,7 @@ def test_transposes(check):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_softmax_of_short_long_and_odd_rows(check, axis):
+def test_softmax_of_short_long_and_odd_rows(axis):
     inputs = {
         "short": normal(131, 5),
         "even": normal(20, 200),
@@ -114,7 +96,7 @@ def test_softmax_of_short_long_and_odd_rows(check, axis):
     assert "in registers" in schedules and ("row" if axis else "column") in schedules
 
 
-def test_reductions_over_several_axes_and_of_integers(check):
+def test_reductions_over_several_axes_and_of_integers():
     inputs = {"x": normal(5, 6, 44), "line": normal(4099), "n": integers(-99, 99, 70, 36, dtype=np.int8)}
     nodes = [
         ("by_channel", "var", ["x"], {"axis": [0, 2]}),
@@ -126,21 +108,21 @@ def test_reductions_over_several_axes_and_of_integers(check):
     check(inputs, nodes)
 
 
-def test_argmax_finds_the_first_nan_or_else_the_first_of_equals(check):
+def test_argmax_finds_the_first_nan_or_else_the_first_of_equals():
     x = integers(0, 9, 40, 300, dtype=np.float32)
     x[3], x[:, 4], x[7, [299, 130]], x[[39, 17], 8] = -np.inf, -np.inf, np.nan, np.nan
     nodes = [(f"{op}{axis}", op, ["x"], {"axis": axis}) for op in ("argmax", "argmin") for axis in (0, 1)]
     check({"x": x}, nodes)
 
 
-def test_a_long_sum_that_is_not_split_stays_accurate(each_schedule):
+def test_a_long_sum_that_is_not_split_stays_accurate():
     case = Case({"n": (1, 16, 1 << 20)}, {"x": ["n", 2]}, [("y", "sum", ["x"], {"axis": 0})])
     x = np.full((1 << 17, 2), 0.1, np.float32)
     for program in each_schedule(case.document()):
         assert error(program({"x": x})["y"], x.astype(np.float64).sum(axis=0)) < 1e-6
 
 
-def test_a_misaligned_operand_gives_the_bits_of_an_aligned_one(each_schedule):
+def test_a_misaligned_operand_gives_the_bits_of_an_aligned_one():
     x = normal(6 * 264)
     inputs, nodes = {"x": x, "shifted": np.concatenate([x[:1], x])}, []
     nodes.append(("y", "slice", ["shifted"], {"axis": 0, "start": 1}))
@@ -155,7 +137,7 @@ def test_a_misaligned_operand_gives_the_bits_of_an_aligned_one(each_schedule):
         assert all(np.array_equal(results[f"x_{op}"], results[f"y_{op}"]) for op, _ in ops)
 
 
-def test_scans(check):
+def test_scans():
     inputs = {"x": normal(3, 4500), "y": normal(130, 37), "n": integers(-3, 4, 5, 70, dtype=np.int32)}
     inputs["growing"] = np.array([0.0, *[1e30] * 99], np.float32)
     nodes = [
@@ -168,7 +150,7 @@ def test_scans(check):
     assert "1024 threads" in check(inputs, nodes)
 
 
-def test_sorts_are_stable_within_a_tile_and_across_tiles(check):
+def test_sorts_are_stable_within_a_tile_and_across_tiles():
     long = integers(0, 300, 2, 5003, dtype=np.float32)
     long[:, ::97] = np.nan
     inputs = {
@@ -186,23 +168,25 @@ def test_sorts_are_stable_within_a_tile_and_across_tiles(check):
 
 
 @pytest.mark.parametrize("op", ["scatter", "scatter_add"])
-def test_scatters_apply_repeated_indices_in_order(check, op):
+def test_scatters_apply_repeated_indices_in_order(op):
     inputs = {"ids": integers(-40, 40, 7, 11), "table": integers(0, 9, 40, 136, dtype=np.float32)}
     inputs |= {
         "line": integers(0, 9, 300, dtype=np.float16),
         "items": integers(0, 9, 7, 11, dtype=np.float16),
     }
+    inputs |= {"few": np.zeros(5, np.float16), "bins": inputs["ids"] % 5}
     inputs |= {"rows": integers(0, 9, 7, 11, 136, dtype=np.float32)}
     inputs |= {"columns": integers(0, 9, 40, 7, 11, dtype=np.float32)}
     nodes = [
         ("by_row", op, ["table", "ids", "rows"]),
         ("by_column", op, ["table", "ids", "columns"], {"axis": 1}),
         ("by_item", op, ["line", "ids", "items"]),
+        ("into_few", op, ["few", "bins", "items"]),
     ]
     check(inputs, nodes, tolerance=0)
 
 
-def test_blocks_that_take_several_shares_with_64_bit_indices(check, monkeypatch):
+def test_blocks_that_take_several_shares_with_64_bit_indices(monkeypatch):
     """As in a kernel over billions of elements."""
     monkeypatch.setattr(writer, "_NARROW", 0)
     monkeypatch.setattr(writer, "MOST_BLOCKS", 2)
@@ -218,7 +202,7 @@ def test_blocks_that_take_several_shares_with_64_bit_indices(check, monkeypatch)
     check({"x": normal(19, 332), "ids": integers(0, 19, 19)}, nodes)
 
 
-def test_named_sizes_from_nothing_to_several_blocks(each_schedule):
+def test_named_sizes_from_nothing_to_several_blocks():
     nodes = [
         ("rows", "sum", ["x"], {"axis": 1}),
         ("columns", "var", ["x"], {"axis": 0}),

@@ -20,6 +20,7 @@ from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
 from zyxc.runtime.host import resolve_target
+from zyxc.server import digest
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 VECTOR_LOAD = r"ld\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)"
@@ -161,3 +162,9 @@ def test_without_nvrtc_a_plan_still_has_its_source(monkeypatch):
     monkeypatch.setattr(nvrtc, "_library", lambda: None)
     [code] = plan_for(one_op("cos", 12_345), "sm_86").kernels
     assert "__global__" in code.source and (code.binary, code.ptx) == (b"", "")
+
+
+def test_a_plan_made_without_nvrtc_has_another_key(monkeypatch):
+    with_it = digest.read_compiler_digest()
+    monkeypatch.setattr(digest, "NVRTC_DISTRIBUTIONS", {"nvidia": "absent", "absent": "cuda_bindings"})
+    assert digest.read_compiler_digest() != with_it
