@@ -43,7 +43,7 @@ def _recordable(method):
 
 
 class EmulatedGpu:
-    """`order` is that of blocks, and of a block's warps. `guard` is the side of an allocation that touches a guard page.
+    """`order` is that of blocks and of warps. `guard` is the side of an allocation that touches a guard page.
 
     On the other side lies poison, so that a write is caught and a read spoils the result.
     """
@@ -85,6 +85,9 @@ class EmulatedGpu:
             block = _Block(nbytes, self.guard)
             bisect.insort(self._live, block, key=_Block.lowest)
         return _Memory(block)
+
+    def release_idle_memory(self):
+        self.counts["release_idle_memory"] += 1
 
     def upload(self, pointer, data):
         self._refuse_in_recording("an upload")
@@ -188,7 +191,7 @@ class EmulatedGpu:
                 raise KernelFault(f"{what} cannot be recorded")
 
     def _run(self, kernel, blocks, threads, args, touched):
-        if any(block.nbytes > _LARGE_BYTES * blocks / 16 for block in touched):
+        if any(block.nbytes > _LARGE_BYTES * blocks for block in touched):
             kernel.optimise()  # A block cannot be interrupted to do that later.
         try:
             kernel.run(blocks, threads, args, self.order, self._random)

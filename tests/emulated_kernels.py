@@ -7,6 +7,7 @@ import mmap
 import re
 import subprocess
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 
@@ -18,8 +19,8 @@ POISON = 0xFF
 """A NaN in every float type."""
 MOST_SHARED_BYTES = 48 << 10
 MOST_PARAMETER_BYTES = 4 << 10
-PATIENCE_NANOSECONDS = 60_000_000
-"""A kernel is built without optimising, which takes a fraction of the time, and again once it has run this long."""
+OPTIMISING_NANOSECONDS = 50_000
+"""For each character. A kernel is optimised only once it has run for as long as that would take."""
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fcf-protection=none"]
@@ -64,6 +65,7 @@ class Kernel:
         self.parameters = [re.sub(r"\w+\s*$", "", each) for each in signature[2].split(",") if each.strip()]
         if 8 * len(self.parameters) > MOST_PARAMETER_BYTES:
             raise KernelFault(f"{name} has more than {MOST_PARAMETER_BYTES} bytes of parameters")
+        self._patience = OPTIMISING_NANOSECONDS * len(source)
         self.entry, self.shared, self.is_optimised = None, [], False
 
     def run(self, blocks, threads, args, order, random):
@@ -98,11 +100,13 @@ class Kernel:
             ctypes.addressof(spans),
             len(self.shared),
         )
-        launch.nanoseconds = 0 if self.is_optimised else PATIENCE_NANOSECONDS
+        launch.nanoseconds = 0 if self.is_optimised else max(self._patience, 1)
         for start, size, margin in self.shared:
             ctypes.memset(start + size, POISON, margin)
         launch.fault = b""
+        began = time.thread_time_ns()
         _scheduler().emulated_run(ctypes.byref(launch))
+        self._patience -= time.thread_time_ns() - began
         if launch.fault:
             fault = KernelFault(f"{self.name}, {launch.fault.decode()}")
             fault.address = launch.address
