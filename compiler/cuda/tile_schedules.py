@@ -149,6 +149,7 @@ def _attention(kernel: Kernel, half: DType | None, kept: int) -> Iterator[Attent
     parts = kernel.attention
     dtype, features = half or kernel.values[parts.scores[0].total].dtype, fixed(parts.features.extent)
     scores: Tile
+    results: Tile
     if half:
         scores = TensorTile(kept, 2 * WARP, kept // FRAGMENT, 1, 1)
         results = replace(scores, columns=_evenly(features, 128, FRAGMENT))
