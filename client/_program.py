@@ -63,11 +63,10 @@ class Program:
     A Program never changes, and any number of threads may call it at once.
     """
 
-    _conform = staticmethod(conform)
-
     def __init__(self, plan: Plan, attachment: Attachment) -> None:
         self._plan = plan
         self._attachment = attachment
+        self._conform = conform
         self._inputs = {x.name: _spec(x.name, x.type, x.frozen) for x in attachment.inputs}
         self._forms = {x.name: _Form.of(x) for x in attachment.inputs}
         self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}

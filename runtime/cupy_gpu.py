@@ -80,6 +80,10 @@ class CupyGpu:
                 ) from None
         return _Memory(block.ptr, block)
 
+    def release_idle_memory(self) -> None:
+        with self._turn():
+            self._pool.free_all_blocks()
+
     def upload(self, pointer: int, data: Array) -> None:
         with self._turn():
             for start, piece in _pieces(data):

@@ -41,6 +41,9 @@ class Gpu(Protocol):
 
     def allocate(self, nbytes: int) -> Memory: ...
 
+    def release_idle_memory(self) -> None:
+        """Gives back to the driver what is kept for later allocations."""
+
     def upload(self, pointer: int, data: Array) -> None:
         """`data` is contiguous, and may be changed as soon as this returns."""
 

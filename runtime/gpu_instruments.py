@@ -69,6 +69,11 @@ class GpuStopwatch(RacingStopwatch):
             samples.append(perf_counter() - start)
         return summarize(samples)
 
+    def close(self) -> None:
+        """A worker outlives its compile, and would keep the trials' memory from the plan that it made."""
+        self._data = TrialData(0)
+        self._gpu.release_idle_memory()
+
     def _rival(self, trial: Trial) -> "_Rival":
         return _Rival(self._gpu, trial, self._data)
 

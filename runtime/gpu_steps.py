@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -152,14 +153,11 @@ class GpuSteps:
 
     def _take_workspace(self, cpu_bytes: int, gpu_bytes: int) -> _Workspace:
         """One that is too small goes, so they never outnumber the runs."""
-        try:
-            if (
-                idle := self._workspaces.pop()
-            ).arenas.cpu.size >= cpu_bytes and idle.arenas.gpu.size >= gpu_bytes:
+        with suppress(IndexError):
+            idle = self._workspaces.pop()
+            if idle.arenas.cpu.size >= cpu_bytes and idle.arenas.gpu.size >= gpu_bytes:
                 return idle
-            del idle
-        except IndexError:
-            pass
+            del idle  # Before its successor is allocated.
         if self._symbols:
             cpu_bytes, gpu_bytes = with_headroom(cpu_bytes), with_headroom(gpu_bytes)
         return _Workspace(Twin(aligned_bytes(cpu_bytes), GpuArray.of_bytes(self._gpu, gpu_bytes)))

@@ -1,7 +1,8 @@
 """Hands the compiler this machine's instruments, and times its plan. Workers and embedded compiles run this."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -29,9 +30,21 @@ def search(
     graph: Graph, target: Target, options: Options, database: Database, progress: Callable[[str], None]
 ) -> StoredPlan:
     """The plan to cache. If the cache has one from a smaller budget, it may be that one again."""
+    with _gpu_instruments(target.on("cuda"), options, database) as gpu:
+        plan = _best_plan(graph, target, options, database, progress, gpu)
+    return StoredPlan(plan, encode_plan(plan))
+
+
+def _best_plan(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    database: Database,
+    progress: Callable[[str], None],
+    gpu: GpuInstruments,
+) -> Plan:
     end = time.monotonic() + options.budget
     timings = StoredTimings(database, compiler_digest())
-    gpu = _gpu_instruments(target.on("cuda"), options, database)
     if target.device == "cpu":
         stopwatch, checker = _cpu_instruments(target.on("cpu"), options, database)
     else:
@@ -51,7 +64,7 @@ def search(
             plan = with_actual(plan, whole[0])
         if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), stopwatch, timings)):
             plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
-    return StoredPlan(plan, encode_plan(plan))
+    return plan
 
 
 def _cpu_instruments(
@@ -62,10 +75,12 @@ def _cpu_instruments(
     return stopwatch, Checker(CpuRunner(), passes) if can_run(target) else None
 
 
-def _gpu_instruments(target: Target, options: Options, database: Database) -> GpuInstruments:
+@contextmanager
+def _gpu_instruments(target: Target, options: Options, database: Database) -> Iterator[GpuInstruments]:
     """A GPU that can run the target checks its kernels. Only hardware of the very kind times them."""
     if target.device != "cuda" or not can_run(target):
-        return GpuInstruments()
+        yield GpuInstruments()
+        return
     # Here, so that a compile for the CPU loads nothing of the GPU's.
     from zyxc.runtime.gpu import current_gpu
     from zyxc.runtime.gpu_instruments import GpuRunner, GpuStopwatch
@@ -73,8 +88,9 @@ def _gpu_instruments(target: Target, options: Options, database: Database) -> Gp
     gpu = current_gpu()
     checker = Checker(GpuRunner(gpu), StoredPasses(database, compiler_digest(), target))
     is_alike = target.architecture == gpu.architecture and target.gpu_model in ("", gpu.name)
-    stopwatch = GpuStopwatch(gpu) if options.budget and gpu.is_hardware and is_alike else None
-    return GpuInstruments(stopwatch, checker, stopwatch)
+    is_timed = options.budget and gpu.is_hardware and is_alike
+    with closing(GpuStopwatch(gpu)) if is_timed else nullcontext() as stopwatch:
+        yield GpuInstruments(stopwatch, checker, stopwatch)
 
 
 def _cached_rival(plan: Plan, database: Database) -> Plan | None:

@@ -166,7 +166,7 @@ _families = _Table(_Family)
 
 def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
     """The values of `outputs`. Every leaf of the trace is data."""
-    on_gpu = tuple([n for n, node in enumerate((*trace.leaves, *outputs)) if node.device == "cuda"])
+    on_gpu = _on_gpu([*trace.leaves, *outputs])
     variants = _table.find((trace.key(outputs), search, on_gpu), len(trace.steps))
     # The newest goes first, so that a schedule which comes back to its first value keeps to one plan.
     for variant in reversed(variants):
@@ -180,6 +180,14 @@ def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Ar
     variants.append(variant)
     family.last = variant
     return variant.run(trace)
+
+
+def _on_gpu(nodes: Sequence[Node]) -> tuple[bool, ...] | None:
+    """Which of them lie on the GPU, if any does."""
+    for node in nodes:
+        if node.device == "cuda":
+            return tuple(each.device == "cuda" for each in nodes)
+    return None
 
 
 def _with_named_sizes(

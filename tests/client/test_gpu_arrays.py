@@ -266,3 +266,32 @@ def test_without_a_gpu_nothing_runs_on_the_cpu_instead(run):
             patch.setattr(module, "driver_gpu", lambda: None)
         patch.setattr(cupy_gpu, "open_gpu", cupy_gpu.open_gpu.__wrapped__)
         run()
+
+
+def test_jit_reuses_a_donated_tensors_memory_unless_a_view_shares_it():
+    double = zyxc.jit(lambda x: x * 2, budget=0, donate_argnums=0, fallback=False)
+    x = double(zyxc.asarray(X, device="cuda"))
+    row = x[1]
+    x = double(x)
+    allocated = GPU.allocated_bytes
+    y = double(x)
+    assert GPU.allocated_bytes == allocated
+    np.testing.assert_array_equal([row.numpy(), y.numpy()[1]], [2 * X[1], 8 * X[1]])
+    with pytest.raises(TypeError, match="donated"):
+        x.numpy()
+
+
+@pytest.mark.parametrize("is_hardware", [False, True])
+@pytest.mark.parametrize("target", ["cuda", None])
+def test_a_compile_checks_kernels_on_the_gpu_and_calls_only_hardwares_timings_measured(is_hardware, target):
+    gpu = EmulatedGpu()
+    gpu.is_hardware, gpu.name = is_hardware, f"GPU {is_hardware}"
+    graph = document({"x": X, "w": W}, SUM)
+    graph["nodes"][0]["device"] = "cuda"
+    with standing_in(gpu):
+        program = zyxc.compile(graph, target=target, budget=1)
+        np.testing.assert_array_equal(program({"x": X, "w": W})["y"], X + W)
+    cost, [kernel] = "measured" if is_hardware else "estimated", program.report["kernels"]
+    assert (kernel["device"], kernel["check"], kernel["cost"]) == ("cuda", "passed", cost)
+    assert ("actual" in program.report) == is_hardware == gpu.counts["release_idle_memory"]
+    assert target or program.report["link"]["cost"] == cost

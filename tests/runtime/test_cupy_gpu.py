@@ -81,6 +81,9 @@ def stand_in():
             assert cuda._current is Stream.null
             return _pointed(size)
 
+        def free_all_blocks(self):
+            log.append("freed")
+
     class Device:
         def __init__(self, device=None):
             assert device == 0
@@ -246,6 +249,8 @@ def test_a_recording_is_captured_aside_and_replayed_on_the_default_stream(gpu, c
     assert gpu.microseconds(replay) == 250
     gpu.launch(kernels[1], 1, 32, [])
     gpu.hand_over(0x5000)
+    gpu.release_idle_memory()
+    assert cuda._log.pop() == "freed"
     assert cuda._log == [(0, b"cubin", (3,), (64,), (1 << 40, 5)), (0, b"ptx", (1,), (32,), ()), (0x5000, 9)]
 
 

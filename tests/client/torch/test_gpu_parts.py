@@ -1,5 +1,7 @@
 """The backend on CUDA tensors: PyTorch traces fake ones, and the compiled part runs on the emulated GPU."""
 
+import math
+
 import gpu_library as library
 import numpy as np
 import pytest
@@ -9,10 +11,12 @@ from emulated_gpu import EmulatedGpu
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from zyxc.runtime import dlpack
 from zyxc.runtime.gpu import standing_in
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._partition import Part, partition
 from zyxc.torch._settings import Settings
+from zyxc.torch._tensors import DTYPES
 
 
 class CudaTensor(library.Array):
@@ -54,3 +58,18 @@ def test_a_part_takes_and_gives_cuda_tensors_in_their_own_layout_with_no_copy(mo
 @pytest.mark.parametrize("device", ["cuda:1", "meta"])
 def test_a_tensor_on_another_device_is_left_to_pytorch(device):
     assert any(f"a tensor on {device}" in op for op in traced(device).lacking)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("version", [None, (1, 0)])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])
+def test_pytorch_reads_the_capsules_that_zyxc_makes_of_its_own(monkeypatch, dtype, version, shape):
+    monkeypatch.setattr(
+        dlpack, "FIRST_GPU", (1, 0)
+    )  # The CPU stands in, since this PyTorch may have no other.
+    x = torch.arange(7).to(dtype)[1:][: math.prod(shape)].reshape(shape)
+    read = dlpack.read_capsule(x.__dlpack__(max_version=version))
+    assert (read.dtype, read.shape) == (DTYPES[dtype], shape)
+    y, expected, address = torch.from_dlpack(dlpack.make_capsule(read, version)), x.clone(), x.data_ptr()
+    del x, read
+    assert y.dtype == dtype and y.tolist() == expected.tolist() and y.data_ptr() == address
