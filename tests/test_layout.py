@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 
 GROUND_FLOOR = tuple(
-    f"zyxc.compiler.{name}" for name in ("ir", "options", "plan", "plan_file", "plan_json", "target", "timing")
+    f"zyxc.compiler.{name}"
+    for name in ("ir", "options", "plan", "plan_file", "plan_json", "target", "timing")
 )
 MAY_IMPORT = {
     "zyxc.rules": (),

@@ -26,8 +26,7 @@ from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, Launch
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Checker as Checker
-from zyxc.compiler.timing import Runner
+from zyxc.compiler.timing import Checker, Runner
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000

@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
-from compiling import BACK_ENDS, MadeUpStopwatch, compile_document, document, evaluate
+from compiling import MadeUpStopwatch, compile_document, document, evaluate
+from emulated_gpu import EmulatedGpu
 from random_graphs import RandomGraph, assert_agree
+
+from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.gpu_array import GpuArray
 
 UPDATES = {
     "a map": [("y", "add", ["x", 1]), ("z", "multiply", ["x", 2])],
@@ -28,12 +32,21 @@ def donating(nodes):
     return graph
 
 
-@pytest.mark.parametrize("target", BACK_ENDS)
 @pytest.mark.parametrize("update", UPDATES)
-def test_the_output_takes_the_inputs_memory(update, target):
+def test_the_output_takes_the_inputs_memory(update):
     graph, inputs = donating(UPDATES[update]), arrays()
-    results = compile_document(graph, target)(inputs)
+    results = compile_document(graph)(inputs)
     assert results["y"] is inputs["x"]
+    np.testing.assert_equal(results, evaluate(graph, arrays()))
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_on_a_gpu_the_output_takes_the_memory_of_an_input_that_lies_there(update):
+    graph = donating(UPDATES[update])
+    with standing_in(gpu := EmulatedGpu()):
+        x = GpuArray.upload(gpu, arrays()["x"])
+        z = compile_document(graph, "cuda:sm_90")(arrays() | {"x": x})["z"]
+        results = {"y": x.download(), "z": z}
     np.testing.assert_equal(results, evaluate(graph, arrays()))
 
 

@@ -12,7 +12,6 @@ from random_graphs import Known, RandomGraph
 import zyxc
 from zyxc._program import make_program
 from zyxc.compiler import pipeline
-from zyxc.compiler.checking.verify import Checker
 from zyxc.compiler.cpu.backend import CpuBackend
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
@@ -22,6 +21,7 @@ from zyxc.compiler.ir.ops import OPS, apply_op
 from zyxc.compiler.ir.sizes import index_symbol
 from zyxc.compiler.kernel.description import Constant, Kind
 from zyxc.compiler.options import Options
+from zyxc.compiler.timing import Checker
 from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 
