@@ -1,7 +1,8 @@
-"""Keeps every test away from the user's own cache and daemon, and skips those that need a GPU if there is none."""
+"""Keeps every test away from the user's own cache and daemon, and sets how those for CUDA run."""
 
 import pytest
 
+from bench.gpu.schedules import favouring
 from zyxc.compiler.ir.errors import DeviceError
 from zyxc.runtime.gpu import current_gpu
 
@@ -14,6 +15,18 @@ def private_home(tmp_path_factory):
         for name in ("ZYXC_TOKEN", "ZYXC_THREADS", "ZYXC_EAGER", "ZYXC_LOG"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cuda_schedule(request):
+    with favouring(request.config.getoption("--cuda-schedule")):
+        yield
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda-schedule", type=int, default=0, metavar="N", help="give each CUDA kernel its Nth schedule"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -67,7 +67,7 @@ def _softmax(x: Array, axis: int = -1) -> Any:
 
 def _causal_attention(q: Array, k: Array, v: Array) -> Any:
     scores = q @ k.mT / np.sqrt(q.shape[-1])
-    return _softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)) @ v
+    return _softmax(np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)) @ v
 
 
 def _convolve(x: Array, w: Array) -> Any:

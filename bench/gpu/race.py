@@ -44,7 +44,7 @@ def race(
     weights, arrays = graph.split(graph.sample_inputs())
     data = {name: torch.tensor(x, device=device) for name, x in arrays.items()}
     model = program.bind(weights)
-    results = [torch.from_dlpack(x) for x in model(data).values()]
+    results = [torch.as_tensor(x) for x in model(data).values()]
     with torch.inference_mode():
         wide = (x.double() if x.is_floating_point() else x for x in data.values())
         expected = as_module(graph, weights).to(device).double()(*wide)

@@ -1,6 +1,7 @@
 """Compiles a graph once for each schedule that the search could pick. It needs the compiler, but no GPU."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from zyxc import Program
@@ -9,18 +10,24 @@ from zyxc.compiler.cuda.backend import CudaBackend
 from zyxc.compiler.kernel.description import Kernel
 
 
-def under_each_schedule(compile_afresh: Callable[[], Program]) -> Iterator[Program]:
-    """In the nth program every kernel has its nth variant, or its first if it has too few."""
-    offered, pick, most = CudaBackend.variants, 0, 1
+@contextmanager
+def favouring(pick: int) -> Iterator[set[int]]:
+    """Puts each kernel's variant of that number first, if it has one. Gathers how many each kernel has."""
+    offered, counts = CudaBackend.variants, set()
 
-    def favouring(backend: CudaBackend, kernel: Kernel) -> list[Variant]:
-        nonlocal most
+    def reordered(backend: CudaBackend, kernel: Kernel) -> list[Variant]:
         variants = offered(backend, kernel)
-        most = max(most, len(variants))
+        counts.add(len(variants))
         return variants[pick:] + variants[:pick]  # The others stay, in case this one spills.
 
+    with patch.object(CudaBackend, "variants", reordered):
+        yield counts
+
+
+def under_each_schedule(compile_afresh: Callable[[], Program]) -> Iterator[Program]:
+    pick, most = 0, 1
     while pick < most:
-        with patch.object(CudaBackend, "variants", favouring):
+        with favouring(pick) as counts:
             program = compile_afresh()
         yield program
-        pick += 1
+        pick, most = pick + 1, max({most, *counts})
