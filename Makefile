@@ -31,7 +31,7 @@ test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -m models $(ARGS)
 
 test-torch-models: $(VENV)/.installed-dev
-	$(BIN)/pytest -m large_models tests/client/torch $(ARGS)
+	$(BIN)/pytest -m large_models tests/client/torch tests/compiler/cuda $(ARGS)
 
 test-opinfo: $(VENV)/.installed-dev
 	$(BIN)/python tests/client/torch/opinfo_suite.py $(ARGS)
