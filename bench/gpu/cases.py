@@ -137,7 +137,7 @@ CASES: dict[str, Case] = {
     "convolution": Case(
         {"x": (2, 16, 9, 11), "w": (24, 16, 3, 3)}, [("y", "conv2d", ["x", "w"], {"padding": 1})], _convolve
     ),
-    "attention": _ATTENTION,
+    "attention_float32": _ATTENTION,
     "attention_float16": _in_half("float16", _ATTENTION),
     "gather": Case(
         {"x": (_INDICES, 132), "indices": (7, 11)},

@@ -12,7 +12,7 @@ from emulated_gpu import EmulatedGpu
 
 from bench.gpu.__main__ import main, standings_table
 from bench.gpu.cases import CASES
-from bench.gpu.race import Standing, time_in_turns
+from bench.gpu.race import WORKLOADS, Standing, time_in_turns
 from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.host import driver_gpu
 
@@ -55,6 +55,10 @@ def test_a_race_on_the_emulator_is_checked_but_not_timed(plans, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\| relu_sum \| +right \| +no (\| +- ){4}\|", printed)
     assert "Nothing was timed" in printed
+
+
+def test_no_case_shares_its_folder_of_plans_with_a_workload():
+    assert not CASES.keys() & WORKLOADS.keys()
 
 
 def test_a_wrong_result_is_named_and_fails_the_command(plans, monkeypatch, capsys):
