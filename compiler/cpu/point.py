@@ -75,7 +75,7 @@ class Point:
         return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, remaining=remaining)
 
     def within(self, loop: Symbol, length: int, block: Reg, step: Reg) -> Point:
-        """As `at`, for a scalar point. A division of the loop by a multiple of `length` then holds for a whole block."""
+        """As `at`, for a scalar point. The loop's quotient by `length` is then worked out once for a block."""
         blocks, steps = index_symbol("run", ceil_div(loop.extent, length)), index_symbol("step", length)
         return replace(
             self.at({blocks: block, steps: step}), spread={loop: blocks.expr * length + steps.expr}
