@@ -2,10 +2,14 @@
 
 POST /v1/compile     a CompileRequest -> 200, a report with `plan`; or 202, a job's progress
 GET  /v1/jobs/{id}   -> the same two answers
-GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan`; or 404
+GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan` and `digest`; or 404
 GET  /v1/plans/{id}  -> the plan file
 
-Any other answer is an error, as `write_error` spells it.
+A plan's `digest` is the SHA-256 of its file. The last two routes send it as their ETag, and answer 304 to a
+client that has that file.
+
+Any other answer is an error, as `write_error` spells it. Both sides name their VERSION in VERSION_HEADER, and a
+token travels as `Authorization: Bearer TOKEN`. The routes for those who look after a server are in `app.py`.
 """
 
 import ipaddress
@@ -22,11 +26,15 @@ from zyxc.runtime.host import resolve_target, validate_target
 
 Json: TypeAlias = dict[str, Any]
 
+VERSION = "1"
+VERSION_HEADER = "Zyxc-Protocol"
+
 COMPILE = "/v1/compile"
 JOBS = "/v1/jobs"
 PLANS = "/v1/plans"
 STATS = "/v1/stats"
 HEALTH = "/healthz"
+METRICS = "/metrics"
 STOP = "/v1/stop"
 """Only a local daemon has this route."""
 
@@ -37,12 +45,24 @@ class TooLargeError(BadValueError):
     """A request is past one of the server's limits."""
 
 
+class ProtocolError(ServiceError):
+    """The client and the server speak different versions of the protocol."""
+
+
+class UnauthorizedError(ServiceError):
+    """The server needs a token, and got none that it knows."""
+
+
 class ForbiddenError(ServiceError):
     """The server does not answer this caller."""
 
 
 class NotFoundError(ServiceError):
     """The server has no such job or plan."""
+
+
+class ConflictError(ServiceError):
+    """The plan's state does not allow this change."""
 
 
 class QueueFullError(ServiceError):
@@ -56,8 +76,11 @@ class UnavailableError(ServiceError):
 _STATUSES: dict[type[Error], int] = {
     TooLargeError: 413,
     BadInputError: 422,
+    ProtocolError: 400,
+    UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
+    ConflictError: 409,
     QueueFullError: 429,
     UnavailableError: 503,
 }
@@ -66,6 +89,10 @@ _ERRORS = {
     for kind in (*vars(errors).values(), *_STATUSES)
     if isinstance(kind, type) and issubclass(kind, Error)
 }
+
+
+def etag(digest: str) -> str:
+    return f'"{digest}"'
 
 
 def status_of(error: Error) -> int:
