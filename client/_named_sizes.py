@@ -1,35 +1,16 @@
 """The named sizes of a Program, under its user's names."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.messages import unknown
 from zyxc.compiler.ir.size_solving import solve_sizes
-from zyxc.compiler.ir.sizes import Symbol, fixed, typical
+from zyxc.compiler.ir.sizes import Symbol, typical
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import Attachment
 from zyxc.runtime.size_solver import SizeSolver
-
-
-@dataclass(frozen=True)
-class SizeRange:
-    """The values that a named size may take, both ends included, and the one that its plan was tuned for."""
-
-    min: int
-    max: int
-    typical: int
-
-
-def size_ranges(symbols: Sequence[Symbol]) -> dict[str, SizeRange]:
-    return {s.name: SizeRange(s.low, fixed(s.high), typical(s.expr)) for s in sorted(symbols, key=str)}
-
-
-def spell_sizes(sizes: Mapping[str, SizeRange]) -> str:
-    """For the head of a report, whose figures all hold at the typical sizes."""
-    return "; ".join(f"{name} from {r.min} to {r.max}, costed at {r.typical}" for name, r in sizes.items())
 
 
 class SizeFinder:

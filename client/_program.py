@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zyxc._arrays import conform
-from zyxc._named_sizes import SizeFinder, SizeRange, size_ranges
+from zyxc._named_sizes import SizeFinder
 from zyxc._weight_store import let_go, put_away, read_plan, snapshot
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
@@ -22,7 +22,7 @@ from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
-from zyxc.compiler.plan import Plan, Space
+from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
 from zyxc.compiler.plan_file import Attachment, NamedInput, encode_plan, write_atomically
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import fixed_shape

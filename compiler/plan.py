@@ -5,14 +5,14 @@ Like a canonical graph, a plan knows its inputs and outputs by position alone.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Size, Symbol, value_of
+from zyxc.compiler.ir.sizes import Size, Symbol, fixed, typical, value_of
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Device, Target
 
@@ -173,3 +173,16 @@ class Plan:
     gpu_inputs: frozenset[int] = frozenset()
     """The positions of the inputs that it expects in the GPU's memory."""
     gpu_outputs: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """The values that a named size may take, both ends included, and the one that its plan was tuned for."""
+
+    min: int
+    max: int
+    typical: int
+
+
+def size_ranges(symbols: Sequence[Symbol]) -> dict[str, SizeRange]:
+    return {s.name: SizeRange(s.low, fixed(s.high), typical(s.expr)) for s in sorted(symbols, key=str)}

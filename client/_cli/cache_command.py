@@ -4,7 +4,8 @@ import time
 
 import typer
 
-from zyxc._cli.terminal import show, show_table, spell_bytes, spell_count
+from zyxc._cli.terminal import show, show_table
+from zyxc.server.explain.spelling import spell_bytes, spell_count
 from zyxc.server.digest import compiler_digest
 from zyxc.server.home import find_home
 

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 import typer
 
-from zyxc._cli.terminal import show, spell_bytes
+from zyxc._cli.terminal import show
+from zyxc.server.explain.spelling import spell_bytes
 from zyxc._compile import compile
 from zyxc._plan_source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import Error

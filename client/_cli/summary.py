@@ -1,23 +1,15 @@
 """Shows the report of a compile to a person."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from zyxc._cli.terminal import show, show_table, spell_bytes, spell_count, spell_time
-from zyxc._named_sizes import SizeRange, spell_sizes
+from zyxc._cli.terminal import show, show_table
+from zyxc.compiler.plan import SizeRange
+from zyxc.server.explain.spelling import MISS_REASONS, spell_bytes, spell_count, spell_sizes, spell_time, spell_transfers
 
 MAX_ROWS = 20
 MAX_NAMES = 6
-
-MISS_REASONS = {
-    "graph": "a new graph",
-    "target": "the cached plan is for another target",
-    "numerics": "the cached plan has other numerics",
-    "compiler": "the cached plan is from another build of zyxc",
-    "budget": "the cached plan had a smaller budget",
-    "file": "the cached plan was lost or damaged",
-}
 
 
 def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> None:
@@ -57,12 +49,6 @@ def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> N
     if kernels:
         show()
         _show_kernels(kernels, with_devices="link" in report)
-
-
-def spell_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:
-    """Empty if the stage has none."""
-    sizes = [transfer["bytes"] for transfer in transfers if transfer["stage"] == stage]
-    return f"{spell_bytes(sum(sizes))} in {spell_count(len(sizes), 'transfer')}" if sizes else ""
 
 
 def _show_kernels(launches: list[dict[str, Any]], *, with_devices: bool) -> None:

@@ -5,13 +5,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from zyxc.server.explain.spelling import printable
+
 QUIET_SECONDS = 2.0
 """Where standard error is no terminal, progress is written at most this often."""
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would act on."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def show(text: str = "") -> None:
@@ -37,24 +34,6 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
     console = Console(width=None if sys.stdout.isatty() else 1 << 16)
     for line in console.render_lines(table, pad=False):
         show("".join(segment.text for segment in line).rstrip())
-
-
-def spell_time(microseconds: float) -> str:
-    if microseconds < 1e3:
-        return f"{microseconds:.{1 if microseconds >= 1 else 2}f} us"
-    return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
-
-
-def spell_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
-
-
-def spell_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @contextmanager

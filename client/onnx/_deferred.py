@@ -10,11 +10,11 @@ from typing import Any
 
 import onnx
 
-from zyxc._named_sizes import SizeRange
 from zyxc._program import ArraySpec, Program, _require_mapping
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape

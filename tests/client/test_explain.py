@@ -11,9 +11,9 @@ from playwright.sync_api import sync_playwright
 from service_harness import Shell, assert_refused
 
 import zyxc
-from zyxc._explain.account import make_account
-from zyxc._explain.drawing import MOST_LAUNCHES
-from zyxc._explain.page import render_page
+from zyxc.server.explain.account import make_account
+from zyxc.server.explain.drawing import MOST_LAUNCHES
+from zyxc.server.explain.page import render_page
 
 HOSTILE = "<img src=x onerror=alert(1)></svg>&\"'\x1b[31m\ud800"
 ROOFLINE = {"flops": 1e5, "cache_bandwidth": 1e5, "memory_bandwidth": 1e4, "cache_bytes": 1 << 20}

@@ -12,9 +12,9 @@ from emulated_gpu import EmulatedGpu
 from random_graphs import RandomGraph, assert_agree
 
 import zyxc
-from zyxc._explain.account import make_account
-from zyxc._explain.page import render_page
-from zyxc._explain.wording import kernel_facts, plan_facts
+from zyxc.server.explain.account import make_account
+from zyxc.server.explain.page import render_page
+from zyxc.server.explain.wording import kernel_facts, plan_facts
 from zyxc._program import make_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize

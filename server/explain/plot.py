@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zyxc._explain.account import Json, Kernel
-from zyxc._explain.markup import Markup, tag
+from zyxc.server.explain.account import Json, Kernel
+from zyxc.server.explain.markup import Markup, tag
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 56, 544, 12, 288
 

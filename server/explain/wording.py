@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from zyxc._cli.summary import MISS_REASONS, spell_transfers
-from zyxc._cli.terminal import spell_bytes, spell_count, spell_time
-from zyxc._explain.account import Account, Json, Kernel, Neighbour
-from zyxc._named_sizes import spell_sizes
+from zyxc.server.explain.account import Account, Json, Kernel, Neighbour
+from zyxc.server.explain.spelling import MISS_REASONS, spell_bytes, spell_count, spell_sizes, spell_time, spell_transfers
 
 COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
 NUMERIC_COLUMNS = COLUMNS[1:7]

@@ -1,24 +1,23 @@
 """Writes an account as one HTML page, which has no script and fetches nothing."""
 
+import base64
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from importlib.resources import files
 from itertools import groupby
 
-from zyxc._explain.account import Account, Kernel
-from zyxc._explain.drawing import draw_graph, omissions
-from zyxc._explain.markup import Markup, tag
-from zyxc._explain.plot import can_plot, plot_roofline
-from zyxc._explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
+from zyxc.server.explain.account import Account, Kernel
+from zyxc.server.explain.drawing import draw_graph, omissions
+from zyxc.server.explain.markup import Markup, tag
+from zyxc.server.explain.plot import can_plot, plot_roofline
+from zyxc.server.explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
 
 MOST_KERNELS = 200
 MOST_NODES = 12
 COLOURS = 10
 """The dearest kernels get one each."""
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 
 
 def render_page(account: Account, title: str) -> str:
@@ -45,11 +44,29 @@ def render_page(account: Account, title: str) -> str:
             "A box is a launch, in running order. Dashed names are inputs, and arrows are stored results."
         )
         graph[1:] = [_notes([legend, *omissions(account)]), draw_graph(account, colour)]
-    style = Markup(files("zyxc._explain").joinpath("page.css").read_text("utf-8"))
-    head = tag("head", _HEAD, tag("title", f"zyxc explain: {title}"), tag("style", style))
+    metadata = Markup(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{page_policy()}">'
+    )
+    head = tag("head", metadata, tag("title", f"zyxc explain: {title}"), tag("style", _style()))
     main = tag("main", tag("section", graph), tag("section", summary, id="kernels"))
     body = tag("body", tag("h1", title), _facts(plan_facts(account)), main)
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def page_policy() -> str:
+    """The page's Content-Security-Policy."""
+    return f"default-src 'none'; style-src {style_source()}"
+
+
+def style_source() -> str:
+    """What allows the page's one style sheet, and no other, in such a policy."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(_style().encode()).digest()).decode()}'"
+
+
+@cache
+def _style() -> Markup:
+    return Markup(files("zyxc.server.explain").joinpath("page.css").read_text("utf-8"))
 
 
 def _notes(sentences: Sequence[str]) -> Markup:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from zyxc._named_sizes import SizeRange
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.plan import Plan, SizeRange, size_ranges
 
 Json: TypeAlias = dict[str, Any]
 
@@ -147,6 +147,12 @@ def make_account(
         link=report.get("link"),
         fused_for=report.get("fused_for"),
     )
+
+
+def make_nameless_account(plan: Plan) -> Account:
+    """For a server, which never learns a user's names. Each launch is told by its ops."""
+    outputs = [f"output{position}" for position in range(len(plan.outputs))]
+    return make_account(plan.report, {}, outputs, size_ranges(plan.sizes))
 
 
 def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> Kernel:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from zyxc._cli.terminal import printable
+from zyxc.server.explain.spelling import printable
 
 
 class Markup(str):

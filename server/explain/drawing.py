@@ -10,10 +10,10 @@ from itertools import count
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from zyxc._cli.terminal import printable, spell_time
-from zyxc._explain.account import Account, Kernel, Launch
-from zyxc._explain.markup import Markup, tag
-from zyxc._explain.wording import abridged
+from zyxc.server.explain.spelling import printable, spell_time
+from zyxc.server.explain.account import Account, Kernel, Launch
+from zyxc.server.explain.markup import Markup, tag
+from zyxc.server.explain.wording import abridged
 
 MOST_LAUNCHES = 400
 MOST_LANES = 16

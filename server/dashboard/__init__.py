@@ -1,0 +1,1 @@
+"""The pages of a server: its dashboard, each plan's explanation, and the description of its API."""

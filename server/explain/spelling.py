@@ -1,0 +1,52 @@
+"""Spells a report's quantities, and users' text, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Every command imports this file, and not all of them need NumPy.
+    from zyxc.compiler.plan import SizeRange
+
+MISS_REASONS = {
+    "graph": "a new graph",
+    "target": "the cached plan is for another target",
+    "numerics": "the cached plan has other numerics",
+    "compiler": "the cached plan is from another build of zyxc",
+    "budget": "the cached plan had a smaller budget",
+    "file": "the cached plan was lost or damaged",
+}
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def spell_time(microseconds: float) -> str:
+    if microseconds < 1e3:
+        return f"{microseconds:.{1 if microseconds >= 1 else 2}f} us"
+    return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
+
+
+def spell_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"
+
+
+def spell_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def spell_sizes(sizes: Mapping[str, SizeRange]) -> str:
+    """For the head of a report, whose figures all hold at the typical sizes."""
+    return "; ".join(f"{name} from {r.min} to {r.max}, costed at {r.typical}" for name, r in sizes.items())
+
+
+def spell_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:
+    """Empty if the stage has none."""
+    sizes = [transfer["bytes"] for transfer in transfers if transfer["stage"] == stage]
+    return f"{spell_bytes(sum(sizes))} in {spell_count(len(sizes), 'transfer')}" if sizes else ""
