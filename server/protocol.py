@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeAlias
 
 from zyxc.compiler.ir import errors
-from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
+from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError, TooLargeError
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 from zyxc.runtime.host import resolve_target, validate_target
@@ -39,10 +39,7 @@ STOP = "/v1/stop"
 """Only a local daemon has this route."""
 
 MAX_BODY_BYTES = 256 << 20
-
-
-class TooLargeError(BadValueError):
-    """A request is past one of the server's limits."""
+MAX_NESTING = 128
 
 
 class ProtocolError(ServiceError):
@@ -162,7 +159,9 @@ def _parse(text: str | bytes, what: str) -> object:
     try:
         return json.loads(text)
     except RecursionError:
-        raise BadValueError(f"{what} is nested too deeply") from None
+        raise TooLargeError(
+            f"{what} is nested too deeply: the limit on nesting is {MAX_NESTING} levels"
+        ) from None
     except ValueError as error:
         raise BadValueError(f"{what} is not valid JSON: {error}") from None
 

@@ -35,6 +35,10 @@ class BadNumberError(BadValueError, OverflowError):
     """A Python number does not fit the dtype that it must take."""
 
 
+class TooLargeError(BadValueError):
+    """A graph or a request is past a stated limit."""
+
+
 class DeviceError(Error, RuntimeError):
     """This machine cannot run the plan."""
 

@@ -64,8 +64,11 @@ class _Step(NamedTuple):
 
 
 @without_cycle_collection()
-def read_graph(document: object) -> NamedGraph:
-    """The graph that `document` describes, with its dead nodes and in no canonical order."""
+def read_graph(document: object, check_count: Callable[[int], None] = lambda count: None) -> NamedGraph:
+    """The graph that `document` describes, with its dead nodes and in no canonical order.
+
+    One op may become thousands of primitives, so `check_count` is told their number as it grows.
+    """
     try:
         _check_version(_to_object(document))
         top = _Fields(document, ("version", "sizes", "inputs", "nodes", "outputs", "meta"))
@@ -77,7 +80,7 @@ def read_graph(document: object) -> NamedGraph:
     reader = _Reader({name: _read_size(name, entry) for name, entry in sizes.items()}, outputs)
     _read_each("input", inputs, reader.declare_input)
     _read_each("node", nodes, reader.declare_node)
-    return reader.build()
+    return reader.build(check_count)
 
 
 class _Reader:
@@ -113,9 +116,10 @@ class _Reader:
         args = fields.optional("args", _to_list) or ()
         self.steps[name] = _Step(op, args, attrs, fields.optional("device", _to_device), place)
 
-    def build(self) -> NamedGraph:
+    def build(self, check_count: Callable[[int], None]) -> NamedGraph:
         for name in self._in_order():
             self.values[name] = self._apply(self.steps[name])
+            check_count(len(self.builder.nodes))
         for name in self.outputs:
             if name not in self.values:
                 raise self._undefined(name).at("the graph: 'outputs'")

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.errors import BadAxisError, BadValueError
+from zyxc.compiler.ir.errors import BadAxisError, BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import (
     Atom,
@@ -144,10 +144,10 @@ def range_length(start: Size, stop: Size, step: int) -> Size:
 @lru_cache(maxsize=1 << 12)
 def check_limits(type: TensorType) -> None:
     if len(type.shape) > MAX_RANK:
-        raise BadValueError(f"an array of rank {len(type.shape)} passes the limit of {MAX_RANK}")
+        raise TooLargeError(f"an array of rank {len(type.shape)} passes the limit of {MAX_RANK}")
     # An empty axis counts as 1, because the strides of an empty array must fit as well.
     nbytes = type.dtype.itemsize
     for size in type.shape:
         nbytes *= max(bounds(size)[1], 1)
     if nbytes > MAX_BYTES:
-        raise BadValueError(f"{type} is too large: it passes the limit of 2**62 bytes")
+        raise TooLargeError(f"{type} is too large: it passes the limit of 2**62 bytes")

@@ -1,0 +1,29 @@
+"""Turns the body of a compile into all that a server keeps of it: a key, and a request for a worker."""
+
+from typing import NamedTuple
+
+from zyxc.compiler.ir.canonical import canonicalize, structural_hash
+from zyxc.compiler.ir.graph_json import read_graph, write_graph
+from zyxc.compiler.placement import choose_target
+from zyxc.runtime.host import present_targets
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.limits import Limits
+from zyxc.server.protocol import CompileRequest, read_request, write_request
+
+
+class Admitted(NamedTuple):
+    key: CacheKey
+    budget: float
+    request: bytes
+    """The canonical graph and its one target. None of the user's names is left in it."""
+
+
+def admit(body: bytes, limits: Limits) -> Admitted:
+    request = read_request(body)
+    limits.check_request(request)
+    graph = canonicalize(read_graph(request.graph, limits.check_nodes).graph).graph
+    limits.check_tensors(graph)
+    target = choose_target(graph, request.targets or present_targets())
+    key = CacheKey(structural_hash(graph), target, request.options.numerics)
+    canonical = CompileRequest(write_graph(graph), (target,), request.options)
+    return Admitted(key, request.options.budget, write_request(canonical))

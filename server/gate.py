@@ -1,0 +1,60 @@
+"""Decides from its head alone whether a request is let in. No route has to remember to ask."""
+
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from zyxc.compiler.ir.errors import Error
+from zyxc.server import protocol
+from zyxc.server.protocol import ForbiddenError, ProtocolError, UnauthorizedError
+from zyxc.server.responses import error_response
+from zyxc.server.tokens import Right, Tokens
+
+_RIGHT = "zyxc.right"
+_READING = ("GET", "HEAD")
+
+
+class Gate:
+    """Without `tokens`, everybody may do everything."""
+
+    def __init__(self, app: ASGIApp, tokens: Tokens | None, public_paths: Collection[str]) -> None:
+        self._app, self._tokens, self._public_paths = app, tokens, public_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, headers = self._app, Headers(scope=scope)
+        try:
+            scope[_RIGHT] = self._right(scope["method"], scope["path"], headers)
+            _check_version(headers)
+        except Error as error:
+            app = error_response(error)
+        await app(scope, receive, send)
+
+    def _right(self, method: str, path: str, headers: Headers) -> Right:
+        if self._tokens is None:
+            return "write"
+        if method in _READING and path in self._public_paths:
+            return "read"
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise UnauthorizedError("the server needs a token: set ZYXC_TOKEN, or send it as a bearer token")
+        if (right := self._tokens.right_of(token.strip().encode("latin-1"))) is None:
+            raise UnauthorizedError("the server does not know this token")
+        # A compile is let in since it may be a hit. Its route asks `may_write` before it starts a search.
+        if right == "read" and method not in _READING and (method, path) != ("POST", protocol.COMPILE):
+            raise ForbiddenError("this token is read-only")
+        return right
+
+
+def may_write(request: Request) -> bool:
+    return request.scope.get(_RIGHT) == "write"
+
+
+def _check_version(headers: Headers) -> None:
+    version = headers.get(protocol.VERSION_HEADER, protocol.VERSION)
+    if version != protocol.VERSION:
+        raise ProtocolError(
+            f"the client speaks version {version[:20]!r} of zyxc's protocol, and the server version"
+            f" {protocol.VERSION}; upgrade the older of the two"
+        )

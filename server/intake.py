@@ -1,0 +1,84 @@
+"""Takes in the bodies of compiles, so that a large one holds up neither look-ups nor small ones."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+
+from zyxc.compiler.ir.errors import BadValueError
+from zyxc.server.admission import Admitted, admit
+from zyxc.server.limits import Limits
+from zyxc.server.protocol import QueueFullError, UnavailableError
+from zyxc.server.reader import Reader, TooSlowError
+
+SMALL_BODY_BYTES = 1 << 20
+QUICK_SECONDS = 3
+PATIENT_SECONDS = 300
+MAX_LARGE_BYTES_HELD = 1 << 30
+"""Beside the body that is arriving."""
+
+
+class Intake:
+    """Reads graphs in threads of this process, which suits a daemon: its clients take hits from the disk."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._bytes_held = 0
+
+    async def take(self, request: Request) -> Admitted:
+        self._limits.check_body(int(request.headers.get("content-length", 0)))
+        chunks, size = [], 0
+        try:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                self._bytes_held += len(chunk)
+                self._limits.check_body(size)
+                if size > SMALL_BODY_BYTES and self._bytes_held - size > MAX_LARGE_BYTES_HELD:
+                    raise QueueFullError("the server has too many large graphs to read; try again later")
+            body = b"".join(chunks)
+            chunks.clear()
+            return await self._admit(body)
+        except ClientDisconnect:
+            raise BadValueError("the request was cut short") from None
+        finally:
+            self._bytes_held -= size
+
+    async def _admit(self, body: bytes) -> Admitted:
+        return await run_in_threadpool(admit, body, self._limits)
+
+
+class IsolatedIntake(Intake):
+    """Reads small graphs in one process, and in another those that are large or turn out to be slow."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._quick, self._patient = Reader(limits, QUICK_SECONDS), Reader(limits, PATIENT_SECONDS)
+        self._threads = {reader: ThreadPoolExecutor(1) for reader in (self._quick, self._patient)}
+        self._is_closed = False
+        self._quick.start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for reader in self._threads:
+            reader.stop()
+
+    async def _admit(self, body: bytes) -> Admitted:
+        if len(body) <= SMALL_BODY_BYTES:
+            with suppress(TooSlowError):
+                return await self._in_turn(self._quick, body)
+        return await self._in_turn(self._patient, body)
+
+    async def _in_turn(self, reader: Reader, body: bytes) -> Admitted:
+        return await asyncio.wrap_future(self._threads[reader].submit(self._read, reader, body))
+
+    def _read(self, reader: Reader, body: bytes) -> Admitted:
+        if self._is_closed:
+            raise UnavailableError("the server is stopping")
+        try:
+            return reader.admit(body)
+        finally:
+            if reader is self._patient:
+                reader.stop()  # Python would keep the graph's memory.
