@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
@@ -20,9 +20,13 @@ class CacheKey:
     numerics: Numerics
     compiler: str = field(default_factory=compiler_digest)
 
+    @classmethod
+    def from_parts(cls, graph: str, target: str, numerics: Numerics, compiler: str) -> "CacheKey":
+        return cls(graph, target_from_text(target), numerics, compiler)
+
     @property
     def parts(self) -> dict[str, str]:
-        return {**asdict(self), "target": json.dumps(asdict(self.target))}
+        return {**vars(self), "target": target_text(self.target)}
 
     @property
     def id(self) -> str:
@@ -31,3 +35,13 @@ class CacheKey:
 
     def matches(self, plan: Plan) -> bool:
         return (plan.hash, plan.target, plan.options.numerics) == (self.graph, self.target, self.numerics)
+
+
+def target_text(target: Target) -> str:
+    return json.dumps(vars(target))
+
+
+def target_from_text(text: str) -> Target:
+    """For text that `target_text` wrote. A client's is checked by the protocol."""
+    given = json.loads(text)
+    return Target(**{**given, "features": tuple(given["features"])})

@@ -3,18 +3,17 @@
 All of it can be found again, so no fault of this file fails a compile.
 """
 
-import json
 import sqlite3
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Timing
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.home import make_folder
 from zyxc.server.log import log
+from zyxc.server.measurements import SqlMeasurements
 
 SCHEMA_VERSION = 2
 SCHEMA = f"""
@@ -49,8 +48,9 @@ class Entry(NamedTuple):
     created: float
 
 
-class Database:
+class Database(SqlMeasurements):
     def __init__(self, home: Path) -> None:
+        super().__init__(self._execute)
         self.home = home
         self.path = home / "index" / "zyxc.sqlite"
 
@@ -67,30 +67,12 @@ class Database:
             f" {'' if graph is None else 'WHERE graph = :graph'} ORDER BY created DESC",
             {"graph": graph},
         )
-        return [Entry(CacheKey(row[0], _read_target(row[1]), *row[2:4]), *row[4:]) for row in rows]
-
-    def add_timing(self, compiler: str, hardware: str, kernel: str, timing: Timing) -> None:
-        self._execute("REPLACE INTO timings VALUES (?, ?, ?, ?, ?, ?)", (compiler, hardware, kernel, *timing))
-
-    def timing(self, compiler: str, hardware: str, kernel: str) -> Timing | None:
-        rows = self._execute(
-            "SELECT microseconds, spread, samples FROM timings"
-            " WHERE (compiler, hardware, kernel) = (?, ?, ?)",
-            (compiler, hardware, kernel),
-        )
-        return Timing(*rows[0]) if rows else None
-
-    def add_pass(self, compiler: str, target: str, kernel: str) -> None:
-        self._execute("REPLACE INTO passes VALUES (?, ?, ?)", (compiler, target, kernel))
-
-    def has_passed(self, compiler: str, target: str, kernel: str) -> bool:
-        statement = "SELECT 1 FROM passes WHERE (compiler, target, kernel) = (?, ?, ?)"
-        return bool(self._execute(statement, (compiler, target, kernel)))
+        return [Entry(CacheKey.from_parts(*row[:4]), *row[4:]) for row in rows]
 
     def clear(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def _execute(self, statement: str, parameters: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
+    def _execute(self, statement: str, parameters: Sequence[Any] | dict[str, Any]) -> list[Any]:
         for _ in range(2):
             try:
                 return self._execute_once(statement, parameters)
@@ -102,7 +84,7 @@ class Database:
                     self.clear()
         return []
 
-    def _execute_once(self, statement: str, parameters: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
+    def _execute_once(self, statement: str, parameters: Sequence[Any] | dict[str, Any]) -> list[Any]:
         make_folder(self.home, self.path.parent.name)
         # A connection for each statement suits any thread, and lets the file be deleted at any time.
         with closing(sqlite3.connect(self.path, isolation_level=None)) as connection:
@@ -113,45 +95,3 @@ class Database:
             elif version != SCHEMA_VERSION:
                 raise sqlite3.NotSupportedError(f"its schema has version {version}, not {SCHEMA_VERSION}")
             return connection.execute(statement, parameters).fetchall()
-
-
-class StoredTimings:
-    """The `TimingStore` of one search. It remembers what it was given even if the database cannot."""
-
-    def __init__(self, database: Database, compiler: str) -> None:
-        self._database = database
-        self._compiler = compiler
-        self._known: dict[tuple[str, str], Timing | None] = {}
-
-    def get(self, hardware: str, kernel: str) -> Timing | None:
-        if (hardware, kernel) not in self._known:
-            self._known[hardware, kernel] = self._database.timing(self._compiler, hardware, kernel)
-        return self._known[hardware, kernel]
-
-    def put(self, hardware: str, kernel: str, timing: Timing) -> None:
-        self._known[hardware, kernel] = timing
-        self._database.add_timing(self._compiler, hardware, kernel, timing)
-
-    def latest(self, hardware: str, digest: str) -> Timing | None:
-        """A kernel's timing as this search took it, in cache or out of it, or else as it was stored."""
-        taken = (timing for (_, key), timing in self._known.items() if timing and key.startswith(digest))
-        return next(taken, None) or self.get(hardware, digest)
-
-
-class StoredPasses:
-    """The `Passes` of one target."""
-
-    def __init__(self, database: Database, compiler: str, target: Target) -> None:
-        self._database = database
-        self._key = compiler, repr(target)
-
-    def __contains__(self, kernel: str) -> bool:
-        return self._database.has_passed(*self._key, kernel)
-
-    def add(self, kernel: str) -> None:
-        self._database.add_pass(*self._key, kernel)
-
-
-def _read_target(text: str) -> Target:
-    given = json.loads(text)
-    return Target(**{**given, "features": tuple(given["features"])})

@@ -12,6 +12,10 @@ from zyxc.server.home import make_folder
 from zyxc.server.log import log
 
 
+def is_plan_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{64}", text) is not None
+
+
 class StoredPlan(NamedTuple):
     """A plan, with the file that it is."""
 
@@ -39,7 +43,7 @@ class PlanCache:
         return stored.plan
 
     def read(self, id: str) -> StoredPlan | None:
-        if not re.fullmatch("[0-9a-f]{64}", id):
+        if not is_plan_id(id):
             return None
         try:
             return StoredPlan.decode(self.path(id).read_bytes())

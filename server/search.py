@@ -18,20 +18,20 @@ from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.runtime.peaks import measure_peaks
 from zyxc.runtime.plan_race import least_seconds, race
 from zyxc.runtime.stopwatch import CpuStopwatch
-from zyxc.server.cache_key import CacheKey
 from zyxc.server.contest import contest, run_alike, with_actual
-from zyxc.server.database import Database, StoredPasses, StoredTimings
 from zyxc.server.digest import compiler_digest
+from zyxc.server.hardware import measures
 from zyxc.server.log import log
-from zyxc.server.plan_cache import PlanCache, StoredPlan
+from zyxc.server.measurements import Measurements, StoredPasses, StoredTimings
+from zyxc.server.plan_cache import StoredPlan
 
 
 def search(
-    graph: Graph, target: Target, options: Options, database: Database, progress: Callable[[str], None]
+    graph: Graph, target: Target, options: Options, database: Measurements, progress: Callable[[str], None], old: Plan | None = None
 ) -> StoredPlan:
-    """The plan to cache. If the cache has one from a smaller budget, it may be that one again."""
+    """The plan to cache. That is `old`, the plan from an earlier search, if the two are raced and it does not lose."""
     with _gpu_instruments(target.on("cuda"), options, database) as gpu:
-        plan = _best_plan(graph, target, options, database, progress, gpu)
+        plan = _best_plan(graph, target, options, database, progress, gpu, old)
     return StoredPlan(plan, encode_plan(plan))
 
 
@@ -39,9 +39,10 @@ def _best_plan(
     graph: Graph,
     target: Target,
     options: Options,
-    database: Database,
+    database: Measurements,
     progress: Callable[[str], None],
     gpu: GpuInstruments,
+    old: Plan | None,
 ) -> Plan:
     end = time.monotonic() + options.budget
     timings = StoredTimings(database, compiler_digest())
@@ -56,7 +57,6 @@ def _best_plan(
         progress("timing the whole plan")
         seconds = (1 - TUNING_SHARE) * options.budget
         is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
-        old = _cached_rival(plan, database)
         if old and not run_alike(old, plan):
             timing_of = partial(timings.latest, stopwatch.hardware)
             plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
@@ -68,15 +68,15 @@ def _best_plan(
 
 
 def _cpu_instruments(
-    target: Target, options: Options, database: Database
+    target: Target, options: Options, database: Measurements
 ) -> tuple[Stopwatch | None, Checker | None]:
-    stopwatch = CpuStopwatch(target) if options.budget and can_measure(target) else None
+    stopwatch = CpuStopwatch(target) if options.budget and measures(host_target(), target) else None
     passes = StoredPasses(database, compiler_digest(), target)
     return stopwatch, Checker(CpuRunner(), passes) if can_run(target) else None
 
 
 @contextmanager
-def _gpu_instruments(target: Target, options: Options, database: Database) -> Iterator[GpuInstruments]:
+def _gpu_instruments(target: Target, options: Options, database: Measurements) -> Iterator[GpuInstruments]:
     """A GPU that can run the target checks its kernels. Only hardware of the very kind times them."""
     if target.device != "cuda" or not can_run(target):
         yield GpuInstruments()
@@ -91,18 +91,3 @@ def _gpu_instruments(target: Target, options: Options, database: Database) -> It
     is_timed = options.budget and gpu.is_hardware and is_alike
     with closing(GpuStopwatch(gpu)) if is_timed else nullcontext() as stopwatch:
         yield GpuInstruments(stopwatch, checker, stopwatch)
-
-
-def _cached_rival(plan: Plan, database: Database) -> Plan | None:
-    key = CacheKey(plan.hash, plan.target, plan.options.numerics)
-    old = PlanCache(database.home).find(key, 0)
-    return old if old and old.options.budget < plan.options.budget else None
-
-
-def can_measure(target: Target) -> bool:
-    """Whether timings taken on this machine are true of `target`, a CPU."""
-    if not can_run(target):
-        return False
-    host = host_target()
-    is_generic = target.model == "generic" or target.model.startswith("x86-64")
-    return target.threads <= host.threads and (is_generic or target.model == host.model)

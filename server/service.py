@@ -1,157 +1,170 @@
-"""What a server does, apart from HTTP: answers from its cache, and has a worker compile the rest."""
+"""What a server does, apart from HTTP: answers from its store, and queues the rest."""
 
-import threading
+import json
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
-from zyxc.compiler.ir.errors import Error, ServiceError
+from zyxc.compiler.ir.errors import Error
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.graph_json import read_graph, write_graph
-from zyxc.compiler.options import Options
+from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.placement import choose_target
-from zyxc.compiler.plan import Plan
 from zyxc.runtime.host import present_targets
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.jobs import Job, JobQueue
-from zyxc.server.log import log
-from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.protocol import (
-    CompileRequest,
-    Json,
-    NotFoundError,
-    read_error,
-    read_request,
-    write_request,
-)
+from zyxc.server.hardware import hardware_name
+from zyxc.server.improver import Improver
+from zyxc.server.jobs import Job, Queue
+from zyxc.server.local_queue import LocalQueue
+from zyxc.server.plan_store import PlanFile, PlanStore
+from zyxc.server.protocol import CompileRequest, ForbiddenError, Json, NotFoundError
+from zyxc.server.runner import Runner
+from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.store import Store
+from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
 from zyxc.server.worker_process import JobLimits, WorkerProcess
+
+COUNTS = ("compiles", "failures", "hits", "misses", "idle_searches", "improvements", "damaged")
+
+
+class Report(NamedTuple):
+    digest: str
+    """The SHA-256 of the plan's file."""
+    body: bytes
+    """JSON. Nearly all of it was encoded once, when the plan was first read."""
 
 
 class Service:
-    """Any thread may call it. One worker runs the jobs in turn, since timings taken together would lie."""
+    """Any thread may call it. All but `idle_seconds` may wait for the database. It owns the store and the queue."""
 
-    def __init__(
-        self,
-        home: Path,
-        worker: WorkerProcess,
-        queue: JobQueue | None = None,
-        limits: JobLimits | None = None,
-    ) -> None:
-        self._home = home
-        self._store = Store(home)
-        self._worker = worker
-        self._queue = JobQueue() if queue is None else queue
-        self._limits = limits or JobLimits()
-        self._lock = threading.Lock()
-        self._counts = dict.fromkeys(("compiles", "failures", "hits", "misses"), 0)
+    def __init__(self, store: PlanStore, queue: Queue) -> None:
+        self._store, self._queue = store, queue
         self._started = self._last_used = time.monotonic()
-        self._dispatcher = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
-        self._dispatcher.start()
 
-    def compile(self, body: bytes) -> Json | Job:
-        """The report of a cached plan, or else the job that will make one."""
-        started = time.monotonic()
-        request = read_request(body)
-        graph = canonicalize(read_graph(request.graph).graph).graph
+    @classmethod
+    def for_user(cls, home: Path, worker: WorkerProcess) -> "Service":
+        """The daemon's. It keeps plans in the user's cache, and spends no time on them unasked."""
+        store = Store(home)
+        return cls(store, LocalQueue(Runner(store, worker)))
+
+    @classmethod
+    def for_team(cls, home: Path, max_bytes: int = MAX_STORE_BYTES, limits: JobLimits | None = None) -> "Service":
+        """A server that needs nothing but its folder. Its first worker process dies with the calling thread."""
+        store = TeamStore(SqliteEngine(home), max_bytes)
+        runner = Runner(store, limits=limits)
+        return cls(store, LocalQueue(runner, Improver(store, runner).improve))
+
+    def compile(
+        self, request: CompileRequest, may_search: bool = True, check: Callable[[Graph], None] = lambda graph: None
+    ) -> Report | Job:
+        """The report of a stored plan, or else the job that will make one. `check` may refuse the graph."""
+        started = self._last_used = time.monotonic()
+        check(graph := read_graph(request.graph).graph)
+        graph = canonicalize(graph).graph
         target = choose_target(graph, request.targets or present_targets())
         key = CacheKey(structural_hash(graph), target, request.options.numerics)
-        if plan := self._store.cache.find(key, request.options.budget):
-            self._count("hits")
-            return _report(key, plan, started, cache="hit")
+        if report := self._hit(key, request.options.budget, started):
+            return report
+        if not may_search:
+            raise ForbiddenError("the server has no plan for this graph, and a read-only token starts no search")
         job = self._queue.submit(key, request.options.budget, graph)
-        self._count("misses")
+        self._store.count("misses")
         return job
 
-    def look_up(self, key: CacheKey, budget: float) -> Json:
+    def look_up(self, key: CacheKey, budget: float) -> Report:
         """A failure is not counted as a miss, since the request to compile that follows it will be."""
-        started = time.monotonic()
-        if (plan := self._store.cache.find(key, budget)) is None:
+        started = self._last_used = time.monotonic()
+        if (report := self._hit(key, budget, started)) is None:
             raise NotFoundError("the server has no plan for that graph, target, numerics and budget")
-        self._count("hits")
-        return _report(key, plan, started, cache="hit")
+        return report
 
     def job(self, id: str) -> Job:
         if (job := self._queue.find(id)) is None:
             raise NotFoundError(f"the server has no job {id!r}")
         return job
 
-    def plan_file(self, id: str) -> bytes:
-        if (data := self._store.read(id)) is None:
+    def result(self, job: Job) -> Report:
+        """The report of a job that has its outcome. Raises the error of one that failed."""
+        if isinstance(outcome := job.outcome.result(), Error):
+            raise type(outcome)(*outcome.args)  # A copy, or each raise would add frames to what the job keeps.
+        return _report(job.key, self.plan_file(job.key.id), job.created, outcome)
+
+    def plan_file(self, id: str) -> PlanFile:
+        if (file := self._store.read(id)) is None:
             raise NotFoundError(f"the server has no plan {id!r}")
-        return data
+        return file
+
+    def plans(self, limit: int, offset: int) -> Json:
+        listed = []
+        for listing in self._team_store().plans(limit, offset):
+            facts = listing._asdict()
+            key = facts.pop("key")
+            listed.append(
+                {"id": key.id, "hash": key.graph, "target": str(key.target), "numerics": key.numerics, **facts}
+            )
+        return {"plans": listed}
+
+    def versions(self, id: str) -> Json:
+        """The present version first."""
+        listed = []
+        for version in self._team_store().versions(id):
+            facts = version._asdict()
+            file = facts.pop("file")
+            listed.append({**facts, "bytes": len(file.data), "digest": file.digest, "report": json.loads(file.report)})
+        return {"id": id, "versions": listed}
+
+    def pin(self, id: str, is_pinned: bool) -> Json:
+        self._team_store().pin(id, is_pinned)
+        return {"id": id, "pinned": is_pinned}
+
+    def roll_back(self, id: str) -> Json:
+        """The `versions` that are left."""
+        self._team_store().roll_back(id)
+        return self.versions(id)
 
     def stats(self) -> Json:
-        uptime = time.monotonic() - self._started
-        return {**self._counts, "jobs": len(self._queue), "worker_pid": self._worker.pid, "uptime": uptime}
+        counts, jobs = self._store.counts(), self._queue.open_jobs()
+        workers = self._store.ledger.workers() if isinstance(self._store, TeamStore) else []
+        return {
+            **{name: int(counts.get(name, 0)) for name in COUNTS},
+            "saved_seconds": float(counts.get("saved_seconds", 0)),
+            "jobs": len(jobs),
+            "queue": [
+                {"id": job.id, "state": job.state, "progress": job.progress, "hash": job.key.graph} for job in jobs
+            ],
+            "workers": [
+                {"name": name, "hardware": hardware_name(machine), "state": state, "last_seen": last_seen}
+                for name, machine, _, state, last_seen in workers
+            ],
+            "worker_pid": self._queue.worker_pid,
+            "uptime": time.monotonic() - self._started,
+        }
 
     @property
     def idle_seconds(self) -> float:
-        return 0 if len(self._queue) else time.monotonic() - self._last_used
+        """For the daemon, which asks often enough to see a job end."""
+        if self._queue.open_jobs():
+            self._last_used = time.monotonic()
+        return time.monotonic() - self._last_used
 
     def close(self) -> None:
-        """Fails the open jobs, and ends the worker."""
+        """Answers those who wait for a job, and ends the worker. It may be called again."""
         self._queue.close()
-        while self._dispatcher.is_alive():
-            self._worker.kill()
-            self._dispatcher.join(timeout=0.05)
+        self._store.close()
 
-    def _count(self, event: str) -> None:
-        with self._lock:
-            self._counts[event] += 1
-            self._last_used = time.monotonic()
+    def _hit(self, key: CacheKey, budget: float, started: float) -> Report | None:
+        if (file := self._store.find(key, budget)) is None:
+            return None
+        self._store.count_hit(key)
+        return _report(key, file, started, {"cache": "hit"})
 
-    def _dispatch(self) -> None:
-        while taken := self._queue.take():
-            job, graph = taken
-            outcome = self._outcome(job, graph)
-            self._last_used = time.monotonic()
-            self._queue.finish(job, outcome)
-            if not self._worker.is_fit:
-                self._worker.close()
-        self._worker.close()
-
-    def _outcome(self, job: Job, graph: Graph) -> Json | Error:
-        try:
-            return self._run(job, graph)
-        except Error as error:
-            # A copy, since the original would keep its frames, and the graph in them, as long as the job.
-            failure = type(error)(*error.args)
-        except Exception as error:
-            log.exception("job %s broke the server's own code", job.id)
-            failure = ServiceError(f"the server failed: {type(error).__name__}: {error}")
-        if not self._queue.is_closed:
-            log.warning("graph %.12s failed: %s", job.key.graph, failure)
-            self._count("failures")
-        return failure
-
-    def _run(self, job: Job, graph: Graph) -> Json:
-        key = job.key
-        if plan := self._store.cache.find(key, job.budget):  # It may have come while this job waited.
-            return _report(key, plan, job.created, cache="hit")
-        if not self._worker.is_fit:
-            self._worker.close()
-            self._worker = WorkerProcess(self._home)
-        reason = self._store.miss_reason(key, job.budget)
-        request = CompileRequest(write_graph(graph), (key.target,), Options(key.numerics, job.budget))
-        job.state, job.progress = "running", "starting the compiler"
-        self._count("compiles")
-
-        def note(progress: str) -> None:
-            job.progress = progress
-
-        answer = self._worker.run(key.compiler, write_request(request), job.budget, self._limits, note)
-        if not isinstance(answer, bytes):
-            raise read_error(answer)
-        stored = StoredPlan.decode(answer)
-        if not key.matches(stored.plan):
-            raise ServiceError("the worker made a plan for another graph or target than it was given")
-        self._store.publish(key, stored)
-        log.info(
-            "graph %.12s compiled for %s in %.2f s", key.graph, key.target, time.monotonic() - job.created
-        )
-        return _report(key, stored.plan, job.created, cache="miss", miss_reason=reason)
+    def _team_store(self) -> TeamStore:
+        if not isinstance(self._store, TeamStore):
+            raise NotFoundError("only a team's server lists, pins and rolls back plans; this is a user's daemon")
+        return self._store
 
 
-def _report(key: CacheKey, plan: Plan, started: float, **cache: str) -> Json:
-    return {**plan.report, **cache, "seconds": time.monotonic() - started, "plan": key.id}
+def _report(key: CacheKey, file: PlanFile, started: float, cache: Json) -> Report:
+    own = {**cache, "seconds": time.monotonic() - started, "plan": key.id, "digest": file.digest}
+    return Report(file.digest, b",".join((memoryview(file.report)[:-1], json.dumps(own).encode()[1:])))

@@ -1,11 +1,14 @@
-"""The plan cache together with its index, as whoever compiles uses them."""
+"""A user's `PlanStore`: the plan cache with its index. All of it may be deleted at any time."""
 
+import threading
+from collections import Counter
 from pathlib import Path
 
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.database import Database, Entry
 from zyxc.server.log import log
 from zyxc.server.plan_cache import PlanCache, StoredPlan
+from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
 
 MAX_UNSAVED_PLANS = 8
 
@@ -14,41 +17,54 @@ class Store:
     def __init__(self, home: Path) -> None:
         self.cache = PlanCache(home)
         self.database = Database(home)
-        self._unsaved: dict[str, bytes] = {}
+        self._unsaved: dict[str, StoredPlan] = {}
+        self._counts: Counter[str] = Counter()
+        self._counting = threading.Lock()
 
-    def publish(self, key: CacheKey, stored: StoredPlan) -> None:
+    def find(self, key: CacheKey, budget: float) -> PlanFile | None:
+        stored = self._stored(key.id)
+        return PlanFile.of(stored) if stored and key.matches(stored.plan) and stored.plan.options.budget >= budget else None
+
+    def read(self, id: str) -> PlanFile | None:
+        return PlanFile.of(stored) if (stored := self._stored(id)) else None
+
+    def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin | None = None) -> None:
         """If the disk will not take the plan, it stays in memory for those who are about to fetch it."""
         self._unsaved.pop(key.id, None)
         try:
             self.cache.write(key.id, stored.data)
         except OSError as error:
             log.warning("the plan is not cached, since %s cannot be written: %s", self.cache.folder, error)
-            self._unsaved[key.id] = stored.data
+            self._unsaved[key.id] = stored
             if len(self._unsaved) > MAX_UNSAVED_PLANS:
                 del self._unsaved[next(iter(self._unsaved))]
         else:
             self.database.add_plan(key, stored.plan.options.budget, len(stored.data))
 
-    def read(self, id: str) -> bytes | None:
-        if data := self._unsaved.get(id):
-            return data
-        return stored.data if (stored := self.cache.read(id)) else None
-
     def entries(self) -> list[Entry]:
         return [entry for entry in self.database.plans() if self.cache.path(entry.key.id).exists()]
 
     def miss_reason(self, key: CacheKey, budget: float) -> str:
-        """Names the part of the key in which the nearest plan differs, or else `budget` or `file`."""
-        reasons = [_differences(entry, key, budget) for entry in self.database.plans(key.graph)]
-        return min(reasons, key=len, default=["graph"])[-1]
+        others = ((entry.key, entry.budget) for entry in self.database.plans(key.graph))
+        return nearest_difference(key, budget, others)
+
+    def count(self, event: str) -> None:
+        with self._counting:
+            self._counts[event] += 1
+
+    def count_hit(self, key: CacheKey) -> None:
+        self.count("hits")
+
+    def counts(self) -> dict[str, float]:
+        with self._counting:
+            return dict(self._counts)
 
     def clear(self) -> int:
         self.database.clear()
         return self.cache.clear()
 
+    def close(self) -> None:
+        """It holds nothing open."""
 
-def _differences(entry: Entry, key: CacheKey, budget: float) -> list[str]:
-    """The last is the one to report."""
-    stored = entry.key.parts
-    parts = [name for name, part in key.parts.items() if stored[name] != part]
-    return ["budget" if entry.budget < budget else "file", *parts]
+    def _stored(self, id: str) -> StoredPlan | None:
+        return self._unsaved.get(id) or self.cache.read(id)

@@ -1,8 +1,9 @@
 """The program of a worker process, which runs one search after another for its server.
 
-Each message on its pipe is a JSON object. The server sends {"compiler": digest} and then a compile request.
-The worker answers with any number of {"progress": text}, and then either an error, or {"done": true}
-followed by the plan file. It sends {"ready": true} once, when it has imported the compiler.
+Each message on its pipe is a JSON object. The server sends {"compiler": digest}, a compile request, and the
+plan file to beat, which may be empty. The worker answers with any number of {"progress": text}, and then either
+an error, or {"done": true} followed by the plan file. It sends {"ready": true} once, when it has imported the
+compiler. It opens no database: {"ask" or "tell": method, "arguments": [...]} calls the server's `Measurements`.
 """
 
 import ctypes
@@ -10,15 +11,15 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any
 
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import Error, ServiceError
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.server.database import Database
+from zyxc.compiler.plan_file import decode_plan
+from zyxc.compiler.timing import Timing
 from zyxc.server.digest import compiler_digest, read_compiler_digest
 from zyxc.server.log import configure_log, log
 from zyxc.server.protocol import Json, UnavailableError, read_request, write_error
@@ -27,15 +28,44 @@ from zyxc.server.search import search
 PR_SET_PDEATHSIG = 1
 
 
-def work(pipe: Connection, database: Database) -> None:
-    def send(message: Json) -> None:
-        pipe.send_bytes(json.dumps(message).encode())
+class Server:
+    """The other end of the pipe, which is also the search's `Measurements`."""
 
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def send(self, message: Json) -> None:
+        self._pipe.send_bytes(json.dumps(message).encode())
+
+    def progress(self, text: str) -> None:
+        self.send({"progress": text})
+
+    def add_timing(self, compiler: str, hardware: str, kernel: str, timing: Timing) -> None:
+        self.send({"tell": "add_timing", "arguments": [compiler, hardware, kernel, timing]})
+
+    def timing(self, compiler: str, hardware: str, kernel: str) -> Timing | None:
+        found = self._ask("timing", compiler, hardware, kernel)
+        return Timing(*found) if found else None
+
+    def add_pass(self, compiler: str, target: str, kernel: str) -> None:
+        self.send({"tell": "add_pass", "arguments": [compiler, target, kernel]})
+
+    def has_passed(self, compiler: str, target: str, kernel: str) -> bool:
+        return bool(self._ask("has_passed", compiler, target, kernel))
+
+    def _ask(self, name: str, *arguments: str) -> Any:
+        self.send({"ask": name, "arguments": arguments})
+        return json.loads(self._pipe.recv_bytes())
+
+
+def work(pipe: Connection) -> None:
+    server = Server(pipe)
+    send = server.send
     send({"ready": True})
     while True:
-        compiler, body = json.loads(pipe.recv_bytes())["compiler"], pipe.recv_bytes()
+        header, body, rival = (pipe.recv_bytes() for _ in range(3))
         try:
-            plan = _run(compiler, body, database, lambda text: send({"progress": text}))
+            plan = _run(json.loads(header)["compiler"], body, rival, server)
         except Error as error:
             send(write_error(error))
         except BaseException as error:  # A panic in egglog is no Exception.
@@ -46,14 +76,15 @@ def work(pipe: Connection, database: Database) -> None:
             pipe.send_bytes(plan)
 
 
-def _run(compiler: str, body: bytes, database: Database, progress: Callable[[str], None]) -> bytes:
+def _run(compiler: str, body: bytes, rival: bytes, server: Server) -> bytes:
     # Rules are read from disk, so after an upgrade this process would file a new plan under an old key.
     if not compiler == compiler_digest() == read_compiler_digest():
         raise UnavailableError("zyxc has changed on disk since the server started; restart the server")
     request = read_request(body)
     graph = canonicalize(read_graph(request.graph).graph).graph
     [target] = request.targets
-    return search(graph, target, request.options, database, progress).data
+    old = decode_plan(rival)[0] if rival else None
+    return search(graph, target, request.options, server, server.progress, old).data
 
 
 def _die_with(parent: int) -> None:
@@ -65,12 +96,12 @@ def _die_with(parent: int) -> None:
 
 
 def main() -> None:
-    parent, descriptor, home = sys.argv[1:]
+    parent, descriptor = sys.argv[1:]
     _die_with(int(parent))
     configure_log()
     compiler_digest()
     with suppress(EOFError, ConnectionError):
-        work(Connection(int(descriptor)), Database(Path(home)))
+        work(Connection(int(descriptor)))
 
 
 if __name__ == "__main__":

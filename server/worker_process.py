@@ -12,11 +12,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zyxc.compiler.ir.errors import ServiceError
+
+if TYPE_CHECKING:
+    from zyxc.server.measurements import Measurements
 
 WATCH_SECONDS = 0.1
 MAX_RESTING_BYTES = 1 << 30
@@ -30,6 +34,18 @@ class JobLimits:
     memory_bytes: int = 8 << 30
 
 
+class Assignment(NamedTuple):
+    compiler: str
+    request: bytes
+    budget: float
+    rival: bytes
+    """The plan file to beat, or nothing."""
+
+
+class WorkerLostError(ServiceError):
+    """The worker died, which another might not."""
+
+
 def python_command(module: str, *args: object) -> list[str]:
     # -P keeps the working directory, which may hold anybody's `numpy.py`, off the module path.
     return [sys.executable, "-P", "-m", module, *map(str, args)]
@@ -38,7 +54,7 @@ def python_command(module: str, *args: object) -> list[str]:
 class WorkerProcess:
     """On Linux the process dies with the thread that made this object, so that thread must last."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self) -> None:
         self._pipe, theirs = Pipe()
         self._is_ready = False
         # ZYXC_THREADS is for a client to put in its target. Idle BLAS threads spin, which spoils timings.
@@ -46,7 +62,7 @@ class WorkerProcess:
         environment.pop("ZYXC_THREADS", None)
         with theirs:
             self._process = subprocess.Popen(
-                python_command("zyxc.server.worker", os.getpid(), theirs.fileno(), home),
+                python_command("zyxc.server.worker", os.getpid(), theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
@@ -63,26 +79,43 @@ class WorkerProcess:
         return self._process.poll() is None and self._resident_bytes() <= MAX_RESTING_BYTES
 
     def run(
-        self, compiler: str, request: bytes, budget: float, limits: JobLimits, progress: Callable[[str], None]
+        self,
+        assignment: Assignment,
+        limits: JobLimits,
+        measurements: "Measurements",
+        progress: Callable[[str], None],
+        watch: Callable[[], None],
     ) -> bytes | dict[str, Any]:
-        """The plan file, or the error that the worker answered with. Raises if the worker is lost."""
-        deadline = time.monotonic() + budget + limits.seconds
+        """The plan file, or the error that the worker answered with. Raises if the worker is lost.
+
+        `watch` is called ten times a second or more. If it raises, the worker is ended.
+        """
+        deadline = time.monotonic() + assignment.budget + limits.seconds
+        receive = partial(self._receive, deadline, limits, watch)
         try:
             if not self._is_ready:
-                self._is_ready = self._receive(deadline, limits)["ready"]
-            self._pipe.send_bytes(json.dumps({"compiler": compiler}).encode())
-            self._pipe.send_bytes(request)
-            while "progress" in (message := self._receive(deadline, limits)):
-                progress(message["progress"])
-            return self._pipe.recv_bytes() if "done" in message else message
-        except ServiceError:
-            self.close()
-            raise
+                self._is_ready = receive()["ready"]
+            self._pipe.send_bytes(json.dumps({"compiler": assignment.compiler}).encode())
+            self._pipe.send_bytes(assignment.request)
+            self._pipe.send_bytes(assignment.rival)
+            while True:
+                match message := receive():
+                    case {"progress": text}:
+                        progress(text)
+                    case {"ask": name, "arguments": arguments}:
+                        self._pipe.send_bytes(json.dumps(getattr(measurements, name)(*arguments)).encode())
+                    case {"tell": name, "arguments": arguments}:
+                        getattr(measurements, name)(*arguments)
+                    case _:
+                        return self._pipe.recv_bytes() if "done" in message else message
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout=1)
             self.close()
-            raise ServiceError(f"the worker that was compiling this graph {self._fate()}") from None
+            raise WorkerLostError(f"the worker that was compiling this graph {self._fate()}") from None
+        except BaseException:
+            self.close()
+            raise
 
     def kill(self) -> None:
         """Any thread may call this. A `run` in progress raises."""
@@ -95,8 +128,9 @@ class WorkerProcess:
         self._process.wait()
         self._pipe.close()
 
-    def _receive(self, deadline: float, limits: JobLimits) -> dict[str, Any]:
+    def _receive(self, deadline: float, limits: JobLimits, watch: Callable[[], None]) -> dict[str, Any]:
         while True:
+            watch()
             if time.monotonic() > deadline:
                 raise ServiceError(f"the compile passed its limit of {limits.seconds:g} s beyond the budget")
             if self._resident_bytes() > limits.memory_bytes:

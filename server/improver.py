@@ -1,0 +1,109 @@
+"""What a team's worker does while it has no job: it measures estimated plans, and searches on for the most used."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from zyxc.compiler.ir.errors import Error
+from zyxc.server.cache_key import CacheKey, target_from_text
+from zyxc.server.digest import compiler_digest
+from zyxc.server.hardware import measures, this_machine
+from zyxc.server.log import log
+from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.runner import CalledOffError, Runner
+from zyxc.server.sql import StoreError
+from zyxc.server.team_store import TeamStore
+
+MAX_FRUITLESS = 2
+"""After this many searches in a row that found nothing better, a plan is left alone."""
+GROWTH = 4
+CLAIM_SECONDS = 300
+"""Beyond the budget. After that, the plan of a worker that died is another's to take."""
+
+
+class Policy(NamedTuple):
+    """For more search on a plan that already has all that was asked for."""
+
+    least_uses: int = 5
+    quiet_seconds: float = 30
+    """How long the worker must have had no job. A job that interrupts a search waits for a new process."""
+    first_budget: float = 3
+    last_budget: float = 200
+
+
+class Improver:
+    """Lists `runner` among the store's workers, and has it publish only what wins its contest."""
+
+    def __init__(self, store: TeamStore, runner: Runner, policy: Policy | None = None) -> None:
+        self._store, self._runner, self._policy = store, runner, policy or Policy()
+        self.machine = this_machine()
+        self.name = f"{socket.gethostname()}:{os.getpid()}"
+        store.ledger.enrol(self.name, self.machine, lambda: runner.state)
+
+    def improve(self, should_yield: Callable[[], bool]) -> bool:
+        """Runs one search, if one is likely to pay, and says so. It never raises.
+
+        Call it from the runner's thread. It asks `should_yield` ten times a second, and leaves when that holds.
+        """
+        try:
+            if should_yield() or not (claimed := self._claim()):
+                return False
+            key, budget = claimed
+            try:
+                self._search(key, budget, should_yield)
+            finally:
+                self._store.engine.execute("UPDATE plans SET claimed_until = 0 WHERE id = ?", (key.id,))
+        except (CalledOffError, StoreError) as error:
+            log.debug("an idle search was put off: %s", error)
+            return False
+        except Exception:
+            log.exception("an idle search broke the server's own code")
+            return False
+        return True
+
+    def _claim(self) -> tuple[CacheKey, float] | None:
+        """First the plans that were asked to be measured and were not, and among equals the most used."""
+        policy, engine, now = self._policy, self._store.engine, time.time()
+        is_quiet = time.monotonic() - self._runner.last_job >= policy.quiet_seconds
+        rows = engine.execute(
+            "SELECT id, graph, target, numerics, budget, timed FROM plans"
+            " WHERE compiler = ? AND pinned = 0 AND fruitless < ? AND claimed_until < ?"
+            " AND (timed < budget OR (uses >= ? AND timed < ?)) ORDER BY timed < budget DESC, uses DESC",
+            (compiler_digest(), MAX_FRUITLESS, now, policy.least_uses, float(policy.last_budget * is_quiet)),
+        )
+        for id, graph, text, numerics, budget, timed in rows:
+            if not measures(self.machine, target := target_from_text(text)):
+                continue
+            if timed >= budget:
+                budget = min(max(policy.first_budget, GROWTH * timed), policy.last_budget)
+            if engine.execute(
+                "UPDATE plans SET claimed_until = ? WHERE id = ? AND claimed_until < ? AND timed = ? RETURNING id",
+                (now + budget + CLAIM_SECONDS, id, now, timed),
+            ):
+                return CacheKey(graph, target, numerics), budget
+        return None
+
+    def _search(self, key: CacheKey, budget: float, should_yield: Callable[[], bool]) -> None:
+        before, started = self._last_version(key), time.monotonic()
+        fruitless = "fruitless + 1"
+        try:
+            if present := self._store.find(key, 0):
+                graph = json.loads(StoredPlan.decode(present.data).plan.graph)
+                self._runner.search(key, budget, graph, should_yield=should_yield)
+                self._store.count("idle_searches")
+                if self._last_version(key) != before:
+                    self._store.count("improvements")
+                    fruitless = "0"
+                if time.monotonic() - started < budget / 2:  # It ran out of things to try, and not of time.
+                    fruitless = str(MAX_FRUITLESS)
+        except CalledOffError:
+            raise
+        except Error as error:
+            log.warning("more search on graph %.12s failed: %s", key.graph, error)
+        self._store.engine.execute(f"UPDATE plans SET fruitless = {fruitless} WHERE id = ?", (key.id,))
+
+    def _last_version(self, key: CacheKey) -> list[tuple[int]]:
+        return self._store.engine.execute("SELECT last_version FROM plans WHERE id = ?", (key.id,))

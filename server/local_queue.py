@@ -1,0 +1,108 @@
+"""The `Queue` of a single server: in memory, with one thread that takes the jobs to one `Runner`."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from zyxc.compiler.ir.errors import Error
+from zyxc.compiler.ir.graph import Graph
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.jobs import MAX_FINISHED_JOBS, MAX_WAITING_JOBS, Job
+from zyxc.server.protocol import Json, QueueFullError, UnavailableError
+from zyxc.server.runner import Runner
+
+IDLE_SECONDS = 1.0
+
+
+class LocalQueue:
+    """Jobs run in turn, since timings taken together would lie.
+
+    `when_idle` is called after each second without a job. It is given what tells it that one has come.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        when_idle: Callable[[Callable[[], bool]], object] | None = None,
+        capacity: int = MAX_WAITING_JOBS,
+    ) -> None:
+        self._runner, self._when_idle, self._capacity = runner, when_idle, capacity
+        self._changed = threading.Condition()
+        self._waiting: deque[tuple[Job, Graph]] = deque()
+        self._open: dict[str, Job] = {}
+        self._finished: dict[str, Job] = {}
+        self._is_closed = False
+        self._dispatcher = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
+        self._dispatcher.start()
+
+    @property
+    def worker_pid(self) -> int:
+        return self._runner.pid
+
+    def submit(self, key: CacheKey, budget: float, graph: Graph) -> Job:
+        with self._changed:
+            if self._is_closed:
+                raise UnavailableError("the server is stopping")
+            for job in self._open.values():
+                if job.key == key and job.budget >= budget:
+                    return job
+            if len(self._waiting) >= self._capacity:
+                raise QueueFullError(
+                    f"the server's queue is full, with {self._capacity} jobs; try again later"
+                )
+            job = Job(key, budget)
+            self._open[job.id] = job
+            self._waiting.append((job, graph))
+            self._changed.notify()
+            return job
+
+    def find(self, id: str) -> Job | None:
+        with self._changed:
+            return self._open.get(id) or self._finished.get(id)
+
+    def open_jobs(self) -> list[Job]:
+        with self._changed:
+            return list(self._open.values())
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            for job in self.open_jobs():
+                self._finish(job, UnavailableError("the server stopped before the job was done"))
+            self._changed.notify()
+        self._runner.stop()
+        self._dispatcher.join()
+
+    def _is_wanted(self) -> bool:
+        return bool(self._waiting) or self._is_closed
+
+    def _dispatch(self) -> None:
+        while not self._is_closed:
+            if not self._run_next() and self._when_idle:
+                self._when_idle(self._is_wanted)
+        self._runner.close()
+
+    def _run_next(self) -> bool:
+        """Whether a job came in time."""
+        with self._changed:
+            self._changed.wait_for(self._is_wanted, IDLE_SECONDS if self._when_idle else None)
+            if self._is_closed or not self._waiting:
+                return False
+            job, graph = self._waiting.popleft()
+        self._finish(job, self._runner.run(job.key, job.budget, graph, partial(_note, job)))
+        return True
+
+    def _finish(self, job: Job, outcome: Json | Error) -> None:
+        """The first outcome of a job stands."""
+        with self._changed:
+            if self._open.pop(job.id, None) is None:
+                return
+            self._finished[job.id] = job
+            if len(self._finished) > MAX_FINISHED_JOBS:
+                del self._finished[next(iter(self._finished))]
+            job.outcome.set_result(outcome)
+
+
+def _note(job: Job, progress: str) -> None:
+    job.state, job.progress = "running", progress

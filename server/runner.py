@@ -1,0 +1,123 @@
+"""Takes a job from its graph to a stored plan, through a worker process. Every kind of queue uses it."""
+
+import time
+from collections.abc import Callable
+
+from zyxc.compiler.ir.errors import Error, ServiceError
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.options import Options
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.hardware import measures, this_machine
+from zyxc.server.log import log
+from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.plan_store import Origin, PlanStore
+from zyxc.server.protocol import CompileRequest, Json, UnavailableError, read_error, write_request
+from zyxc.server.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
+
+MAX_ATTEMPTS = 3
+
+
+class CalledOffError(UnavailableError):
+    """The search was ended from outside, through no fault of its own."""
+
+
+class Runner:
+    """`run`, `search` and `close` are for one thread, which must last: a new worker process dies with it."""
+
+    def __init__(
+        self, store: PlanStore, worker: WorkerProcess | None = None, limits: JobLimits | None = None
+    ) -> None:
+        self._store = store
+        self._worker = worker or WorkerProcess()
+        self._limits = limits or JobLimits()
+        self._is_stopped = False
+        self.state = "idle"
+        """Or `compiling`, or `improving`."""
+        self.last_job = time.monotonic()
+
+    @property
+    def pid(self) -> int:
+        return self._worker.pid
+
+    def run(self, key: CacheKey, budget: float, graph: Graph, progress: Callable[[str], None]) -> Json | Error:
+        """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
+        try:
+            return self._run(key, budget, graph, progress)
+        except Error as error:
+            # A copy, since the original would keep its frames, and the graph in them, as long as the job.
+            failure = type(error)(*error.args)
+        except Exception as error:
+            log.exception("graph %.12s broke the server's own code", key.graph)
+            failure = ServiceError(f"the server failed: {type(error).__name__}: {error}")
+        finally:
+            self.last_job = time.monotonic()
+        if not self._is_stopped:
+            log.warning("graph %.12s failed: %s", key.graph, failure)
+            self._store.count("failures")
+        return failure
+
+    def search(
+        self,
+        key: CacheKey,
+        budget: float,
+        graph: Json,
+        progress: Callable[[str], None] = lambda text: None,
+        should_yield: Callable[[], bool] | None = None,
+    ) -> None:
+        """One attempt. With `should_yield`, nobody waits for it, and it is called off once that holds."""
+
+        def watch() -> None:
+            if self._is_stopped or (should_yield and should_yield()):
+                raise CalledOffError("the worker stopped before the job was done")
+
+        watch()
+        if not self._worker.is_fit:
+            self._worker.close()
+            self._worker = WorkerProcess()
+        started, rival = time.monotonic(), self._store.find(key, 0)
+        request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
+        assignment = Assignment(key.compiler, request, budget, rival.data if rival else b"")
+        self.state = "improving" if should_yield else "compiling"
+        try:
+            progress("starting the compiler")
+            answer = self._worker.run(assignment, self._limits, self._store.database, progress, watch)
+        except WorkerLostError:
+            watch()  # It may be `stop` that killed it.
+            raise
+        finally:
+            self.state = "idle"
+            if not self._worker.is_fit:
+                self._worker.close()
+        if not isinstance(answer, bytes):
+            raise read_error(answer)
+        stored = StoredPlan.decode(answer)
+        if not key.matches(stored.plan):
+            raise ServiceError("the worker made a plan for another graph or target than it was given")
+        seconds = time.monotonic() - started
+        is_timed = budget > 0 and measures(this_machine(), key.target)
+        origin = Origin(rival.digest if rival else None, is_timed, 0 if should_yield else seconds)
+        self._store.publish(key, stored, origin)
+        log.info("graph %.12s compiled for %s in %.2f s", key.graph, key.target, seconds)
+
+    def stop(self) -> None:
+        """Any thread may call this. The search in progress, and every later one, ends in a `CalledOffError`."""
+        self._is_stopped = True
+        self._worker.kill()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _run(self, key: CacheKey, budget: float, graph: Graph, progress: Callable[[str], None]) -> Json:
+        if self._store.find(key, budget):  # It may have come while this job waited.
+            return {"cache": "hit"}
+        reason = self._store.miss_reason(key, budget)
+        self._store.count("compiles")
+        for _ in range(MAX_ATTEMPTS):
+            try:
+                self.search(key, budget, write_graph(graph), progress)
+            except WorkerLostError as error:
+                log.warning("graph %.12s: %s", key.graph, cause := str(error))
+            else:
+                return {"cache": "miss", "miss_reason": reason}
+        raise ServiceError(f"the job failed {MAX_ATTEMPTS} times; the last time, {cause}")

@@ -1,0 +1,257 @@
+"""A team's `PlanStore`, on any `Engine`: plans with their versions, uses and pins, under a size cap."""
+
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
+from zyxc.compiler.plan import Plan
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.ledger import Ledger
+from zyxc.server.log import log
+from zyxc.server.measurements import SqlMeasurements
+from zyxc.server.plan_cache import StoredPlan, is_plan_id
+from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
+from zyxc.server.protocol import NotFoundError
+from zyxc.server.sql import Engine, Execute, StoreError, migrate
+
+MAX_STORE_BYTES = 10 << 30
+MAX_MEMORY_BYTES = 32 << 20
+"""For the plans that were last asked for."""
+KEPT_VERSIONS = 2
+
+_PRESENT = "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
+
+
+class Listing(NamedTuple):
+    """A plan, and its present version."""
+
+    key: CacheKey
+    version: int
+    cost: str
+    """`measured` if every kernel of a call was timed on matching hardware, else `estimated`."""
+    microseconds: float
+    bytes: int
+    uses: int
+    last_used: float
+    pinned: bool
+
+
+class Version(NamedTuple):
+    version: int
+    cost: str
+    microseconds: float
+    created: float
+    file: PlanFile
+
+
+class TeamStore:
+    """Any thread may call it, and any number of processes may share its database. It owns `engine`."""
+
+    def __init__(self, engine: Engine, max_bytes: int = MAX_STORE_BYTES) -> None:
+        try:
+            migrate(engine)
+        except BaseException:
+            engine.close()
+            raise
+        self.engine = engine
+        self.database = SqlMeasurements(self._try)
+        self.ledger = Ledger(engine)
+        self._max_bytes = max_bytes
+        self._recent = _RecentFiles()
+        self._loading = threading.Lock()
+
+    def find(self, key: CacheKey, budget: float) -> PlanFile | None:
+        """A pinned plan serves any budget, since no search could replace it."""
+        return self._present(key.id, budget)
+
+    def read(self, id: str) -> PlanFile | None:
+        return self._present(id, 0) if is_plan_id(id) else None
+
+    def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin) -> None:
+        """Makes `stored` the present version, unless the present one has a right to stay."""
+        self.ledger.flush()  # Eviction goes by the latest uses.
+        id, budget = key.id, float(stored.plan.options.budget)
+        with self.engine.transaction() as execute:
+            execute(
+                "INSERT INTO plans (id, graph, target, numerics, compiler, last_used) VALUES (?, ?, ?, ?, ?, ?)"
+                " ON CONFLICT DO NOTHING",
+                (id, *key.parts.values(), time.time()),
+            )
+            present = execute(f"SELECT version, digest, code, pinned, timed FROM {_PRESENT} WHERE id = ?", (id,))
+            code = _code_digest(stored.plan)
+            if not present:
+                execute("UPDATE plans SET budget = 0, timed = 0, fruitless = 0 WHERE id = ?", (id,))
+                _add_version(execute, id, stored, code)
+            else:
+                [(version, digest, present_code, is_pinned, timed)] = present
+                if is_pinned or digest != origin.rival:  # In the second case the two were never raced.
+                    return
+                was_rolled_back = execute("SELECT 1 FROM rolled_back WHERE plan = ? AND code = ?", (id, code))
+                if not was_rolled_back and (origin.is_timed or not timed):
+                    _add_version(execute, id, stored, code, version if code == present_code else None)
+            for column, least in ("budget", budget), ("timed", budget * origin.is_timed), ("seconds", origin.seconds):
+                execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
+            self._evict(execute, spared=id)
+
+    def miss_reason(self, key: CacheKey, budget: float) -> str:
+        rows = self.engine.execute(
+            "SELECT graph, target, numerics, compiler, budget FROM plans WHERE graph = ?", (key.graph,)
+        )
+        return nearest_difference(key, budget, ((CacheKey.from_parts(*row[:4]), row[4]) for row in rows))
+
+    def plans(self, limit: int, offset: int = 0) -> list[Listing]:
+        """The most recently used first."""
+        self.ledger.flush()
+        rows = self.engine.execute(
+            "SELECT graph, target, numerics, compiler, version, cost, microseconds, bytes, uses, last_used, pinned"
+            f" FROM {_PRESENT} ORDER BY last_used DESC, id LIMIT ? OFFSET ?",
+            (limit, offset),
+        )
+        return [Listing._make((CacheKey.from_parts(*row[:4]), *row[4:-1], bool(row[-1]))) for row in rows]
+
+    def versions(self, id: str) -> list[Version]:
+        """The present version, and then its predecessor if it has one."""
+        _require(self.engine.execute, id)
+        rows = self.engine.execute(
+            "SELECT version, cost, microseconds, created, digest FROM versions WHERE plan = ? ORDER BY version DESC",
+            (id,),
+        )
+        return [Version._make((*row, file)) for *row, digest in rows if (file := self._file(id, digest))]
+
+    def pin(self, id: str, is_pinned: bool = True) -> None:
+        with self.engine.transaction() as execute:
+            _require(execute, id)
+            execute("UPDATE plans SET pinned = ? WHERE id = ?", (int(is_pinned), id))
+
+    def roll_back(self, id: str) -> None:
+        """Drops the present version for its predecessor. A later search that finds the same code is ignored."""
+        self.versions(id)  # This drops a damaged one.
+        with self.engine.transaction() as execute:
+            rows = execute("SELECT version, code FROM versions WHERE plan = ? ORDER BY version DESC", (id,))
+            if len(rows) < KEPT_VERSIONS:
+                raise BadValueError(f"plan {id} has no earlier version to roll back to")
+            version, code = rows[0]
+            execute("INSERT INTO rolled_back VALUES (?, ?) ON CONFLICT DO NOTHING", (id, code))
+            execute("DELETE FROM versions WHERE plan = ? AND version = ?", (id, version))
+
+    def count(self, event: str) -> None:
+        self.ledger.count(event)
+
+    def count_hit(self, key: CacheKey) -> None:
+        self.ledger.count("hits")
+        self.ledger.count_use(key.id)
+
+    def counts(self) -> dict[str, float]:
+        return self.ledger.counts()
+
+    def close(self) -> None:
+        self.ledger.close()
+        self.engine.close()
+
+    def _present(self, id: str, budget: float) -> PlanFile | None:
+        statement = f"SELECT digest FROM {_PRESENT} WHERE id = ? AND (pinned = 1 OR budget >= ?)"
+        for _ in range(KEPT_VERSIONS + 1):  # A version may prove damaged, or be replaced meanwhile.
+            if not (rows := self.engine.execute(statement, (id, float(budget)))):
+                break
+            if file := self._file(id, rows[0][0]):
+                return file
+        return None
+
+    def _file(self, id: str, digest: str) -> PlanFile | None:
+        if file := self._recent.get(digest):
+            return file
+        with self._loading:  # So that a crowd that wants one plan decodes it once.
+            return self._recent.get(digest) or self._load(id, digest)
+
+    def _load(self, id: str, digest: str) -> PlanFile | None:
+        rows = self.engine.execute("SELECT data FROM versions WHERE plan = ? AND digest = ?", (id, digest))
+        if not rows:
+            return None
+        if isinstance(data := rows[0][0], bytes) and hashlib.sha256(data).hexdigest() == digest:
+            try:
+                return self._recent.add(PlanFile.of(StoredPlan.decode(data)))
+            except BadInputError as error:  # It is whole, so another build of zyxc can read it.
+                log.warning("plan %s cannot be read: %s", id, error)
+                return None
+        log.error("a version of plan %s is damaged, and is dropped; its pin and other versions stay", id)
+        self.count("damaged")
+        self.engine.execute("DELETE FROM versions WHERE plan = ? AND digest = ?", (id, digest))
+        return None
+
+    def _evict(self, execute: Execute, spared: str) -> None:
+        [(total,)] = execute("SELECT COALESCE(SUM(bytes), 0) FROM versions")
+        if total <= self._max_bytes:
+            return
+        candidates = execute(
+            "SELECT id, SUM(bytes) FROM plans JOIN versions ON plan = id WHERE pinned = 0 AND id <> ?"
+            " GROUP BY id, last_used ORDER BY last_used",
+            (spared,),
+        )
+        for id, size in candidates:
+            execute("DELETE FROM plans WHERE id = ?", (id,))
+            if (total := total - size) <= self._max_bytes:
+                return
+
+    def _try(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        try:
+            return self.engine.execute(statement, parameters)
+        except StoreError as error:
+            log.info("a measurement is lost: %s", error)
+            return []
+
+
+class _RecentFiles:
+    """By digest, so that nothing here is ever out of date."""
+
+    def __init__(self) -> None:
+        self._files: OrderedDict[str, PlanFile] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, digest: str) -> PlanFile | None:
+        with self._lock:
+            if digest in self._files:
+                self._files.move_to_end(digest)
+            return self._files.get(digest)
+
+    def add(self, file: PlanFile) -> PlanFile:
+        with self._lock:
+            self._files[file.digest] = file
+            total = sum(len(each.data) + len(each.report) for each in self._files.values())
+            while total > MAX_MEMORY_BYTES and len(self._files) > 1:
+                _, oldest = self._files.popitem(last=False)
+                total -= len(oldest.data) + len(oldest.report)
+        return file
+
+
+def _require(execute: Execute, id: str) -> None:
+    if not (is_plan_id(id) and execute("SELECT 1 FROM plans WHERE id = ?", (id,))):
+        raise NotFoundError(f"the server has no plan {id!r}")
+
+
+def _add_version(execute: Execute, id: str, stored: StoredPlan, code: str, version: int | None = None) -> None:
+    """With a `version`, it takes that one's place: the code is the same, and only the report is newer."""
+    if version is None:
+        execute("UPDATE plans SET last_version = last_version + 1 WHERE id = ?", (id,))
+        [(version,)] = execute("SELECT last_version FROM plans WHERE id = ?", (id,))
+        execute(
+            "DELETE FROM versions WHERE plan = ? AND version < (SELECT MAX(version) FROM versions WHERE plan = ?)",
+            (id, id),
+        )
+    else:
+        execute("DELETE FROM versions WHERE plan = ? AND version = ?", (id, version))
+    report, data = stored.plan.report, stored.data
+    cost = "measured" if {kernel["cost"] for kernel in report["kernels"]} == {"measured"} else "estimated"
+    digest = hashlib.sha256(data).hexdigest()
+    execute(
+        "INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (id, version, digest, code, cost, float(report["microseconds"]), len(data), time.time(), data),
+    )
+
+
+def _code_digest(plan: Plan) -> str:
+    """The same for plans that run alike, whatever their reports say."""
+    return hashlib.sha256(repr((plan.kernels, plan.prepare, plan.call)).encode()).hexdigest()
