@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import Error
+from zyxc.compiler.options import Options
 from zyxc.server.cache_key import CacheKey, target_from_text
 from zyxc.server.digest import compiler_digest
 from zyxc.server.hardware import measures, this_machine
 from zyxc.server.log import log
 from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.protocol import CompileRequest, write_request
 from zyxc.server.runner import CalledOffError, Runner
 from zyxc.server.sql import StoreError
 from zyxc.server.team_store import TeamStore
@@ -92,7 +94,8 @@ class Improver:
         try:
             if present := self._store.find(key, 0):
                 graph = json.loads(StoredPlan.decode(present.data).plan.graph)
-                self._runner.search(key, budget, graph, should_yield=should_yield)
+                request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
+                self._runner.search(key, budget, request, should_yield=should_yield)
                 self._store.count("idle_searches")
                 if self._last_version(key) != before:
                     self._store.count("improvements")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.compiler.ir.graph import Graph
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.protocol import Json
 
@@ -35,7 +34,7 @@ class Queue(Protocol):
     def worker_pid(self) -> int | None:
         """This server's own worker process, if it has one."""
 
-    def submit(self, key: CacheKey, budget: float, graph: Graph) -> Job:
+    def submit(self, key: CacheKey, budget: float, request: bytes) -> Job:
         """An open job for `key` with at least `budget`, or a new one. Raises `QueueFullError`."""
 
     def find(self, id: str) -> Job | None: ...

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.compiler.ir.graph import Graph
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.jobs import MAX_FINISHED_JOBS, MAX_WAITING_JOBS, Job
 from zyxc.server.protocol import Json, QueueFullError, UnavailableError
@@ -29,7 +28,7 @@ class LocalQueue:
     ) -> None:
         self._runner, self._when_idle, self._capacity = runner, when_idle, capacity
         self._changed = threading.Condition()
-        self._waiting: deque[tuple[Job, Graph]] = deque()
+        self._waiting: deque[tuple[Job, bytes]] = deque()
         self._open: dict[str, Job] = {}
         self._finished: dict[str, Job] = {}
         self._is_closed = False
@@ -40,7 +39,7 @@ class LocalQueue:
     def worker_pid(self) -> int:
         return self._runner.pid
 
-    def submit(self, key: CacheKey, budget: float, graph: Graph) -> Job:
+    def submit(self, key: CacheKey, budget: float, request: bytes) -> Job:
         with self._changed:
             if self._is_closed:
                 raise UnavailableError("the server is stopping")
@@ -53,7 +52,7 @@ class LocalQueue:
                 )
             job = Job(key, budget)
             self._open[job.id] = job
-            self._waiting.append((job, graph))
+            self._waiting.append((job, request))
             self._changed.notify()
             return job
 
@@ -89,8 +88,8 @@ class LocalQueue:
             self._changed.wait_for(self._is_wanted, IDLE_SECONDS if self._when_idle else None)
             if self._is_closed or not self._waiting:
                 return False
-            job, graph = self._waiting.popleft()
-        self._finish(job, self._runner.run(job.key, job.budget, graph, partial(_note, job)))
+            job, request = self._waiting.popleft()
+        self._finish(job, self._runner.run(job.key, job.budget, request, partial(_note, job)))
         return True
 
     def _finish(self, job: Job, outcome: Json | Error) -> None:

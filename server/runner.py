@@ -4,15 +4,12 @@ import time
 from collections.abc import Callable
 
 from zyxc.compiler.ir.errors import Error, ServiceError
-from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.graph_json import write_graph
-from zyxc.compiler.options import Options
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.hardware import measures, this_machine
 from zyxc.server.log import log
 from zyxc.server.plan_cache import StoredPlan
 from zyxc.server.plan_store import Origin, PlanStore
-from zyxc.server.protocol import CompileRequest, Json, UnavailableError, read_error, write_request
+from zyxc.server.protocol import Json, UnavailableError, read_error
 from zyxc.server.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
 
 MAX_ATTEMPTS = 3
@@ -40,10 +37,10 @@ class Runner:
     def pid(self) -> int:
         return self._worker.pid
 
-    def run(self, key: CacheKey, budget: float, graph: Graph, progress: Callable[[str], None]) -> Json | Error:
+    def run(self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]) -> Json | Error:
         """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
         try:
-            return self._run(key, budget, graph, progress)
+            return self._run(key, budget, request, progress)
         except Error as error:
             # A copy, since the original would keep its frames, and the graph in them, as long as the job.
             failure = type(error)(*error.args)
@@ -61,7 +58,7 @@ class Runner:
         self,
         key: CacheKey,
         budget: float,
-        graph: Json,
+        request: bytes,
         progress: Callable[[str], None] = lambda text: None,
         should_yield: Callable[[], bool] | None = None,
     ) -> None:
@@ -76,7 +73,6 @@ class Runner:
             self._worker.close()
             self._worker = WorkerProcess()
         started, rival = time.monotonic(), self._store.find(key, 0)
-        request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
         assignment = Assignment(key.compiler, request, budget, rival.data if rival else b"")
         self.state = "improving" if should_yield else "compiling"
         try:
@@ -108,14 +104,14 @@ class Runner:
     def close(self) -> None:
         self._worker.close()
 
-    def _run(self, key: CacheKey, budget: float, graph: Graph, progress: Callable[[str], None]) -> Json:
+    def _run(self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]) -> Json:
         if self._store.find(key, budget):  # It may have come while this job waited.
             return {"cache": "hit"}
         reason = self._store.miss_reason(key, budget)
         self._store.count("compiles")
         for _ in range(MAX_ATTEMPTS):
             try:
-                self.search(key, budget, write_graph(graph), progress)
+                self.search(key, budget, request, progress)
             except WorkerLostError as error:
                 log.warning("graph %.12s: %s", key.graph, cause := str(error))
             else:

@@ -2,23 +2,18 @@
 
 import json
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.errors import Error
-from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.placement import choose_target
-from zyxc.runtime.host import present_targets
+from zyxc.server.admission import Admitted
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.hardware import hardware_name
 from zyxc.server.improver import Improver
 from zyxc.server.jobs import Job, Queue
 from zyxc.server.local_queue import LocalQueue
 from zyxc.server.plan_store import PlanFile, PlanStore
-from zyxc.server.protocol import CompileRequest, ForbiddenError, Json, NotFoundError
+from zyxc.server.protocol import ForbiddenError, Json, NotFoundError
 from zyxc.server.runner import Runner
 from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.store import Store
@@ -55,20 +50,14 @@ class Service:
         runner = Runner(store, limits=limits)
         return cls(store, LocalQueue(runner, Improver(store, runner).improve))
 
-    def compile(
-        self, request: CompileRequest, may_search: bool = True, check: Callable[[Graph], None] = lambda graph: None
-    ) -> Report | Job:
-        """The report of a stored plan, or else the job that will make one. `check` may refuse the graph."""
+    def compile(self, admitted: Admitted, may_search: bool = True) -> Report | Job:
+        """The report of a stored plan, or else the job that will make one."""
         started = self._last_used = time.monotonic()
-        check(graph := read_graph(request.graph).graph)
-        graph = canonicalize(graph).graph
-        target = choose_target(graph, request.targets or present_targets())
-        key = CacheKey(structural_hash(graph), target, request.options.numerics)
-        if report := self._hit(key, request.options.budget, started):
+        if report := self._hit(admitted.key, admitted.budget, started):
             return report
         if not may_search:
             raise ForbiddenError("the server has no plan for this graph, and a read-only token starts no search")
-        job = self._queue.submit(key, request.options.budget, graph)
+        job = self._queue.submit(admitted.key, admitted.budget, admitted.request)
         self._store.count("misses")
         return job
 
