@@ -1,5 +1,6 @@
 """The program of the local daemon, which `daemon_socket.ensure_daemon` starts."""
 
+import math
 import os
 import socket
 import sys
@@ -32,16 +33,19 @@ def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
     in_home = Landmark(log_path(home))
     if address.path.name != socket_name():
         sys.exit("this daemon has imported another build of zyxc than its client did")
-    worker = WorkerProcess(home)
+    worker = WorkerProcess()
 
     # These take most of a second, which the worker spends on its own imports.
     from zyxc.server.app import make_app
     from zyxc.server.http_server import HttpServer
+    from zyxc.server.intake import Intake
+    from zyxc.server.limits import Limits
     from zyxc.server.protocol import STOP
     from zyxc.server.service import Service
 
-    service = Service(home, worker)
-    app = make_app(service)
+    service = Service.for_user(home, worker)
+    # Its user could compile anything without it, so it refuses no graph for its size.
+    app = make_app(service, Intake(Limits(nodes=sys.maxsize, tensor_bytes=sys.maxsize, budget=math.inf)))
     stop = threading.Event()
 
     @app.post(STOP, include_in_schema=False, status_code=204)

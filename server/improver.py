@@ -17,10 +17,8 @@ from zyxc.server.plan_cache import StoredPlan
 from zyxc.server.protocol import CompileRequest, write_request
 from zyxc.server.runner import CalledOffError, Runner
 from zyxc.server.sql import StoreError
-from zyxc.server.team_store import TeamStore
+from zyxc.server.team_store import MAX_FRUITLESS, TeamStore
 
-MAX_FRUITLESS = 2
-"""After this many searches in a row that found nothing better, a plan is left alone."""
 GROWTH = 4
 CLAIM_SECONDS = 300
 """Beyond the budget. After that, the plan of a worker that died is another's to take."""

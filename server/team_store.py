@@ -22,6 +22,8 @@ MAX_STORE_BYTES = 10 << 30
 MAX_MEMORY_BYTES = 32 << 20
 """For the plans that were last asked for."""
 KEPT_VERSIONS = 2
+MAX_FRUITLESS = 2
+"""After this many idle searches in a row that found nothing better, a plan is left alone."""
 
 _PRESENT = "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
 
@@ -93,6 +95,8 @@ class TeamStore:
                 was_rolled_back = execute("SELECT 1 FROM rolled_back WHERE plan = ? AND code = ?", (id, code))
                 if not was_rolled_back and (origin.is_timed or not timed):
                     _add_version(execute, id, stored, code, version if code == present_code else None)
+            if not origin.is_timed:  # A matching worker now owes it this budget, whatever it found before.
+                execute("UPDATE plans SET fruitless = 0 WHERE id = ? AND budget < ?", (id, budget))
             for column, least in ("budget", budget), ("timed", budget * origin.is_timed), ("seconds", origin.seconds):
                 execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
             self._evict(execute, spared=id)
@@ -135,6 +139,7 @@ class TeamStore:
             if len(rows) < KEPT_VERSIONS:
                 raise BadValueError(f"plan {id} has no earlier version to roll back to")
             version, code = rows[0]
+            execute("UPDATE plans SET fruitless = ? WHERE id = ?", (MAX_FRUITLESS, id))
             execute("INSERT INTO rolled_back VALUES (?, ?) ON CONFLICT DO NOTHING", (id, code))
             execute("DELETE FROM versions WHERE plan = ? AND version = ?", (id, version))
 

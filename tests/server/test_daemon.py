@@ -66,17 +66,16 @@ def test_modules_in_the_working_directory_do_not_reach_the_daemon(shell):
     assert shell.stats()["compiles"] == 1
 
 
-def test_a_killed_worker_costs_one_job(shell):
+def test_a_killed_worker_is_replaced_and_its_job_tried_again(shell):
     client, before = start_stalled_compile(shell)
     os.kill(before["worker_pid"], signal.SIGKILL)
-    assert_refused(shell.finish(client), "worker", "signal 9", status=1)
+    assert json.loads(shell.finish(client).stdout)["cache"] == "miss"
 
-    assert shell.compile(small_graph())["cache"] == "miss"
     os.kill(idle_worker := shell.stats()["worker_pid"], signal.SIGKILL)
     wait_until(lambda: has_ended(idle_worker))
     assert shell.compile(small_graph(scale=3))["cache"] == "miss"
     after = shell.stats()
-    assert (after["pid"], after["failures"]) == (before["pid"], 1)
+    assert (after["pid"], after["failures"]) == (before["pid"], 0)
 
 
 def test_a_killed_daemon_takes_its_worker_along_and_its_client_starts_another(shell):

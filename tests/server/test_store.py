@@ -10,7 +10,8 @@ from service_harness import small_graph
 
 import zyxc
 from zyxc.compiler.timing import Timing
-from zyxc.server.database import SCHEMA_VERSION, Database, StoredTimings
+from zyxc.server.database import SCHEMA_VERSION, Database
+from zyxc.server.measurements import StoredTimings
 from zyxc.server.plan_cache import PlanCache
 
 TIMING = Timing(12.5, 0.04, 9)

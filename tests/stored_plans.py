@@ -1,0 +1,55 @@
+"""Plans to fill a store with: one real one, and variants of it that cost no compile."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+from service_harness import small_graph
+
+from zyxc.compiler.ir.graph_json import read_graph
+from zyxc.compiler.options import Options
+from zyxc.compiler.pipeline import compile_graph
+from zyxc.compiler.plan_file import encode_plan
+from zyxc.server.admission import admit
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.limits import Limits
+from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.plan_store import Origin
+
+
+def admitted(scale=2, budget=0, target="cpu"):
+    body = {"graph": small_graph(scale=scale), "targets": [target], "options": {"budget": budget}}
+    return admit(json.dumps(body).encode(), Limits())
+
+
+@cache
+def real_plan():
+    key, _, request = admitted()
+    return compile_graph(read_graph(json.loads(request)["graph"]).graph, key.target, Options(budget=0))
+
+
+def key_of(name="a"):
+    return CacheKey(name * 64, real_plan().target, "default")
+
+
+def variant(key, code="first", budget=0, cost="estimated"):
+    """Its report's `code` tells it from others."""
+    plan = real_plan()
+    kernels = tuple(replace(kernel, source=code) for kernel in plan.kernels)
+    report = plan.report | {"code": code, "kernels": [each | {"cost": cost} for each in plan.report["kernels"]]}
+    options = Options(budget=budget)
+    plan = replace(plan, hash=key.graph, target=key.target, kernels=kernels, options=options, report=report)
+    return StoredPlan(plan, encode_plan(plan))
+
+
+def publish(store, key, code="first", budget=0, is_timed=False, seconds=0):
+    """As the winner of a contest with the present version."""
+    rival = store.find(key, 0)
+    stored = variant(key, code, budget, "measured" if is_timed else "estimated")
+    store.publish(key, stored, Origin(rival and rival.digest, is_timed, seconds))
+    return stored
+
+
+def codes(store, key):
+    """Of the present version and its predecessor."""
+    return [json.loads(version.file.report)["code"] for version in store.versions(key.id)]
