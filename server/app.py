@@ -1,47 +1,132 @@
-"""The HTTP routes of a `Service`."""
+"""The HTTP routes of a `Service`. Each one's docstring is its OpenAPI description."""
 
 import asyncio
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
+from starlette.exceptions import HTTPException
 
-from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.compiler.ir.errors import BadValueError, Error, ServiceError
 from zyxc.compiler.options import Numerics
-from zyxc.server import protocol
+from zyxc.server import openapi, protocol
 from zyxc.server.cache_key import CacheKey
+from zyxc.server.gate import Gate, may_write
+from zyxc.server.intake import Intake
 from zyxc.server.jobs import Job
-from zyxc.server.protocol import Json, TooLargeError
-from zyxc.server.responses import error_response
-from zyxc.server.service import Service
+from zyxc.server.openapi import answers
+from zyxc.server.protocol import NotFoundError
+from zyxc.server.responses import error_response, tagged_response
+from zyxc.server.service import Report, Service
+from zyxc.server.tokens import Tokens
 from zyxc.server.version import __version__
 
-MAX_WAIT_SECONDS = 60
-Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job to end.")]
+PLAN = protocol.PLANS + "/{id}"
+JSON = "application/json"
 
-ANSWERS: dict[int | str, Json] = {
-    200: {"description": "The report, with the id of the `plan`."},
-    202: {"description": "The `job` is not done. Its `state` and `progress` say where it is."},
-}
-# The body is read by the protocol and not by FastAPI, which therefore has to be told about it.
-COMPILE_BODY: dict[str, Any] = {
-    "type": "object",
-    "required": ["graph"],
-    "properties": {
-        "graph": {"type": "object", "description": "A graph.json."},
-        "targets": {"type": "array", "items": {"type": ["string", "object"]}, "examples": [["cpu"]]},
-        "options": {"type": "object", "examples": [{"numerics": "default", "budget": 3}]},
-    },
-}
+Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job to end.")]
 
 
-def make_app(service: Service, max_body_bytes: int = protocol.MAX_BODY_BYTES) -> FastAPI:
-    app = FastAPI(title="zyxc", version=__version__, redoc_url=None)
+def make_app(
+    service: Service, intake: Intake, tokens: Tokens | None = None, pages: frozenset[str] = frozenset()
+) -> FastAPI:
+    """With `tokens`, every path needs one but for the health check and `pages`."""
+    app = openapi.DescribedApp(
+        title="zyxc",
+        version=__version__,
+        responses=openapi.errors(),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.add_middleware(Gate, tokens=tokens, public_paths={protocol.HEALTH, *pages})
+    _add_plans(app, service)
+    _add_jobs(app, service, intake)
+    _add_upkeep(app, service)
+    _add_refusals(app)
+    return app
 
+
+def _add_plans(app: FastAPI, service: Service) -> None:
+    @app.get(protocol.PLANS, responses=answers("Report", "Plans", also=(304,)))
+    def find_plans(
+        request: Request,
+        hash: str | None = None,
+        target: Annotated[str, Query(description="A name, or the JSON of a description.")] = "cpu",
+        numerics: Numerics = "default",
+        budget: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
+        limit: Annotated[int, Query(ge=0, le=1000)] = 100,
+        offset: Annotated[int, Query(ge=0, le=1 << 30)] = 0,
+    ) -> Response:
+        """With a graph's `hash`, the report of its plan. Without, a page of the stored plans."""
+        if hash is None:
+            return JSONResponse(service.plans(limit, offset))
+        report = service.look_up(CacheKey(hash, protocol.read_target(target), numerics), budget)
+        return tagged_response(request, report.digest, report.body, JSON)
+
+    @app.get(PLAN, response_class=Response, responses=answers(media="application/octet-stream", also=(304,)))
+    def get_plan(request: Request, id: str) -> Response:
+        """The plan file. Its ETag is its SHA-256."""
+        file = service.plan_file(id)
+        return tagged_response(request, file.digest, file.data, "application/octet-stream")
+
+
+def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
+    async def answer(job: Job, wait: float) -> Response:
+        if not job.outcome.done() and wait:
+            await asyncio.wait([asyncio.wrap_future(job.outcome)], timeout=wait)
+        if not job.outcome.done():
+            return JSONResponse({"job": job.id, "state": job.state, "progress": job.progress}, 202)
+        return Response((await run_in_threadpool(service.result, job)).body, media_type=JSON)
+
+    @app.post(protocol.COMPILE, responses=answers("Report", also=(202,)), openapi_extra=openapi.COMPILE_BODY)
+    async def compile_graph(request: Request, wait: Wait = 20) -> Response:
+        """The report of the graph's plan, or the job that is making it. A read-only token gets only hits."""
+        found = await run_in_threadpool(service.compile, await intake.take(request), may_write(request))
+        return Response(found.body, media_type=JSON) if isinstance(found, Report) else await answer(found, wait)
+
+    @app.get(protocol.JOBS + "/{id}", responses=answers("Report", also=(202,)))
+    async def get_job(id: str, wait: Wait = 0) -> Response:
+        """A job's progress, its report, or its error."""
+        return await answer(await run_in_threadpool(service.job, id), wait)
+
+
+def _add_upkeep(app: FastAPI, service: Service) -> None:
+    @app.get(PLAN + "/versions", responses=answers("Versions"))
+    def get_versions(id: str) -> Response:
+        """The plan's present version and then its predecessor, each with its report."""
+        return JSONResponse(service.versions(id))
+
+    @app.put(PLAN + "/pin", responses=answers("Pin"))
+    def pin_plan(id: str) -> Response:
+        """Keeps the plan from being evicted or replaced."""
+        return JSONResponse(service.pin(id, True))
+
+    @app.delete(PLAN + "/pin", responses=answers("Pin"))
+    def unpin_plan(id: str) -> Response:
+        """Lets the plan be evicted and replaced again."""
+        return JSONResponse(service.pin(id, False))
+
+    @app.post(PLAN + "/rollback", responses=answers("Versions", also=(409,)))
+    def roll_back_plan(id: str) -> Response:
+        """Serves the plan's predecessor again."""
+        return JSONResponse(service.roll_back(id))
+
+    @app.get(protocol.STATS, responses=answers("Stats"))
+    def get_stats() -> Response:
+        """Counts, the open jobs and the workers."""
+        return JSONResponse({**service.stats(), "pid": os.getpid(), "version": __version__})
+
+    @app.get(protocol.HEALTH, responses=answers("Health"), openapi_extra={"security": []})
+    async def get_health() -> Response:
+        """Answers as long as the server runs."""
+        return JSONResponse({"status": "ok"})
+
+
+def _add_refusals(app: FastAPI) -> None:
     @app.exception_handler(Error)
     async def refuse(request: Request, error: Error) -> Response:
         return error_response(error)
@@ -51,62 +136,11 @@ def make_app(service: Service, max_body_bytes: int = protocol.MAX_BODY_BYTES) ->
         fault = error.errors()[0]
         return error_response(BadValueError(f"parameter {fault['loc'][-1]!r}: {fault['msg']}"))
 
-    @app.post(
-        protocol.COMPILE,
-        responses=ANSWERS,
-        openapi_extra={"requestBody": {"content": {"application/json": {"schema": COMPILE_BODY}}}},
-    )
-    async def compile_graph(request: Request, wait: Wait = 20) -> Response:
-        answer = await run_in_threadpool(service.compile, await _read_body(request, max_body_bytes))
-        return await _answer(answer, wait) if isinstance(answer, Job) else JSONResponse(answer)
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        missing = NotFoundError(f"the server has no route {request.method} {request.scope['path']!r}")
+        return JSONResponse(protocol.write_error(missing), error.status_code, error.headers)
 
-    @app.get(protocol.JOBS + "/{id}", responses=ANSWERS)
-    async def get_job(id: str, wait: Wait = 0) -> Response:
-        return await _answer(service.job(id), wait)
-
-    @app.get(protocol.PLANS)
-    def look_up_plan(
-        hash: str,
-        target: str = "cpu",
-        numerics: Numerics = "default",
-        budget: Annotated[float, Query(ge=0)] = 0,
-    ) -> Response:
-        return JSONResponse(service.look_up(CacheKey(hash, protocol.read_target(target), numerics), budget))
-
-    @app.get(protocol.PLANS + "/{id}")
-    def get_plan(id: str) -> Response:
-        return Response(service.plan_file(id), media_type="application/octet-stream")
-
-    @app.get(protocol.STATS)
-    async def get_stats() -> Response:
-        return JSONResponse({**service.stats(), "pid": os.getpid(), "version": __version__})
-
-    @app.get(protocol.HEALTH)
-    async def get_health() -> Response:
-        return JSONResponse({"status": "ok"})
-
-    return app
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = f"the request is past the server's limit of {limit:,} bytes"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise TooLargeError(too_large)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise TooLargeError(too_large)
-    except ClientDisconnect:
-        raise BadValueError("the request was cut short") from None
-    return bytes(body)
-
-
-async def _answer(job: Job, wait: float) -> Response:
-    if not job.outcome.done():
-        await asyncio.wait([asyncio.wrap_future(job.outcome)], timeout=wait)
-    if not job.outcome.done():
-        return JSONResponse({"job": job.id, "state": job.state, "progress": job.progress}, 202)
-    outcome = job.outcome.result()
-    return error_response(outcome) if isinstance(outcome, Error) else JSONResponse(outcome)
+    @app.exception_handler(Exception)
+    async def confess(request: Request, error: Exception) -> Response:
+        return error_response(ServiceError(f"the server failed with {type(error).__name__}; its log says why"))

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zyxc.compiler.ir.errors import Error
 from zyxc.server import protocol
+from zyxc.server.loopback import refuse_foreign_pages
 from zyxc.server.protocol import ForbiddenError, ProtocolError, UnauthorizedError
 from zyxc.server.responses import error_response
 from zyxc.server.tokens import Right, Tokens
@@ -17,7 +18,7 @@ _READING = ("GET", "HEAD")
 
 
 class Gate:
-    """Without `tokens`, everybody may do everything."""
+    """Without `tokens`, any program of this machine may do everything."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens | None, public_paths: Collection[str]) -> None:
         self._app, self._tokens, self._public_paths = app, tokens, public_paths
@@ -25,14 +26,16 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, headers = self._app, Headers(scope=scope)
         try:
-            scope[_RIGHT] = self._right(scope["method"], scope["path"], headers)
+            scope[_RIGHT] = self._right(scope, headers)
             _check_version(headers)
         except Error as error:
             app = error_response(error)
         await app(scope, receive, send)
 
-    def _right(self, method: str, path: str, headers: Headers) -> Right:
+    def _right(self, scope: Scope, headers: Headers) -> Right:
+        method, path = scope["method"], scope["path"]
         if self._tokens is None:
+            refuse_foreign_pages(scope["scheme"], headers)
             return "write"
         if method in _READING and path in self._public_paths:
             return "read"

@@ -2,11 +2,13 @@
 
 import signal
 import socket
+import ssl
 from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from zyxc.server import protocol
 from zyxc.server.service import Service
 
 GRACE_SECONDS = 3
@@ -21,6 +23,7 @@ class HttpServer(uvicorn.Server):
         service: Service,
         should_leave: Callable[[], bool] = lambda: False,
         before_leaving: Callable[[], None] = lambda: None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -29,17 +32,21 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            server_header=False,
+            headers=[(protocol.VERSION_HEADER, protocol.VERSION)],
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self._service = service
         self._should_leave = should_leave
         self._before_leaving = before_leaving
-
-    def serve_on(self, listener: socket.socket) -> None:
         # After a clean stop uvicorn raises its signal again, for the handler that it found: this one.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self.handle_exit)
+
+    def serve_on(self, listener: socket.socket) -> None:
         try:
             self.run([listener])
         finally:

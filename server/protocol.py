@@ -19,7 +19,14 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeAlias
 
 from zyxc.compiler.ir import errors
-from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError, TooLargeError
+from zyxc.compiler.ir.errors import (
+    BadInputError,
+    BadValueError,
+    DeviceError,
+    Error,
+    ServiceError,
+    TooLargeError,
+)
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 from zyxc.runtime.host import resolve_target, validate_target
@@ -136,7 +143,7 @@ def read_target(value: object) -> Target:
     """Takes a name such as `cpu`, or a description, which in a URL is the text of its JSON."""
     if isinstance(value, str):
         if not value.startswith("{"):
-            return resolve_target(value)
+            return _own_target(value)
         value = _parse(value, "the target")
     given = _read_object(value, "a target", _field_names(Target))
     features = given.get("features", [])
@@ -153,6 +160,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _own_target(name: str) -> Target:
+    try:
+        return resolve_target(name)
+    except DeviceError as error:
+        raise BadValueError(f"the server has no target {name!r} of its own: {error}") from None
 
 
 def _parse(text: str | bytes, what: str) -> object:

@@ -1,13 +1,26 @@
-"""Turns an error into the HTTP response that the protocol gives it."""
+"""The HTTP responses that the protocol gives to errors and to plans."""
 
 import json
 
+from starlette.requests import Request
 from starlette.responses import Response
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.protocol import status_of, write_error
+from zyxc.server.protocol import etag, status_of, write_error
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
 
 
 def error_response(error: Error) -> Response:
     # Escaped to ASCII, since a name quoted from a request may hold a lone surrogate, which UTF-8 cannot.
-    return Response(json.dumps(write_error(error)), status_of(error), media_type="application/json")
+    text, status = json.dumps(write_error(error)), status_of(error)
+    return Response(text, status, _HEADERS.get(status), "application/json")
+
+
+def tagged_response(request: Request, digest: str, content: bytes, media_type: str) -> Response:
+    """304 for a client that has the plan with this digest. A plan's id outlasts it, so no cache may guess."""
+    headers = {"ETag": etag(digest), "Cache-Control": "private, no-cache"}
+    held = {tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")}
+    if held & {headers["ETag"], "*"}:
+        return Response(status_code=304, headers=headers)
+    return Response(content, 200, headers, media_type)

@@ -1,19 +1,57 @@
-"""The server in the foreground, on a loopback port."""
+"""A team's server, in the foreground."""
 
+import ssl
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import closing
 
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from zyxc.server import protocol
 from zyxc.server.app import make_app
+from zyxc.server.dashboard.routes import PUBLIC_PATHS, add_pages
 from zyxc.server.http_server import HttpServer
-from zyxc.server.loopback import RefuseForeignPages, listen_on_loopback
+from zyxc.server.intake import Intake, IsolatedIntake
+from zyxc.server.limits import Limits
+from zyxc.server.listening import listen
+from zyxc.server.log import log
+from zyxc.server.metrics import Metrics, RecordRequests
 from zyxc.server.service import Service
-from zyxc.server.worker_process import WorkerProcess
+from zyxc.server.tokens import Tokens
 
 
-def serve(home: Path, host: str, port: int, announce: Callable[[str], None]) -> None:
+def serve(
+    open_service: Callable[[], Service],
+    host: str,
+    port: int,
+    tokens: Tokens | None,
+    tls: ssl.SSLContext | None,
+    limits: Limits,
+    announce: Callable[[str], None],
+) -> None:
     """Calls `announce` with its URL, and returns when it has been told to stop."""
-    with listen_on_loopback(host, port) as listener:
-        service = Service(home, WorkerProcess(home))
-        server = HttpServer(RefuseForeignPages(make_app(service)), service)
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+    with (
+        listen(host, port, has_tokens=tokens is not None) as listener,
+        closing(IsolatedIntake(limits)) as intake,
+        closing(open_service()) as service,
+    ):
+        server = HttpServer(make_team_app(service, intake, tokens), service, before_leaving=intake.close, tls=tls)
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        announce(f"{'https' if tls else 'http'}://{address}")
+        if not (tls or protocol.is_loopback(host)):
+            log.warning("without --tls-cert, anybody on the network can read tokens and alter plans")
         server.serve_on(listener)
+    log.info("stopped")
+
+
+def make_team_app(service: Service, intake: Intake, tokens: Tokens | None) -> FastAPI:
+    app, metrics = make_app(service, intake, tokens, PUBLIC_PATHS), Metrics(service.stats)
+    app.add_middleware(RecordRequests, metrics=metrics)
+    add_pages(app, service)
+
+    @app.get(protocol.METRICS, response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    def get_metrics() -> Response:
+        """Prometheus's text format."""
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    return app

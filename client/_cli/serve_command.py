@@ -1,24 +1,67 @@
 """`zyxc serve`."""
 
-from typing import Annotated
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from zyxc._cli.terminal import tell
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.home import find_home
-from zyxc.server.log import configure_log
 
 DEFAULT_PORT = 8750
 
 
-def serve_command(
-    host: Annotated[str, typer.Option("--host", metavar="HOST", help="A loopback address.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 takes any that is free.")
-    ] = DEFAULT_PORT,
-) -> None:
-    """Run the server in the foreground, until SIGTERM or Ctrl-C."""
-    from zyxc.server.serve import serve
+def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, **more)
 
-    configure_log("info")
-    serve(find_home(), host, port, lambda url: tell(f"Serving on {url}"))
+
+def serve_command(
+    host: Annotated[str, _flag("--host", "HOST", "Beyond loopback, it needs --token-file.")] = "127.0.0.1",
+    port: Annotated[int, _flag("--port", "PORT", "0 takes any that is free.", min=0, max=65535)] = DEFAULT_PORT,
+    token_file: Annotated[Path | None, _flag("--token-file", "FILE", "Has lines TOKEN [read].")] = None,
+    database: Annotated[
+        str | None, _flag("--database", "URL", "A fleet's postgresql://...  [default: SQLite in ZYXC_HOME]")
+    ] = None,
+    tls_cert: Annotated[Path | None, _flag("--tls-cert", "FILE", "Serves HTTPS with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, _flag("--tls-key", "FILE", "Its key, unless that file has it.")] = None,
+    max_store: Annotated[str, _flag("--max-store", "SIZE", "The cap on the stored plans.")] = "10GiB",
+    max_body: Annotated[str, _flag("--max-body", "SIZE", "The limit on a request's body.")] = "256MiB",
+    max_nodes: Annotated[int, _flag("--max-nodes", "N", "The limit on a graph's nodes.", min=1)] = 1_000_000,
+    max_tensor: Annotated[str, _flag("--max-tensor", "SIZE", "The limit on an input or output.")] = "256GiB",
+    max_budget: Annotated[int, _flag("--max-budget", "SECONDS", "The limit on a budget.", min=0)] = 600,
+    job_seconds: Annotated[
+        int, _flag("--job-seconds", "SECONDS", "The limit on a job's time, beyond its budget.", min=1)
+    ] = 600,
+    job_memory: Annotated[str, _flag("--job-memory", "SIZE", "The limit on a job's memory.")] = "8GiB",
+) -> None:
+    """Run a team's server in the foreground, until SIGTERM or Ctrl-C."""
+    from zyxc.server.json_log import log_as_json
+    from zyxc.server.limits import Limits
+    from zyxc.server.listening import load_tls
+    from zyxc.server.serve import serve
+    from zyxc.server.service import Service
+    from zyxc.server.tokens import Tokens
+    from zyxc.server.worker_process import JobLimits
+
+    tokens, tls = None if token_file is None else Tokens.read(token_file), load_tls(tls_cert, tls_key)
+    limits = Limits(_bytes("--max-body", max_body), max_nodes, _bytes("--max-tensor", max_tensor), max_budget)
+    job_limits = JobLimits(job_seconds, _bytes("--job-memory", job_memory))
+    store_bytes = _bytes("--max-store", max_store)
+
+    def open_service() -> Service:
+        return Service.for_team(find_home(), store_bytes, job_limits)
+
+    log_as_json()
+    serve(open_service, host, port, tokens, tls, limits, lambda url: tell(f"Serving on {url}"))
+
+
+def _bytes(flag: str, text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)? ?[A-Za-z]*", text):  # Left to itself, pydantic reads 1,5GB as 1.
+        with suppress(ValueError):
+            return int(TypeAdapter(ByteSize).validate_python(text))
+    raise BadValueError(f"{flag} takes a size such as 4096, 500MB or 2GiB, not {text!r}")

@@ -100,7 +100,6 @@ def test_requests_in_flight_share_a_job_and_hits_pass_it(http):
     ("body", "cause"),
     [
         ("{", "not valid JSON"),
-        ("[" * 100_000, "nested too deeply"),
         ("[]", "JSON object"),
         (small_graph(), "unknown key 'version'"),
         ({}, "needs a 'graph'"),

@@ -1,0 +1,48 @@
+"""Opens a server's port, and loads its certificate."""
+
+import socket
+import ssl
+from pathlib import Path
+from typing import NoReturn
+
+from zyxc.compiler.ir.errors import BadValueError, ServiceError
+from zyxc.server.protocol import is_loopback
+
+
+def listen(host: str, port: int, *, has_tokens: bool) -> socket.socket:
+    if not (has_tokens or is_loopback(host)):
+        raise BadValueError(
+            f"cannot serve on {host!r} without --token-file: a server that asks for no token listens only on"
+            " loopback (127.0.0.1, ::1 or localhost)"
+        )
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise ServiceError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    # Connections inherit this. Without it, a response's body waits 40 ms for its head to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def load_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    """Without a `key`, the certificate's file must hold it."""
+    if certificate is None:
+        if key is not None:
+            raise BadValueError("--tls-key needs --tls-cert")
+        return None
+
+    def refuse_password() -> NoReturn:
+        raise BadValueError(f"the TLS key in {key or certificate} is encrypted; give one without a password")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except OSError as error:
+        is_content = isinstance(error, ssl.SSLError)
+        cause = "they must be a certificate and its private key, as PEM" if is_content else error.strerror
+        raise BadValueError(
+            f"cannot use the TLS certificate {certificate} with the key {key or 'in it'}: {cause}"
+        ) from None
+    return context

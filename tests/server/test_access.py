@@ -1,0 +1,255 @@
+"""Tokens, TLS, limits, metrics and logs, through a real `zyxc serve` on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import signal
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import httpx
+import hypothesis
+import pytest
+import schemathesis
+import trustme
+from prometheus_client.parser import text_string_to_metric_families
+from schemathesis.specs.openapi import checks
+from service_harness import COMMAND, PATIENCE_SECONDS, Shell, small_graph, wait_until
+
+import zyxc
+from zyxc.compiler.plan_file import decode_plan
+
+from zyxc.server.listening import listen, load_tls
+from zyxc.server.serve import make_team_app
+
+WRITER, READER = "writer-s3cret", "reader-s3cret"
+BODY_LIMIT = 4 << 20
+ROUTES = [
+    (method, route.path) for route in make_team_app(Mock(), Mock(), None).routes for method in sorted(route.methods - {"HEAD"})
+]
+DATA_FREE = re.compile(r"/|/healthz|/docs|/openapi\.json|/assets/[a-z.-]+")
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def request_for(graph):
+    return {"graph": graph, "options": {"budget": 0}}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("team"), trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    (folder / "tokens").write_text(f"{WRITER}\n{READER} read\n")
+    flags = f"--port 0 --token-file tokens --tls-cert cert.pem --tls-key key.pem --max-body {BODY_LIMIT}"
+    log, tls = folder / "log", ssl.create_default_context(cafile=folder / "ca.pem")
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [*COMMAND, "serve", *flags.split(), "--max-nodes", "1000", "--max-tensor", "1MiB"],
+            cwd=folder,
+            env=Shell(folder).environment | {"ZYXC_LOG": "debug"},
+            stderr=file,
+        )
+    try:
+        url = wait_until(lambda: re.search(r"Serving on (\S+)\n", log.read_text()))[1]
+        with httpx.Client(base_url=url, verify=tls, timeout=PATIENCE_SECONDS, trust_env=False) as http:
+            report = http.post("/v1/compile?wait=60", json=request_for(small_graph()), headers=bearer(WRITER))
+            yield SimpleNamespace(
+                http=http, url=url, tls=tls, folder=folder, log=log, pid=process.pid, report=report.json()
+            )
+    finally:
+        process.terminate()
+        assert process.wait(PATIENCE_SECONDS) == 0
+
+
+def ask(server, method, route, token=WRITER, headers=None, **request):
+    path = route.replace("{id}", server.report["plan"])
+    return server.http.request(method, path, headers=bearer(token) | (headers or {}), **request)
+
+
+def state(server):
+    stats, plans = (ask(server, "GET", route).json() for route in ("/v1/stats", "/v1/plans"))
+    kept = [(plan["id"], plan["version"], plan["pinned"]) for plan in plans["plans"]]
+    return stats["compiles"], stats["jobs"], sorted(kept)
+
+
+@pytest.mark.parametrize(("method", "route"), ROUTES)
+def test_only_the_data_free_routes_answer_without_a_right_token(server, method, route):
+    path = route.replace("{id}", server.report["plan"])
+    wrong = ["Bearer", "Bearer wrong", f"Bearer {WRITER[:-1]}", f"Bearer {READER} read", f"Basic {WRITER}", WRITER]
+    for headers in ({}, {"Authorization": b"Bearer \xff"}, *({"Authorization": text} for text in wrong)):
+        answer = server.http.request(method, path, headers=headers, params={"token": WRITER})
+        assert answer.headers["Zyxc-Protocol"] == "1"
+        assert server.report["plan"] not in answer.text
+        if DATA_FREE.fullmatch(route):
+            assert answer.status_code == 200
+        else:
+            assert (answer.status_code, answer.json()["error"]) == (401, "UnauthorizedError")
+            assert answer.headers["WWW-Authenticate"] == "Bearer"
+
+
+@pytest.mark.parametrize("path", ["/none", "/v1/stats/", "/assets/%2e%2e/v1/stats", "/healthz/", "/v1/stop"])
+def test_a_path_that_no_route_has_needs_a_token_too(server, path):
+    assert server.http.get(path).status_code == 401
+    assert ask(server, "GET", path).json()["error"] == "NotFoundError"
+
+
+def test_a_read_only_token_reads_and_changes_nothing(server):
+    before = state(server)
+    for method, route in ROUTES:
+        answer = ask(server, method, route, READER, json=request_for(small_graph(scale=21)))
+        assert answer.status_code == (403 if method != "GET" else 404 if "jobs" in route else 200), route
+    assert ask(server, "POST", "/v1/compile", READER, json=request_for(small_graph())).json()["cache"] == "hit"
+    longer = {"graph": small_graph(), "options": {"budget": 1}}
+    assert ask(server, "POST", "/v1/compile", READER, json=longer).status_code == 403
+    assert state(server) == before
+
+
+@pytest.mark.parametrize(("token", "length", "status"), [("wrong", 100, 401), (WRITER, BODY_LIMIT + 1, 413)])
+def test_a_refusal_comes_before_the_body_is_sent(server, token, length, status):
+    head = f"POST /v1/compile HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}"
+    plain = socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_SECONDS)
+    with server.tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+        connection.sendall(f"{head}\r\n\r\n".encode())
+        assert connection.recv(12) == f"HTTP/1.1 {status}".encode()
+
+
+def test_another_version_of_the_protocol_is_refused_by_name(server):
+    answer = ask(server, "GET", "/v1/stats", headers={"Zyxc-Protocol": "2"})
+    assert (answer.status_code, answer.json()["error"]) == (400, "ProtocolError")
+    assert "version '2'" in answer.json()["detail"]
+
+
+def test_a_plan_and_its_look_up_have_the_files_digest_as_their_etag(server):
+    digest = hashlib.sha256(ask(server, "GET", "/v1/plans/{id}").content).hexdigest()
+    assert server.report["digest"] == digest
+    for route in ("/v1/plans/{id}", f"/v1/plans?hash={server.report['hash']}"):
+        for held, status in {f'"{digest}"': 304, f'"old", W/"{digest}"': 304, '"old"': 200}.items():
+            answer = ask(server, "GET", route, headers={"If-None-Match": held})
+            assert (answer.status_code, answer.headers["ETag"]) == (status, f'"{digest}"')
+
+
+def test_a_plan_is_pinned_and_unpinned_and_has_no_predecessor_to_go_back_to(server):
+    for method, is_pinned in (("PUT", True), ("DELETE", False)):
+        assert ask(server, method, "/v1/plans/{id}/pin").is_success
+        assert (server.report["plan"], 1, is_pinned) in state(server)[2]
+    assert ask(server, "POST", "/v1/plans/{id}/rollback").status_code == 409
+
+
+def test_the_flags_set_the_limits_and_each_is_a_413(server):
+    requests = {
+        "1,000 nodes": {"json": request_for(small_graph() | {"nodes": [{}] * 1000})},
+        "1,048,576 bytes for a tensor": {"json": request_for(small_graph(shape=(1024, 257)))},
+        "rank 65": {"json": request_for(small_graph(shape=[1] * 65))},
+        "4,194,304 bytes": {"content": iter([b" " * BODY_LIMIT, b"{}"])},
+    }
+    for limit, request in requests.items():
+        answer = ask(server, "POST", "/v1/compile", **request)
+        assert answer.status_code == 413
+        assert limit in answer.json()["detail"]
+
+
+def test_hits_pass_a_large_graph_that_is_being_read(server):
+    def readers():
+        lists = Path(f"/proc/{server.pid}/task").glob("*/children")
+        pids = [pid for children in lists for pid in children.read_text().split()]
+        return {int(pid) for pid in pids if b"server.reader" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+
+    before, large = readers(), request_for(small_graph() | {"meta": " " * (2 << 20)})
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(ask, server, "POST", "/v1/compile", json=large)
+        [reader] = wait_until(lambda: readers() - before)
+        os.kill(reader, signal.SIGSTOP)
+        try:
+            assert ask(server, "POST", "/v1/compile", json=request_for(small_graph())).json()["cache"] == "hit"
+            assert ask(server, "GET", f"/v1/plans?hash={server.report['hash']}").status_code == 200
+        finally:
+            os.kill(reader, signal.SIGCONT)
+        assert reading.result().json()["plan"] == server.report["plan"]
+
+
+def test_a_gpus_name_is_data_and_reaches_no_kernel(server):
+    name = "H100 */ \"'); DROP TABLE plans; -- <script>"
+    targets = [{"device": "cuda", "architecture": "sm_90", "gpu_model": name}]
+    request = request_for(small_graph()) | {"targets": targets}
+    id = ask(server, "POST", "/v1/compile?wait=60", json=request).json()["plan"]
+    plan, _ = decode_plan(ask(server, "GET", f"/v1/plans/{id}").content)
+    assert plan.target.gpu_model == name
+    assert plan.kernels and not any("H100" in kernel.source for kernel in plan.kernels)
+    assert "<script>" not in ask(server, "GET", f"/v1/plans/{id}/explain").text
+    assert {id, server.report["plan"]} <= {plan[0] for plan in state(server)[2]}
+
+
+def test_metrics_agree_with_the_stats_and_no_client_chooses_a_label(server):
+    ask(server, "BREW", "/v1/coffee")
+    ask(server, "GET", "/v1/jobs/coffee")
+    text, stats = ask(server, "GET", "/metrics").text, ask(server, "GET", "/v1/stats").json()
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    values = {sample.name: sample.value for sample in samples}
+    assert (values["zyxc_compiles_total"], values["zyxc_hits_total"]) == (stats["compiles"], stats["hits"])
+    assert {"method": "GET", "route": "/v1/jobs/{id}", "status": "404"} in [sample.labels for sample in samples]
+    assert not re.search("BREW|coffee", text)
+
+
+def test_the_log_has_a_line_of_json_for_each_request_and_job_and_no_token(server):
+    ask(server, "GET", f"/v1/jobs/{WRITER}", params={"token": WRITER})
+    ask(server, "PUT", "/healthz", f"wrong-{WRITER}")
+    wait_until(lambda: '"PUT", "route": "other"' in server.log.read_text())
+    ask(server, "POST", "/healthz")
+    wait_until(lambda: '"POST", "route": "/healthz"' in server.log.read_text())
+    text = server.log.read_text()
+    entries = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+    assert any((entry.get("route"), entry.get("status")) == ("/v1/compile", 200) for entry in entries)
+    assert any("job" in entry and entry["hash"] == server.report["hash"] for entry in entries)
+    assert "s3cret" not in text
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(server, mode):
+    schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+    conformance = [checks.status_code_conformance, checks.response_schema_conformance]
+    strategy = schema.as_strategy(generation_mode=mode)
+
+    @hypothesis.seed(9)
+    @hypothesis.settings(
+        max_examples=60, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    @hypothesis.given(strategy, hypothesis.strategies.booleans())
+    def check(case, is_known):
+        if is_known and case.path.startswith("/v1/plans/"):
+            case.path_parameters["id"] = server.report["plan"]
+        answer = case.call(server.url, headers=bearer(WRITER), verify=str(server.folder / "ca.pem"), **direct)
+        assert answer.status_code < 500
+        case.validate_response(answer, checks=conformance)
+
+    direct = {"proxies": {"no_proxy": "127.0.0.1"}}
+    check()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "zyxc.invalid"])
+def test_without_tokens_no_socket_is_opened_beyond_loopback(host, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", create_server := Mock())
+    with pytest.raises(zyxc.Error, match="--token-file"):
+        listen(host, 0, has_tokens=False)
+    create_server.assert_not_called()
+    assert listen(host, 0, has_tokens=True) is create_server.return_value
+
+
+@pytest.mark.parametrize(
+    ("certificate", "key", "cause"),
+    [(None, "key.pem", "--tls-cert"), ("absent.pem", "key.pem", "No such file"), ("ca.pem", "key.pem", "its private")],
+)
+def test_a_certificate_that_cannot_be_used_is_refused_with_the_cause(server, certificate, key, cause):
+    with pytest.raises(zyxc.Error, match=cause):
+        load_tls(certificate and server.folder / certificate, server.folder / key)

@@ -1,0 +1,93 @@
+"""What a server lets through to a worker: nothing past a limit, and none of the user's text."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+from service_harness import small_graph
+
+from zyxc.compiler.ir.errors import BadValueError, TooLargeError
+from zyxc.runtime.host import resolve_target
+from zyxc.server.admission import admit
+from zyxc.server.limits import Limits
+from zyxc.server.reader import Reader, TooSlowError
+
+TEXT = "*/ \\\"')(panic \"x\"); DROP TABLE plans; -- <script>"
+
+
+def body(graph, **more):
+    return json.dumps({"graph": graph, **more}).encode()
+
+
+def chain(length, op="negative"):
+    nodes = [{"name": f"n{i + 1}", "op": op, "args": [f"n{i}"]} for i in range(length)]
+    inputs = [{"name": "n0", "dtype": "float32", "shape": [4]}]
+    return {"version": 1, "inputs": inputs, "nodes": nodes, "outputs": [f"n{length}"]}
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize(
+    ("request_body", "limit"),
+    [
+        (body(chain(50, op="no such op")), "50 nodes"),
+        (body(chain(20, op="softmax")), "50 nodes"),
+        (body(small_graph() | {"meta": nested(128)}), "nesting is 128"),
+        (b"[" * 100_000, "nesting is 128"),
+        (body(small_graph(shape=[1] * 65)), "rank 65 passes the limit of 64"),
+        (body(small_graph(shape=[1 << 20, 1 << 20])), "274,877,906,944 bytes for a tensor"),
+        (body(small_graph(shape=[1 << 40, 1 << 40])), "bytes"),
+        (body(small_graph(), options={"budget": 601}), "budget .* 600 seconds"),
+        (body(small_graph(), options={"budget": 10**400}), "budget .* 600 seconds"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_past_a_limit_is_refused_by_its_name(request_body, limit):
+    with pytest.raises(TooLargeError, match=limit):
+        admit(request_body, Limits(nodes=50))
+
+
+def test_a_request_at_the_limits_is_admitted():
+    graph = chain(49) | {"meta": nested(127)}
+    assert admit(body(graph, options={"budget": 600}), Limits(nodes=50, tensor_bytes=16)).budget == 600
+
+
+def test_the_weights_of_a_70b_model_are_within_the_limits_even_when_stacked():
+    graph = small_graph(shape=(80, 8192, 28672))
+    assert json.loads(admit(body(graph), Limits()).request)["graph"]["inputs"][0]["shape"] == [80, 8192, 28672]
+
+
+def test_no_text_of_a_graph_reaches_its_key_or_its_worker():
+    def written_with(text):
+        graph = small_graph(shape=(text, 5)) | {"sizes": {text: {"min": 1, "max": 9, "typical": 4}}}
+        graph["inputs"][0]["name"] = graph["nodes"][0]["args"][0] = f"a{text}"
+        graph["nodes"][1] |= {"name": f"y{text}", "source": text}
+        return body(graph | {"outputs": [f"y{text}"], "meta": text})
+
+    assert admit(written_with(TEXT), Limits()) == admit(written_with("plain"), Limits())
+
+
+@pytest.mark.parametrize("field", ["device", "architecture", "system", "features", "model", "threads", "gpu"])
+def test_a_target_takes_only_words_that_zyxc_knows(field):
+    target = asdict(resolve_target("cpu:x86-64-v3")) | {field: [TEXT] if field == "features" else TEXT}
+    with pytest.raises(BadValueError, match="target"):
+        admit(body(small_graph(), targets=[target]), Limits())
+
+
+@pytest.mark.parametrize("key", ["rules", "timings", "kernels", "plan"])
+def test_a_request_carries_nothing_but_a_graph_its_targets_and_options(key):
+    for request in (body(small_graph(), **{key: TEXT}), body(small_graph() | {key: TEXT})):
+        with pytest.raises(BadValueError, match="unknown key"):
+            admit(request, Limits())
+
+
+def test_a_reader_that_runs_out_of_time_says_so_and_is_replaced():
+    reader = Reader(Limits(), seconds=0.3)
+    try:
+        with pytest.raises(TooSlowError, match=r"limit of 0\.3 seconds"):
+            reader.admit(body(chain(100_000, op="softmax")))
+        assert reader.admit(body(small_graph())) == admit(body(small_graph()), Limits())
+    finally:
+        reader.stop()
