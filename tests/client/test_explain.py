@@ -1,13 +1,12 @@
 """`zyxc explain`, as JSON, as text, and as a page in a browser."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from browser_harness import headless_chromium
 from compiling import SAMPLES, MadeUpStopwatch, compile_document, document
-from playwright.sync_api import sync_playwright
 from service_harness import Shell, assert_refused
 
 import zyxc
@@ -53,11 +52,8 @@ def shell(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium")
-        assert chromium, "these tests need chromium on PATH"
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+    with headless_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
