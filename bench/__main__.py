@@ -22,6 +22,7 @@ from bench import (
     overheads,
     page,
     scale,
+    server,
     startup,
     table,
 )
@@ -152,6 +153,14 @@ def _neighbour(options: argparse.Namespace) -> Section:
     return Section(neighbour.markdown(figures), figures)
 
 
+def _server(options: argparse.Namespace) -> Section:
+    """a team server's look-ups, a new client's wait for a plan, and the server's memory"""
+    print("loading a server", file=sys.stderr)
+    batches = max(round(server.BATCHES * options.rounds / ROUNDS), 1)
+    figures = server.measure(catalogue.GRAPHS / "minilm.json", batches, newcomers=max(options.rounds, 1))
+    return Section(server.markdown("minilm", figures), asdict(figures))
+
+
 STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "workloads": _races,
     "startup": _startup,
@@ -164,6 +173,7 @@ STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "first_call": _first_call,
     "memory": _memory,
     "neighbour": _neighbour,
+    "server": _server,
 }
 """Each one's docstring is its help."""
 _TAKE_WORKLOADS = {"workloads", "ablation", "first_call", "memory", "neighbour"}
