@@ -1,12 +1,16 @@
 """The client's side of the protocol, to a server at a URL or a daemon on its socket."""
 
+import hashlib
+import ssl
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
 
-from zyxc.compiler.ir.errors import BadInputError, BadValueError, ServiceError
+from zyxc._credentials import Token, read_token, tls_context, warn_if_exposed
+from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.options import Options
@@ -14,40 +18,82 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import decode_plan
 from zyxc.server import protocol
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.protocol import CompileRequest, Json, NotFoundError, UnavailableError
+from zyxc.server.protocol import (
+    CompileRequest,
+    ForbiddenError,
+    Json,
+    NotFoundError,
+    ProtocolError,
+    QueueFullError,
+    UnauthorizedError,
+    UnavailableError,
+)
 
 POLL_SECONDS = 0.25
 """How long the server holds a question about a job. It answers at once when the job ends."""
-TIMEOUT = httpx.Timeout(120, connect=5)
-HEALTH_SECONDS = 15
+TIMEOUT = httpx.Timeout(15, connect=3)
 """Long enough for a daemon to start on a busy machine."""
+COMPILE_TIMEOUT = httpx.Timeout(120, connect=3)
+"""The server reads the whole graph before it answers."""
+PAGE_LENGTH = 1000
+
+GATEWAY_ERRORS: dict[int, type[Error]] = {
+    401: UnauthorizedError,
+    429: QueueFullError,
+    502: UnavailableError,
+    503: UnavailableError,
+    504: UnavailableError,
+}
+"""What a proxy in front of the server means, when it answers in its own words."""
+TLS_HANG_UPS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+
+
+class SilenceError(UnavailableError):
+    """The server let a whole timeout pass, so to ask again would be slow."""
+
+
+class ReadOnlyError(ForbiddenError):
+    """The server has no such plan, and starts no search for this token."""
+
+
+class ReplacedError(ServiceError):
+    """The plan changed between its report and its download."""
 
 
 class Connection:
-    def __init__(self, client: httpx.Client, name: str) -> None:
-        self._client = client
+    """Follows no redirect, so the token and the graph go to the given address alone."""
+
+    def __init__(self, name: str, url: httpx.URL, token: Token | None = None, **settings: Any) -> None:
         self.name = name
+        self._token = token
+        self._client = httpx.Client(
+            base_url=url,
+            auth=token,
+            headers={protocol.VERSION_HEADER: protocol.VERSION},
+            timeout=TIMEOUT,
+            follow_redirects=False,
+            verify=tls_context(url),
+            **settings,
+        )
 
     @classmethod
-    def to_url(cls, text: str) -> Self:
+    def to_url(cls, text: str, transport: httpx.BaseTransport | None = None) -> Self:
         try:
             url = httpx.URL(text)
         except (httpx.InvalidURL, TypeError):
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
             raise BadValueError(f"the server must be an http:// or https:// URL, or 'embedded', not {text!r}")
+        warn_if_exposed(url)
+        name = f"the server at {str(url.copy_with(userinfo=b'')).rstrip('/')}"
         # A proxy that the environment names could not reach this machine's loopback.
-        client = httpx.Client(base_url=url, timeout=TIMEOUT, trust_env=not protocol.is_loopback(url.host))
-        return cls(client, f"the server at {url.copy_with(userinfo=b'')}")
+        return cls(name, url, read_token(), transport=transport, trust_env=not protocol.is_loopback(url.host))
 
     @classmethod
     def to_daemon(cls, address: Path) -> Self:
-        # There is no TLS on the socket, so this only saves the time of loading certificates.
-        transport = httpx.HTTPTransport(uds=str(address), verify=False)
-        client = httpx.Client(
-            transport=transport, base_url="http://localhost", timeout=TIMEOUT, trust_env=False
-        )
-        return cls(client, f"the daemon at {address}")
+        url = httpx.URL("http://localhost")
+        transport = httpx.HTTPTransport(uds=str(address), verify=tls_context(url))
+        return cls(f"the daemon at {address}", url, transport=transport, trust_env=False)
 
     def __enter__(self) -> Self:
         return self
@@ -56,18 +102,23 @@ class Connection:
         self._client.close()
 
     def check_health(self) -> None:
-        self._ask("GET", protocol.HEALTH, timeout=HEALTH_SECONDS)
+        self._ask("GET", protocol.HEALTH)
 
     def stats(self) -> Json:
-        return self._ask("GET", protocol.STATS, "pid", timeout=HEALTH_SECONDS)
+        return self._ask("GET", protocol.STATS, "pid")
 
     def stop(self) -> None:
-        self._send("POST", protocol.STOP, timeout=HEALTH_SECONDS)
+        self._send("POST", protocol.STOP)
 
-    def look_up(self, key: CacheKey, budget: float) -> tuple[Plan, Json] | None:
+    def look_up(self, key: CacheKey, budget: float, held: Plan | None) -> tuple[Plan, Json] | None:
+        """`held` is a plan that an earlier download gave. It is the answer if the server still has that one."""
         query = {"hash": key.graph, "target": key.parts["target"], "numerics": key.numerics, "budget": budget}
+        headers = {"If-None-Match": protocol.etag(held.report["digest"])} if held else {}
         try:
-            return self._download(self._ask("GET", protocol.PLANS, "plan", params=query), key)
+            response = self._send("GET", protocol.PLANS, params=query, headers=headers)
+            if held and response.status_code == httpx.codes.NOT_MODIFIED:
+                return held, {**held.report, "cache": "hit"}
+            return self._download(self._read(response, "plan"), key)
         except NotFoundError:
             return None
 
@@ -78,27 +129,57 @@ class Connection:
         body = protocol.write_request(CompileRequest(write_graph(graph), (key.target,), options))
         wait = {"wait": POLL_SECONDS}
         headers = {"content-type": "application/json"}
-        answer = self._ask(
-            "POST", protocol.COMPILE, "plan", "job", params=wait, content=body, headers=headers
-        )
+        try:
+            response = self._send(
+                "POST", protocol.COMPILE, params=wait, content=body, headers=headers, timeout=COMPILE_TIMEOUT
+            )
+        except ForbiddenError as error:
+            raise ReadOnlyError(str(error)) from None
+        answer = self._read(response, "plan", "job")
         while "plan" not in answer:
             progress(str(answer.get("progress", "")))
             answer = self._ask("GET", f"{protocol.JOBS}/{answer['job']}", "plan", "job", params=wait)
         return self._download(answer, key)
 
+    def plans(self) -> list[Json]:
+        plans: list[Json] = []
+        while True:
+            page = self._ask("GET", protocol.PLANS, "plans", params={"limit": PAGE_LENGTH, "offset": len(plans)})
+            plans += page["plans"]
+            if len(page["plans"]) < PAGE_LENGTH:
+                return plans
+
+    def versions(self, id: str) -> list[Json]:
+        """The present version, and then its predecessor if it has one."""
+        return list(self._ask("GET", f"{protocol.PLANS}/{id}/versions", "versions")["versions"])
+
+    def pin(self, id: str, pinned: bool) -> None:
+        self._send("PUT" if pinned else "DELETE", f"{protocol.PLANS}/{id}/pin")
+
+    def roll_back(self, id: str) -> None:
+        self._send("POST", f"{protocol.PLANS}/{id}/rollback")
+
     def _download(self, report: Json, key: CacheKey) -> tuple[Plan, Json]:
-        data = self._send("GET", f"{protocol.PLANS}/{report['plan']}").content
+        """The plan's own report gains the server's names for it: `plan` and `digest`."""
+        response = self._send("GET", f"{protocol.PLANS}/{report['plan']}")
+        digest = hashlib.sha256(response.content).hexdigest()
+        if digest != report.get("digest"):
+            kind = ReplacedError if digest in response.headers.get("ETag", "") else ServiceError
+            raise kind(f"{self.name} sent a plan that does not have the digest that it reported")
         try:
-            plan, _ = decode_plan(data)
+            plan, _ = decode_plan(response.content)
         except BadInputError as error:
             raise ServiceError(f"{self.name} sent a plan that cannot be read: {error}") from None
         if not key.matches(plan):
             raise ServiceError(f"{self.name} sent a plan for another graph, target or numerics")
+        plan = replace(plan, report={**plan.report, "plan": report["plan"], "digest": digest})
         return plan, {"cache": "miss", **plan.report, **report}
 
     def _ask(self, method: str, route: str, *expected: str, **request: Any) -> Json:
+        return self._read(self._send(method, route, **request), *expected)
+
+    def _read(self, response: httpx.Response, *expected: str) -> Json:
         """The object that the server answers with, which must hold one of the `expected` keys if any."""
-        response = self._send(method, route, **request)
         answer = _read_json(response)
         if not answer or (expected and answer.keys().isdisjoint(expected)):
             raise self._stranger(response)
@@ -108,24 +189,67 @@ class Connection:
         try:
             response = self._client.request(method, route, **request)
         except httpx.RequestError as error:
-            raise UnavailableError(f"{self.name} does not answer: {error}") from None
-        if response.is_success:
+            raise self._failure(error) from None
+        if (version := response.headers.get(protocol.VERSION_HEADER, protocol.VERSION)) != protocol.VERSION:
+            raise ProtocolError(
+                f"{self.name} speaks version {self._quote(version)} of the protocol, and this client speaks"
+                f" version {protocol.VERSION}: upgrade the older zyxc"
+            )
+        if response.is_success or response.status_code == httpx.codes.NOT_MODIFIED:
             return response
+        raise self._refusal(response)
+
+    def _failure(self, error: httpx.RequestError) -> Error:
+        """A fault of TLS is no sign that the server is down, so nothing may fall back from it."""
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, ssl.SSLError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return ServiceError(
+                f"the certificate of {self.name} is not trusted: {cause.verify_message}."
+                " If your team has its own authority, set ZYXC_CA_FILE to that authority's PEM file"
+            )
+        if cause is not None and not isinstance(cause, TLS_HANG_UPS):
+            return ServiceError(f"TLS with {self.name} failed: {cause}")
+        kind = SilenceError if isinstance(error, httpx.TimeoutException) else UnavailableError
+        return kind(f"{self.name} does not answer: {self._quote(str(error))}")
+
+    def _refusal(self, response: httpx.Response) -> Error:
         body = _read_json(response)
-        if not all(isinstance(body.get(key), str) for key in ("error", "detail")):
-            raise self._stranger(response)
-        raise protocol.read_error(body)
+        if response.has_redirect_location:
+            return ServiceError(
+                f"{self.name} redirects to {self._quote(response.headers['location'].partition('?')[0])},"
+                " and zyxc follows no redirect: give the server's own URL"
+            )
+        if all(isinstance(body.get(key), str) for key in ("error", "detail")):
+            error = protocol.read_error({**body, "detail": self._quote(body["detail"])})
+        elif kind := GATEWAY_ERRORS.get(response.status_code):
+            error = kind(f"it answered {_status(response)}")
+        else:
+            return self._stranger(response)
+        if isinstance(error, UnauthorizedError):
+            fault = "refuses the token in ZYXC_TOKEN" if self._token else "needs a token: set ZYXC_TOKEN"
+            return UnauthorizedError(f"{self.name} {fault}")
+        # The fault in a graph is the same wherever it is compiled.
+        return error if isinstance(error, BadInputError) else error.at(self.name)
 
     def _stranger(self, response: httpx.Response) -> ServiceError:
         return ServiceError(
             f"{self.name} does not speak zyxc's protocol: it answered {response.request.url.path}"
-            f" with {response.status_code} {response.reason_phrase}"
+            f" with {_status(response)}"
         )
+
+    def _quote(self, text: str) -> str:
+        return self._token.hide(text) if self._token else text
+
+
+def _status(response: httpx.Response) -> str:
+    return f"{response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}"
 
 
 def _read_json(response: httpx.Response) -> Json:
     try:
         body = response.json()
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,11 +15,12 @@ from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.home import find_home
 from zyxc.server.log import log
-from zyxc.server.plan_cache import PlanCache
+from zyxc.server.plan_cache import PlanCache, StoredPlan
 
 Answer: TypeAlias = tuple[Plan, dict[str, Any]]
 """A plan, and the report of the request for it."""
@@ -52,17 +53,14 @@ def obtain_plan(
 ) -> Answer:
     started = time.monotonic()
     order = Order(graph, CacheKey(structural_hash(graph), target, options.numerics), options, progress)
-    server = chosen_server(server)
+    server, home = chosen_server(server), find_home()
     if server is None:
-        home = find_home()
-        plan, report = (
-            _from_cache(order, home) or _from_daemon(order, home) or _from_this_process(order, home)
-        )
+        answer = _from_cache(order, home) or _from_daemon(order, home)
     elif server == EMBEDDED:
-        home = find_home()
-        plan, report = _from_cache(order, home) or _from_this_process(order, home)
+        answer = _from_cache(order, home)
     else:
-        plan, report = _from_server(order, server)
+        answer = _from_server(order, server, home) or _from_cache(order, home)
+    plan, report = answer or _from_this_process(order, home)
     log.info("graph %.12s: cache %s", order.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
 
@@ -72,12 +70,31 @@ def _from_cache(order: Order, home: Path) -> Answer | None:
     return None if plan is None else (plan, {**plan.report, "cache": "hit", "plan": order.key.id})
 
 
-def _from_server(order: Order, url: str) -> Answer:
+def _from_server(order: Order, url: str, home: Path) -> Answer | None:
+    """None if the server cannot help, and the cache holds no plan of the server's either."""
     from zyxc._connection import Connection
+    from zyxc._team_server import ask_server
 
+    cache, budget = PlanCache(home), order.options.budget
     with Connection.to_url(url) as connection:
-        found = connection.look_up(order.key, order.options.budget)
-        return found or connection.compile(order.graph, order.key, order.options, order.progress)
+        # Which compiler made the plan is the server's affair, so a copy is known by where it came from.
+        key = replace(order.key, compiler=connection.name)
+        held = cache.find(key, budget=0)
+
+        def question() -> Answer:
+            found = connection.look_up(key, budget, held)
+            return found or connection.compile(order.graph, key, order.options, order.progress)
+
+        is_pinned = held is not None and cache.is_pinned(key.id)
+        answer = None if is_pinned else ask_server(connection, question)
+    if answer is None:
+        plan = cache.find(key, budget)
+        return None if plan is None else (plan, {**plan.report, "cache": "hit"})
+    if (plan := answer[0]) is not held:
+        from zyxc.server.store import Store
+
+        Store(home).publish(key, StoredPlan(plan, encode_plan(plan)))
+    return answer
 
 
 def _from_daemon(order: Order, home: Path) -> Answer | None:

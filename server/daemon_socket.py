@@ -25,6 +25,7 @@ MAX_SOCKET_PATH_BYTES = 100
 NAME_LENGTH = 12
 MAX_LOG_BYTES = 1 << 20
 LOCK_SECONDS = 10
+UNSHARED_SETTINGS = ("ZYXC_THREADS", "ZYXC_TOKEN")
 
 
 def log_path(home: Path) -> Path:
@@ -103,7 +104,7 @@ def _spawn(home: Path, listener: socket.socket, idle_seconds: float) -> None:
             stderr=output,
             pass_fds=[listener.fileno()],
             cwd="/",
-            env={name: value for name, value in os.environ.items() if name != "ZYXC_THREADS"},
+            env={name: value for name, value in os.environ.items() if name not in UNSHARED_SETTINGS},
             start_new_session=True,
         )
 

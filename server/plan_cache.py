@@ -1,15 +1,25 @@
 """The plan files in a home folder. Reading one is all that a client with a warm cache does."""
 
+import os
 import re
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import decode_plan, write_atomically
 from zyxc.server.cache_key import CacheKey
+from zyxc.server.eviction import Kept, choose_evicted
 from zyxc.server.home import make_folder
 from zyxc.server.log import log
+
+DEFAULT_SIZE = "1GiB"
+SLACK_PARTS = 64
+"""Eviction frees one such part of the cap, so that eager mode does not list the folder for each small plan."""
+
+_room: dict[tuple[Path, int], int] = {}
 
 
 def is_plan_id(text: str) -> bool:
@@ -28,38 +38,86 @@ class StoredPlan(NamedTuple):
 
 
 class PlanCache:
+    """A file's time of change is its last use, so neither a hit nor an eviction needs the index."""
+
     def __init__(self, home: Path) -> None:
         self.home = home
         self.folder = home / "plans"
+        self.max_bytes = _read_cap(os.environ.get("ZYXC_CACHE_SIZE") or DEFAULT_SIZE)
 
     def path(self, id: str) -> Path:
         return self.folder / f"{id}.zyxc"
 
     def find(self, key: CacheKey, budget: float) -> Plan | None:
-        """The plan under `key`, if it is whole and its search had at least `budget`."""
+        """The plan under `key`, if it is whole, and is pinned or its search had at least `budget`."""
         stored = self.read(key.id)
-        if stored is None or not key.matches(stored.plan) or stored.plan.options.budget < budget:
+        if stored is None or not key.matches(stored.plan):
             return None
-        return stored.plan
+        return stored.plan if stored.plan.options.budget >= budget or self.is_pinned(key.id) else None
 
     def read(self, id: str) -> StoredPlan | None:
         if not is_plan_id(id):
             return None
         try:
-            return StoredPlan.decode(self.path(id).read_bytes())
+            stored = StoredPlan.decode(self.path(id).read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, BadInputError) as error:
             log.info("%s cannot be used: %s", self.path(id), error)
             return None
+        self._note_use(id)
+        return stored
 
     def write(self, id: str, data: bytes) -> None:
         make_folder(self.home, self.folder.name)
         write_atomically(self.path(id), data)
+        self._note_use(id)
+        place = self.folder, self.max_bytes
+        room = _room.get(place, 0) - len(data)
+        _room[place] = room if room >= 0 else self._evict(spared=id)
+
+    def pin(self, id: str, is_pinned: bool) -> None:
+        if is_pinned:
+            self._pin_path(id).touch()
+        else:
+            self._pin_path(id).unlink(missing_ok=True)
+
+    def is_pinned(self, id: str) -> bool:
+        return os.path.exists(self._pin_path(id))
+
+    def kept(self) -> list[Kept]:
+        names = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
+        plans = []
+        for id in (name.removesuffix(".zyxc") for name in names if name.endswith(".zyxc")):
+            with suppress(FileNotFoundError):  # Another process may be evicting too.
+                status = os.stat(f"{self.folder}/{id}.zyxc")
+                plans.append(Kept(id, status.st_size, status.st_mtime, f"{id}.pin" in names))
+        return plans
 
     def clear(self) -> int:
-        """Removes every plan, with what a writer that was killed left behind, and counts the plans."""
+        """Removes every plan and pin, with what a writer that was killed left behind, and counts the plans."""
         paths = list(self.folder.iterdir()) if self.folder.is_dir() else []
         for path in paths:
             path.unlink(missing_ok=True)
         return sum(path.suffix == ".zyxc" for path in paths)
+
+    def _pin_path(self, id: str) -> Path:
+        return self.folder / f"{id}.pin"
+
+    def _note_use(self, id: str) -> None:
+        now = time.time_ns()  # The file system's own clock is too coarse to order quick uses.
+        with suppress(OSError):
+            os.utime(self.path(id), ns=(now, now))
+
+    def _evict(self, spared: str) -> int:
+        """Makes room, and says how much may be written before it must look again."""
+        slack = self.max_bytes // SLACK_PARTS
+        for plan in choose_evicted(self.kept(), self.max_bytes - slack, spared):
+            self.path(plan.id).unlink(missing_ok=True)
+        return slack
+
+
+def _read_cap(text: str) -> int:
+    if not (size := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise BadValueError(f"ZYXC_CACHE_SIZE must be a size such as 4096, 500MB or 2GiB, not {text!r}")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))

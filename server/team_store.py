@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
 from zyxc.server.cache_key import CacheKey
+from zyxc.server.eviction import Kept, choose_evicted
 from zyxc.server.ledger import Ledger
 from zyxc.server.log import log
 from zyxc.server.measurements import SqlMeasurements
@@ -191,15 +192,12 @@ class TeamStore:
         [(total,)] = execute("SELECT COALESCE(SUM(bytes), 0) FROM versions")
         if total <= self._max_bytes:
             return
-        candidates = execute(
-            "SELECT id, SUM(bytes) FROM plans JOIN versions ON plan = id WHERE pinned = 0 AND id <> ?"
-            " GROUP BY id, last_used ORDER BY last_used",
-            (spared,),
+        rows = execute(
+            "SELECT id, SUM(bytes), last_used, pinned FROM plans JOIN versions ON plan = id"
+            " GROUP BY id, last_used, pinned"
         )
-        for id, size in candidates:
-            execute("DELETE FROM plans WHERE id = ?", (id,))
-            if (total := total - size) <= self._max_bytes:
-                return
+        for plan in choose_evicted(map(Kept._make, rows), self._max_bytes, spared):
+            execute("DELETE FROM plans WHERE id = ?", (plan.id,))
 
     def _try(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
         try:

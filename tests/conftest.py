@@ -12,8 +12,8 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ZYXC_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("ZYXC_SERVER", "embedded")
-        for name in ("ZYXC_TOKEN", "ZYXC_THREADS", "ZYXC_EAGER", "ZYXC_LOG"):
-            patch.delenv(name, raising=False)
+        for name in ("TOKEN", "CA_FILE", "REQUIRE_SERVER", "CACHE_SIZE", "THREADS", "EAGER", "LOG"):
+            patch.delenv(f"ZYXC_{name}", raising=False)
         yield
 
 

@@ -1,15 +1,37 @@
-"""`zyxc cache`."""
+"""`zyxc cache`: the plans in this user's cache, or on a team's server."""
 
 import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from zyxc._cli.terminal import show, show_table
-from zyxc.server.explain.spelling import spell_bytes, spell_count
+from zyxc._plan_source import EMBEDDED, chosen_server
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.digest import compiler_digest
+from zyxc.server.explain.spelling import spell_bytes, spell_count, spell_time
 from zyxc.server.home import find_home
 
-app = typer.Typer(help="Inspect or empty the plan cache.", no_args_is_help=True, rich_markup_mode=None)
+if TYPE_CHECKING:
+    from zyxc._connection import Connection
+
+SHORT_ID = 12
+
+PlanArgument = Annotated[
+    str, typer.Argument(metavar="PLAN", help="The start of a plan's id, or of its graph's hash.")
+]
+PlaceFlag = Annotated[
+    str | None, typer.Option("--server", metavar="URL", help="A team's server, in place of the cache here.")
+]
+ServerFlag = Annotated[
+    str | None, typer.Option("--server", metavar="URL", help="A team's server.  [default: ZYXC_SERVER]")
+]
+
+app = typer.Typer(
+    help="Look after the plans in the cache, or on a server.", no_args_is_help=True, rich_markup_mode=None
+)
 
 
 @app.command("path")
@@ -19,32 +41,186 @@ def show_path() -> None:
 
 
 @app.command("list")
-def list_plans() -> None:
-    """List the cached plans, newest first."""
-    from zyxc.server.store import Store
+def list_plans(server: PlaceFlag = None) -> None:
+    """List the plans, the most recently used first."""
+    if _is_here(server):
+        _list_cache()
+    else:
+        with _connect(server) as connection:
+            _list_server(connection.plans())
 
-    entries = Store(find_home()).entries()
-    rows = [
-        (
-            key.graph[:12],
-            str(key.target),
-            key.numerics,
-            f"{budget:g} s",
-            spell_bytes(size),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(created)),
-            "this" if key.compiler == compiler_digest() else "other",
-        )
-        for key, budget, size, created in entries
-    ]
-    if rows:
-        columns = ("Graph", "Target", "Numerics", "Budget", "Size", "Compiled", "Build")
-        show_table(columns, rows, numeric=("Budget", "Size"))
-    show(f"{spell_count(len(entries), 'plan')}, {spell_bytes(sum(entry.bytes for entry in entries))}")
+
+@app.command("pin")
+def pin(plan: PlanArgument, server: PlaceFlag = None) -> None:
+    """Keep a plan from being evicted or replaced."""
+    show(f"Plan {_set_pin(plan, server, True):.{SHORT_ID}} is pinned.")
+
+
+@app.command("unpin")
+def unpin(plan: PlanArgument, server: PlaceFlag = None) -> None:
+    """Let a plan be evicted and replaced again."""
+    show(f"Plan {_set_pin(plan, server, False):.{SHORT_ID}} is not pinned.")
+
+
+@app.command("compare")
+def compare(plan: PlanArgument, server: ServerFlag = None) -> None:
+    """Show a server's plan beside its predecessor."""
+    with _connect(server) as connection:
+        versions = connection.versions(_find_on(connection, plan))
+    columns = [_facts(version) for version in versions]
+    rows = [(name, *(facts[name] for facts in columns)) for name in next(iter(columns), ())]
+    show_table(("", "Present", "Predecessor")[: len(columns) + 1], rows)
+    show()
+    if len(versions) < 2:
+        show("It has no predecessor.")
+    else:
+        _show_changed_kernels(versions[0]["report"], versions[1]["report"])
+
+
+@app.command("rollback")
+def roll_back(plan: PlanArgument, server: ServerFlag = None) -> None:
+    """Make a server give out a plan's predecessor again. Running programs keep the plan that they have."""
+    with _connect(server) as connection:
+        id = _find_on(connection, plan)
+        connection.roll_back(id)
+    show(f"Plan {id:.{SHORT_ID}} is rolled back to its predecessor.")
 
 
 @app.command("clear")
 def clear() -> None:
-    """Remove every cached plan and kernel timing."""
+    """Remove every plan, pin and kernel timing from the cache here."""
     from zyxc.server.store import Store
 
     show(f"Removed {spell_count(Store(find_home()).clear(), 'plan')} and all timings.")
+
+
+def _is_here(server: str | None) -> bool:
+    """ZYXC_SERVER does not count, so that a command changes a whole team's plans only when told to."""
+    return server in (None, EMBEDDED)
+
+
+def _connect(server: str | None) -> "Connection":
+    from zyxc._connection import Connection
+
+    url = chosen_server(server)
+    if url is None or url == EMBEDDED:
+        raise BadValueError("only a team's server keeps a plan's predecessor: give --server URL")
+    return Connection.to_url(url)
+
+
+def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
+    if _is_here(server):
+        from zyxc.server.store import Store
+
+        store = Store(find_home())
+        id = _find(text, {entry.key.id: entry.key.graph for entry in store.entries()}, "the cache here")
+        store.cache.pin(id, is_pinned)
+    else:
+        with _connect(server) as connection:
+            id = _find_on(connection, text)
+            connection.pin(id, is_pinned)
+    return id
+
+
+def _find_on(connection: "Connection", text: str) -> str:
+    return _find(text, {plan["id"]: plan["hash"] for plan in connection.plans()}, connection.name)
+
+
+def _find(text: str, graphs: Mapping[str, str], place: str) -> str:
+    """The id of the one plan that `text` names. `graphs` has each plan's graph hash, by id."""
+    ids = [id for id, graph in graphs.items() if text and (id.startswith(text) or graph.startswith(text))]
+    if not ids:
+        raise BadValueError(f"{place} has no plan whose id or graph hash starts with {text!r}")
+    if len(ids) > 1:
+        raise BadValueError(f"{place} has {len(ids)} plans that {text!r} could name: give one's id")
+    return ids[0]
+
+
+def _list_cache() -> None:
+    from zyxc.server.store import Store
+
+    store = Store(find_home())
+    files = {file.id: file for file in store.cache.kept()}
+    listed = [(entry, files[entry.key.id]) for entry in store.entries() if entry.key.id in files]
+    rows = [
+        (
+            file.id[:SHORT_ID],
+            entry.key.graph[:SHORT_ID],
+            str(entry.key.target),
+            entry.key.numerics,
+            f"{entry.budget:g} s",
+            spell_bytes(file.bytes),
+            _spell_date(file.last_used),
+            "yes" * file.is_pinned,
+            _spell_maker(entry.key.compiler),
+        )
+        for entry, file in sorted(listed, key=lambda pair: -pair[1].last_used)
+    ]
+    if rows:
+        columns = ("Plan", "Graph", "Target", "Numerics", "Budget", "Size", "Used", "Pinned", "From")
+        show_table(columns, rows, numeric=("Budget", "Size"))
+    unlisted = f" and {len(files) - len(rows):,} unlisted, such as eager mode's" * (len(files) > len(rows))
+    total = spell_bytes(sum(file.bytes for file in files.values()))
+    show(f"{spell_count(len(rows), 'plan')}{unlisted}, {total} of {spell_bytes(store.cache.max_bytes)}")
+
+
+def _list_server(plans: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            plan["id"][:SHORT_ID],
+            plan["hash"][:SHORT_ID],
+            plan["target"],
+            plan["numerics"],
+            str(plan["version"]),
+            f"{spell_time(plan['microseconds'])} {plan['cost']}",
+            spell_bytes(plan["bytes"]),
+            f"{plan['uses']:,}",
+            _spell_date(plan["last_used"]),
+            "yes" * plan["pinned"],
+        )
+        for plan in plans
+    ]
+    if rows:
+        columns = ("Plan", "Graph", "Target", "Numerics", "Version", "Call", "Size", "Uses", "Used", "Pinned")
+        show_table(columns, rows, numeric=("Version", "Size", "Uses"))
+    show(f"{spell_count(len(plans), 'plan')}, {spell_bytes(sum(plan['bytes'] for plan in plans))}")
+
+
+def _facts(version: Mapping[str, Any]) -> dict[str, str]:
+    report = version["report"]
+    actual = report.get("actual")
+    return {
+        "Version": str(version["version"]),
+        "Compiled": _spell_date(version["created"]),
+        "Budget": f"{report['budget']:g} s",
+        "Kernels": f"{len(report['kernels']):,}",
+        "Their sum": f"{spell_time(version['microseconds'])} {version['cost']}",
+        "Whole call": spell_time(actual["microseconds"]) if actual else "not timed",
+        "Intermediates": spell_bytes(report["arena_bytes"]),
+        "Digest": version["digest"][:SHORT_ID],
+    }
+
+
+def _show_changed_kernels(present: Mapping[str, Any], predecessor: Mapping[str, Any]) -> None:
+    new, old = _launches(present["kernels"]), _launches(predecessor["kernels"])
+    rows = [(str(new[each]), str(old[each]), *each) for each in new | old if new[each] != old[each]]
+    if rows:
+        show("Launches that differ:")
+        show_table(("Present", "Predecessor", "Device", "Kind", "Schedule", "Ops"), rows)
+    else:
+        show("A call of either launches the same ops on the same schedules.")
+
+
+def _launches(kernels: Iterable[Mapping[str, Any]]) -> Counter[tuple[str, ...]]:
+    return Counter((k["device"], k["kind"], str(k["schedule"]), " ".join(k["ops"])) for k in kernels)
+
+
+def _spell_maker(compiler: str) -> str:
+    """A copy of a server's plan has that server's name in place of a compiler's digest."""
+    if compiler == compiler_digest():
+        return "this build"
+    return "another build" if compiler.isalnum() else compiler
+
+
+def _spell_date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

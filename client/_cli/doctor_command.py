@@ -9,13 +9,14 @@ import numpy as np
 import typer
 
 from zyxc._cli.terminal import show
-from zyxc.server.explain.spelling import spell_bytes
+from zyxc.server.explain.spelling import spell_bytes, spell_count
 from zyxc._compile import compile
 from zyxc._plan_source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import Error
 from zyxc.runtime.host import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
 from zyxc.server.digest import COMPILER_LIBRARIES, library_version
 from zyxc.server.home import find_home, make_folder
+from zyxc.server.plan_cache import PlanCache
 
 TRIAL_KERNEL = 'extern "C" __global__ void trial() {}'
 TRIAL_LENGTH = 100
@@ -89,7 +90,9 @@ def _cuda() -> str:
 def _cache() -> str:
     home = find_home()
     tempfile.TemporaryFile(dir=make_folder(home, "plans")).close()
-    return f"{home} can be written"
+    cache = PlanCache(home)
+    used = sum(plan.bytes for plan in cache.kept())
+    return f"{home} can be written, and holds {spell_bytes(used)} of {spell_bytes(cache.max_bytes)}"
 
 
 def _server() -> str:
@@ -99,12 +102,13 @@ def _server() -> str:
     server = chosen_server(None)
     if server == EMBEDDED:
         return "none is used, since ZYXC_SERVER is 'embedded'"
-    with (
-        Connection.to_url(server)
-        if server
-        else Connection.to_daemon(ensure_daemon(find_home())) as connection
-    ):
-        return f"{connection.name} answers, with pid {connection.stats()['pid']}"
+    if server is None:
+        with Connection.to_daemon(ensure_daemon(find_home())) as connection:
+            return f"{connection.name} answers, with pid {connection.stats()['pid']}"
+    with Connection.to_url(server) as connection:
+        stats = connection.stats()  # This needs the certificate, the token and the protocol to be right.
+    workers = spell_count(len(stats.get("workers", ())), "worker")
+    return f"{connection.name} answers and admits this client: zyxc {stats.get('version')}, {workers}"
 
 
 def _try_on(target: str) -> str:

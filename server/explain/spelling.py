@@ -14,7 +14,7 @@ MISS_REASONS = {
     "numerics": "the cached plan has other numerics",
     "compiler": "the cached plan is from another build of zyxc",
     "budget": "the cached plan had a smaller budget",
-    "file": "the cached plan was lost or damaged",
+    "file": "the cached plan was evicted, lost or damaged",
 }
 
 

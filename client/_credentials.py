@@ -1,0 +1,66 @@
+"""How a client and a team's server come to trust each other: ZYXC_TOKEN, and ZYXC_CA_FILE."""
+
+import os
+import re
+import ssl
+from collections.abc import Iterator
+from functools import cache
+
+import httpx
+
+from zyxc.compiler.ir.errors import ServiceError
+from zyxc.server.log import log
+from zyxc.server.protocol import UnauthorizedError, is_loopback
+
+_warned_of: set[str] = set()
+
+
+class Token(httpx.Auth):
+    """A bearer token. It has no repr, so that a traceback that lists variables does not show it."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret
+
+    def auth_flow(self, request: httpx.Request) -> Iterator[httpx.Request]:  # type: ignore[override]
+        request.headers["Authorization"] = f"Bearer {self._secret}"
+        yield request
+
+    def hide(self, text: str) -> str:
+        """For text from the other side, which may quote the request."""
+        return re.sub(rf"(?<!\w){re.escape(self._secret)}(?!\w)", "<token>", text)
+
+
+def read_token() -> Token | None:
+    secret = os.environ.get("ZYXC_TOKEN", "").strip()
+    if not re.fullmatch("[!-~]*", secret):  # The HTTP library would refuse it too, but would quote it.
+        raise UnauthorizedError("ZYXC_TOKEN must be one word of printable ASCII characters")
+    return Token(secret) if secret else None
+
+
+def tls_context(url: httpx.URL) -> ssl.SSLContext:
+    """Verifies the server's certificate. Plain HTTP has none, and so does not wait for authorities to load."""
+    if url.scheme == "https":
+        return _trusting(os.environ.get("ZYXC_CA_FILE") or None)
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+@cache
+def _trusting(authorities: str | None) -> ssl.SSLContext:
+    if authorities is None:
+        return httpx.create_ssl_context()
+    try:
+        return ssl.create_default_context(cafile=os.path.expanduser(authorities))
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ServiceError(f"ZYXC_CA_FILE names {authorities}, which cannot be used: {cause}") from None
+
+
+def warn_if_exposed(url: httpx.URL) -> None:
+    origin = url.netloc.decode()
+    if url.scheme == "http" and not is_loopback(url.host) and origin not in _warned_of:
+        _warned_of.add(origin)
+        log.warning(
+            "zyxc reaches %s over plain HTTP, so others on the network can read the token and change the code"
+            " that this machine will run: use https://",
+            origin,
+        )

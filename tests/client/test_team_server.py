@@ -1,0 +1,262 @@
+"""Clients of a real `zyxc serve`: what they put on the wire, what a token may do, and `zyxc cache --server`."""
+
+import base64
+import json
+import logging
+import re
+import select
+import socket
+import socketserver
+import threading
+from contextlib import closing
+from dataclasses import replace
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from service_harness import Shell, small_graph
+from typer.testing import CliRunner
+
+import zyxc
+from zyxc._cli.app import app
+from zyxc.compiler.plan_file import encode_plan
+from zyxc.server import digest
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.plan_store import Origin
+from zyxc.server.sqlite_engine import SqliteEngine
+from zyxc.server.team_store import TeamStore
+
+WRITER, READER = "token-of-a-writer", "token-of-a-reader"
+SECRET = "tamarind"
+"""Is in every name that the user gives."""
+WEIGHTS, DATA = np.random.default_rng(0).uniform(1, 2, (2, 9, 9)).astype(np.float32)
+EXPECTED = DATA.astype(np.float64) @ WEIGHTS
+
+
+@pytest.fixture(scope="module")
+def shell(tmp_path_factory):
+    return Shell(tmp_path_factory.mktemp("server"))
+
+
+@pytest.fixture(scope="module")
+def url(shell):
+    tokens = shell.write(f"{WRITER}\n{READER} read\n", "tokens")
+    process = shell.start("serve", "--port", 0, "--token-file", tokens, ZYXC_LOG="error")
+    try:
+        yield re.search(r"http://[\d.:]+", process.stderr.readline())[0]
+    finally:
+        process.terminate()
+        shell.finish(process)
+
+
+@pytest.fixture(autouse=True)
+def new_client(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("ZYXC_TOKEN", WRITER)
+    monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
+
+
+@pytest.fixture
+def sent(url, monkeypatch):
+    """Every byte that the client sends to ZYXC_SERVER, which is a relay to the server."""
+    record = bytearray()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as server:
+                other = {self.request: server, server: self.request}
+                while data := (end := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                    if end is self.request:
+                        record.extend(data)
+                    other[end].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("ZYXC_SERVER", f"http://127.0.0.1:{relay.server_address[1]}")
+        yield record
+        relay.shutdown()
+
+
+def leaks(wire):
+    """The names and values that the bytes hold: as they are, in a URL, as decimals, in hex or in base64."""
+    wire = bytes(wire)
+    assert b"content-encoding" not in wire.lower()
+    text = unquote_to_bytes(wire)
+    views = [wire, text]
+    for word in re.findall(rb"[\w+/-]{16,}", text):
+        word = word.translate(bytes.maketrans(b"-_", b"+/"))
+        views += [base64.b64decode(word[skip:][: (len(word) - skip) // 4 * 4]) for skip in range(4)]
+    for word in re.findall(rb"[0-9a-fA-F]{16,}", text):
+        views += [bytes.fromhex(word[skip:][: (len(word) - skip) // 2 * 2].decode()) for skip in range(2)]
+    # Two neighbours, in either order of the axes, since four bytes alone might be met by chance.
+    pairs = [pair for x in (WEIGHTS, DATA) for y in (x, x.T) for pair in y[:, :8].reshape(-1, 2)]
+    needles = [SECRET.encode(), *(pair.astype(dtype).tobytes() for pair in pairs for dtype in ("<f4", "<f8"))]
+    found = [needle for needle in needles if any(needle in view for view in views)]
+    numbers = np.array([float(number) for number in re.findall(rb"\d+\.\d{5,}", text)])
+    return found + [x for x in np.append(WEIGHTS, DATA) if np.isclose(numbers, x, rtol=0, atol=1e-5).any()]
+
+
+def graph_json(tmp_path, weights=None):
+    x, w, y, rows = (f"{SECRET}_{name}" for name in ("x", "w", "y", "rows"))
+    graph = {
+        "version": 1,
+        "meta": {"owner": SECRET},
+        "sizes": {rows: {"min": 1, "max": 16, "typical": 9}},
+        "inputs": [{"name": x, "dtype": "float32", "shape": [rows, 9]}],
+        "nodes": [{"name": y, "op": "matmul", "args": [x, w], "source": f"{SECRET}.py:1"}],
+        "outputs": [y],
+    }
+    if weights is None:
+        graph["inputs"].append({"name": w, "dtype": "float32", "shape": [9, 9], "frozen": True})
+    else:
+        graph["nodes"].append({"name": w, "op": "constant", "attrs": {"value": weights, "dtype": "float32"}})
+    (path := tmp_path / f"{SECRET}.json").write_text(json.dumps(graph))
+    program = zyxc.compile(path, budget=0)
+    return (program if weights else program.bind({w: WEIGHTS}))({x: DATA})[y]
+
+
+def jit(tmp_path):
+    @zyxc.jit(budget=0, fallback=False)
+    def tamarind_model(tamarind_batch):
+        return tamarind_batch["tamarind_x"] @ WEIGHTS + 1
+
+    return tamarind_model({"tamarind_x": DATA}) - 1
+
+
+def tape(tmp_path):
+    with zyxc.Tape(budget=0) as tape:
+        tamarind_y = zyxc.asarray(DATA) @ zyxc.asarray(WEIGHTS) + 2
+        tape.realize(tamarind_y)
+    return tamarind_y.numpy() - 2
+
+
+def torch_compile(tmp_path):
+    class Tamarind(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tamarind_w = torch.nn.Parameter(torch.tensor(WEIGHTS))
+
+        def forward(self, tamarind_x):
+            return tamarind_x @ self.tamarind_w + 3
+
+    options = {"budget": 0, "frozen": True, "fallback": False}
+    with torch.no_grad():
+        return torch.compile(Tamarind(), backend="zyxc", options=options)(torch.tensor(DATA)).numpy() - 3
+
+
+def onnx_model(tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 18], producer_name: "tamarind">
+        tamarind (float[tamarind_rows, 9] tamarind_x) => (float[tamarind_rows, 9] tamarind_y) {
+            tamarind_product = MatMul (tamarind_x, tamarind_w)
+            tamarind_y = Relu (tamarind_product)
+        }"""
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "tamarind_w"))
+    onnx.save(model, path := tmp_path / f"{SECRET}.onnx")
+    return zyxc.compile(path, budget=0)({"tamarind_x": DATA})["tamarind_y"]
+
+
+@pytest.mark.parametrize("front_end", [graph_json, jit, tape, torch_compile, onnx_model])
+def test_weights_data_and_names_never_leave_the_client(sent, tmp_path, front_end):
+    np.testing.assert_allclose(front_end(tmp_path), EXPECTED, rtol=1e-5)
+    assert b"POST /v1/compile" in sent and b"matmul" in sent
+    assert leaks(sent) == []
+
+
+def test_a_constant_written_in_a_graph_is_sent_and_so_shows_that_a_leak_would_be_found(sent, tmp_path):
+    graph_json(tmp_path, WEIGHTS.tolist())
+    assert set(leaks(sent)) >= set(WEIGHTS.flat)
+    raw = WEIGHTS.tobytes()
+    assert all(map(leaks, (raw, raw.hex().encode(), base64.b64encode(b"x" + raw), b"%74amarind")))
+
+
+def test_a_colleague_of_another_version_gets_the_plan_and_sends_no_graph(url, sent, tmp_path, monkeypatch):
+    first = zyxc.compile(small_graph(), server=url, budget=0).report
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path / "colleague"))
+    monkeypatch.setenv("ZYXC_TOKEN", READER)
+    monkeypatch.setattr(digest, "COMPILER_LIBRARIES", ("numpy",))
+    digest.compiler_digest.cache_clear()
+    try:
+        reports = [zyxc.compile(small_graph(), budget=0).report for _ in range(2)]
+    finally:
+        digest.compiler_digest.cache_clear()
+    for report in reports:
+        assert (report["cache"], report["plan"], report["digest"]) == ("hit", first["plan"], first["digest"])
+    assert b"POST" not in sent
+    assert (sent.count(b"GET /v1/plans?"), sent.count(b"GET /v1/plans/")) == (2, 1)
+
+
+def test_a_read_only_token_that_misses_compiles_here_unless_the_server_is_required(url, monkeypatch, caplog):
+    monkeypatch.setenv("ZYXC_TOKEN", READER)
+    with pytest.raises(zyxc.Error, match="read"):
+        zyxc.compile(small_graph(scale=7), server=url, budget=0)
+    monkeypatch.delenv("ZYXC_REQUIRE_SERVER")
+    reports = [zyxc.compile(small_graph(scale=7), server=url, budget=0).report for _ in range(2)]
+    assert [(report["cache"], "digest" in report) for report in reports] == [("miss", False), ("hit", False)]
+    [warning] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "read" in warning
+
+
+@pytest.mark.parametrize(("token", "cause"), [("not-a-token", "refuses the token"), ("", "needs a token")])
+def test_a_wrong_or_missing_token_is_an_error_and_fails_the_doctor(url, monkeypatch, token, cause):
+    monkeypatch.delenv("ZYXC_REQUIRE_SERVER")
+    monkeypatch.setenv("ZYXC_TOKEN", token)
+    monkeypatch.setenv("ZYXC_SERVER", url)
+    with pytest.raises(zyxc.Error, match=cause):
+        zyxc.compile(small_graph(), budget=0)
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 1
+    assert re.search(f"Server +FAILED: .*{cause}", result.stdout)
+
+
+def test_the_doctor_finds_the_server(url, monkeypatch):
+    monkeypatch.setenv("ZYXC_SERVER", url)
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 0 and f"the server at {url} answers" in result.stdout
+
+
+def publish_successor(home, report):
+    """As a worker does when its search has won."""
+    with closing(TeamStore(SqliteEngine(home))) as store:
+        plan = StoredPlan.decode(store.read(report["plan"]).data).plan
+        kernels = tuple(replace(kernel, source=f"{kernel.source}\n") for kernel in plan.kernels)
+        launches = [{**launch, "schedule": "a better one"} for launch in plan.report["kernels"]]
+        plan = replace(plan, kernels=kernels, report={**plan.report, "kernels": launches})
+        key = CacheKey(plan.hash, plan.target, plan.options.numerics)
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), Origin(rival=report["digest"]))
+
+
+def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, monkeypatch):
+    def cache(*args):
+        return CliRunner().invoke(app, ["cache", *args, "--server", url], catch_exceptions=False).stdout
+
+    def report():
+        return zyxc.compile(small_graph(scale=11), server=url, budget=0).report
+
+    first = report()
+    id, graph = first["plan"][:12], first["hash"][:12]
+    assert "no predecessor" in cache("compare", id)
+    with pytest.raises(zyxc.Error, match="no earlier version"):
+        cache("rollback", id)
+
+    cache("pin", graph)
+    assert re.search(f"{id} +{graph} .* yes\n", cache("list"))
+    publish_successor(shell.home, first)
+    assert report()["digest"] == first["digest"]
+    cache("unpin", id)
+    publish_successor(shell.home, first)
+    second = report()
+    assert second["digest"] != first["digest"]
+
+    comparison = cache("compare", id)
+    assert re.search(f"Digest +{second['digest'][:12]} +{first['digest'][:12]}", comparison)
+    assert re.search("1 +0 .* a better one", comparison)
+    with monkeypatch.context() as patch, pytest.raises(zyxc.Error, match="read-only"):
+        patch.setenv("ZYXC_TOKEN", READER)
+        cache("rollback", id)
+    cache("rollback", id)
+    assert report()["digest"] == first["digest"]
