@@ -130,6 +130,7 @@ def _from_this_process(order: Order, home: Path) -> Answer:
             return found
         store = Store(home)
         reason = store.miss_reason(order.key, order.options.budget)
-        stored = search(order.graph, order.key.target, order.options, store.database, order.progress)
+        old = store.cache.find(order.key, 0)
+        stored = search(order.graph, order.key.target, order.options, store.database, order.progress, old)
         store.publish(order.key, stored)
     return stored.plan, {**stored.plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}

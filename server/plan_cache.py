@@ -49,11 +49,12 @@ class PlanCache:
         return self.folder / f"{id}.zyxc"
 
     def find(self, key: CacheKey, budget: float) -> Plan | None:
-        """The plan under `key`, if it is whole, and is pinned or its search had at least `budget`."""
+        """The plan under `key`, if it is whole and serves `budget`."""
         stored = self.read(key.id)
-        if stored is None or not key.matches(stored.plan):
-            return None
-        return stored.plan if stored.plan.options.budget >= budget or self.is_pinned(key.id) else None
+        return stored.plan if stored and self.serves(stored.plan, key, budget) else None
+
+    def serves(self, plan: Plan, key: CacheKey, budget: float) -> bool:
+        return key.matches(plan) and (plan.options.budget >= budget or self.is_pinned(key.id))
 
     def read(self, id: str) -> StoredPlan | None:
         if not is_plan_id(id):

@@ -23,7 +23,7 @@ class Store:
 
     def find(self, key: CacheKey, budget: float) -> PlanFile | None:
         stored = self._stored(key.id)
-        return PlanFile.of(stored) if stored and key.matches(stored.plan) and stored.plan.options.budget >= budget else None
+        return PlanFile.of(stored) if stored and self.cache.serves(stored.plan, key, budget) else None
 
     def read(self, id: str) -> PlanFile | None:
         return PlanFile.of(stored) if (stored := self._stored(id)) else None

@@ -63,7 +63,7 @@ class TeamStore:
         self.engine = engine
         self.database = SqlMeasurements(self._try)
         self.ledger = Ledger(engine)
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._recent = _RecentFiles()
         self._loading = threading.Lock()
 
@@ -190,13 +190,13 @@ class TeamStore:
 
     def _evict(self, execute: Execute, spared: str) -> None:
         [(total,)] = execute("SELECT COALESCE(SUM(bytes), 0) FROM versions")
-        if total <= self._max_bytes:
+        if total <= self.max_bytes:
             return
         rows = execute(
             "SELECT id, SUM(bytes), last_used, pinned FROM plans JOIN versions ON plan = id"
             " GROUP BY id, last_used, pinned"
         )
-        for plan in choose_evicted(map(Kept._make, rows), self._max_bytes, spared):
+        for plan in choose_evicted(map(Kept._make, rows), self.max_bytes, spared):
             execute("DELETE FROM plans WHERE id = ?", (plan.id,))
 
     def _try(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
