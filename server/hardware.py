@@ -32,7 +32,8 @@ def _measures_cpu(own: Target, target: Target) -> bool:
     is_generic = target.model == "generic" or target.model.startswith("x86-64")
     return (
         (target.architecture, target.system) == (own.architecture, own.system)
-        and MODELS[own.architecture].get(target.model, frozenset()).union(target.features) <= set(own.features)
+        and MODELS[own.architecture].get(target.model, frozenset()).union(target.features)
+        <= set(own.features)
         and target.threads <= own.threads
         and (is_generic or target.model == own.model)
     )

@@ -111,7 +111,9 @@ class Ledger:
     def _workers_with_news(self) -> list[Worker]:
         def is_news(worker: Worker) -> bool:
             old = self._written.get(worker.name)
-            return not old or old.state != worker.state or worker.last_seen - old.last_seen > HEARTBEAT_SECONDS
+            return (
+                not old or old.state != worker.state or worker.last_seen - old.last_seen > HEARTBEAT_SECONDS
+            )
 
         workers = (
             Worker(name, machine, compiler_digest(), state(), time.time())
@@ -126,7 +128,9 @@ def _write_counts(
     saved = 0.0
     for id, times in uses.items():
         execute("UPDATE plans SET uses = uses + ?, last_used = ? WHERE id = ?", (times, last_used[id], id))
-        saved += sum(times * seconds for (seconds,) in execute("SELECT seconds FROM plans WHERE id = ?", (id,)))
+        saved += sum(
+            times * seconds for (seconds,) in execute("SELECT seconds FROM plans WHERE id = ?", (id,))
+        )
     for name, amount in (*counts.items(), ("saved_seconds", saved)):
         execute(
             "INSERT INTO counts VALUES (?, ?)"

@@ -37,7 +37,9 @@ class Runner:
     def pid(self) -> int:
         return self._worker.pid
 
-    def run(self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]) -> Json | Error:
+    def run(
+        self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]
+    ) -> Json | Error:
         """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
         try:
             return self._run(key, budget, request, progress)

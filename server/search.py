@@ -27,7 +27,12 @@ from zyxc.server.plan_cache import StoredPlan
 
 
 def search(
-    graph: Graph, target: Target, options: Options, database: Measurements, progress: Callable[[str], None], old: Plan | None = None
+    graph: Graph,
+    target: Target,
+    options: Options,
+    database: Measurements,
+    progress: Callable[[str], None],
+    old: Plan | None = None,
 ) -> StoredPlan:
     """The plan to cache. That is `old`, the plan from an earlier search, if the two are raced and it does not lose."""
     with _gpu_instruments(target.on("cuda"), options, database) as gpu:

@@ -44,7 +44,9 @@ class Service:
         return cls(store, LocalQueue(Runner(store, worker)))
 
     @classmethod
-    def for_team(cls, home: Path, max_bytes: int = MAX_STORE_BYTES, limits: JobLimits | None = None) -> "Service":
+    def for_team(
+        cls, home: Path, max_bytes: int = MAX_STORE_BYTES, limits: JobLimits | None = None
+    ) -> "Service":
         """A server that needs nothing but its folder. Its first worker process dies with the calling thread."""
         store = TeamStore(SqliteEngine(home), max_bytes)
         runner = Runner(store, limits=limits)
@@ -56,7 +58,9 @@ class Service:
         if report := self._hit(admitted.key, admitted.budget, started):
             return report
         if not may_search:
-            raise ForbiddenError("the server has no plan for this graph, and a read-only token starts no search")
+            raise ForbiddenError(
+                "the server has no plan for this graph, and a read-only token starts no search"
+            )
         job = self._queue.submit(admitted.key, admitted.budget, admitted.request)
         self._store.count("misses")
         return job
@@ -76,7 +80,9 @@ class Service:
     def result(self, job: Job) -> Report:
         """The report of a job that has its outcome. Raises the error of one that failed."""
         if isinstance(outcome := job.outcome.result(), Error):
-            raise type(outcome)(*outcome.args)  # A copy, or each raise would add frames to what the job keeps.
+            raise type(outcome)(
+                *outcome.args
+            )  # A copy, or each raise would add frames to what the job keeps.
         return _report(job.key, self.plan_file(job.key.id), job.created, outcome)
 
     def plan_file(self, id: str) -> PlanFile:
@@ -90,7 +96,13 @@ class Service:
             facts = listing._asdict()
             key = facts.pop("key")
             listed.append(
-                {"id": key.id, "hash": key.graph, "target": str(key.target), "numerics": key.numerics, **facts}
+                {
+                    "id": key.id,
+                    "hash": key.graph,
+                    "target": str(key.target),
+                    "numerics": key.numerics,
+                    **facts,
+                }
             )
         return {"plans": listed}
 
@@ -100,7 +112,9 @@ class Service:
         for version in self._team_store().versions(id):
             facts = version._asdict()
             file = facts.pop("file")
-            listed.append({**facts, "bytes": len(file.data), "digest": file.digest, "report": json.loads(file.report)})
+            listed.append(
+                {**facts, "bytes": len(file.data), "digest": file.digest, "report": json.loads(file.report)}
+            )
         return {"id": id, "versions": listed}
 
     def pin(self, id: str, is_pinned: bool) -> Json:
@@ -120,7 +134,8 @@ class Service:
             "saved_seconds": float(counts.get("saved_seconds", 0)),
             "jobs": len(jobs),
             "queue": [
-                {"id": job.id, "state": job.state, "progress": job.progress, "hash": job.key.graph} for job in jobs
+                {"id": job.id, "state": job.state, "progress": job.progress, "hash": job.key.graph}
+                for job in jobs
             ],
             "workers": [
                 {"name": name, "hardware": hardware_name(machine), "state": state, "last_seen": last_seen}
@@ -150,7 +165,9 @@ class Service:
 
     def _team_store(self) -> TeamStore:
         if not isinstance(self._store, TeamStore):
-            raise NotFoundError("only a team's server lists, pins and rolls back plans; this is a user's daemon")
+            raise NotFoundError(
+                "only a team's server lists, pins and rolls back plans; this is a user's daemon"
+            )
         return self._store
 
 

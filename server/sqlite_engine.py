@@ -40,7 +40,9 @@ class SqliteEngine:
             try:
                 with connection:
                     connection.execute("BEGIN IMMEDIATE")
-                    yield lambda statement, parameters=(): connection.execute(statement, parameters).fetchall()
+                    yield lambda statement, parameters=(): connection.execute(
+                        statement, parameters
+                    ).fetchall()
             finally:
                 connection.execute("PRAGMA synchronous = NORMAL")
 

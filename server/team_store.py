@@ -26,7 +26,9 @@ KEPT_VERSIONS = 2
 MAX_FRUITLESS = 2
 """After this many idle searches in a row that found nothing better, a plan is left alone."""
 
-_PRESENT = "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
+_PRESENT = (
+    "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
+)
 
 
 class Listing(NamedTuple):
@@ -84,7 +86,9 @@ class TeamStore:
                 " ON CONFLICT DO NOTHING",
                 (id, *key.parts.values(), time.time()),
             )
-            present = execute(f"SELECT version, digest, code, pinned, timed FROM {_PRESENT} WHERE id = ?", (id,))
+            present = execute(
+                f"SELECT version, digest, code, pinned, timed FROM {_PRESENT} WHERE id = ?", (id,)
+            )
             code = _code_digest(stored.plan)
             if not present:
                 execute("UPDATE plans SET budget = 0, timed = 0, fruitless = 0 WHERE id = ?", (id,))
@@ -98,7 +102,11 @@ class TeamStore:
                     _add_version(execute, id, stored, code, version if code == present_code else None)
             if not origin.is_timed:  # A matching worker now owes it this budget, whatever it found before.
                 execute("UPDATE plans SET fruitless = 0 WHERE id = ? AND budget < ?", (id, budget))
-            for column, least in ("budget", budget), ("timed", budget * origin.is_timed), ("seconds", origin.seconds):
+            for column, least in (
+                ("budget", budget),
+                ("timed", budget * origin.is_timed),
+                ("seconds", origin.seconds),
+            ):
                 execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
             self._evict(execute, spared=id)
 
@@ -235,7 +243,9 @@ def _require(execute: Execute, id: str) -> None:
         raise NotFoundError(f"the server has no plan {id!r}")
 
 
-def _add_version(execute: Execute, id: str, stored: StoredPlan, code: str, version: int | None = None) -> None:
+def _add_version(
+    execute: Execute, id: str, stored: StoredPlan, code: str, version: int | None = None
+) -> None:
     """With a `version`, it takes that one's place: the code is the same, and only the report is newer."""
     if version is None:
         execute("UPDATE plans SET last_version = last_version + 1 WHERE id = ?", (id,))

@@ -36,7 +36,10 @@ def variant(key, code="first", budget=0, cost="estimated"):
     """Its report's `code` tells it from others."""
     plan = real_plan()
     kernels = tuple(replace(kernel, source=code) for kernel in plan.kernels)
-    report = plan.report | {"code": code, "kernels": [each | {"cost": cost} for each in plan.report["kernels"]]}
+    report = plan.report | {
+        "code": code,
+        "kernels": [each | {"cost": cost} for each in plan.report["kernels"]],
+    }
     options = Options(budget=budget)
     plan = replace(plan, hash=key.graph, target=key.target, kernels=kernels, options=options, report=report)
     return StoredPlan(plan, encode_plan(plan))

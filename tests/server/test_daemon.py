@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from service_harness import Shell, assert_refused, has_ended, small_graph, wait_until
+from service_harness import Shell, has_ended, small_graph, wait_until
 
 import zyxc
 import zyxc.compiler

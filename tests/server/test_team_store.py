@@ -12,6 +12,7 @@ from stored_plans import codes, key_of, publish, variant
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
 from zyxc.compiler.timing import Timing
 from zyxc.server import improver, ledger
+from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.hardware import this_machine
 from zyxc.server.improver import Improver, Policy
 from zyxc.server.plan_store import Origin
@@ -22,10 +23,13 @@ from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.team_store import TeamStore
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(params=["sqlite", "postgresql"])
 def connect(request, tmp_path):
     """Each call gives another engine on one database, which starts empty."""
-    return lambda: SqliteEngine(tmp_path)
+    if request.param == "sqlite":
+        return lambda: SqliteEngine(tmp_path)
+    url = request.getfixturevalue("postgres").new_database()
+    return lambda: PostgresEngine(url)
 
 
 @pytest.fixture
@@ -142,7 +146,11 @@ def test_pins_history_uses_and_time_saved_outlast_the_server(open_store, key):
     store = open_store()
     [listing], [other] = store.plans(1), store.plans(9, offset=1)
     assert (listing.key, listing.version, listing.uses, listing.pinned) == (key, 2, 4, True)
-    assert (listing.bytes, other.key, codes(store, key)) == (len(second.data), key_of("b"), ["second", "first"])
+    assert (listing.bytes, other.key, codes(store, key)) == (
+        len(second.data),
+        key_of("b"),
+        ["second", "first"],
+    )
     assert store.counts() == {"hits": 4, "saved_seconds": 10}
 
 
@@ -161,7 +169,11 @@ def test_a_hit_reads_no_file_and_writes_nothing(open_store, key, monkeypatch):
 
 def test_a_hit_does_not_wait_for_a_writer_and_a_failed_write_leaves_nothing(store, open_store, key):
     publish(store, key)
-    with ThreadPoolExecutor(1) as pool, pytest.raises(ServiceError), open_store().engine.transaction() as execute:
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises(ServiceError),
+        open_store().engine.transaction() as execute,
+    ):
         execute("DELETE FROM plans")
         assert pool.submit(store.find, key, 0).result(20)
         execute("DELETE FROM no_such_table")
@@ -203,7 +215,9 @@ def test_timings_and_passes_are_shared_under_their_whole_key(store, open_store):
     other = open_store().database
     assert other.timing("compiler", "hardware", "kernel") == timing
     assert other.timing("compiler", "other", "kernel") is None
-    assert other.has_passed("compiler", "target", "kernel") and not other.has_passed("other", "target", "kernel")
+    assert other.has_passed("compiler", "target", "kernel") and not other.has_passed(
+        "other", "target", "kernel"
+    )
 
 
 def test_a_worker_is_listed_until_it_leaves_or_falls_silent(store, open_store):
@@ -215,7 +229,9 @@ def test_a_worker_is_listed_until_it_leaves_or_falls_silent(store, open_store):
     assert [(each.name, each.machine, each.state) for each in store.ledger.workers()] == [
         (name, this_machine(), "compiling") for name in ("one", "two")
     ]
-    store.engine.execute("INSERT INTO workers SELECT 'killed', machine, compiler, state, 1 FROM workers LIMIT 1")
+    store.engine.execute(
+        "INSERT INTO workers SELECT 'killed', machine, compiler, state, 1 FROM workers LIMIT 1"
+    )
     other.close()
     assert store.ledger.workers() == []
 
@@ -293,7 +309,11 @@ def test_idle_search_takes_owed_plans_and_then_the_most_used(store, monkeypatch)
 
 @pytest.mark.parametrize(
     ("script", "budgets"),
-    [([], [3, 12]), (["first", "second"], [3, 12, 48, 192]), ([ServiceError("crash")] * 2, [3, 3])],
+    [
+        ([], [3, 12]),
+        (["first", "second"], [3, 12, 48, 192]),
+        ([ServiceError("crash"), StoreError("full")], [3, 3]),
+    ],
     ids=["nothing better", "one win", "crashes"],
 )
 def test_idle_search_ends_after_two_that_find_nothing(store, key, monkeypatch, script, budgets):
@@ -302,11 +322,10 @@ def test_idle_search_ends_after_two_that_find_nothing(store, key, monkeypatch, s
     assert [budget for _, budget in ScriptedRunner(store, monkeypatch, *script).exhaust()] == budgets
 
 
-@pytest.mark.parametrize("cause", [CalledOffError("a job came"), StoreError("the disk is full")])
-def test_an_interrupted_search_is_taken_up_again_and_by_one_worker_only(store, key, monkeypatch, cause):
+def test_an_interrupted_search_is_taken_up_again_and_by_one_worker_only(store, key, monkeypatch):
     publish(store, key, budget=1)
     second = ScriptedRunner(store, monkeypatch)
-    first = ScriptedRunner(store, monkeypatch, cause, lambda: str(second.exhaust()))
+    first = ScriptedRunner(store, monkeypatch, CalledOffError("a job came"), lambda: str(second.exhaust()))
     assert first.exhaust() == [("a", 1)]
     assert first.exhaust() == [("a", 1)] * 2
     assert second.searches == [] and store.plans(1)[0].cost == "measured"
