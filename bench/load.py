@@ -57,7 +57,9 @@ def get_repeatedly(url: str, headers: Mapping[str, str], count: int, clients: in
     latencies: list[float] = []
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
         for _ in range(clients := min(clients, count)):
-            connection = connections.enter_context(socket.create_connection((parts.hostname, parts.port or 80)))
+            connection = connections.enter_context(
+                socket.create_connection((parts.hostname, parts.port or 80))
+            )
             selector.register(connection, selectors.EVENT_READ, _Client(connection))
         start, own_start = perf_counter(), process_time()
         for key in selector.get_map().values():

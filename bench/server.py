@@ -74,7 +74,9 @@ def measure(graph: Path, batches: int, newcomers: int) -> Figures:
             waits = [_get_plan(graph, machine.environment(home) | settings) for home in homes]
             loads, memory = [], []
             for batch in range(1, batches + 1):
-                loads.append(get_repeatedly(f"{url}/v1/plans?hash={report['hash']}", headers, LOOK_UPS, CLIENTS))
+                loads.append(
+                    get_repeatedly(f"{url}/v1/plans?hash={report['hash']}", headers, LOOK_UPS, CLIENTS)
+                )
                 for number in range(COMPILES):
                     _compile_new_graph(http, batch * COMPILES + number)
                 workers = sum(child.memory_info().rss for child in server.children(recursive=True))
@@ -104,7 +106,8 @@ def markdown(name: str, figures: Figures) -> str:
     last = len(figures.memory) - 1
     samples = (figures.memory[batch] for batch in sorted({last * quarter // 4 for quarter in range(5)}))
     memory = [
-        [f"{m.look_ups:,}", f"{m.compiles:,}", f"{m.server / 1e6:.1f}", f"{m.workers / 1e6:.1f}"] for m in samples
+        [f"{m.look_ups:,}", f"{m.compiles:,}", f"{m.server / 1e6:.1f}", f"{m.workers / 1e6:.1f}"]
+        for m in samples
     ]
     header = ["after look-ups", "and compiles", "server MB", "worker MB"]
     return f"{table.markdown([name, 'measured'], speeds)}\n\n{table.markdown(header, memory)}"

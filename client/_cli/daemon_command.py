@@ -9,8 +9,8 @@ from typing import Any
 import typer
 
 from zyxc._cli.terminal import show
-from zyxc.server.explain.spelling import spell_count
 from zyxc.compiler.ir.errors import ServiceError
+from zyxc.server.explain.spelling import spell_count
 from zyxc.server.home import find_home
 
 EXIT_SECONDS = 15

@@ -9,12 +9,12 @@ import numpy as np
 import typer
 
 from zyxc._cli.terminal import show
-from zyxc.server.explain.spelling import spell_bytes, spell_count
 from zyxc._compile import compile
 from zyxc._plan_source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import Error
 from zyxc.runtime.host import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
 from zyxc.server.digest import COMPILER_LIBRARIES, library_version
+from zyxc.server.explain.spelling import spell_bytes, spell_count
 from zyxc.server.home import find_home, make_folder
 from zyxc.server.plan_cache import PlanCache
 

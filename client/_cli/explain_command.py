@@ -21,10 +21,10 @@ from zyxc._cli.arguments import (
     read_sizes,
 )
 from zyxc._cli.terminal import show, show_table
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.explain.account import Account, make_account
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
-from zyxc.compiler.ir.errors import BadValueError
 
 MOST_KERNELS = 20
 MOST_NODES = 8

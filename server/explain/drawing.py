@@ -10,9 +10,9 @@ from itertools import count
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from zyxc.server.explain.spelling import printable, spell_time
 from zyxc.server.explain.account import Account, Kernel, Launch
 from zyxc.server.explain.markup import Markup, tag
+from zyxc.server.explain.spelling import printable, spell_time
 from zyxc.server.explain.wording import abridged
 
 MOST_LAUNCHES = 400

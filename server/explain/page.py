@@ -19,7 +19,6 @@ COLOURS = 10
 """The dearest kernels get one each."""
 
 
-
 def render_page(account: Account, title: str) -> str:
     called = [kernel for kernel in account.kernels if kernel.stage == "call"]
     colours = {kernel.name: f"c{rank}" for rank, kernel in enumerate(called[:COLOURS])}

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from zyxc.server.explain.account import Account, Json, Kernel, Neighbour
-from zyxc.server.explain.spelling import MISS_REASONS, spell_bytes, spell_count, spell_sizes, spell_time, spell_transfers
+from zyxc.server.explain.spelling import (
+    MISS_REASONS,
+    spell_bytes,
+    spell_count,
+    spell_sizes,
+    spell_time,
+    spell_transfers,
+)
 
 COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
 NUMERIC_COLUMNS = COLUMNS[1:7]
@@ -161,7 +168,9 @@ def _actual(account: Account) -> str:
 
 def _roofline(roofline: Json | None) -> str:
     if roofline is None:
-        return "not measured: that needs a budget above 0, on the target's own hardware, and is for a CPU only"
+        return (
+            "not measured: that needs a budget above 0, on the target's own hardware, and is for a CPU only"
+        )
     flops, cache, memory = (roofline[key] / 1e3 for key in ("flops", "cache_bandwidth", "memory_bandwidth"))
     return f"{flops:.0f} GFLOP/s, {cache:.0f} GB/s from cache, {memory:.0f} GB/s from memory"
 

@@ -12,9 +12,6 @@ from emulated_gpu import EmulatedGpu
 from random_graphs import RandomGraph, assert_agree
 
 import zyxc
-from zyxc.server.explain.account import make_account
-from zyxc.server.explain.page import render_page
-from zyxc.server.explain.wording import kernel_facts, plan_facts
 from zyxc._program import make_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
@@ -29,6 +26,9 @@ from zyxc.compiler.timing import Checker, GpuInstruments, Timing
 from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.server.explain.account import make_account
+from zyxc.server.explain.page import render_page
+from zyxc.server.explain.wording import kernel_facts, plan_facts
 
 GPU = Target("cuda", "sm_90")
 BOTH = replace(host_target(), threads=2).beside(GPU)
