@@ -23,6 +23,14 @@ def cuda_schedule(request):
         yield
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    from postgres_harness import Cluster  # Here, so that the other tests run without the extra `team`.
+
+    with Cluster() as cluster:
+        yield cluster
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--cuda-schedule", type=int, default=0, metavar="N", help="give each CUDA kernel its Nth schedule"

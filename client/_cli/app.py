@@ -10,7 +10,7 @@ from zyxc._cli.doctor_command import doctor_command
 from zyxc._cli.explain_command import explain_command
 from zyxc._cli.rules_command import rules_command
 from zyxc._cli.run_command import run_command
-from zyxc._cli.serve_command import serve_command
+from zyxc._cli.serve_command import serve_command, worker_command
 from zyxc._cli.terminal import show
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("run")(run_command)
 app.command("explain")(explain_command)
 app.command("rules")(rules_command)
 app.command("serve")(serve_command)
+app.command("worker")(worker_command)
 app.command("doctor")(doctor_command)
 app.add_typer(daemon_command.app, name="daemon")
 app.add_typer(cache_command.app, name="cache")

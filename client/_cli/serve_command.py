@@ -1,4 +1,4 @@
-"""`zyxc serve`."""
+"""`zyxc serve`, and `zyxc worker`."""
 
 import re
 from contextlib import suppress
@@ -18,6 +18,12 @@ def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=help, **more)
 
 
+JobSeconds = Annotated[
+    int, _flag("--job-seconds", "SECONDS", "The limit on a job's time, beyond its budget.", min=1)
+]
+JobMemory = Annotated[str, _flag("--job-memory", "SIZE", "The limit on a job's memory.")]
+
+
 def serve_command(
     host: Annotated[str, _flag("--host", "HOST", "Beyond loopback, it needs --token-file.")] = "127.0.0.1",
     port: Annotated[int, _flag("--port", "PORT", "0 takes any that is free.", min=0, max=65535)] = DEFAULT_PORT,
@@ -32,10 +38,8 @@ def serve_command(
     max_nodes: Annotated[int, _flag("--max-nodes", "N", "The limit on a graph's nodes.", min=1)] = 1_000_000,
     max_tensor: Annotated[str, _flag("--max-tensor", "SIZE", "The limit on an input or output.")] = "256GiB",
     max_budget: Annotated[int, _flag("--max-budget", "SECONDS", "The limit on a budget.", min=0)] = 600,
-    job_seconds: Annotated[
-        int, _flag("--job-seconds", "SECONDS", "The limit on a job's time, beyond its budget.", min=1)
-    ] = 600,
-    job_memory: Annotated[str, _flag("--job-memory", "SIZE", "The limit on a job's memory.")] = "8GiB",
+    job_seconds: JobSeconds = 600,
+    job_memory: JobMemory = "8GiB",
 ) -> None:
     """Run a team's server in the foreground, until SIGTERM or Ctrl-C."""
     from zyxc.server.json_log import log_as_json
@@ -52,10 +56,29 @@ def serve_command(
     store_bytes = _bytes("--max-store", max_store)
 
     def open_service() -> Service:
-        return Service.for_team(find_home(), store_bytes, job_limits)
+        if database is None:
+            return Service.for_team(find_home(), store_bytes, job_limits)
+        from zyxc.server.fleet.members import open_server
+
+        return open_server(database, store_bytes, job_limits)
 
     log_as_json()
     serve(open_service, host, port, tokens, tls, limits, lambda url: tell(f"Serving on {url}"))
+
+
+def worker_command(
+    database: Annotated[str, _flag("--database", "URL", "The fleet's postgresql://...")],
+    job_seconds: JobSeconds = 600,
+    job_memory: JobMemory = "8GiB",
+) -> None:
+    """Compile and measure for a fleet on this machine's hardware, until SIGTERM or Ctrl-C."""
+    from zyxc.server.fleet.members import work
+    from zyxc.server.json_log import log_as_json
+    from zyxc.server.worker_process import JobLimits
+
+    limits = JobLimits(job_seconds, _bytes("--job-memory", job_memory))
+    log_as_json()
+    work(database, limits, lambda hardware: tell(f"Working on {hardware}"))
 
 
 def _bytes(flag: str, text: str) -> int:

@@ -1,0 +1,49 @@
+"""Puts together the two kinds of process that a fleet has: servers and workers."""
+
+import signal
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+from zyxc.server.fleet.postgres_engine import PostgresEngine
+from zyxc.server.fleet.schema import migrate_queue
+from zyxc.server.fleet.shared_queue import SharedQueue
+from zyxc.server.fleet.taker import Taker
+from zyxc.server.hardware import hardware_name
+from zyxc.server.improver import Improver
+from zyxc.server.runner import Runner
+from zyxc.server.service import Service
+from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
+from zyxc.server.worker_process import JobLimits
+
+
+def open_server(url: str, max_bytes: int = MAX_STORE_BYTES, limits: JobLimits | None = None) -> Service:
+    """Its first worker process dies with the calling thread."""
+    with ExitStack() as stack:
+        engine, store, runner = _join(stack, url, max_bytes, limits)
+        service = Service(store, SharedQueue(engine, store, runner))
+        stack.pop_all()
+        return service
+
+
+def work(url: str, limits: JobLimits, announce: Callable[[str], None]) -> None:
+    """Calls `announce` with the name of its hardware, and returns after SIGTERM or SIGINT."""
+    with ExitStack() as stack:
+        engine, store, runner = _join(stack, url, MAX_STORE_BYTES, limits)
+        improver = Improver(store, runner)
+        taker = Taker(engine, store, runner, improver)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: taker.stop())
+        announce(hardware_name(improver.machine))
+        # In another thread, so that a signal's handler never interrupts code that holds a lock which it needs.
+        with ThreadPoolExecutor(1, "taker") as thread:
+            thread.submit(taker.run).result()
+
+
+def _join(
+    stack: ExitStack, url: str, max_bytes: int, limits: JobLimits | None
+) -> tuple[PostgresEngine, TeamStore, Runner]:
+    engine = PostgresEngine(url)
+    store = stack.enter_context(closing(TeamStore(engine, max_bytes)))
+    migrate_queue(engine)
+    return engine, store, stack.enter_context(closing(Runner(store, limits=limits)))

@@ -1,0 +1,211 @@
+"""A fleet's queue, schema and connections, on a real PostgreSQL, with no compiler behind them."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from postgres_harness import PASSWORD, execute, silence
+from procrastinate.schema import SchemaManager
+from service_harness import assert_refused
+
+from zyxc.compiler.ir.errors import BadValueError, ServiceError
+from zyxc.runtime.host import resolve_target
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.fleet import board as board_module
+from zyxc.server.fleet.board import Board
+from zyxc.server.fleet.postgres_engine import PostgresEngine
+from zyxc.server.fleet.schema import migrate_queue
+from zyxc.server.fleet.stations import Station
+from zyxc.server.protocol import QueueFullError
+from zyxc.server.runner import MAX_ATTEMPTS
+from zyxc.server.sql import StoreError
+from zyxc.server.team_store import TeamStore
+
+X86, ARM = resolve_target("cpu:x86-64-v3"), resolve_target("cpu:aarch64")
+SERVERS, X86_WORKERS, ARM_WORKERS = (Station("ours", machine) for machine in (None, X86, ARM))
+KEY = CacheKey("a" * 64, X86, "default", "ours")
+DONE = {"cache": "miss"}
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def engine(url):
+    with closing(PostgresEngine(url)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def board(engine):
+    migrate_queue(engine)
+    return Board(engine)
+
+
+def post(board, key=KEY, budget=0.0, capacity=9):
+    return board.post(key, budget, b"request", capacity)
+
+
+def outcome_of(board, job):
+    [now] = board.jobs([job.id])
+    return now.outcome.result() if now.outcome.done() else None
+
+
+def test_requests_that_race_share_a_job_while_it_waits_and_while_it_runs(board):
+    taker = board.beat(None, X86_WORKERS)
+    with ThreadPoolExecutor(8) as pool:
+        [id] = set(pool.map(lambda _: post(board, budget=2.0).id, range(16)))
+    attempt = board.take(taker, X86_WORKERS)
+    assert attempt[1:] == (KEY, 2, b"request")
+    assert (post(board, budget=1.0).id, post(board).state) == (id, "running")
+
+
+def test_a_larger_budget_waits_for_the_search_in_progress(board):
+    first, second = (board.beat(None, X86_WORKERS) for _ in range(2))
+    assert post(board).id != post(board, budget=5.0).id
+    attempt = board.take(first, X86_WORKERS)
+    assert board.take(second, X86_WORKERS) is None
+    board.settle(attempt.ticket, DONE)
+    assert board.take(second, X86_WORKERS).budget == 5
+
+
+def test_a_full_queue_takes_only_requests_that_share_a_job(board):
+    assert post(board, capacity=1).id == post(board, capacity=1).id
+    with pytest.raises(QueueFullError):
+        post(board, replace(KEY, graph="b" * 64), capacity=1)
+
+
+@pytest.mark.parametrize("table", ["jobs", "procrastinate_jobs"])
+def test_a_job_and_its_ticket_are_made_together_or_not_at_all(board, url, table):
+    execute(url, f"ALTER TABLE {table} ADD CHECK ({'ticket' if table == 'jobs' else 'id'} IS NULL)")
+    with pytest.raises(StoreError, match="check constraint"):
+        post(board)
+    assert execute(url, "SELECT 1 FROM jobs UNION SELECT 1 FROM procrastinate_jobs") == []
+
+
+def test_a_job_goes_to_its_hardware_then_any_worker_then_a_server_but_never_another_compiler(board):
+    order = [X86_WORKERS, ARM_WORKERS, SERVERS]
+    takers = {station: board.beat(None, station) for station in [Station("theirs", X86), *order[::-1]]}
+    job = post(board)
+    for _ in range(MAX_ATTEMPTS + 1):  # A clean stop costs the job none of them.
+        assert board.take(takers[X86_WORKERS], X86_WORKERS)
+        successor = board.beat(None, X86_WORKERS)
+        board.leave(takers[X86_WORKERS])
+        takers[X86_WORKERS] = successor
+    for expected in order:
+        assert [station for station, id in takers.items() if board.take(id, station)] == [expected]
+        board.leave(takers.pop(expected))
+    [(station, stranger)] = takers.items()
+    board.sweep()
+    assert board.take(stranger, station) is None and outcome_of(board, job) is None
+
+
+def test_a_job_that_waits_for_a_dead_worker_moves_and_one_that_nobody_can_take_ends(board, url):
+    dead, server = board.beat(None, X86_WORKERS), board.beat(None, SERVERS)
+    _, orphan = post(board), post(board, replace(KEY, compiler="gone"))
+    assert board.take(server, SERVERS) is None
+    silence(url, dead)
+    execute(url, "UPDATE jobs SET created = created - interval '2 hours'")
+    board.sweep()
+    assert board.take(server, SERVERS).key == KEY
+    assert "version of zyxc" in str(outcome_of(board, orphan))
+
+
+def test_a_job_that_kills_every_worker_is_not_retried_for_ever(board, url):
+    taker, job, attempts = board.beat(None, X86_WORKERS), post(board), 0
+    while board.take(taker, X86_WORKERS):
+        assert (attempts := attempts + 1) <= MAX_ATTEMPTS
+        silence(url, taker)
+        taker = board.beat(None, X86_WORKERS)
+        board.sweep()
+    assert f"failed {MAX_ATTEMPTS} times; the last time, its worker died" in str(outcome_of(board, job))
+    assert execute(url, "SELECT 1 FROM procrastinate_jobs") == []
+
+
+def test_a_worker_that_was_given_up_cannot_settle_its_job_and_joins_anew(board, url):
+    slow, other, job = board.beat(None, X86_WORKERS), board.beat(None, X86_WORKERS), post(board)
+    late = board.take(slow, X86_WORKERS)
+    silence(url, slow)
+    board.sweep()
+    assert board.take(slow, X86_WORKERS) is None
+    attempt = board.take(other, X86_WORKERS)
+    board.settle(late.ticket, ServiceError("too late"))
+    board.settle(attempt.ticket, DONE)
+    assert outcome_of(board, job) == DONE
+    assert board.beat(other, X86_WORKERS) == other and board.beat(slow, X86_WORKERS) not in (slow, other)
+
+
+def test_a_job_whose_taker_never_heard_that_it_had_it_is_taken_again(board):
+    taker, _ = board.beat(None, X86_WORKERS), post(board)
+    lost, again = (board.take(taker, X86_WORKERS) for _ in range(2))
+    assert again.key == KEY and again.ticket != lost.ticket
+
+
+def test_a_failure_keeps_its_kind_and_only_the_last_results_stay(board, monkeypatch):
+    monkeypatch.setattr(board_module, "MAX_FINISHED_JOBS", 1)
+    taker, jobs = board.beat(None, X86_WORKERS), []
+    for outcome in (DONE, BadValueError("no such op")):
+        jobs.append(post(board).id)
+        board.settle(board.take(taker, X86_WORKERS).ticket, outcome)
+    [kept] = board.jobs(jobs)
+    assert repr(kept.outcome.result()) == repr(outcome)
+
+
+def test_processes_that_start_together_make_the_schema_once(url):
+    def start(_):
+        with closing(TeamStore(PostgresEngine(url))) as store:
+            migrate_queue(store.engine)
+            return Board(store.engine).beat(None, SERVERS)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(start, range(4))) == [1, 2, 3, 4]
+
+
+def test_an_older_procrastinate_is_migrated_and_a_newer_one_refused(engine, url):
+    execute(url, "CREATE TABLE procrastinate_scripts (name TEXT PRIMARY KEY)")
+    for script in sorted(Path(SchemaManager.get_migrations_path()).glob("0[01].*.sql")):
+        execute(url, script.read_text())
+        execute(url, "INSERT INTO procrastinate_scripts VALUES (%s)", script.name)
+    migrate_queue(engine)
+    board = Board(engine)
+    taker, _ = board.beat(None, SERVERS), post(board)
+    assert board.take(taker, SERVERS).key == KEY
+    execute(url, "INSERT INTO procrastinate_scripts VALUES ('99.00.00_01_future.sql')")
+    with pytest.raises(ServiceError, match="newer procrastinate"):
+        migrate_queue(engine)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "mysql://zyxc:secret@127.0.0.1:{port}/postgres",
+        "postgresql://zyxc:secret%zz@127.0.0.1:{port}/postgres",
+        "postgresql://zyxc:a@secret@127.0.0.1:{port}/postgres?hostaddr=127.0.0.1",
+        "postgresql://zyxc:secret/a@127.0.0.1:{port}/postgres?hostaddr=127.0.0.1",
+        "postgresql://zyxc:secret@127.0.0.1:{port}/postgres?no_such_setting=1",
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(postgres, url):
+    with pytest.raises(BadValueError, match="percent-encoded") as refusal:
+        PostgresEngine(url.format(port=postgres.port))
+    assert "secret" not in str(refusal.value) and not refusal.value.__cause__
+
+
+def test_a_wrong_password_is_named_as_the_cause_and_not_shown(postgres):
+    with pytest.raises(StoreError, match="password authentication failed") as refusal:
+        PostgresEngine(postgres.url().replace(PASSWORD, "secret"))
+    assert "secret" not in str(refusal.value)
+
+
+def test_without_the_extra_the_command_says_what_to_install(postgres, tmp_path):
+    code = "import sys; sys.modules['procrastinate'] = None; from zyxc._cli import main; main()"
+    command = [sys.executable, "-c", code, "worker", "--database", postgres.url()]
+    assert_refused(
+        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True), "zyxc[team]", status=1
+    )
