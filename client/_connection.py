@@ -144,7 +144,9 @@ class Connection:
     def plans(self) -> list[Json]:
         plans: list[Json] = []
         while True:
-            page = self._ask("GET", protocol.PLANS, "plans", params={"limit": PAGE_LENGTH, "offset": len(plans)})
+            page = self._ask(
+                "GET", protocol.PLANS, "plans", params={"limit": PAGE_LENGTH, "offset": len(plans)}
+            )
             plans += page["plans"]
             if len(page["plans"]) < PAGE_LENGTH:
                 return plans

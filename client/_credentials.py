@@ -3,7 +3,7 @@
 import os
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import cache
 
 import httpx
@@ -21,7 +21,7 @@ class Token(httpx.Auth):
     def __init__(self, secret: str) -> None:
         self._secret = secret
 
-    def auth_flow(self, request: httpx.Request) -> Iterator[httpx.Request]:  # type: ignore[override]
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
         request.headers["Authorization"] = f"Bearer {self._secret}"
         yield request
 
@@ -49,7 +49,7 @@ def _trusting(authorities: str | None) -> ssl.SSLContext:
     if authorities is None:
         return httpx.create_ssl_context()
     try:
-        return ssl.create_default_context(cafile=os.path.expanduser(authorities))
+        return ssl.create_default_context(cafile=authorities)
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise ServiceError(f"ZYXC_CA_FILE names {authorities}, which cannot be used: {cause}") from None

@@ -84,15 +84,16 @@ class PlanCache:
             self._pin_path(id).unlink(missing_ok=True)
 
     def is_pinned(self, id: str) -> bool:
-        return os.path.exists(self._pin_path(id))
+        return self._pin_path(id).exists()
 
     def kept(self) -> list[Kept]:
-        names = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
+        files = {file.name: file for file in os.scandir(self.folder)} if self.folder.is_dir() else {}
         plans = []
-        for id in (name.removesuffix(".zyxc") for name in names if name.endswith(".zyxc")):
-            with suppress(FileNotFoundError):  # Another process may be evicting too.
-                status = os.stat(f"{self.folder}/{id}.zyxc")
-                plans.append(Kept(id, status.st_size, status.st_mtime, f"{id}.pin" in names))
+        for name, file in files.items():
+            if is_plan_id(id := name.removesuffix(".zyxc")):
+                with suppress(FileNotFoundError):  # Another process may be evicting too.
+                    status = file.stat()
+                    plans.append(Kept(id, status.st_size, status.st_mtime, f"{id}.pin" in files))
         return plans
 
     def clear(self) -> int:
