@@ -7,9 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import httpx
-
 from zyxc._credentials import Token, read_token, tls_context, warn_if_exposed
+from zyxc._httpx import httpx
 from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph

@@ -6,8 +6,7 @@ import ssl
 from collections.abc import Generator
 from functools import cache
 
-import httpx
-
+from zyxc._httpx import httpx
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.server.log import log
 from zyxc.server.protocol import UnauthorizedError, is_loopback

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -108,11 +109,12 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
         time.sleep(attempt * RETRY_SECONDS)
         try:
             address = ensure_daemon(home)
-            from zyxc._connection import Connection  # While the daemon starts.
+            from zyxc._connection import Connection, ReplacedError  # While the daemon starts.
 
-            with Connection.to_daemon(address) as connection:
+            with Connection.to_daemon(address) as connection, suppress(ReplacedError):
                 connection.check_health()
                 return connection.compile(order.graph, order.key, order.options, order.progress)
+            cause = "it replaced the plan before that was fetched"
         except (OSError, UnavailableError, NotFoundError) as error:
             cause = str(error)
     _homes_without_daemon.add(home)

@@ -5,6 +5,8 @@ import json
 import logging
 import socket
 import ssl
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -149,6 +151,13 @@ def test_an_improvement_and_a_rollback_reach_new_programs_and_not_running_ones(s
     assert running.report["mark"] == "the server's" and server.requests == []
     server.file = file
     assert mark_from(server.url) == "the server's"
+
+
+def test_a_download_imports_neither_compiler_nor_command_line(server):
+    script = f"import sys, zyxc; zyxc.compile({small_graph()!r}, server={server.url!r}); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert "/v1/plans/1" in server.paths()
+    assert {"click", "egglog", "fastapi", "pydantic", "pygments", "rich"}.isdisjoint(modules)
 
 
 def test_a_damaged_copy_is_downloaded_again(server, tmp_path):
