@@ -20,6 +20,8 @@ from zyxc.server.sql import StoreError
 from zyxc.server.team_store import MAX_FRUITLESS, TeamStore
 
 GROWTH = 4
+AMPLE_CALLS = 100
+"""With time for fewer calls than this, a search may end early only because it can afford no trial."""
 CLAIM_SECONDS = 300
 """Beyond the budget. After that, the plan of a worker that died is another's to take."""
 
@@ -91,14 +93,16 @@ class Improver:
         fruitless = "fruitless + 1"
         try:
             if present := self._store.find(key, 0):
-                graph = json.loads(StoredPlan.decode(present.data).plan.graph)
+                plan = StoredPlan.decode(present.data).plan
+                graph = json.loads(plan.graph)
                 request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
                 self._runner.search(key, budget, request, should_yield=should_yield)
                 self._store.count("idle_searches")
                 if self._last_version(key) != before:
                     self._store.count("improvements")
                     fruitless = "0"
-                if time.monotonic() - started < budget / 2:  # It ran out of things to try, and not of time.
+                is_ample = budget > AMPLE_CALLS * plan.report["microseconds"] / 1e6
+                if is_ample and time.monotonic() - started < budget / 2:  # It ran out of things to try.
                     fruitless = str(MAX_FRUITLESS)
         except CalledOffError:
             raise

@@ -32,12 +32,13 @@ def key_of(name="a"):
     return CacheKey(name * 64, real_plan().target, "default")
 
 
-def variant(key, code="first", budget=0, cost="estimated"):
+def variant(key, code="first", budget=0, cost="estimated", microseconds=1.0):
     """Its report's `code` tells it from others."""
     plan = real_plan()
     kernels = tuple(replace(kernel, source=code) for kernel in plan.kernels)
     report = plan.report | {
         "code": code,
+        "microseconds": microseconds,
         "kernels": [each | {"cost": cost} for each in plan.report["kernels"]],
     }
     options = Options(budget=budget)

@@ -28,7 +28,7 @@ def connect(request, tmp_path):
     """Each call gives another engine on one database, which starts empty."""
     if request.param == "sqlite":
         return lambda: SqliteEngine(tmp_path)
-    url = request.getfixturevalue("postgres").new_database()
+    url = request.getfixturevalue("postgres").new_schema()
     return lambda: PostgresEngine(url)
 
 
@@ -320,6 +320,12 @@ def test_idle_search_ends_after_two_that_find_nothing(store, key, monkeypatch, s
     publish(store, key)
     use(store, key, 5)
     assert [budget for _, budget in ScriptedRunner(store, monkeypatch, *script).exhaust()] == budgets
+
+
+def test_a_search_that_could_afford_nothing_is_not_the_last(store, key, monkeypatch):
+    store.publish(key, variant(key, microseconds=5e6), Origin())
+    use(store, key, 5)
+    assert ScriptedRunner(store, monkeypatch, share=0.1).exhaust() == [("a", 3), ("a", 12)]
 
 
 def test_an_interrupted_search_is_taken_up_again_and_by_one_worker_only(store, key, monkeypatch):
