@@ -69,6 +69,12 @@ class Cluster:
         execute(self.url(), f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def new_schema(self):
+        """The URL of what looks like an empty database, and is far quicker to make and to delete."""
+        name = f"test_{secrets.token_hex(6)}"
+        execute(self.url(), f"CREATE SCHEMA {name}")
+        return f"{self.url()}?options=-csearch_path%3D{name}"
+
     def start(self):
         flags = [f"--{name}={value}" for name, value in {**SETTINGS, "port": self.port}.items()]
         self.process = self._run("postgres", *flags)

@@ -87,7 +87,7 @@ class SharedQueue:
                 jobs = list(self._followed.values())
             with suppress(StoreError):
                 self._refresh(jobs)
-            if fault := self._taker.outage(OUTAGE_SECONDS):
+            if jobs and (fault := self._taker.outage(OUTAGE_SECONDS)):
                 for job in jobs:
                     self._finish(job, fault)
 

@@ -39,8 +39,8 @@ class Taker:
         self._id = self._board.beat(None, self._station)
         self._stopped = threading.Event()
         self._has_news = False
+        self._beating = threading.Lock()
         self._last_beat = time.monotonic()
-        self._fault: StoreError | None = None
 
     def run(self) -> None:
         """Until `stop`. Its thread must be the one that `runner` is for."""
@@ -68,8 +68,13 @@ class Taker:
         self._runner.stop()
 
     def outage(self, seconds: float) -> StoreError | None:
-        """Why the database has taken no heartbeat for so long, if that is so."""
-        return self._fault if time.monotonic() - self._last_beat > seconds else None
+        """Why the database has taken no heartbeat for so long and still takes none, if that is so."""
+        try:
+            if time.monotonic() - self._last_beat > seconds:
+                self._beat()
+        except StoreError as error:
+            return error
+        return None
 
     def _take_jobs(self, listener: Connection) -> None:
         is_wanted = partial(self._is_wanted, listener)
@@ -123,18 +128,24 @@ class Taker:
             if self._stopped.wait(IDLE_SECONDS):
                 return None
 
+    def _beat(self) -> None:
+        with self._beating:
+            self._id = self._board.beat(self._id, self._station)
+            self._last_beat = time.monotonic()
+
     def _keep_beating(self) -> None:
-        calm = 0.0
+        is_down, calm = False, 0.0
         while not self._stopped.wait(HEARTBEAT_SECONDS):
             try:
-                self._id = self._board.beat(self._id, self._station)
-                if self._fault:
-                    log.info("the team's database is back")
-                self._last_beat, self._fault = time.monotonic(), None
+                self._beat()
                 if time.monotonic() > calm:
                     self._board.sweep()
             except StoreError as error:
-                if not self._fault:
+                if not is_down:
                     log.warning("%s", error)
                 # An outage silences everybody, so all get time to be heard again before any is given up.
-                self._fault, calm = error, time.monotonic() + STALLED_SECONDS
+                is_down, calm = True, time.monotonic() + STALLED_SECONDS
+            else:
+                if is_down:
+                    log.info("the team's database is back")
+                is_down = False

@@ -115,7 +115,10 @@ def shared_fleet(postgres, tmp_path_factory):
         for name in ("first", "second", "worker"):  # All at once, on an empty database.
             fleet.start(name)
         fleet.worker()
-        fleet.kept = fleet.compile(KEPT).json()["digest"]
+        kept = fleet.compile(KEPT).json()
+        fleet.kept = kept["digest"]
+        # Or its many hits would have an idle worker search on.
+        fleet.http.put(f"{fleet.start('first').announcement}/v1/plans/{kept['plan']}/pin").raise_for_status()
         yield fleet
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -10,18 +11,21 @@ from pathlib import Path
 import pytest
 from postgres_harness import PASSWORD, execute, silence
 from procrastinate.schema import SchemaManager
-from service_harness import assert_refused
+from service_harness import PATIENCE_SECONDS, assert_refused, wait_until
 
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
 from zyxc.runtime.host import resolve_target
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.fleet import board as board_module
+from zyxc.server.fleet import shared_queue
 from zyxc.server.fleet.board import Board
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.fleet.schema import migrate_queue
+from zyxc.server.fleet.shared_queue import SharedQueue
 from zyxc.server.fleet.stations import Station
+from zyxc.server.fleet.taker import Taker
 from zyxc.server.protocol import QueueFullError
-from zyxc.server.runner import MAX_ATTEMPTS
+from zyxc.server.runner import MAX_ATTEMPTS, CalledOffError
 from zyxc.server.sql import StoreError
 from zyxc.server.team_store import TeamStore
 
@@ -33,7 +37,7 @@ DONE = {"cache": "miss"}
 
 @pytest.fixture
 def url(postgres):
-    return postgres.new_database()
+    return postgres.new_schema()
 
 
 @pytest.fixture
@@ -155,6 +159,43 @@ def test_a_failure_keeps_its_kind_and_only_the_last_results_stay(board, monkeypa
         board.settle(board.take(taker, X86_WORKERS).ticket, outcome)
     [kept] = board.jobs(jobs)
     assert repr(kept.outcome.result()) == repr(outcome)
+
+
+class BlockedRunner:
+    """A server's, whose first job lasts until the server stops."""
+
+    def __init__(self):
+        self.stopped = threading.Event()
+        self.stop = self.close = self.stopped.set
+
+    def run(self, *job):
+        self.stopped.wait(PATIENCE_SECONDS)
+        return CalledOffError("stopped")
+
+
+def test_a_long_outage_is_told_to_those_who_wait_and_their_job_stays(engine, board, url, monkeypatch):
+    monkeypatch.setattr(shared_queue, "OUTAGE_SECONDS", 0)
+    with closing(TeamStore(engine)) as store, closing(SharedQueue(engine, store, BlockedRunner())) as queue:
+        job = queue.submit(CacheKey("a" * 64, X86, "default"), 0, b'{"graph": {}}')
+        execute(url, "ALTER TABLE procrastinate_workers ADD CONSTRAINT broken CHECK (false) NOT VALID")
+        assert "broken" in str(job.outcome.result(PATIENCE_SECONDS))
+        execute(url, "ALTER TABLE procrastinate_workers DROP CONSTRAINT broken")
+        again = queue.find(job.id)
+        wait_until(lambda: again.state == "running")
+    assert "server stopped" in str(again.outcome.result())
+    assert execute(url, "SELECT id, taker, outcome FROM jobs") == [(job.id, None, None)]
+
+
+def test_a_worker_evicts_by_the_servers_cap(engine, board):
+    board.set_store_cap(12345)
+    with closing(TeamStore(engine)) as store, ThreadPoolExecutor(1) as pool:
+        taker = Taker(engine, store, BlockedRunner())
+        running = pool.submit(taker.run)
+        try:
+            wait_until(lambda: store.max_bytes == 12345)
+        finally:
+            taker.stop()
+        running.result()
 
 
 def test_processes_that_start_together_make_the_schema_once(url):
