@@ -26,7 +26,9 @@ JobMemory = Annotated[str, _flag("--job-memory", "SIZE", "The limit on a job's m
 
 def serve_command(
     host: Annotated[str, _flag("--host", "HOST", "Beyond loopback, it needs --token-file.")] = "127.0.0.1",
-    port: Annotated[int, _flag("--port", "PORT", "0 takes any that is free.", min=0, max=65535)] = DEFAULT_PORT,
+    port: Annotated[
+        int, _flag("--port", "PORT", "0 takes any that is free.", min=0, max=65535)
+    ] = DEFAULT_PORT,
     token_file: Annotated[Path | None, _flag("--token-file", "FILE", "Has lines TOKEN [read].")] = None,
     database: Annotated[
         str | None, _flag("--database", "URL", "A fleet's postgresql://...  [default: SQLite in ZYXC_HOME]")
