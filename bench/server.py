@@ -44,7 +44,8 @@ class Memory(NamedTuple):
     look_ups: int
     compiles: int
     server: int
-    workers: int
+    children: int
+    """The worker, and those that read graphs."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ def measure(graph: Path, batches: int, newcomers: int) -> Figures:
                 )
                 for number in range(COMPILES):
                     _compile_new_graph(http, batch * COMPILES + number)
-                workers = sum(child.memory_info().rss for child in server.children(recursive=True))
-                memory.append(Memory(batch * LOOK_UPS, batch * COMPILES, server.memory_info().rss, workers))
+                children = sum(child.memory_info().rss for child in server.children(recursive=True))
+                memory.append(Memory(batch * LOOK_UPS, batch * COMPILES, server.memory_info().rss, children))
     latencies = [latency for load in loads for latency in load.latencies]
     seconds = sum(load.seconds for load in loads)
     return Figures(
@@ -106,10 +107,10 @@ def markdown(name: str, figures: Figures) -> str:
     last = len(figures.memory) - 1
     samples = (figures.memory[batch] for batch in sorted({last * quarter // 4 for quarter in range(5)}))
     memory = [
-        [f"{m.look_ups:,}", f"{m.compiles:,}", f"{m.server / 1e6:.1f}", f"{m.workers / 1e6:.1f}"]
+        [f"{m.look_ups:,}", f"{m.compiles:,}", f"{m.server / 1e6:.1f}", f"{m.children / 1e6:.1f}"]
         for m in samples
     ]
-    header = ["after look-ups", "and compiles", "server MB", "worker MB"]
+    header = ["after look-ups", "and compiles", "server MB", "its child processes MB"]
     return f"{table.markdown([name, 'measured'], speeds)}\n\n{table.markdown(header, memory)}"
 
 

@@ -121,7 +121,7 @@ function showStats(stats) {
     figure("Open jobs", whole(stats.queue.length), `${whole(running)} running`),
   );
   fill("#queue > div", table(JOB_COLUMNS, stats.queue, "No job is waiting or running."));
-  fill("#workers > div", table(WORKER_COLUMNS, stats.workers, "No worker has joined. Start one with zyxc worker."));
+  fill("#workers > div", table(WORKER_COLUMNS, stats.workers, "No worker has joined, so no plan is measured."));
 }
 
 /** `plans` has one more than a page holds if there is a next page. */

@@ -46,6 +46,6 @@ def test_the_study_reports_memory_after_each_batch(monkeypatch):
     monkeypatch.setattr(server, "COMPILES", 1)
     figures = server.measure(catalogue.GRAPHS / "softmax.json", batches=2, newcomers=1)
     assert [(sample.look_ups, sample.compiles) for sample in figures.memory] == [(20, 1), (40, 2)]
-    assert all(sample.server and sample.workers for sample in figures.memory)
+    assert all(sample.server and sample.children for sample in figures.memory)
     assert figures.compile_seconds < figures.process_seconds
     assert "p99" in server.markdown("softmax", figures)
