@@ -86,7 +86,9 @@ def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
     async def compile_graph(request: Request, wait: Wait = 20) -> Response:
         """The report of the graph's plan, or the job that is making it. A read-only token gets only hits."""
         found = await run_in_threadpool(service.compile, await intake.take(request), may_write(request))
-        return Response(found.body, media_type=JSON) if isinstance(found, Report) else await answer(found, wait)
+        return (
+            Response(found.body, media_type=JSON) if isinstance(found, Report) else await answer(found, wait)
+        )
 
     @app.get(protocol.JOBS + "/{id}", responses=answers("Report", also=(202,)))
     async def get_job(id: str, wait: Wait = 0) -> Response:
@@ -110,7 +112,7 @@ def _add_upkeep(app: FastAPI, service: Service) -> None:
         """Lets the plan be evicted and replaced again."""
         return JSONResponse(service.pin(id, False))
 
-    @app.post(PLAN + "/rollback", responses=answers("Versions", also=(409,)))
+    @app.post(PLAN + "/rollback", responses=answers("Versions"))
     def roll_back_plan(id: str) -> Response:
         """Serves the plan's predecessor again."""
         return JSONResponse(service.roll_back(id))
@@ -143,4 +145,6 @@ def _add_refusals(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def confess(request: Request, error: Exception) -> Response:
-        return error_response(ServiceError(f"the server failed with {type(error).__name__}; its log says why"))
+        return error_response(
+            ServiceError(f"the server failed with {type(error).__name__}; its log says why")
+        )

@@ -15,10 +15,9 @@ DEVICE = {"enum": ["cpu", "cuda"]}
 _STATUSES: dict[int | str, str] = {
     202: "The job is not done.",
     304: "The plan's digest is the one in If-None-Match.",
-    409: "The plan is pinned, or has no predecessor.",
     "4XX": f"400: another `{protocol.VERSION_HEADER}` than {protocol.VERSION}. 401: no known token."
     " 403: a read-only token, or a foreign Host or Origin. 404: no such plan or job. 413: past a limit."
-    " 422: a bad request or graph. 429: the queue is full.",
+    " 422: a bad request or graph, or no version to roll back to. 429: the queue is full.",
     "5XX": "500: the job failed. 503: the server is stopping, or has lost its database.",
 }
 
@@ -108,7 +107,8 @@ _SCHEMAS = {
         )
     ),
     "Versions": _answer(
-        id=TEXT, versions=_list(_answer(version=INTEGER, bytes=INTEGER, digest=TEXT, report={"type": "object"}))
+        id=TEXT,
+        versions=_list(_answer(version=INTEGER, bytes=INTEGER, digest=TEXT, report={"type": "object"})),
     ),
     "Pin": _answer(id=TEXT, pinned=FLAG),
     "Stats": _answer(
@@ -140,7 +140,9 @@ COMPILE_BODY = {
 }
 
 
-def answers(*schemas: str, media: str = "application/json", also: tuple[int, ...] = ()) -> dict[int | str, Json]:
+def answers(
+    *schemas: str, media: str = "application/json", also: tuple[int, ...] = ()
+) -> dict[int | str, Json]:
     """A route's responses: 200 with one of the `schemas`, and the statuses in `also`."""
     content = {"schema": {"anyOf": list(map(_ref, schemas))}} if schemas else {}
     return {200: {"content": {media: content}}, **{status: _response(status) for status in also}}

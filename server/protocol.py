@@ -65,10 +65,6 @@ class NotFoundError(ServiceError):
     """The server has no such job or plan."""
 
 
-class ConflictError(ServiceError):
-    """The plan's state does not allow this change."""
-
-
 class QueueFullError(ServiceError):
     """The server has too many jobs waiting."""
 
@@ -84,7 +80,6 @@ _STATUSES: dict[type[Error], int] = {
     UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
-    ConflictError: 409,
     QueueFullError: 429,
     UnavailableError: 503,
 }

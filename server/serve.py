@@ -35,7 +35,9 @@ def serve(
         closing(IsolatedIntake(limits)) as intake,
         closing(open_service()) as service,
     ):
-        server = HttpServer(make_team_app(service, intake, tokens), service, before_leaving=intake.close, tls=tls)
+        server = HttpServer(
+            make_team_app(service, intake, tokens), service, before_leaving=intake.close, tls=tls
+        )
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         announce(f"{'https' if tls else 'http'}://{address}")
         if not (tls or protocol.is_loopback(host)):

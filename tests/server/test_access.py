@@ -20,18 +20,19 @@ import schemathesis
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 from schemathesis.specs.openapi import checks
-from service_harness import COMMAND, PATIENCE_SECONDS, Shell, small_graph, wait_until
+from service_harness import COMMAND, PATIENCE_SECONDS, Shell, assert_refused, small_graph, wait_until
 
 import zyxc
 from zyxc.compiler.plan_file import decode_plan
-
 from zyxc.server.listening import listen, load_tls
 from zyxc.server.serve import make_team_app
 
 WRITER, READER = "writer-s3cret", "reader-s3cret"
 BODY_LIMIT = 4 << 20
 ROUTES = [
-    (method, route.path) for route in make_team_app(Mock(), Mock(), None).routes for method in sorted(route.methods - {"HEAD"})
+    (method, route.path)
+    for route in make_team_app(Mock(), Mock(), None).routes
+    for method in sorted(route.methods - {"HEAD"})
 ]
 DATA_FREE = re.compile(r"/|/healthz|/docs|/openapi\.json|/assets/[a-z.-]+")
 
@@ -87,7 +88,14 @@ def state(server):
 @pytest.mark.parametrize(("method", "route"), ROUTES)
 def test_only_the_data_free_routes_answer_without_a_right_token(server, method, route):
     path = route.replace("{id}", server.report["plan"])
-    wrong = ["Bearer", "Bearer wrong", f"Bearer {WRITER[:-1]}", f"Bearer {READER} read", f"Basic {WRITER}", WRITER]
+    wrong = [
+        "Bearer",
+        "Bearer wrong",
+        f"Bearer {WRITER[:-1]}",
+        f"Bearer {READER} read",
+        f"Basic {WRITER}",
+        WRITER,
+    ]
     for headers in ({}, {"Authorization": b"Bearer \xff"}, *({"Authorization": text} for text in wrong)):
         answer = server.http.request(method, path, headers=headers, params={"token": WRITER})
         assert answer.headers["Zyxc-Protocol"] == "1"
@@ -110,7 +118,9 @@ def test_a_read_only_token_reads_and_changes_nothing(server):
     for method, route in ROUTES:
         answer = ask(server, method, route, READER, json=request_for(small_graph(scale=21)))
         assert answer.status_code == (403 if method != "GET" else 404 if "jobs" in route else 200), route
-    assert ask(server, "POST", "/v1/compile", READER, json=request_for(small_graph())).json()["cache"] == "hit"
+    assert (
+        ask(server, "POST", "/v1/compile", READER, json=request_for(small_graph())).json()["cache"] == "hit"
+    )
     longer = {"graph": small_graph(), "options": {"budget": 1}}
     assert ask(server, "POST", "/v1/compile", READER, json=longer).status_code == 403
     assert state(server) == before
@@ -118,7 +128,9 @@ def test_a_read_only_token_reads_and_changes_nothing(server):
 
 @pytest.mark.parametrize(("token", "length", "status"), [("wrong", 100, 401), (WRITER, BODY_LIMIT + 1, 413)])
 def test_a_refusal_comes_before_the_body_is_sent(server, token, length, status):
-    head = f"POST /v1/compile HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}"
+    head = (
+        f"POST /v1/compile HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}"
+    )
     plain = socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE_SECONDS)
     with server.tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
         connection.sendall(f"{head}\r\n\r\n".encode())
@@ -144,7 +156,9 @@ def test_a_plan_is_pinned_and_unpinned_and_has_no_predecessor_to_go_back_to(serv
     for method, is_pinned in (("PUT", True), ("DELETE", False)):
         assert ask(server, method, "/v1/plans/{id}/pin").is_success
         assert (server.report["plan"], 1, is_pinned) in state(server)[2]
-    assert ask(server, "POST", "/v1/plans/{id}/rollback").status_code == 409
+    answer = ask(server, "POST", "/v1/plans/{id}/rollback")
+    assert answer.status_code == 422
+    assert "no earlier version" in answer.json()["detail"]
 
 
 def test_the_flags_set_the_limits_and_each_is_a_413(server):
@@ -172,7 +186,9 @@ def test_hits_pass_a_large_graph_that_is_being_read(server):
         [reader] = wait_until(lambda: readers() - before)
         os.kill(reader, signal.SIGSTOP)
         try:
-            assert ask(server, "POST", "/v1/compile", json=request_for(small_graph())).json()["cache"] == "hit"
+            assert (
+                ask(server, "POST", "/v1/compile", json=request_for(small_graph())).json()["cache"] == "hit"
+            )
             assert ask(server, "GET", f"/v1/plans?hash={server.report['hash']}").status_code == 200
         finally:
             os.kill(reader, signal.SIGCONT)
@@ -198,20 +214,21 @@ def test_metrics_agree_with_the_stats_and_no_client_chooses_a_label(server):
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     values = {sample.name: sample.value for sample in samples}
     assert (values["zyxc_compiles_total"], values["zyxc_hits_total"]) == (stats["compiles"], stats["hits"])
-    assert {"method": "GET", "route": "/v1/jobs/{id}", "status": "404"} in [sample.labels for sample in samples]
+    assert {"method": "GET", "route": "/v1/jobs/{id}", "status": "404"} in [
+        sample.labels for sample in samples
+    ]
     assert not re.search("BREW|coffee", text)
 
 
 def test_the_log_has_a_line_of_json_for_each_request_and_job_and_no_token(server):
     ask(server, "GET", f"/v1/jobs/{WRITER}", params={"token": WRITER})
-    ask(server, "PUT", "/healthz", f"wrong-{WRITER}")
-    wait_until(lambda: '"PUT", "route": "other"' in server.log.read_text())
+    ask(server, "GET", "/v1/stats", f"wrong-{WRITER}")
     ask(server, "POST", "/healthz")
     wait_until(lambda: '"POST", "route": "/healthz"' in server.log.read_text())
     text = server.log.read_text()
     entries = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
     assert any((entry.get("route"), entry.get("status")) == ("/v1/compile", 200) for entry in entries)
-    assert any("job" in entry and entry["hash"] == server.report["hash"] for entry in entries)
+    assert any(f"{server.report['hash'][:12]} compiled" in entry["message"] for entry in entries)
     assert "s3cret" not in text
 
 
@@ -248,8 +265,16 @@ def test_without_tokens_no_socket_is_opened_beyond_loopback(host, monkeypatch):
 
 @pytest.mark.parametrize(
     ("certificate", "key", "cause"),
-    [(None, "key.pem", "--tls-cert"), ("absent.pem", "key.pem", "No such file"), ("ca.pem", "key.pem", "its private")],
+    [
+        (None, "key.pem", "--tls-cert"),
+        ("absent.pem", "key.pem", "No such file"),
+        ("ca.pem", "key.pem", "its private"),
+    ],
 )
 def test_a_certificate_that_cannot_be_used_is_refused_with_the_cause(server, certificate, key, cause):
     with pytest.raises(zyxc.Error, match=cause):
         load_tls(certificate and server.folder / certificate, server.folder / key)
+
+
+def test_a_size_that_could_be_misread_is_refused(tmp_path):
+    assert_refused(Shell(tmp_path).run("serve", "--port", 0, "--max-store", "1,5GB"), "--max-store", "1,5GB")

@@ -12,7 +12,7 @@ from zyxc.server.admission import admit
 from zyxc.server.limits import Limits
 from zyxc.server.reader import Reader, TooSlowError
 
-TEXT = "*/ \\\"')(panic \"x\"); DROP TABLE plans; -- <script>"
+TEXT = '*/ \\"\')(panic "x"); DROP TABLE plans; -- <script>'
 
 
 def body(graph, **more):
@@ -56,7 +56,11 @@ def test_a_request_at_the_limits_is_admitted():
 
 def test_the_weights_of_a_70b_model_are_within_the_limits_even_when_stacked():
     graph = small_graph(shape=(80, 8192, 28672))
-    assert json.loads(admit(body(graph), Limits()).request)["graph"]["inputs"][0]["shape"] == [80, 8192, 28672]
+    assert json.loads(admit(body(graph), Limits()).request)["graph"]["inputs"][0]["shape"] == [
+        80,
+        8192,
+        28672,
+    ]
 
 
 def test_no_text_of_a_graph_reaches_its_key_or_its_worker():

@@ -24,7 +24,16 @@ def test_a_token_file_means_the_same_however_it_is_saved(tmp_path, encoding, new
 
 @pytest.mark.parametrize(
     "line",
-    ["s3cret write", "read s3cret", "s3cret [read]", "s3cret,read", '"s3cret"', "s3creté", "read", "s3cret1 read"],
+    [
+        "s3cret write",
+        "read s3cret",
+        "s3cret [read]",
+        "s3cret,read",
+        '"s3cret"',
+        "s3creté",
+        "read",
+        "s3cret1 read",
+    ],
 )
 def test_a_bad_line_is_named_but_not_shown(tmp_path, line):
     with pytest.raises(zyxc.Error, match="line 2") as caught:
