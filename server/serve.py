@@ -1,5 +1,6 @@
 """A team's server, in the foreground."""
 
+import gc
 import ssl
 from collections.abc import Callable
 from contextlib import closing
@@ -42,6 +43,8 @@ def serve(
         announce(f"{'https' if tls else 'http'}://{address}")
         if not (tls or protocol.is_loopback(host)):
             log.warning("without --tls-cert, anybody on the network can read tokens and alter plans")
+        # Otherwise each full collection walks all that was imported, and stalls every request for 60 ms.
+        gc.freeze()
         server.serve_on(listener)
     log.info("stopped")
 
