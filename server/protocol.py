@@ -2,10 +2,14 @@
 
 POST /v1/compile     a CompileRequest -> 200, a report with `plan`; or 202, a job's progress
 GET  /v1/jobs/{id}   -> the same two answers
-GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan`; or 404
+GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan` and `digest`; or 404
 GET  /v1/plans/{id}  -> the plan file
 
-Any other answer is an error, as `write_error` spells it.
+A plan's `digest` is the SHA-256 of its file. The last two routes send it as their ETag, and answer 304 to a
+client that has that file.
+
+Any other answer is an error, as `write_error` spells it. Both sides name their VERSION in VERSION_HEADER, and a
+token travels as `Authorization: Bearer TOKEN`. The routes for those who look after a server are in `app.py`.
 """
 
 import ipaddress
@@ -15,26 +19,42 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeAlias
 
 from zyxc.compiler.ir import errors
-from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
+from zyxc.compiler.ir.errors import (
+    BadInputError,
+    BadValueError,
+    DeviceError,
+    Error,
+    ServiceError,
+    TooLargeError,
+)
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 from zyxc.runtime.host import resolve_target, validate_target
 
 Json: TypeAlias = dict[str, Any]
 
+VERSION = "1"
+VERSION_HEADER = "Zyxc-Protocol"
+
 COMPILE = "/v1/compile"
 JOBS = "/v1/jobs"
 PLANS = "/v1/plans"
 STATS = "/v1/stats"
 HEALTH = "/healthz"
+METRICS = "/metrics"
 STOP = "/v1/stop"
 """Only a local daemon has this route."""
 
 MAX_BODY_BYTES = 256 << 20
+MAX_NESTING = 128
 
 
-class TooLargeError(BadValueError):
-    """A request is past one of the server's limits."""
+class ProtocolError(ServiceError):
+    """The client and the server speak different versions of the protocol."""
+
+
+class UnauthorizedError(ServiceError):
+    """The server needs a token, and got none that it knows."""
 
 
 class ForbiddenError(ServiceError):
@@ -56,6 +76,8 @@ class UnavailableError(ServiceError):
 _STATUSES: dict[type[Error], int] = {
     TooLargeError: 413,
     BadInputError: 422,
+    ProtocolError: 400,
+    UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
     QueueFullError: 429,
@@ -66,6 +88,10 @@ _ERRORS = {
     for kind in (*vars(errors).values(), *_STATUSES)
     if isinstance(kind, type) and issubclass(kind, Error)
 }
+
+
+def etag(digest: str) -> str:
+    return f'"{digest}"'
 
 
 def status_of(error: Error) -> int:
@@ -112,7 +138,7 @@ def read_target(value: object) -> Target:
     """Takes a name such as `cpu`, or a description, which in a URL is the text of its JSON."""
     if isinstance(value, str):
         if not value.startswith("{"):
-            return resolve_target(value)
+            return _own_target(value)
         value = _parse(value, "the target")
     given = _read_object(value, "a target", _field_names(Target))
     features = given.get("features", [])
@@ -131,11 +157,20 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _own_target(name: str) -> Target:
+    try:
+        return resolve_target(name)
+    except DeviceError as error:
+        raise BadValueError(f"the server has no target {name!r} of its own: {error}") from None
+
+
 def _parse(text: str | bytes, what: str) -> object:
     try:
         return json.loads(text)
     except RecursionError:
-        raise BadValueError(f"{what} is nested too deeply") from None
+        raise TooLargeError(
+            f"{what} is nested too deeply: the limit on nesting is {MAX_NESTING} levels"
+        ) from None
     except ValueError as error:
         raise BadValueError(f"{what} is not valid JSON: {error}") from None
 

@@ -1,19 +1,18 @@
 """`zyxc explain`, as JSON, as text, and as a page in a browser."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from browser_harness import headless_chromium
 from compiling import SAMPLES, MadeUpStopwatch, compile_document, document
-from playwright.sync_api import sync_playwright
 from service_harness import Shell, assert_refused
 
 import zyxc
-from zyxc._explain.account import make_account
-from zyxc._explain.drawing import MOST_LAUNCHES
-from zyxc._explain.page import render_page
+from zyxc.server.explain.account import make_account
+from zyxc.server.explain.drawing import MOST_LAUNCHES
+from zyxc.server.explain.page import render_page
 
 HOSTILE = "<img src=x onerror=alert(1)></svg>&\"'\x1b[31m\ud800"
 ROOFLINE = {"flops": 1e5, "cache_bandwidth": 1e5, "memory_bandwidth": 1e4, "cache_bytes": 1 << 20}
@@ -53,11 +52,8 @@ def shell(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium")
-        assert chromium, "these tests need chromium on PATH"
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+    with headless_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
