@@ -5,7 +5,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from zyxc.compiler.ir.errors import ServiceError
+from zyxc.compiler.ir.errors import BadValueError, ServiceError
 
 
 class Built(NamedTuple):
@@ -26,6 +26,8 @@ def build(source: str, name: str, architecture: str) -> Built:
         [status] = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])
         log = _text(_fetch(nvrtc, unit, "ProgramLog"))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            if re.search("--gpu-architecture|--nv_arch", log):
+                raise BadValueError(f"target: the installed NVRTC knows no architecture {architecture}")
             raise ServiceError(f"NVRTC could not build {name} for {architecture}: {log.strip()}")
         return Built(
             _fetch(nvrtc, unit, "CUBIN"),

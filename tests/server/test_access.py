@@ -29,11 +29,8 @@ from zyxc.server.serve import make_team_app
 
 WRITER, READER = "writer-s3cret", "reader-s3cret"
 BODY_LIMIT = 4 << 20
-ROUTES = [
-    (method, route.path)
-    for route in make_team_app(Mock(), Mock(), None).routes
-    for method in sorted(route.methods - {"HEAD"})
-]
+APP = make_team_app(Mock(), Mock(), None)
+ROUTES = [(method, route.path) for route in APP.routes for method in sorted(route.methods - {"HEAD"})]
 DATA_FREE = re.compile(r"/|/healthz|/docs|/openapi\.json|/assets/[a-z.-]+")
 
 
@@ -205,6 +202,14 @@ def test_a_gpus_name_is_data_and_reaches_no_kernel(server):
     assert plan.kernels and not any("H100" in kernel.source for kernel in plan.kernels)
     assert "<script>" not in ask(server, "GET", f"/v1/plans/{id}/explain").text
     assert {id, server.report["plan"]} <= {plan[0] for plan in state(server)[2]}
+
+
+@pytest.mark.parametrize("architecture", ["sm_999", "sm_75a"])
+def test_a_gpu_that_does_not_exist_is_the_clients_fault(server, architecture):
+    request = request_for(small_graph()) | {"targets": [f"cuda:{architecture}"]}
+    answer = ask(server, "POST", "/v1/compile?wait=60", json=request)
+    assert answer.status_code == 422
+    assert architecture in answer.json()["detail"]
 
 
 def test_metrics_agree_with_the_stats_and_no_client_chooses_a_label(server):

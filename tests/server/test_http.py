@@ -121,7 +121,9 @@ def test_a_bad_request_gets_422_with_its_cause(http, body, cause):
     assert cause in answer.json()["detail"].encode("ascii", "backslashreplace").decode()
 
 
-@pytest.mark.parametrize("route", ["/v1/plans", "/v1/plans?hash=0&numerics=fast", "/v1/jobs/1?wait=nan"])
+@pytest.mark.parametrize(
+    "route", ["/v1/plans?limit=-1", "/v1/plans?hash=0&numerics=fast", "/v1/jobs/1?wait=nan"]
+)
 def test_a_bad_parameter_gets_422(http, route):
     answer = http.get(route)
     assert (answer.status_code, answer.json()["error"]) == (422, "BadValueError")
