@@ -82,7 +82,10 @@ class Connection:
         except (httpx.InvalidURL, TypeError):
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-            raise BadValueError(f"the server must be an http:// or https:// URL, or 'embedded', not {text!r}")
+            shown = f"...@{text.rpartition('@')[2]}" if isinstance(text, str) and "@" in text else text
+            raise BadValueError(
+                f"the server must be an http:// or https:// URL, or 'embedded', not {shown!r}"
+            )
         warn_if_exposed(url)
         name = f"the server at {str(url.copy_with(userinfo=b'')).rstrip('/')}"
         # A proxy that the environment names could not reach this machine's loopback.

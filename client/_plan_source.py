@@ -89,8 +89,8 @@ def _from_server(order: Order, url: str, home: Path) -> Answer | None:
         is_pinned = held is not None and cache.is_pinned(key.id)
         answer = None if is_pinned else ask_server(connection, question)
     if answer is None:
-        plan = cache.find(key, budget)
-        return None if plan is None else (plan, {**plan.report, "cache": "hit"})
+        # Whatever its budget: the server may have pinned it, or rolled back to it.
+        return None if held is None else (held, {**held.report, "cache": "hit"})
     if (plan := answer[0]) is not held:
         from zyxc.server.store import Store
 

@@ -13,6 +13,8 @@ from zyxc.server.protocol import NotFoundError, QueueFullError, UnavailableError
 
 PAUSES = (0.1, 0.3, 0.6, 1.0)
 """The seconds before each further attempt, which together outlast the restart of a server."""
+PATIENCE_SECONDS = 3.0
+"""An attempt may be a whole search whose plan the server cannot store, so they are bounded in time too."""
 OUTAGE_SECONDS = 60.0
 """For this long after a failure, a process waits for that server no more."""
 
@@ -58,12 +60,16 @@ def ask_server(connection: Connection, question: Callable[[], T]) -> T | None:
 
 
 def _persist(question: Callable[[], T], pauses: tuple[float, ...]) -> T:
+    first_failure = None
     for pause in pauses:
         try:
             return question()
         except SilenceError:
             raise
         except PASSING as error:
+            first_failure = first_failure or time.monotonic()
+            if time.monotonic() > first_failure + PATIENCE_SECONDS:
+                raise
             log.info("%s; trying again in %g s", error, pause)
         time.sleep(pause)
     return question()

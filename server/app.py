@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from typing import Annotated
+from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -75,9 +76,14 @@ def _add_plans(app: FastAPI, service: Service) -> None:
 
 
 def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
+    # One for each job, since each leaves a callback on it for good.
+    endings: WeakKeyDictionary[Job, asyncio.Future[Any]] = WeakKeyDictionary()
+
     async def answer(job: Job, wait: float) -> Response:
         if not job.outcome.done() and wait:
-            await asyncio.wait([asyncio.wrap_future(job.outcome)], timeout=wait)
+            if job not in endings:
+                endings[job] = asyncio.wrap_future(job.outcome)
+            await asyncio.wait([endings[job]], timeout=wait)
         if not job.outcome.done():
             return JSONResponse({"job": job.id, "state": job.state, "progress": job.progress}, 202)
         return Response((await run_in_threadpool(service.result, job)).body, media_type=JSON)

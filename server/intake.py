@@ -1,6 +1,7 @@
 """Takes in the bodies of compiles, so that a large one holds up neither look-ups nor small ones."""
 
 import asyncio
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from zyxc.server.reader import Reader, TooSlowError
 SMALL_BODY_BYTES = 1 << 20
 QUICK_SECONDS = 3
 PATIENT_SECONDS = 300
+MAX_WAITING_BODIES = 256
 MAX_LARGE_BYTES_HELD = 1 << 30
 """Beside the body that is arriving."""
 
@@ -57,6 +59,7 @@ class IsolatedIntake(Intake):
         super().__init__(limits)
         self._quick, self._patient = Reader(limits, QUICK_SECONDS), Reader(limits, PATIENT_SECONDS)
         self._threads = {reader: ThreadPoolExecutor(1) for reader in (self._quick, self._patient)}
+        self._readings: dict[bytes, asyncio.Task[Admitted]] = {}
         self._is_closed = False
         self._quick.start()
 
@@ -66,6 +69,16 @@ class IsolatedIntake(Intake):
             reader.stop()
 
     async def _admit(self, body: bytes) -> Admitted:
+        """A crowd that sends one body waits for one reading of it."""
+        digest = await run_in_threadpool(lambda: hashlib.sha256(body).digest())
+        if digest not in self._readings:
+            if len(self._readings) >= MAX_WAITING_BODIES:
+                raise QueueFullError(f"the server has {MAX_WAITING_BODIES} graphs to read; try again later")
+            self._readings[digest] = asyncio.create_task(self._by_either_reader(body))
+            self._readings[digest].add_done_callback(lambda _: self._readings.pop(digest))
+        return await asyncio.shield(self._readings[digest])
+
+    async def _by_either_reader(self, body: bytes) -> Admitted:
         if len(body) <= SMALL_BODY_BYTES:
             with suppress(TooSlowError):
                 return await self._in_turn(self._quick, body)

@@ -52,7 +52,7 @@ class Runner:
         finally:
             self.last_job = time.monotonic()
         if not self._is_stopped:
-            log.warning("graph %.12s failed: %s", key.graph, failure)
+            log.warning("graph %.12s failed: %s", key.graph, failure, extra={"hash": key.graph})
             self._store.count("failures")
         return failure
 
@@ -96,7 +96,13 @@ class Runner:
         is_timed = budget > 0 and measures(this_machine(), key.target)
         origin = Origin(rival.digest if rival else None, is_timed, 0 if should_yield else seconds)
         self._store.publish(key, stored, origin)
-        log.info("graph %.12s compiled for %s in %.2f s", key.graph, key.target, seconds)
+        log.info(
+            "graph %.12s compiled for %s in %.2f s",
+            key.graph,
+            key.target,
+            seconds,
+            extra={"hash": key.graph, "target": str(key.target), "seconds": round(seconds, 3)},
+        )
 
     def stop(self) -> None:
         """Any thread may call this. The search in progress, and every later one, ends in a `CalledOffError`."""

@@ -55,14 +55,18 @@ def _best_plan(
         stopwatch, checker = _cpu_instruments(target.on("cpu"), options, database)
     else:
         stopwatch, checker = gpu.stopwatch, gpu.checker
+    checked_on = {device for device, each in ((target.device, checker), ("cuda", gpu.checker)) if each}
+    if old and checked_on < _checked_on(old):  # Kernels that cannot be checked here must not replace those.
+        return replace(old, options=options, report=old.report | {"budget": options.budget})
     plan = compile_graph(graph, target, options, stopwatch, timings, progress, checker, gpu=gpu)
+    plan = replace(plan, report=plan.report | {"checked_on": sorted(checked_on)})
     for failure in plan.report["check_failures"]:
         log.warning("kernel %(kernel)s failed its check and is not used: %(fault)s", failure)
     if stopwatch and (gpu.stopwatch or not target.gpu):
         progress("timing the whole plan")
         seconds = (1 - TUNING_SHARE) * options.budget
         is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
-        if old and not run_alike(old, plan):
+        if old and _may_compete(old, plan) and not run_alike(old, plan):
             timing_of = partial(timings.latest, stopwatch.hardware)
             plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
         elif is_affordable and (whole := race(graph, [plan], seconds / 2)):
@@ -70,6 +74,16 @@ def _best_plan(
         if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), stopwatch, timings)):
             plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
     return plan
+
+
+def _checked_on(plan: Plan) -> set[str]:
+    return set(plan.report.get("checked_on", ()))
+
+
+def _may_compete(old: Plan, new: Plan) -> bool:
+    """A race compares speed alone, so the old plan must be as well known to be right as the new."""
+    failed = {failure["kernel"] for failure in new.report["check_failures"]}
+    return _checked_on(old) >= _checked_on(new) and failed.isdisjoint(code.name for code in old.kernels)
 
 
 def _cpu_instruments(

@@ -108,6 +108,8 @@ class TeamStore:
                 ("seconds", origin.seconds),
             ):
                 execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
+            if origin.seconds:  # Somebody waited for it.
+                execute("UPDATE plans SET last_used = ? WHERE id = ?", (time.time(), id))
             self._evict(execute, spared=id)
 
     def miss_reason(self, key: CacheKey, budget: float) -> str:
@@ -193,7 +195,11 @@ class TeamStore:
                 return None
         log.error("a version of plan %s is damaged, and is dropped; its pin and other versions stay", id)
         self.count("damaged")
-        self.engine.execute("DELETE FROM versions WHERE plan = ? AND digest = ?", (id, digest))
+        with self.engine.transaction() as execute:
+            # If it is the present version, the search that it came from is owed again.
+            if execute(f"SELECT 1 FROM {_PRESENT} WHERE id = ? AND digest = ?", (id, digest)):
+                execute("UPDATE plans SET timed = 0, fruitless = 0 WHERE id = ?", (id,))
+            execute("DELETE FROM versions WHERE plan = ? AND digest = ?", (id, digest))
         return None
 
     def _evict(self, execute: Execute, spared: str) -> None:

@@ -106,7 +106,8 @@ class Taker:
             if not isinstance(outcome, Error):
                 # So the estimate serves this budget, and a worker of its hardware finds that it is owed a search.
                 self._engine.execute(
-                    "UPDATE plans SET budget = GREATEST(budget, ?) WHERE id = ?", (budget, key.id)
+                    "UPDATE plans SET budget = ?, fruitless = 0 WHERE id = ? AND budget < ?",
+                    (budget, key.id, budget),
                 )
         except Error as error:
             return error

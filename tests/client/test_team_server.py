@@ -260,3 +260,9 @@ def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, mo
         cache("rollback", id)
     cache("rollback", id)
     assert report()["digest"] == first["digest"]
+
+
+def test_the_password_in_a_bad_url_is_not_shown():
+    with pytest.raises(zyxc.Error, match="http") as caught:
+        zyxc.compile(small_graph(), server="https://ada:s3cret@127.0.0.1:87500")
+    assert "s3cret" not in str(caught.value)

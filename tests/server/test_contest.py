@@ -5,9 +5,14 @@ import pytest
 from compiling import MadeUpStopwatch, document
 
 import zyxc
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.graph_json import read_graph
+from zyxc.compiler.options import Options
 from zyxc.compiler.timing import Timing
+from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.server import search
+from zyxc.server.store import Store
 
 X = np.random.default_rng(0).standard_normal((256, 512), np.float32)
 SOFTMAX = document({"x": X}, [("y", "softmax", ["x"])])
@@ -111,3 +116,27 @@ def test_a_plan_whose_made_up_indices_are_out_of_range_is_not_timed_whole():
     nodes = [("j", "add", ["i", 1000]), ("y", "take", ["x", "j"], {"axis": 0})]
     report = zyxc.compile(document({"x": X, "i": np.zeros(4, np.int64)}, nodes), budget=5).report
     assert "actual" not in report
+
+
+def searched(tmp_path, budget, old=None):
+    graph = canonicalize(read_graph(SOFTMAX).graph).graph
+    database = Store(tmp_path).database
+    return search.search(graph, host_target(), Options(budget=budget), database, print, old).plan
+
+
+def test_a_plan_that_nobody_could_check_does_not_race_one_that_was_checked(stopwatch, monkeypatch, tmp_path):
+    with monkeypatch.context() as foreign:
+        foreign.setattr(search, "can_run", lambda target: False)
+        unchecked = searched(tmp_path, 0)
+    race_gives(monkeypatch, [1, 100], [1, 100])
+    report = searched(tmp_path, AMPLE, unchecked).report
+    assert "contest" not in report
+    assert [kernel["check"] for kernel in report["kernels"]] == ["passed"]
+
+
+def test_a_machine_that_cannot_check_kernels_keeps_the_plan_that_was_checked(monkeypatch, tmp_path):
+    checked = searched(tmp_path, 0)
+    monkeypatch.setattr(search, "can_run", lambda target: False)
+    monkeypatch.setattr(search, "measures", lambda host, target: False)
+    plan = searched(tmp_path, 5, checked)
+    assert (plan.options.budget, plan.report["kernels"]) == (5, checked.report["kernels"])

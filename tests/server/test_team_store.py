@@ -134,6 +134,15 @@ def test_the_cap_evicts_the_least_recently_used_and_never_a_pinned_plan(open_sto
     assert stored_graphs(store) == set("ae")
 
 
+def test_a_plan_that_somebody_has_just_waited_for_is_not_the_first_to_go(open_store, key):
+    store = open_store(max_bytes=3 * len(variant(key).data) + 100)
+    for name in "abc":
+        publish(store, key_of(name))
+    publish(store, key_of("a"), budget=1, is_timed=True, seconds=1)
+    publish(store, key_of("d"))
+    assert stored_graphs(store) == set("acd")
+
+
 def test_pins_history_uses_and_time_saved_outlast_the_server(open_store, key):
     store = open_store()
     publish(store, key, seconds=2.5)
