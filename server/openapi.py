@@ -69,7 +69,7 @@ _SCHEMAS = {
         inputs=_list(_INPUT),
         nodes=_list(_NODE),
         outputs={**_list(_NAME), "minItems": 1},
-        meta={},
+        **{"meta": {}, "$schema": {}},
     ),
     "Target": _request(
         *("device", "architecture"),

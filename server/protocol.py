@@ -27,6 +27,7 @@ from zyxc.compiler.ir.errors import (
     ServiceError,
     TooLargeError,
 )
+from zyxc.compiler.ir.json_text import decode_json
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
 from zyxc.runtime.host import resolve_target, validate_target
@@ -139,7 +140,7 @@ def read_target(value: object) -> Target:
     if isinstance(value, str):
         if not value.startswith("{"):
             return _own_target(value)
-        value = _parse(value, "the target")
+        value = _parse(value.encode(errors="replace"), "the target")
     given = _read_object(value, "a target", _field_names(Target))
     features = given.get("features", [])
     if not ("device" in given and "architecture" in given and isinstance(features, list)):
@@ -164,15 +165,17 @@ def _own_target(name: str) -> Target:
         raise BadValueError(f"the server has no target {name!r} of its own: {error}") from None
 
 
-def _parse(text: str | bytes, what: str) -> object:
+def _parse(data: bytes, what: str) -> object:
+    if not data:
+        raise BadValueError(f"{what} is empty")
     try:
-        return json.loads(text)
-    except RecursionError:
+        return decode_json(data)
+    except TooLargeError:
         raise TooLargeError(
             f"{what} is nested too deeply: the limit on nesting is {MAX_NESTING} levels"
         ) from None
-    except ValueError as error:
-        raise BadValueError(f"{what} is not valid JSON: {error}") from None
+    except BadValueError as error:
+        raise error.at(what) from None
 
 
 def _read_object(value: object, what: str, keys: Collection[str]) -> Json:

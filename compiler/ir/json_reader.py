@@ -1,13 +1,16 @@
 """Reads a graph.json document into a graph of primitives, and names the place and cause of any fault."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.collector import without_cycle_collection
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
-from zyxc.compiler.ir.ops import OPS, apply_op, find_op
+from zyxc.compiler.ir.json_spellings import DEVICE_WORDS, DTYPE_WORDS, OP_WORDS
+from zyxc.compiler.ir.ops import apply_op, find_op
 from zyxc.compiler.ir.ops.attributes import (
     SIZE_OPERATORS,
     NamedSizes,
@@ -17,7 +20,6 @@ from zyxc.compiler.ir.ops.attributes import (
     to_integer,
     to_size,
     to_text,
-    to_word,
     wrong_type,
 )
 from zyxc.compiler.ir.ops.extents import MAX_BYTES, check_limits
@@ -25,8 +27,9 @@ from zyxc.compiler.ir.ops.messages import LONGEST_QUOTE, describe, suggestion, u
 from zyxc.compiler.ir.sizes import Expr, Shape, Symbol
 
 VERSION = 1
-DEVICES = ("cpu", "cuda")
 CYCLE_MEMBERS_SHOWN = 12
+JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+"""Python calls them unprintable, but Persian, Sinhala and emoji are spelt with them."""
 
 T = TypeVar("T")
 
@@ -71,7 +74,7 @@ def read_graph(document: object, check_count: Callable[[int], None] = lambda cou
     """
     try:
         _check_version(_to_object(document))
-        top = _Fields(document, ("version", "sizes", "inputs", "nodes", "outputs", "meta"))
+        top = _Fields(document, ("version", "sizes", "inputs", "nodes", "outputs", "meta", "$schema"))
         outputs = top.required("outputs", _to_outputs)
         sizes = top.optional("sizes", _to_object) or {}
         inputs, nodes = (top.optional(key, _to_list) or () for key in ("inputs", "nodes"))
@@ -96,9 +99,9 @@ class _Reader:
         fields = _Fields(entry, ("name", "dtype", "shape", "frozen", "device", "donate"))
         name = self._new_name(fields)
         spec = Input(
-            TensorType(fields.required("dtype", to_dtype), fields.required("shape", self._to_shape)),
+            TensorType(fields.required("dtype", _to_dtype), fields.required("shape", self._to_shape)),
             frozen=fields.optional("frozen", to_flag) or False,
-            device=fields.optional("device", _to_device),
+            device=fields.optional("device", DEVICE_WORDS.read),
             donate=fields.optional("donate", self._output_position),
         )
         check_limits(spec.type)
@@ -109,12 +112,13 @@ class _Reader:
     def declare_node(self, entry: object, place: str) -> None:
         fields = _Fields(entry, ("name", "op", "args", "attrs", "device", "source"))
         name = self._new_name(fields)
-        op, attrs = fields.required("op", to_text), fields.optional("attrs", _to_object) or {}
+        op = OP_WORDS.read(fields.required("op", to_text))
+        attrs = _with_plain_dtype(fields.optional("attrs", _to_object) or {})
         if "index" in find_op(op).attributes and attrs.get("index") is None:
             raise BadValueError("it has several results, so attribute 'index' must choose one")
         fields.optional("source", to_text)
         args = fields.optional("args", _to_list) or ()
-        self.steps[name] = _Step(op, args, attrs, fields.optional("device", _to_device), place)
+        self.steps[name] = _Step(op, args, attrs, fields.optional("device", DEVICE_WORDS.read), place)
 
     def build(self, check_count: Callable[[int], None]) -> NamedGraph:
         for name in self._in_order():
@@ -146,7 +150,11 @@ class _Reader:
         return self.outputs[name]
 
     def _undefined(self, name: str) -> BadValueError:
-        hint = suggestion(name, [*self.input_names, *self.steps])
+        known, composed = [*self.input_names, *self.steps], unicodedata.normalize("NFC", name)
+        if any(unicodedata.normalize("NFC", other) == composed for other in known):
+            hint = "; a name that looks the same is, but its accents are other Unicode characters"
+        else:
+            hint = suggestion(name, known)
         return BadValueError(f"{describe(name)} is not defined{hint}")
 
     def _in_order(self) -> Iterator[str]:
@@ -209,7 +217,7 @@ def _check_version(document: Mapping[str, object]) -> None:
 def _read_size(name: object, entry: object) -> Expr:
     try:
         # Messages print shapes, and with them the names of their sizes.
-        if not (name := _to_name(name)).isprintable() or name in SIZE_OPERATORS:
+        if not _is_printable(name := _to_name(name)) or name in SIZE_OPERATORS:
             raise BadValueError("its name must be printable, and not an operator")
         fields = _Fields(entry, ("min", "max", "typical"))
         low, high, typical = (fields.required(key, to_integer) for key in ("min", "max", "typical"))
@@ -218,6 +226,10 @@ def _read_size(name: object, entry: object) -> Expr:
     except BadInputError as error:
         raise error.at(f"size {describe(name)}") from None
     return Symbol(name, low, high, typical).expr
+
+
+def _is_printable(name: str) -> bool:
+    return all(char.isprintable() or char in JOINERS or unicodedata.category(char) == "Zs" for char in name)
 
 
 def _read_each(kind: str, entries: Sequence[object], read: Callable[[object, str], None]) -> None:
@@ -233,8 +245,8 @@ def _place(kind: str, position: int, entry: Mapping[str, object]) -> str:
     """Where an entry is, from as much of it as is sound."""
     name, op, source = entry.get("name"), entry.get("op"), entry.get("source")
     place = f"{kind} {describe(name)}" if isinstance(name, str) and name else f"{kind}s[{position}]"
-    if isinstance(op, str) and op in OPS:
-        place += f" ({op})"
+    if isinstance(op, str) and (word := OP_WORDS.find(op)):
+        place += f" ({word})"
     if isinstance(source, str) and source:
         place += (
             f" at {source if source.isprintable() and len(source) <= LONGEST_QUOTE else describe(source)}"
@@ -278,5 +290,15 @@ def _to_name(value: object) -> str:
     return value
 
 
-def _to_device(value: object) -> str:
-    return to_word("device", value, DEVICES)
+def _to_dtype(value: object) -> DType:
+    return to_dtype(DTYPE_WORDS.read(value) if isinstance(value, str) else value)
+
+
+def _with_plain_dtype(attrs: Mapping[str, object]) -> Mapping[str, object]:
+    """Ops take a dtype by its own name only."""
+    if not isinstance(dtype := attrs.get("dtype"), str):
+        return attrs
+    try:
+        return {**attrs, "dtype": DTYPE_WORDS.read(dtype)}
+    except BadInputError as error:
+        raise error.at("attribute 'dtype'") from None

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from zyxc.compiler.ir.collector import without_cycle_collection
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.ops.messages import describe
 
 _BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
+_TRAILING_COMMA = re.compile(r",\s*[\]}]")
 
 
 class _RepeatedKeyError(Exception):
@@ -24,11 +25,12 @@ def decode_json(data: bytes) -> object:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise _broken(text, error.pos, f"this is not valid JSON: {_cause(error)}") from None
+        position, cause = _trailing_comma(error) or (error.pos, _cause(error))
+        raise _broken(text, position, f"this is not valid JSON: {cause}") from None
     except _RepeatedKeyError:
         raise _first_repeated_key(text) from None
     except RecursionError:
-        raise BadValueError("the JSON is nested too deeply") from None
+        raise TooLargeError("the JSON is nested too deeply") from None
     except ValueError:
         # Python refuses an integer of thousands of digits, and does not say where it is.
         longest = max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0]))
@@ -68,12 +70,24 @@ def _first_repeated_key(text: str) -> BadValueError:
     raise AssertionError("the decoder saw a repeated key")
 
 
+def _trailing_comma(error: json.JSONDecodeError) -> tuple[int, str] | None:
+    """Python stops at the comma from 3.13 on, and before that at the bracket, which may be lines below."""
+    comma = error.pos if "trailing comma" in error.msg else len(error.doc[: error.pos].rstrip()) - 1
+    if _TRAILING_COMMA.match(error.doc, comma):
+        return comma, "a trailing comma is not allowed"
+    return None
+
+
 def _cause(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    after = error.doc[error.pos :].strip()
     if after.startswith(("//", "/*", "#")):
         return "comments are not allowed"
-    if before.endswith(",") and after.startswith(("]", "}")):
-        return "a trailing comma is not allowed"
+    if after.startswith("```"):
+        return "remove the Markdown fence around it"
+    if after.startswith("\N{BYTE ORDER MARK}"):
+        return "a byte-order mark may stand only at the very start"
+    if after.startswith(("True", "False", "None", "nan", "inf", "-inf")):
+        return "JSON's words are true, false, null, NaN, Infinity and -Infinity"
     if after.startswith(("'", "\N{LEFT DOUBLE QUOTATION MARK}")):
         return 'strings take straight double quotes (")'
     if not after:

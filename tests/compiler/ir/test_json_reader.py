@@ -106,7 +106,11 @@ def test_bare_nan_and_infinity_are_numbers():
     [
         (b" \n", "the file is empty"),
         (b'{"a": 1\n "b": 2}', "line 2, column 2: this is not valid JSON: expecting ',' delimiter"),
-        (b'{"a": [1,\n]}', "a trailing comma is not allowed"),
+        (b'{"a": [1,\n]}', "line 1, column 9: this is not valid JSON: a trailing comma is not allowed"),
+        (b'{"a": 1,\r\n}', "line 1, column 8: this is not valid JSON: a trailing comma is not allowed"),
+        (b"```json\n{}\n```", "line 1, column 1: this is not valid JSON: remove the Markdown fence"),
+        (b'{"a": \xef\xbb\xbf{}}', "line 1, column 7: this is not valid JSON: a byte-order mark"),
+        (b'{"a": True}', "line 1, column 7: this is not valid JSON: JSON's words are true,"),
         (b'{\n  // why\n  "a": 1}', "line 2, column 3: this is not valid JSON: comments are not allowed"),
         (b"{'a': 1}", "line 1, column 2: this is not valid JSON: strings take straight double quotes"),
         (b'{"a": [1', "the text ends too early"),
