@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.attributes import Integers
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, widen
-from zyxc.compiler.ir.ops.extents import always_at_least, mismatch
+from zyxc.compiler.ir.ops.extents import MAX_BYTES, always_at_least, mismatch
 from zyxc.compiler.ir.ops.logic import equal, where
 from zyxc.compiler.ir.ops.promotion import quotient_type
 from zyxc.compiler.ir.ops.reductions import average, reduce
@@ -123,6 +123,8 @@ def _uneven_bins(x: Value, axis: int, count: int) -> Value:
     extent = x.shape[axis]
     if not isinstance(extent, int):
         raise mismatch(f"axis {axis} must have a fixed size, or one that {count} divides", x)
+    if count * extent > MAX_BYTES:
+        raise TooLargeError(f"{count} bins over {extent} elements are too many to number")
     grid = (count, ceil_div(extent, count) + 1)
     numbers = positions(x.builder, grid, 0) * extent
     starts = numbers.apply("floor_divide", count)
