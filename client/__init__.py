@@ -14,7 +14,7 @@ _MODULES = {
     "compile": "zyxc._compile",
     "grad": "zyxc._tensor.grad",
     "jit": "zyxc._jit.function",
-    "load": "zyxc._program",
+    "load": "zyxc._load",
     "stop_gradient": "zyxc._tensor.grad",
     "value_and_grad": "zyxc._tensor.grad",
 }
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from zyxc._graph import Graph as Graph
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
+    from zyxc._load import load as load
     from zyxc._program import Program as Program
-    from zyxc._program import load as load
     from zyxc._tensor.creation import *  # noqa: F403
     from zyxc._tensor.data_types import *  # noqa: F403
     from zyxc._tensor.elementwise import *  # noqa: F403

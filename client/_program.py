@@ -1,4 +1,4 @@
-"""`Program`, a compiled graph under its user's names, and `load`, which reads a saved one."""
+"""`Program`, a compiled graph under its user's names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from zyxc._arrays import conform
 from zyxc._named_sizes import SizeFinder
-from zyxc._weight_store import let_go, put_away, read_plan, snapshot
+from zyxc._weight_store import let_go, put_away, snapshot
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
@@ -165,14 +165,14 @@ class Program:
     def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
         """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
         attachment = self._attachment if weights else replace(self._attachment, weights={})
-        file = _as_path(path)
+        file = as_path(path)
         data = encode_plan(self._plan, attachment)
         for array in attachment.weights.values():
             let_go(array)
         try:
             write_atomically(file, data)
         except (OSError, ValueError) as error:
-            raise _file_error(file, error) from None
+            raise file_error(file, error) from None
 
     def __repr__(self) -> str:
         inputs = _list([name for name in self._inputs if name in self._unbound])
@@ -277,27 +277,6 @@ def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: di
     return program_of(plan, Attachment(inputs, named.output_names, places, report, {}, sizes))
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Reads a Program that `save` or `zyxc compile -o` wrote, with its weights bound if they were saved.
-
-    The file holds machine code, so load only one that you trust. A plan straight from a cache or a server
-    has no names: its inputs are `input0`, `input1` and so on, its outputs likewise, and its sizes
-    `s0`, `s1` and so on.
-    """
-    file = _as_path(path)
-    try:
-        plan, attachment = read_plan(file)
-    except (OSError, ValueError) as error:
-        raise _file_error(file, error) from None
-    return program_of(plan, attachment or _numbered(plan))
-
-
-def _numbered(plan: Plan) -> Attachment:
-    inputs = tuple(NamedInput(f"input{n}", spec.type, spec.frozen, n) for n, spec in enumerate(plan.inputs))
-    output_names = tuple(f"output{n}" for n in range(len(plan.outputs)))
-    return Attachment(inputs, output_names, places={}, report=plan.report, weights={}, sizes=plan.sizes)
-
-
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:
     shape = tuple(size if isinstance(size, int) else str(size) for size in type.shape)
     return ArraySpec(name, type.dtype.numpy, shape, frozen)
@@ -309,14 +288,14 @@ def _require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:
     return value
 
 
-def _as_path(path: str | os.PathLike[str]) -> Path:
+def as_path(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path)
     except TypeError:
         raise BadTypeError(f"expected a path, not {type(path).__name__}") from None
 
 
-def _file_error(file: Path, error: Exception) -> Error:
+def file_error(file: Path, error: Exception) -> Error:
     return BadValueError(f"{file}: {getattr(error, 'strerror', None) or error}")
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.plan import ALIGNMENT, Plan
-from zyxc.compiler.plan_file import Attachment, decode_plan, file_checksum
+from zyxc.compiler.plan_file import Attachment, Recipe, decode_saved, file_checksum
 from zyxc.runtime.memory import aligned_array
 from zyxc.server.home import find_home
 
@@ -48,13 +48,13 @@ def put_away(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name: snapshot(array) for name, array in arrays.items()}
 
 
-def read_plan(path: Path) -> tuple[Plan, Attachment | None]:
+def read_plan(path: Path) -> tuple[Plan | Recipe, Attachment | None]:
     """The content of a plan file. Of a large one's weights, only the pages that get used take memory."""
     if path.stat().st_size >= FEWEST_FILED_BYTES:
         with suppress(OSError), path.open("rb") as original, _nameless_file() as file:
             shutil.copyfileobj(original, file)
-            return decode_plan(_map(file), file_checksum(file))
-    return decode_plan(path.read_bytes())
+            return decode_saved(_map(file), file_checksum(file))
+    return decode_saved(path.read_bytes())
 
 
 def let_go(array: Array) -> None:

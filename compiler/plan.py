@@ -16,6 +16,12 @@ from zyxc.compiler.ir.sizes import Size, Symbol, fixed, typical, value_of
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Device, Target
 
+CONVENTION = 1
+"""Counts the changes to what a plan and the runtime expect of each other, which this file describes.
+
+Raise it whenever a saved plan would no longer be read or run rightly. Such plans are then compiled again.
+"""
+
 ALIGNMENT = 64
 """Bytes. Scratch memory, and every space but inputs and outputs, starts on a multiple of this."""
 

@@ -22,6 +22,10 @@ A data class is an object of its fields, and a reader ignores keys that it does 
     an address  [space, position, offset], and then "cuda" if it is the GPU's
     a step      [kernel, [address, ...]], or for a transfer {"source", "target", "nbytes"}
 
+`plan` also holds `convention`, the `CONVENTION` that it was made for, which is 1 if absent. The layout above,
+`attachment`, and `convention`, `hash`, `graph`, `target` and `options` of `plan` are the lasting part: a file of
+another convention is read for these alone, as a `Recipe`, whatever has become of the rest.
+
 The checksum finds damage, not forgery. A plan holds machine code, so trust one as you would a program.
 """
 
@@ -29,7 +33,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from io import BufferedIOBase
 from mmap import mmap
@@ -38,17 +42,20 @@ from typing import IO, Any, cast, get_args
 
 import numpy as np
 
+from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.sizes import Size, Symbol, could_be, symbols
+from zyxc.compiler.ir.graph import Graph, Input, TensorType
+from zyxc.compiler.ir.sizes import Symbol, could_be, symbols
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import Address, KernelCode, Nonempty, Plan, Space, Step, Transfer
+from zyxc.compiler.plan import CONVENTION, KernelCode, Nonempty, Plan
 from zyxc.compiler.plan_json import (
     one_of,
     read_check,
     read_gemm,
+    read_input,
+    read_options,
     read_size,
     read_stage,
     read_symbol,
@@ -61,7 +68,8 @@ from zyxc.compiler.plan_json import (
     write_stage,
     write_type,
 )
-from zyxc.compiler.target import Device
+from zyxc.compiler.plan_validation import validate_plan
+from zyxc.compiler.target import Device, Target
 
 MAGIC = b"\x89zyxc\r\n\x1a"
 VERSION = 1
@@ -96,6 +104,41 @@ class Attachment:
     """The user's symbols for `Plan.sizes`, and after them those that only inputs without a position have."""
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What it takes to compile a plan again. Inputs, outputs and sizes have the plan's positions."""
+
+    hash: str
+    graph: Graph
+    target: Target
+    options: Options
+
+    @classmethod
+    def parse(cls, hash: str, graph: str, target: Target, options: Options) -> "Recipe":
+        from zyxc.compiler.ir.graph_json import parse_graph  # Here, since a plan that runs needs no ops.
+
+        return cls(hash, parse_graph(graph.encode()).graph, target, options)
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Recipe":
+        recipe = cls.parse(plan.hash, plan.graph, plan.target, plan.options)
+        if (recipe.inputs, recipe.outputs, recipe.sizes) != (plan.inputs, plan.outputs, plan.sizes):
+            raise BadValueError("the plan file is malformed: its graph has other inputs, outputs or sizes")
+        return recipe
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.graph.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return tuple(self.graph.nodes[id].type for id in self.graph.outputs)
+
+    @property
+    def sizes(self) -> tuple[Symbol, ...]:
+        return tuple(sorted(named_sizes(self.graph), key=lambda symbol: (len(symbol.name), symbol.name)))
+
+
 def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
     writer = _Writer()
     content = {"plan": writer.plan(plan), "attachment": attachment and writer.attachment(attachment)}
@@ -108,9 +151,19 @@ def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
     return b"".join((_ENVELOPE.pack(MAGIC, VERSION, digest.digest()), *body))
 
 
+def decode_plan(data: bytes) -> tuple[Plan, Attachment | None]:
+    """The content of a plan file whose kernels this release can call."""
+    plan, attachment = decode_saved(data)
+    if isinstance(plan, Recipe):
+        raise BadValueError("the plan's kernels were made for another release of zyxc")
+    return plan, attachment
+
+
 @without_cycle_collection()
-def decode_plan(data: bytes | mmap, checksum: bytes | None = None) -> tuple[Plan, Attachment | None]:
-    """The content of a plan file. The weights are read-only views of `data`.
+def decode_saved(
+    data: bytes | mmap, checksum: bytes | None = None
+) -> tuple[Plan | Recipe, Attachment | None]:
+    """The content of a plan file of any convention. The weights are read-only views of `data`.
 
     With the `file_checksum` of a mapped file, their pages are not touched.
     """
@@ -118,7 +171,8 @@ def decode_plan(data: bytes | mmap, checksum: bytes | None = None) -> tuple[Plan
     reader = _Reader(memoryview(data)[header_end + len(_padding(header_end)) :])
     try:
         content = json.loads(data[_HEADER_START:header_end])
-        plan = reader.plan(content["plan"])
+        convention = typed(typed(content["plan"], dict).get("convention", 1), int)
+        plan = reader.plan(content["plan"]) if convention == CONVENTION else reader.recipe(content["plan"])
         return plan, None if content["attachment"] is None else reader.attachment(content["attachment"], plan)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -178,6 +232,7 @@ class _Writer:
 
     def plan(self, plan: Plan) -> dict[str, Any]:
         return {
+            "convention": CONVENTION,
             "hash": plan.hash,
             "graph": self._blob(plan.graph.encode()),
             "target": asdict(plan.target),
@@ -247,21 +302,22 @@ class _Writer:
 
 
 class _Reader:
-    """Turns JSON back into a plan. What does not fit raises a built-in error, which `decode_plan` words."""
+    """Turns JSON back into a plan. What does not fit raises a built-in error, which `decode_saved` words."""
 
     def __init__(self, blobs: memoryview) -> None:
         self._blobs = blobs
+
+    def recipe(self, value: Any) -> Recipe:
+        hash, graph = typed(value["hash"], str), str(self._blob(value["graph"]), "utf-8")
+        return Recipe.parse(hash, graph, read_target(value["target"]), read_options(value["options"]))
 
     def plan(self, value: Any) -> Plan:
         plan = Plan(
             hash=typed(value["hash"], str),
             graph=str(self._blob(value["graph"]), "utf-8"),
             target=read_target(value["target"]),
-            options=Options(value["options"]["numerics"], value["options"]["budget"]),
-            inputs=tuple(
-                Input(read_type(x["type"]), typed(x["frozen"], bool), x["device"], x["donate"])
-                for x in value["inputs"]
-            ),
+            options=read_options(value["options"]),
+            inputs=tuple(map(read_input, value["inputs"])),
             outputs=tuple(map(read_type, value["outputs"])),
             checks=tuple(map(read_check, value["checks"])),
             constants=bytes(self._blob(value["constants"])),
@@ -279,10 +335,10 @@ class _Reader:
             gpu_inputs=frozenset(typed(position, int) for position in value["gpu_inputs"]),
             gpu_outputs=frozenset(typed(position, int) for position in value["gpu_outputs"]),
         )
-        _validate(plan)
+        validate_plan(plan)
         return plan
 
-    def attachment(self, value: Any, plan: Plan) -> Attachment:
+    def attachment(self, value: Any, plan: Plan | Recipe) -> Attachment:
         inputs = tuple(
             NamedInput(typed(x["name"], str), read_type(x["type"]), typed(x["frozen"], bool), x["position"])
             for x in value["inputs"]
@@ -292,7 +348,9 @@ class _Reader:
         names = {ours: theirs.expr for ours, theirs in zip(plan.sizes, sizes, strict=False)}
         needed = {typed(x.position, int): (x.type, x.frozen) for x in inputs if x.position is not None}
         expected = {position: (x.type.substitute(names), x.frozen) for position, x in enumerate(plan.inputs)}
-        if needed != expected or len(output_names) != len(plan.outputs):
+        is_each_once = len({x.name for x in inputs}) == len(inputs)
+        is_each_once &= len(needed) == sum(x.position is not None for x in inputs)
+        if needed != expected or not is_each_once or len(output_names) != len(plan.outputs):
             raise ValueError("its names do not match its inputs and outputs")
         used = (symbol for x in inputs for size in x.type.shape for symbol in symbols(size))
         if len(sizes) < len(plan.sizes) or not set(sizes).issuperset(used):
@@ -334,59 +392,3 @@ class _Reader:
         if not 0 <= offset <= offset + length <= len(self._blobs):
             raise ValueError("a blob lies outside the file")
         return self._blobs[offset : offset + length]
-
-
-def _validate(plan: Plan) -> None:
-    """That the parts of a plan fit together."""
-    if not set(plan.sizes).issuperset(s for size in _sizes_in(plan) for s in symbols(size)):
-        raise ValueError("it uses a named size that it does not list")
-    for positions, count in ((plan.gpu_inputs, len(plan.inputs)), (plan.gpu_outputs, len(plan.outputs))):
-        if not positions.issubset(range(count)):
-            raise ValueError("it puts an input or output on the GPU that is not there")
-    steps = plan.prepare.steps + plan.call.steps
-    addresses = {address for step in steps for address in step.args if address.space is not Space.SIZE}
-    counts = {Space.INPUT: len(plan.inputs), Space.OUTPUT: len(plan.outputs) + len(plan.checks)}
-    if any(isinstance(step, Step) and not 0 <= step.kernel < len(plan.kernels) for step in steps) or any(
-        not 0 <= address.position < counts.get(address.space, 1) for address in addresses
-    ):
-        raise ValueError("a step names a kernel, input or output that is not there")
-    on_gpu = {Space.INPUT: plan.gpu_inputs, Space.OUTPUT: plan.gpu_outputs}
-    if any(
-        (at.position in on_gpu[at.space]) != (at.device == "cuda") for at in addresses if at.space in on_gpu
-    ):
-        raise ValueError("a step looks for an input or output on the wrong device")
-    uses_gpu = plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)
-    if uses_gpu and "cuda" not in plan.target.devices:
-        raise ValueError("it uses a GPU, and its target has none")
-    for step in steps:
-        if isinstance(step, Transfer):
-            _validate_transfer(step.source, step.target)
-        else:
-            _validate_launch(plan.kernels[step.kernel], step.args)
-
-
-def _validate_transfer(source: Address, target: Address) -> None:
-    if source.device == target.device:
-        raise ValueError("a transfer stays on one device")
-    if source.space is Space.SIZE or target.space in (Space.SIZE, Space.INPUT, Space.CONSTANT):
-        raise ValueError("a transfer reads or writes where it may not")
-
-
-def _validate_launch(code: KernelCode, args: tuple[Address, ...]) -> None:
-    if any(address.device != code.device and address.space is not Space.SIZE for address in args):
-        raise ValueError("a kernel is given another device's memory")
-    if code.gemm and (code.device != "cuda" or len(args) < 3):
-        raise ValueError("a call of cuBLAS needs three arrays on the GPU")
-
-
-def _sizes_in(plan: Plan) -> Iterator[Size]:
-    for type in (*(x.type for x in plan.inputs), *plan.outputs):
-        yield from type.shape
-    yield from (size for check in plan.checks for size in (check.length, check.count))
-    yield from (axis.length for axis in plan.nonempty)
-    yield from (size for code in plan.kernels for size in (code.tasks, code.scratch_bytes))
-    for gemm in (code.gemm for code in plan.kernels if code.gemm):
-        yield from (gemm.batch, gemm.rows, gemm.columns, gemm.depth, *gemm.leading, *gemm.strides)
-    yield from (address.offset for step in plan.call.steps for address in step.args)
-    yield from (step.nbytes for step in plan.call.steps if isinstance(step, Transfer))
-    yield from (plan.call.arena_bytes, plan.call.gpu_arena_bytes)

@@ -8,8 +8,9 @@ from functools import reduce
 from typing import Any, TypeVar, get_args
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
+from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Address, Check, Gemm, Space, Stage, Step, Transfer
 from zyxc.compiler.target import Device, Target
 
@@ -87,6 +88,16 @@ def read_target(value: Any) -> Target:
         gpu_model=typed(value["gpu_model"], str),
         gpu_bytes=typed(value["gpu_bytes"], int),
     )
+
+
+def read_options(value: Any) -> Options:
+    return Options(value["numerics"], value["budget"])
+
+
+def read_input(value: Any) -> Input:
+    device = None if value["device"] is None else one_of(value["device"], _DEVICES)
+    donate = None if value["donate"] is None else typed(value["donate"], int)
+    return Input(read_type(value["type"]), typed(value["frozen"], bool), device, donate)
 
 
 def read_check(value: Any) -> Check:

@@ -14,7 +14,7 @@ SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setup
 
 GROUND_FLOOR = tuple(
     f"zyxc.compiler.{name}"
-    for name in ("ir", "options", "plan", "plan_file", "plan_json", "target", "timing")
+    for name in ("ir", "options", "plan", "plan_file", "plan_json", "plan_validation", "target", "timing")
 )
 MAY_IMPORT = {
     "zyxc.rules": (),

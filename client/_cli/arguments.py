@@ -22,7 +22,8 @@ from zyxc._compile import (
     resolve_targets,
 )
 from zyxc._graph import Graph
-from zyxc._program import Program, load
+from zyxc._load import open_saved
+from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan_file import MAGIC
@@ -100,14 +101,21 @@ def compile_with_flags(
 
 
 def load_or_compile(
-    source: str, sizes: Sizes, target: list[str] | None, server: str | None, numerics: str, budget: float
+    source: str,
+    sizes: Sizes,
+    target: list[str] | None,
+    server: str | None,
+    numerics: str,
+    budget: float,
+    *,
+    to_run: bool = False,
 ) -> Program:
     if _is_plan(Path(source)):
         if sizes:
             raise BadValueError(
                 "a saved plan keeps the ranges that it was compiled for: --size cannot set them"
             )
-        return load(source)
+        return open_saved(Path(source), server, to_run=to_run)
     return compile_with_flags(read_graph_argument(source, sizes), target, server, numerics, budget)
 
 

@@ -65,7 +65,7 @@ def run_command(
         # An ONNX model is compiled for its sizes. For a graph or a plan, a number is this call's.
         sizes = {name: n for name, n in given.items() if isinstance(n, int)}
         ranges = {name: size for name, size in given.items() if name not in sizes}
-        program = load_or_compile(source, ranges, target, server, numerics, budget)
+        program = load_or_compile(source, ranges, target, server, numerics, budget, to_run=True)
     arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
     if random:
         program = program._for_inputs(arrays)

@@ -9,7 +9,8 @@ import pytest
 from hand_plans import checked_plan, copy_plan, floats, layer_plan
 
 from zyxc._arrays import conform
-from zyxc._program import load, make_program
+from zyxc._load import load
+from zyxc._program import make_program
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, DeviceError
