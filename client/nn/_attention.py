@@ -61,7 +61,7 @@ class MultiheadAttention(Module):
         q, k, v = self._heads(query, key, value)
         offsets = self._offsets(q, k, attn_mask, key_padding_mask)
         weights = None
-        if need_weights or self.dropout.active:
+        if need_weights or self.dropout._active:
             scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]))
             scores = scores if offsets is None else scores + offsets
             weights = self.dropout(xp.softmax(_hide_future(scores) if is_causal else scores, axis=-1))

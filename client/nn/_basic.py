@@ -69,12 +69,12 @@ class Dropout(Module):
         self.p = float(p)
 
     @property
-    def active(self) -> bool:
+    def _active(self) -> bool:
         return self.training and self.p > 0
 
     def forward(self, x: Any) -> Tensor:
         tensor = xp.asarray(x)
-        if not self.active:
+        if not self._active:
             return tensor
         kept = default_generator.bernoulli(1 - self.p, tensor.shape)
         return xp.where(kept, tensor * (1 / (1 - self.p) if self.p < 1 else 0), 0)
