@@ -10,6 +10,7 @@ import zyxc
 from bench.gpu.cases import CASES
 from bench.gpu.race import PEERS, TOLERANCE, WORKLOADS, Standing, race
 from bench.table import markdown, milliseconds
+from zyxc._load import open_saved
 from zyxc.runtime.gpu import Gpu, current_gpu
 
 ROUNDS = 9
@@ -69,7 +70,7 @@ def _check(name: str, folder: Path) -> str | None:
     case = CASES[name]
     for path in _plans(folder, name):
         try:
-            program = zyxc.load(path)
+            program = open_saved(path, None, to_run=False)  # These kernels, and never new ones.
             # A later call may replay what the first recorded.
             first, *others = (x for _ in range(3) for x in program(case.inputs()).values())
         except zyxc.Error as failure:
