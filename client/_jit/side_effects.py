@@ -11,6 +11,7 @@ from typing import Any
 
 from zyxc._jit.code import is_library_file, is_own_file
 from zyxc._jit.refusal import refuse_here
+from zyxc.compiler.ir.collector import without_cycle_collection
 
 _IMPURE_MODULES = frozenset({"time", "io", "_io", "_warnings", os.name})
 _IMPURE_FUNCTIONS = frozenset(
@@ -29,11 +30,13 @@ def no_impure_calls() -> Iterator[None]:
     if sys.getprofile() is not None:  # A profiler that is written in C could not be put back.
         yield
         return
-    sys.setprofile(_watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+    # The collector runs other code's callbacks and finalizers at any point, and the function would be blamed for them.
+    with without_cycle_collection():
+        sys.setprofile(_watch)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
 
 @contextmanager
