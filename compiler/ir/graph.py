@@ -11,6 +11,9 @@ from zyxc.compiler.ir.sizes import Expr, Shape, Size, Symbol, product, substitut
 
 Attrs: TypeAlias = tuple[Any, ...]
 
+MOST_INLINE_ELEMENTS = 64
+"""Front ends make a larger array an input, which stays out of the graph and so never reaches a server."""
+
 
 class TensorType(NamedTuple):
     dtype: DType
