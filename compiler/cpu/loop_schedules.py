@@ -154,7 +154,8 @@ class _Way(NamedTuple):
 
 
 def _ways(kernel: Kernel, inner: Loops, lanes: int) -> Iterator[_Way]:
-    loops = [*(inner[-1:] if kernel.kind in (Kind.ROW, Kind.CONTRACTION) else ()), *reversed(kernel.outer)]
+    shares_rows = kernel.kind in (Kind.ROW, Kind.CONTRACTION) and not kernel.is_serial
+    loops = [*(inner[-1:] if shares_rows else ()), *reversed(kernel.outer)]
     if kernel.kind is Kind.SCATTER:
         # Lanes must not meet in one place, so they may not differ in their index.
         loops = [

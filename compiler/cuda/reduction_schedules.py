@@ -18,12 +18,16 @@ _SHORT_ROW = 16
 _SECTOR_LANES = 8
 """So many float32 fill the least that memory delivers."""
 _BUSY_BLOCKS = 128
+_THREAD_EACH = Teams(SMALL_BLOCK, 1, interleaved=True)
 
 
 def reduction_schedules(kernel: Kernel) -> list[ReductionSchedule]:
     """The last asks least of a device, for when the others do not fit."""
     outer = in_memory_order(kernel, kernel.outer)
-    inner = in_memory_order(kernel, next((each.loops for each in kernel.passes if each.loops), ()))
+    inner = next((each.loops for each in kernel.passes if each.loops), ())
+    if kernel.is_serial:
+        return [ReductionSchedule(outer, inner, _THREAD_EACH)]
+    inner = in_memory_order(kernel, inner)
     across, along = (bytes_along(kernel, loops[-1]) if loops else -1 for loops in (outer, inner))
     if not inner or across > along or (across == along and points(inner) <= _SHORT_ROW):
         return _column_schedules(kernel, outer, inner)
@@ -49,7 +53,7 @@ def _column_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[Reduct
         size = power_of_two(
             min(points(inner) // _STEPS, BUSY_THREADS // vectors), (1024 if lanes == 1 else 512) // count
         )
-        teams = Teams(SMALL_BLOCK, 1, True) if size == 1 else Teams(count, max(size, WARP // count), True)
+        teams = _THREAD_EACH if size == 1 else Teams(count, max(size, WARP // count), True)
         return _holding(kernel, ReductionSchedule(outer, inner, teams, lanes))
 
     lanes = min(whole_lanes(kernel, outer[-1]), 4) if outer else 1
@@ -57,7 +61,7 @@ def _column_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[Reduct
     shapes.sort(key=lambda shape: -min(points(outer) // (shape[0] * shape[1]), _BUSY_BLOCKS))
     return [
         *(schedule(*shape) for shape in shapes),
-        ReductionSchedule(outer, inner, Teams(SMALL_BLOCK, 1, True)),
+        ReductionSchedule(outer, inner, _THREAD_EACH),
     ]
 
 

@@ -17,8 +17,7 @@ from zyxc.compiler.kernel.work import points
 def scan_schedules(kernel: Kernel) -> list[ScanSchedule]:
     outer, [each] = in_memory_order(kernel, kernel.outer), kernel.passes
     serial = ScanSchedule(outer, Teams.of_rows(1), 1)
-    # Out of order, a stretch of a float product could overflow where no running product does.
-    if not each.loops or any(r.op == "prod" and r.dtype.is_float for r in _reductions(kernel).values()):
+    if not each.loops or kernel.is_serial:
         return [serial]
     lanes = min(whole_lanes(kernel, each.loops[0]), 4)
     sizes = [WARP, 1024] if points(outer) * WARP >= BUSY_THREADS else [1024, WARP]
@@ -47,7 +46,7 @@ class ScanSchedule:
         return self.teams.threads
 
     def generate(self, w: Writer) -> None:
-        [each], reductions = w.kernel.passes, _reductions(w.kernel)
+        [each], reductions = w.kernel.passes, w.kernel.reductions
         count = w.size(units(each.loops, self.lanes))
         with self.teams.seat(w, self.outer) as seat:
             carries = {
@@ -80,7 +79,3 @@ class ScanSchedule:
             f"const {type}", f"scan_team<{size}>({running[-1]}, {carry}, {board}, {both})", "before"
         )
         return [w.let(type, combine(op, dtype, before, each)) for each in running]
-
-
-def _reductions(kernel: Kernel) -> dict[int, Reduce]:
-    return {id: value for id, value in enumerate(kernel.values) if isinstance(value, Reduce)}

@@ -215,6 +215,19 @@ class Kernel:
         return {value.symbol: id for id, value in enumerate(self.values) if isinstance(value, Lookup)}
 
     @cached_property
+    def loads(self) -> dict[int, Load]:
+        return {id: value for id, value in enumerate(self.values) if isinstance(value, Load)}
+
+    @cached_property
+    def reductions(self) -> dict[int, Reduce]:
+        return {id: value for id, value in enumerate(self.values) if isinstance(value, Reduce)}
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether each reduction must take its terms one by one, in order."""
+        return any(is_order_bound(each.op, each.dtype) for each in self.reductions.values())
+
+    @cached_property
     def needs(self) -> tuple[tuple[int, ...], ...]:
         """For each value, the values that it is directly computed from."""
         return tuple((*arguments(value), *self.looked_up(*indices(value))) for value in self.values)
@@ -290,6 +303,11 @@ class Kernel:
 
         stores = tuple(replace(old, index=index(old.index), loops=nest(old.loops)) for old in self.stores)
         return replace(self, outer=nest(self.outer), values=tuple(map(value, self.values)), stores=stores)
+
+
+def is_order_bound(op: str, dtype: DType) -> bool:
+    """Out of order, a part of a float product could overflow or vanish where no running product does."""
+    return op == "prod" and dtype.is_float
 
 
 def arguments(value: Value) -> tuple[int, ...]:

@@ -28,6 +28,8 @@ class Masks:
 
     def _is_minus_infinity(self, id: int) -> int | None:
         values = self._values
+        if not values.all[id].dtype.is_float:
+            return None
         if (number := values.number_of(id)) is not None:
             return self._truth(number == float("-inf"))
         if id not in self._unknown:

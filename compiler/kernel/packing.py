@@ -18,6 +18,8 @@ class Part:
 
 def can_pack(kernel: Kernel) -> bool:
     parts = kernel.contraction
+    if parts.depth not in kernel.varies_with[parts.right]:
+        return False  # Panels would only repeat it, and the epilogue may share its product with the left operand.
     loads = [value for id in kernel.cone([parts.right]) if isinstance(value := kernel.values[id], Load)]
     is_fixed = all(isinstance(loop.extent, int) for loop in (parts.columns, parts.depth))
     is_fixed &= all(s.typical is None and isinstance(s.extent, int) for s in kernel.varies_with[parts.right])

@@ -223,7 +223,9 @@ class _Enumerator:
         if too_many or not leaves.isdisjoint(framed) or (frame and frame.kind not in self._roofline.kinds):
             return None
         if role is Role.ATTENTION:
-            if any(members[matmul].type.dtype.bits > node.type.dtype.bits for matmul in matmuls):
+            # It sums the scores in its own dtype, which would round wider floats, and integers.
+            summed = (members[matmul].type.dtype for matmul in matmuls)
+            if not all(dtype.is_float and dtype.bits <= node.type.dtype.bits for dtype in summed):
                 return None
             matmuls = storable = _EMPTY
         elif len(matmuls) > 1 and (id, id, "tile") not in self._egraph.fusible:

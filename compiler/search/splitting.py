@@ -12,6 +12,7 @@ from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.ir.ops.indexing import take_along_axis
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import fixed, product, typical, with_axis
+from zyxc.compiler.kernel.description import is_order_bound
 
 MOST_RESULTS = 128
 LEAST_LENGTH = 1024
@@ -31,7 +32,7 @@ def in_parts(builder: Builder, node: Node) -> Value | None:
 def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, ...]] | None:
     """The op, operand and axes of a node, if it is a reduction or a dot product that is worth splitting."""
     is_dot = node.op == "matmul" and node.type.shape[-2:] == (1, 1)
-    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION):
+    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION) or is_order_bound(node.op, node.type.dtype):
         return None
     x, results = builder.value(node.args[0]), typical(node.type.elements)
     axes = (x.ndim - 1,) if is_dot else node.attrs[0]

@@ -120,6 +120,30 @@ def test_scores_in_another_dtype_than_their_softmax(scores, softmax):
     assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < max(np.finfo(scores).eps, 2e-6)
 
 
+def test_integer_scores_are_summed_exactly():
+    inputs = arrays(300, 400, 16)
+    inputs |= {name: (inputs[name] * 20_000).astype(np.int32) for name in "qk"}
+    nodes = after(*SCORES, ("r", "bitwise_and", ["s", 3]), ("z", "astype", ["r"], {"dtype": "float32"}))
+    graph = document(inputs, nodes)
+    assert error(compile_document(graph)(inputs)["y"], evaluate(graph, inputs)["y"]) < 2e-6
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32"])
+def test_a_mask_hides_nothing_once_it_has_been_cast_to_another_kind(dtype):
+    inputs = arrays(300, 400, 16)
+    nodes = after(
+        *SCORES,
+        ("masked", "add", ["s", "bias"]),
+        ("cast", "astype", ["masked"], {"dtype": dtype}),
+        ("shifted", "add", ["cast", "keep"]),
+        ("z", "astype", ["shifted" if dtype == "int32" else "cast"], {"dtype": "float32"}),
+    )
+    graph = document(inputs, nodes)
+    program = compile_document(graph)
+    assert "attention" in kinds(program)
+    assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < 2e-6
+
+
 def test_strict_numerics_keep_the_plain_form():
     graph = document(arrays(400, 600, 16), SPELLINGS["causal"])
     assert "attention" not in kinds(compile_document(graph, numerics="strict"))

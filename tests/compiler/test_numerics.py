@@ -261,3 +261,25 @@ def test_the_mean_of_a_small_residual_is_not_a_difference_of_large_sums(target):
     residual = rng.integers(0, 3, (2000, 400)).astype(np.float32)
     nodes = [("p", "matmul", ["a", "b"]), ("r", "add", ["p", "c"]), ("y", "sum", ["r"], {"axis": 0})]
     assert_same(run({"a": a, "b": b, "c": residual - a @ b}, nodes, target=target), residual.sum(0))
+
+
+@pytest.mark.parametrize("shape", [(3, 200), (ROWS, 20), (1, 70_000)])
+def test_a_product_overflows_only_where_its_running_product_does(target, shape):
+    x = np.resize(floats([2.0**100, 2.0**-100]), shape)
+    if shape[0] == 1:  # These would overflow a part, if the row were split into runs.
+        x[0, :2], x[0, 2:], x[0, 20_000:20_003] = 2.0**-50, 1, 2.0**60
+    assert_same(run({"x": x}, [("y", "prod", ["x"], {"axis": 1})], target=target), x.prod(1))
+
+
+@pytest.mark.parametrize("depth", [1, 5])
+def test_an_epilogue_may_repeat_the_term_of_a_matmul_by_frozen_weights(target, depth):
+    a, b = np.arange(20, dtype=np.float32)[:, None], np.arange(40, dtype=np.float32)[None]
+    nodes = [
+        ("left", "broadcast_to", ["a"], {"shape": [20, depth]}),
+        ("right", "broadcast_to", ["b"], {"shape": [depth, 40]}),
+        ("product", "matmul", ["left", "right"]),
+        ("term", "multiply", ["a", "b"]),
+        ("y", "add", ["product", "term"]),
+    ]
+    y = run({"a": a, "b": b}, nodes, target=target, frozen=("b",), numerics="strict")
+    assert_same(y, a * b * (depth + 1))
