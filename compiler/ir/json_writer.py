@@ -84,10 +84,10 @@ def _present(**members: object) -> Json:
 
 
 def _shape(shape: Shape) -> list[Any]:
-    return [_size(size) for size in shape]
+    return [write_size(size) for size in shape]
 
 
-def _size(size: Size) -> Any:
+def write_size(size: Size) -> Any:
     if isinstance(size, int):
         return size
     return reduce(lambda a, b: ["+", a, b], (_term(*term) for term in terms(size)))
@@ -101,7 +101,7 @@ def _term(monomial: Monomial, factor: int) -> Any:
 def _atom(atom: Atom) -> Any:
     if isinstance(atom, Symbol):
         return atom.name
-    dividend, divisor = _size(atom.dividend), _size(atom.divisor)
+    dividend, divisor = write_size(atom.dividend), write_size(atom.divisor)
     quotient = ["//", dividend, divisor]
     return quotient if isinstance(atom, Quotient) else ["-", dividend, ["*", divisor, quotient]]
 
@@ -118,7 +118,9 @@ def _slice(x: TensorType, axis: int, start: Size, step: int, length: Size) -> Js
     for first, stop in itertools.product((start, None, start - extent), stops):
         with suppress(BadValueError):
             if slice_bounds(extent, first, stop, step) == (start, step, length):
-                bounds = {key: _size(n) for key, n in (("start", first), ("stop", stop)) if n is not None}
+                bounds = {
+                    key: write_size(n) for key, n in (("start", first), ("stop", stop)) if n is not None
+                }
                 return {"axis": axis, **bounds, "step": step}
     raise BadValueError(f"no bounds spell {length} elements of {x}, from {start} in steps of {step}")
 
@@ -170,8 +172,8 @@ _PUBLIC_NAMES = {"iota": "arange", "fill": "full"}
 _ATTRIBUTES: dict[str, Callable[..., Json]] = {
     "constant": lambda x, type, data: {"value": _elements(type, data), "dtype": type.dtype.value},
     "fill": _fill,
-    "iota": lambda x, length: {"stop": _size(length)},
-    "size": lambda x, size: {"value": _size(size)},
+    "iota": lambda x, length: {"stop": write_size(length)},
+    "size": lambda x, size: {"value": write_size(size)},
     "astype": lambda x, dtype: {"dtype": dtype.value},
     "reshape": _new_shape,
     "broadcast_to": _new_shape,
