@@ -64,7 +64,9 @@ class SqliteEngine:
 
     def _connect(self) -> sqlite3.Connection:
         is_new = not self.path.exists()
-        connection = sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.path, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
             # This one writes, so on a file that exists it would wait for a transaction.
             connection.executescript("PRAGMA auto_vacuum = FULL;" * is_new + SETTINGS)
