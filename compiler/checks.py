@@ -13,9 +13,7 @@ from zyxc.compiler.plan import Check, Nonempty
 
 def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     """The graph's own nodes keep their numbers."""
-    builder = Builder()
-    builder.inputs += graph.inputs
-    builder.nodes += graph.nodes
+    builder = Builder(graph.inputs, graph.nodes)
     checks: dict[tuple[int, object], tuple[Check, Value]] = {}
     for id, node in enumerate(graph.nodes):
         args = [builder.value(arg) for arg in node.args]
@@ -23,8 +21,7 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
             if (reach := _reach(args[1])) and _lies_within(reach, args[0].shape[node.attrs[0]]):
                 continue
             check = Check("index", id, args[0].shape[node.attrs[0]], args[1].type.elements)
-            evidence = args[1].apply("bitwise_left_shift", 1)
-            evidence = evidence.apply("bitwise_xor", args[1].apply("bitwise_right_shift", 63))
+            evidence = _zigzag(args[1])
         elif node.op == "pow" and node.type.dtype.kind == "i" and 0 not in node.type.shape:
             check, evidence = Check("exponent", id, count=node.type.elements), args[1] < 0
         else:
@@ -33,6 +30,13 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
         checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
     outputs = [*map(builder.value, graph.outputs), *(worst for _, worst in checks.values())]
     return builder.finish(outputs), tuple(check for check, _ in checks.values())
+
+
+def _zigzag(indices: Value) -> Value:
+    """0, -1, 1, -2, ... as 0, 1, 2, 3, ..., so that one maximum watches both ends of an axis."""
+    return indices.apply("bitwise_left_shift", 1).apply(
+        "bitwise_xor", indices.apply("bitwise_right_shift", 63)
+    )
 
 
 def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:

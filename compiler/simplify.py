@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.dtypes import Array, DType, Scalar, from_bytes
+from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
 from zyxc.compiler.ir.reference import evaluate_node
-from zyxc.compiler.ir.sizes import Expr
+from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.transposes import cancel_transposes
 
 MAX_FOLDED_ELEMENTS = 1024
@@ -40,14 +40,13 @@ def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
 
 def fold(graph: Graph) -> tuple[Graph, list[int | None]]:
     """As `simplify_and_follow`, with just the rewrites that look at one node."""
-    builder = Builder()
-    builder.inputs += graph.inputs
+    builder = Builder(graph.inputs)
     values: list[Value] = []
     for node in graph.nodes:
         args = [values[arg] for arg in node.args]
         node = Node(node.op, tuple(arg.id for arg in args), node.attrs, node.type)
         simpler = _drop_trivial_axes(builder, node, args) or _fold(builder, node, args) or _widen(node, args)
-        values.append(simpler or _drop_floor(node, args) or builder.add(node))
+        values.append(simpler or _drop_floor(node, args) or _shorten_steps(node, args) or builder.add(node))
     live, numbers = _remove_dead(builder.finish([values[output] for output in graph.outputs]))
     return live, [numbers.get(value.id) for value in values]
 
@@ -64,27 +63,23 @@ def _remove_dead(graph: Graph) -> tuple[Graph, dict[int, int]]:
     return Graph(graph.inputs, tuple(nodes), tuple(numbers[output] for output in graph.outputs)), numbers
 
 
-def _fill(builder: Builder, type: TensorType, value: Scalar | Array) -> Value:
-    return builder.apply("fill", (), (type, np.asarray(value, type.dtype.numpy).tobytes()))
-
-
 def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     """What `node` comes to because of axes of size 0 or 1, if anything."""
     if 0 in node.type.shape:
-        return _fill(builder, node.type, 0)
+        return builder.fill(node.type, 0)
     is_reduction = PRIMITIVES[node.op].role is Role.REDUCTION
     if any(0 in arg.shape for arg in args):
         if node.op == "pad":
-            return builder.apply("fill", (), (node.type, node.attrs[1]))
+            return builder.fill(node.type, node.attrs[1])
         if node.op in ("concat", "scatter_add", "scatter"):
             return next(arg for arg in args if 0 not in arg.shape)
-        return _fill(builder, node.type, reduction_identity(node.op, node.type.dtype) if is_reduction else 0)
+        return builder.fill(node.type, reduction_identity(node.op, node.type.dtype) if is_reduction else 0)
     if PRIMITIVES[node.op].role in (Role.SCAN, Role.SORT) and node.type.shape[node.attrs[0]] == 1:
-        return _fill(builder, node.type, 0) if node.op == "argsort" else args[0]
+        return builder.fill(node.type, 0) if node.op == "argsort" else args[0]
     if is_reduction:
         axes = tuple(axis for axis in node.attrs[0] if args[0].shape[axis] != 1)
         if not axes:
-            return _fill(builder, node.type, 0) if node.op.startswith("arg") else args[0]
+            return builder.fill(node.type, 0) if node.op.startswith("arg") else args[0]
         if axes != node.attrs[0]:
             return args[0].apply(node.op, attrs=(axes,))
     return None
@@ -95,6 +90,15 @@ def _drop_floor(node: Node, args: Sequence[Value]) -> Value | None:
     if node.op == "maximum" and args[1].node.op == "fill":
         return args[0] if from_bytes(args[1].node.attrs[1], node.type.dtype)[0] == -np.inf else None
     return None
+
+
+def _shorten_steps(node: Node, args: Sequence[Value]) -> Value | None:
+    """A step past the end of its axis is never taken, and might not fit the 64 bits that later stages have."""
+    if node.op != "windows":
+        return None
+    axis, size, step, dilation = node.attrs
+    longest = bounds(args[0].shape[axis])[1]
+    return args[0].apply(node.op, attrs=(axis, size, min(step, longest), min(dilation, longest)))
 
 
 def _widen(node: Node, args: Sequence[Value]) -> Value | None:
@@ -110,12 +114,12 @@ def _widen(node: Node, args: Sequence[Value]) -> Value | None:
 def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     """`node` as a constant, if its arguments are constants."""
     if node.op in _KEEP_A_FILL and args[0].node.op == "fill":
-        return builder.apply("fill", (), (node.type, args[0].node.attrs[1]))
+        return builder.fill(node.type, args[0].node.attrs[1])
     if node.op in ("input", "iota", "fill") or any(arg.node.op not in ("constant", "fill") for arg in args):
         return None
     if PRIMITIVES[node.op].role is Role.ELEMENTWISE and all(arg.node.op == "fill" for arg in args):
         arrays = [from_bytes(arg.node.attrs[1], arg.dtype) for arg in args]
-    elif _is_small(node.type, *(arg.type for arg in args)) and not _has_named_size(node):
+    elif _is_small(node.type, *(arg.type for arg in args)) and not node.has_named_size:
         arrays = [evaluate_node(arg.node, ()) for arg in args]
     else:
         return None
@@ -126,13 +130,9 @@ def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     data = result.tobytes()
     first = data[: DType.of(result.dtype).itemsize]
     if data == first * result.size:
-        return builder.apply("fill", (), (node.type, first))
+        return builder.fill(node.type, first)
     return builder.apply("constant", (), (node.type, data))
 
 
 def _is_small(*types: TensorType) -> bool:
     return all(isinstance(type.elements, int) and type.elements <= MAX_FOLDED_ELEMENTS for type in types)
-
-
-def _has_named_size(node: Node) -> bool:
-    return any(isinstance(attr, Expr) for attr in node.attrs)

@@ -14,8 +14,9 @@ from operator import mul
 from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.graph import Attrs, Graph, Node, frozen_nodes
+from zyxc.compiler.ir.graph import Attrs, Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.primitives.views import moves_last_axis
 from zyxc.compiler.ir.sizes import Shape, typical
 
 Order: TypeAlias = tuple[int, ...]
@@ -36,7 +37,7 @@ def cancel_transposes(graph: Graph) -> tuple[Graph, list[int]]:
 
 def _postponed(graph: Graph) -> dict[int, Order]:
     """The order that nodes would have if each transpose were put off for as long as it can be."""
-    nodes, frozen = graph.nodes, frozen_nodes(graph)
+    nodes = graph.nodes
     orders: dict[int, Order] = {}
     for id, node in enumerate(nodes):
         if node.op == "permute_dims" and nodes[node.args[0]].op == "windows":
@@ -45,17 +46,15 @@ def _postponed(graph: Graph) -> dict[int, Order]:
         if turned:
             if (order := _inherited(node, nodes[turned[0]].type.shape, orders[turned[0]])) is not None:
                 orders[id] = order
-        elif node.op == "permute_dims" and id not in frozen:
-            order = _seen_through(node.attrs[0], _plain(node))
-            if _moves_last_axis(node.type.shape, order):
-                orders[id] = order
+        elif node.op == "permute_dims" and id not in graph.frozen_nodes and moves_last_axis(node):
+            orders[id] = _unmoved(node, _plain(node))
     return orders
 
 
 def _inherited(node: Node, shape: Shape, order: Order) -> Order | None:
     """The order in which a node comes out, if it can take an argument of `shape` in `order`."""
     if node.op == "permute_dims":
-        return _seen_through(node.attrs[0], order)
+        return _unmoved(node, order)
     if node.op == "reshape":
         return _regrouped(shape, order, node.type.shape)
     if node.op == "windows":
@@ -69,6 +68,7 @@ def _regrouped(shape: Shape, order: Order, new_shape: Shape) -> Order | None:
     old = _long(shape, range(len(shape)))
     old_ends = [1, *accumulate((shape[axis] for axis in old), mul)]
     new_ends = [1, *accumulate(new_shape, mul)]
+    # Where both shapes have covered as many elements, a run of old axes has become a run of new ones.
     cuts = [(at, new_ends.index(end)) for at, end in enumerate(old_ends[:-1]) if end in new_ends]
     runs = [(old[a:b], range(c, d)) for (a, c), (b, d) in pairwise([*cuts, (len(old), len(new_shape))])]
     runs.sort(key=lambda run: order.index(run[0][0]))
@@ -81,14 +81,14 @@ def _worthwhile(graph: Graph, orders: dict[int, Order]) -> dict[int, Order]:
     """The orders of those connected regions that leave fewer elements to transpose if they take them."""
     if not orders:
         return orders
-    nodes, frozen, regions = graph.nodes, frozen_nodes(graph), _regions(graph, orders)
+    nodes, frozen, regions = graph.nodes, graph.frozen_nodes, _regions(graph, orders)
     gains: Counter[int] = Counter()
     copies: set[tuple[int, int, Order]] = set()
     """A region, an array, and an order other than its own in which it would be needed."""
     for id, node in enumerate(nodes):
         if id in orders and node.op == "permute_dims":
-            is_dear = _moves_last_axis(node.type.shape, _seen_through(node.attrs[0], _plain(node)))
-            gains[regions[id]] += is_dear * typical(node.type.elements)
+            if moves_last_axis(node):
+                gains[regions[id]] += typical(node.type.elements)
         elif id in orders and node.op != "reshape":
             copies.update((regions[id], arg, orders[id][: len(nodes[arg].type.shape)]) for arg in node.args)
         elif id not in orders:
@@ -122,8 +122,7 @@ def _regions(graph: Graph, orders: dict[int, Order]) -> dict[int, int]:
 class _Rewriter:
     def __init__(self, graph: Graph, orders: dict[int, Order]) -> None:
         self._nodes, self._orders = graph.nodes, orders
-        self.builder = Builder()
-        self.builder.inputs += graph.inputs
+        self.builder = Builder(graph.inputs)
         self.values: list[Value] = []
         """Each node, with its axes in the order that it has."""
         for id, node in enumerate(graph.nodes):
@@ -137,7 +136,7 @@ class _Rewriter:
         if order == own:
             return value
         if node.op == "fill":
-            return self.builder.apply("fill", (), (node.type._replace(shape=shape), node.attrs[1]))
+            return self.builder.fill(node.type._replace(shape=shape), node.attrs[1])
         if node.op == "broadcast_to":
             return self.ordered(node.args[0], order).broadcast_to(shape)
         if _long(node.type.shape, order) == _long(node.type.shape, own):
@@ -161,6 +160,7 @@ class _Rewriter:
 
 
 def _turned_attrs(node: Node, order: Order) -> Attrs:
+    """The attributes with which a node does the same to arguments in `order`."""
     if PRIMITIVES[node.op].role is Role.ELEMENTWISE:
         return node.attrs
     first, *rest = node.attrs
@@ -179,9 +179,9 @@ def _picked(shape: Shape, order: Order) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
-def _seen_through(axes: tuple[int, ...], order: Order) -> Order:
-    """The order of `permute_dims(x, axes)` if it moves nothing, and `x` is in `order`."""
-    return tuple(map(axes.index, order))
+def _unmoved(permutation: Node, order: Order) -> Order:
+    """The order of a `permute_dims` that moves no element of an argument in `order`."""
+    return tuple(map(permutation.attrs[0].index, order))
 
 
 def _long(shape: Shape, axes: Sequence[int]) -> list[int]:
@@ -191,7 +191,3 @@ def _long(shape: Shape, axes: Sequence[int]) -> list[int]:
 
 def _is_turned(node: Node, order: Order | None) -> bool:
     return order is not None and (axes := _long(node.type.shape, order)) != sorted(axes)
-
-
-def _moves_last_axis(shape: Shape, order: Order) -> bool:
-    return bool(axes := _long(shape, order)) and axes[-1] != max(axes)

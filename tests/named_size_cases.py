@@ -179,6 +179,29 @@ CASES = {
         ],
         ["a", "b", "y"],
     ),
+    "pads of one length": Case(
+        {"n": (0, 4, 8)},
+        {"w": [2, 64]},
+        [
+            ("ones", "ones", [], {"shape": [2], "dtype": "float32"}),
+            ("a", "pad", ["ones"], {"pad_width": [["n", ["-", 8, "n"]]]}),
+            ("p", "pad", ["w"], {"pad_width": [["n", ["-", 8, "n"]], [0, 0]]}),
+            ("b", "cumulative_sum", ["p"], COLUMNS),
+        ],
+        ["a", "b"],
+        frozen=("w",),
+    ),
+    "sum of shares": Case(
+        N,
+        {"x": ["n", 64], "w": [64, 64]},
+        [
+            ("p", "matmul", ["x", "w"]),
+            ("count", "size", [], {"value": "n", "dtype": "float32"}),
+            ("share", "reciprocal", ["count"]),
+            ("m", "multiply", ["p", "share"]),
+            ("y", "sum", ["m"], COLUMNS),
+        ],
+    ),
     "take": Case(
         {"m": ANY, "n": SOME},
         {"x": ["n", 20], "i": ("int32", ["m"], "n")},

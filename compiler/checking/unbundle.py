@@ -19,8 +19,7 @@ class Piece(NamedTuple):
 
 def unbundle(group: Graph) -> tuple[Graph, list[Piece]]:
     """A graph of the same inputs, and where each of its outputs lies in those of `group`."""
-    builder = Builder()
-    builder.inputs += group.inputs
+    builder = Builder(group.inputs)
     parts: list[Sequence[Value]] = []
     for node in group.nodes:
         parts.append(_spelled_out(builder, node, [_bundled(parts[arg]) for arg in node.args]))
@@ -51,8 +50,7 @@ def _spelled_out(builder: Builder, node: Node, args: Sequence[Value]) -> Sequenc
             return [result, highest, total] if node.attrs[0] else [result]
         case "attend_back":
             p, ds, g, q, k = args
-            turn = (*range(p.ndim - 2), p.ndim - 1, p.ndim - 2)
-            return [x.apply("matmul", y) for x, y in ((ds, k), (ds.permute(turn), q), (p.permute(turn), g))]
+            return [x.apply("matmul", y) for x, y in ((ds, k), (ds.transposed(), q), (p.transposed(), g))]
         case "part":
             flat = args[0].apply("slice", attrs=(0, part_start(*node.attrs), 1, node.type.elements))
             return [flat.reshape(node.type.shape)]

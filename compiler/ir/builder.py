@@ -45,7 +45,7 @@ class Value(Symbolic):
         return self.builder.full(type, number)
 
     def iota(self, length: Size) -> Value:
-        return self.builder.apply("iota", (), (length,))
+        return self.builder.iota(length)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -54,9 +54,10 @@ def infer(op: str, types: tuple[TensorType, ...], attrs: Attrs) -> TensorType:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.inputs: list[Input] = []
+    def __init__(self, inputs: Sequence[Input] = (), nodes: Sequence[Node] = ()) -> None:
+        """The `nodes` that it starts with keep their numbers, and no later one is merged with them."""
+        self.inputs = list(inputs)
+        self.nodes = list(nodes)
         self.device: str | None = None
         """While set, new nodes are pinned to this device."""
         self._ids: dict[Node, int] = {}
@@ -77,6 +78,14 @@ class Builder:
     def full(self, type: TensorType, number: Scalar) -> Value:
         with np.errstate(over="ignore"):
             return self.constant(np.array(number, type.dtype.numpy)).broadcast_to(type.shape)
+
+    def fill(self, type: TensorType, element: Scalar | bytes) -> Value:
+        """As `full`, in the form that it has once a graph is simplified: a single node."""
+        data = element if isinstance(element, bytes) else np.array(element, type.dtype.numpy).tobytes()
+        return self.apply("fill", (), (type, data))
+
+    def iota(self, length: Size) -> Value:
+        return self.apply("iota", (), (length,))
 
     def apply(self, op: str, args: Sequence[Value], attrs: Attrs = ()) -> Value:
         type = infer(op, tuple(arg.type for arg in args), attrs)

@@ -1,13 +1,13 @@
 """Puts a graph into the one form that all its spellings share, and hashes that form."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from zyxc.compiler.ir.collector import without_cycle_collection
-from zyxc.compiler.ir.graph import Graph, Node, TensorType
+from zyxc.compiler.ir.graph import Graph, Node, TensorType, expressions
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark
 
@@ -60,7 +60,7 @@ def named_sizes(graph: Graph) -> tuple[Symbol, ...]:
     Uses alone come before uses together, because only their names order the sizes within one expression.
     """
     described = dict.fromkeys((node.attrs, node.type) for node in graph.nodes)
-    used = dict.fromkeys(expr.symbols for expr in _expressions((*described, *(i.type for i in graph.inputs))))
+    used = dict.fromkeys(expr.symbols for expr in expressions((*described, *(i.type for i in graph.inputs))))
     return tuple(
         dict.fromkeys(
             symbol
@@ -68,14 +68,6 @@ def named_sizes(graph: Graph) -> tuple[Symbol, ...]:
             for symbol in sorted(group, key=lambda s: (s.low, s.high, s.typical, len(s.name), s.name))
         )
     )
-
-
-def _expressions(values: tuple[Any, ...]) -> Iterator[Expr]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _expressions(value)
-        elif isinstance(value, Expr):
-            yield value
 
 
 def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:

@@ -13,6 +13,7 @@ from zyxc.compiler.ir.ops.nn import softmax_gradient
 from zyxc.compiler.ir.ops.shapes import concat
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.primitives.definition import Derivative
+from zyxc.compiler.ir.primitives.views import zero_padded_axis
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.unmarking import without_markers
 
@@ -138,11 +139,9 @@ def _total(parts: list[Value]) -> Value:
 
 def _padded_axis(x: Value) -> int | None:
     """The axis along which `x` is something padded with zeros, if there is just one and it is fixed."""
-    if x.node.op != "pad" or any(x.node.attrs[1]):
+    if (axis := zero_padded_axis(x.node)) is None:
         return None
-    widths = x.node.attrs[0]
-    axis, *others = (axis for axis, pair in enumerate(widths) if pair != (0, 0))
-    return None if others or not all(isinstance(n, int) for n in (x.shape[axis], *widths[axis])) else axis
+    return axis if all(isinstance(size, int) for size in (x.shape[axis], *x.node.attrs[0][axis])) else None
 
 
 def _side_by_side(parts: list[Value], axis: int) -> list[Value]:

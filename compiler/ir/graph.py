@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.dtypes import DType
@@ -40,7 +41,7 @@ class TensorType(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One primitive applied to earlier nodes. `primitives.py` says what `attrs` holds for each."""
+    """One primitive applied to earlier nodes. `primitives/` says what `attrs` holds for each."""
 
     op: str
     args: tuple[int, ...]
@@ -52,6 +53,11 @@ class Node(NamedTuple):
     def label(self) -> Hashable:
         """All that the node is, but for where its arguments come from."""
         return self.op, self.attrs, self.type, self.device
+
+    @property
+    def has_named_size(self) -> bool:
+        """In its shape or its attributes. A pad's widths can hold one although its shape does not."""
+        return any(expressions((self.type.shape, self.attrs)))
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,15 @@ class Graph:
     def output_types(self) -> tuple[TensorType, ...]:
         return tuple(self.nodes[output].type for output in self.outputs)
 
+    @cached_property
+    def frozen_nodes(self) -> frozenset[int]:
+        """Those that are the same in every call."""
+        frozen: set[int] = set()
+        for id, node in enumerate(self.nodes):
+            if frozen.issuperset(node.args) and can_be_frozen(node, self.inputs):
+                frozen.add(id)
+        return frozenset(frozen)
+
 
 @dataclass(frozen=True)
 class NamedGraph:
@@ -87,17 +102,17 @@ class NamedGraph:
     """For messages: where each node was written."""
 
 
-def frozen_nodes(graph: Graph) -> set[int]:
-    """The nodes that are the same in every call."""
-    frozen: set[int] = set()
-    for id, node in enumerate(graph.nodes):
-        if frozen.issuperset(node.args) and can_be_frozen(node, graph.inputs):
-            frozen.add(id)
-    return frozen
-
-
 def can_be_frozen(node: Node, inputs: Sequence[Input]) -> bool:
     """Whether a node is the same in every call if its arguments are."""
     if node.op == "input" and not inputs[node.attrs[0]].frozen:
         return False
-    return not any(isinstance(size, Expr) for size in (*node.type.shape, *node.attrs))
+    return not node.has_named_size
+
+
+def expressions(values: tuple[Any, ...]) -> Iterator[Expr]:
+    """The sizes that are not plain numbers, among nested attributes and types."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from expressions(value)
+        elif isinstance(value, Expr):
+            yield value

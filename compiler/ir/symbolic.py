@@ -60,6 +60,10 @@ class Symbolic:
     def permute(self, axes: tuple[int, ...]) -> Self:
         return self if axes == tuple(range(self.ndim)) else self.apply("permute_dims", attrs=(axes,))
 
+    def transposed(self) -> Self:
+        """With its last two axes swapped."""
+        return self.permute((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
     def broadcast_to(self, shape: Shape) -> Self:
         aligned = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
         return aligned if shape == aligned.shape else aligned.apply("broadcast_to", attrs=(shape,))

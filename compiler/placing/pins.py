@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from zyxc.compiler.ir.graph import Graph, Input, Node, frozen_nodes
+from zyxc.compiler.ir.graph import Graph, Input, Node
 from zyxc.compiler.search.egraph import Contents, EGraph, Term, order_classes
 from zyxc.compiler.target import Device, Target
 
@@ -76,7 +76,7 @@ class Pieces:
 def cut_at_pins(graph: Graph, target: Target) -> Pieces:
     if not (target.gpu and any(node.device for node in graph.nodes)):
         return Pieces(graph, range(len(graph.nodes)))
-    frozen, varying = frozen_nodes(graph), set[int]()
+    varying: set[int] = set()
     inputs, nodes = list(graph.inputs), list[Node]()
     numbers: list[int] = []
     cuts: dict[tuple[int, str | None], int] = {}
@@ -88,7 +88,7 @@ def cut_at_pins(graph: Graph, target: Target) -> Pieces:
             type = graph.nodes[arg].type
             cuts[arg, pin] = len(nodes)
             nodes.append(Node("input", (), (len(inputs), type), type))
-            inputs.append(Input(type, frozen=arg in frozen))
+            inputs.append(Input(type, frozen=arg in graph.frozen_nodes))
         return cuts[arg, pin]
 
     for id, node in enumerate(graph.nodes):

@@ -15,6 +15,7 @@ from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.primitives.views import moves_last_axis
 from zyxc.compiler.ir.sizes import Size, typical
 from zyxc.compiler.kernel.work import op_cost
 from zyxc.compiler.search import splitting
@@ -90,7 +91,7 @@ def estimate(
         if typical(type.nbytes) <= roofline.cache_bytes:  # Reading it again is as good as free.
             nbytes = min(nbytes, typical(type.nbytes))
         moved, waiting = moved + nbytes, waiting + _moving_time(nbytes, roofline)
-    if any(members[id].op == "permute_dims" and _moves_last_axis(members[id]) for id in framed):
+    if any(members[id].op == "permute_dims" and moves_last_axis(members[id]) for id in framed):
         # What follows a transposed result meets its other operands out of order too.
         scattered = sum(egraph.classes[leaf].type.shape == members[root].type.shape for leaf in uses)
         ops += 2 * scattered * _elements(members[root].type) * _GATHER_CYCLES * _CYCLE_OPS * roofline.lanes
@@ -175,7 +176,7 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, No
         return 4 * _elements(egraph.classes[node.args[2]].type) / _elements(node.type)
     if role is Role.GATHER:
         return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
-    if node.op == "permute_dims" and _moves_last_axis(node) and not _is_windows(node.args[0], members):
+    if node.op == "permute_dims" and moves_last_axis(node) and not _is_windows(node.args[0], members):
         return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
     is_free = node.op in ("permute_dims", "slice", "part", "windows", "broadcast_to") or (
         node.op == "reshape" and (reader is not _Reader.RIGHT or node.args[0] not in members)
@@ -196,11 +197,6 @@ def _is_counter(id: int, members: Mapping[int, Node]) -> bool:
 def _is_windows(id: int, members: Mapping[int, Node]) -> bool:
     """Their last axis is not the one that runs along memory."""
     return id in members and members[id].op == "windows"
-
-
-def _moves_last_axis(node: Node) -> bool:
-    axes = [axis for axis, extent in zip(node.attrs[0], node.type.shape, strict=True) if extent != 1]
-    return bool(axes) and axes[-1] != max(axes)
 
 
 def _passed_on(

@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import from_bytes
-from zyxc.compiler.ir.graph import Graph, Node, frozen_nodes
+from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.primitives.views import zero_padded_axis
 from zyxc.compiler.ir.sizes import Size, typical
 from zyxc.compiler.search.forms import Forms
 from zyxc.compiler.search.terms import spell
@@ -31,7 +32,7 @@ TABLES = {
     "sibling": "Term Term i64 i64 i64 i64",
     "tiled": "Term i64 i64 i64",
     "in-parts": "Term Term",
-    "winograd": "Term Term",
+    "winograd": "Term Term Term",
     "filter-order": "Term Term",
 }
 """The sorts of each table's columns. A term is given as the number of its node."""
@@ -51,17 +52,17 @@ class _Cover(NamedTuple):
 
 
 def graph_facts(graph: Graph, forms: Forms) -> Iterator[Fact]:
-    frozen, groups = frozen_nodes(forms.graph), count()
+    frozen, groups = forms.graph.frozen_nodes, count()
     yield from (("changes", (id, float(id not in frozen))) for id in range(len(forms.graph.nodes)))
-    yield from forms.pairs
+    yield from forms.rows
     # A scale that was folded into a matmul's weights would leave its Winograd form behind.
-    transformed = (id for name, (id, _) in forms.pairs if name == "winograd")
+    transformed = (id for name, (id, *_) in forms.rows if name == "winograd")
     yield from (("shared", (id, 1)) for id in (*shared_nodes(graph), *transformed))
     added = range(len(graph.nodes), len(forms.graph.nodes))
     yield from (("whole", (id, 1)) for id in (*whole_nodes(graph), *added))
     yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")
     yield from _constants(graph)
-    yield from _siblings(graph, frozen, groups)
+    yield from _siblings(graph, groups)
     yield from _tilings(graph, groups)
 
 
@@ -78,7 +79,9 @@ def _constants(graph: Graph) -> Iterator[Fact]:
                 yield "reciprocal", (dtype, spell(dtype, data), spell(dtype, inverse.tobytes()))
 
 
-def _siblings(graph: Graph, frozen: set[int], groups: Iterator[int]) -> Iterator[Fact]:
+def _siblings(graph: Graph, groups: Iterator[int]) -> Iterator[Fact]:
+    """The products of one matrix with several weights, where it pays to make them one."""
+    frozen = graph.frozen_nodes
     readers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for id, node in enumerate(graph.nodes):
         if node.op == "matmul" and id not in frozen and node.args[1] in frozen:
@@ -99,12 +102,11 @@ def _siblings(graph: Graph, frozen: set[int], groups: Iterator[int]) -> Iterator
 
 
 def _tilings(graph: Graph, groups: Iterator[int]) -> Iterator[Fact]:
+    """The sums of padded arrays that only put those side by side."""
     covers: dict[int, _Cover] = {}
     for id, node in enumerate(graph.nodes):
-        if node.op == "pad" and not any(node.attrs[1]):
-            axes = [axis for axis, widths in enumerate(node.attrs[0]) if widths != (0, 0)]
-            if len(axes) == 1:
-                covers[id] = _Cover(axes[0], graph.nodes[node.args[0]].type.shape[axes[0]])
+        if (padded := zero_padded_axis(node)) is not None:
+            covers[id] = _Cover(padded, graph.nodes[node.args[0]].type.shape[padded])
         elif node.op == "add" and all(arg in covers for arg in node.args):
             (axis, first), (other, second) = (covers[arg] for arg in node.args)
             if axis == other and first + second != node.type.shape[axis]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from zyxc.compiler.ir.builder import Builder
-from zyxc.compiler.ir.graph import Graph, frozen_nodes
+from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.search.filter_order import in_filter_order
 from zyxc.compiler.search.splitting import in_parts
 from zyxc.compiler.search.winograd import winograd
@@ -12,23 +12,22 @@ from zyxc.compiler.search.winograd import winograd
 class Forms(NamedTuple):
     graph: Graph
     """The graph's own nodes, and then further ones."""
-    pairs: list[tuple[str, tuple[int, int]]]
-    """The relation that a rule reads, a node, and its other form."""
+    rows: list[tuple[str, tuple[int, ...]]]
+    """The relation that a rule reads, and a row of it, which starts with a node and its other form."""
 
 
 def other_forms(graph: Graph) -> Forms:
-    builder, frozen = Builder(), frozen_nodes(graph)
-    builder.inputs += graph.inputs
-    builder.nodes += graph.nodes
-    pairs = []
+    builder = Builder(graph.inputs, graph.nodes)
+    rows: list[tuple[str, tuple[int, ...]]] = []
     for id, node in enumerate(graph.nodes):
         if form := in_parts(builder, node):
-            pairs.append(("in-parts", (id, form.id)))
-        elif node.op == "matmul":
-            # Filters that change would have to be transformed, or reordered, in every call.
-            name, build = (
-                ("winograd", winograd) if node.args[1] in frozen else ("filter-order", in_filter_order)
-            )
-            if form := build(builder.value(id)):
-                pairs.append((name, (id, form.id)))
-    return Forms(Graph(graph.inputs, tuple(builder.nodes), graph.outputs), pairs)
+            rows.append(("in-parts", (id, form.id)))
+        elif node.op != "matmul":
+            continue
+        # Filters that change would have to be transformed, or reordered, in every call.
+        elif node.args[1] in graph.frozen_nodes:
+            if transformed := winograd(builder.value(id)):
+                rows.append(("winograd", (id, transformed.result.id, transformed.products.id)))
+        elif form := in_filter_order(builder.value(id)):
+            rows.append(("filter-order", (id, form.id)))
+    return Forms(Graph(graph.inputs, tuple(builder.nodes), graph.outputs), rows)

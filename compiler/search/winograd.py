@@ -5,6 +5,7 @@ depends on its own window alone. The rule `convolve-winograd` offers the search 
 """
 
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,13 @@ LEAST_TILES = 32
 """With fewer, the time goes into reading the filters, which this form makes larger."""
 
 
-def winograd(y: Value) -> Value | None:
+class Transformed(NamedTuple):
+    result: Value
+    products: Value
+    """The matmul on the way to it."""
+
+
+def winograd(y: Value) -> Transformed | None:
     """The other form of the matmul `y`, if it is such a convolution with its channels last."""
     if y.ndim != 2 or not y.dtype.is_float or y.dtype.is_half:
         return None
@@ -27,10 +34,8 @@ def winograd(y: Value) -> Value | None:
     *batch, height, width, reads = x.shape
     writes = weights.shape[1]
     down, across = ceil_div(height - 2, 2), ceil_div(width - 2, 2)
-    if (
-        min(map(typical, (reads, writes))) < LEAST_CHANNELS
-        or typical(product((*batch, down, across))) < LEAST_TILES
-    ):
+    channels, count = min(typical(reads), typical(writes)), typical(product((*batch, down, across)))
+    if channels < LEAST_CHANNELS or count < LEAST_TILES:
         return None
     x = x.reshape((product(batch), height, width, reads))
     x = x.pad(1, 0, 2 * down + 2 - height).pad(2, 0, 2 * across + 2 - width)
@@ -40,16 +45,16 @@ def winograd(y: Value) -> Value | None:
     tiles = _of_tiles(_of_tiles(tiles.permute((0, 1, 4, 5, 2, 3)), 2), 3).permute((2, 3, 0, 1, 4, 5))
     filters = _of_filters(_of_filters(weights.reshape((3, 3, reads, writes)), 0), 1)
     products = tiles.reshape((4, 4, product(tiles.shape[2:5]), reads)).apply("matmul", filters)
-    products = products.reshape((*tiles.shape[:5], writes)).permute((2, 3, 0, 4, 1, 5))
-    results = _of_products(_of_products(products, 2), 4).reshape((x.shape[0], 2 * down, 2 * across, writes))
-    return results.slice(1, 0, height - 2).slice(2, 0, width - 2).reshape(y.shape)
+    by_tile = products.reshape((*tiles.shape[:5], writes)).permute((2, 3, 0, 4, 1, 5))
+    results = _of_products(_of_products(by_tile, 2), 4).reshape((x.shape[0], 2 * down, 2 * across, writes))
+    return Transformed(results.slice(1, 0, height - 2).slice(2, 0, width - 2).reshape(y.shape), products)
 
 
 def _image(rows: Value) -> Value | None:
     """The padded image of which `rows` are the 3x3 windows, if they are."""
-    last = rows.ndim - 1
-    order = (*range(last - 2), last - 1, last, last - 2)
-    for step in (("permute_dims", (order,)), *(("windows", (last - n, 3, 1, 1)) for n in (3, 4))):
+    height, width, channels, *taps = range(rows.ndim - 5, rows.ndim)
+    order = (*range(channels), *taps, channels)
+    for step in (("permute_dims", (order,)), ("windows", (width, 3, 1, 1)), ("windows", (height, 3, 1, 1))):
         if (rows.node.op, rows.node.attrs) != step:
             return None
         [rows] = rows.args
@@ -68,7 +73,7 @@ def _of_tiles(d: Value, axis: int) -> Value:
 def _of_filters(g: Value, axis: int) -> Value:
     """g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2"""
     first, middle, last = (g.slice(axis, n, 1) for n in range(3))
-    half = g.builder.apply("fill", (), (first.type, np.array(0.5, g.dtype.numpy).tobytes()))
+    half = g.builder.fill(first.type, 0.5)
     parts = (first, (first + last + middle) * half, (first + last - middle) * half, last)
     return reduce(lambda joined, part: joined.apply("concat", part, attrs=(axis,)), parts)
 

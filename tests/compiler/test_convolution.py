@@ -47,6 +47,12 @@ def test_winograds_form_holds_for_every_batch_and_size_of_image():
         assert error(program(inputs)["y"], expected(inputs)) < 1e-6
 
 
+def test_the_explanation_counts_each_convolution_in_winograds_form():
+    nodes = [*NODES[:2], ("again", "conv2d", ["active", "a"]), ("y", "tanh", ["again"])]
+    report = compile_document(document(arrays(x=(1, 64, 28, 28)), nodes, frozen=WEIGHTS)).report
+    assert report["explanation"]["rewrites"]["convolve-winograd"] == 2
+
+
 def test_strict_numerics_keep_the_written_form():
     program = compile_document(document(arrays(), NODES, frozen=WEIGHTS), numerics="strict")
     assert "convolve-winograd" not in program.report["rules"]

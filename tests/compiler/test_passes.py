@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from compiling import document
-from random_graphs import RandomGraph
+from compiling import document, run
+from hunt.generator import random_case
 
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.ir.canonical import canonicalize
@@ -36,9 +36,9 @@ def simplified_ops(nodes):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_each_pass_keeps_the_invariants_and_the_results(seed):
-    sample = RandomGraph(seed)
-    canonical = canonicalize(read_graph(sample.document).graph)
-    inputs = [list(sample.inputs.values())[origin] for origin in canonical.input_origins]
+    case = random_case(seed, plain=True)
+    canonical = canonicalize(case.named.graph)
+    inputs = [list(case.calls[0].inputs.values())[origin] for origin in canonical.input_origins]
     graph, expected = canonical.graph, evaluate(canonical.graph, inputs)
     for step in (lambda graph: graph, lambda graph: add_checks(graph)[0], simplify):
         graph = step(graph)
@@ -81,3 +81,10 @@ def test_indices_that_cannot_be_out_of_range_get_no_check(shift, checks):
     nodes = [("count", "arange", [], {"stop": 4}), ("i", "add", ["count", shift]), ("y", "take", ["x", "i"])]
     graph = canonicalize(read_graph(document({"x": np.zeros(4)}, nodes)).graph).graph
     assert len(add_checks(graph)[1]) == checks
+
+
+@pytest.mark.parametrize("attrs", [{"size": 2, "step": 2**63}, {"size": 1, "step": 9, "dilation": 2**63}])
+def test_a_step_that_is_never_taken_may_be_of_any_length(attrs):
+    x = np.arange(9, dtype=np.float32)
+    y = run({"x": x}, [("y", "windows", ["x"], attrs)])
+    np.testing.assert_array_equal(y, x[None, : attrs["size"]], strict=True)

@@ -56,6 +56,12 @@ def with_gradient(g):
     return attention_and_gradient(g, *operands(g))
 
 
+@case("softmax-gradient-from-output", "attend-back", after=("attend",))
+def with_gradient_of_one_feature(g):
+    b, m, n = g.sizes(3)
+    return attention_and_gradient(g, g.input(b, m, 1), g.input(b, n, 1), g.input(b, n, 1))
+
+
 @case("attend-with-reshaped-totals", "reshaped-gradient-from-output", after=("attend",))
 def with_gradient_between_views(g):
     b, h, m, n, d = g.sizes(5)

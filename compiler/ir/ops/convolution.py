@@ -146,10 +146,8 @@ def _depthwise_last(windows: Value, weight: Value, groups: int) -> Value:
     *kernel, _, writes = weight.shape
     pixels = windows.shape[: -len(kernel) - 1]
     if writes != groups:
-        windows, weight = (
-            windows.reshape((*windows.shape, 1)),
-            weight.reshape((*kernel, groups, writes // groups)),
-        )
+        windows = windows.reshape((*windows.shape, 1))
+        weight = weight.reshape((*kernel, groups, writes // groups))
     else:
         weight = weight.reshape((*kernel, groups))
     y = multiply(windows, weight).sum(tuple(range(len(pixels), len(pixels) + len(kernel))))
@@ -188,8 +186,11 @@ def transposed_convolution(rank: int) -> Callable[..., Value]:
             strict=True,
         )
         dtype = require(result_type(x, weight, *filter(None, [bias])), "iuf")
-        stamp = _stamps_last if groups == 1 and typical(weight.shape[1]) >= LEAST_CHANNELS else _stamps
-        y = stamp(widen(x, dtype), widen(weight, dtype), kernel, groups)
+        x, weight = widen(x, dtype), widen(weight, dtype)
+        if groups == 1 and typical(weight.shape[1]) >= LEAST_CHANNELS:
+            y = _stamps_last(x, weight, kernel)
+        else:
+            y = _stamps(x, weight, kernel, groups)
         for axis, setting in reversed(list(enumerate(settings, x.ndim - rank))):
             y = _overlap(y, axis, *setting)
         return _with_bias(y, bias, rank).astype(dtype)
@@ -207,7 +208,7 @@ def _stamps(x: Value, weight: Value, kernel: Integers, groups: int) -> Value:
     return y.permute((*range(first), *range(first + rank, y.ndim), *range(first, first + rank)))
 
 
-def _stamps_last(x: Value, weight: Value, kernel: Integers, groups: int) -> Value:
+def _stamps_last(x: Value, weight: Value, kernel: Integers) -> Value:
     """As `_stamps`, for one group, from a product whose channels are last."""
     rank, (reads, writes) = len(kernel), weight.shape[:2]
     x, weight = _channels_last(x, rank), _channels_last(weight, rank)

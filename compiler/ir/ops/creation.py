@@ -19,13 +19,9 @@ from zyxc.compiler.ir.ops.shapes import require_matrices
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, with_axis
 
 
-def iota(builder: Builder, length: Size) -> Value:
-    return builder.apply("iota", (), (length,))
-
-
 def positions(builder: Builder, shape: Shape, axis: int) -> Value:
     """Each element's position along `axis`, with size 1 on the other axes of `shape`."""
-    return iota(builder, shape[axis]).reshape(with_axis((1,) * len(shape), axis, shape[axis]))
+    return builder.iota(shape[axis]).reshape(with_axis((1,) * len(shape), axis, shape[axis]))
 
 
 def constant(builder: Builder, /, *, value: object, dtype: DType | None = None) -> Value:
@@ -80,7 +76,7 @@ def arange(
     if isinstance(start, Expr) or isinstance(stop, Expr):
         start, stop, step = _whole(start), _whole(stop), _whole(step)
         assert isinstance(step, int)
-        steps = _progression(iota(builder, range_length(start, stop, step)), 0, step)
+        steps = _progression(builder.iota(range_length(start, stop, step)), 0, step)
         if start != 0:
             steps += size_as_array(builder, start).broadcast_to(steps.shape)
         return steps.astype(dtype)
@@ -91,10 +87,10 @@ def arange(
     first = as_element(start, dtype) if length > 0 else 0
     second = as_element(start + step, dtype) if length > 1 else first + 1
     if dtype.is_integer:
-        return _progression(iota(builder, length), _wrap(first), _wrap(second - first)).astype(dtype)
+        return _progression(builder.iota(length), _wrap(first), _wrap(second - first)).astype(dtype)
     with np.errstate(all="ignore"):
         low, high = np.array([first, second], dtype.numpy).astype(dtype.widened.numpy)
-        indices = iota(builder, length).astype(dtype.widened)
+        indices = builder.iota(length).astype(dtype.widened)
         return _progression(indices, float(low), float(high - low)).astype(dtype)
 
 
@@ -124,7 +120,7 @@ def linspace(
     dtype: DType | None = None,
     endpoint: bool = True,
 ) -> Value:
-    indices = iota(builder, *check_sizes((num,)))
+    indices = builder.iota(*check_sizes((num,)))
     intervals = size_as_array(builder, num - 1 if endpoint else num).apply("maximum", 1)
     step = (stop - start) / intervals.astype(DType.FLOAT64)
     points = indices.astype(DType.FLOAT64) * step.broadcast_to(indices.shape) + start

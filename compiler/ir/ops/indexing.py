@@ -8,7 +8,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
-from zyxc.compiler.ir.ops.creation import iota, positions
+from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, multiply, subtract
 from zyxc.compiler.ir.ops.extents import (
@@ -69,7 +69,7 @@ def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
         return along if stride == 1 else multiply(along, size_as_array(x.builder, stride))
 
     # Looking each index up in 0, 1, 2, ... checks it against its own axis, and counts it from the front.
-    chosen = take(iota(x.builder, x.shape[axis]), indices)
+    chosen = take(x.iota(x.shape[axis]), indices)
     flat = offsets(chosen, axis)
     for a, size in enumerate(x.shape):
         if a != axis and size != 1:
@@ -131,7 +131,7 @@ def roll(x: Value, /, *, shift: Integers, axis: Integers | None = None) -> Value
                 x = concat(slice_(x, axis=a, start=cut), slice_(x, axis=a, stop=cut), axis=a)
         elif total:
             length = size_as_array(x.builder, extent).broadcast_to((extent,))
-            x = take(x, subtract(iota(x.builder, extent), total).apply("remainder", length), axis=a)
+            x = take(x, subtract(x.iota(extent), total).apply("remainder", length), axis=a)
     return x
 
 

@@ -29,10 +29,8 @@ def _geometry(
 ) -> Geometry:
     require_channels(x, rank)
     kernel, dilation = for_each_axis("kernel_size", kernel, rank), for_each_axis("dilation", dilation, rank)
-    stride, padding = (
-        for_each_axis("stride", stride or kernel, rank),
-        for_each_axis("padding", padding, rank, 0),
-    )
+    stride = for_each_axis("stride", stride or kernel, rank)
+    padding = for_each_axis("padding", padding, rank, least=0)
     widths = []
     for size, step, gap, width in zip(kernel, stride, dilation, padding, strict=True):
         if width > size // 2:

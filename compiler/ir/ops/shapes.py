@@ -71,7 +71,7 @@ def require_matrices(x: Value) -> None:
 
 def matrix_transpose(x: Value, /) -> Value:
     require_matrices(x)
-    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return x.transposed()
 
 
 def broadcast_to(x: Value, /, *, shape: Shape) -> Value:
@@ -82,8 +82,8 @@ def slice_(
     x: Value, /, *, axis: int, start: Size | None = None, stop: Size | None = None, step: int | None = None
 ) -> Value:
     axis = axis_of(axis, x.ndim)
-    bounds = slice_bounds(x.shape[axis], start, stop, 1 if step is None else step)
-    return x if bounds == (0, 1, x.shape[axis]) else x.apply("slice", attrs=(axis, *bounds))
+    start, step, length = slice_bounds(x.shape[axis], start, stop, 1 if step is None else step)
+    return x.slice(axis, start, length, step)
 
 
 def flip(x: Value, /, *, axis: Integers | None = None) -> Value:

@@ -91,10 +91,6 @@ def _matmul_type(x: TensorType, y: TensorType) -> TensorType:
     return TensorType(x.dtype, (*x.shape[:-1], y.shape[-1]))
 
 
-def _transposed(x: Symbolic) -> Symbolic:
-    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
-
-
 REDUCTIONS: dict[str, Primitive] = {
     "sum": _reduction("iuf", np.sum, lambda g, y, x, axes: g.broadcast_to(x.shape)),
     "prod": _reduction("iuf", np.prod, _times_the_others),
@@ -109,8 +105,8 @@ REDUCTIONS: dict[str, Primitive] = {
         _matmul_type,
         lambda a, b: wide(a) @ wide(b),
         (
-            lambda g, y, a, b: g.apply("matmul", _transposed(b)),
-            lambda g, y, a, b: _transposed(a).apply("matmul", g),
+            lambda g, y, a, b: g.apply("matmul", b.transposed()),
+            lambda g, y, a, b: a.transposed().apply("matmul", g),
         ),
     ),
 }

@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives.definition import Primitive, Role, require
 from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, never_negative, product, with_axis
 from zyxc.compiler.ir.symbolic import Symbolic
@@ -40,6 +40,13 @@ def _permute_type(x: TensorType, axes: tuple[int, ...]) -> TensorType:
 
 def unpermute(x: S, axes: tuple[int, ...]) -> S:
     return x.permute(tuple(map(axes.index, range(x.ndim))))
+
+
+def moves_last_axis(permutation: Node) -> bool:
+    """Whether another axis comes to lie along memory, which is what makes a `permute_dims` dear."""
+    pairs = zip(permutation.attrs[0], permutation.type.shape, strict=True)
+    long_axes = [axis for axis, extent in pairs if extent != 1]
+    return bool(long_axes) and long_axes[-1] != max(long_axes)
 
 
 def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
@@ -98,6 +105,14 @@ def _pad(x: Array, widths: tuple[tuple[int, int], ...], fill: bytes) -> Array:
     result = np.full(shape, np.frombuffer(fill, x.dtype)[0], x.dtype)
     result[tuple(slice(a, a + n) for n, (a, _) in zip(x.shape, widths, strict=True))] = x
     return result
+
+
+def zero_padded_axis(node: Node) -> int | None:
+    """If a node pads just one axis, and with zeros, that axis."""
+    if node.op != "pad" or any(node.attrs[1]):
+        return None
+    axes = [axis for axis, widths in enumerate(node.attrs[0]) if widths != (0, 0)]
+    return axes[0] if len(axes) == 1 else None
 
 
 def _unpad(

@@ -1,0 +1,52 @@
+"""Finds out which rules made which terms, so that a plan can say which rewrites it uses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from zyxc import rules
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.search.egraph import Term
+from zyxc.compiler.search.terms import CONSTRUCTORS, Field
+
+
+def recording(source: str) -> str:
+    """`source`, in which each named rule also notes what it adds to a class, as a row of `rewrote`."""
+    for rule in rules.named_rules(source):
+        if "(rewrote " in rule.text:
+            continue
+        text = rule.text
+        for union in reversed(list(re.finditer(r"\(union (\w+)\s+", text))):
+            before, owner, after = text[: union.start()], union[1], text[union.start() :]
+            operand = _first_operand(text[union.end() :]) or owner
+            text = f'{before}(rewrote {owner} "{rule.name}" {operand}) {after}'
+        source = source.replace(rule.text, text)
+    return source
+
+
+def find_makers(
+    graph: Graph, terms: Sequence[Term], classes: Sequence[int], records: Mapping[tuple[int, int], set[str]]
+) -> dict[int, tuple[str, ...]]:
+    """As `Contents.makers`. `classes` are those of the graph's nodes, and `records` the rows of `rewrote`."""
+    written = {(node.op, tuple(classes[arg] for arg in node.args), node.attrs) for node in graph.nodes}
+    makers = {}
+    for place, (owner, op, args, attrs) in enumerate(terms):
+        names = records.get((owner, args[0] if args else owner)) or records.get((owner, owner))
+        if names and (op, args, attrs) not in written:
+            makers[place] = tuple(sorted(names))
+    return makers
+
+
+def _first_operand(text: str) -> str | None:
+    """That of the term with which `text` begins, unless it is a variable or a shorthand."""
+    head = re.match(r"\((\w+)\s+", text)
+    if not head or head[1] not in CONSTRUCTORS or Field.TERM not in CONSTRUCTORS[head[1]].fields:
+        return None
+    place = CONSTRUCTORS[head[1]].fields.index(Field.TERM)
+    tokens: list[str] = []
+    for token in re.findall(r"[()]|[^\s()]+", text[head.end() :])[place:]:
+        tokens.append(token)
+        if tokens.count("(") == tokens.count(")"):
+            break
+    return " ".join(tokens)

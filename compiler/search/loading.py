@@ -1,0 +1,99 @@
+"""Spells a graph as tables, and writes the egglog rules that turn their rows into terms and facts.
+
+That takes linear time, where a command for each node takes quadratic time.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.sizes import Shape, bounds, typical
+from zyxc.compiler.search.facts import TABLES, graph_facts
+from zyxc.compiler.search.forms import other_forms
+from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, to_term
+
+_LOADER = """
+(ruleset load-lists)
+(ruleset load)
+(constructor Node (i64) Term)
+(function list (i64) Ints :merge old)
+(set (list 0) (vec-empty))
+(relation list-row (i64 i64 i64))
+(relation size-row (i64 f64))
+(relation never-zero-row (i64))
+(relation type-row (i64 String i64))
+(rule ((list-row id front last) (= v (list front))) ((set (list id) (vec-push v last))) :ruleset load-lists)
+(rule ((size-row code value)) ((set (typical code) value)) :ruleset load)
+(rule ((never-zero-row code)) ((never-zero code)) :ruleset load)
+(rule ((type-row id t s) (= v (list s)))
+      ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
+"""
+
+
+def loader_rules() -> list[str]:
+    """Sources that fill the e-graph from `Tables`: first run the rule set `load-lists` to its end, and then `load`."""
+    return [_LOADER, *map(_term_loader, CONSTRUCTORS), *map(_fact_loader, TABLES)]
+
+
+def _fact_loader(name: str) -> str:
+    """A table with a row for each fact of one kind, and the rule that states them."""
+    sorts = TABLES[name].replace("->", "").split()
+    columns = [f"c{i}" for i in range(len(sorts))]
+    values = [
+        f"(Node {column})" if sort == "Term" else column for sort, column in zip(sorts, columns, strict=True)
+    ]
+    is_function = "->" in TABLES[name]
+    fact = f"(set ({name} {values[0]}) {values[1]})" if is_function else f"({name} {' '.join(values)})"
+    return f"""
+        (relation {name}-row ({" ".join(sorts).replace("Term", "i64")}))
+        (rule (({name}-row {" ".join(columns)})) ({fact}) :ruleset load)
+    """
+
+
+def _term_loader(name: str) -> str:
+    """A table with a row for each term of one constructor, and the rule that makes the terms."""
+    fields = CONSTRUCTORS[name].fields
+    sorts = " ".join("String" if field is Field.TEXT else "i64" for field in fields)
+    columns = " ".join(f"c{i}" for i in range(len(fields)))
+    lists = " ".join(f"(= v{i} (list c{i}))" for i, field in enumerate(fields) if field is Field.SIZES)
+    forms = {Field.TERM: "(Node c{})", Field.SIZES: "v{}"}
+    args = " ".join(forms.get(field, "c{}").format(i) for i, field in enumerate(fields))
+    return f"""
+        (relation {name}-row (i64 {sorts}))
+        (rule (({name}-row id {columns}) {lists}) ((union (Node id) ({name} {args}))) :ruleset load)
+    """
+
+
+class Tables:
+    """A graph as the rows that the loader rules read."""
+
+    def __init__(self, graph: Graph, table: SideTable) -> None:
+        self.rows: defaultdict[str, list[Sequence[object]]] = defaultdict(list)
+        self._table = table
+        self._lists: dict[Shape, int] = {(): 0}
+        writers: dict[Field, Callable[[Any], object]] = {
+            Field.SIZE: table.size_code,
+            Field.SIZES: self._list,
+            Field.OPAQUE: table.number,
+        }
+        forms = other_forms(graph)
+        for id, node in enumerate(forms.graph.nodes):
+            name, values = to_term(node)
+            fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
+            self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
+            self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
+        for name, row in graph_facts(graph, forms):
+            self.rows[f"{name}-row"].append(row)
+        sizes = {size for shape in self._lists for size in shape}
+        self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]
+        self.rows["never-zero-row"] += [(table.size_code(size),) for size in sizes if bounds(size)[0] > 0]
+
+    def _list(self, sizes: Shape) -> int:
+        if sizes not in self._lists:
+            front = self._list(sizes[:-1])
+            self._lists[sizes] = len(self._lists)
+            self.rows["list-row"].append((self._lists[sizes], front, self._table.size_code(sizes[-1])))
+        return self._lists[sizes]
