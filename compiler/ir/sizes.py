@@ -11,12 +11,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from typing import TypeAlias, Union
+from typing import TypeAlias, TypeVar, Union
 
 Size: TypeAlias = Union[int, "Expr"]
 Shape: TypeAlias = tuple[Size, ...]
 Atom: TypeAlias = Union["Symbol", "Quotient", "Remainder"]
 Monomial: TypeAlias = tuple[Atom, ...]
+_AnySize = TypeVar("_AnySize", int, Size)
 
 
 @dataclass(frozen=True)
@@ -164,11 +165,11 @@ def could_be(shape: tuple[int, ...], declared: Shape) -> bool:
     )
 
 
-def ceil_div(size: Size, divisor: Size) -> Size:
+def ceil_div(size: _AnySize, divisor: _AnySize) -> _AnySize:
     return (size + divisor - 1) // divisor
 
 
-def round_up(size: Size, multiple: int) -> Size:
+def round_up(size: _AnySize, multiple: int) -> _AnySize:
     return ceil_div(size, multiple) * multiple
 
 
