@@ -44,7 +44,7 @@ class Variant:
 
     @classmethod
     def of(cls, kernel: Kernel, schedule: Hashable) -> Variant:
-        return cls(Part(kernel, tuple(range(len(kernel.inputs)))), schedule)
+        return cls(Part.whole(kernel), schedule)
 
 
 class UnfitError(Exception):

@@ -3,16 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.empty_axes import empty_axis_problem
-from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.plan import Plan
+from zyxc.runtime.check_results import Limits, refuse_empty_axes
 from zyxc.runtime.formulas import Formulas, spans
 from zyxc.runtime.memory import varying_allocator
 from zyxc.runtime.size_solver import SizeSolver
-
-Limits = Sequence[Sequence[int]]
-"""The `length` and `count` of each of a plan's checks."""
 
 
 class CallLayout:
@@ -51,7 +48,7 @@ class CallLayout:
         words = self._formulas.evaluate(sizes)
         limits = [words[span] for span in self._checks]
         if 0 in words[self._nonempty] or not all(length or not count for length, count in limits):
-            self._refuse_empty_axes(words[self._nonempty], limits)
+            refuse_empty_axes(self._plan, self._places, words[self._nonempty], limits)
         if taken:
             outputs = [
                 taken[n] if n in taken else allocate(words[span])
@@ -60,15 +57,3 @@ class CallLayout:
         else:
             outputs = [allocate(words[span]) for allocate, span in self._outputs]
         return sizes, outputs, limits
-
-    def _refuse_empty_axes(self, lengths: Sequence[int], limits: Limits) -> None:
-        errors: dict[int, Error] = {}
-        for axis, length in zip(self._plan.nonempty, lengths, strict=True):
-            if not length:
-                errors[axis.node] = BadValueError(empty_axis_problem(axis.op))
-        for check, (length, count) in zip(self._plan.checks, limits, strict=True):
-            if check.kind == "index" and count and not length:
-                errors[check.node] = BadIndexError("no index is in range for an axis of size 0")
-        if errors:
-            node = min(errors)
-            raise errors[node].at(self._places[node]) if node in self._places else errors[node]

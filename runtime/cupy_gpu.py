@@ -14,7 +14,7 @@ from zyxc.compiler.ir.errors import DeviceError
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.plan import Gemm, KernelCode
 from zyxc.runtime.host import NO_CUPY, NO_GPU, driver_gpu
-from zyxc.runtime.memory import OutOfMemoryError
+from zyxc.runtime.memory import OutOfMemoryError, as_bytes
 
 STAGING_BYTES = 4 << 20
 """A transfer goes through pinned memory in pieces of this size, one on the bus while the next is copied."""
@@ -126,12 +126,8 @@ class CupyGpu:
 
     def gemm(self, gemm: Gemm, left: int, right: int, result: int) -> None:
         """cuBLAS is column-major, so it computes the result's transpose, from the operands in the other order."""
-        rows, columns, kind, wide = (
-            fixed(gemm.rows),
-            fixed(gemm.columns),
-            _DATA_TYPES[gemm.dtype],
-            gemm.dtype.widened,
-        )
+        rows, columns = fixed(gemm.rows), fixed(gemm.columns)
+        kind, wide = _DATA_TYPES[gemm.dtype], gemm.dtype.widened
         one, zero = np.ones((), wide.numpy), np.zeros((), wide.numpy)
         with self._turn(), self._on_main():  # CuPy gives the handle the current stream.
             cublas, handle = self._cublas()
@@ -243,5 +239,5 @@ class CupyGpu:
 
 
 def _pieces(data: Array) -> Iterator[tuple[int, Array]]:
-    flat = data.reshape(-1).view(np.uint8)
+    flat = as_bytes(data)
     return ((start, flat[start : start + STAGING_BYTES]) for start in range(0, flat.size, STAGING_BYTES))

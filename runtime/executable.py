@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.errors import BadIndexError, BadValueError, Error
-from zyxc.compiler.ir.primitives import NEGATIVE_POWER, index_problem
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Size, fixed
-from zyxc.compiler.plan import Address, Check, Plan, Space, Stage, Step, Transfer
-from zyxc.runtime.call_layout import CallLayout, Limits
+from zyxc.compiler.plan import Address, Plan, Space, Stage, Step, Transfer
+from zyxc.runtime import buffers
+from zyxc.runtime.call_layout import CallLayout
+from zyxc.runtime.check_results import Limits, up_to_checks, verify_checks
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
 from zyxc.runtime.native import Entry
-from zyxc.runtime.steps import ARENA, NUMBER, Launch, StepTable
+from zyxc.runtime.steps import ARENA, Launch, StepTable
 
 if TYPE_CHECKING:
     from zyxc.runtime.gpu_plan import GpuPlan
     from zyxc.runtime.gpu_steps import GpuSteps
 
-# The buffers of a run are these two, then the inputs, the outputs, and the checks' scalars.
-_CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
-_CHECK_BYTES = 8
 _PIECE_BYTES = 2 << 20
 """The prepare stage pauses whenever it has read this many bytes of weights."""
 _LARGE_MODEL_BYTES = 16 << 20
@@ -79,7 +77,7 @@ class Executable:
         self._call = self._steps(plan.call)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
-        self._checking = self._steps(_up_to_checks(plan)) if may_donate and plan.checks else None
+        self._checking = self._steps(up_to_checks(plan)) if may_donate and plan.checks else None
         self._entry = None
         if not plan.sizes and isinstance(self._call, StepTable):
             given = range(1 + len(plan.inputs))
@@ -166,8 +164,7 @@ class Executable:
 
     def _steps(self, stage: Stage, is_call: bool = True) -> StepTable | GpuSteps:
         plan, kernels = self.plan, self._kernels
-        written = [*(type.nbytes for type in plan.outputs), _CHECK_BYTES * len(plan.checks)]
-        lengths, locate = [*_bytes_read(plan), *written], partial(_locate, plan)
+        lengths, locate = buffers.lengths(plan), partial(buffers.locate, plan)
         if not is_call:  # Its named sizes have no values yet, and it reads nothing that has one.
             lengths = [length if isinstance(length, int) else 0 for length in lengths]
         symbols = plan.sizes if is_call else ()
@@ -199,7 +196,7 @@ class Executable:
         if not checks:
             return steps.entry(given, allocators)
         unchecked = steps.entry(given, [*allocators, partial(np.zeros, len(checks), np.uint64)])
-        verify = partial(_verify, checks, self._places, limits)
+        verify = partial(verify_checks, checks, self._places, limits)
 
         def checked(values: list[Array]) -> list[Array] | None:
             if (results := unchecked(values)) is not None:
@@ -223,7 +220,7 @@ class Executable:
         else:
             steps.run_at(sizes, self._constants, prepared.memory, *inputs, *outputs, scalars)
         if scalars is not None:
-            _verify(self.plan.checks, self._places, limits, scalars)
+            verify_checks(self.plan.checks, self._places, limits, scalars)
         return outputs
 
 
@@ -237,30 +234,6 @@ def _gpu_part(plan: Plan) -> GpuPlan | None:
     from zyxc.runtime.gpu_plan import GpuPlan
 
     return GpuPlan(plan)
-
-
-def _up_to_checks(plan: Plan) -> Stage:
-    """The steps of a call as far as the last that computes a check. None of them writes a donated array."""
-    steps = list(plan.call.steps)
-    while steps and not any(
-        a.space is Space.OUTPUT and a.position >= len(plan.outputs) for a in steps[-1].args
-    ):
-        steps.pop()
-    return replace(plan.call, steps=tuple(steps))
-
-
-def _verify(checks: Sequence[Check], places: Mapping[int, str], limits: Limits, scalars: Array) -> None:
-    for check, scalar, (length, count) in zip(checks, scalars.tolist(), limits, strict=True):
-        if count and (error := _failure(check, scalar, length)):
-            raise error.at(places[check.node]) if check.node in places else error
-
-
-def _failure(check: Check, scalar: int, length: int) -> Error | None:
-    if check.kind == "exponent":
-        return BadValueError(NEGATIVE_POWER) if scalar else None
-    if scalar < 2 * length:
-        return None
-    return BadIndexError(index_problem(-(scalar + 1) // 2 if scalar % 2 else scalar // 2, length))
 
 
 def _pieces(plan: Plan) -> Iterator[tuple[list[Step | Transfer], set[int]]]:
@@ -282,14 +255,13 @@ def _piece_table(
     plan: Plan, steps: Sequence[Step | Transfer], kernels: Sequence[LoadedKernel], threads: int
 ) -> StepTable:
     """The arena lasts from piece to piece, so it is a buffer: the one after the inputs."""
+    lengths = buffers.lengths_read(plan)
 
     def locate(address: Address) -> tuple[int, Size]:
-        buffer, offset = _locate(plan, address)
-        return _FIRST_INPUT + len(plan.inputs) if buffer == ARENA else buffer, offset
+        buffer, offset = buffers.locate(plan, address)
+        return len(lengths) if buffer == ARENA else buffer, offset
 
-    return StepTable(
-        _launches(steps, kernels, locate), [*_bytes_read(plan), plan.prepare.arena_bytes], threads
-    )
+    return StepTable(_launches(steps, kernels, locate), [*lengths, plan.prepare.arena_bytes], threads)
 
 
 def _launches(
@@ -299,29 +271,3 @@ def _launches(
 ) -> list[Launch]:
     """Of a plan that keeps to the CPU, and so has no transfers."""
     return [Launch(kernels[x.kernel], list(map(locate, x.args))) for x in steps if isinstance(x, Step)]
-
-
-def _bytes_read(plan: Plan) -> list[Size]:
-    """The lengths of the buffers as far as the last input."""
-    return [len(plan.constants), fixed(plan.prepared_bytes), *(spec.type.nbytes for spec in plan.inputs)]
-
-
-def _locate(plan: Plan, address: Address) -> tuple[int, Size]:
-    """The buffer that `address` lies in, and the offset into it."""
-    position, offset = address.position, address.offset
-    match address.space:
-        case Space.ARENA:
-            return ARENA, offset
-        case Space.SIZE:
-            return NUMBER, offset
-        case Space.CONSTANT:
-            return _CONSTANTS, offset
-        case Space.PREPARED:
-            return _PREPARED, offset
-        case Space.INPUT:
-            return _FIRST_INPUT + position, offset
-        case Space.OUTPUT if position < len(plan.outputs):
-            return _FIRST_INPUT + len(plan.inputs) + position, offset
-        case Space.OUTPUT:
-            scalars = _FIRST_INPUT + len(plan.inputs) + len(plan.outputs)
-            return scalars, _CHECK_BYTES * (position - len(plan.outputs)) + offset

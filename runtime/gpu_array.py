@@ -16,7 +16,7 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.runtime import dlpack
 from zyxc.runtime.gpu import STREAM, Gpu, current_gpu
-from zyxc.runtime.memory import aligned_array
+from zyxc.runtime.memory import aligned_array, as_bytes
 
 _NO_ORDERING = -1
 """What a DLPack consumer gives for its stream if it sees to the order itself."""
@@ -145,11 +145,6 @@ def _release_returned() -> None:
     except IndexError:
         for gpu in {array.gpu for array in arrays}:
             gpu.wait()
-
-
-def as_bytes(array: Array) -> Array:
-    """A view of a contiguous array."""
-    return array.reshape(-1).view(np.uint8)
 
 
 def on_cpu(array: AnyArray) -> Array:

@@ -15,9 +15,9 @@ from zyxc.compiler.ir.sizes import Size, Symbol
 from zyxc.compiler.plan import Address, KernelCode, Stage, Step, Transfer
 from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.gpu import Gpu
-from zyxc.runtime.gpu_array import GpuArray, as_bytes
-from zyxc.runtime.memory import aligned_bytes, with_headroom
-from zyxc.runtime.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, Launch, StepTable
+from zyxc.runtime.gpu_array import GpuArray
+from zyxc.runtime.memory import aligned_bytes, as_bytes, with_headroom
+from zyxc.runtime.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, Launch, StepTable, task_count
 
 RUNS_BEFORE_RECORDING = 2
 """Making a CUDA graph costs many launches, so a call's addresses must first have shown that they repeat."""
@@ -43,7 +43,7 @@ class GpuKernel(NamedTuple):
 def extents_of(code: KernelCode) -> list[Size | Clamped]:
     if (gemm := code.gemm) is not None:
         return [gemm.batch, gemm.rows, gemm.columns, gemm.depth, *gemm.leading, *gemm.strides]
-    return [code.tasks if isinstance(code.tasks, int) else Clamped(code.tasks, code.most_tasks)]
+    return [task_count(code)]
 
 
 def load_kernels(gpu: Gpu, codes: Sequence[KernelCode]) -> list[GpuKernel]:

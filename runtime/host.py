@@ -17,6 +17,8 @@ from zyxc.runtime.limits import usable_cores
 
 MAX_THREADS = 1024
 SYSTEMS = ("linux", "darwin")
+CUDA_ARCHITECTURE = re.compile(r"sm_([1-9][0-9]{1,2})([af]?)")
+LONGEST_GPU_NAME = 256
 
 NO_GPU = "no CUDA GPU was found: NVIDIA's driver is missing, or sees no device"
 NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
@@ -24,8 +26,6 @@ NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
 stand_in_gpus: list[Any] = []
 """The last is this process's GPU, in place of a real one. `gpu.standing_in` fills it."""
 
-_CUDA_ARCHITECTURE = re.compile(r"sm_([1-9][0-9]{1,2})([af]?)")
-_LONGEST_GPU_NAME = 256
 _CPU_NAMES = {**{level: ("x86_64", level) for level in X86_LEVELS}, "aarch64": ("aarch64", "generic")}
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 
@@ -81,7 +81,7 @@ def resolve_target(text: str) -> Target:
         if (gpu := gpu_target()) is None:
             raise DeviceError(f"{NO_GPU}. To compile without one, name an architecture, as in cuda:sm_90")
         return gpu
-    if device == "cuda" and _CUDA_ARCHITECTURE.fullmatch(name):
+    if device == "cuda" and CUDA_ARCHITECTURE.fullmatch(name):
         return Target("cuda", name)
     if device == "cpu" and name in _CPU_NAMES:
         architecture, model = _CPU_NAMES[name]
@@ -89,12 +89,6 @@ def resolve_target(text: str) -> Target:
         return Target("cpu", architecture, sys.platform, features, model, host_threads())
     choices = ", ".join(("cpu", *(f"cpu:{name}" for name in _CPU_NAMES), "cuda"))
     raise BadValueError(f"unknown target {text!r}: use {choices}, or a GPU architecture such as cuda:sm_90")
-
-
-def validate_target(target: Target) -> None:
-    """Refuses a description that LLVM or NVRTC would not understand. LLVM ends the process on one."""
-    if problem := _target_problem(target):
-        raise BadValueError(f"target: {problem}")
 
 
 def can_run(target: Target) -> bool:
@@ -130,58 +124,12 @@ def _gpu_obstacle(architecture: str) -> str | None:
         return f"the plan is for cuda:{architecture}, and {NO_GPU}. Compile it for the target cpu"
     if not (stand_in_gpus or _has_cupy()):
         return NO_CUPY
-    needed, present = (_CUDA_ARCHITECTURE.fullmatch(name) for name in (architecture, gpu.architecture))
-    if (
-        needed
-        and present
-        and ((int(needed[1]) < int(present[1]) and not needed[2]) or needed[1] == present[1])
-    ):
-        return None
+    needed, present = (CUDA_ARCHITECTURE.fullmatch(name) for name in (architecture, gpu.architecture))
+    if needed and present:
+        (wanted, suffix), found = needed.groups(), present[1]
+        if wanted == found or (int(wanted) < int(found) and not suffix):
+            return None
     return f"the plan is for cuda:{architecture}, and this GPU is {gpu.architecture}: compile it again here"
-
-
-def _target_problem(target: Target) -> str | None:
-    if type(target.threads) is not int or not 1 <= target.threads <= MAX_THREADS:
-        return f"threads must be a whole number from 1 to {MAX_THREADS}, not {target.threads!r}"
-    texts = (target.device, target.architecture, target.system, target.model)
-    if not (isinstance(target.features, tuple) and all(isinstance(t, str) for t in texts + target.features)):
-        return "device, architecture, system, model and each of the features must be strings"
-    if not (isinstance(target.gpu, str) and isinstance(target.gpu_model, str)):
-        return "gpu and gpu_model must be strings"
-    if len(target.gpu_model) > _LONGEST_GPU_NAME or not target.gpu_model.isprintable():
-        return f"gpu_model must be at most {_LONGEST_GPU_NAME} printable characters"
-    if type(target.gpu_bytes) is not int or not 0 <= target.gpu_bytes < 2**63:
-        return f"gpu_bytes must be a whole number that is not negative, not {target.gpu_bytes!r}"
-    if target.device == "cuda":
-        if not _CUDA_ARCHITECTURE.fullmatch(target.architecture):
-            return f"a CUDA architecture is a name such as sm_90, not {target.architecture!r}"
-        plain = target == Target(
-            "cuda", target.architecture, gpu_model=target.gpu_model, gpu_bytes=target.gpu_bytes
-        )
-        return None if plain else "a CUDA target has no system, features, model or threads"
-    if target.device != "cpu":
-        return f"device must be cpu or cuda, not {target.device!r}"
-    if target.gpu and not _CUDA_ARCHITECTURE.fullmatch(target.gpu):
-        return f"gpu must be a CUDA architecture such as sm_90, not {target.gpu!r}"
-    if not target.gpu and (target.gpu_model or target.gpu_bytes):
-        return "a CPU target without a gpu has no gpu_model or gpu_bytes"
-    return _cpu_problem(target)
-
-
-def _cpu_problem(target: Target) -> str | None:
-    if target.architecture not in MODELS:
-        return f"architecture must be {' or '.join(MODELS)}, not {target.architecture!r}"
-    if target.system not in SYSTEMS:
-        return f"system must be {' or '.join(SYSTEMS)}, not {target.system!r}"
-    if unknown := set(target.features) - FEATURES[target.architecture]:
-        return f"{min(unknown)!r} is not a known feature of {target.architecture}"
-    if target.features != tuple(sorted(set(target.features))):
-        return "features must be sorted, and each given once"
-    if target.model not in MODELS[target.architecture]:
-        return f"{target.model!r} is not a known model of {target.architecture}"
-    if implied := MODELS[target.architecture][target.model].difference(target.features):
-        return f"the model {target.model} implies features that are not listed: {', '.join(sorted(implied))}"
-    return None
 
 
 @cache
@@ -208,7 +156,7 @@ def driver_gpu() -> Target | None:
     except OSError:
         return None
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    name = ctypes.create_string_buffer(_LONGEST_GPU_NAME)
+    name = ctypes.create_string_buffer(LONGEST_GPU_NAME)
     if (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)

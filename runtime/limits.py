@@ -16,9 +16,8 @@ def usable_cores() -> int:
     """The cores that this process may run on, or fewer if a cgroup's quota would throttle that many."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
-        match _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        ):
+        version_1 = group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        match _numbers(group / "cpu.max") or _numbers(*version_1):
             case [quota, period] if quota > 0 and period > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores

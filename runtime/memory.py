@@ -42,6 +42,11 @@ def aligned_array(type: TensorType) -> Array:
     return aligned_bytes(fixed(type.nbytes)).view(type.dtype.numpy).reshape(fixed_shape(type))
 
 
+def as_bytes(array: Array) -> Array:
+    """A view of a contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def fixed_shape(type: TensorType) -> tuple[int, ...]:
     return tuple(map(fixed, type.shape))
 

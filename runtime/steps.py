@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Size, Symbol, round_up
-from zyxc.compiler.plan import ALIGNMENT
+from zyxc.compiler.plan import ALIGNMENT, KernelCode
 from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, with_headroom
@@ -69,12 +69,7 @@ class StepTable:
         slots = {ARENA: 0}
         steps: list[Size | Clamped] = []
         for kernel, args in launches:
-            tasks = kernel.code.tasks
-            steps += (
-                kernel.address,
-                tasks if isinstance(tasks, int) else Clamped(tasks, kernel.code.most_tasks),
-            )
-            steps.append(len(args))
+            steps += kernel.address, task_count(kernel.code), len(args)
             for buffer, offset in args:
                 steps.append(_NO_SLOT if buffer == NUMBER else slots.setdefault(buffer, len(slots)))
                 steps.append(arena_start + offset if buffer == ARENA else offset)
@@ -155,6 +150,10 @@ class StepTable:
         except IndexError:
             return None
         return workspace if len(workspace) >= count else None
+
+
+def task_count(code: KernelCode) -> Size | Clamped:
+    return code.tasks if isinstance(code.tasks, int) else Clamped(code.tasks, code.most_tasks)
 
 
 def _room_for(sizes: set[Size]) -> Size:

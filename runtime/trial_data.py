@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.sizes import round_up
 from zyxc.compiler.plan import ALIGNMENT
 from zyxc.compiler.timing import Trial
 from zyxc.runtime.memory import aligned_bytes
@@ -37,7 +38,7 @@ def lay_out(trial: Trial) -> Layout:
         start = layout.footprint.get(block, 0)
         end = start + buffer.elements * buffer.dtype.itemsize
         layout.args.append((block, start))
-        layout.footprint[block] = end + -end % ALIGNMENT
+        layout.footprint[block] = round_up(end, ALIGNMENT)
     return layout
 
 

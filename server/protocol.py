@@ -30,7 +30,8 @@ from zyxc.compiler.ir.errors import (
 from zyxc.compiler.ir.json_text import decode_json
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import resolve_target, validate_target
+from zyxc.runtime.host import resolve_target
+from zyxc.runtime.target_validation import validate_target
 
 Json: TypeAlias = dict[str, Any]
 

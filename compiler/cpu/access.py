@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from zyxc.compiler.ir.sizes import Size, Symbol, divisions, index_symbol, stride, substitute
-from zyxc.compiler.kernel.description import Apply, Kernel, Load
+from zyxc.compiler.kernel.description import Kernel, Load
 
 
 def is_scattered(index: Size, loop: Symbol, lanes: int) -> bool:
@@ -14,17 +14,11 @@ def is_scattered(index: Size, loop: Symbol, lanes: int) -> bool:
 
 def gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int:
     """How many of the loads among `ids` would fetch each lane from a place of its own."""
-    loads = [(id, value) for id in ids if isinstance(value := kernel.values[id], Load)]
+    loads = [(id, kernel.loads[id]) for id in ids if id in kernel.loads]
     return sum(
         is_scattered(load.index, loop, lanes) or any(loop in kernel.varies_with[n] for n in kernel.needs[id])
         for id, load in loads
     )
-
-
-def uncast(kernel: Kernel, id: int) -> int:
-    """The value that `id` converts to another dtype, or else `id` itself."""
-    value = kernel.values[id]
-    return value.args[0] if isinstance(value, Apply) and value.op == "astype" else id
 
 
 def plain_index(kernel: Kernel, id: int) -> Size | None:
@@ -41,12 +35,6 @@ def plain_stride(kernel: Kernel, id: int, loop: Symbol) -> Size | None:
 
 def run_length(kernel: Kernel, id: int, loop: Symbol) -> int | None:
     """If a value is just a load that jumps every so many steps of `loop`, as along a window's rows: how many."""
-    divisors = [
-        each.divisor for each in divisions(plain_index(kernel, id) or 0) if each.dividend == loop.expr
-    ]
+    index = plain_index(kernel, id) or 0
+    divisors = [each.divisor for each in divisions(index) if each.dividend == loop.expr]
     return min((divisor for divisor in divisors if isinstance(divisor, int)), default=None)
-
-
-def is_ragged(loop: Symbol, lanes: int) -> bool:
-    """Whether a loop may end in the middle of a vector."""
-    return loop.extent % lanes != 0

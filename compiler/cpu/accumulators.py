@@ -1,4 +1,4 @@
-"""The running state of a reduction: how it starts, takes a value, and gives its result."""
+"""The running state of reductions: how it starts, takes a value, and gives its result."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from zyxc.compiler.cpu import arithmetic, numbers
 from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.primitives import reduction_identity
-from zyxc.compiler.kernel.description import COMBINERS
+from zyxc.compiler.ir.sizes import bounds
+from zyxc.compiler.kernel.description import COMBINERS, Pass
+from zyxc.compiler.kernel.work import volume
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,9 @@ class Accumulator:
 
     def start(self, f: Function) -> list[Reg]:
         best = numbers.number(f, reduction_identity(self.op, self.dtype), self.dtype).stretch(self.lanes)
-        return (
-            [best] if self.op in COMBINERS else [best, numbers.number(f, 0, self.counter).stretch(self.lanes)]
-        )
+        if self.op in COMBINERS:
+            return [best]
+        return [best, numbers.number(f, 0, self.counter).stretch(self.lanes)]
 
     def take(
         self, state: Sequence[Reg], value: Reg, mask: Reg | None, position: Callable[[], Reg] | None = None
@@ -69,3 +72,40 @@ class Accumulator:
         while (half := vector.lanes // 2) > 0:
             vector = self._combine(op, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
         return vector
+
+
+class PassAccumulators:
+    """Those of all the reductions of a pass, whose registers make one state."""
+
+    def __init__(self, point: Point, each: Pass, lanes: int, *, across_lanes: bool) -> None:
+        self._kernel, self._loops, self._across_lanes = point.kernel, each.loops, across_lanes
+        counter = DType.INT32 if bounds(volume(each.loops))[1] < 2**30 else DType.INT64
+        self._accumulators: list[tuple[int, Accumulator, slice]] = []
+        self.start: list[Reg] = []
+        self.float_sums: list[bool] = []
+        """For each register, whether it is one."""
+        for id in each.reductions:
+            reduction = self._kernel.reductions[id]
+            accumulator = Accumulator(reduction.op, self._kernel.values[reduction.arg].dtype, lanes, counter)
+            own = accumulator.start(point.f)
+            self._accumulators.append((id, accumulator, slice(len(self.start), len(self.start) + len(own))))
+            self.start += own
+            self.float_sums += [accumulator.is_float_sum] * len(own)
+
+    def take(self, point: Point, state: list[Reg]) -> list[Reg]:
+        """The state with the terms at `point`, which gets the values of the running reductions."""
+        mask = point.mask if self._across_lanes else None
+        updated: list[Reg] = []
+        for id, accumulator, own in self._accumulators:
+            reduction = self._kernel.reductions[id]
+            term = point.value(reduction.arg)
+            updated += accumulator.take(state[own], term, mask, lambda: point.first(self._loops[-1]))
+            if reduction.running:
+                point.values[id] = updated[-1]
+        return updated
+
+    def finish(self, point: Point, state: list[Reg]) -> None:
+        """Gives `point` the results. A long sum comes as a float64."""
+        for id, accumulator, own in self._accumulators:
+            result = accumulator.result(state[own], across_lanes=self._across_lanes)
+            point.values[id] = result.cast("fptrunc", numbers.register_element(self._kernel.values[id].dtype))

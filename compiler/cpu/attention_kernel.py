@@ -54,32 +54,31 @@ class _Blocks:
         self.scratch, self.parts, self.lanes = scratch, origin.kernel.attention, schedule.score_tile.lanes
         self.dtype = self.kernel.values[self.parts.scores[0].total].dtype
         self.depth, self.features = self._whole(self.parts.depth), self._whole(self.parts.features)
-        self.scores = {
-            p.total: self.matrix(schedule.block_rows, schedule.block_columns) for p in self.parts.scores
-        }
+        self.scores = {product.total: self.block() for product in self.parts.scores}
         self._packed: dict[tuple[int, Symbol], Matrix] = {}
 
     def matrix(self, rows: Size, columns: int) -> Matrix:
         return self.scratch.matrix(round_up(rows, self.lanes), columns, self.dtype)
 
+    def block(self) -> Matrix:
+        return self.matrix(self.schedule.block_rows, self.schedule.block_columns)
+
     def results(self, rows: Size) -> Matrix:
         tile = self.schedule.result_tile
-        return self.matrix(round_up(rows, tile.rows), fixed(round_up(self.features.length, tile.columns)))
+        return self.matrix(round_up(rows, tile.rows), round_up(self.features.length, tile.columns))
 
     def pack(self, point: Point, id: int, rows: Span, columns: Span) -> None:
         """Packs an operand, unless this is the second product to ask for it."""
         if (id, rows.loop) not in self._packed:
-            width = fixed(round_up(columns.length, self.schedule.result_tile.columns))
+            width = round_up(columns.length, self.schedule.result_tile.columns)
             self._packed[id, rows.loop] = self.matrix(rows.length, width)
             pack(point, id, rows, columns, self._packed[id, rows.loop], self.lanes)
 
     def compute_scores(self, rows: Span, columns: Span) -> None:
         for product in self.parts.scores:
             left, right = self._packed[product.left, rows.loop], self._packed[product.right, self.depth.loop]
-            target = self.scores[product.total]
-            self._multiply(
-                self.schedule.score_tile, target, (rows, self.depth, columns), left, right, adds=False
-            )
+            target, spans = self.scores[product.total], (rows, self.depth, columns)
+            self._multiply(self.schedule.score_tile, target, spans, left, right, adds=False)
 
     def add_product(
         self, product: Product, weights: Matrix, kept: Span, summed: Span, target: Matrix
@@ -151,18 +150,15 @@ class _Blocks:
             top, first = band.index * tile.rows, panel.index * tile.columns
 
             def factor(row: int, step: Reg) -> Reg:
-                return (
-                    left.shifted(step, top).load(0, row)
-                    if is_turned
-                    else left.shifted(top, step).load(row, 0)
-                )
+                if is_turned:
+                    return left.shifted(step, top).load(0, row)
+                return left.shifted(top, step).load(row, 0)
 
             def vector(step: Reg, position: int) -> Reg:
                 return right.shifted(step, first).load(0, position * tile.lanes, tile.lanes)
 
-            multiply_tile(
-                tile, target.shifted(top, first), steps.count, factor, vector, f.literal(adds, "i1")
-            )
+            corner = target.shifted(top, first)
+            multiply_tile(tile, corner, steps.count, factor, vector, f.literal(adds, "i1"))
 
 
 class _Forward(_Blocks):
@@ -222,12 +218,10 @@ class _Forward(_Blocks):
             self.highest.store(0, band.index * lanes, new)
         with f.loop(0, rows.count) as row:
             decay, shift = self.decay.load(0, row.index), _finite(self.highest.load(0, row.index))
-            with f.loop(
-                0, columns.vector_count(lanes), [self.sums.load(row.index, 0, lanes) * decay]
-            ) as vector:
-                weight = elementary.exp_of_negative(
-                    self.weights.load(row.index, vector.index * lanes, lanes) - shift
-                )
+            so_far = self.sums.load(row.index, 0, lanes) * decay
+            with f.loop(0, columns.vector_count(lanes), [so_far]) as vector:
+                score = self.weights.load(row.index, vector.index * lanes, lanes)
+                weight = elementary.exp_of_negative(score - shift)
                 self.weights.store(row.index, vector.index * lanes, weight)
                 vector.carried = [vector.carried[0] + weight]
             self.sums.store(row.index, 0, vector.carried[0])
@@ -254,7 +248,7 @@ class _Backward(_Blocks):
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
         lefts = dict.fromkeys(product.left for product in parts.results)
-        self.weights = {id: self.matrix(schedule.block_rows, schedule.block_columns) for id in lefts}
+        self.weights = {id: self.block() for id in lefts}
         all_rows = round_up(parts.rows.extent, schedule.block_rows)
         self.of_rows = {p: self.results(all_rows) for p in parts.results if p.over == parts.columns}
         self.of_columns = {
@@ -265,9 +259,8 @@ class _Backward(_Blocks):
             for matrix in self.of_rows.values():
                 self.clear(matrix, point.index(all_rows))
             with f.loop(0, point.index(ceil_div(parts.columns.extent, schedule.block_columns))) as block:
-                self._column_of_blocks(
-                    point, Span.of(point, parts.columns, schedule.block_columns, block.index)
-                )
+                columns = Span.of(point, parts.columns, schedule.block_columns, block.index)
+                self._column_of_blocks(point, columns)
             with f.loop(0, point.index(parts.rows.extent)) as row:
                 for product, matrix in self.of_rows.items():
                     self.store_rows(point.at({parts.rows: row.index}), row.index, product, matrix)
@@ -300,9 +293,8 @@ class _Backward(_Blocks):
             for id, matrix in self.weights.items():
                 matrix.store(row.index, vector.index * lanes, at.value(id).stretch(lanes))
         for product, matrix in self.of_rows.items():
-            self.add_product(
-                product, self.weights[product.left], rows, columns, matrix.shifted(rows.first, 0)
-            )
+            target = matrix.shifted(rows.first, 0)
+            self.add_product(product, self.weights[product.left], rows, columns, target)
         for product, matrix in self.of_columns.items():
             self.add_product(product, self.weights[product.left], columns, rows, matrix)
 

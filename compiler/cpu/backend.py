@@ -8,16 +8,18 @@ import llvmlite.binding as llvm
 
 from zyxc.compiler.backend import Roofline, Variant
 from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
+from zyxc.compiler.cpu.attention_schedules import attention_schedules
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.emitter import Function
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.cpu.loop_schedules import loop_schedules, map_schedules, sort_schedules
+from zyxc.compiler.cpu.loop_schedules import loop_schedules
+from zyxc.compiler.cpu.map_schedules import map_schedules
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.cpu.matmul_schedules import contraction_schedules
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Scratch
-from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule
-from zyxc.compiler.cpu.tile_schedules import attention_schedules, contraction_schedules
+from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule, sort_schedules
 from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
 from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.kernel.packing import pack_right
@@ -87,9 +89,8 @@ class CpuBackend:
         module.verify()
         with _in_written_order() if isinstance(schedule, TileSchedule) else nullcontext():
             binary = self._machine.emit_object(module)
-        return KernelCode(
-            name, "cpu", source, binary, schedule.tasks.wanted, scratch.nbytes, 0, schedule.tasks.most
-        )
+        tasks = schedule.tasks
+        return KernelCode(name, "cpu", source, binary, tasks.wanted, scratch.nbytes, most_tasks=tasks.most)
 
     @cached_property
     def _machine(self) -> llvm.TargetMachine:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from zyxc.compiler.cpu.tasks import ONE_TASK, Tasks
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, bounds
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds
+from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.target import Target
 
 TASK_INSTRUCTIONS = 6000
@@ -45,3 +46,8 @@ class Core:
         if isinstance(wanted, int):
             return Tasks(count := max(1, min(wanted, most)), count)
         return Tasks(wanted, most)
+
+
+def fitted(lanes: int, loop: Symbol) -> int:
+    """No more lanes than the power of two that holds the whole loop."""
+    return power_of_two(bounds(loop.extent)[1], lanes)

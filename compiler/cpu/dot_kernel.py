@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import product
 
-from zyxc.compiler.cpu.access import is_ragged
 from zyxc.compiler.cpu.elementary import multiply_add
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.lookahead import Lookahead
@@ -18,7 +17,8 @@ from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.cpu.tiles import Span, finish, pack
-from zyxc.compiler.ir.sizes import bounds, fixed, round_up, typical
+from zyxc.compiler.ir.sizes import bounds, round_up, typical
+from zyxc.compiler.kernel.shares import is_ragged
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ class DotSchedule:
     tasks: Tasks
 
     def __str__(self) -> str:
-        return (
-            f"{self.rows}x{self.columns} dot products in {self.chunk_rows} rows, {self.right}, {self.tasks}"
-        )
+        tile = f"{self.rows}x{self.columns}"
+        return f"{tile} dot products in {self.chunk_rows} rows, {self.right}, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         _Generator(origin, scratch, self).run()
@@ -49,7 +48,7 @@ class _Generator:
         self.origin, self.f, self.schedule, self.lanes = origin, origin.f, schedule, schedule.lanes
         self.parts = origin.kernel.contraction
         dtype, depth = origin.kernel.values[self.parts.total].dtype, self.parts.depth
-        longest = fixed(round_up(bounds(depth.extent)[1], self.lanes))
+        longest = round_up(bounds(depth.extent)[1], self.lanes)
         self.depth = Span(depth, longest, self.f.literal(0), origin.index(depth.extent))
         self.sums = scratch.matrix(schedule.chunk_rows, self.lanes, dtype)
         self.right = scratch.matrix(self.lanes * (schedule.right is Feed.PACKED), longest, dtype)
@@ -70,7 +69,7 @@ class _Generator:
                 f.loop(0, rows.count.ceil_div(schedule.rows)) as down,
             ):
                 self._tile(point, rows, columns, down.index, across.index * schedule.columns)
-            finish(point, rows, columns, self.sums, self.lanes)
+            finish(point, rows, columns, {parts.total: self.sums}, self.lanes)
 
     def _tile(self, point: Point, rows: Span, columns: Span, tile: Reg, start: Reg) -> None:
         f, parts, schedule, lanes = self.f, self.parts, self.schedule, self.lanes
@@ -101,9 +100,8 @@ class _Generator:
             with f.loop(whole, self.depth.vector_count(lanes), step.carried) as step:
                 step.carried = added(step.carried, step.index, masked=True)
         for row in range(schedule.rows):
-            self.sums.store(
-                top + row, start, _totals(step.carried[row * schedule.columns :][: schedule.columns])
-            )
+            sums = step.carried[row * schedule.columns : (row + 1) * schedule.columns]
+            self.sums.store(top + row, start, _totals(sums))
 
 
 def _steps(span: Span, start: Reg, count: int) -> list[Reg]:

@@ -13,11 +13,11 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias, Union
+from typing import TypeAlias
 
 from zyxc.compiler.target import Target
 
-Operand: TypeAlias = Union["Reg", int, float]
+Operand: TypeAlias = "Reg | int | float"
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _ALIGNMENTS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "i128": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
@@ -177,11 +177,9 @@ class Reg:
         return self.binary("urem", other)
 
     def __neg__(self) -> Reg:
-        return (
-            self.function.pure(f"fneg {self}", self.element, self.lanes, [self])
-            if self.is_float
-            else 0 - self
-        )
+        if not self.is_float:
+            return 0 - self
+        return self.function.pure(f"fneg {self}", self.element, self.lanes, [self])
 
     def __and__(self, other: Operand) -> Reg:
         return self.binary("and", other)
@@ -293,17 +291,15 @@ class Function:
 
     def load_input(self, pointer: Reg, element: str, lanes: int = 1, mask: Reg | None = None) -> Reg:
         """As `load`, of memory that does not change while the kernel runs."""
-        return self.pure(
-            self._load(pointer, element, lanes, mask), element, lanes, [pointer, mask or pointer]
-        )
+        instruction = self._load(pointer, element, lanes, mask)
+        return self.pure(instruction, element, lanes, [pointer, mask or pointer])
 
     def store(self, pointer: Reg, value: Reg, mask: Reg | None = None) -> None:
         if mask is None and pointer.lanes == 1:
             self._emit(f"store {value}, {pointer}, align {_ALIGNMENTS[value.element]}")
         else:
-            name = (
-                f"llvm.masked.{'scatter' if pointer.lanes > 1 else 'store'}.{value.mangled}.{pointer.mangled}"
-            )
+            kind = "scatter" if pointer.lanes > 1 else "store"
+            name = f"llvm.masked.{kind}.{value.mangled}.{pointer.mangled}"
             self._emit(self._call(name, [value, pointer, *self._masking(value, mask)], "void"))
 
     def stream(self, pointer: Reg, value: Reg) -> None:
@@ -316,9 +312,8 @@ class Function:
 
     def prefetch(self, pointer: Reg) -> None:
         """Asks for a line in the second-level cache. Any address is safe."""
-        self._emit(
-            self._call("llvm.prefetch.p0", [pointer, *(self.literal(n, "i32") for n in (0, 2, 1))], "void")
-        )
+        for_reading, locality, is_data = (self.literal(n, "i32") for n in (0, 2, 1))
+        self._emit(self._call("llvm.prefetch.p0", [pointer, for_reading, locality, is_data], "void"))
 
     @contextmanager
     def loop(
@@ -335,10 +330,8 @@ class Function:
         loop = Loop(phis[0], phis[1:])
         self._scopes.append(_Scope(f"{name}.body"))
         yield loop
-        following = [
-            loop.index + 1,
-            *(a.stretch(b.lanes) for a, b in zip(loop.carried, carried, strict=True)),
-        ]
+        following = [loop.index + 1]
+        following += [new.stretch(old.lanes) for new, old in zip(loop.carried, carried, strict=True)]
         body, outer = self._scopes.pop(), self._scopes[-1]
         if first.number is not None and first.number == last.number:
             loop.carried = list(carried)
@@ -393,10 +386,8 @@ class Function:
         return f"call {result} @{name}({', '.join(map(str, args))})"
 
     def _masking(self, value: Reg, mask: Reg | None) -> list[Reg]:
-        return [
-            self.literal(_ALIGNMENTS[value.element], "i32"),
-            (mask or self.literal(1, "i1")).stretch(value.lanes),
-        ]
+        alignment = self.literal(_ALIGNMENTS[value.element], "i32")
+        return [alignment, (mask or self.literal(1, "i1")).stretch(value.lanes)]
 
     def _load(self, pointer: Reg, element: str, lanes: int, mask: Reg | None) -> str:
         if mask is None and pointer.lanes == 1:

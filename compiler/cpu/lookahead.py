@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.access import plain_stride, uncast
+from zyxc.compiler.cpu.access import plain_stride
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.tiles import Span
-from zyxc.compiler.ir.sizes import typical
-from zyxc.compiler.kernel.description import Load
+from zyxc.compiler.ir.sizes import ceil_div, typical
 from zyxc.compiler.plan import ALIGNMENT
 
 MOST_LINES = 8
@@ -30,10 +29,11 @@ class Lookahead:
     def of(cls, point: Point, id: int, first: Span, second: Span) -> Lookahead | None:
         """For a block of a value that is just a load, and is contiguous along one of the two spans."""
         kernel = point.kernel
-        load = kernel.values[id := uncast(kernel, id)]
+        id = kernel.uncast(id)
         for along, across in ((first, second), (second, first)):
             step = plain_stride(kernel, id, across.loop)
-            if isinstance(load, Load) and step is not None and plain_stride(kernel, id, along.loop) == 1:
+            if step is not None and plain_stride(kernel, id, along.loop) == 1:
+                load = kernel.loads[id]
                 corner = point.at({span.loop: span.first for span in (along, across)})
                 start, size = corner.address(load.operand, load.dtype, load.index)[0], load.dtype.itemsize
                 run, runs = (min(span.length, typical(span.loop.extent)) for span in (along, across))
@@ -45,10 +45,11 @@ class Lookahead:
 
     def fetch(self, turn: Reg, turns: int) -> None:
         """Fetches the share of the block that falls to one of `turns` turns."""
-        run_lines = max(-(-self.run_bytes // ALIGNMENT), 1)
-        pace = min(-((-self.runs * run_lines << _FRACTION_BITS) // turns), MOST_LINES << _FRACTION_BITS)
+        run_lines = max(ceil_div(self.run_bytes, ALIGNMENT), 1)
+        # Lines for each turn, in fixed point.
+        pace = min(ceil_div(self.runs * run_lines << _FRACTION_BITS, turns), MOST_LINES << _FRACTION_BITS)
         first = turn * pace >> _FRACTION_BITS
-        for number in range(-(-pace >> _FRACTION_BITS)):
+        for number in range(ceil_div(pace, 1 << _FRACTION_BITS)):
             line = first + number
             pointer = self.start.offset("i8", line * ALIGNMENT)
             if self.runs > 1:

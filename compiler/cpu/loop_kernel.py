@@ -6,36 +6,29 @@ a row of its own, which suits maps and reductions down columns.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
-from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import is_ragged, plain_stride
-from zyxc.compiler.cpu.accumulators import Accumulator
+from zyxc.compiler.cpu.access import plain_stride
+from zyxc.compiler.cpu.accumulators import PassAccumulators
 from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.nests import MAX_RUN, MOST_TAPS, Nests, State
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.turning import MOST_INTERLEAVED, TurnedRows, load_by_steps, short_step
-from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, fixed, round_up, typical
-from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Loops, Pass, Reduce
+from zyxc.compiler.cpu.turning import TurnedRows, load_by_steps, short_step
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
+from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Pass
 from zyxc.compiler.kernel.pieces import pieces
+from zyxc.compiler.kernel.shares import is_ragged
 from zyxc.compiler.kernel.work import COSTLY, op_cost, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
-MAX_RUN = 512
-"""A float sum takes at most this many values in a row before it is added to a float64 total."""
 MAP_UNIT_ELEMENTS = 4096
-MOST_TAPS = 9
 MAX_KEPT_ROW = 16384
 MAX_FETCHED_ROW_BYTES = 256 << 10
 FETCH_AHEAD_BYTES = 4096
-
-State: TypeAlias = list[Reg]
-Body: TypeAlias = Callable[[Point, State], State]
 
 
 @dataclass(frozen=True)
@@ -99,6 +92,7 @@ class _Generator:
     def __init__(self, origin: Point, scratch: Scratch, schedule: LoopSchedule) -> None:
         self.origin, self.f, self.kernel = origin, origin.f, origin.kernel
         self.scratch, self.schedule = scratch, schedule
+        self._nests = Nests(origin, schedule.vector_loop, schedule.lanes)
         self._kept: dict[int, Matrix] = {}
         """Where costly values wait in scratch memory for a later pass over the same row."""
 
@@ -116,7 +110,7 @@ class _Generator:
 
     def _outer_vectors(self, point: Point, loop: Symbol, stretch: Reg) -> None:
         f, lanes = self.f, self.schedule.lanes
-        whole, blocks = self._whole_steps(loop), _unit_blocks(self.kernel, lanes)
+        whole, blocks = self._nests.whole_steps(loop), _unit_blocks(self.kernel, lanes)
         if whole.number != 0:
             with f.loop(stretch * blocks, (stretch * blocks + blocks).at_most(whole)) as block:
                 rows, along = point.along(loop, block.index, lanes, masked=False), self.schedule.turned
@@ -151,9 +145,7 @@ class _Generator:
         kernel = self.kernel
         across_lanes = self.schedule.vector_loop in each.loops
         lanes = self.schedule.lanes if across_lanes else point.lanes
-        reductions = [value for id in each.reductions if isinstance(value := kernel.values[id], Reduce)]
-        counter = DType.INT32 if bounds(volume(each.loops))[1] < 2**30 else DType.INT64
-        accumulators = [Accumulator(r.op, kernel.values[r.arg].dtype, lanes, counter) for r in reductions]
+        accumulators = PassAccumulators(point, each, lanes, across_lanes=across_lanes)
         reused = self._kept | (turned.loads if turned else {}) if each.loops else {}
         computed = self._computed(each, set(reused))
         kept = self._reserve(each, later, lanes) if lanes > 1 else {}
@@ -170,48 +162,31 @@ class _Generator:
                 self._fetch_later_row(point, each.loops[-1])
             for id, room in kept.items():
                 room.store(0, place, point.value(id).stretch(lanes))
-            mask = point.mask if across_lanes else None
-            updated: State = []
-            for id, accumulator, own in zip(each.reductions, accumulators, split(state), strict=True):
-                value = point.value(kernel.needs[id][0])
-                updated += accumulator.take(own, value, mask, lambda: point.first(each.loops[-1]))
-                if kernel.kind is Kind.SCAN:
-                    point.values[id] = updated[-1]
+            state = accumulators.take(point, state)
             for store, room in deferred.items():
                 room.store(0, place, point.value(store.value).stretch(lanes))
             point.store([s for s in each.stores if s not in deferred], streaming=self.schedule.streaming)
-            return updated
+            return state
 
-        def split(state: State) -> list[State]:
-            rest = iter(state)
-            return [[next(rest) for _ in accumulator.start(self.f)] for accumulator in accumulators]
-
-        start = [reg for accumulator in accumulators for reg in accumulator.start(self.f)]
-        sums = [accumulator.is_float_sum for accumulator in accumulators for _ in accumulator.start(self.f)]
+        start, sums = accumulators.start, accumulators.float_sums
         steps = bounds(volume(each.loops))[1] // (lanes if across_lanes else 1)
         if any(sums) and steps > MAX_RUN and kernel.kind is not Kind.SCAN:
-            end = self._nest_in_runs(point, each.loops, start, sums, body)
+            end = self._nests.run_in_runs(point, each.loops, start, sums, body)
         else:
-            end = self._nest(point, each.loops, start, body)
-        for id, accumulator, own in zip(each.reductions, accumulators, split(end), strict=True):
-            result = accumulator.result(own, across_lanes=across_lanes)
-            point.values[id] = result.cast("fptrunc", numbers.register_element(kernel.values[id].dtype))
+            end = self._nests.run(point, each.loops, start, body)
+        accumulators.finish(point, end)
 
     def _load_by_steps(self, point: Point, ids: set[int]) -> None:
         loop = self.schedule.vector_loop
-        for id in sorted(ids - point.values.keys()):
-            load = self.kernel.values[id]
-            if (
-                loop in point.spread
-                and isinstance(load, Load)
-                and (step := short_step(self.kernel, id, loop))
-            ):
-                point.values[id] = load_by_steps(point, load, loop, step)
+        if loop in point.spread:
+            for id in sorted(ids - point.values.keys()):
+                if step := short_step(self.kernel, id, loop):
+                    point.values[id] = load_by_steps(point, self.kernel.loads[id], loop, step)
 
     def _fetch_later_row(self, point: Point, along: Symbol) -> None:
         kernel = self.kernel
-        for id, load in enumerate(kernel.values):
-            if not (kernel.outer and isinstance(load, Load) and plain_stride(kernel, id, along) == 1):
+        for id, load in kernel.loads.items():
+            if not kernel.outer or plain_stride(kernel, id, along) != 1:
                 continue
             step = plain_stride(kernel, id, kernel.outer[-1]) or 0
             if 0 < (row_bytes := typical(step) * load.dtype.itemsize) <= MAX_FETCHED_ROW_BYTES:
@@ -219,77 +194,6 @@ class _Generator:
                 start, lanes = point.address(load.operand, load.dtype, later)
                 for offset in range(0, lanes * load.dtype.itemsize, ALIGNMENT):
                     self.f.prefetch(start.offset("i8", offset))
-
-    def _nest(self, point: Point, loops: Loops, state: State, body: Body) -> State:
-        if not loops:
-            return body(point, state)
-
-        def inner(point: Point, state: State) -> State:
-            return self._nest(point, loops[1:], state, body)
-
-        state = self._steps(point, loops[0], 0, self._whole_steps(loops[0]), state, inner)
-        return self._last_step(point, loops[0], state, inner)
-
-    def _nest_in_runs(self, point: Point, loops: Loops, start: State, sums: list[bool], body: Body) -> State:
-        """As `_nest`, but the registers marked in `sums` restart every `MAX_RUN` steps, and their totals are wide."""
-        innermost, whole = loops[-1], self._whole_steps(loops[-1])
-
-        def run(totals: State, steps: Callable[[State], State]) -> State:
-            ends = steps(
-                [zero if is_sum else total for zero, total, is_sum in zip(start, totals, sums, strict=True)]
-            )
-            parts = zip(totals, ends, sums, strict=True)
-            return [total + end.cast("fpext", "double") if is_sum else end for total, end, is_sum in parts]
-
-        def runs(point: Point, totals: State) -> State:
-            with self.f.loop(0, whole.ceil_div(MAX_RUN), totals) as outer:
-                first = outer.index * MAX_RUN
-                stop = (first + MAX_RUN).at_most(whole)
-                outer.carried = run(
-                    outer.carried, lambda s: self._steps(point, innermost, first, stop, s, body)
-                )
-            return run(outer.carried, lambda state: self._last_step(point, innermost, state, body))
-
-        zero = numbers.number(self.f, 0, DType.FLOAT64)
-        totals = [zero.stretch(reg.lanes) if is_sum else reg for reg, is_sum in zip(start, sums, strict=True)]
-        return self._nest(point, loops[:-1], totals, runs)
-
-    def _lanes(self, loop: Symbol) -> int:
-        return self.schedule.lanes if loop == self.schedule.vector_loop else 1
-
-    def _whole_steps(self, loop: Symbol) -> Reg:
-        return self.origin.index(loop.extent // self._lanes(loop))
-
-    def _steps(
-        self, point: Point, loop: Symbol, start: Reg | int, stop: Reg | int, state: State, body: Body
-    ) -> State:
-        if self._whole_steps(loop).number == 0:
-            return state
-        if self._is_written_out(loop):
-            for number in range(fixed(loop.extent)):
-                state = body(point.at({loop: self.f.literal(number)}), state)
-            return state
-        with self.f.loop(start, stop, state) as step:
-            step.carried = body(point.along(loop, step.index, self._lanes(loop), masked=False), step.carried)
-        return step.carried
-
-    def _is_written_out(self, loop: Symbol) -> bool:
-        """Then each step of a stack computes only its own source, and the taps of a small window cost no branches."""
-        if self.kernel.kind is Kind.MAP:
-            return loop.extent in range(MOST_INTERLEAVED + 1)
-        loops = self.kernel.passes[0].loops
-        is_window = len(loops) > 1 and loop in loops and self.schedule.vector_loop not in loops
-        steps = volume(loops[loops.index(loop) :]) if is_window else 0
-        return steps in range(1, MOST_TAPS + 1) and volume(loops) in range(MAX_RUN)
-
-    def _last_step(self, point: Point, loop: Symbol, state: State, body: Body) -> State:
-        """The step that has too few points to fill the lanes, if there is one."""
-        lanes = self._lanes(loop)
-        if not is_ragged(loop, lanes):
-            return state
-        with self.f.loop(self._whole_steps(loop), point.index(ceil_div(loop.extent, lanes)), state) as step:
-            step.carried = body(point.along(loop, step.index, lanes, masked=True), step.carried)
-        return step.carried
 
     def _reserve(self, each: Pass, later: Sequence[Pass], lanes: int) -> dict[int, Matrix]:
         """Finds room for the costly values of this pass that a later one would compute again."""
@@ -307,15 +211,17 @@ class _Generator:
             and op_cost(value.op) >= COSTLY
             and loop in kernel.varies_with[id]
         }
-        needed = {need for other in later for need in self._computed(other, costly, with_known=True)}
+        needed = {id for other in later for id in self._used(other, costly)}
         reserved = {id: self.scratch.row(length, kernel.values[id].dtype) for id in sorted(costly & needed)}
         self._kept |= reserved
         return reserved
 
-    def _computed(self, each: Pass, known: set[int], *, with_known: bool = False) -> set[int]:
+    def _computed(self, each: Pass, known: set[int]) -> set[int]:
+        """The values that a pass has to compute, given those that are `known` and the finished reductions."""
         kernel = self.kernel
-        roots = [*(kernel.needs[id][0] for id in each.reductions), *(store.value for store in each.stores)]
-        cone = kernel.cone(roots, lambda id: id in known or isinstance(kernel.values[id], Reduce))
-        return (
-            {*cone, *roots, *(need for id in cone for need in kernel.needs[id])} if with_known else set(cone)
-        )
+        return set(kernel.cone(kernel.roots(each), lambda id: id in known or id in kernel.reductions))
+
+    def _used(self, each: Pass, known: set[int]) -> set[int]:
+        """As `_computed`, with the values that it is given and reads."""
+        needs = (need for id in self._computed(each, known) for need in self.kernel.needs[id])
+        return {*self.kernel.roots(each), *needs}

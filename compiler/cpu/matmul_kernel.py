@@ -21,7 +21,7 @@ from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.cpu.tiles import Span, Tile, finish, multiply_tile, pack
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
-from zyxc.compiler.kernel.description import Contraction, Kernel, Load
+from zyxc.compiler.kernel.description import Contraction, Kernel
 
 Fetch: TypeAlias = Callable[[Reg, int], None]
 """Called at each step of a tile, with the step and the number of steps in a whole block."""
@@ -164,13 +164,13 @@ class TileGenerator:
             rows, sums = block.rows.part(top, full), self.sums_at(panel, top)
             self.multiply(block, top, rows.count, sums, fetch)
             with f.only_if(is_last):
-                finish(block.point, rows, block.columns, sums, self.tile.lanes)
+                finish(block.point, rows, block.columns, {self.parts.total: sums}, self.tile.lanes)
 
     def sums_at(self, panel: Reg, top: Reg) -> Matrix:
         """With just one layer, each band of rows takes the place of the last."""
-        return (
-            self.sums if self.is_one_layer else self.sums.shifted(panel * self.schedule.chunk_rows + top, 0)
-        )
+        if self.is_one_layer:
+            return self.sums
+        return self.sums.shifted(panel * self.schedule.chunk_rows + top, 0)
 
     def multiply(self, block: Block, top: Reg, count: Reg, sums: Matrix, fetch: Fetch) -> None:
         """Adds a block's terms to the sums of `count` rows, which are a tile's or the last of all."""
@@ -195,10 +195,10 @@ class TileGenerator:
                 return self.left.shifted(top, step).load(row, 0)
             point, depth = block.rows.step(block.point, top + row), block.depth
             if run_length(self.kernel, self.parts.left, depth.loop) == depth.length:
-                return point.within(depth.loop, depth.length, depth.first // depth.length, step).value(
-                    self.parts.left
-                )
-            return depth.step(point, step).value(self.parts.left)
+                point = point.within(depth.loop, depth.length, depth.first // depth.length, step)
+            else:
+                point = depth.step(point, step)
+            return point.value(self.parts.left)
 
         multiply_tile(
             self.tile._replace(rows=rows),
@@ -219,15 +219,15 @@ class TileGenerator:
             return point.value(self.parts.right).stretch(lanes)
         dtype = self.kernel.inputs[-1].dtype
         element = numbers.memory_element(dtype)
-        pointer = (
-            self.prepared(block).offset(element, step * self.tile.columns).offset(element, vector * lanes)
+        row = self.prepared(block).offset(element, step * self.tile.columns)
+        return numbers.from_memory(
+            self.f.load_input(row.offset(element, vector * lanes), element, lanes), dtype
         )
-        return numbers.from_memory(self.f.load_input(pointer, element, lanes), dtype)
 
     def prepared(self, block: Block) -> Reg:
         """Where a block starts in the last input, which holds the prepared panels."""
         operand = len(self.kernel.inputs) - 1
-        [load] = [v for v in self.kernel.values if isinstance(v, Load) and v.operand == operand]
+        [load] = [each for each in self.kernel.loads.values() if each.operand == operand]
         point = block.depth.step(block.point, self.f.literal(0))
         point = point.at({self.parts.columns: block.columns.first})
         return point.address(operand, load.dtype, load.index)[0]

@@ -53,7 +53,7 @@ class _Generator(TileGenerator):
                 self.multiply(block, start + top, count, sums.shifted(top, 0), ahead.fetch)
             with f.only_if(is_last):
                 self._turn(sums, band, block.columns)
-                finish(block.point, block.columns, band, self._turned, self.tile.lanes)
+                finish(block.point, block.columns, band, {self.parts.total: self._turned}, self.tile.lanes)
 
     def _turn(self, sums: Matrix, rows: Span, columns: Span) -> None:
         f, lanes = self.f, self.tile.lanes

@@ -58,9 +58,8 @@ class _Generator(TileGenerator):
     def pack_left(self, point: Point, rows: Span, depth: Span) -> None:
         super().pack_left(point, rows, depth)
         lanes = self.tile.lanes
-        self._left_exponent.store(
-            0, 0, _least_exponent(self.left, rows.count, depth.vector_count(lanes), lanes)
-        )
+        least = _least_exponent(self.left, rows.count, depth.vector_count(lanes), lanes)
+        self._left_exponent.store(0, 0, least)
 
     def pack_right(self, block: Block) -> None:
         f, tile, steps = self.f, self.tile, block.depth.count // 2

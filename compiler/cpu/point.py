@@ -69,17 +69,16 @@ class Point:
             return self.at({loop: block})
         blocks, lane = index_symbol("block", ceil_div(loop.extent, lanes)), index_symbol("lane", lanes)
         point = self.at({blocks: block, lane: self.f.lane_numbers(lanes)})
-        remaining = (
-            (self.index(loop.extent) - block * lanes).at_most(lanes).cast("trunc", "i32") if masked else None
-        )
+        remaining = None
+        if masked:
+            remaining = (self.index(loop.extent) - block * lanes).at_most(lanes).cast("trunc", "i32")
         return replace(point, spread={loop: blocks.expr * lanes + lane.expr}, lane=lane, remaining=remaining)
 
     def within(self, loop: Symbol, length: int, block: Reg, step: Reg) -> Point:
         """As `at`, for a scalar point. The loop's quotient by `length` is then worked out once for a block."""
         blocks, steps = index_symbol("run", ceil_div(loop.extent, length)), index_symbol("step", length)
-        return replace(
-            self.at({blocks: block, steps: step}), spread={loop: blocks.expr * length + steps.expr}
-        )
+        point = self.at({blocks: block, steps: step})
+        return replace(point, spread={loop: blocks.expr * length + steps.expr})
 
     def value(self, id: int) -> Reg:
         for needed in self.kernel.cone([id], self.values.__contains__):
@@ -111,9 +110,8 @@ class Point:
         if value.lanes > lanes:  # The loop has one point, so the index does not hold it.
             value = value.shuffle([0])
         if store.scatter == "scatter_add":
-            value += numbers.from_memory(
-                self.f.load(pointer, numbers.memory_element(dtype), lanes, mask), dtype
-            )
+            old = self.f.load(pointer, numbers.memory_element(dtype), lanes, mask)
+            value += numbers.from_memory(old, dtype)
         value = numbers.to_memory(value, dtype).stretch(lanes)
         if mask and self.remaining and not value.is_float:
             # If LLVM 22 sees that a masked store of truncated lanes has just one, it stores it untruncated.
@@ -197,12 +195,11 @@ class Point:
     def _atom(self, atom: Atom) -> Reg:
         if isinstance(atom, Symbol):
             return self._symbol(atom)
-        dividend, divisor = (
-            self._sum(atom.dividend),
-            self._sum(atom.divisor).at_least(1),
-        )  # It may be hoisted.
+        dividend = self._sum(atom.dividend)
+        divisor = self._sum(atom.divisor).at_least(1)  # The division may be hoisted out of an empty loop.
         if never_negative(atom.dividend):
             return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
+        # Flipping the bits of a negative dividend, and then of its quotient, rounds down.
         sign = dividend >> 63
         quotient = (dividend ^ sign) // divisor ^ sign
         return quotient if isinstance(atom, Quotient) else dividend - quotient * divisor

@@ -8,7 +8,7 @@ from zyxc.compiler.cpu import numbers
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, round_up
+from zyxc.compiler.ir.sizes import Size, ceil_div, round_up
 from zyxc.compiler.plan import ALIGNMENT
 
 
@@ -19,9 +19,10 @@ class Matrix:
     stride: int
 
     def at(self, row: Reg | int, column: Reg | int) -> Reg:
-        first = self.start.function.literal(0)
+        """The outer loop's step is taken first, so that it is hoisted, and a literal one last."""
+        zero = self.start.function.literal(0)
         steps = sorted(
-            [(first + row) * self.stride, first + column], key=lambda reg: (reg.depth < 0, reg.depth)
+            [(zero + row) * self.stride, zero + column], key=lambda reg: (reg.depth < 0, reg.depth)
         )
         return self.start.offset(self.element, steps[0]).offset(self.element, steps[1])
 
@@ -50,8 +51,7 @@ class Scratch:
 
     def matrix(self, rows: Size, columns: int, dtype: DType) -> Matrix:
         """Rows of more than a few cache lines are an odd number of them apart, so that they share no cache sets."""
-        lines = -(-columns * dtype.itemsize // ALIGNMENT)
+        lines = ceil_div(columns * dtype.itemsize, ALIGNMENT)
         row_bytes = (lines if lines <= 4 else lines | 1) * ALIGNMENT
-        return Matrix(
-            self.take(rows * row_bytes), numbers.register_element(dtype), row_bytes // dtype.itemsize
-        )
+        start = self.take(rows * row_bytes)
+        return Matrix(start, numbers.register_element(dtype), row_bytes // dtype.itemsize)

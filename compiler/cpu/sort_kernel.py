@@ -3,16 +3,37 @@
 Both sort unsigned keys that carry their positions along, and both are stable.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.access import is_ragged
+from zyxc.compiler.cpu.core import Core, fitted
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, typical
 from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.shares import is_ragged
+from zyxc.compiler.kernel.work import points, volume
+
+SORT_PRICE = 64
+MOST_NETWORKED = 64
+"""For each lane that it fills, a sorting network suits rows of about this many elements."""
+
+
+def sort_schedules(kernel: Kernel, core: Core) -> list[NetworkSchedule | RadixSchedule]:
+    row, ops = kernel.stores[0].loops, volume(kernel.outer + kernel.stores[0].loops) * SORT_PRICE
+    # Wider digits save passes, but their buckets take longer to clear than a short row takes to sort.
+    widths = [11, 8] if points(row) >= 1 << 13 and _key_bits(kernel) > 16 else [8]
+    radix = [RadixSchedule(bits, core.tasks(ops, 1, volume(kernel.outer))) for bits in widths]
+    rows = max(reversed(kernel.outer), key=lambda loop: min(typical(loop.extent), 32), default=None)
+    lanes = fitted(core.vector_bytes // 8, rows) if rows else 1
+    network = NetworkSchedule(rows, lanes, core.tasks(ops, 1, product(_network_grid(kernel, rows, lanes))))
+    if bounds(volume(row))[1] > 8 * lanes * MOST_NETWORKED:
+        return [*radix]
+    return [network, *radix] if points(row) <= lanes * MOST_NETWORKED else [*radix, network]
 
 
 @dataclass(frozen=True)
@@ -29,7 +50,7 @@ class RadixSchedule:
         f, kernel = origin.f, origin.kernel
         loop, half, buckets = kernel.stores[0].loops[0], _half_item(kernel), 1 << self.digit_bits
         length, item = origin.index(loop.extent), f"i{2 * half}"
-        digits = -(-key_bits(kernel) // self.digit_bits)
+        digits = ceil_div(_key_bits(kernel), self.digit_bits)
         buffers = [scratch.take((loop.extent + 1) * (half // 4)) for _ in range(2)]
         counts = Matrix(scratch.take(digits * buckets * half // 8), f"i{half}", buckets)
 
@@ -84,7 +105,7 @@ class NetworkSchedule:
         length = origin.index(loop.extent)
         words = [Matrix(scratch.take(loop.extent * lanes * 8), "i64", lanes) for _ in range(2 - is_packed)]
         others = [outer for outer in kernel.outer if outer != self.rows]
-        with each_unit(origin, network_grid(kernel, self.rows, lanes), self.tasks) as unit:
+        with each_unit(origin, _network_grid(kernel, self.rows, lanes), self.tasks) as unit:
             rows = origin.at(dict(zip(others, unit.coordinates, strict=False)))
             if self.rows:
                 rows = rows.along(self.rows, unit.coordinates[-1], lanes, masked=is_ragged(self.rows, lanes))
@@ -99,28 +120,32 @@ class NetworkSchedule:
                 _store(rows.at({loop: step.index}), last.cast("trunc", "i32") if is_packed else last)
 
 
-def network_grid(kernel: Kernel, rows: Symbol | None, lanes: int) -> list[Size]:
+def _network_grid(kernel: Kernel, rows: Symbol | None, lanes: int) -> list[Size]:
     grid = [loop.extent for loop in kernel.outer if loop != rows]
     return [*grid, ceil_div(rows.extent, lanes)] if rows else grid
 
 
-def key_bits(kernel: Kernel) -> int:
+def _sorted_value(kernel: Kernel) -> int:
+    return kernel.reductions[kernel.stores[0].value].arg
+
+
+def _key_bits(kernel: Kernel) -> int:
     return _key_dtype(kernel).widened.bits
 
 
 def _key_dtype(kernel: Kernel) -> DType:
-    return kernel.values[kernel.needs[kernel.stores[0].value][0]].dtype
+    return kernel.values[_sorted_value(kernel)].dtype
 
 
 def _half_item(kernel: Kernel) -> int:
     """An item is a key above a position, and each takes this many bits."""
-    return 32 if key_bits(kernel) <= 32 and bounds(kernel.stores[0].loops[0].extent)[1] < 2**32 else 64
+    return 32 if _key_bits(kernel) <= 32 and bounds(kernel.stores[0].loops[0].extent)[1] < 2**32 else 64
 
 
 def _key(point: Point) -> Reg:
     """An unsigned integer that sorts as the element does, with both zeros equal and NaN last."""
     kernel = point.kernel
-    x, dtype = point.value(kernel.needs[kernel.stores[0].value][0]), _key_dtype(kernel)
+    x, dtype = point.value(_sorted_value(kernel)), _key_dtype(kernel)
     if not dtype.is_float:
         return x ^ 1 << dtype.bits - 1 if dtype.kind == "i" else x
     width = dtype.widened.bits
@@ -148,10 +173,8 @@ def _merge_exchange(words: list[Matrix], length: Reg) -> None:
     with f.loop(0, levels) as level, f.loop(0, level.index + 1) as round:
         bit, is_first = levels - 1 - level.index, round.index.equals(0)
         run = one << bit
-        start, distance = (
-            (~is_first).select(run, 0),
-            is_first.select(run, (one << levels - round.index) - run),
-        )
+        start = (~is_first).select(run, 0)
+        distance = is_first.select(run, (one << levels - round.index) - run)
         # The lower items of the pairs lie in every other run, from `start` on.
         reach = (length - distance - start).at_least(0)
         with f.loop(0, (reach >> bit + 1 << bit) + (reach & run * 2 - 1).at_most(run)) as pair:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.access import gathers, is_ragged
+from zyxc.compiler.cpu.access import gathers
 from zyxc.compiler.cpu.elementary import multiply_add
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix
-from zyxc.compiler.ir.sizes import Symbol, bounds
+from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div
+from zyxc.compiler.kernel.shares import is_ragged
 
 MOST_UNROLLED = 8
 MOST_TURNED_VALUES = 6
@@ -43,7 +44,7 @@ class Span:
     @classmethod
     def of(cls, point: Point, loop: Symbol, length: int, block: Reg) -> Span:
         first = block * length
-        if loop.extent % length == 0 and bounds(loop.extent)[0] > 0:
+        if not is_ragged(loop, length) and bounds(loop.extent)[0] > 0:
             return cls(loop, length, first, point.f.literal(length))
         return cls(loop, length, first, (point.index(loop.extent) - first).at_most(length))
 
@@ -65,9 +66,9 @@ class Span:
     def vector_or_last(self, point: Point, vector: int, lanes: int) -> Point:
         """For code that takes a fixed number of vectors, and drops what it computes from those past the end."""
         position = point.f.literal(vector)
-        return self.vector(
-            point, position.at_most(self.vector_count(lanes) - 1) if vector else position, lanes
-        )
+        if vector:
+            position = position.at_most(self.vector_count(lanes) - 1)
+        return self.vector(point, position, lanes)
 
 
 def multiply_tile(
@@ -98,13 +99,14 @@ def multiply_tile(
         target.store(row, column, total)
 
 
-def finish(point: Point, rows: Span, columns: Span, sums: Matrix, lanes: int) -> None:
-    """Computes and stores all that follows from a block of a contraction's sums."""
-    f, kernel = point.f, point.kernel
+def finish(point: Point, rows: Span, columns: Span, known: Mapping[int, Matrix], lanes: int) -> None:
+    """Makes a block of the kernel's stores, given that block of some values, such as a contraction's sums."""
+    f = point.f
     with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
         point = columns.vector(rows.step(point, row.index), vector.index, lanes)
-        point.values[kernel.contraction.total] = sums.load(row.index, vector.index * lanes, lanes)
-        point.store(kernel.stores)
+        for id, block in known.items():
+            point.values[id] = block.load(row.index, vector.index * lanes, lanes)
+        point.store(point.kernel.stores)
 
 
 def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes: int) -> None:
@@ -112,14 +114,14 @@ def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes
     f, kernel = point.f, point.kernel
     cone = kernel.cone([id])
     by_rows, by_columns = (gathers(kernel, cone, span.loop, lanes) for span in (rows, columns))
-    if by_rows < by_columns and len(cone) <= MOST_TURNED_VALUES and starts_whole_vectors(rows, lanes):
+    if by_rows < by_columns and len(cone) <= MOST_TURNED_VALUES and _starts_whole_vectors(rows, lanes):
         _pack_turned(point, id, rows, columns, target, lanes)
         return
     may_be_empty = bounds(columns.loop.extent)[0] <= 0
     with f.loop(0, (columns.count > 0).select(rows.count, 0) if may_be_empty else rows.count) as row:
         point = rows.step(point, row.index)
         if columns.length <= MOST_UNROLLED * lanes:
-            for vector in range(-(-columns.length // lanes)):
+            for vector in range(ceil_div(columns.length, lanes)):
                 value = columns.vector_or_last(point, vector, lanes).value(id)
                 target.store(row.index, vector * lanes, value.stretch(lanes))
         else:
@@ -128,7 +130,7 @@ def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes
                 target.store(row.index, each.index * lanes, value.stretch(lanes))
 
 
-def starts_whole_vectors(span: Span, lanes: int) -> bool:
+def _starts_whole_vectors(span: Span, lanes: int) -> bool:
     return span.length % lanes == 0 or span.first.number == 0
 
 

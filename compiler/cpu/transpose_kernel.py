@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Scratch
 from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, pack
+from zyxc.compiler.cpu.tiles import Span, finish, pack
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div
 from zyxc.compiler.kernel.description import Kernel
 
@@ -28,7 +28,7 @@ class TransposeSchedule:
         return f"{self.block[0]}x{self.block[1]} blocks of {self.rows} by {self.columns}, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        f, kernel, lanes = origin.f, origin.kernel, self.lanes
+        kernel, lanes = origin.kernel, self.lanes
         blocks = {id: scratch.matrix(*self.block, kernel.values[id].dtype.widened) for id in self.turned}
         others = [loop for loop in kernel.outer if loop not in (self.rows, self.columns)]
         with each_unit(origin, unit_grid(kernel, self.rows, self.columns, self.block), self.tasks) as unit:
@@ -38,11 +38,7 @@ class TransposeSchedule:
             columns = Span.of(point, self.columns, self.block[1], panel)
             for id, block in blocks.items():
                 pack(point, id, rows, columns, block, lanes)
-            with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
-                point = columns.vector(rows.step(point, row.index), vector.index, lanes)
-                for id, block in blocks.items():
-                    point.values[id] = block.load(row.index, vector.index * lanes, lanes)
-                point.store(kernel.stores)
+            finish(point, rows, columns, blocks, lanes)
 
 
 def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol, block: tuple[int, int]) -> list[Size]:

@@ -51,9 +51,8 @@ def atan2(y: Reg, x: Reg) -> Reg:
     angle = multiply_add(r * r * r, polynomial(r * r, series), r)
     angle = is_wide.select(angle + math.pi / 4, angle)
     angle = is_steep.select(math.pi / 2 - angle, angle)
-    return (
-        (x.like(1.0).intrinsic("copysign", x) < 0.0).select(math.pi - angle, angle).intrinsic("copysign", y)
-    )
+    is_behind = x.like(1.0).intrinsic("copysign", x) < 0.0
+    return is_behind.select(math.pi - angle, angle).intrinsic("copysign", y)
 
 
 def _reduced(x: Reg) -> tuple[Reg, Reg, Reg]:
@@ -65,10 +64,9 @@ def _reduced(x: Reg) -> tuple[Reg, Reg, Reg]:
         rest = multiply_add(shifted - rounder, -piece, rest)
     r, terms = rest.cast("fptrunc", x.element), range(1, 9 if is_double else 5)
     square = r * r
-    sine = multiply_add(
-        r * square, polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms]), r
-    )
-    cosine = multiply_add(square, polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in terms]), 1.0)
+    odd, even = ([(-1) ** n / math.factorial(2 * n + extra) for n in terms] for extra in (1, 0))
+    sine = multiply_add(r * square, polynomial(square, odd), r)
+    cosine = multiply_add(square, polynomial(square, even), 1.0)
     return shifted.cast("bitcast", "i64").cast("trunc", "i64" if is_double else "i32"), sine, cosine
 
 

@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import is_ragged, is_scattered, plain_stride
+from zyxc.compiler.cpu.access import is_scattered, plain_stride
 from zyxc.compiler.cpu.emitter import Reg
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.cpu.scratch import Matrix, Scratch
 from zyxc.compiler.cpu.tiles import transposed
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, round_up, stride
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up, stride
 from zyxc.compiler.kernel.description import Kernel, Load, Store
+from zyxc.compiler.kernel.shares import is_ragged
 
 MOST_INTERLEAVED = 6
 """Parting n interleaved vectors takes about n * n shuffles. Past this many, transposing a square is as quick."""
@@ -24,9 +25,8 @@ MOST_INTERLEAVED = 6
 
 def short_step(kernel: Kernel, id: int, loop: Symbol) -> int | None:
     """If a value is a load that runs along `loop` backwards, or skipping a few elements: its step."""
-    load = kernel.values[id]
-    if isinstance(load, Load) and not kernel.needs[id]:
-        step = stride(load.index, loop)
+    if id in kernel.loads and not kernel.needs[id]:
+        step = stride(kernel.loads[id].index, loop)
         if isinstance(step, int) and step not in (0, 1) and abs(step) <= MOST_INTERLEAVED:
             return step
     return None
@@ -58,11 +58,10 @@ def turned_loads(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> lis
     """The loads that run along a row in memory, so that a vector of rows would have to gather them."""
     return [
         id
-        for id, value in enumerate(kernel.values)
-        if isinstance(value, Load)
-        and value.dtype is not DType.BOOL
+        for id, load in kernel.loads.items()
+        if load.dtype is not DType.BOOL
         and plain_stride(kernel, id, along) == 1
-        and is_scattered(value.index, rows, lanes)
+        and is_scattered(load.index, rows, lanes)
     ]
 
 
@@ -98,8 +97,7 @@ class TurnedRows:
         """Fills `loads` from the rows that the lanes of `point` stand at."""
         f, lanes = point.f, self._lanes
         for id, room in self.loads.items():
-            load = self._kernel.values[id]
-            assert isinstance(load, Load)
+            load = self._kernel.loads[id]
             if is_interleaved(load.index, self._rows, self.along):
                 places = self._vectors(point, load.operand, load.dtype, load.index)
                 element = numbers.memory_element(load.dtype)
@@ -133,8 +131,7 @@ class TurnedRows:
     def _vectors(self, point: Point, argument: int, dtype: DType, index: Size) -> list[Reg]:
         """Where each vector of some interleaved rows starts."""
         start = _first_address(point.at({self.along: point.f.literal(0)}), argument, dtype, index, self._rows)
-        count = self.along.extent
-        assert isinstance(count, int)
+        count = fixed(self.along.extent)
         return [start.offset(numbers.memory_element(dtype), n * self._lanes) for n in range(count)]
 
     def _squares(self, point: Point) -> Iterator[tuple[Reg, list[Point]]]:
@@ -142,10 +139,8 @@ class TurnedRows:
         lanes, masked = self._lanes, is_ragged(self.along, self._lanes)
         with point.f.loop(0, point.index(ceil_div(self.along.extent, lanes))) as block:
             rows = [_in_lane(point, self._rows, lane) for lane in range(lanes)]
-            yield (
-                block.index * lanes,
-                [row.along(self.along, block.index, lanes, masked=masked) for row in rows],
-            )
+            square = [row.along(self.along, block.index, lanes, masked=masked) for row in rows]
+            yield block.index * lanes, square
 
 
 def _in_lane(point: Point, loop: Symbol, lane: int) -> Point:

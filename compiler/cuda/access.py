@@ -1,6 +1,8 @@
 """Says how a kernel moves through memory along one of its loops."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,7 +20,8 @@ from zyxc.compiler.ir.sizes import (
     terms,
     typical,
 )
-from zyxc.compiler.kernel.description import Kernel, Load, Loops
+from zyxc.compiler.kernel.description import Kernel, Load, Loops, Store
+from zyxc.compiler.kernel.shares import is_ragged
 
 PACK_BYTES = 16
 
@@ -29,38 +32,42 @@ class Access:
     index: Size
     margins: tuple[Size, ...] = ()
 
+    @classmethod
+    def reading(cls, load: Load) -> Access:
+        return cls(load.dtype, load.index, load.margins)
+
+    @classmethod
+    def writing(cls, kernel: Kernel, store: Store) -> Access:
+        return cls(kernel.outputs[store.output].dtype, store.index)
+
     @property
     def nbytes(self) -> int:
         """Roughly how many it moves in all."""
-        return self.dtype.itemsize * typical(
-            product(s.extent for s in symbols(self.index) if s.typical is None)
-        )
+        elements = product(s.extent for s in symbols(self.index) if s.typical is None)
+        return self.dtype.itemsize * typical(elements)
 
 
 def accesses(kernel: Kernel) -> Iterator[Access]:
-    yield from (Access(v.dtype, v.index, v.margins) for v in kernel.values if isinstance(v, Load))
-    yield from (Access(kernel.outputs[store.output].dtype, store.index) for store in kernel.stores)
+    yield from map(Access.reading, kernel.loads.values())
+    yield from (Access.writing(kernel, store) for store in kernel.stores)
 
 
-def packing(
-    kernel: Kernel, index: Size, margins: Sequence[Size], loop: Symbol, lanes: int
-) -> tuple[Size, ...] | None:
+def packing(kernel: Kernel, access: Access, loop: Symbol, lanes: int) -> tuple[Size, ...] | None:
     """None unless a vector's elements lie side by side, and are all inside or all outside their margins.
 
     Otherwise the named sizes that must be multiples of `lanes`, for every vector to start on such a multiple.
     """
-    if any(loop in kernel.varies_with[id] for id in kernel.looked_up(index, *margins)):
+    if any(loop in kernel.varies_with[id] for id in kernel.looked_up(access.index, *access.margins)):
         return None
-    return _packing(index, tuple(margins), loop, lanes)
+    return _packing(access.index, access.margins, loop, lanes)
 
 
 def widest_lanes(kernel: Kernel, loop: Symbol) -> int:
     """The most lanes along `loop` with which most bytes move in packs, none longer than `PACK_BYTES`."""
     for lanes in (16, 8, 4, 2):
-        packed = [a for a in accesses(kernel) if packing(kernel, a.index, a.margins, loop, lanes) is not None]
-        is_worth = lanes <= typical(loop.extent) and 2 * sum(a.nbytes for a in packed) >= bytes_along(
-            kernel, loop
-        )
+        packed = [each for each in accesses(kernel) if packing(kernel, each, loop, lanes) is not None]
+        is_most = 2 * sum(each.nbytes for each in packed) >= bytes_along(kernel, loop)
+        is_worth = is_most and lanes <= typical(loop.extent)
         if packed and is_worth and all(lanes * each.dtype.itemsize <= PACK_BYTES for each in packed):
             return lanes
     return 1
@@ -69,7 +76,7 @@ def widest_lanes(kernel: Kernel, loop: Symbol) -> int:
 def whole_lanes(kernel: Kernel, loop: Symbol) -> int:
     """As `widest_lanes`, but no vector may hang over the end."""
     lanes = widest_lanes(kernel, loop)
-    while loop.extent % lanes != 0:
+    while is_ragged(loop, lanes):
         lanes //= 2
     return lanes
 
@@ -92,10 +99,6 @@ def in_memory_order(kernel: Kernel, loops: Loops) -> Loops:
 
 def bytes_along(kernel: Kernel, loop: Symbol) -> int:
     return sum(access.nbytes for access in accesses(kernel) if runs_along(access.index, loop))
-
-
-def power_of_two(at_least: int, limit: int) -> int:
-    return min(1 << max(at_least - 1, 0).bit_length(), limit)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,8 +1,6 @@
 """A thread's share of a reduction, and the merging of a team's shares in a fixed order."""
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from zyxc.compiler.cuda import expressions
 from zyxc.compiler.cuda.teams import Seat, Teams
@@ -16,7 +14,7 @@ LONGEST_RUN = 128
 
 
 def identity(op: str, dtype: DType) -> str:
-    return expressions.constant(np.array(reduction_identity(op, dtype), dtype.numpy).tobytes(), dtype)
+    return expressions.number(reduction_identity(op, dtype), dtype)
 
 
 def combine(op: str, dtype: DType, x: str, y: str) -> str:
@@ -38,16 +36,20 @@ class Accumulator:
     def take(self, values: Sequence[str], places: Sequence[str]) -> None:
         if (op := self._reduction.op) not in COMBINERS:
             for value, place in zip(values, places, strict=True):
-                self.merge(value, place)
+                self._merge(value, place)
             return
         while len(values) > 1:
             pairs = zip(values[::2], values[1::2], strict=True)
             type = expressions.register_type(self._term)
             values = [self._w.let(type, combine(op, self._term, x, y)) for x, y in pairs]
-        self.merge(values[0])
+        self._merge(values[0])
 
-    def merge(self, *other: str) -> None:
-        """Takes in another state."""
+    def merge_with(self, fetch: Callable[[str], str]) -> None:
+        """Takes in another thread's state. Given a variable's name, `fetch` says how to read that thread's."""
+        types = {name: f"const {expressions.register_type(dtype)}" for name, dtype in self.state.items()}
+        self._merge(*(self._w.variable(type, fetch(name), "other") for name, type in types.items()))
+
+    def _merge(self, *other: str) -> None:
         op, mine = self._reduction.op, list(self.state)
         if op in COMBINERS:
             self._w.line(f"{mine[0]} = {combine(op, self._dtype, mine[0], other[0])};")
@@ -55,9 +57,8 @@ class Accumulator:
             self._w.line(f"keep_best<{str(op == 'argmax').lower()}>({', '.join((*mine, *other))});")
 
     def result(self) -> str:
-        return self._w.variable(
-            f"const {expressions.register_type(self._reduction.dtype)}", [*self.state][-1]
-        )
+        type = expressions.register_type(self._reduction.dtype)
+        return self._w.variable(f"const {type}", [*self.state][-1])
 
 
 def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, seat: Seat) -> None:
@@ -65,14 +66,11 @@ def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, sea
     if teams.size == 1 or not accumulators:
         return
     if teams.spacing < WARP:
+        reach = min(teams.size * teams.spacing, WARP)
         w.line("#pragma unroll")
-        with w.scope(
-            f"for (int by = {teams.spacing}; by < {min(teams.size * teams.spacing, WARP)}; by *= 2)"
-        ):
+        with w.scope(f"for (int by = {teams.spacing}; by < {reach}; by *= 2)"):
             for each in accumulators:
-                each.merge(
-                    *(_copy(w, d, f"__shfl_xor_sync(~0u, {name}, by)") for name, d in each.state.items())
-                )
+                each.merge_with(lambda name: f"__shfl_xor_sync(~0u, {name}, by)")
     if teams.warps > 1:
         _merge_warps(w, accumulators, teams, seat)
 
@@ -91,10 +89,6 @@ def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, s
     for name, board in boards.items():
         w.line(f"{name} = {board}[{seat.team}];")
     with w.loop(teams.warps, start=1, unroll=4) as warp:
+        place = f"{warp} * {teams.count} + {seat.team}"
         for each in accumulators:
-            place = f"{warp} * {teams.count} + {seat.team}"
-            each.merge(*(_copy(w, dtype, f"{boards[name]}[{place}]") for name, dtype in each.state.items()))
-
-
-def _copy(w: Writer, dtype: DType, value: str) -> str:
-    return w.variable(f"const {expressions.register_type(dtype)}", value, "other")
+            each.merge_with(lambda name: f"{boards[name]}[{place}]")

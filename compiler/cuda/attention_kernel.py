@@ -7,13 +7,16 @@ which both compute the scores: one keeps rows and the other columns. So no resul
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from zyxc.compiler.cuda import expressions
+from zyxc.compiler.cuda.drain import Drain
+from zyxc.compiler.cuda.feed import Feed
 from zyxc.compiler.cuda.point import Point, unit_indices
-from zyxc.compiler.cuda.staging import Drain, Feed, Span
+from zyxc.compiler.cuda.staging import Span
 from zyxc.compiler.cuda.tiles import THREAD, Matrix, TensorTile, Tile, unrolled
 from zyxc.compiler.cuda.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
@@ -38,7 +41,8 @@ class AttentionSchedule:
     """If it holds the whole depth, the operands of the lines that are kept stay in shared memory."""
 
     def __str__(self) -> str:
-        return f"{self.score_tile} of scores in slabs of {self.slab}, {self.result_tile.columns} features at a time"
+        features = f"{self.result_tile.columns} features at a time"
+        return f"{self.score_tile} of scores in slabs of {self.slab}, {features}"
 
     @property
     def threads(self) -> int:
@@ -89,15 +93,11 @@ class _Sweep:
     def __init__(
         self, schedule: AttentionSchedule, point: Point, kept: Span, features: Span, memory: str
     ) -> None:
-        self.schedule, self.point, self.kept, self.features, self.memory = (
-            schedule,
-            point,
-            kept,
-            features,
-            memory,
-        )
+        self.schedule, self.point, self.memory = schedule, point, memory
+        self.kept, self.features = kept, features
         self.w, self.kernel, self.parts = point.w, point.w.kernel, point.w.kernel.attention
         self.tile, self.dtype = schedule.score_tile, schedule.dtype.widened
+        self.type = expressions.register_type(self.dtype)
         self.keeps_rows = kept.loop == self.parts.rows
         self.swept = self.parts.columns if self.keeps_rows else self.parts.rows
         self.results = {
@@ -110,9 +110,8 @@ class _Sweep:
         self._kept = [matrix.placed(memory, number * matrix.nbytes) for number, matrix in enumerate(resident)]
         end = sum(matrix.nbytes for matrix in resident)
         self._weights = weights.placed(memory, end)
-        self._scored, self._weighted = (
-            matrix.placed(memory, end + weights.nbytes) for matrix in (scored, weighted)
-        )
+        end += weights.nbytes
+        self._scored, self._weighted = scored.placed(memory, end), weighted.placed(memory, end)
 
     @contextmanager
     def each_tile(self) -> Iterator[tuple[Span, dict[int, str]]]:
@@ -120,9 +119,8 @@ class _Sweep:
         w, parts = self.w, self.parts
         if self._is_resident:
             for product, matrix in zip(parts.scores, self._kept, strict=True):
-                self._copy(
-                    self._operands(product)[0], self.kept, Span(parts.depth, "0", matrix.steps), matrix
-                )
+                whole_depth = Span(parts.depth, "0", matrix.steps)
+                self._copy(self._operands(product)[0], self.kept, whole_depth, matrix)
         with w.loop(w.size(self.swept.extent), step=self.tile.columns, unroll=1) as start:
             swept = Span(self.swept, start, self.tile.columns)
             if parts.masked is not None:
@@ -130,18 +128,13 @@ class _Sweep:
                 with self.tile.each_sum(w) as (i, j):
                     w.line(f"{hidden} &= {self.at_score(swept, {}, i, j).value(parts.masked)};")
                 w.line(f"if (__syncthreads_and({hidden})) continue;")
-            yield (
-                swept,
-                {product.total: self._scores(number, swept) for number, product in enumerate(parts.scores)},
-            )
+            yield swept, {each.total: self._scores(number, swept) for number, each in enumerate(parts.scores)}
         w.barrier()
 
     def at_score(self, swept: Span, scores: dict[int, str], i: str, j: str) -> Point:
         place = self.kept.clamped(self.w, self.tile.row(i)) | swept.clamped(self.w, self.tile.column(j))
-        type = expressions.register_type(self.dtype)
-        return self.point.at(place).given(
-            {id: self.w.let(type, f"{sums}[{i}][{j}]") for id, sums in scores.items()}
-        )
+        point = self.point.at(place)
+        return point.given({id: self.w.let(self.type, f"{sums}[{i}][{j}]") for id, sums in scores.items()})
 
     def add_product(self, product: Product, weights: str, swept: Span) -> None:
         w, tile, sums = self.w, self.schedule.result_tile, self.results[product]
@@ -151,9 +144,8 @@ class _Sweep:
             tile.multiply_weights(w, sums, weights, self._weighted)
         else:
             with self.tile.each_sum(w) as (i, j):
-                w.line(
-                    f"*({self._weights.address(self.tile.row(i), self.tile.column(j))}) = {weights}[{i}][{j}];"
-                )
+                place = self._weights.address(self.tile.row(i), self.tile.column(j))
+                w.line(f"*({place}) = {weights}[{i}][{j}];")
             w.barrier()
             tile.multiply(w, sums, self._weights, self._weighted)
         w.barrier()
@@ -183,19 +175,17 @@ class _Sweep:
         return sums
 
     def _copy(self, id: int, lines: Span, steps: Span, matrix: Matrix) -> None:
-        Feed(self.kernel, id, lines.loop, steps.loop).copy(
-            self.point, lines, steps, matrix, self.tile.threads
-        )
+        feed = Feed(self.kernel, id, lines.loop, steps.loop)
+        feed.copy(self.point, lines, steps, matrix, self.tile.threads)
 
 
 class _Forward(_Sweep):
     def run(self) -> None:
         w, count = self.w, self.tile.share[0]
-        self.type = expressions.register_type(self.dtype)
         self.scale = _FLOAT16_SCALE if self.schedule.dtype is DType.FLOAT16 else 1
         self.highest, self.total = w.fresh("highest"), w.fresh("total")
         w.line(f"{self.type} {self.highest}[{count}], {self.total}[{count}] = {{}};")
-        self.lowest = self._number(float("-inf"))
+        self.lowest = self._number(-math.inf)
         with unrolled(w, count) as i:
             w.line(f"{self.highest}[{i}] = {self.lowest};")
         [result] = self.results
@@ -214,9 +204,8 @@ class _Forward(_Sweep):
         rising = w.variable(type, highest, "rising")
         with unrolled(w, self.tile.share[1]) as j:
             score = self.at_score(columns, scores, i, j).value(self.parts.softmax.score)
-            w.line(
-                f"{weights}[{i}][{j}] = {columns.holds(w, self.tile.column(j))} ? {score} : {self.lowest};"
-            )
+            is_inside = columns.holds(w, self.tile.column(j))
+            w.line(f"{weights}[{i}][{j}] = {is_inside} ? {score} : {self.lowest};")
             self._combine("maximum", rising, f"{weights}[{i}][{j}]")
         self._across_row("maximum", rising)
         # While all of a row is masked, this makes its weights 0 and not NaN.
@@ -241,24 +230,18 @@ class _Forward(_Sweep):
             is_defined = f"{self.highest}[{i}] > {self.lowest} || {w.size(self.swept.extent)} == 0"
             with w.scope(f"if ({THREAD} % {self.tile.lanes_in_row} == 0)"):
                 w.line(f"{highest}[{self.tile.row(i)}] = {self.highest}[{i}];")
-                w.line(
-                    f"{totals}[{self.tile.row(i)}] = {is_defined} ? {total} : {self._number(float('nan'))};"
-                )
+                w.line(f"{totals}[{self.tile.row(i)}] = {is_defined} ? {total} : {self._number(math.nan)};")
         if self.scale != 1:
             with self.schedule.result_tile.each_sum(w) as (i, j):
                 w.line(f"{sums}[{i}][{j}] *= {self._number(1 / self.scale)};")
         by_row = {softmax.highest: highest, softmax.total: totals}
-        self.drain(
-            result, [store for store in self.kernel.stores if self.features.loop in store.loops], by_row
-        )
-        if stores := [store for store in self.kernel.stores if self.features.loop not in store.loops]:
-            with w.scope(
-                f"if ({self.features.start} == 0 && {THREAD} < {rows.length} && {rows.holds(w, THREAD)})"
-            ):
+        along_features = [store for store in self.kernel.stores if self.features.loop in store.loops]
+        self.drain(result, along_features, by_row)
+        if stores := [store for store in self.kernel.stores if store not in along_features]:
+            with w.only_if(f"{self.features.start} == 0", f"{THREAD} < {rows.length}", rows.holds(w, THREAD)):
                 point = self.point.at({rows.loop: f"{rows.start} + {THREAD}"})
-                point.given({id: f"{array}[{THREAD}]" for id, array in by_row.items()}).vector().store(
-                    *stores
-                )
+                point = point.given({id: f"{array}[{THREAD}]" for id, array in by_row.items()})
+                point.vector().store(*stores)
 
     def _across_row(self, op: str, variable: str) -> None:
         for bit in range(self.tile.lanes_in_row.bit_length() - 1):
@@ -269,7 +252,7 @@ class _Forward(_Sweep):
         self.w.line(f"{variable} = {expressions.apply(op, [variable, other], self.dtype, self.dtype)};")
 
     def _number(self, number: float) -> str:
-        return expressions.constant(self.dtype.numpy.type(number).tobytes(), self.dtype)
+        return expressions.number(number, self.dtype)
 
 
 class _Backward(_Sweep):

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from zyxc.compiler.backend import Variant
-from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative, stride
-from zyxc.compiler.kernel.description import Apply, Kernel, Load, Loops
+from zyxc.compiler.kernel.description import Kernel, Loops
 from zyxc.compiler.kernel.packing import Part
 from zyxc.compiler.kernel.work import volume
 from zyxc.compiler.plan import Gemm, KernelCode
@@ -40,14 +39,14 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     if not dtype.is_float or len(parts.batch) > 1 or len(kernel.stores) > 1 or parts.left == parts.right:
         return None
     [store] = kernel.stores
-    if (
-        kernel.values[parts.total].dtype is not dtype.widened
-        or _uncast(kernel, store.value, dtype) != parts.total
-    ):
+    if kernel.values[parts.total].dtype is not dtype.widened:
         return None
-    ids = [_uncast(kernel, id, dtype) for id in (parts.left, parts.right)]
-    left, right = (kernel.values[id] for id in ids)
-    if not (isinstance(left, Load) and isinstance(right, Load)) or {left.dtype, right.dtype} != {dtype}:
+    # A product of halves has casts on its way in and out.
+    stored, *ids = (
+        kernel.uncast(id) if dtype.is_half else id for id in (store.value, parts.left, parts.right)
+    )
+    left, right = (kernel.loads.get(id) for id in ids)
+    if stored != parts.total or not left or not right or {left.dtype, right.dtype} != {dtype}:
         return None
     first = _layout(left.index, parts.batch, parts.rows, parts.depth)
     second = _layout(right.index, parts.batch, parts.depth, parts.columns)
@@ -58,9 +57,8 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     if result != _Layout(False, columns, rows * columns if parts.batch else 0):
         return None
     sizes = (volume(parts.batch), rows, columns, parts.depth.extent)
-    if not all(
-        low > 0 and high < _LIMIT for low, high in map(bounds, (*sizes, first.leading, second.leading))
-    ):
+    ranges = map(bounds, (*sizes, first.leading, second.leading))
+    if not all(low > 0 and high < _LIMIT for low, high in ranges):
         return None
     gemm = Gemm(
         dtype,
@@ -74,12 +72,6 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     operands = (left.operand, right.operand)
     main = replace(kernel, inputs=tuple(kernel.inputs[operand] for operand in operands), values=values)
     return Variant(Part(main, operands), CublasSchedule(gemm))
-
-
-def _uncast(kernel: Kernel, id: int, dtype: DType) -> int:
-    """The value that `id` is a cast of, where a product of `dtype` has casts on its way in and out."""
-    value = kernel.values[id]
-    return value.args[0] if dtype.is_half and isinstance(value, Apply) and value.op == "astype" else id
 
 
 def _layout(index: Size, batch: Loops, rows: Symbol, columns: Symbol) -> _Layout | None:

@@ -2,43 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from zyxc.compiler.ir.dtypes import DType, from_bytes, integer_between
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes, integer_between
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, never_negative, terms
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
-_FUNCTIONS = (
-    *(
-        "floor",
-        "ceil",
-        "trunc",
-        "sqrt",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-        "erf",
-        "pow",
-        "hypot",
-    ),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-    *("copysign", "nextafter"),
-)
+_FUNCTIONS = """
+    floor ceil trunc sqrt exp expm1 log log1p log2 log10 erf pow hypot copysign nextafter
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+"""
+"""The primitives that have the same name in C++."""
 _COMMON = {
     "where": "{0} ? {1} : {2}",
     "less": "{0} < {1}",
@@ -50,7 +24,7 @@ _COMMON = {
 # The intrinsics are never fused into a multiply-add, so a value rounds alike in every kernel that computes it.
 _FLOAT = {
     **_COMMON,
-    **{name: f"{name}({{args}})" for name in _FUNCTIONS},
+    **{name: f"{name}({{args}})" for name in _FUNCTIONS.split()},
     "add": "__{prefix}add_rn({args})",
     "subtract": "__{prefix}sub_rn({args})",
     "multiply": "__{prefix}mul_rn({args})",
@@ -97,13 +71,13 @@ def register_type(dtype: DType) -> str:
 
 
 def memory_type(dtype: DType) -> str:
-    return (
-        "unsigned short"
-        if dtype.is_half
-        else "unsigned char"
-        if dtype is DType.BOOL
-        else register_type(dtype)
-    )
+    if dtype.is_half:
+        return "unsigned short"
+    return "unsigned char" if dtype is DType.BOOL else register_type(dtype)
+
+
+def pack_type(dtype: DType, lanes: int) -> str:
+    return f"Pack<{memory_type(dtype)}, {lanes}>"
 
 
 def from_memory(x: str, dtype: DType) -> str:
@@ -121,6 +95,10 @@ def constant(data: bytes, dtype: DType) -> str:
     return f"__uint_as_float({bits:#x}U)" if dtype.is_float else f"({register_type(dtype)}){bits:#x}ULL"
 
 
+def number(value: Scalar, dtype: DType) -> str:
+    return constant(np.array(value, dtype.numpy).tobytes(), dtype)
+
+
 def divide(dividend: str, op: str, divisor: str, *, wide: bool) -> str:
     """For `/` or `%` of what is not negative. Unsigned division takes fewer instructions."""
     signed, unsigned = ("long long", "unsigned long long") if wide else ("int", "unsigned")
@@ -134,11 +112,8 @@ def index(size: Size, name: Callable[[Symbol], str], *, wide: bool) -> str:
     def atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return name(atom)
-        dividend, divisor, is_quotient = (
-            index(atom.dividend, name, wide=wide),
-            index(atom.divisor, name, wide=wide),
-            isinstance(atom, Quotient),
-        )
+        dividend, divisor = (index(part, name, wide=wide) for part in (atom.dividend, atom.divisor))
+        is_quotient = isinstance(atom, Quotient)
         if never_negative(atom.dividend):
             return divide(dividend, "/" if is_quotient else "%", divisor, wide=wide)
         return f"signed_{'floor_divide' if is_quotient else 'remainder'}({dividend}, {divisor})"
@@ -155,9 +130,7 @@ def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:
     if op == "astype":
         value = _convert(args[0], source, result)
     elif op == "nextafter" and source.is_half:
-        x, y = args
-        stepped = from_memory(f"half_after({to_memory(x, source)}, {x}, {y})", source)
-        value = f"{x} != {x} || {y} != {y} ? {x} + {y} : {x} == {y} ? {x if source is DType.FLOAT16 else y} : {stepped}"
+        value = _next_half(args[0], args[1], source)
     else:
         value = (_FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED)[op].format(
             *args,
@@ -167,6 +140,13 @@ def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:
             bits=source.bits,
         )
     return from_memory(to_memory(value, result), result)
+
+
+def _next_half(x: str, y: str, dtype: DType) -> str:
+    stepped = from_memory(f"half_after({to_memory(x, dtype)}, {x}, {y})", dtype)
+    # NumPy returns the first of two equal float16 values, and the second for the other dtypes.
+    equal = x if dtype is DType.FLOAT16 else y
+    return f"{x} != {x} || {y} != {y} ? {x} + {y} : {x} == {y} ? {equal} : {stepped}"
 
 
 def _convert(x: str, source: DType, target: DType) -> str:

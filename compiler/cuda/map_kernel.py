@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda import expressions
 from zyxc.compiler.cuda.access import in_memory_order, runs_along, widest_lanes
 from zyxc.compiler.cuda.point import Point, unit_indices, unit_vectors, units
-from zyxc.compiler.cuda.teams import only_if
 from zyxc.compiler.cuda.writer import WARP, Schedule, Writer
 from zyxc.compiler.ir.sizes import Symbol, ceil_div, index_symbol, typical
-from zyxc.compiler.kernel.description import Kernel, Load, Loops
+from zyxc.compiler.kernel.description import Kernel, Loops
+from zyxc.compiler.kernel.shares import is_ragged
 
 _LEAST_TURNED = 8
 """Along a shorter loop than this, a tile would be mostly empty."""
@@ -42,7 +41,7 @@ class MapSchedule:
         count = units(self.loops, self.lanes)
         with w.blocks(ceil_div(count, self.threads)) as block:
             unit = w.integer(f"{block} * {self.threads} + threadIdx.x")
-            with only_if(w, f"{unit} < {w.size(count)}" if count % self.threads != 0 else None):
+            with w.only_if(f"{unit} < {w.size(count)}" if count % self.threads != 0 else None):
                 for vector in unit_vectors(Point(w), self.loops, unit, self.lanes):
                     vector.store(*w.kernel.stores)
 
@@ -62,7 +61,7 @@ class TransposeSchedule:
 
     def generate(self, w: Writer) -> None:
         kernel, pitch = w.kernel, self.side + 1  # An odd pitch puts a tile's column in different banks.
-        types = {id: expressions.register_type(kernel.values[id].dtype) for id in self.turned}
+        types = {id: w.type_of(id) for id in self.turned}
         tiles = {
             id: w.shared(type, kernel.values[id].dtype.widened.itemsize, self.side * pitch, "tile")
             for id, type in types.items()
@@ -96,8 +95,8 @@ class TransposeSchedule:
         with w.loop(self.side, step=rows, unroll=self.side // rows) as row:
             x, y = w.integer(f"threadIdx.x % {self.side}"), w.integer(f"{row} + threadIdx.x / {self.side}")
             point = origin.at({fast: f"{corner[fast]} + {x}", slow: f"{corner[slow]} + {y}"})
-            ragged = (loop for loop in (fast, slow) if loop.extent % self.side != 0)
-            with only_if(w, *(f"{point.names[loop]} < {w.size(loop.extent)}" for loop in ragged)):
+            ragged = (loop for loop in (fast, slow) if is_ragged(loop, self.side))
+            with w.only_if(*(f"{point.names[loop]} < {w.size(loop.extent)}" for loop in ragged)):
                 yield point, x, y
 
 
@@ -108,10 +107,8 @@ def _transpose_schedules(kernel: Kernel) -> list[TransposeSchedule]:
         return []
     strided = {
         id: load.index
-        for id, load in enumerate(kernel.values)
-        if isinstance(load, Load)
-        and written in kernel.varies_with[id]
-        and not runs_along(load.index, written)
+        for id, load in kernel.loads.items()
+        if written in kernel.varies_with[id] and not runs_along(load.index, written)
     }
     turned = {loop: [id for id, index in strided.items() if runs_along(index, loop)] for loop in long}
     read = max(turned, key=lambda loop: len(turned[loop]))

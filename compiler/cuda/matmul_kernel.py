@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from zyxc.compiler.cuda.drain import Drain
+from zyxc.compiler.cuda.feed import Feed
 from zyxc.compiler.cuda.point import Point, unit_indices
-from zyxc.compiler.cuda.staging import Drain, Feed, Span
+from zyxc.compiler.cuda.staging import Span
 from zyxc.compiler.cuda.tiles import Matrix, Tile
 from zyxc.compiler.cuda.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
@@ -54,10 +56,8 @@ class MatmulSchedule:
             point = Point(w).at(unit_indices(w, grid, block))
             rows = Span(parts.rows, w.integer(f"{point.names[band]} * {tile.rows}"), tile.rows)
             columns = Span(parts.columns, w.integer(f"{point.names[panel]} * {tile.columns}"), tile.columns)
-            sums = tile.zeros(w, dtype)
-            with w.scope(
-                "" if never_negative(parts.depth.high) else f"if ({w.size(parts.depth.extent)} > 0)"
-            ):
+            sums, depth = tile.zeros(w, dtype), w.size(parts.depth.extent)
+            with w.scope("" if never_negative(parts.depth.high) else f"if ({depth} > 0)"):
                 self._sum(point, rows, columns, sums, memory)
             drain.run(point, sums, rows, columns, memory)
 
@@ -103,6 +103,5 @@ class MatmulSchedule:
 
 def feeds(kernel: Kernel) -> tuple[Feed, Feed]:
     parts = kernel.contraction
-    return Feed(kernel, parts.left, parts.rows, parts.depth), Feed(
-        kernel, parts.right, parts.columns, parts.depth
-    )
+    left = Feed(kernel, parts.left, parts.rows, parts.depth)
+    return left, Feed(kernel, parts.right, parts.columns, parts.depth)

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import packing
+from zyxc.compiler.cuda.access import PACK_BYTES, Access, packing
 from zyxc.compiler.cuda.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, product
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Load, Lookup, Loops, Position, Store
+from zyxc.compiler.kernel.shares import is_ragged
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,7 @@ class Point:
         known = dict(self.known)
         point = replace(self, known=known)
         for id in self.w.kernel.cone(ids, known.__contains__):
-            value = self.w.kernel.values[id]
-            type = self.w.index_type if isinstance(value, Lookup) else expressions.register_type(value.dtype)
-            known[id] = self.w.let(type, point._expression(id))
+            known[id] = self.w.let(self.w.type_of(id), point._expression(id))
         return point
 
     def index(self, index: Size) -> str:
@@ -119,13 +118,13 @@ class Vector:
         w, first, lanes = self.w, self.points[0], range(len(self.points))
         loaded = {}
         for id in w.kernel.cone(ids, first.known.__contains__):
-            load = w.kernel.values[id]
-            if isinstance(load, Load) and self.packs(
-                f"in{load.operand}", load.dtype, load.index, load.margins
-            ):
-                pack = self._load(f"in{load.operand}", load.dtype, load.index, load.margins)
+            if not (load := w.kernel.loads.get(id)):
+                continue
+            pointer, access = f"in{load.operand}", Access.reading(load)
+            if self.packs(pointer, access):
+                pack = self.load_pack(pointer, access)
                 elements = (expressions.from_memory(f"{pack}.at[{lane}]", load.dtype) for lane in lanes)
-                loaded[id] = [w.let(expressions.register_type(load.dtype), each) for each in elements]
+                loaded[id] = [w.let(w.type_of(id), each) for each in elements]
         return replace(self, points=tuple(point.computed(ids) for point in self.given(loaded).points))
 
     def store(self, *stores: Store) -> None:
@@ -136,41 +135,40 @@ class Vector:
         for store in stores:
             ready._store(store)
 
-    def packs(self, pointer: str, dtype: DType, index: Size, margins: Sequence[Size] = ()) -> bool:
+    def packs(self, pointer: str, access: Access) -> bool:
         """Whether the lanes can share one access if `aligned` holds, to which this adds what that takes."""
         lanes = len(self.points)
-        multiples = packing(self.w.kernel, index, margins, self.loop, lanes) if self.loop else None
+        multiples = packing(self.w.kernel, access, self.loop, lanes) if self.loop else None
         if multiples is None:
             return False
-        self.w.align(pointer, min(16, lanes * dtype.itemsize))
+        self.w.align(pointer, min(PACK_BYTES, lanes * access.dtype.itemsize))
         for size in multiples:
             self.w.require(f"{self.w.size(size)} % {lanes} == 0")
         return True
 
-    def _load(self, pointer: str, dtype: DType, index: Size, margins: Sequence[Size] = ()) -> str:
+    def load_pack(self, pointer: str, access: Access) -> str:
+        """The elements as they lie in memory, or zeros outside the margins. There is one lane, or `packs` holds."""
         first, lanes = self.points[0], len(self.points)
-        type = f"Pack<{expressions.memory_type(dtype)}, {lanes}>"
-        pack = f"load_pack<{lanes}>({pointer} + {first.index(index)}, aligned)"
-        return self.w.let(type, f"{first.inside(margins)} ? {pack} : {type}()" if margins else pack, "pack")
+        type, is_aligned = expressions.pack_type(access.dtype, lanes), "aligned" if lanes > 1 else "true"
+        pack = f"load_pack<{lanes}>({pointer} + {first.index(access.index)}, {is_aligned})"
+        if access.margins:
+            pack = f"{first.inside(access.margins)} ? {pack} : {type}()"
+        return self.w.let(type, pack, "pack")
 
     def _store(self, store: Store) -> None:
-        pointer, dtype, lanes = (
-            f"out{store.output}",
-            self.w.kernel.outputs[store.output].dtype,
-            len(self.points),
-        )
-        if not self.packs(pointer, dtype, store.index):
+        pointer, access = f"out{store.output}", Access.writing(self.w.kernel, store)
+        if not self.packs(pointer, access):
             for point in self.points:
                 point.store(store)
             return
-        old = self._load(pointer, dtype, store.index) if store.scatter == "scatter_add" else ""
-        type = expressions.memory_type(dtype)
-        elements = ", ".join(
-            f"({type})({_stored(store, dtype, f'{old}.at[{lane}]', point.value(store.value))})"
+        old = self.load_pack(pointer, access) if store.scatter == "scatter_add" else ""
+        elements = [
+            _stored(store, access.dtype, f"{old}.at[{lane}]", point.value(store.value))
             for lane, point in enumerate(self.points)
-        )
-        place = f"{pointer} + {self.points[0].index(store.index)}"
-        self.w.line(f"store_pack({place}, Pack<{type}, {lanes}>{{{{{elements}}}}}, aligned);")
+        ]
+        listed = ", ".join(f"({expressions.memory_type(access.dtype)})({each})" for each in elements)
+        pack = f"{expressions.pack_type(access.dtype, len(elements))}{{{{{listed}}}}}"
+        self.w.line(f"store_pack({pointer} + {self.points[0].index(store.index)}, {pack}, aligned);")
 
 
 def units(loops: Loops, lanes: int = 1) -> Size:
@@ -195,7 +193,7 @@ def unit_vectors(point: Point, loops: Loops, unit: str, lanes: int) -> Iterator[
     """Covers the vector with that number: as a whole and, if it may hang over the end, point by point too."""
     w = point.w
     point = point.at(unit_indices(w, loops, unit, lanes))
-    if not loops or loops[-1].extent % lanes == 0:
+    if not loops or not is_ragged(loops[-1], lanes):
         yield point.vector_in(loops, lanes)
         return
     last = loops[-1]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zyxc.compiler.cuda import expressions
 from zyxc.compiler.cuda.accumulators import Accumulator, merge_team
 from zyxc.compiler.cuda.point import Vector, unit_indices, units
-from zyxc.compiler.cuda.teams import Seat, Teams, only_if
+from zyxc.compiler.cuda.teams import Seat, Teams
 from zyxc.compiler.cuda.writer import Writer
 from zyxc.compiler.ir.sizes import bounds, ceil_div, fixed
-from zyxc.compiler.kernel.description import Kernel, Loops, Pass, Reduce
+from zyxc.compiler.kernel.description import Kernel, Loops, Pass
+from zyxc.compiler.kernel.shares import is_ragged
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,12 @@ def kept_values(kernel: Kernel) -> list[list[int]]:
     first_pass: dict[int, int] = {}
     kept: set[int] = set()
     for number, each in enumerate(kernel.passes):
-        roots = _roots(kernel, each)
-        new = kernel.cone(roots, lambda id: id in first_pass or isinstance(kernel.values[id], Reduce))
+        roots = kernel.roots(each)
+        new = kernel.cone(roots, lambda id: id in first_pass or id in kernel.reductions)
         new = [id for id in new if not kernel.varies_with[id].isdisjoint(each.loops)]
         kept.update(id for id in (*roots, *(n for id in new for n in kernel.needs[id])) if id in first_pass)
         first_pass.update(dict.fromkeys(new, number))
     return [sorted(id for id in kept if first_pass[id] == number) for number in range(len(kernel.passes))]
-
-
-def _roots(kernel: Kernel, each: Pass) -> list[int]:
-    return [*(kernel.needs[id][0] for id in each.reductions), *(store.value for store in each.stores)]
 
 
 class _Step(NamedTuple):
@@ -86,33 +82,27 @@ class _Row:
         self._take(accumulators, self._results, ())
         self._finish(accumulators)
         if each.stores:
-            with only_if(self._w, self._seat.is_needed, f"{self._seat.member} == 0"):
+            with self._w.only_if(self._seat.is_needed, f"{self._seat.member} == 0"):
                 self._results.store(*each.stores)
 
     def sweep(self, each: Pass, kept: list[int]) -> None:
         w, kernel, schedule = self._w, self._w.kernel, self._schedule
-        roots = _roots(kernel, each)
+        roots = kernel.roots(each)
         needed = kernel.cone(roots, lambda id: id in self._held or id in self._results.points[0].known)
-        self._results = self._results.computed(
-            [i for i in needed if kernel.varies_with[i].isdisjoint(each.loops)]
-        )
+        unchanging = [id for id in needed if kernel.varies_with[id].isdisjoint(each.loops)]
+        self._results = self._results.computed(unchanging)
         accumulators, arrays = self._accumulators(each), {id: w.fresh("row") for id in kept}
         for id, array in arrays.items():
-            type = (
-                w.index_type
-                if id in kernel.lookups.values()
-                else expressions.register_type(kernel.values[id].dtype)
-            )
-            w.line(f"{type} {array}[{schedule.most_steps}][{schedule.lanes}];")
+            w.line(f"{w.type_of(id)} {array}[{schedule.most_steps}][{schedule.lanes}];")
         for step in self._held_steps() if schedule.holds else self._steps():
             vector = step.vector.computed([*roots, *kept])
             for id, array in arrays.items():
                 for lane, name in enumerate(vector.value(id)):
                     w.line(f"{array}[{step.number}][{lane}] = {name};")
-            with only_if(w, step.is_inside):
+            with w.only_if(step.is_inside):
                 self._take(accumulators, vector, each.loops)
                 if each.stores:
-                    with only_if(w, self._seat.is_needed):
+                    with w.only_if(self._seat.is_needed):
                         vector.store(*each.stores)
         self._held |= arrays
         merge_team(w, [a for lanes in accumulators.values() for a in lanes], schedule.teams, self._seat)
@@ -122,14 +112,12 @@ class _Row:
         w, member, team = self._w, self._seat.member, self._schedule.teams.size
         inner, lanes = self._schedule.inner, self._schedule.inner_lanes
         last = inner[-1]
-        is_ragged = last.extent % lanes != 0
-        whole = last.extent // lanes if is_ragged else units(inner, lanes)
+        has_tail = is_ragged(last, lanes)
+        whole = last.extent // lanes if has_tail else units(inner, lanes)
         with w.loop(w.size(whole), member, team, unroll=4 if self._schedule.lanes > 1 else 8) as unit:
             yield _Step(self._vector(unit))
-        if is_ragged:
-            with w.loop(
-                w.size(last.extent), f"{w.size(last.extent // lanes * lanes)} + {member}", team, unroll=1
-            ) as index:
+        if has_tail:
+            with w.loop(w.size(last.extent), f"{w.size(whole * lanes)} + {member}", team, unroll=1) as index:
                 yield _Step(self._results.at({last: index}))
 
     def _held_steps(self) -> Iterator[_Step]:
@@ -152,20 +140,16 @@ class _Row:
 
     def _accumulators(self, each: Pass) -> dict[int, list[Accumulator]]:
         """For each reduction, one for each lane of results."""
-        return {
-            id: [Accumulator(self._w, reduction, self._schedule.most_steps) for _ in self._results.points]
-            for id in each.reductions
-            if isinstance(reduction := self._w.kernel.values[id], Reduce)
-        }
+        w, steps, lanes = self._w, self._schedule.most_steps, self._results.points
+        return {id: [Accumulator(w, w.kernel.reductions[id], steps) for _ in lanes] for id in each.reductions}
 
     def _take(self, accumulators: dict[int, list[Accumulator]], vector: Vector, loops: Loops) -> None:
         places = [point.names[loops[0]] if loops else self._w.integer("0") for point in vector.points]
         for id, lanes in accumulators.items():
-            values = vector.value(self._w.kernel.needs[id][0])
+            values = vector.value(self._w.kernel.reductions[id].arg)
             for lane, accumulator in enumerate(lanes):
                 accumulator.take(values[lane :: len(lanes)], places[lane :: len(lanes)])
 
     def _finish(self, accumulators: dict[int, list[Accumulator]]) -> None:
-        self._results = self._results.given(
-            {id: [a.result() for a in lanes] for id, lanes in accumulators.items()}
-        )
+        results = {id: [each.result() for each in lanes] for id, lanes in accumulators.items()}
+        self._results = self._results.given(results)

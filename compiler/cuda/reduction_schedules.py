@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from zyxc.compiler.cuda.access import bytes_along, in_memory_order, power_of_two, whole_lanes, widest_lanes
+from zyxc.compiler.cuda.access import bytes_along, in_memory_order, whole_lanes, widest_lanes
 from zyxc.compiler.cuda.reduction_kernel import ReductionSchedule, kept_values
 from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams
 from zyxc.compiler.cuda.writer import WARP
+from zyxc.compiler.ir.sizes import ceil_div
 from zyxc.compiler.kernel.description import Kernel, Loops
+from zyxc.compiler.kernel.shares import is_ragged, power_of_two
 from zyxc.compiler.kernel.work import points, volume
 
 _STEPS = 4
@@ -36,9 +38,9 @@ def reduction_schedules(kernel: Kernel) -> list[ReductionSchedule]:
 
 def _row_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[ReductionSchedule]:
     lanes = (widest_lanes if len(inner) == 1 else whole_lanes)(kernel, inner[-1])
-    vectors = -(-points(inner) // lanes)
+    vectors = ceil_div(points(inner), lanes)
     steps = max(1, min(_STEPS, points(outer) * vectors // BUSY_THREADS))
-    likeliest = power_of_two(-(-vectors // steps), 1024)
+    likeliest = power_of_two(ceil_div(vectors, steps), 1024)
     sizes = [likeliest, max(likeliest // 4, 1), power_of_two(vectors, min(likeliest * 4, 1024))]
     if likeliest > WARP and vectors <= _MOST_HELD_STEPS * WARP:
         sizes.insert(0 if points(outer) * WARP >= BUSY_THREADS else 1, WARP)
@@ -50,29 +52,23 @@ def _column_schedules(kernel: Kernel, outer: Loops, inner: Loops) -> list[Reduct
     def schedule(lanes: int, most_teams: int) -> ReductionSchedule:
         vectors = max(points(outer) // lanes, 1)
         count = power_of_two(vectors, most_teams)
-        size = power_of_two(
-            min(points(inner) // _STEPS, BUSY_THREADS // vectors), (1024 if lanes == 1 else 512) // count
-        )
+        most_threads = 1024 if lanes == 1 else 512
+        size = power_of_two(min(points(inner) // _STEPS, BUSY_THREADS // vectors), most_threads // count)
         teams = _THREAD_EACH if size == 1 else Teams(count, max(size, WARP // count), True)
         return _holding(kernel, ReductionSchedule(outer, inner, teams, lanes))
 
     lanes = min(whole_lanes(kernel, outer[-1]), 4) if outer else 1
     shapes = [(lanes, WARP), (lanes, _SECTOR_LANES), (1, _SECTOR_LANES)]
     shapes.sort(key=lambda shape: -min(points(outer) // (shape[0] * shape[1]), _BUSY_BLOCKS))
-    return [
-        *(schedule(*shape) for shape in shapes),
-        ReductionSchedule(outer, inner, _THREAD_EACH),
-    ]
+    return [*(schedule(*shape) for shape in shapes), ReductionSchedule(outer, inner, _THREAD_EACH)]
 
 
 def _holding(kernel: Kernel, schedule: ReductionSchedule) -> ReductionSchedule:
     """The schedule with its row in registers, if that saves work and there is room."""
     inner = schedule.inner
-    if not (inner and isinstance(volume(inner), int) and inner[-1].extent % schedule.inner_lanes == 0):
+    if not (inner and isinstance(volume(inner), int)) or is_ragged(inner[-1], schedule.inner_lanes):
         return schedule
-    words = sum(-(-kernel.values[id].dtype.itemsize // 4) for ids in kept_values(kernel) for id in ids)
+    words = sum(ceil_div(kernel.values[id].dtype.itemsize, 4) for ids in kept_values(kernel) for id in ids)
     room = min(_MOST_HELD_REGISTERS, _BLOCK_HELD_REGISTERS // schedule.threads)
-    fits = (
-        schedule.most_steps <= _MOST_HELD_STEPS and 0 < words * schedule.lanes * schedule.most_steps <= room
-    )
-    return replace(schedule, holds=fits)
+    needed = words * schedule.lanes * schedule.most_steps
+    return replace(schedule, holds=schedule.most_steps <= _MOST_HELD_STEPS and 0 < needed <= room)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import bytes_along, in_memory_order, power_of_two, whole_lanes
+from zyxc.compiler.cuda.access import bytes_along, in_memory_order, whole_lanes
 from zyxc.compiler.cuda.accumulators import combine, identity
 from zyxc.compiler.cuda.point import unit_indices, units
-from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams, only_if
+from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams
 from zyxc.compiler.cuda.writer import WARP, Writer
 from zyxc.compiler.kernel.description import Kernel, Loops, Reduce
+from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points
 
 
@@ -25,9 +26,8 @@ def scan_schedules(kernel: Kernel) -> list[ScanSchedule]:
     shared = [
         ScanSchedule(outer, Teams.of_rows(power_of_two(vectors, size)), lanes) for size in (*sizes, 256)
     ]
-    is_columns = points(outer) >= SMALL_BLOCK and bytes_along(kernel, outer[-1]) > bytes_along(
-        kernel, each.loops[0]
-    )
+    across = bytes_along(kernel, outer[-1]) if points(outer) >= SMALL_BLOCK else 0
+    is_columns = across > bytes_along(kernel, each.loops[0])
     return [serial, *shared] if is_columns else [*shared, serial]
 
 
@@ -60,10 +60,9 @@ class ScanSchedule:
                 point = seat.vector.points[0].at(unit_indices(w, each.loops, unit, self.lanes))
                 vector = point.vector_in(each.loops, self.lanes)
                 for id, reduction in reductions.items():
-                    vector = vector.given(
-                        {id: self._scan(w, reduction, vector.value(reduction.arg), carries[id])}
-                    )
-                with only_if(w, is_inside, seat.is_needed):
+                    running = self._scan(w, reduction, vector.value(reduction.arg), carries[id])
+                    vector = vector.given({id: running})
+                with w.only_if(is_inside, seat.is_needed):
                     vector.store(*each.stores)
 
     def _scan(self, w: Writer, reduction: Reduce, terms: list[str], carry: str) -> list[str]:
@@ -75,7 +74,6 @@ class ScanSchedule:
             running.append(w.let(type, combine(op, dtype, running[-1], term)))
         board = w.shared(type, dtype.itemsize, self.teams.warps) if size > WARP else f"({type}*)0"
         both = f"[]({type} x, {type} y) -> {type} {{ return {combine(op, dtype, 'x', 'y')}; }}"
-        before = w.variable(
-            f"const {type}", f"scan_team<{size}>({running[-1]}, {carry}, {board}, {both})", "before"
-        )
+        call = f"scan_team<{size}>({running[-1]}, {carry}, {board}, {both})"
+        before = w.variable(f"const {type}", call, "before")
         return [w.let(type, combine(op, dtype, before, each)) for each in running]

@@ -9,12 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import power_of_two, runs_along, whole_lanes
+from zyxc.compiler.cuda.access import runs_along, whole_lanes
 from zyxc.compiler.cuda.point import Point, Vector, unit_indices, units
-from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, only_if
+from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK
 from zyxc.compiler.cuda.writer import WARP, Writer
 from zyxc.compiler.ir.sizes import ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel, Lookup, Store
+from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points, volume
 
 
@@ -44,11 +45,15 @@ class ScatterSchedule:
     threads: int = SMALL_BLOCK
 
     def __str__(self) -> str:
-        return f"{self.warps * self._down} owners along the axis, vectors of {self.lanes}"
+        return f"{self._owners} owners along the axis, vectors of {self.lanes}"
 
     @property
     def _down(self) -> int:
         return WARP // self.across
+
+    @property
+    def _owners(self) -> int:
+        return self.warps * self._down
 
     def generate(self, w: Writer) -> None:
         *copies, scatter = w.kernel.stores
@@ -59,39 +64,33 @@ class ScatterSchedule:
             warp = w.integer(f"{block} * {block_warps} + threadIdx.x / {WARP}", "warp")
             unit = w.integer(f"{warp} / {self.warps} * {self.across} + threadIdx.x % {self.across}")
             is_needed = w.let("bool", f"{unit} < {w.size(count)}", "needed")
-            owner = w.integer(
-                f"{warp} % {self.warps} * {self._down} + threadIdx.x % {WARP} / {self.across}", "owner"
-            )
+            down = f"threadIdx.x % {WARP} / {self.across}"
+            owner = w.integer(f"{warp} % {self.warps} * {self._down} + {down}", "owner")
             point = Point(w).at(unit_indices(w, outer, unit, self.lanes))
             vector = point.vector_in(outer, self.lanes)
             axis = copies[0].loops
-            with (
-                only_if(w, is_needed),
-                w.loop(w.size(volume(axis)), owner, self.warps * self._down, unroll=4) as k,
-            ):
+            with w.only_if(is_needed), w.loop(w.size(volume(axis)), owner, self._owners, unroll=4) as k:
                 vector.at(unit_indices(w, axis, k)).store(*copies)
             with w.scope(f"if ({warp} < {w.size(all_warps)})"):
                 self._update(vector, scatter, owner, is_needed)
 
     def _update(self, vector: Vector, scatter: Store, owner: str, is_needed: str) -> None:
-        w, owners = vector.w, self.warps * self._down
+        w, owners = vector.w, self._owners
         [lookup] = w.kernel.looked_up(scatter.index)
         found = w.kernel.values[lookup]
         assert isinstance(found, Lookup)
         updates = w.size(volume(scatter.loops))
         with w.loop(updates, step=WARP, unroll=1) as start:
-            own, target = (
-                w.integer(f"{start} + threadIdx.x % {WARP}"),
-                w.variable(w.index_type, "0", "target"),
-            )
+            own = w.integer(f"{start} + threadIdx.x % {WARP}")
+            target = w.variable(w.index_type, "0", "target")
             is_real = w.let("bool", f"{own} < {updates} && {w.size(found.symbol.extent)} > 0", "real")
-            with only_if(w, is_real):
+            with w.only_if(is_real):
                 w.line(f"{target} = {Point(w).at(unit_indices(w, scatter.loops, own)).value(lookup)};")
             whose = expressions.divide(target, "%", str(owners), wide=w.is_wide)
             votes = f"__ballot_sync(~0u, {is_real} && {whose} / {self._down} == {owner} / {self._down})"
             with w.scope(f"for (unsigned votes = {votes}; votes; votes &= votes - 1)"):
                 lane = w.let("int", "__ffs(votes) - 1", "lane")
                 place = w.integer(f"__shfl_sync(~0u, {target}, {lane})")
-                with only_if(w, is_needed, f"{place} % {owners} == {owner}"):
+                with w.only_if(is_needed, f"{place} % {owners} == {owner}"):
                     at = unit_indices(w, scatter.loops, w.integer(f"{start} + {lane}"))
                     vector.at(at).given({lookup: [place]}).store(scatter)

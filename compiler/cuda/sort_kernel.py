@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import power_of_two
 from zyxc.compiler.cuda.point import unit_indices
 from zyxc.compiler.cuda.teams import Teams
 from zyxc.compiler.cuda.writer import WARP, Writer
 from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points, volume
 
 _LONGEST_TILE = 2048
@@ -44,7 +44,7 @@ class SortSchedule:
     def generate(self, w: Writer) -> None:
         kernel, index = w.kernel, w.index_type
         [store] = kernel.stores
-        [key] = kernel.needs[store.value]
+        key = kernel.reductions[store.value].arg
         dtype, elements = kernel.values[key].dtype, self.teams.count * self.tile
         keys = w.shared(expressions.register_type(dtype), dtype.widened.itemsize, elements, "keys")
         places = w.shared(index, 8 if w.is_wide else 4, elements, "places")

@@ -1,7 +1,7 @@
 """Divides a block into teams of threads, each of which shares one point of a kernel's outer loops."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +38,8 @@ class Teams:
         return cls(SMALL_BLOCK // size if size <= WARP else 1, size)
 
     def __str__(self) -> str:
-        return f"{self.count} {'column' if self.interleaved else 'row'}{'s' * (self.count > 1)} x {self.size} threads"
+        unit = "column" if self.interleaved else "row"
+        return f"{self.count} {unit}{'s' * (self.count > 1)} x {self.size} threads"
 
     @property
     def threads(self) -> int:
@@ -52,7 +53,7 @@ class Teams:
     @property
     def warps(self) -> int:
         """How many warps one team reaches over."""
-        return 1 if self.size == 1 else -(-self.size * self.spacing // WARP)
+        return 1 if self.size == 1 else ceil_div(self.size * self.spacing, WARP)
 
     @contextmanager
     def seat(self, w: Writer, outer: Loops, lanes: int = 1) -> Iterator[Seat]:
@@ -67,9 +68,3 @@ class Teams:
                 unit = w.integer(f"{is_needed} ? {unit} : {w.size(wanted - 1)}")
             point = Point(w).at(unit_indices(w, outer, unit, lanes))
             yield Seat(point.vector_in(outer, lanes), team, member, is_needed)
-
-
-def only_if(w: Writer, *conditions: str | None) -> AbstractContextManager[None]:
-    """A scope for where all the conditions that are given hold."""
-    condition = " && ".join(filter(None, conditions))
-    return w.scope(f"if ({condition})") if condition else nullcontext()

@@ -5,18 +5,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from zyxc.compiler.backend import Variant
-from zyxc.compiler.cuda.access import PACK_BYTES, power_of_two
+from zyxc.compiler.cuda.access import PACK_BYTES
 from zyxc.compiler.cuda.attention_kernel import AttentionSchedule
 from zyxc.compiler.cuda.cublas import cublas_variant
+from zyxc.compiler.cuda.feed import common_half
 from zyxc.compiler.cuda.matmul_kernel import MatmulSchedule, feeds
 from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
-from zyxc.compiler.cuda.staging import common_half
 from zyxc.compiler.cuda.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
 from zyxc.compiler.cuda.writer import MOST_SHARED_BYTES, WARP, Schedule
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, bounds, fixed, round_up, typical
+from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.packing import Part, can_pack, pack_right
+from zyxc.compiler.kernel.shares import even_share, power_of_two
 from zyxc.compiler.kernel.work import points
 
 _ENOUGH_BLOCKS = 96
@@ -35,14 +36,14 @@ _TINY = 1024
 """A product of no more multiplies than this is too little for a block."""
 _FEW = 8
 _RESULT_BYTES = 256
-"""How much of attention's results a thread may keep in registers."""
+"""How much of a tile's results a thread may keep in registers."""
 
 _S = TypeVar("_S")
 
 
 def contraction_variants(kernel: Kernel, architecture: str) -> list[Variant]:
     """cuBLAS comes last, so that only a timing can choose it."""
-    packer, main = None, Part(kernel, tuple(range(len(kernel.inputs))))
+    packer, main = None, Part.whole(kernel)
     if can_pack(kernel) and not feeds(kernel)[1].is_plain:
         packer, main = pack_right(kernel, power_of_two(_planned(kernel.contraction.columns), _SHAPES[0][1]))
     variants = [Variant(main, each, packer) for each in _contraction_schedules(main.kernel, architecture)]
@@ -58,7 +59,8 @@ def _contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     tiled = [each for shape in dict.fromkeys(shapes) if (each := _matmul(kernel, dtype, *shape))]
 
     def blocks(schedule: MatmulSchedule) -> int:
-        return points(parts.batch) * -(-rows // schedule.tile.rows) * -(-columns // schedule.tile.columns)
+        tile = schedule.tile
+        return points(parts.batch) * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
 
     # The plain loops of a reduction need no shared memory, and waste nothing on a tile's edges.
     plain = reduction_schedules(kernel)[:1]
@@ -79,7 +81,7 @@ def attention_variants(kernel: Kernel, architecture: str) -> list[Variant]:
     found = [each for kept in sizes if (each := next(_attention(kernel, half, kept), None))]
 
     def blocks(schedule: AttentionSchedule) -> int:
-        return points(kernel.outer) * -(-lines // schedule.score_tile.rows)
+        return points(kernel.outer) * ceil_div(lines, schedule.score_tile.rows)
 
     return [Variant.of(kernel, schedule) for schedule in _likeliest_first(found, blocks)]
 
@@ -113,7 +115,7 @@ def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSche
     at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)
     for splits in _halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
         is_deep = dtype.widened is DType.FLOAT32 and bounds(depth.extent)[1] > _DEEP * splits
-        if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > 256:
+        if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > _RESULT_BYTES:
             return None
         for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
             matrices = (
@@ -122,21 +124,20 @@ def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSche
             )
             schedule = MatmulSchedule(replace(tile, splits=splits), *matrices, is_deep)
             slots = left.slots(matrices[0], schedule.threads) + right.slots(matrices[1], schedule.threads)
-            if 2 * schedule.slab_bytes <= MOST_SHARED_BYTES and (
-                slots <= _MOST_SLOTS or steps == splits * at_once
-            ):
+            is_shortest = steps == splits * at_once
+            if 2 * schedule.slab_bytes <= MOST_SHARED_BYTES and (slots <= _MOST_SLOTS or is_shortest):
                 return schedule
     return None
 
 
 def _tile(dtype: DType, rows: int, columns: int, turned: Iterable[bool]) -> Tile:
     if dtype.is_half:
-        return TensorTile(
-            rows, columns, 2 if rows == columns == 128 else -(-rows // 32), -(-columns // 32), 1
-        )
+        warps_down = 2 if rows == columns == 128 else ceil_div(rows, 32)
+        return TensorTile(rows, columns, warps_down, ceil_div(columns, 32), 1)
     # Eight threads along the longer side read eight lines at once, which is what shared memory can deliver.
     longer, shorter = max(rows, columns), min(rows, columns)
-    many, few = 16 if longer >= 64 else min(longer, 8), 16 if shorter >= 64 else -(-shorter // 4)
+    many = 16 if longer >= 64 else min(longer, 8)
+    few = 16 if shorter >= 64 else ceil_div(shorter, 4)
     down, across = (many, few) if rows > columns else (few, many)
     pack = PACK_BYTES // dtype.itemsize
     shares = zip((rows // down, columns // across), turned, strict=True)
@@ -152,26 +153,21 @@ def _attention(kernel: Kernel, half: DType | None, kept: int) -> Iterator[Attent
     results: Tile
     if half:
         scores = TensorTile(kept, 2 * WARP, kept // FRAGMENT, 1, 1)
-        results = replace(scores, columns=_evenly(features, 128, FRAGMENT))
+        results = replace(scores, columns=even_share(features, 128, FRAGMENT))
     else:
         scores = ScalarTile(kept, WARP, 16, 8, 1)
-        run = power_of_two(-(-features // scores.across), PACK_BYTES // dtype.itemsize)
+        run = power_of_two(ceil_div(features, scores.across), PACK_BYTES // dtype.itemsize)
         each = _RESULT_BYTES // dtype.itemsize // scores.share[0] // (1 if parts.softmax else 2)
         widest = min(each * scores.across, 512 // dtype.itemsize)
         if kept > FRAGMENT and widest < min(features, 512 // dtype.itemsize):
             return  # Fewer lines are better than computing the scores for each part of the features.
-        results = replace(scores, columns=_evenly(features, widest, scores.across * run), runs=(1, run))
+        results = replace(scores, columns=even_share(features, widest, scores.across * run), runs=(1, run))
     totals_bytes = 2 * kept * dtype.widened.itemsize
     for longest in _halvings(1024 // dtype.itemsize, FRAGMENT):
-        slab = _evenly(fixed(parts.depth.extent), longest, scores.steps_at_once(dtype))
+        slab = even_share(fixed(parts.depth.extent), longest, scores.steps_at_once(dtype))
         schedule = AttentionSchedule(scores, results, dtype, slab)
         if schedule.shared_bytes(parts) + totals_bytes <= MOST_SHARED_BYTES:
             yield schedule
-
-
-def _evenly(extent: int, most: int, multiple: int) -> int:
-    """The length of the fewest equal parts, of at most `most`, that cover `extent`."""
-    return fixed(round_up(-(-extent // -(-extent // most)), multiple))
 
 
 def _halvings(first: int, last: int = 1) -> Iterator[int]:

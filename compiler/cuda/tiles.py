@@ -12,10 +12,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from zyxc.compiler.cuda.access import PACK_BYTES
-from zyxc.compiler.cuda.expressions import memory_type
+from zyxc.compiler.cuda.expressions import memory_type, pack_type
 from zyxc.compiler.cuda.tile_helpers import TILE_HELPERS
 from zyxc.compiler.cuda.writer import WARP, Writer
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import ceil_div, round_up
 
 FRAGMENT = 16
 """The side of the squares in which tensor cores are fed."""
@@ -39,12 +40,12 @@ class Matrix:
     def pitch(self) -> int:
         """An odd number of packs, so that eight threads which go down a column meet in no bank."""
         width, pack = self.lines if self.is_turned else self.steps, PACK_BYTES // self.dtype.itemsize
-        return width if width < pack else (-(-width // pack) | 1) * pack
+        return width if width < pack else (ceil_div(width, pack) | 1) * pack
 
     @property
     def nbytes(self) -> int:
         used = self.pitch * (self.steps if self.is_turned else self.lines) * self.dtype.itemsize
-        return -(-used // PACK_BYTES) * PACK_BYTES
+        return round_up(used, PACK_BYTES)
 
     def placed(self, memory: str, offset: str | int = 0) -> Matrix:
         return replace(self, pointer=f"({memory_type(self.dtype)}*)({memory} + {offset})")
@@ -55,7 +56,7 @@ class Matrix:
 
     def pack(self, line: str, step: str, lanes: int) -> str:
         """An element and its neighbours in memory."""
-        return f"*(Pack<{memory_type(self.dtype)}, {lanes}>*)({self.address(line, step)})"
+        return f"*({pack_type(self.dtype, lanes)}*)({self.address(line, step)})"
 
 
 def unrolled(w: Writer, stop: int, step: int = 1) -> AbstractContextManager[str]:
@@ -158,9 +159,10 @@ class ScalarTile(Tile):
             a, b = self._read(w, left, 0, first), self._read(w, right, 1, first)
             with unrolled(w, self.steps_at_once(left.dtype)) as step, self.each_sum(w) as (i, j):
                 x, y, total = a.format(line=i, step=step), b.format(line=j, step=step), f"{sums}[{i}][{j}]"
-                w.line(
-                    f"{total} = fma({x}, {y}, {total});" if left.dtype.is_float else f"{total} += {x} * {y};"
-                )
+                if left.dtype.is_float:
+                    w.line(f"{total} = fma({x}, {y}, {total});")
+                else:
+                    w.line(f"{total} += {x} * {y};")
 
     def _read(self, w: Writer, matrix: Matrix, side: int, first: str) -> str:
         """Reads a turn's steps of this thread's lines. The result names one, given its `line` and `step`."""
@@ -255,9 +257,8 @@ def _fragments(w: Writer, matrix: Matrix, first: str, lines: int, step: str) -> 
     with unrolled(w, lines // FRAGMENT) as square:
         line, step = f"{first} + {square} * {FRAGMENT} + {lane} / 8 % 2 * 8", f"{step} + {lane} / 16 * 8"
         if matrix.is_turned:
-            w.line(
-                f"load_turned_fragments({name}[{square}], {matrix.address(line, f'{step} + {lane} % 8')});"
-            )
+            load, row = "load_turned_fragments", matrix.address(line, f"{step} + {lane} % 8")
         else:
-            w.line(f"load_fragments({name}[{square}], {matrix.address(f'{line} + {lane} % 8', step)});")
+            load, row = "load_fragments", matrix.address(f"{line} + {lane} % 8", step)
+        w.line(f"{load}({name}[{square}], {row});")
     return name

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Protocol
 
 from zyxc.compiler.cuda import expressions
 from zyxc.compiler.cuda.prelude import HELPERS, prelude
-from zyxc.compiler.ir.sizes import Expr, Size, Symbol, bounds, divisions, terms
-from zyxc.compiler.kernel.description import Kernel, Kind, Reduce, indices
+from zyxc.compiler.ir.sizes import (
+    Expr,
+    Size,
+    Symbol,
+    bounds,
+    divisions,
+    round_up,
+    terms,
+)
+from zyxc.compiler.kernel.description import Kernel, Kind, Lookup
 from zyxc.compiler.kernel.work import volume
 
 WARP = 32
@@ -71,6 +79,11 @@ class Writer:
         """As `let`, for an index."""
         return self.let(self.index_type, value, prefix)
 
+    def type_of(self, id: int) -> str:
+        """Of the variable that holds one of the kernel's values."""
+        value = self.kernel.values[id]
+        return self.index_type if isinstance(value, Lookup) else expressions.register_type(value.dtype)
+
     def variable(self, type: str, value: str, prefix: str = "x") -> str:
         self.line(f"{type} {(name := self.fresh(prefix))} = {value};")
         return name
@@ -79,7 +92,7 @@ class Writer:
         """A flat array in shared memory, aligned to 16 bytes."""
         name = self.fresh(prefix)
         self._declarations.append(f"__shared__ __attribute__((aligned(16))) {type} {name}[{elements}];")
-        self.shared_bytes += -(-itemsize * elements // 16) * 16
+        self.shared_bytes += round_up(itemsize * elements, 16)
         return name
 
     def barrier(self) -> None:
@@ -115,6 +128,11 @@ class Writer:
         self._names = self._names.parents
         self._depth -= 1
         self.line(closing)
+
+    def only_if(self, *conditions: str | None) -> AbstractContextManager[None]:
+        """A scope for where all the conditions that are given hold."""
+        condition = " && ".join(filter(None, conditions))
+        return self.scope(f"if ({condition})") if condition else nullcontext()
 
     @contextmanager
     def loop(
@@ -180,10 +198,8 @@ def _sizes(kernel: Kernel) -> Iterator[Size]:
     """All the integers that a kernel's loops and indices come to."""
     yield volume(kernel.outer)
     yield from (symbol.expr for symbol in (*kernel.sizes, *kernel.lookups))
-    for value in kernel.values:
-        yield from (volume(value.loops),) if isinstance(value, Reduce) else indices(value)
-    for store in kernel.stores:
-        yield from (store.index, volume(store.loops))
+    yield from kernel.expressions
+    yield from (volume(each.loops) for each in kernel.passes)
 
 
 def _reach(size: Size) -> int:

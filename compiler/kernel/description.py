@@ -9,6 +9,7 @@ A value of a half-precision dtype is computed in float32 and rounded to its dtyp
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -16,7 +17,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, recombine, substitute, symbols
+from zyxc.compiler.ir.sizes import Size, Symbol, never_negative, recombine, substitute, symbols
 
 Loops: TypeAlias = tuple[Symbol, ...]
 """A nest of loops, the outermost first. Each runs its symbol from 0 to its `extent`."""
@@ -134,6 +135,14 @@ class Pass(NamedTuple):
     stores: tuple[Store, ...]
 
 
+class _Turn(NamedTuple):
+    """What the reductions and stores of one pass have in common."""
+
+    depth: int
+    scatters: bool
+    loops: Loops
+
+
 class Contraction(NamedTuple):
     """The parts of a contraction kernel: the value `total` is the sum over `depth` of `left * right`."""
 
@@ -201,13 +210,15 @@ class Kernel:
     @cached_property
     def sizes(self) -> tuple[Symbol, ...]:
         """The named sizes that it needs. Their values are its last arguments."""
-        used = [
-            *(index for value in self.values for index in indices(value)),
-            *(store.index for store in self.stores),
-            *(loop.extent for each in (*self.stores, *self.values) for loop in getattr(each, "loops", ())),
-            *(loop.extent for loop in (*self.outer, *self.lookups)),
-        ]
+        nests = [self.outer, tuple(self.lookups), *(each.loops for each in self.passes)]
+        used = (*self.expressions, *(loop.extent for nest in nests for loop in nest))
         return tuple(sorted({s for size in used for s in symbols(size) if s.typical is not None}, key=str))
+
+    @property
+    def expressions(self) -> list[Size]:
+        """Every index and margin."""
+        of_values = [index for value in self.values for index in indices(value)]
+        return of_values + [store.index for store in self.stores]
 
     @cached_property
     def lookups(self) -> dict[Symbol, int]:
@@ -238,33 +249,44 @@ class Kernel:
         found: list[frozenset[Symbol]] = []
         for value, needs in zip(self.values, self.needs, strict=True):
             free = frozenset[Symbol]().union(*map(symbols, indices(value)), *(found[id] for id in needs))
-            found.append(
-                free.difference(value.loops) if isinstance(value, Reduce) and not value.running else free
-            )
+            if isinstance(value, Reduce) and not value.running:
+                free = free.difference(value.loops)
+            found.append(free)
         return tuple(found)
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         """The passes, each reduction and store in the first that has all it needs."""
-        depths: list[int] = []
-        groups: dict[tuple[int, bool, Loops], tuple[list[int], list[Store]]] = {}
+        depths: list[int] = []  # For each value, how many reductions must end, one after another, before it.
+        groups: defaultdict[_Turn, tuple[list[int], list[Store]]] = defaultdict(lambda: ([], []))
         for id, value in enumerate(self.values):
             depth = max((depths[need] for need in self.needs[id]), default=0)
             if isinstance(value, Reduce):
-                groups.setdefault((depth, False, value.loops), ([], []))[0].append(id)
+                groups[_Turn(depth, False, value.loops)][0].append(id)
             depths.append(depth + (isinstance(value, Reduce) and not value.running))
         for store in self.stores:
-            groups.setdefault((depths[store.value], bool(store.scatter), store.loops), ([], []))[1].append(
-                store
-            )
-        ordered = sorted(groups.items(), key=lambda group: group[0][:2])
-        return tuple(Pass(key[2], tuple(ids), tuple(stores)) for key, (ids, stores) in ordered)
+            groups[_Turn(depths[store.value], bool(store.scatter), store.loops)][1].append(store)
+        turns = sorted(groups, key=lambda turn: (turn.depth, turn.scatters))
+        return tuple(Pass(turn.loops, tuple(groups[turn][0]), tuple(groups[turn][1])) for turn in turns)
 
     @cached_property
     def contraction(self) -> Contraction:
-        [(id, total)] = [(id, value) for id, value in enumerate(self.values) if isinstance(value, Reduce)]
+        [(id, total)] = self.reductions.items()
         left, right = arguments(self.values[total.arg])
         return Contraction(self.outer[:-2], self.outer[-2], self.outer[-1], total.loops[0], left, right, id)
+
+    def roots(self, each: Pass) -> list[int]:
+        """The values that a pass reduces or stores."""
+        return [*(self.reductions[id].arg for id in each.reductions), *(store.value for store in each.stores)]
+
+    def uncast(self, id: int) -> int:
+        """The value that `id` converts to another dtype, or else `id` itself."""
+        value = self.values[id]
+        return value.args[0] if isinstance(value, Apply) and value.op == "astype" else id
+
+    def loads_of(self, id: int) -> dict[int, Load]:
+        """The loads that a value is computed from."""
+        return {each: self.loads[each] for each in self.cone([id]) if each in self.loads}
 
     def looked_up(self, *expressions: Size) -> list[int]:
         """The `Lookup` values that these index expressions hold."""
@@ -325,3 +347,12 @@ def indices(value: Value) -> tuple[Size, ...]:
         case Load():
             return (value.index, *value.margins)
     return ()
+
+
+def in_doubt(margins: tuple[Size, ...]) -> tuple[Size, ...]:
+    """The margins that may be negative."""
+    return tuple(margin for margin in margins if not never_negative(margin))
+
+
+def is_never_inside(margins: tuple[Size, ...]) -> bool:
+    return any(never_negative(-1 - margin) for margin in margins)

@@ -64,6 +64,7 @@ def frame_of(node: Node, frames: tuple[Frame | None, ...], shapes: tuple[Shape, 
 def _frame_of(
     op: str, attrs: Attrs, shape: Shape, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]
 ) -> Frame | Literal[False] | None:
+    """False stands for `UnfusibleError`, which the cache would not keep."""
     if PRIMITIVES[op].role is Role.ATTENTION:
         return _attention(op, attrs, frames, shapes) or False
     framed = {frame: operand for frame, operand in zip(frames, shapes, strict=True) if frame}
@@ -79,12 +80,9 @@ def _attention(
     """The scores must be a matmul's, in its own rows and columns, and the other operands narrow."""
     scored = 1 if op == "attend" else 2
     scores = frames[0]
-    if (
-        not scores
-        or scores.kind is not Kind.CONTRACTION
-        or set(frames[:scored]) != {scores}
-        or any(frames[scored:])
-    ):
+    if not scores or scores.kind is not Kind.CONTRACTION:
+        return None
+    if set(frames[:scored]) != {scores} or any(frames[scored:]):
         return None
     *batch, rows, columns = scores.outer
     depth, features = scores.inner[0].extent, shapes[-1][-1]
@@ -93,9 +91,8 @@ def _attention(
     if op == "attend_back":
         return Frame(Kind.ATTENTION, tuple(batch), (), (), is_final=True) if depth == features else None
     along = index_symbol("j", features)
-    return Frame(
-        Kind.ATTENTION, tuple(batch), (rows, along), (*scores.at[:-1], along.expr), True, bool(attrs[0])
-    )
+    at, [with_totals] = (*scores.at[:-1], along.expr), attrs
+    return Frame(Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=bool(with_totals))
 
 
 def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
@@ -112,9 +109,8 @@ def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
     if role in _ALONG_AN_AXIS:
         outer, index = loops_over("i", interleave(shape, attrs, (1,)))
         inner, along = loops_over("k", (shape[attrs[0]],))
-        return Frame(
-            _ALONG_AN_AXIS[role], outer, inner, interleave(index, attrs, along), True, role is not Role.SCAN
-        )
+        at = interleave(index, attrs, along)
+        return Frame(_ALONG_AN_AXIS[role], outer, inner, at, in_row=True, is_final=role is not Role.SCAN)
     return None
 
 

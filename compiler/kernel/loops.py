@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from zyxc.compiler.ir.sizes import Size, Symbol, divisions, index_symbol, stride, symbols
-from zyxc.compiler.kernel.description import Kernel, Kind, Loops, Reduce, indices
+from zyxc.compiler.kernel.description import Kernel, Kind, Loops
 
 
 def normalize_loops(kernel: Kernel) -> Kernel:
@@ -13,22 +13,12 @@ def normalize_loops(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _expressions(kernel: Kernel) -> list[Size]:
-    return [
-        *(index for value in kernel.values for index in indices(value)),
-        *(s.index for s in kernel.stores),
-    ]
-
-
 def _nests(kernel: Kernel) -> list[Loops]:
     """The runs of loops that may be reshaped. A matmul's own loops may not, nor one that `argmax` counts."""
     if kernel.kind is Kind.CONTRACTION:
         return [kernel.outer[:-2]]
-    if kernel.kind is Kind.ATTENTION:
-        return [kernel.outer]
-    if any(
-        isinstance(value, Reduce) and (value.running or value.op.startswith("arg")) for value in kernel.values
-    ):
+    counts_steps = any(each.running or each.op.startswith("arg") for each in kernel.reductions.values())
+    if kernel.kind is Kind.ATTENTION or counts_steps:
         return [kernel.outer]
     return [kernel.outer, *dict.fromkeys(each.loops for each in kernel.passes)]
 
@@ -36,7 +26,7 @@ def _nests(kernel: Kernel) -> list[Loops]:
 def _split_points(kernel: Kernel) -> Iterator[tuple[Symbol, Size]]:
     """Loops that stand in a division, each with the number of steps after which its quotient changes."""
     loops = [loop for nest in _nests(kernel) for loop in nest]
-    for division in (atom for index in _expressions(kernel) for atom in divisions(index)):
+    for division in (atom for index in kernel.expressions for atom in divisions(index)):
         for loop in loops:
             step = stride(division.dividend, loop)
             if isinstance(step, int) and step != 0 and division.divisor % abs(step) == 0:
@@ -55,11 +45,11 @@ def _split_one(kernel: Kernel) -> Kernel | None:
 
 
 def _divided_loops(kernel: Kernel) -> int:
-    return sum(len(symbols(atom.dividend)) for index in _expressions(kernel) for atom in divisions(index))
+    return sum(len(symbols(atom.dividend)) for index in kernel.expressions for atom in divisions(index))
 
 
 def _merge_one(kernel: Kernel) -> Kernel | None:
-    expressions = _expressions(kernel)
+    expressions = kernel.expressions
 
     def runs_on(index: Size, slow: Symbol, fast: Symbol) -> bool:
         step = stride(index, fast)

@@ -33,6 +33,8 @@ from zyxc.compiler.kernel.description import (
     Position,
     Reduce,
     Store,
+    in_doubt,
+    is_never_inside,
 )
 from zyxc.compiler.kernel.frames import Frame, frame_of, interleave, loops_over, reshape_index
 from zyxc.compiler.kernel.loops import normalize_loops
@@ -60,6 +62,10 @@ class _Place(NamedTuple):
     """If one is negative, `at` is outside the array and its value will not be used."""
     covering: Loops | None = None
     """If each element is asked for exactly once: the inner loops that this takes."""
+
+    @classmethod
+    def of(cls, frame: Frame) -> _Place:
+        return cls(frame.at, covering=frame.inner if frame.in_row else ())
 
 
 def lower(group: Graph) -> Lowered:
@@ -90,7 +96,7 @@ class _Lowering:
                 frames.append(frame := self._frames[id] or Frame(Kind.MAP, outer, (), index))
                 if frame.kind is Kind.ATTENTION and frame.is_final:
                     return self._finished(frame, self._bundle(self.group.nodes[id], frame))
-                self._element(id, _Place(frame.at, covering=frame.inner if frame.in_row else ()))
+                self._element(id, _Place.of(frame))
         stores = [self._stores[output] for output in range(len(self.group.outputs))]
         if frames[0].kind is Kind.SCATTER:
             stores.append(self._scatter(self.group.nodes[self.group.outputs[0]], frames[0]))
@@ -98,10 +104,8 @@ class _Lowering:
 
     def _finished(self, frame: Frame, stores: list[Store]) -> Kernel:
         outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
-        values = tuple(self._values.all)
-        return Kernel(
-            frame.kind, tuple(self._inputs), outputs, frame.outer, values, tuple(stores), self._tiles
-        )
+        inputs, values = tuple(self._inputs), tuple(self._values.all)
+        return Kernel(frame.kind, inputs, outputs, frame.outer, values, tuple(stores), self._tiles)
 
     def _shape(self, id: int) -> Shape:
         return self.group.nodes[id].type.shape
@@ -109,7 +113,7 @@ class _Lowering:
     def _element(self, id: int, place: _Place) -> int:
         """The value of one element of a node. The recursion is no deeper than the group is large."""
         if frame := self._frames[id]:
-            place = _Place(frame.at, covering=frame.inner if frame.in_row else ())
+            place = _Place.of(frame)
         if (id, place) not in self._elements:
             node = self.group.nodes[id]
             value = self._elements[id, place] = self._compute(node, place, frame)
@@ -125,11 +129,9 @@ class _Lowering:
             return self._source(node, place)
         if role is Role.ELEMENTWISE:
             args = tuple(self._element(arg, place) for arg in node.args)
-            return (
-                self._values.power(*args)
-                if node.op == "pow"
-                else self._values.add(Apply(node.type.dtype, node.op, args))
-            )
+            if node.op == "pow":
+                return self._values.power(*args)
+            return self._values.add(Apply(node.type.dtype, node.op, args))
         if role is Role.VIEW:
             return self._view(node, place)
         if role is Role.GATHER:
@@ -155,12 +157,15 @@ class _Lowering:
         operand = self.sources.setdefault(Source(node.attrs[0], offset), len(self.sources))
         if operand == len(self._inputs):
             self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.attrs[0]].frozen))
-        reach, limit = extreme(index - offset, highest=True) + 1, node.type.elements - offset
+        self._note_reach(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
+        return self._values.add(Load(node.type.dtype, operand, index - offset, place.margins))
+
+    def _note_reach(self, operand: int, reach: Size, limit: Size) -> None:
+        """Notes how far a load may reach. Where named sizes leave that in doubt, it is the array's end, `limit`."""
         known = self._inputs[operand].elements
         if not never_negative(known - reach):
             is_tight = never_negative(reach - known) and never_negative(limit - reach)
             self._inputs[operand] = self._inputs[operand]._replace(elements=reach if is_tight else limit)
-        return self._values.add(Load(node.type.dtype, operand, index - offset, place.margins))
 
     def _view(self, node: Node, place: _Place) -> int:
         index, x = place.at, node.args[0]
@@ -190,27 +195,29 @@ class _Lowering:
                 border = self._values.add(Constant(node.type.dtype, node.attrs[1]))
                 inside = self._within(x, index, place, margins)
                 return self._choose(node.type.dtype, margins, inside, border)
-        [axis] = node.attrs
-        beyond = index[axis] - shape[axis]
+        return self._concat(node, place)
+
+    def _concat(self, node: Node, place: _Place) -> int:
+        (x, y), [axis], index = node.args, node.attrs, place.at
+        beyond = index[axis] - self._shape(x)[axis]
         first = self._within(x, index, place, (-1 - beyond,))
-        second = self._within(node.args[1], interleave(index, [axis], (beyond,)), place, (beyond,))
+        second = self._within(y, interleave(index, [axis], (beyond,)), place, (beyond,))
         return self._choose(node.type.dtype, (beyond,), second, first)
 
     def _within(self, id: int, index: Shape, place: _Place, margins: tuple[Size, ...]) -> int:
         """An element that is only wanted where no margin is negative."""
-        if any(never_negative(-1 - margin) for margin in margins):
+        if is_never_inside(margins):
             dtype = self.group.nodes[id].type.dtype
             return self._values.add(Constant(dtype, bytes(dtype.itemsize)))
-        return self._element(id, _Place(index, (*place.margins, *_in_doubt(margins))))
+        return self._element(id, _Place(index, (*place.margins, *in_doubt(margins))))
 
     def _choose(self, dtype: DType, margins: tuple[Size, ...], inside: int, outside: int) -> int:
-        if any(never_negative(-1 - margin) for margin in margins):
+        if is_never_inside(margins):
             return outside
-        if not _in_doubt(margins):
+        if not in_doubt(margins):
             return inside
-        return self._values.add(
-            Apply(dtype, "where", (self._values.add(Inside(_in_doubt(margins))), inside, outside))
-        )
+        is_inside = self._values.add(Inside(in_doubt(margins)))
+        return self._values.add(Apply(dtype, "where", (is_inside, inside, outside)))
 
     def _look_up(self, id: int, place: _Place, extent: Size) -> Size:
         arg = self._element(id, place)
@@ -222,7 +229,7 @@ class _Lowering:
         (x, indices), [axis] = node.args, node.attrs
         end = axis + len(self._shape(indices))
         found = self._look_up(indices, _Place(place.at[axis:end], place.margins), self._shape(x)[axis])
-        margins = (*place.margins, *_in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
+        margins = (*place.margins, *in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
         return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), margins))
 
     def _scatter(self, node: Node, frame: Frame) -> Store:
@@ -246,9 +253,8 @@ class _Lowering:
             return self._values.add(Reduce(dtype, node.op, arg, frame.inner, running=True))
         # Each sum is a result, so none can be left to a second level of accumulators.
         wide = DType.FLOAT64 if dtype.is_float else dtype
-        total = Reduce(
-            wide, node.op.removeprefix("cumulative_"), self._values.cast(arg, wide), frame.inner, True
-        )
+        op = node.op.removeprefix("cumulative_")
+        total = Reduce(wide, op, self._values.cast(arg, wide), frame.inner, running=True)
         return self._values.cast(self._values.add(total), dtype)
 
     def _matmul(self, node: Node, frame: Frame) -> int:
@@ -286,9 +292,8 @@ class _Lowering:
         else:
             by_row, by_column = (*batch, row, depth.expr), (*batch, column, depth.expr)
             places = zip(node.args, (tile.at, tile.at, by_row, by_row, by_column), strict=True)
-            self._tiles = attention.backward(
-                self._values, tile, *(self._element(a, _Place(at)) for a, at in places)
-            )
+            operands = [self._element(arg, _Place(at)) for arg, at in places]
+            self._tiles = attention.backward(self._values, tile, *operands)
             dq, dk, dv = (product.total for product in self._tiles.results)
             parts = [(dq, by_row, self._shape(node.args[3]), (rows, depth))]
             parts += [(value, by_column, self._shape(node.args[4]), (columns, depth)) for value in (dk, dv)]
@@ -297,7 +302,3 @@ class _Lowering:
             Store(0, part_start(position, *shapes) + flatten(at, shape), value, loops)
             for position, (value, at, shape, loops) in enumerate(parts)
         ]
-
-
-def _in_doubt(margins: tuple[Size, ...]) -> tuple[Size, ...]:
-    return tuple(margin for margin in margins if not never_negative(margin))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from zyxc.compiler.ir.sizes import ceil_div, flatten, index_symbol, product
+from zyxc.compiler.ir.sizes import Size, ceil_div, flatten, index_symbol, product
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Lookup, Operand, Reduce, Store, Value
+from zyxc.compiler.kernel.shares import is_ragged
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,16 @@ class Part:
     kernel: Kernel
     operands: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, kernel: Kernel) -> Part:
+        return cls(kernel, tuple(range(len(kernel.inputs))))
+
 
 def can_pack(kernel: Kernel) -> bool:
     parts = kernel.contraction
     if parts.depth not in kernel.varies_with[parts.right]:
         return False  # Panels would only repeat it, and the epilogue may share its product with the left operand.
-    loads = [value for id in kernel.cone([parts.right]) if isinstance(value := kernel.values[id], Load)]
+    loads = kernel.loads_of(parts.right).values()
     is_fixed = all(isinstance(loop.extent, int) for loop in (parts.columns, parts.depth))
     is_fixed &= all(s.typical is None and isinstance(s.extent, int) for s in kernel.varies_with[parts.right])
     return is_fixed and bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
@@ -33,14 +38,10 @@ def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[Part, Part
     What fills up the last panel is never stored in a result. Half-precision weights stay half.
     """
     parts = kernel.contraction
-    source, right = parts.right, kernel.values[parts.right]
-    if (
-        isinstance(right, Apply)
-        and right.op == "astype"
-        and kernel.values[right.args[0]].dtype.widened is right.dtype
-    ):
-        source = right.args[0]
-    dtype, right_dtype = kernel.values[source].dtype, right.dtype
+    source = kernel.uncast(parts.right)
+    if kernel.values[source].dtype.widened is not kernel.values[parts.right].dtype:
+        source = parts.right
+    dtype = kernel.values[source].dtype
 
     batch = tuple(loop for loop in parts.batch if loop in kernel.varies_with[source])
     panel = index_symbol("panel", ceil_div(parts.columns.extent, columns))
@@ -50,34 +51,43 @@ def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[Part, Part
     packed = Operand(dtype, product(shape), frozen=True)
 
     column, step = panel.expr * columns + lane.expr // steps, row.expr * steps + lane.expr % steps
-    margins = () if parts.columns.extent % columns == 0 else (parts.columns.high - column,)
-    values = tuple(
-        replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values
-    )
-    packer = replace(kernel, values=values).reindexed({parts.columns: column, parts.depth: step}, {})
+    margins = (parts.columns.high - column,) if is_ragged(parts.columns, columns) else ()
+    values = _guarded(kernel, margins).reindexed({parts.columns: column, parts.depth: step}, {}).values
     store = Store(0, flatten(tuple(loop.expr for loop in loops), shape), source)
-    packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, packer.values, (store,))
+    packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, values, (store,))
 
     n, k = parts.columns.expr, parts.depth.expr
-    place = (n // columns, k // steps, n % columns * steps + k % steps)
-    index = flatten((*(loop.expr for loop in batch), *place), shape)
-    reading: list[Value] = [Load(dtype, len(kernel.inputs), index)]
-    if dtype is not right_dtype:
-        reading.append(Apply(right_dtype, "astype", (0,)))
-    shift = len(reading)
-    numbers = {id: id + shift for id in range(len(kernel.values))}
-    moved = [*reading, *(_renumbered(value, numbers) for value in kernel.values)]
-    term = kernel.needs[parts.total][0] + shift
-    moved[term] = Apply(right_dtype, "multiply", (parts.left + shift, shift - 1))
-    stores = tuple(replace(store, value=store.value + shift) for store in kernel.stores)
-    main = replace(kernel, inputs=(*kernel.inputs, packed), values=tuple(moved), stores=stores)
-    return _pruned(packer), _pruned(main)
+    place = (*(loop.expr for loop in batch), n // columns, k // steps, n % columns * steps + k % steps)
+    return _pruned(packer), _pruned(_reading_right(kernel, packed, flatten(place, shape)))
+
+
+def _guarded(kernel: Kernel, margins: tuple[Size, ...]) -> Kernel:
+    """The kernel with these margins added to all its loads."""
+    values = (replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values)
+    return replace(kernel, values=tuple(values))
+
+
+def _reading_right(kernel: Kernel, operand: Operand, index: Size) -> Kernel:
+    """The contraction with its right operand read from a new last input. The values that do that come first."""
+    parts = kernel.contraction
+    dtype = kernel.values[parts.right].dtype
+    values: list[Value] = [Load(operand.dtype, len(kernel.inputs), index)]
+    if operand.dtype is not dtype:
+        values.append(Apply(dtype, "astype", (0,)))
+    right = len(values) - 1
+    numbers = {id: id + len(values) for id in range(len(kernel.values))}
+    values += (_renumbered(value, numbers) for value in kernel.values)
+    values[numbers[kernel.reductions[parts.total].arg]] = Apply(
+        dtype, "multiply", (numbers[parts.left], right)
+    )
+    stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)
+    return replace(kernel, inputs=(*kernel.inputs, operand), values=tuple(values), stores=stores)
 
 
 def _pruned(kernel: Kernel) -> Part:
     live = kernel.cone(store.value for store in kernel.stores)
     numbers = {id: number for number, id in enumerate(live)}
-    operands = sorted({value.operand for id in live if isinstance(value := kernel.values[id], Load)})
+    operands = sorted({kernel.loads[id].operand for id in live if id in kernel.loads})
     values = [_renumbered(kernel.values[id], numbers) for id in live]
     values = [replace(v, operand=operands.index(v.operand)) if isinstance(v, Load) else v for v in values]
     stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from zyxc.compiler.ir.sizes import Symbol, constant_term, index_symbol, never_negative, stride
-from zyxc.compiler.kernel.description import Apply, Inside, Kernel, Load, Value
+from zyxc.compiler.kernel.description import Apply, Inside, Kernel, Load, Value, in_doubt, is_never_inside
 
 
 def borders(kernel: Kernel, loop: Symbol) -> tuple[int, ...]:
@@ -30,14 +30,15 @@ def pieces(kernel: Kernel, loop: Symbol) -> Iterator[tuple[Kernel, Symbol]]:
 
 
 def _settled(value: Value, earlier: list[Value]) -> Value:
+    """The value without the tests whose outcome is the same all through a piece."""
     match value:
         case Load(margins=margins):
-            return replace(value, margins=tuple(margin for margin in margins if not never_negative(margin)))
-        case Apply(op="where", args=(condition, inside, outside)) if isinstance(
-            test := earlier[condition], Inside
-        ):
-            if all(map(never_negative, test.margins)):
+            return replace(value, margins=in_doubt(margins))
+        case Apply(op="where", args=(condition, inside, outside)):
+            if not isinstance(test := earlier[condition], Inside):
+                return value
+            if not in_doubt(test.margins):
                 return earlier[inside]
-            if any(never_negative(-1 - margin) for margin in test.margins):
+            if is_never_inside(test.margins):
                 return earlier[outside]
     return value

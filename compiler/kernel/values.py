@@ -35,9 +35,8 @@ class Values:
             return self.apply("pow", base, exponent)
         wide = self.widen(base)
         square = self.apply("multiply", wide, wide)
-        return self.cast(
-            self.apply("multiply", square, wide if number == 3 else square), self.all[base].dtype
-        )
+        power = self.apply("multiply", square, wide if number == 3 else square)
+        return self.cast(power, self.all[base].dtype)
 
     def cast(self, id: int, dtype: DType) -> int:
         return id if self.all[id].dtype is dtype else self.add(Apply(dtype, "astype", (id,)))

@@ -13,7 +13,8 @@ from zyxc.compiler.target import Target
 from zyxc.runtime import host, limits
 from zyxc.runtime.cpu_models import FEATURES, MODELS, X86_LEVELS, safe_model
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.host import can_run, check_runnable, host_target, resolve_target, validate_target
+from zyxc.runtime.host import can_run, check_runnable, host_target, resolve_target
+from zyxc.runtime.target_validation import validate_target
 
 NAMES = ["cpu", "cpu:x86-64", "cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:x86-64-v4", "cpu:aarch64", "cuda:sm_90"]
 

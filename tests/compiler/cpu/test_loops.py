@@ -1,32 +1,19 @@
 """Short rows, strides, sorts and split reductions are right under every schedule that the search can pick."""
 
-import itertools
-
 import numpy as np
 import pytest
 from compiling import AVX2, BACK_ENDS, compile_document, document, error, run
-
-from zyxc.compiler.cpu.backend import CpuBackend
+from cpu_schedules import each_schedule
 
 RNG = np.random.default_rng(0)
 
 
-def each_result(monkeypatch, inputs, nodes, wanted):
+def each_result(inputs, nodes, wanted):
     """The last node's value under each schedule. The name of one of those must hold `wanted`."""
-    offered, names, counts = CpuBackend.variants, [], [1]
-    for pick in itertools.takewhile(lambda pick: pick < max(counts), itertools.count()):
-
-        def only_one(self, kernel, pick=pick):
-            variants = offered(self, kernel)
-            counts.append(len(variants))
-            names.append(str(variants[pick % len(variants)].schedule))
-            return [variants[pick % len(variants)]]
-
-        monkeypatch.setattr(CpuBackend, "variants", only_one)
-        yield run(inputs, nodes)
-        if pick == 0:
-            yield run(inputs, nodes, target=AVX2)
-    assert any(wanted in name for name in names)
+    graph = document(inputs, nodes)
+    programs = [*each_schedule(graph), compile_document(graph, AVX2)]
+    assert any(wanted in kernel["schedule"] for each in programs for kernel in each.report["kernels"])
+    return [program(inputs)[nodes[-1][0]] for program in programs]
 
 
 def numbers(shape, dtype=np.float32):
@@ -34,26 +21,26 @@ def numbers(shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("length", [2, 3, 6, 7, 19])
-def test_a_softmax_of_short_rows(monkeypatch, length):
+def test_a_softmax_of_short_rows(length):
     x = numbers((203, length)) / 32
     powers = np.exp(x.astype(np.float64))
-    for y in each_result(monkeypatch, {"x": x}, [("y", "softmax", ["x"])], "turning"):
+    for y in each_result({"x": x}, [("y", "softmax", ["x"])], "turning"):
         assert error(y, powers / powers.sum(-1, keepdims=True)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
 @pytest.mark.parametrize(("shape", "axes"), [((2, 3, 131), [0, 2, 1]), ((2, 131, 3), [0, 2, 1])])
-def test_channels_move_first_and_last(monkeypatch, shape, axes, dtype):
+def test_channels_move_first_and_last(shape, axes, dtype):
     x = numbers(shape, dtype)
-    for y in each_result(monkeypatch, {"x": x}, [("y", "permute_dims", ["x"], {"axes": axes})], "turning"):
+    for y in each_result({"x": x}, [("y", "permute_dims", ["x"], {"axes": axes})], "turning"):
         np.testing.assert_array_equal(y, x.transpose(axes))
 
 
 @pytest.mark.parametrize(("op", "oracle"), [("cumulative_sum", np.cumsum), ("argmin", np.argmin)])
-def test_scans_and_positions_along_many_rows(monkeypatch, op, oracle):
+def test_scans_and_positions_along_many_rows(op, oracle):
     x = numbers((67, 21))
     x[5, [7, 9]] = np.nan
-    for y in each_result(monkeypatch, {"x": x}, [("y", op, ["x"], {"axis": 1})], "turning"):
+    for y in each_result({"x": x}, [("y", op, ["x"], {"axis": 1})], "turning"):
         np.testing.assert_array_equal(y, oracle(x, 1))
 
 
@@ -71,14 +58,14 @@ def test_a_strided_slice_keeps_its_padding(step, dtype):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_padded_concat_is_cut_where_its_source_changes(monkeypatch, axis):
+def test_a_padded_concat_is_cut_where_its_source_changes(axis):
     inputs = {name: numbers(np.roll((n, 203), axis)) for name, n in [("a", 70), ("b", 1), ("c", 45)]}
     nodes = [
         ("joined", "concat", list(inputs), {"axis": axis}),
         ("y", "pad", ["joined"], {"pad_width": [[0, 2], [3, 0]], "value": 7}),
     ]
     expected = np.pad(np.concat(list(inputs.values()), axis), [[0, 2], [3, 0]], constant_values=7)
-    for y in each_result(monkeypatch, inputs, nodes, f"i{axis} in pieces"):
+    for y in each_result(inputs, nodes, f"i{axis} in pieces"):
         np.testing.assert_array_equal(y, expected)
 
 
@@ -91,12 +78,12 @@ def test_a_remainder_of_floats_is_exact_whatever_its_quotient():
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64, np.float64])
 @pytest.mark.parametrize(("shape", "wanted"), [((9001,), "radix"), ((11, 37), "network"), ((2,), "network")])
-def test_a_sort_is_stable_with_both_zeros_equal_and_nan_last(monkeypatch, shape, wanted, dtype):
+def test_a_sort_is_stable_with_both_zeros_equal_and_nan_last(shape, wanted, dtype):
     x = numbers(shape, dtype)
     if x.dtype.kind == "f":
         x = np.where(RNG.random(shape) < 0.2, RNG.choice([np.nan, -0.0, np.inf, -np.inf], shape), x / 7)
         x = x.astype(dtype)
-    for y in each_result(monkeypatch, {"x": x}, [("y", "argsort", ["x"])], wanted):
+    for y in each_result({"x": x}, [("y", "argsort", ["x"])], wanted):
         np.testing.assert_array_equal(y, np.argsort(x, kind="stable"))
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, compile_document, document
+from cpu_schedules import compile_choosing
 from ml_dtypes import bfloat16
 
-from zyxc.compiler.cpu.backend import CpuBackend
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.kernel.description import Kind
 from zyxc.runtime.host import host_target
@@ -16,22 +16,14 @@ GRADIENT = [("t", "matrix_transpose", ["a"]), ("y", "matmul", ["t", "b"])]
 PAIRED = "paired" if Core.of(host_target()).multiplies_pairs else "tiles"
 
 
-@pytest.fixture
-def compile_as(monkeypatch):
+def compile_as(words, graph, target="cpu"):
     """Compiles a graph with the first schedule for its matmul whose description has these words."""
-    offered = CpuBackend.variants
 
-    def compile_with(words, graph, target="cpu"):
-        def only_that(self, kernel):
-            variants = offered(self, kernel)
-            if kernel.kind is not Kind.CONTRACTION:
-                return variants
-            return [next(variant for variant in variants if words in str(variant.schedule))]
+    def choose(kernel, variants):
+        wanted = words if kernel.kind is Kind.CONTRACTION else ""
+        return next(variant for variant in variants if wanted in str(variant.schedule))
 
-        monkeypatch.setattr(CpuBackend, "variants", only_that)
-        return compile_document(graph, target)
-
-    return compile_with
+    return compile_choosing(choose, graph, target)
 
 
 def whole_numbers(dtype=np.float32, **shapes):
@@ -57,28 +49,28 @@ def product(a, b):
         ("packed", (), 170, 1300, 203, np.float32),
     ],
 )
-def test_a_linear_layer_whose_weights_are_not_frozen(compile_as, words, batch, m, k, n, dtype):
+def test_a_linear_layer_whose_weights_are_not_frozen(words, batch, m, k, n, dtype):
     x = whole_numbers(dtype, a=(*batch, m, k), b=(*batch, n, k), c=(n,))
     y = compile_as(words, document(x, LINEAR))(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"], x["b"].mT) - x["c"])
 
 
 @pytest.mark.parametrize("frozen", [(), ("b",)])
-def test_few_columns_are_packed_again_for_each_of_a_batch(compile_as, frozen):
+def test_few_columns_are_packed_again_for_each_of_a_batch(frozen):
     x = whole_numbers(a=(5, 41, 75), b=(5, 75, 3))
     y = compile_as("dot", document(x, PLAIN, frozen=frozen))(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"], x["b"]))
 
 
 @pytest.mark.parametrize("words", ["packed by packed", "direct by direct", "direct by packed"])
-def test_panels_share_the_layers_of_a_transposed_left_operand(compile_as, words):
+def test_panels_share_the_layers_of_a_transposed_left_operand(words):
     x = whole_numbers(a=(530, 301), b=(530, 421))
     y = compile_as(words, document(x, GRADIENT))(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"].T, x["b"]))
 
 
 @pytest.mark.parametrize("words", ["dot", "mirrored", "packed"])
-def test_named_rows_and_depth_may_be_anything_in_their_range(compile_as, words):
+def test_named_rows_and_depth_may_be_anything_in_their_range(words):
     graph = document(whole_numbers(a=(1, 1), b=(1, 1), c=(203,)), LINEAR)
     graph["inputs"][0]["shape"], graph["inputs"][1]["shape"] = ["m", ["*", 2, "k"]], [203, ["*", 2, "k"]]
     graph["sizes"] = {"m": {"min": 1, "max": 20, "typical": 8}, "k": {"min": 0, "max": 1500, "typical": 64}}
@@ -88,7 +80,7 @@ def test_named_rows_and_depth_may_be_anything_in_their_range(compile_as, words):
         np.testing.assert_array_equal(program(x)["y"], product(x["a"], x["b"].T) - x["c"])
 
 
-def test_an_infinity_reaches_only_its_own_row_and_column_of_dot_products(compile_as):
+def test_an_infinity_reaches_only_its_own_row_and_column_of_dot_products():
     x = whole_numbers(a=(5, 67), b=(19, 67), c=(19,))
     x["a"][4, 66] = x["b"][18, 0] = np.inf
     with np.errstate(invalid="ignore"):
@@ -97,7 +89,7 @@ def test_an_infinity_reaches_only_its_own_row_and_column_of_dot_products(compile
 
 
 @pytest.mark.parametrize("frozen", [(), ("b",)])
-def test_bfloat16_keeps_subnormal_operands_products_and_sums(compile_as, frozen):
+def test_bfloat16_keeps_subnormal_operands_products_and_sums(frozen):
     x = whole_numbers(bfloat16, a=(37, 150), b=(150, 83))
     program = compile_as(PAIRED, document(x, PLAIN, frozen=frozen))
     for left, right in [(0, 0), (-56, -55), (-60, -60), (-66, -66), (-131, 40), (40, -131), (-126, -5)]:
@@ -122,7 +114,7 @@ def test_bfloat16_keeps_subnormal_operands_products_and_sums(compile_as, frozen)
 
 
 @pytest.mark.parametrize(("m", "k", "n", "frozen"), [(13, 4200, 70, ("b",)), (70, 300, 203, ())])
-def test_bfloat16_over_several_layers(compile_as, m, k, n, frozen):
+def test_bfloat16_over_several_layers(m, k, n, frozen):
     x = whole_numbers(bfloat16, a=(m, k), b=(n, k), c=(n,))
     y = compile_as(PAIRED, document(x, LINEAR, frozen=frozen))(x)["y"]
     np.testing.assert_array_equal(y, product(x["a"], x["b"].T) - x["c"])
@@ -136,7 +128,7 @@ def test_half_precision_weights_are_prepared_at_half_size(dtype):
 
 @pytest.mark.parametrize("words", ["dot", "mirrored"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_narrowest_vectors_give_the_same(compile_as, words, dtype):
+def test_the_narrowest_vectors_give_the_same(words, dtype):
     x = whole_numbers(dtype, a=(11, 75), b=(45, 75), c=(45,))
     target = "cpu:x86-64" if host_target().architecture == "x86_64" else "cpu"
     y = compile_as(words, document(x, LINEAR), target)(x)["y"]

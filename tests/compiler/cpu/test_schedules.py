@@ -1,6 +1,5 @@
 """Every schedule that the search can pick gives the right result, at sizes that no tile divides."""
 
-import itertools
 import json
 import subprocess
 import sys
@@ -8,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 from compiling import AVX2, SAMPLES, compile_document, document, error, evaluate
-
-from zyxc.compiler.cpu.backend import CpuBackend
+from cpu_schedules import each_schedule
 
 MATMULS = [
     (1, 1, 1),
@@ -25,46 +23,39 @@ TRANSPOSED = [("t", "matrix_transpose", ["b"]), ("p", "matmul", ["a", "t"]), ("y
 PROLOGUES = [("l", "abs", ["a"]), ("r", "negative", ["b"]), ("y", "matmul", ["l", "r"])]
 
 
-def check_each_schedule(monkeypatch, shapes, nodes, frozen=(), dtype=np.float32):
+def check_each_schedule(shapes, nodes, frozen=(), dtype=np.float32):
     rng = np.random.default_rng(0)
     inputs = {name: (rng.standard_normal(shape) / 4).astype(dtype) for name, shape in shapes.items()}
     graph = document(inputs, nodes, frozen=frozen)
-    expected, offered = evaluate(graph, inputs)["y"], CpuBackend.variants
-    counts = {"cpu": [1], AVX2: [1]}
-    for target, pick in itertools.product(counts, range(8)):
-
-        def only_one(self, kernel, target=target, pick=pick):
-            variants = offered(self, kernel)
-            counts[target].append(len(variants))
-            return [variants[pick % len(variants)]]
-
-        if pick < max(counts[target]):
-            monkeypatch.setattr(CpuBackend, "variants", only_one)
-            assert error(compile_document(graph, target)(inputs)["y"], expected) < 2e-6
-    assert max(map(max, counts.values())) <= 8
+    expected = evaluate(graph, inputs)["y"]
+    for target in dict.fromkeys(["cpu", AVX2]):
+        programs = list(each_schedule(graph, target))
+        assert len(programs) <= 8
+        for program in programs:
+            assert error(program(inputs)["y"], expected) < 2e-6
 
 
 @pytest.mark.parametrize("frozen", [(), ("b",)])
 @pytest.mark.parametrize(("m", "k", "n"), MATMULS)
-def test_matmuls(monkeypatch, m, k, n, frozen):
-    check_each_schedule(monkeypatch, {"a": (m, k), "b": (k, n)}, [("y", "matmul", ["a", "b"])], frozen)
+def test_matmuls(m, k, n, frozen):
+    check_each_schedule({"a": (m, k), "b": (k, n)}, [("y", "matmul", ["a", "b"])], frozen)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("m", "k", "n"), MATMULS[1:7])
-def test_batched_matmuls_by_a_transpose(monkeypatch, m, k, n, dtype):
-    check_each_schedule(monkeypatch, {"a": (3, m, k), "b": (3, n, k)}, TRANSPOSED, dtype=dtype)
+def test_batched_matmuls_by_a_transpose(m, k, n, dtype):
+    check_each_schedule({"a": (3, m, k), "b": (3, n, k)}, TRANSPOSED, dtype=dtype)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), MATMULS[4:7])
-def test_matmuls_of_computed_operands(monkeypatch, m, k, n):
-    check_each_schedule(monkeypatch, {"a": (m, k), "b": (k, n)}, PROLOGUES)
+def test_matmuls_of_computed_operands(m, k, n):
+    check_each_schedule({"a": (m, k), "b": (k, n)}, PROLOGUES)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("shape", [(3, 5), (301, 1031), (1024, 1024), (2, 40_003)])
-def test_rows_and_columns(monkeypatch, shape, axis):
-    check_each_schedule(monkeypatch, {"x": shape}, [("y", "softmax", ["x"], {"axis": axis})])
+def test_rows_and_columns(shape, axis):
+    check_each_schedule({"x": shape}, [("y", "softmax", ["x"], {"axis": axis})])
 
 
 @pytest.mark.parametrize("target", ["cpu:aarch64", "cpu:x86-64", "cpu:x86-64-v3", "cpu:x86-64-v4"])
@@ -80,6 +71,6 @@ def test_each_kernel_of_a_model_builds_alone_for_other_cpus(target, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 8), (3, 131, 70), (1, 64, 256)])
-def test_transposes(monkeypatch, shape):
+def test_transposes(shape):
     nodes = [("t", "matrix_transpose", ["a"]), ("y", "subtract", ["t", "b"])]
-    check_each_schedule(monkeypatch, {"a": shape, "b": (shape[2], shape[1])}, nodes)
+    check_each_schedule({"a": shape, "b": (shape[2], shape[1])}, nodes)

@@ -1,11 +1,10 @@
-"""Proposes the few tilings of a contraction or of attention that are worth timing, the likeliest first."""
+"""Proposes the few tilings of a contraction that are worth timing, the likeliest first."""
 
 from collections.abc import Iterator
 from math import inf, isqrt, lcm
 
-from zyxc.compiler.cpu import attention_kernel, matmul_kernel
-from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, run_length, uncast
-from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
+from zyxc.compiler.cpu import matmul_kernel
+from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, run_length
 from zyxc.compiler.cpu.core import Core
 from zyxc.compiler.cpu.dot_kernel import DotSchedule
 from zyxc.compiler.cpu.loop_kernel import LoopSchedule
@@ -13,11 +12,13 @@ from zyxc.compiler.cpu.loop_schedules import loop_schedules
 from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
 from zyxc.compiler.cpu.mirror_kernel import MirrorSchedule
 from zyxc.compiler.cpu.pair_kernel import PairSchedule
+from zyxc.compiler.cpu.tile_model import best_tiles, tuned_for
 from zyxc.compiler.cpu.tiles import Tile
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, fixed, product, round_up, typical
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel
 from zyxc.compiler.kernel.packing import can_pack
+from zyxc.compiler.kernel.shares import even_share, power_of_two
 from zyxc.compiler.kernel.work import body_cost, op_cost, points, volume
 
 BLOCK_BYTES = 384 << 10
@@ -45,17 +46,12 @@ MOST_DOT_ROWS = 24
 MOST_UNPACKED_ROWS = 48
 MOST_DOT_DEPTH = 1 << 15
 """A dot product's lanes add up all their terms in one run, which must not be so long that it loses accuracy."""
-CLOSE_ENOUGH = 1.1
-"""A tile is timed if the model puts it within this factor of the best."""
-ATTENTION_BLOCKS = ((192, 128), (96, 256), (96, 128))
-MASKED_ATTENTION_BLOCKS = ((96, 128), (48, 64), (192, 128))
-"""Rows and columns of scores. Large blocks pack and rescale less often, and small ones skip more of a mask."""
 
 
 def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | TileSchedule | DotSchedule]:
     parts = kernel.contraction
     lanes = core.lanes([kernel.values[parts.total].dtype])
-    m, n = points((parts.rows,)), _tuned_for(parts.columns)
+    m, n = points((parts.rows,)), tuned_for(parts.columns)
     tiled, dots = _tile_schedules(kernel, core, lanes), _dot_schedules(kernel, core, lanes)
     if min(bounds(parts.rows.extent)[1], bounds(parts.columns.extent)[1]) > 2:
         return [*dots, *tiled[:2]] if dots and (m <= FEW_ROWS or n <= lanes // 2) else [*tiled, *dots]
@@ -67,81 +63,11 @@ def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | Til
     return [*tiled, *plain[:1]]
 
 
-def attention_schedules(kernel: Kernel, core: Core) -> list[AttentionSchedule]:
-    parts = kernel.attention
-    lanes = core.lanes([kernel.values[parts.scores[0].total].dtype])
-    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
-    ops = volume((*kernel.outer, parts.rows, parts.columns)) * (parts.depth.extent + parts.features.extent)
-
-    def schedule(most_rows: int, most_columns: int) -> AttentionSchedule:
-        columns = _even_share(n, most_columns, lanes)
-        score_tile = next(
-            tile for tile in _tiles(core, lanes, min(m, most_rows), columns) if tile.rows % 2 == 0
-        )
-        features = fixed(parts.features.extent)
-        result_tile = next(
-            tile for tile in _tiles(core, lanes, min(m, most_rows), features) if tile.rows % 2 == 0
-        )
-        rows = _even_share(m, most_rows, lcm(score_tile.rows, result_tile.rows, lanes))
-        units = product(attention_kernel.unit_grid(kernel, rows))
-        tasks = core.tasks(ops, lanes, units, 16 * core.threads)
-        return AttentionSchedule(
-            score_tile, result_tile, rows, fixed(round_up(columns, score_tile.columns)), tasks
-        )
-
-    blocks = ATTENTION_BLOCKS if parts.masked is None else MASKED_ATTENTION_BLOCKS
-    return list(dict.fromkeys(schedule(*block) for block in blocks))
-
-
-def _tuned_for(loop: Symbol) -> int:
-    """A loop's length, or for a named size one that is typical but leaves no tile or block too small to grow."""
-    return (
-        loop.extent
-        if isinstance(loop.extent, int)
-        else min(bounds(loop.extent)[1], max(typical(loop.extent), 48))
-    )
-
-
-def _cycles(tile: Tile, m: int, n: int) -> float:
-    """For one step of the depth, on a core that starts two multiply-adds and two loads in a cycle.
-
-    A vector of the right operand comes from the second-level cache, in two.
-    """
-
-    def band(rows: int) -> float:
-        return (
-            max(rows * tile.vectors / 2, (rows + tile.vectors) / 2, 2 * tile.vectors, 4)
-            + (rows + 2 * tile.vectors) / 32
-        )
-
-    whole, rest = divmod(m, tile.rows)
-    return (whole * band(tile.rows) + (band(rest) if rest else 0)) * -(-n // tile.columns)
-
-
-def _tiles(core: Core, lanes: int, m: int, n: int) -> list[Tile]:
-    """The tiles that fit in the registers, the quickest first."""
-    spare = 1 if core.registers == 16 else 2
-    tiles = [
-        Tile(rows, vectors, lanes)
-        for vectors in range(1, min(8, -(-n // lanes)) + 1)
-        for rows in range(1, min(m + m % 2, 12) + 1)
-        if (rows + 1) * vectors + spare <= core.registers
-    ]
-    return sorted(tiles, key=lambda tile: _cycles(tile, m, n))
-
-
-def _best_tiles(core: Core, lanes: int, m: int, n: int) -> list[Tile]:
-    """The quickest, and those of other widths that come close to it."""
-    fitting = [tile for tile in _tiles(core, lanes, m, n) if tile.rows <= m]
-    tiles = sorted({tile.vectors: tile for tile in reversed(fitting)}.values(), key=fitting.index)[:3]
-    return [tile for tile in tiles if _cycles(tile, m, n) < CLOSE_ENOUGH * _cycles(tiles[0], m, n)]
-
-
 def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
     parts = kernel.contraction
-    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    m, n = tuned_for(parts.rows), tuned_for(parts.columns)
     lefts, rights = _left_feeds(kernel), _right_feeds(kernel, lanes)
-    best, *close = _best_tiles(core, lanes, m, n)
+    best, *close = best_tiles(core, lanes, m, n)
     found = [
         *(_blocked(kernel, core, best, lefts[0], right) for right in rights),
         *(_blocked(kernel, core, best, left, rights[0]) for left in lefts[1:]),
@@ -152,21 +78,21 @@ def _tile_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule
         paired = [_blocked(kernel, core, tile, Feed.PACKED, right, PairSchedule) for tile in (best, *close)]
         return [*paired, found[0]] if m > FEW_ROWS else [*found, paired[0]]
     if mirrored := _mirror_schedules(kernel, core, lanes):
-        is_full = m <= 2 * lanes or m > 0.9 * fixed(round_up(m, mirrored[0].tile.columns))
+        is_full = m <= 2 * lanes or m > 0.9 * round_up(m, mirrored[0].tile.columns)
         return [*mirrored, found[0]] if is_full else [*found[:2], mirrored[0]]
     return found
 
 
 def _has_pairs(kernel: Kernel) -> bool:
     parts = kernel.contraction
-    sources = {kernel.values[uncast(kernel, id)].dtype for id in (parts.left, parts.right)}
+    sources = {kernel.values[kernel.uncast(id)].dtype for id in (parts.left, parts.right)}
     is_single = kernel.values[parts.total].dtype is DType.FLOAT32
     return sources == {DType.BFLOAT16} and is_single and parts.depth.extent % 2 == 0
 
 
 def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedule]:
     parts = MirrorSchedule.parts(kernel)
-    m, n, deepest = _tuned_for(parts.rows), _tuned_for(parts.columns), bounds(parts.depth.extent)[1]
+    m, n, deepest = tuned_for(parts.rows), tuned_for(parts.columns), bounds(parts.depth.extent)[1]
     along, across = (plain_stride(kernel, parts.left, loop) for loop in (parts.depth, parts.rows))
     # It turns the results and the other operand in place of this one, so those must be the fewer.
     most = min(m // 2, typical(parts.depth.extent) // 2, MOST_MIRRORED_ROWS)
@@ -178,17 +104,17 @@ def _mirror_schedules(kernel: Kernel, core: Core, lanes: int) -> list[TileSchedu
 
     def schedule(tile: Tile) -> TileSchedule:
         """Each chunk packs the other operand again, so there are only as many as the threads and the cache need."""
-        row_bytes, all_panels = tile.vectors * core.vector_bytes, -(-n // tile.columns)
-        depth = min(deepest, _even_share(deepest, min(MOST_BLOCK_DEPTH, BLOCK_BYTES // row_bytes), lanes))
-        share = -(-m // -(-core.threads // max(points(parts.batch), 1)))
-        chunks = -(-m // share) * -(-share // MIRRORED_CHUNK_ROWS)
-        chunk_rows = _even_share(m, -(-m // chunks), lcm(tile.rows, lanes))
-        panels = _even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * row_bytes), 1), 1)
+        row_bytes, all_panels = tile.vectors * core.vector_bytes, ceil_div(n, tile.columns)
+        depth = min(deepest, even_share(deepest, min(MOST_BLOCK_DEPTH, BLOCK_BYTES // row_bytes), lanes))
+        share = ceil_div(m, ceil_div(core.threads, max(points(parts.batch), 1)))
+        chunks = ceil_div(m, share) * ceil_div(share, MIRRORED_CHUNK_ROWS)
+        chunk_rows = even_share(m, ceil_div(m, chunks), lcm(tile.rows, lanes))
+        panels = even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * row_bytes), 1))
         units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
         tasks = core.tasks(_ops(kernel, parts.rows.extent), lanes, units)
         return MirrorSchedule(tile, chunk_rows, depth, Feed.DIRECT, Feed.PACKED, tasks, panels)
 
-    return [schedule(tile) for tile in _best_tiles(core, lanes, m, n)[:2]]
+    return [schedule(tile) for tile in best_tiles(core, lanes, m, n)[:2]]
 
 
 def _blocked(
@@ -196,8 +122,8 @@ def _blocked(
 ) -> TileSchedule:
     """Cuts the product into blocks that stay in cache, and into the units that should take the least time."""
     parts, lanes = kernel.contraction, tile.lanes
-    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
-    itemsize, all_panels = core.vector_bytes // lanes // form.steps_at_once, -(-n // tile.columns)
+    m, n = tuned_for(parts.rows), tuned_for(parts.columns)
+    itemsize, all_panels = core.vector_bytes // lanes // form.steps_at_once, ceil_div(n, tile.columns)
     depth = _block_depth(kernel, tile, right, itemsize)
     is_layered = depth < bounds(parts.depth.extent)[1]
     turns_left = left is Feed.PACKED and _depth_stride(kernel, parts.left) != 1
@@ -217,13 +143,12 @@ def _blocked(
     def price(chunking: tuple[int, int]) -> float:
         rows, panels = chunking
         # A named size may turn out small, so the threads must be able to share the rest.
-        chunks = -(-m // rows) if isinstance(parts.rows.extent, int) or all_panels < core.threads else 1
-        units = max(bounds(volume(parts.batch))[0], 1) * chunks * -(-all_panels // panels)
-        turns = -(-units // core.threads)
-        longest_share = turns / units * fixed(round_up(m, rows) * round_up(all_panels, panels))
-        return longest_share * (
-            1 + left_price / (panels * tile.columns) + right_price / rows + STRAGGLING / turns
-        )
+        chunks = ceil_div(m, rows) if isinstance(parts.rows.extent, int) or all_panels < core.threads else 1
+        units = max(bounds(volume(parts.batch))[0], 1) * chunks * ceil_div(all_panels, panels)
+        turns = ceil_div(units, core.threads)
+        longest_share = turns / units * (round_up(m, rows) * round_up(all_panels, panels))
+        feeding = 1 + left_price / (panels * tile.columns) + right_price / rows
+        return longest_share * (feeding + STRAGGLING / turns)
 
     chunk_rows, panels = min(chunkings(), key=price)
     units = product(matmul_kernel.unit_grid(parts, chunk_rows, panels * tile.columns))
@@ -242,9 +167,9 @@ def _feed_price(kernel: Kernel, operand: int, feed: Feed, along: Symbol, lanes: 
 
 def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
     parts = kernel.contraction
-    m, deepest = _tuned_for(parts.rows), bounds(parts.depth.extent)[1]
+    m, deepest = tuned_for(parts.rows), bounds(parts.depth.extent)[1]
     most = min(MOST_BLOCK_DEPTH, BLOCK_BYTES // tile.columns // itemsize)
-    if right is not Feed.PREPARED and _tuned_for(parts.columns) > tile.columns:
+    if right is not Feed.PREPARED and tuned_for(parts.columns) > tile.columns:
         # Each step of a block is another run of memory, and only many rows make up for fetching many at once.
         shallow = next(depth for rows, depth in UNPREPARED_DEPTHS if m <= rows)
         if plain_stride(kernel, parts.left, parts.rows) == 1:
@@ -256,16 +181,16 @@ def _block_depth(kernel: Kernel, tile: Tile, right: Feed, itemsize: int) -> int:
     run = run_length(kernel, parts.left, parts.depth)
     if run and LEAST_RUN <= run <= most and run % tile.lanes == 0:
         return run
-    return min(deepest, _even_share(deepest, most, tile.lanes))
+    return min(deepest, even_share(deepest, most, tile.lanes))
 
 
 def _depth_stride(kernel: Kernel, operand: int) -> Size | None:
-    return plain_stride(kernel, uncast(kernel, operand), kernel.contraction.depth)
+    return plain_stride(kernel, kernel.uncast(operand), kernel.contraction.depth)
 
 
 def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
     parts = kernel.contraction
-    m, n = _tuned_for(parts.rows), _tuned_for(parts.columns)
+    m, n = tuned_for(parts.rows), tuned_for(parts.columns)
     left, right = (_depth_stride(kernel, id) for id in (parts.left, parts.right))
     if left != 1 or typical(parts.depth.extent) < 4 * lanes or bounds(parts.depth.extent)[1] > MOST_DOT_DEPTH:
         return []
@@ -276,9 +201,9 @@ def _dot_schedules(kernel: Kernel, core: Core, lanes: int) -> list[DotSchedule]:
         feed = Feed.PACKED
     else:
         return []
-    columns = min(4 if core.registers > 16 else 2, lanes, 1 << (n - 1).bit_length())
-    rows = _even_share(m, 6 if core.registers > 16 else 4, 1)
-    chunk_rows = rows if is_narrow else fixed(round_up(m, rows))
+    columns = power_of_two(n, min(4 if core.registers > 16 else 2, lanes))
+    rows = even_share(m, 6 if core.registers > 16 else 4)
+    chunk_rows = rows if is_narrow else round_up(m, rows)
     units = product(matmul_kernel.unit_grid(parts, chunk_rows, lanes))
     tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, columns)), lanes, units)
     return [DotSchedule(rows, columns, lanes, chunk_rows, feed, tasks)]
@@ -305,7 +230,7 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
     parts = kernel.contraction
     if can_pack(kernel):
         return [Feed.PREPARED]
-    source = uncast(kernel, parts.right)
+    source = kernel.uncast(parts.right)
     if plain_stride(kernel, source, parts.depth) is None or gathers(kernel, [source], parts.columns, lanes):
         return [Feed.PACKED]
     if bounds(parts.rows.extent)[1] <= FEW_ROWS:
@@ -316,12 +241,6 @@ def _right_feeds(kernel: Kernel, lanes: int) -> list[Feed]:
 
 def _shares(total: int, most: int, multiple: int, threads: int) -> list[int]:
     """The sizes that cut `total` into the fewest pieces of about `most`, and into a few more for each thread."""
-    fewest = -(-total // most)
+    fewest = ceil_div(total, most)
     counts = range(fewest, fewest + 4 * threads)
-    return list(dict.fromkeys(-(-total // (count * multiple)) * multiple for count in counts))
-
-
-def _even_share(total: int, most: int, multiple: int) -> int:
-    """The size, a multiple of `multiple`, that cuts `total` into the fewest even pieces of about `most`."""
-    pieces = -(-total // most)
-    return -(-total // (pieces * multiple)) * multiple
+    return list(dict.fromkeys(round_up(ceil_div(total, count), multiple) for count in counts))

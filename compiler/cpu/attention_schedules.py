@@ -1,0 +1,38 @@
+"""Proposes the few blocks and tiles of attention that are worth timing, the likeliest first."""
+
+from math import lcm
+
+from zyxc.compiler.cpu.attention_kernel import AttentionSchedule, unit_grid
+from zyxc.compiler.cpu.core import Core
+from zyxc.compiler.cpu.tile_model import fitting_tiles, tuned_for
+from zyxc.compiler.cpu.tiles import Tile
+from zyxc.compiler.ir.sizes import fixed, product, round_up
+from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.kernel.shares import even_share
+from zyxc.compiler.kernel.work import volume
+
+BLOCKS = ((192, 128), (96, 256), (96, 128))
+MASKED_BLOCKS = ((96, 128), (48, 64), (192, 128))
+"""Rows and columns of scores. Large blocks pack and rescale less often, and small ones skip more of a mask."""
+
+
+def attention_schedules(kernel: Kernel, core: Core) -> list[AttentionSchedule]:
+    parts = kernel.attention
+    lanes = core.lanes([kernel.values[parts.scores[0].total].dtype])
+    m, n = tuned_for(parts.rows), tuned_for(parts.columns)
+    ops = volume((*kernel.outer, parts.rows, parts.columns)) * (parts.depth.extent + parts.features.extent)
+
+    def tile(rows: int, columns: int) -> Tile:
+        """An even number of rows keeps small the least block that both tiles and the lanes divide."""
+        return next(each for each in fitting_tiles(core, lanes, rows, columns) if each.rows % 2 == 0)
+
+    def schedule(most_rows: int, most_columns: int) -> AttentionSchedule:
+        columns = even_share(n, most_columns, lanes)
+        score_tile = tile(min(m, most_rows), columns)
+        result_tile = tile(min(m, most_rows), fixed(parts.features.extent))
+        rows = even_share(m, most_rows, lcm(score_tile.rows, result_tile.rows, lanes))
+        tasks = core.tasks(ops, lanes, product(unit_grid(kernel, rows)), 16 * core.threads)
+        return AttentionSchedule(score_tile, result_tile, rows, round_up(columns, score_tile.columns), tasks)
+
+    blocks = BLOCKS if parts.masked is None else MASKED_BLOCKS
+    return list(dict.fromkeys(schedule(*block) for block in blocks))

@@ -1,0 +1,157 @@
+"""Fills a matrix in shared memory with a tile of a product's operand.
+
+A tile may hang over the end of its loops. Nothing is read there: a line repeats the last one, whose sums are never
+stored, and a step is zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from zyxc.compiler.cuda.access import Access, runs_along
+from zyxc.compiler.cuda.expressions import memory_type, pack_type, to_memory
+from zyxc.compiler.cuda.point import Point, Vector
+from zyxc.compiler.cuda.staging import Span, place_in, staged_lanes
+from zyxc.compiler.cuda.tiles import THREAD, Matrix
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, stride
+from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load
+
+_LOADS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How a value, which is an operand of a product, fills a matrix."""
+
+    kernel: Kernel
+    id: int
+    lines: Symbol
+    steps: Symbol
+
+    @cached_property
+    def is_turned(self) -> bool:
+        """Whether more of what it reads is contiguous along its lines than along its steps."""
+        loads = [load for id, load in self._loads.items() if self.steps in self.kernel.varies_with[id]]
+        counts = [sum(runs_along(load.index, loop) for load in loads) for loop in (self.lines, self.steps)]
+        return counts[0] > counts[1] or self.steps.extent == 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only reads an array that is contiguous along its lines or its steps, and perhaps casts that."""
+        source, *rest = (self.kernel.values[id] for id in self.kernel.cone([self.id]))
+        if not (isinstance(source, Load) and all(isinstance(v, Apply) and v.op == "astype" for v in rest)):
+            return False
+        return any(stride(source.index, loop) == 1 for loop in (self.lines, self.steps))
+
+    def slots(self, matrix: Matrix, threads: int) -> int:
+        """How many vectors each thread moves."""
+        return ceil_div(matrix.lines * matrix.steps // self._lanes(matrix), threads)
+
+    def fetch(
+        self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int
+    ) -> Callable[[], None]:
+        """Starts loading into registers. The result finishes the values, and puts them in the matrix."""
+        slots = range(self.slots(matrix, threads))
+        pending = [self._fetch(point, lines, steps, matrix, threads, str(slot)) for slot in slots]
+
+        def stash() -> None:
+            for finish in pending:
+                finish()
+
+        return stash
+
+    def copy(self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int) -> None:
+        with point.w.loop(self.slots(matrix, threads), unroll=_LOADS_IN_FLIGHT) as slot:
+            self._fetch(point, lines, steps, matrix, threads, slot)()
+
+    @cached_property
+    def _loads(self) -> dict[int, Load]:
+        return self.kernel.loads_of(self.id)
+
+    def _lanes(self, matrix: Matrix) -> int:
+        loop, length = (self.lines, matrix.lines) if self.is_turned else (self.steps, matrix.steps)
+        reads = [Access.reading(load) for load in self._loads.values()]
+        return staged_lanes(self.kernel, reads, loop, length, matrix.dtype)
+
+    def _fetch(
+        self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int, slot: str
+    ) -> Callable[[], None]:
+        w, lanes, type = point.w, self._lanes(matrix), memory_type(matrix.dtype)
+        count = matrix.lines * matrix.steps // lanes
+        number = w.let("int", f"{slot} * {threads} + {THREAD}")
+        wrapped = w.let("int", f"{number} % {count}") if count % threads else number
+        line, step = place_in(w, replace(matrix, is_turned=self.is_turned), wrapped, lanes)
+        wide_lines, wide_steps = (lanes, 1) if self.is_turned else (1, lanes)
+        point = point.at(lines.clamped(w, line, wide_lines) | steps.clamped(w, step, wide_steps))
+        vector = point.vector(self.lines if self.is_turned else self.steps, lanes)
+        copied = self._bits(vector, matrix.dtype)
+        loaded = vector if copied else vector.computed(list(self._loads))
+
+        def finish() -> None:
+            whole, pack = pack_type(matrix.dtype, lanes), copied
+            if not pack:
+                elements = (f"({type}){to_memory(x, matrix.dtype)}" for x in loaded.value(self.id))
+                pack = w.let(whole, f"{{{{{', '.join(elements)}}}}}", "pack")
+            if not steps.is_whole:
+                pack = w.let(whole, f"{steps.holds(w, step)} ? {pack} : {whole}()", "pack")
+            guard = f"if ({number} < {count}) " if count % threads else ""
+            if self.is_turned == matrix.is_turned:
+                w.line(f"{guard}{matrix.pack(line, step, lanes)} = {pack};")
+                return
+            for lane in range(lanes):
+                at = (f"{line} + {lane}", step) if self.is_turned else (line, f"{step} + {lane}")
+                w.line(f"{guard}*({matrix.address(*at)}) = {pack}.at[{lane}];")
+
+        return finish
+
+    def _bits(self, vector: Vector, dtype: DType) -> str | None:
+        """A pack of halves as they lie in memory, if the value is just those, perhaps padded with zeros."""
+        load = _padded_load(self.kernel, self.id) if dtype.is_half else None
+        if load is None:
+            return None
+        pointer, access = f"in{load.operand}", Access.reading(load)
+        if len(vector.points) > 1 and not vector.packs(pointer, access):
+            return None
+        return vector.load_pack(pointer, access)
+
+
+def common_half(kernel: Kernel, operands: Iterable[int]) -> DType | None:
+    """The half-precision dtype, if there is one, that holds all these float32 values exactly."""
+
+    def fits(id: int, half: DType) -> bool:
+        match kernel.values[id]:
+            case Apply(DType.FLOAT32, "astype", (x,)):
+                return fits(x, half)
+            case Apply(DType.FLOAT32, "where", (_, x, y)):
+                return fits(x, half) and fits(y, half)
+            case Constant(_, data) if not any(data):
+                return True
+        return kernel.values[id].dtype is half
+
+    operands = list(operands)
+    if any(kernel.values[id].dtype is not DType.FLOAT32 for id in operands):
+        return None
+    halves = (DType.FLOAT16, DType.BFLOAT16)
+    return next((half for half in halves if all(fits(id, half) for id in operands)), None)
+
+
+def _padded_load(kernel: Kernel, id: int) -> Load | None:
+    """For a value that fits a half: the load that it equals, if that is made zero outside its margins."""
+    margins: set[Size] = set()
+    while True:
+        match value := kernel.values[id]:
+            case Load():
+                return value if margins == set(value.margins) else None
+            case Apply(DType.FLOAT32, "astype", (x,)):
+                id = x
+            case Apply(_, "where", (condition, x, border)):
+                inside, fill = kernel.values[condition], kernel.values[border]
+                if not (isinstance(inside, Inside) and isinstance(fill, Constant)) or any(fill.data):
+                    return None
+                margins.update(inside.margins)
+                id = x
+            case _:
+                return None
