@@ -3,11 +3,13 @@
 A warm start pays for every import here, so each source imports what it needs when it is first used.
 """
 
+import errno
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,7 +21,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.home import find_home
+from zyxc.server.home import find_home, warn_unwritable
 from zyxc.server.log import log
 from zyxc.server.plan_cache import PlanCache, StoredPlan
 
@@ -31,9 +33,20 @@ DAEMON_ATTEMPTS = 2
 """The first may meet a daemon that is just leaving."""
 RETRY_SECONDS = 0.2
 """A daemon that was killed drops its clients a moment before it stops listening."""
+UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _homes_without_daemon: set[Path] = set()
 _searching = threading.Lock()
+_can_search_here = True
+
+
+def _after_fork() -> None:
+    """egglog starts threads when it is imported, and in a forked child would wait for them for ever."""
+    global _searching, _can_search_here
+    _searching, _can_search_here = threading.Lock(), "egglog" not in sys.modules
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ def obtain_plan(
         answer = _from_cache(order, home)
     else:
         answer = _from_server(order, server, home) or _from_cache(order, home)
-    plan, report = answer or _from_this_process(order, home)
+    plan, report = answer or (_from_this_process if _can_search_here else _from_worker)(order, home)
     log.info("graph %.12s: cache %s", order.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
 
@@ -113,12 +126,19 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
 
             with Connection.to_daemon(address) as connection, suppress(ReplacedError):
                 connection.check_health()
-                return connection.compile(order.graph, order.key, order.options, order.progress)
-            cause = "it replaced the plan before that was fetched"
+                plan, report = connection.compile(order.graph, order.key, order.options, order.progress)
+                # If the daemon could not write it, this tells the user why.
+                if not (cache := PlanCache(home)).path(order.key.id).is_file():
+                    cache.write(order.key.id, encode_plan(plan))
+                return plan, report
+            cause: object = "it replaced the plan before that was fetched"
         except (OSError, UnavailableError, NotFoundError) as error:
-            cause = str(error)
+            cause = error
     _homes_without_daemon.add(home)
-    log.warning("zyxc is compiling in this process, since its daemon cannot be used: %s", cause)
+    if isinstance(cause, OSError) and cause.errno in UNWRITABLE:
+        warn_unwritable(home, cause)
+    else:
+        log.warning("zyxc is compiling in this process, since its daemon cannot be used: %s", cause)
     return None
 
 
@@ -136,3 +156,17 @@ def _from_this_process(order: Order, home: Path) -> Answer:
         stored = search(order.graph, order.key.target, order.options, store.database, order.progress, old)
         store.publish(order.key, stored)
     return stored.plan, {**stored.plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}
+
+
+def _from_worker(order: Order, home: Path) -> Answer:
+    from zyxc.compiler.ir.graph_json import write_graph
+    from zyxc.server.protocol import CompileRequest, write_request
+    from zyxc.server.runner import Runner
+    from zyxc.server.store import Store
+
+    request = write_request(CompileRequest(write_graph(order.graph), (order.key.target,), order.options))
+    store = Store(home)
+    with _searching, closing(Runner(store)) as runner:
+        reason = store.miss_reason(order.key, order.options.budget)
+        plan = runner.search(order.key, order.options.budget, request, order.progress).plan
+    return plan, {**plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}

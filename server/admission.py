@@ -21,7 +21,7 @@ class Admitted(NamedTuple):
 def admit(body: bytes, limits: Limits) -> Admitted:
     request = read_request(body)
     limits.check_request(request)
-    graph = canonicalize(read_graph(request.graph, limits.check_nodes).graph).graph
+    graph = canonicalize(read_graph(request.graph, limits.check_primitives).graph).graph
     limits.check_tensors(graph)
     target = choose_target(graph, request.targets or present_targets())
     key = CacheKey(structural_hash(graph), target, request.options.numerics)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
@@ -80,6 +81,7 @@ def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
     endings: WeakKeyDictionary[Job, asyncio.Future[Any]] = WeakKeyDictionary()
 
     async def answer(job: Job, wait: float) -> Response:
+        job.awaited_until = max(job.awaited_until, time.monotonic() + wait)
         if not job.outcome.done() and wait:
             if job not in endings:
                 endings[job] = asyncio.wrap_future(job.outcome)

@@ -96,7 +96,7 @@ class Improver:
                 plan = StoredPlan.decode(present.data).plan
                 graph = json.loads(plan.graph)
                 request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
-                self._runner.search(key, budget, request, should_yield=should_yield)
+                self._runner.search(key, budget, request, should_yield=should_yield, is_idle_work=True)
                 self._store.count("idle_searches")
                 if self._last_version(key) != before:
                     self._store.count("improvements")

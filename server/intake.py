@@ -76,7 +76,21 @@ class IsolatedIntake(Intake):
                 raise QueueFullError(f"the server has {MAX_WAITING_BODIES} graphs to read; try again later")
             self._readings[digest] = asyncio.create_task(self._by_either_reader(body))
             self._readings[digest].add_done_callback(lambda _: self._readings.pop(digest))
+            return await self._await_own(self._readings[digest], len(body))
         return await asyncio.shield(self._readings[digest])
+
+    async def _await_own(self, reading: asyncio.Task[Admitted], size: int) -> Admitted:
+        """A reading outlives a request that is cancelled, and then its body still counts."""
+
+        def release(reading: object) -> None:
+            self._bytes_held -= size
+
+        try:
+            return await asyncio.shield(reading)
+        except asyncio.CancelledError:
+            self._bytes_held += size
+            reading.add_done_callback(release)
+            raise
 
     async def _by_either_reader(self, body: bytes) -> Admitted:
         if len(body) <= SMALL_BODY_BYTES:

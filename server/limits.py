@@ -9,6 +9,9 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.server.protocol import MAX_BODY_BYTES, MAX_NESTING, CompileRequest, Json
 
+SPARE_PRIMITIVES = 50_000
+PRIMITIVES_EACH = 32
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -34,6 +37,15 @@ class Limits:
     def check_nodes(self, count: int) -> None:
         if count > self.nodes:
             raise TooLargeError(f"the graph is past the server's limit of {self.nodes:,} nodes")
+
+    def check_primitives(self, written: int, count: int) -> None:
+        """`written` counts nodes and their arguments. So a short body is never slow to refuse."""
+        self.check_nodes(count)
+        if count > SPARE_PRIMITIVES + PRIMITIVES_EACH * written:
+            raise TooLargeError(
+                f"the graph's ops expand past the server's limit of {SPARE_PRIMITIVES:,} nodes, and"
+                f" {PRIMITIVES_EACH} more for each node and argument as written"
+            )
 
     def check_tensors(self, graph: Graph) -> None:
         for type in (*(spec.type for spec in graph.inputs), *graph.output_types):

@@ -1,6 +1,8 @@
 """The `Queue` of a single server: in memory, with one thread that takes the jobs to one `Runner`."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +20,7 @@ class LocalQueue:
     """Jobs run in turn, since timings taken together would lie.
 
     `when_idle` is called after each second without a job. It is given what tells it that one has come.
+    A job that nobody has asked about for `patience` seconds is called off if it holds up one that is awaited.
     """
 
     def __init__(
@@ -25,8 +28,10 @@ class LocalQueue:
         runner: Runner,
         when_idle: Callable[[Callable[[], bool]], object] | None = None,
         capacity: int = MAX_WAITING_JOBS,
+        patience: float = math.inf,
     ) -> None:
         self._runner, self._when_idle, self._capacity = runner, when_idle, capacity
+        self._patience = patience
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Job, bytes]] = deque()
         self._open: dict[str, Job] = {}
@@ -76,6 +81,11 @@ class LocalQueue:
     def _is_wanted(self) -> bool:
         return bool(self._waiting) or self._is_closed
 
+    def _is_in_the_way(self, job: Job) -> bool:
+        lately = time.monotonic() - self._patience
+        with self._changed:
+            return job.awaited_until < lately and any(x.awaited_until >= lately for x, _ in self._waiting)
+
     def _dispatch(self) -> None:
         while not self._is_closed:
             if not self._run_next() and self._when_idle:
@@ -89,7 +99,8 @@ class LocalQueue:
             if self._is_closed or not self._waiting:
                 return False
             job, request = self._waiting.popleft()
-        self._finish(job, self._runner.run(job.key, job.budget, request, partial(_note, job)))
+        progress, should_yield = partial(_note, job), partial(self._is_in_the_way, job)
+        self._finish(job, self._runner.run(job.key, job.budget, request, progress, should_yield))
         return True
 
     def _finish(self, job: Job, outcome: Json | Error) -> None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import decode_plan, write_atomically
+from zyxc.compiler.plan_file import decode_plan
+from zyxc.server.atomic_file import write_atomically
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.eviction import Kept, choose_evicted
-from zyxc.server.home import make_folder
+from zyxc.server.home import make_folder, warn_unwritable
 from zyxc.server.log import log
 
 DEFAULT_SIZE = "1GiB"
@@ -69,13 +70,19 @@ class PlanCache:
         self._note_use(id)
         return stored
 
-    def write(self, id: str, data: bytes) -> None:
-        make_folder(self.home, self.folder.name)
-        write_atomically(self.path(id), data)
-        self._note_use(id)
-        place = self.folder, self.max_bytes
-        room = _room.get(place, 0) - len(data)
-        _room[place] = room if room >= 0 else self._evict(spared=id)
+    def write(self, id: str, data: bytes) -> bool:
+        """Whether the disk took it."""
+        try:
+            make_folder(self.home, self.folder.name)
+            write_atomically(self.path(id), data)
+            self._note_use(id)
+            place = self.folder, self.max_bytes
+            room = _room.get(place, 0) - len(data)
+            _room[place] = room if room >= 0 else self._evict(spared=id)
+        except OSError as error:
+            warn_unwritable(self.home, error)
+            return False
+        return True
 
     def pin(self, id: str, is_pinned: bool) -> None:
         if is_pinned:

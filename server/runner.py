@@ -38,11 +38,18 @@ class Runner:
         return self._worker.pid
 
     def run(
-        self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]
+        self,
+        key: CacheKey,
+        budget: float,
+        request: bytes,
+        progress: Callable[[str], None],
+        should_yield: Callable[[], bool] | None = None,
     ) -> Json | Error:
         """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
         try:
-            return self._run(key, budget, request, progress)
+            return self._run(key, budget, request, progress, should_yield)
+        except CalledOffError as error:
+            return CalledOffError(*error.args)
         except Error as error:
             # A copy, since the original would keep its frames, and the graph in them, as long as the job.
             failure = type(error)(*error.args)
@@ -63,8 +70,10 @@ class Runner:
         request: bytes,
         progress: Callable[[str], None] = lambda text: None,
         should_yield: Callable[[], bool] | None = None,
-    ) -> None:
-        """One attempt. With `should_yield`, nobody waits for it, and it is called off once that holds."""
+        *,
+        is_idle_work: bool = False,
+    ) -> StoredPlan:
+        """One attempt, which is called off once `should_yield` holds."""
 
         def watch() -> None:
             if self._is_stopped or (should_yield and should_yield()):
@@ -76,7 +85,7 @@ class Runner:
             self._worker = WorkerProcess()
         started, rival = time.monotonic(), self._store.find(key, 0)
         assignment = Assignment(key.compiler, request, budget, rival.data if rival else b"")
-        self.state = "improving" if should_yield else "compiling"
+        self.state = "improving" if is_idle_work else "compiling"
         try:
             progress("starting the compiler")
             answer = self._worker.run(assignment, self._limits, self._store.database, progress, watch)
@@ -94,7 +103,7 @@ class Runner:
             raise ServiceError("the worker made a plan for another graph or target than it was given")
         seconds = time.monotonic() - started
         is_timed = budget > 0 and measures(this_machine(), key.target)
-        origin = Origin(rival.digest if rival else None, is_timed, 0 if should_yield else seconds)
+        origin = Origin(rival.digest if rival else None, is_timed, 0 if is_idle_work else seconds)
         self._store.publish(key, stored, origin)
         log.info(
             "graph %.12s compiled for %s in %.2f s",
@@ -103,6 +112,7 @@ class Runner:
             seconds,
             extra={"hash": key.graph, "target": str(key.target), "seconds": round(seconds, 3)},
         )
+        return stored
 
     def stop(self) -> None:
         """Any thread may call this. The search in progress, and every later one, ends in a `CalledOffError`."""
@@ -112,14 +122,21 @@ class Runner:
     def close(self) -> None:
         self._worker.close()
 
-    def _run(self, key: CacheKey, budget: float, request: bytes, progress: Callable[[str], None]) -> Json:
+    def _run(
+        self,
+        key: CacheKey,
+        budget: float,
+        request: bytes,
+        progress: Callable[[str], None],
+        should_yield: Callable[[], bool] | None,
+    ) -> Json:
         if self._store.find(key, budget):  # It may have come while this job waited.
             return {"cache": "hit"}
         reason = self._store.miss_reason(key, budget)
         self._store.count("compiles")
         for _ in range(MAX_ATTEMPTS):
             try:
-                self.search(key, budget, request, progress)
+                self.search(key, budget, request, progress, should_yield)
             except WorkerLostError as error:
                 log.warning("graph %.12s: %s", key.graph, cause := str(error))
             else:

@@ -21,6 +21,8 @@ from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
 from zyxc.server.worker_process import JobLimits, WorkerProcess
 
 COUNTS = ("compiles", "failures", "hits", "misses", "idle_searches", "improvements", "damaged")
+DAEMON_PATIENCE_SECONDS = 2.0
+"""Its clients ask four times a second. A team's may leave a job, and come back for it much later."""
 
 
 class Report(NamedTuple):
@@ -41,7 +43,7 @@ class Service:
     def for_user(cls, home: Path, worker: WorkerProcess) -> "Service":
         """The daemon's. It keeps plans in the user's cache, and spends no time on them unasked."""
         store = Store(home)
-        return cls(store, LocalQueue(Runner(store, worker)))
+        return cls(store, LocalQueue(Runner(store, worker), patience=DAEMON_PATIENCE_SECONDS))
 
     @classmethod
     def for_team(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.database import Database, Entry
-from zyxc.server.log import log
 from zyxc.server.plan_cache import PlanCache, StoredPlan
 from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
 
@@ -31,15 +30,12 @@ class Store:
     def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin | None = None) -> None:
         """If the disk will not take the plan, it stays in memory for those who are about to fetch it."""
         self._unsaved.pop(key.id, None)
-        try:
-            self.cache.write(key.id, stored.data)
-        except OSError as error:
-            log.warning("the plan is not cached, since %s cannot be written: %s", self.cache.folder, error)
+        if self.cache.write(key.id, stored.data):
+            self.database.add_plan(key, stored.plan.options.budget, len(stored.data))
+        else:
             self._unsaved[key.id] = stored
             if len(self._unsaved) > MAX_UNSAVED_PLANS:
                 del self._unsaved[next(iter(self._unsaved))]
-        else:
-            self.database.add_plan(key, stored.plan.options.budget, len(stored.data))
 
     def entries(self) -> list[Entry]:
         return [entry for entry in self.database.plans() if self.cache.path(entry.key.id).exists()]

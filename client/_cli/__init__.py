@@ -1,22 +1,26 @@
 """The `zyxc` command: runs the app, and turns what goes wrong into one message and an exit status."""
 
-import signal
 import sys
 
+from zyxc._cli.interrupt import STATUS, Interrupt
 from zyxc._cli.terminal import tell
 from zyxc.compiler.ir.errors import BadInputError, Error
 from zyxc.server.log import configure_log, log
 
 
 def main() -> None:
+    interrupt = Interrupt()
     try:
         configure_log()
         from zyxc._cli.app import app  # Here, so that Ctrl-C during its imports is caught too.
 
         app(prog_name="zyxc")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except Exception as error:
+    except BaseException as error:
+        # An import or a native library may have turned the KeyboardInterrupt into any other error.
+        if interrupt.has_come:
+            sys.exit(STATUS)
+        if not isinstance(error, Exception):
+            raise
         log.debug("the command failed", exc_info=True)
         tell(f"error: {_describe(error)}")
         sys.exit(2 if isinstance(error, BadInputError) else 1)

@@ -1,17 +1,28 @@
 """Reads the inputs of `zyxc run` from .npy, .npz and .safetensors files, and writes its outputs."""
 
+import math
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.server.atomic_file import replacing
 
-Wanted: TypeAlias = Mapping[str, DType]
 
+class Expected(NamedTuple):
+    dtype: DType
+    most_elements: float = math.inf
+
+
+Wanted: TypeAlias = Mapping[str, Expected]
+
+SPARE_BYTES = 1 << 20
+"""An array that is too large by less is read all the same, for the Program to say what is wrong with it."""
+WIDEST_ELEMENT = 16
 ZIP_MAGIC = b"PK"
 SAFETENSORS_HEADER_START = 8
 SAFETENSORS_DTYPES = (
@@ -52,7 +63,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     for name in arrays:
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name):
             raise BadValueError(f"output {name!r} has a name that an .npz file cannot hold")
-    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # The format has no name for bfloat16, and float32 holds each of its values.
             plain = array.astype(np.float32) if array.dtype.name == DType.BFLOAT16 else array
@@ -91,15 +102,32 @@ def _read_file(path: Path, name: str | None, wanted: Wanted) -> dict[str, Array]
     raise BadValueError("this is not an .npy, .npz or .safetensors file" if start else "the file is empty")
 
 
-def _read_npy(file: IO[bytes], name: str, dtype: DType) -> Array:
+def _read_npy(file: IO[bytes], name: str, expected: Expected) -> Array:
     try:
+        _check_header(file, expected)
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
     except ValueError as error:
         cause = "it holds Python objects, which are never unpickled" if "pickle" in str(error) else error
         raise BadValueError(f"array {name!r} cannot be read: {cause}") from None
-    if dtype is DType.BFLOAT16 and array.dtype == np.dtype("V2"):  # NumPy saves bfloat16 as bare bytes.
-        return array.view(dtype.numpy)
+    # NumPy saves bfloat16 as bare bytes.
+    if expected.dtype is DType.BFLOAT16 and array.dtype == np.dtype("V2"):
+        return array.view(expected.dtype.numpy)
     return array
+
+
+def _check_header(file: IO[bytes], expected: Expected) -> None:
+    """A compressed array may be a thousand times its file, so one that cannot be the input is not decoded."""
+    is_first = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    file.seek(0)
+    if math.prod(shape) * dtype.itemsize > SPARE_BYTES:
+        if dtype.itemsize > WIDEST_ELEMENT:
+            raise ValueError(f"expected dtype {expected.dtype}, not {dtype.name}")
+        if math.prod(shape) > expected.most_elements:
+            raise ValueError(
+                f"its shape is {shape}, and the input has at most {expected.most_elements:,} elements"
+            )
 
 
 def _read_npz(file: IO[bytes], wanted: Wanted) -> dict[str, Array]:
@@ -108,10 +136,10 @@ def _read_npz(file: IO[bytes], wanted: Wanted) -> dict[str, Array]:
         members = set(archive.namelist())
         if any(member.endswith("data.pkl") for member in members):
             raise BadValueError("this is a PyTorch pickle, which is never loaded; save it as .safetensors")
-        for name, dtype in wanted.items():
+        for name, expected in wanted.items():
             if f"{name}.npy" in members:
                 with archive.open(f"{name}.npy") as entry:
-                    arrays[name] = _read_npy(entry, name, dtype)
+                    arrays[name] = _read_npy(entry, name, expected)
     return arrays
 
 

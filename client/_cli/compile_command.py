@@ -20,6 +20,7 @@ from zyxc._cli.arguments import (
 )
 from zyxc._cli.summary import show_summary
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.server.atomic_file import write_atomically
 
 SOURCE_SUFFIXES = {"cpu": ".ll", "cuda": ".cu"}
 
@@ -51,9 +52,8 @@ def compile_command(
         program.save(output, weights=True)
     if emit is not None:
         for kernel in program._plan.kernels:
-            (emit / (Path(kernel.name).name + SOURCE_SUFFIXES[kernel.device])).write_text(
-                kernel.source, "utf-8"
-            )
+            name = Path(kernel.name).name + SOURCE_SUFFIXES[kernel.device]
+            write_atomically(emit / name, kernel.source.encode())
     if as_json:
         print(json.dumps(program.report, indent=2))
     else:

@@ -22,6 +22,7 @@ from zyxc._cli.arguments import (
 )
 from zyxc._cli.terminal import show, show_table
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.server.atomic_file import write_atomically
 from zyxc.server.explain.account import Account, make_account
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
@@ -52,7 +53,7 @@ def explain_command(
     if html is not None:
         page = render_page(account, "standard input" if source == "-" else Path(source).name)
         try:
-            html.write_text(page, "utf-8")
+            write_atomically(html, page.encode())
         except OSError as error:
             raise BadValueError(f"cannot write {html}: {error.strerror}") from None
     if as_json:

@@ -1,5 +1,6 @@
 """`zyxc run`."""
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from pathlib import Path
@@ -21,10 +22,10 @@ from zyxc._cli.arguments import (
     load_or_compile,
     read_sizes,
 )
-from zyxc._cli.array_files import read_inputs, write_outputs
+from zyxc._cli.array_files import Expected, read_inputs, write_outputs
 from zyxc._cli.terminal import show_table
 from zyxc._compile import compile_onnx, is_onnx
-from zyxc._program import Program
+from zyxc._program import ArraySpec, Program
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import TensorType
@@ -66,7 +67,7 @@ def run_command(
         sizes = {name: n for name, n in given.items() if isinstance(n, int)}
         ranges = {name: size for name, size in given.items() if name not in sizes}
         program = load_or_compile(source, ranges, target, server, numerics, budget, to_run=True)
-    arrays = read_inputs(inputs or [], {spec.name: DType.of(spec.dtype) for spec in program.inputs})
+    arrays = read_inputs(inputs or [], {spec.name: _expected(program, spec) for spec in program.inputs})
     if random:
         program = program._for_inputs(arrays)
         sizes = program._sizes().complete(arrays, program._attachment.weights, sizes)
@@ -76,6 +77,13 @@ def run_command(
         _describe(results)
     else:
         write_outputs(output, results)
+
+
+def _expected(program: Program, spec: ArraySpec) -> Expected:
+    """An axis that is neither fixed nor a plain named size counts as unbounded."""
+    longest = {name: size.max for name, size in program.sizes.items()}
+    sizes = (size if isinstance(size, int) else longest.get(size, math.inf) for size in spec.shape)
+    return Expected(DType.of(spec.dtype), math.prod(max(size, 1) for size in sizes))
 
 
 def _made_up(program: Program, given: Set[str], sizes: Iterable[int]) -> dict[str, Array]:
@@ -90,7 +98,7 @@ def _describe(results: Mapping[str, Array]) -> None:
     rows = []
     for name, array in results.items():
         dtype = DType.of(array.dtype)
-        first = [_spell(value) for value in array.flat[:VALUES_SHOWN].tolist()]
+        first = [_spell(value) for value in array.reshape(-1)[:VALUES_SHOWN].tolist()]
         values = ", ".join(first + ["..."] * (array.size > VALUES_SHOWN))
         rows.append((name, str(TensorType(dtype, array.shape)), *_statistics(array), values))
     show_table(("Output", "Type", "Min", "Mean", "Max", "Values"), rows, numeric=("Min", "Mean", "Max"))

@@ -57,6 +57,7 @@ def _spinner(stack: ExitStack) -> Callable[[str], None]:
             display = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5)
             display.add_task("", total=None)
             stack.enter_context(display)
+            display.console.show_cursor()  # Ctrl-C may end the process with no chance to bring it back.
         display.update(display.task_ids[0], description=printable(text))
 
     return update

@@ -89,10 +89,7 @@ def _greedy_plan(graph: Graph, target: Target) -> Plan:
         from zyxc.compiler.greedy import compile_greedily  # Here, since a warm cache needs no compiler.
 
         plan = compile_greedily(graph, key.target)
-        try:
-            cache.write(key.id, encode_plan(plan))
-        except OSError as error:
-            log.info("a plan could not be stored: %s", error)
+        cache.write(key.id, encode_plan(plan))
     return plan
 
 

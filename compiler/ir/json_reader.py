@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.collector import without_cycle_collection
@@ -32,6 +32,7 @@ JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 """Python calls them unprintable, but Persian, Sinhala and emoji are spelt with them."""
 
 T = TypeVar("T")
+CountCheck: TypeAlias = Callable[[int, int], None]
 
 
 class _Fields:
@@ -67,10 +68,11 @@ class _Step(NamedTuple):
 
 
 @without_cycle_collection()
-def read_graph(document: object, check_count: Callable[[int], None] = lambda count: None) -> NamedGraph:
+def read_graph(document: object, check_count: CountCheck = lambda written, count: None) -> NamedGraph:
     """The graph that `document` describes, with its dead nodes and in no canonical order.
 
-    One op may become thousands of primitives, so `check_count` is told their number as it grows.
+    One op may become thousands of primitives, so `check_count` is told their number as it grows, after
+    the number of nodes and arguments in the document.
     """
     try:
         _check_version(_to_object(document))
@@ -120,10 +122,11 @@ class _Reader:
         args = fields.optional("args", _to_list) or ()
         self.steps[name] = _Step(op, args, attrs, fields.optional("device", DEVICE_WORDS.read), place)
 
-    def build(self, check_count: Callable[[int], None]) -> NamedGraph:
+    def build(self, check_count: CountCheck) -> NamedGraph:
+        written = len(self.input_names) + sum(1 + len(step.args) for step in self.steps.values())
         for name in self._in_order():
             self.values[name] = self._apply(self.steps[name])
-            check_count(len(self.builder.nodes))
+            check_count(written, len(self.builder.nodes))
         for name in self.outputs:
             if name not in self.values:
                 raise self._undefined(name).at("the graph: 'outputs'")

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from zyxc._cli.array_files import read_inputs, write_outputs
+from zyxc._cli.array_files import Expected, read_inputs, write_outputs
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-WANTED = {"x": DType.FLOAT32}
+WANTED = {"x": Expected(DType.FLOAT32)}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ FORMATS = [(save_file, "in.safetensors"), (save_npz, "in.npz")]
 def test_every_dtype_is_read(save, path):
     arrays = {dtype.value: X.astype(dtype.numpy) for dtype in DType}
     save(arrays, path)
-    read = read_inputs([path], {dtype.value: dtype for dtype in DType})
+    read = read_inputs([path], {dtype.value: Expected(dtype) for dtype in DType})
     assert {name: (array.dtype, array.tolist()) for name, array in read.items()} == {
         name: (array.dtype, array.tolist()) for name, array in arrays.items()
     }
@@ -48,13 +48,15 @@ def test_an_unreadable_entry_matters_only_if_it_names_an_input(save, path, odd, 
     save({"x": X, "odd": odd}, path)
     assert list(read_inputs([path], WANTED)) == ["x"]
     with pytest.raises(BadValueError, match=f"{path}.*'odd'.*{cause}"):
-        read_inputs([path], {"odd": DType.FLOAT32})
+        read_inputs([path], {"odd": Expected(DType.FLOAT32)})
 
 
 def test_names_and_paths_may_hold_equals_signs_and_the_later_entry_stands():
     np.savez("lr=1.npz", **{"x": X, "a=b": X})
     np.save("n=2.npy", X + 1)
-    read = read_inputs(["lr=1.npz", "a=b=n=2.npy", "other=n=2.npy"], {**WANTED, "a=b": DType.FLOAT32})
+    read = read_inputs(
+        ["lr=1.npz", "a=b=n=2.npy", "other=n=2.npy"], {**WANTED, "a=b": Expected(DType.FLOAT32)}
+    )
     assert {name: array.tolist() for name, array in read.items()} == {
         "x": X.tolist(),
         "a=b": (X + 1).tolist(),

@@ -285,7 +285,7 @@ class ScriptedRunner:
     def monotonic(self):
         return self.now
 
-    def search(self, key, budget, request, should_yield):
+    def search(self, key, budget, request, should_yield, is_idle_work):
         assert read_request(request).options.budget == budget
         self.searches.append((key.graph[0], budget))
         self.now += budget * self.share
