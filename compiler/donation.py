@@ -12,7 +12,6 @@ from dataclasses import replace
 from itertools import count
 
 from zyxc.compiler.kernel.description import Kind, Load
-from zyxc.compiler.kernel.lower import Lowered
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, copy_launch
 from zyxc.compiler.search.egraph import EGraph
@@ -22,15 +21,7 @@ from zyxc.compiler.target import Device
 def allow_donation(
     cover: Cover, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
 ) -> Cover:
-    input_classes = {
-        c.nodes[0].attrs[0]: id for id, c in enumerate(egraph.classes) if c.nodes[0].op == "input"
-    }
-    donors = {
-        array: input_classes.get(position)
-        for position, spec in enumerate(egraph.inputs)
-        if spec.donate is not None and (array := cover.outputs[spec.donate]) is not None
-    }
-    if not donors:
+    if not (donors := _donors(cover, egraph)):
         return cover
     checks = set(cover.outputs[len(cover.outputs) - check_count :])
     checkers = {step for step, launch in enumerate(cover.call) if checks.intersection(launch.outputs)}
@@ -38,12 +29,15 @@ def allow_donation(
     for step, launch in enumerate(cover.call):
         for array in launch.inputs:
             readers[array].add(step)
-    waits = {
-        step: checkers.union(*(readers[donors[array]] for array in launch.outputs if array in donors))
-        - {step}
-        for step, launch in enumerate(cover.call)
-        if not donors.keys().isdisjoint(launch.outputs)
-    }
+
+    def awaited(step: int, array: int) -> set[int]:
+        """What must be done before a step may write over the donor of `array`. A check of its own never is."""
+        return checkers | (readers[donors[array]] - {step})
+
+    waits: dict[int, set[int]] = {}
+    for step, launch in enumerate(cover.call):
+        for array in donors.keys() & launch.outputs:
+            waits.setdefault(step, set()).update(awaited(step, array) - {step})
 
     order = _reordered(cover.call, waits)
     turns = {step: turn for turn, step in enumerate(order)}
@@ -55,16 +49,23 @@ def allow_donation(
         for position, array in enumerate(launch.outputs):
             if array not in donors:
                 continue
-            is_last = all(
-                turns[other] < turns[step] for other in checkers | (readers[donors[array]] - {step})
-            )
-            if not (
-                is_last and _can_overwrite(launch, catalog.lowered(launch.group)[0], donors[array], position)
-            ):
+            is_last = all(turns[other] < turns[step] for other in awaited(step, array))
+            if not (is_last and _can_overwrite(launch, catalog, donors[array], position)):
                 outputs[outputs.index(array)] = copy = next(spare)
                 last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
                 copies.append(replace(last, device=launch.device))
     return Cover(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
+
+
+def _donors(cover: Cover, egraph: EGraph) -> dict[int, int | None]:
+    """For each output that may take an input's memory, the class of that input, or None if nothing reads it."""
+    firsts = (eclass.nodes[0] for eclass in egraph.classes)
+    input_classes = {node.attrs[0]: id for id, node in enumerate(firsts) if node.op == "input"}
+    return {
+        array: input_classes.get(position)
+        for position, spec in enumerate(egraph.inputs)
+        if spec.donate is not None and (array := cover.outputs[spec.donate]) is not None
+    }
 
 
 def _reordered(launches: Sequence[Launch], waits: Mapping[int, set[int]]) -> list[int]:
@@ -89,20 +90,21 @@ def _reordered(launches: Sequence[Launch], waits: Mapping[int, set[int]]) -> lis
     return list(order)
 
 
-def _can_overwrite(launch: Launch, lowered: Lowered, array: int | None, output: int) -> bool:
+def _can_overwrite(launch: Launch, catalog: Catalog, array: int | None, output: int) -> bool:
     """Whether the kernel reads `array` only at the very place where it is about to store that output."""
+    lowered = catalog.lowered(launch.group)[0]
     kernel = lowered.kernel
     store = next(store for store in kernel.stores if store.output == output)
-    early: set[int] = set()
+    untimely: set[int] = set()  # The values that may be computed after other elements have been stored.
     if kernel.kind is Kind.CONTRACTION:
-        early = set(kernel.cone([kernel.contraction.total]))
+        untimely = set(kernel.cone([kernel.contraction.total]))
     elif kernel.kind is Kind.SCATTER:
         scattered = kernel.stores[-1]
-        early = set(kernel.cone([scattered.value, *kernel.looked_up(scattered.index)]))
+        untimely = set(kernel.cone([scattered.value, *kernel.looked_up(scattered.index)]))
     elif kernel.kind is not Kind.MAP:
-        early = set(range(len(kernel.values)))
+        untimely = set(range(len(kernel.values)))
     return all(
-        id not in early and value.index == store.index and not launch.start(lowered.sources[value.operand])
+        id not in untimely and value.index == store.index and not launch.start(lowered.sources[value.operand])
         for id, value in enumerate(kernel.values)
         if isinstance(value, Load) and launch.inputs[lowered.sources[value.operand].position] == array
     )

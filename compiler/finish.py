@@ -4,38 +4,38 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zyxc.compiler.assemble import assemble, choose_runs
+from zyxc.compiler.assemble import assemble
 from zyxc.compiler.checking.verify import verify
 from zyxc.compiler.checks import nonempty_axes
 from zyxc.compiler.donation import allow_donation
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
-from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
 from zyxc.compiler.placing.place import Placement
-from zyxc.compiler.placing.site import Site
 from zyxc.compiler.placing.transfers import add_transfers
-from zyxc.compiler.plan import Check, Plan
+from zyxc.compiler.plan import Plan
 from zyxc.compiler.reporting.explanation import Search, explain
 from zyxc.compiler.reporting.report import steps_report
+from zyxc.compiler.runs import choose_runs
+from zyxc.compiler.search.candidate import Candidate
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.start import Start
 from zyxc.compiler.target import Device
 from zyxc.compiler.timing import Checker
 
 
 def finish_plan(
-    graph: Graph,
-    site: Site,
+    start: Start,
     options: Options,
-    checks: tuple[Check, ...],
     egraph: EGraph,
     placement: Placement,
     search_report: dict[str, Any],
     checkers: Mapping[Device, Checker],
-    search: Search | None = None,
+    candidates: Sequence[Sequence[Candidate]] | None = None,
 ) -> Plan:
-    """Without a `search` the report has no explanation."""
+    """Without the `candidates` that a search chose from, the report has no explanation."""
+    graph, site, checks = start.written, start.site, start.checks
     target, catalogs = site.target, site.catalogs
     cover = allow_donation(placement.cover, egraph, len(checks), catalogs)
     verdicts = verify(cover, catalogs, checkers)
@@ -52,7 +52,8 @@ def finish_plan(
         **search_report,
         **steps_report(itinerary, placement, site, verdicts),
     }
-    if search:
+    if candidates is not None:
+        search = Search(graph, egraph, start.simplified, candidates)
         report["explanation"] = explain(search, cover, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,

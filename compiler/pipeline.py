@@ -6,25 +6,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from zyxc import rules
-from zyxc.compiler.backends import backend_for
-from zyxc.compiler.checks import add_checks
 from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
-from zyxc.compiler.placement import find_homes
 from zyxc.compiler.placing.link import measure_link
-from zyxc.compiler.placing.pins import cut_at_pins
 from zyxc.compiler.placing.place import lead_candidates, place
 from zyxc.compiler.placing.site import Site
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.reporting.explanation import Search
 from zyxc.compiler.reporting.report import search_report
-from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.saturate import saturate
 from zyxc.compiler.search.schedules import Meter
 from zyxc.compiler.search.tune import extract
-from zyxc.compiler.simplify import simplify_and_follow
+from zyxc.compiler.start import start_plan
 from zyxc.compiler.target import Device, Target, opposite
 from zyxc.compiler.timing import Checker, GpuInstruments, Stopwatch, TimingStore
 
@@ -54,28 +48,25 @@ def compile_graph(
 
     On a device without a stopwatch, or with no budget, all costs are estimates.
     """
-    start, progress = time.monotonic(), progress or (lambda stage: None)
-    catalogs = {device: Catalog(backend_for(target.on(device))) for device in target.devices}
-    link = measure_link(gpu.transfers if options.budget else None, timings)
-    site = Site(target, catalogs, find_homes(graph, target), link)
+    began, progress = time.monotonic(), progress or (lambda stage: None)
+    site = Site.of(graph, target, measure_link(gpu.transfers if options.budget else None, timings))
 
     progress("saturating")
-    checked, checks = add_checks(graph)
-    pieces = cut_at_pins(checked, target)
-    simpler, simplified = simplify_and_follow(pieces.graph)
-    egraph, saturation = saturate(simpler, options.numerics, rule_files)
-    egraph = pieces.join(simpler, egraph)
+    start = start_plan(graph, site)
+    egraph, saturation = saturate(start.simpler, options.numerics, rule_files)
+    egraph = start.joined(egraph)
+
     progress("finding kernels")
     lead, candidates = lead_candidates(egraph, site)
     meters = _meters(_by_device(target, stopwatch, gpu.stopwatch), timings, options.budget, lead)
-    cover, tuning = extract(egraph, candidates, catalogs[lead], meters.get(lead), progress)
+    cover, tuning = extract(egraph, candidates, site.catalogs[lead], meters.get(lead), progress)
     placement = place(egraph, cover, lead, site, meters.get(opposite(lead)), progress)
+
     progress("building and checking kernels")
     report = search_report(egraph, saturation, replace(tuning, timed=tuning.timed + placement.timed))
-    search = Search(graph, egraph, pieces.follow(simplified), candidates)
     checkers = _by_device(target, checker, gpu.checker)
-    plan = finish_plan(graph, site, options, checks, egraph, placement, report, checkers, search)
-    return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - start, 3)})
+    plan = finish_plan(start, options, egraph, placement, report, checkers, candidates)
+    return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - began, 3)})
 
 
 def _by_device(target: Target, own: T | None, beside: T | None) -> dict[Device, T]:

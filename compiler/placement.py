@@ -1,18 +1,10 @@
-"""What a graph and the requested targets settle before any search: the plan's target, and where its arrays live."""
+"""Settles a plan's target from those that were asked for, and refuses a graph that needs another device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.target import Device, Target
-
-
-class Homes(NamedTuple):
-    """The device of each input, and of each output."""
-
-    inputs: tuple[Device, ...]
-    outputs: tuple[Device, ...]
+from zyxc.compiler.target import Target
 
 
 def choose_target(graph: Graph, targets: Sequence[Target]) -> Target:
@@ -29,13 +21,3 @@ def choose_target(graph: Graph, targets: Sequence[Target]) -> Target:
     if "cuda" not in alone and any(spec.device == "cuda" for spec in graph.inputs):
         raise BadValueError(f"an input of the graph lives on cuda, but the target is {target}")
     return target
-
-
-def find_homes(graph: Graph, target: Target) -> Homes:
-    """An output lives where its donor does, or else where its node is pinned, or else follows the changing inputs."""
-    inputs = tuple(cast(Device, spec.device or target.device) for spec in graph.inputs)
-    placed = list(zip(graph.inputs, inputs, strict=True))
-    usual = "cuda" if any(home == "cuda" and not spec.frozen for spec, home in placed) else target.device
-    donors = {spec.donate: home for spec, home in placed}
-    outputs = (donors.get(j) or graph.nodes[id].device or usual for j, id in enumerate(graph.outputs))
-    return Homes(inputs, tuple(cast(Device, home) for home in outputs))

@@ -31,14 +31,12 @@ The checksum finds damage, not forgery. A plan holds machine code, so trust one 
 
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from io import BufferedIOBase
 from mmap import mmap
-from pathlib import Path
-from typing import IO, Any, cast, get_args
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -49,27 +47,19 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, could_be, symbols
 from zyxc.compiler.options import Options
-from zyxc.compiler.plan import CONVENTION, KernelCode, Nonempty, Plan
+from zyxc.compiler.plan import CONVENTION, Plan
 from zyxc.compiler.plan_json import (
-    one_of,
-    read_check,
-    read_gemm,
-    read_input,
     read_options,
-    read_size,
-    read_stage,
+    read_plan,
     read_symbol,
     read_target,
     read_type,
     typed,
     write_atom,
-    write_gemm,
-    write_size,
-    write_stage,
+    write_plan,
     write_type,
 )
-from zyxc.compiler.plan_validation import validate_plan
-from zyxc.compiler.target import Device, Target
+from zyxc.compiler.target import Target
 
 MAGIC = b"\x89zyxc\r\n\x1a"
 VERSION = 1
@@ -132,7 +122,7 @@ class Recipe:
 
     @property
     def outputs(self) -> tuple[TensorType, ...]:
-        return tuple(self.graph.nodes[id].type for id in self.graph.outputs)
+        return self.graph.output_types
 
     @property
     def sizes(self) -> tuple[Symbol, ...]:
@@ -141,7 +131,10 @@ class Recipe:
 
 def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
     writer = _Writer()
-    content = {"plan": writer.plan(plan), "attachment": attachment and writer.attachment(attachment)}
+    content = {
+        "plan": write_plan(plan, writer.blob),
+        "attachment": attachment and writer.attachment(attachment),
+    }
     header = json.dumps(content, separators=(",", ":")).encode()
     body = [header, _padding(len(header)), *writer.parts]
     body.insert(0, _LENGTHS.pack(_HEADER_START + sum(map(len, body)), len(header)))
@@ -172,7 +165,8 @@ def decode_saved(
     try:
         content = json.loads(data[_HEADER_START:header_end])
         convention = typed(typed(content["plan"], dict).get("convention", 1), int)
-        plan = reader.plan(content["plan"]) if convention == CONVENTION else reader.recipe(content["plan"])
+        can_call = convention == CONVENTION
+        plan = read_plan(content["plan"], reader.blob) if can_call else reader.recipe(content["plan"])
         return plan, None if content["attachment"] is None else reader.attachment(content["attachment"], plan)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -183,20 +177,6 @@ def file_checksum(file: IO[bytes]) -> bytes:
     """The checksum that a plan file of this content must hold."""
     file.seek(_ENVELOPE.size)
     return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").digest()
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers of `path` find the old content or the new, never a part, however many write at once."""
-    if path.exists() and not path.is_file():
-        path.write_bytes(data)  # A rename would replace a device or a pipe, and not write to it.
-        return
-    path = Path(os.path.realpath(path))
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _verify(data: bytes | mmap, checksum: bytes | None) -> int:
@@ -224,45 +204,11 @@ def _padding(length: int) -> bytes:
 
 
 class _Writer:
-    """Turns a plan into JSON, and gathers the blobs that the JSON points to."""
+    """Gathers the blobs that the header points to, and turns an attachment into JSON."""
 
     def __init__(self) -> None:
         self.parts: list[bytes | memoryview] = []
         self._length = 0
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        return {
-            "convention": CONVENTION,
-            "hash": plan.hash,
-            "graph": self._blob(plan.graph.encode()),
-            "target": asdict(plan.target),
-            "options": asdict(plan.options),
-            "inputs": [
-                {"type": write_type(x.type), "frozen": x.frozen, "device": x.device, "donate": x.donate}
-                for x in plan.inputs
-            ],
-            "outputs": [write_type(type) for type in plan.outputs],
-            "checks": [
-                {
-                    "kind": c.kind,
-                    "node": c.node,
-                    "length": write_size(c.length),
-                    "count": write_size(c.count),
-                }
-                for c in plan.checks
-            ],
-            "constants": self._blob(plan.constants),
-            "kernels": [self._kernel(code) for code in plan.kernels],
-            "prepare": write_stage(plan.prepare),
-            "prepared_bytes": write_size(plan.prepared_bytes),
-            "call": write_stage(plan.call),
-            "report": plan.report,
-            "sizes": [write_atom(symbol) for symbol in plan.sizes],
-            "nonempty": [[node, op, write_size(length)] for node, op, length in plan.nonempty],
-            "gpu_prepared_bytes": write_size(plan.gpu_prepared_bytes),
-            "gpu_inputs": sorted(plan.gpu_inputs),
-            "gpu_outputs": sorted(plan.gpu_outputs),
-        }
 
     def attachment(self, attachment: Attachment) -> dict[str, Any]:
         return {
@@ -274,27 +220,13 @@ class _Writer:
             "places": list(attachment.places.items()),
             "report": attachment.report,
             "weights": {
-                name: {"shape": array.shape, "data": self._blob(array.ravel().view(np.uint8).data)}
+                name: {"shape": array.shape, "data": self.blob(array.ravel().view(np.uint8).data)}
                 for name, array in attachment.weights.items()
             },
             "sizes": [write_atom(symbol) for symbol in attachment.sizes],
         }
 
-    def _kernel(self, code: KernelCode) -> dict[str, Any]:
-        return {
-            "name": code.name,
-            "device": code.device,
-            "source": self._blob(code.source.encode()),
-            "binary": self._blob(code.binary),
-            "tasks": write_size(code.tasks),
-            "scratch_bytes": write_size(code.scratch_bytes),
-            "block_threads": code.block_threads,
-            "most_tasks": code.most_tasks,
-            "ptx": self._blob(code.ptx.encode()),
-            "gemm": code.gemm and write_gemm(code.gemm),
-        }
-
-    def _blob(self, data: bytes | memoryview) -> list[int]:
+    def blob(self, data: bytes | memoryview) -> list[int]:
         offset, padding = self._length, _padding(len(data))
         self.parts += data, padding
         self._length += len(data) + len(padding)
@@ -302,41 +234,14 @@ class _Writer:
 
 
 class _Reader:
-    """Turns JSON back into a plan. What does not fit raises a built-in error, which `decode_saved` words."""
+    """Finds blobs, and reads the lasting part. A misfit raises a built-in error, which `decode_saved` words."""
 
     def __init__(self, blobs: memoryview) -> None:
         self._blobs = blobs
 
     def recipe(self, value: Any) -> Recipe:
-        hash, graph = typed(value["hash"], str), str(self._blob(value["graph"]), "utf-8")
+        hash, graph = typed(value["hash"], str), str(self.blob(value["graph"]), "utf-8")
         return Recipe.parse(hash, graph, read_target(value["target"]), read_options(value["options"]))
-
-    def plan(self, value: Any) -> Plan:
-        plan = Plan(
-            hash=typed(value["hash"], str),
-            graph=str(self._blob(value["graph"]), "utf-8"),
-            target=read_target(value["target"]),
-            options=read_options(value["options"]),
-            inputs=tuple(map(read_input, value["inputs"])),
-            outputs=tuple(map(read_type, value["outputs"])),
-            checks=tuple(map(read_check, value["checks"])),
-            constants=bytes(self._blob(value["constants"])),
-            kernels=tuple(map(self._kernel, value["kernels"])),
-            prepare=read_stage(value["prepare"]),
-            prepared_bytes=read_size(value["prepared_bytes"]),
-            call=read_stage(value["call"]),
-            report=typed(value["report"], dict),
-            sizes=tuple(map(read_symbol, value["sizes"])),
-            nonempty=tuple(
-                Nonempty(typed(node, int), typed(op, str), read_size(length))
-                for node, op, length in value["nonempty"]
-            ),
-            gpu_prepared_bytes=read_size(value["gpu_prepared_bytes"]),
-            gpu_inputs=frozenset(typed(position, int) for position in value["gpu_inputs"]),
-            gpu_outputs=frozenset(typed(position, int) for position in value["gpu_outputs"]),
-        )
-        validate_plan(plan)
-        return plan
 
     def attachment(self, value: Any, plan: Plan | Recipe) -> Attachment:
         inputs = tuple(
@@ -367,27 +272,13 @@ class _Reader:
             sizes=sizes,
         )
 
-    def _kernel(self, value: Any) -> KernelCode:
-        return KernelCode(
-            name=typed(value["name"], str),
-            device=one_of(value["device"], get_args(Device)),
-            source=str(self._blob(value["source"]), "utf-8"),
-            binary=bytes(self._blob(value["binary"])),
-            tasks=read_size(value["tasks"]),
-            scratch_bytes=read_size(value["scratch_bytes"]),
-            block_threads=typed(value["block_threads"], int),
-            most_tasks=typed(value["most_tasks"], int),
-            ptx=str(self._blob(value["ptx"]), "utf-8"),
-            gemm=None if value["gemm"] is None else read_gemm(value["gemm"]),
-        )
-
     def _array(self, value: Any, type: TensorType) -> Array:
-        array = np.frombuffer(self._blob(value["data"]), type.dtype.numpy).reshape(value["shape"])
+        array = np.frombuffer(self.blob(value["data"]), type.dtype.numpy).reshape(value["shape"])
         if not could_be(array.shape, type.shape):
             raise ValueError("a weight does not have its input's shape")
         return array
 
-    def _blob(self, value: Any) -> memoryview:
+    def blob(self, value: Any) -> memoryview:
         offset, length = value
         if not 0 <= offset <= offset + length <= len(self._blobs):
             raise ValueError("a blob lies outside the file")

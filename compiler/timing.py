@@ -8,6 +8,9 @@ from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.plan import KernelCode
 from zyxc.compiler.target import Device
 
+NOISE = 0.04
+"""The share of a time by which it may be off, even if its samples agree."""
+
 
 class TrialBuffer(NamedTuple):
     dtype: DType
@@ -33,6 +36,11 @@ class Timing(NamedTuple):
     spread: float
     """Their interquartile range, as a share of the median."""
     samples: int
+
+    @property
+    def noise(self) -> float:
+        """In microseconds. A gain that is smaller than the mean of two rivals' noise does not count."""
+        return self.microseconds * max(NOISE, self.spread)
 
 
 class Stopwatch(Protocol):

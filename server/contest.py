@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.reporting.report import call_microseconds
-from zyxc.compiler.search.schedules import NOISE
 from zyxc.compiler.timing import Timing
 
 Race: TypeAlias = Callable[[Sequence[Plan]], Sequence[Timing] | None]
@@ -44,8 +43,7 @@ def with_actual(plan: Plan, timing: Timing) -> Plan:
 
 
 def _beats(new: Timing, old: Timing) -> bool:
-    noise = sum(timing.microseconds * max(NOISE, timing.spread) for timing in (new, old)) / 2
-    return old.microseconds - new.microseconds > noise
+    return old.microseconds - new.microseconds > (old.noise + new.noise) / 2
 
 
 def _brought_up_to_date(old: Plan, new: Plan, timing_of: Callable[[str], Timing | None]) -> Plan:

@@ -35,22 +35,7 @@ class Pieces:
             return egraph
         cuts = len(self.pins)
         whole = Graph(loaded.inputs[:-cuts], loaded.nodes, loaded.outputs[:-cuts])
-        input_pins = (*(None for _ in whole.inputs), *self.pins)
-        pins: dict[int, Device | None] = {}
-        sources: dict[int, int] = {}
-        kept: list[tuple[int, Node]] = []
-        for id, eclass in enumerate(egraph.classes):
-            nodes = eclass.nodes
-            if nodes[0].op == "input":
-                pins[id] = input_pins[position := nodes[0].attrs[0]]
-                if position >= len(whole.inputs):
-                    sources[id] = egraph.outputs[position - len(input_pins)]
-                    continue
-            elif constant := tuple(node for node in nodes if pins.keys().isdisjoint(node.args)):
-                nodes = constant  # Its other terms may come from several pieces.
-            else:
-                pins[id] = next(pins[arg] for arg in nodes[0].args if arg in pins)
-            kept += ((id, node) for node in nodes)
+        pins, sources, kept = self._sort_out(egraph, len(whole.inputs))
 
         def source(id: int) -> int:
             while id in sources:
@@ -71,6 +56,30 @@ class Pieces:
             written=joined.written[: len(written)],
             pins={id: pin for id, pin in followed if id is not None},
         )
+
+    def _sort_out(
+        self, egraph: EGraph, own_inputs: int
+    ) -> tuple[dict[int, Device | None], dict[int, int], list[tuple[int, Node]]]:
+        """The pin of each class that is no constant, the class behind each cut's input, and the terms that stay."""
+        input_pins = (*[None] * own_inputs, *self.pins)
+        pins: dict[int, Device | None] = {}
+        sources: dict[int, int] = {}
+        kept: list[tuple[int, Node]] = []
+        for id, eclass in enumerate(egraph.classes):
+            nodes = eclass.nodes
+            if nodes[0].op == "input":
+                pins[id] = input_pins[position := nodes[0].attrs[0]]
+                if (
+                    position >= own_inputs
+                ):  # Counted from the end, a cut's input and output have one position.
+                    sources[id] = egraph.outputs[position - len(input_pins)]
+                    continue
+            elif constant := tuple(node for node in nodes if pins.keys().isdisjoint(node.args)):
+                nodes = constant  # Its other terms may come from several pieces.
+            else:
+                pins[id] = next(pins[arg] for arg in nodes[0].args if arg in pins)
+            kept += ((id, node) for node in nodes)
+        return pins, sources, kept
 
 
 def cut_at_pins(graph: Graph, target: Target) -> Pieces:

@@ -14,8 +14,9 @@ from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.placing.assignment import Datum, Problem, Task, assign
 from zyxc.compiler.placing.repricing import reprice
 from zyxc.compiler.placing.site import Site
+from zyxc.compiler.search.candidate import PREPARE_WEIGHT, Candidate, estimated
 from zyxc.compiler.search.cover import Cover, Launch, make_cover, wanted_outputs
-from zyxc.compiler.search.cuts import PREPARE_WEIGHT, Candidate, enumerate_candidates, estimated
+from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.schedules import Meter, ScheduleTuner
 from zyxc.compiler.search.select import select
@@ -68,6 +69,7 @@ def lead_candidates(egraph: EGraph, site: Site) -> tuple[Device, list[list[Candi
         work[device] += max(task.microseconds.values())
     if work["cuda"] > work["cpu"]:
         return "cuda", candidates
+    # What is pinned to the GPU must be of a kind that it has code for.
     kinds = rooflines["cuda" if "cuda" in egraph.pins.values() else "cpu"].kinds
     return "cpu", enumerate_candidates(egraph, replace(rooflines["cpu"], kinds=kinds))
 
@@ -82,9 +84,9 @@ def place(
 ) -> Placement:
     """`cover` was extracted for `lead`, and `meter` is for the other device."""
     if not site.target.gpu:
-        return Placement(
-            cover if lead == "cpu" else _with(cover, [_on(lead, x) for x in cover.launches]), lead
-        )
+        if lead != "cpu":
+            cover = _with(cover, [_on(lead, launch) for launch in cover.launches])
+        return Placement(cover, lead)
     progress("placing kernels")
     placer, other = _Placer(egraph, cover, lead, site), opposite(lead)
     tuner = meter and ScheduleTuner(egraph, site.catalogs[other], meter, progress, placer.calls_on(other))

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
-from zyxc.compiler.assemble import Itinerary, Move, Run
 from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.placing.site import Site
+from zyxc.compiler.runs import Itinerary, Move, Run
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device, opposite
 
@@ -45,7 +45,8 @@ class _Router:
         for id, eclass in enumerate(egraph.classes):
             if (node := eclass.nodes[0]).op == "input":
                 self.devices[id], self._nbytes[id] = homes[node.attrs[0]], node.type.nbytes
-                self._weights += [id] * eclass.frozen
+                if eclass.frozen:
+                    self._weights.append(id)
         for run in runs:
             self.devices.update(dict.fromkeys(run.outputs, run.device))
             self._nbytes.update(run.written)

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
+from zyxc.compiler.search.candidate import Candidate, Selection
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, make_cover
-from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import Selection
 from zyxc.compiler.target import Device
 
 MOST_KERNELS = 4

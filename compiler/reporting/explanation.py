@@ -10,15 +10,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zyxc.compiler.assemble import Run
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.reporting.alternatives import Alternative, Alternatives
 from zyxc.compiler.reporting.traffic import Traffic, traffic
+from zyxc.compiler.runs import Run
+from zyxc.compiler.search.candidate import Candidate
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch
-from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device
 
@@ -123,14 +123,16 @@ def _written_nodes(
         eclass = None if (new := search.simplified[id]) is None else egraph.written[new]
         homes = computed_in.get(eclass, [])
         namesakes[eclass] += 1
-        homes = (homes if namesakes[eclass] <= MOST_NAMESAKES else homes[:1]) or [
-            readers[known] for known in [id] if known in readers
-        ]
+        if namesakes[eclass] > MOST_NAMESAKES:
+            homes = homes[:1]
+        if not homes and id in readers:
+            homes = [readers[id]]
         for home in homes:
             nodes[home].append(id)
         if homes:
             readers.update(dict.fromkeys(node.args, homes[0]))
 
+    # Nodes were gathered last first.
     first_readers: dict[int, int] = {}
     for number, run in reversed(list(enumerate(runs))):
         heirs = [first_readers[array] for array in run.outputs if array in first_readers]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from zyxc.compiler.assemble import Itinerary, Move, Run
 from zyxc.compiler.checking.verify import Verdicts
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
@@ -14,6 +13,7 @@ from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.placing.link import Link
 from zyxc.compiler.placing.place import Decision, Placement
 from zyxc.compiler.placing.site import Site
+from zyxc.compiler.runs import Itinerary, Move, Run
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
 

@@ -8,10 +8,8 @@ from functools import cached_property
 from operator import itemgetter
 from typing import TypeAlias
 
-from zyxc.compiler.search.cuts import Candidate
+from zyxc.compiler.search.candidate import Candidate, Selection
 
-Selection: TypeAlias = dict[int, Candidate]
-"""For each class that is stored, the kernel that stores it."""
 Way: TypeAlias = tuple[float, set[int], Candidate]
 """A kernel's cost, its leaves that are not given, and the kernel."""
 
@@ -86,7 +84,8 @@ class Choices:
 
     def _count(self, kernels: list[Candidate], step: int) -> float:
         """Adds or removes a use of each kernel, and returns the cost of all that start or stop being used."""
-        total, uses, needs, chosen, edge = 0.0, self.uses, self.needs, self.chosen, int(step > 0)
+        total, uses, needs, chosen = 0.0, self.uses, self.needs, self.chosen
+        edge = 1 if step > 0 else 0  # The count at which something has just started, or stopped, being used.
         while kernels:
             kernel = kernels.pop()
             uses[kernel] = count = uses.get(kernel, 0) + step

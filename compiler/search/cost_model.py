@@ -16,7 +16,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.primitives.views import moves_last_axis
-from zyxc.compiler.ir.sizes import Size, typical
+from zyxc.compiler.ir.sizes import Size, round_up, typical
 from zyxc.compiler.kernel.work import op_cost
 from zyxc.compiler.search import splitting
 from zyxc.compiler.search.egraph import EGraph
@@ -24,10 +24,15 @@ from zyxc.compiler.search.egraph import EGraph
 MAX_VALUES = 192
 """A node read through several views is computed for each. This bounds the code that comes of it."""
 
+# Instructions for each element, unless they say otherwise.
 _PACKING_OPS = 8
 _TURNING_OPS = 12
-_CYCLE_OPS = 3
-_GATHER_CYCLES = 2
+_SOFTMAX_OPS = 6
+"""Beside the `exp`."""
+_GATHER_OPS = 6
+"""For each lane, since it fetches them one by one: 2 cycles, at 3 instructions a cycle."""
+_ATTENTION_ROWS = 96
+"""In a block of scores."""
 
 
 class _Reader(Enum):
@@ -43,6 +48,7 @@ class _Use(NamedTuple):
     """One way in which a node is read. Uses that came through the same views are computed once."""
 
     views: int
+    """Stands for the views on the way. Only whether two are equal matters."""
     reader: _Reader
 
 
@@ -57,6 +63,7 @@ def estimate(
 ) -> Estimate | None:
     """For the kernel that stores the last of `members`, or None if it would be too large."""
     root = max(members)
+    # For each class, how many of its elements are read in each way.
     uses: defaultdict[int, dict[_Use, float]] = defaultdict(dict)
     uses[root][_Use(0, _Reader.LOOP)] = _elements(members[root].type)
     ops = flops = 0.0
@@ -76,13 +83,7 @@ def estimate(
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
                 uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))
-        if node.op == "matmul":
-            is_half = roofline.half_speedup > 1 and all(_is_half(egraph, arg, members) for arg in node.args)
-            flops += _matmul_flops(egraph, node, roofline.lanes) / (roofline.half_speedup if is_half else 1)
-        elif PRIMITIVES[node.op].role is Role.ATTENTION:
-            scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
-            padded = -(-typical(narrow.shape[-1]) // roofline.lanes) * roofline.lanes
-            flops += 2 * _elements(scores) * padded * _width(scores) * (1 if node.op == "attend" else 3)
+        flops += _flops(egraph, node, members, roofline)
 
     moved, waiting = float(typical(members[root].type.nbytes)), storing_time(members[root].type, roofline)
     for leaf, leaf_uses in uses.items():
@@ -94,7 +95,7 @@ def estimate(
     if any(members[id].op == "permute_dims" and moves_last_axis(members[id]) for id in framed):
         # What follows a transposed result meets its other operands out of order too.
         scattered = sum(egraph.classes[leaf].type.shape == members[root].type.shape for leaf in uses)
-        ops += 2 * scattered * _elements(members[root].type) * _GATHER_CYCLES * _CYCLE_OPS * roofline.lanes
+        ops += 2 * scattered * _elements(members[root].type) * _GATHER_OPS * roofline.lanes
     times = (waiting, flops / roofline.flops + ops / roofline.ops)
     # Memory and arithmetic overlap, but never so well that the lesser is free.
     busy = min((_busy_share(egraph, members[id], roofline) for id in framed), default=1.0)
@@ -103,8 +104,7 @@ def estimate(
 
 def _busy_share(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     """The share of the threads that have work, if `node` is a reduction or a dot product: a result has just one."""
-    is_dot = node.op == "matmul" and node.type.shape[-2:] == (1, 1)
-    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION):
+    if not (splitting.is_dot_product(node) or PRIMITIVES[node.op].role is Role.REDUCTION):
         return 1.0
     operand, units = egraph.classes[node.args[0]].type, _elements(node.type)
     if _elements(operand) < splitting.LEAST_ELEMENTS:
@@ -132,10 +132,20 @@ def _extent(size: Size) -> int:
     return max(typical(size), 1)
 
 
-def _matmul_flops(egraph: EGraph, node: Node, lanes: int) -> float:
-    columns, depth = _extent(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
-    padded = -(-columns // lanes) * lanes if columns > 2 else columns
-    return 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
+def _flops(egraph: EGraph, node: Node, members: Mapping[int, Node], roofline: Roofline) -> float:
+    """What a node asks of the tiles, whose vectors are padded, in operations on float32."""
+    if node.op == "matmul":
+        columns, depth = _extent(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
+        padded = round_up(columns, roofline.lanes) if columns > 2 else columns
+        flops = 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
+        is_half = roofline.half_speedup > 1 and all(_is_half(egraph, arg, members) for arg in node.args)
+        return flops / roofline.half_speedup if is_half else flops
+    if PRIMITIVES[node.op].role is Role.ATTENTION:
+        scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
+        padded = round_up(typical(narrow.shape[-1]), roofline.lanes)
+        products = 1 if node.op == "attend" else 3
+        return 2 * _elements(scores) * padded * _width(scores) * products
+    return 0
 
 
 def _is_half(egraph: EGraph, id: int, members: Mapping[int, Node]) -> bool:
@@ -161,15 +171,11 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, No
     if role is Role.REDUCTION:
         return _elements(egraph.classes[node.args[0]].type) / _elements(node.type) * 2
     if role is Role.ATTENTION:
-        scores = egraph.classes[node.args[0]].type
+        scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
         # The keys and values are packed again for each block of rows, however few those are.
-        packing = (
-            _TURNING_OPS
-            * typical(egraph.classes[node.args[-1]].type.shape[-1])
-            / min(_extent(scores.shape[-2]), 96)
-        )
-        return _elements(scores) / _elements(node.type) * (op_cost("exp") + 6 + packing)
-    gather = _GATHER_CYCLES * _CYCLE_OPS * lanes
+        packing = _TURNING_OPS * typical(narrow.shape[-1]) / min(_extent(scores.shape[-2]), _ATTENTION_ROWS)
+        return _elements(scores) / _elements(node.type) * (op_cost("exp") + _SOFTMAX_OPS + packing)
+    gather = _GATHER_OPS * lanes
     if role in (Role.SCAN, Role.SORT):
         return gather * (1 if role is Role.SCAN else typical(node.type.shape[node.attrs[0]]).bit_length())
     if role is Role.SCATTER:

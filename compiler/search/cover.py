@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeVar
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
 from zyxc.compiler.ir.sizes import product
 from zyxc.compiler.kernel.lower import Source
 from zyxc.compiler.search import cost_model
-from zyxc.compiler.search.cuts import Candidate
+from zyxc.compiler.search.candidate import Candidate, Selection
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import Selection
+from zyxc.compiler.search.walk import postorder
 from zyxc.compiler.target import Device
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,8 @@ def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cove
 
     prepare: list[Launch] = []
     call: list[Launch] = []
-    for kernel in _in_order(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves))):
+    # Depth first, so that an array is read soon after it is written, while it is still in cache.
+    for kernel in postorder(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves))):
         root, *extras = kernel.outputs
         extras = [id for id in extras if selection.get(id) is kernel]
         group, inputs, offsets = _group(egraph, kernel, [root, *extras])
@@ -73,32 +71,19 @@ def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cove
         )
 
     # Each output owns its memory, so one that is also an input, frozen or another output is a copy.
-    results: dict[int, int | None] = {}
+    results: list[int | None] = []
     taken: set[int] = set()
-    for position, id in enumerate(egraph.outputs):
+    for id in egraph.outputs:
         type = classes[id].type
         if 0 in type.shape:
-            results[position] = None
+            results.append(None)
         elif classes[id].is_given or classes[id].frozen or id in taken:
-            results[position] = copy = next(spare)
+            results.append(copy := next(spare))
             call.append(copy_launch(type, id, copy, roofline))
         else:
-            results[position] = id
+            results.append(id)
             taken.add(id)
-    return Cover(tuple(prepare), tuple(call), tuple(results.values()))
-
-
-def _in_order(roots: list[T], before: Callable[[T], Iterable[T]]) -> Iterator[T]:
-    """Depth first, so that an array is read soon after it is written, while it is still in cache."""
-    seen: set[T] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        item, is_ready = stack.pop()
-        if is_ready:
-            yield item
-        elif item not in seen:
-            seen.add(item)
-            stack += [(item, True), *((earlier, False) for earlier in reversed(list(before(item))))]
+    return Cover(tuple(prepare), tuple(call), tuple(results))
 
 
 def _group(
@@ -117,17 +102,15 @@ def _group(
             inputs[leaf, offset] = len(nodes) - 1
         return inputs[leaf, offset]
 
-    for id in _in_order(outputs, lambda id: [arg for arg in members[id].args if arg in members]):
+    for id in postorder(outputs, lambda id: [arg for arg in members[id].args if arg in members]):
         node = members[id]
         # Slices that differ only in where they start, as in an unrolled loop, make one group.
         if node.op == "slice" and node.args[0] not in members and (offset := _offset(egraph, node)):
-            node = node._replace(
-                args=(read(node.args[0], offset),), attrs=(node.attrs[0], 0, *node.attrs[2:])
-            )
+            axis, _, step, length = node.attrs
+            node = node._replace(args=(read(node.args[0], offset),), attrs=(axis, 0, step, length))
         else:
-            node = node._replace(
-                args=tuple(numbers[arg] if arg in members else read(arg) for arg in node.args)
-            )
+            args = tuple(numbers[arg] if arg in members else read(arg) for arg in node.args)
+            node = node._replace(args=args)
         numbers[id] = len(nodes)
         nodes.append(node)
     specs = (Input(egraph.classes[leaf].type, egraph.classes[leaf].frozen and in_call) for leaf, _ in inputs)

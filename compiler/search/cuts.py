@@ -8,26 +8,27 @@ just different cuts.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import lru_cache
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.kernel.frames import Frame, UnfusibleError, frame_of
 from zyxc.compiler.search import cost_model
+from zyxc.compiler.search.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
 from zyxc.compiler.search.cost_model import Estimate
 from zyxc.compiler.search.egraph import EGraph
 
 MAX_CUTS = 6
-MAX_MEMBERS = 64
-MAX_LEAVES = 24
-PREPARE_WEIGHT = 1e-3
-"""What a microsecond of the prepare stage counts for, beside one of every call."""
+MAX_MERGES = 5
+"""Each can multiply the length of a kernel's index expressions by its rank."""
 
 _NEVER_STORED = ("fill", "size", "iota", "reshape", "broadcast_to", "part")
 """Storing one of these saves its readers nothing, so it is only done where the rules do not let them fuse it."""
@@ -36,52 +37,31 @@ _EMPTY: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Candidate:
-    """A kernel that could be part of a plan."""
-
-    members: dict[int, Node]
-    """The classes that it computes, each with the term it uses."""
-    leaves: frozenset[int]
-    outputs: tuple[int, ...]
-    """The members that it stores, the last of all members first."""
-    signature: int
-    """Candidates that have the same one are expected to take the same time."""
-    estimate: float
-    moved: float
-    """Bytes read and written."""
-    loops: Hashable = None
-    """If it could be joined with another kernel: the loops that both must have."""
-    weight: float = 1.0
-
-
-def estimated(kernel: Candidate) -> float:
-    return kernel.estimate * kernel.weight
-
-
-def is_orderable(egraph: EGraph, leaves: Iterable[int], output: int) -> bool:
-    """Kernels cannot wait for each other in a cycle if each one's outputs rank above all its leaves."""
-    classes = egraph.classes
-    return all(classes[leaf].frozen or classes[leaf].rank < classes[output].rank for leaf in leaves)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
 class _Cut:
     members: dict[int, Node]
     leaves: frozenset[int]
-    frame: Frame | None
-    framed: frozenset[int]
-    """The members that have frames."""
-    shared: frozenset[int]
-    """The members that have several users, or are outputs."""
-    storable: frozenset[int]
-    """Those of `shared` that have each element computed once, so that the kernel could store them as well."""
-    matmuls: frozenset[int]
-    """Only on the way to an attention kernel are there two."""
     signature: int
     estimate: Estimate
+    frame: Frame | None = None
+    framed: frozenset[int] = _EMPTY
+    """The members that have frames."""
+    shared: frozenset[int] = _EMPTY
+    """The members that have several users, or are outputs."""
+    storable: frozenset[int] = _EMPTY
+    """Those of `shared` that have each element computed once, so that the kernel could store them as well."""
+    matmuls: frozenset[int] = _EMPTY
+    """Only on the way to an attention kernel are there two."""
+    merges: int = 0
+    """The most reshapes that merge axes on any path through it."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it could be a kernel as it is."""
+        return len(self.matmuls) < 2
 
 
-_NOTHING = _Cut({}, _EMPTY, None, _EMPTY, _EMPTY, _EMPTY, _EMPTY, 0, Estimate(0, 0))
+_FREE = Estimate(0, 0)
+_NOTHING = _Cut({}, _EMPTY, 0, _FREE)
 
 
 class _Score(NamedTuple):
@@ -127,21 +107,17 @@ class _Enumerator:
         self._estimates: dict[int, Estimate | None] = {}
 
     def candidates(self, id: int) -> list[Candidate]:
+        """To be asked of each class in order."""
         eclass = self._egraph.classes[id]
-        signature = self._sign((eclass.type, eclass.frozen))
-        self._as_leaf.append(
-            _Cut({}, frozenset((id,)), None, _EMPTY, _EMPTY, _EMPTY, _EMPTY, signature, _NOTHING.estimate)
-        )
+        self._as_leaf.append(_Cut({}, frozenset((id,)), self._sign((eclass.type, eclass.frozen)), _FREE))
         weight = PREPARE_WEIGHT if eclass.frozen else 1.0
         cuts = [] if eclass.is_given else [cut for node in eclass.nodes for cut in self._cuts_of(id, node)]
         scores = {cut: self._score(id, cut, weight) for cut in cuts}
-        self._scores.append(
-            min((score.sure for cut, score in scores.items() if len(cut.matmuls) < 2), default=0.0)
-        )
+        self._scores.append(min((score.sure for cut, score in scores.items() if cut.is_whole), default=0.0))
         self._cuts.append(_keep(id, scores, in_tile=(id, id, "tile") in self._egraph.fusible))
         for arg in (arg for node in eclass.nodes for arg in node.args if self._last_readers[arg] == id):
-            self._cuts[arg] = []
-        whole = [cut for cut in self._cuts[id] if len(cut.matmuls) < 2]
+            self._cuts[arg] = []  # Nothing will ask for them again.
+        whole = [cut for cut in self._cuts[id] if cut.is_whole]
         if not (whole or eclass.is_given):
             self._unreachable.add(id)
         return [candidate for cut in whole for candidate in self._with_outputs(id, cut, weight)]
@@ -182,6 +158,7 @@ class _Enumerator:
         return cuts
 
     def _ways_to_read(self, arg: int, reader: int) -> list[_Cut]:
+        """The cuts of `arg` that the rules let into the kernel of `reader`, and `arg` as a leaf."""
         fusible = self._egraph.fusible
         inline = (arg, reader, "inline") in fusible
         epilogue = (arg, reader, "epilogue") in fusible
@@ -202,6 +179,7 @@ class _Enumerator:
     def _join(
         self, id: int, node: Node, label: int, frame: Frame | None, parts: Sequence[_Cut]
     ) -> _Cut | None:
+        """The cut that computes `node` from `parts`, if a back end could have a kernel for it."""
         role = PRIMITIVES[node.op].role
         first, *others = parts or [_NOTHING]
         members, leaves, framed, matmuls = dict(first.members), first.leaves, first.framed, first.matmuls
@@ -210,9 +188,10 @@ class _Enumerator:
             leaves |= part.leaves
             if not part.members:
                 continue
-            for both in members.keys() & part.members.keys():
+            for both in members.keys() & part.members.keys():  # A kernel computes a class in only one way.
                 if members[both] is not part.members[both]:
                     return None
+            # Only rows, and the tiles of attention, can hold two results that each took a loop.
             is_second = framed and part.frame and framed.isdisjoint(part.framed)
             if is_second and part.frame and part.frame.kind not in (Kind.ROW, Kind.CONTRACTION):
                 return None
@@ -230,13 +209,17 @@ class _Enumerator:
             matmuls = storable = _EMPTY
         elif len(matmuls) > 1 and (id, id, "tile") not in self._egraph.fusible:
             return None
-        elif not (
-            framed or role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in ("reshape", "permute_dims")
-        ):
+        elif not (framed or _reads_each_element_once(node)):
             storable = _EMPTY
         if self._is_shared[id] and node.op not in _NEVER_STORED:
             shared, storable = shared | {id}, storable | {id}
         members[id] = node
+        merges = max((part.merges for part in parts), default=0)
+        merges += node.op == "reshape" and _merges_axes(
+            self._egraph.classes[node.args[0]].type.shape, node.type.shape
+        )
+        if merges > MAX_MERGES:
+            return None
         leaves, framed = leaves.difference(members), framed | {id} if frame else framed
         matmuls = matmuls | {id} if role is Role.CONTRACTION else matmuls
 
@@ -245,7 +228,7 @@ class _Enumerator:
             self._estimates[signature] = cost_model.estimate(self._egraph, members, framed, self._roofline)
         if (estimate := self._estimates[signature]) is None:
             return None
-        return _Cut(members, leaves, frame, framed, shared, storable, matmuls, signature, estimate)
+        return _Cut(members, leaves, signature, estimate, frame, framed, shared, storable, matmuls, merges)
 
     def _score(self, id: int, cut: _Cut, weight: float) -> _Score:
         classes, scores = self._egraph.classes, self._scores
@@ -271,8 +254,8 @@ class _Enumerator:
 
     def _with_outputs(self, id: int, cut: _Cut, weight: float) -> Iterator[Candidate]:
         """The cut as it is, and storing the members that are wanted elsewhere too."""
-        classes, users, frame = self._egraph.classes, self._users, cut.frame
-        loops = classes[id].type.shape if frame is None else frame[:3] if frame.kind is Kind.ROW else None
+        classes, users = self._egraph.classes, self._users
+        loops = _joinable_loops(cut.frame, classes[id].type.shape)
         alone = Candidate(cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight)
         yield alone
         wanted = (m for m in cut.storable if m in self._outputs or not users[m] <= cut.members.keys())
@@ -288,6 +271,18 @@ class _Enumerator:
             )
 
 
+def _joinable_loops(frame: Frame | None, shape: Shape) -> Hashable:
+    """Only maps and kernels of rows can be joined with their siblings."""
+    if frame is None:
+        return shape
+    return frame[:3] if frame.kind is Kind.ROW else None
+
+
+def _reads_each_element_once(node: Node) -> bool:
+    role = PRIMITIVES[node.op].role
+    return role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in ("reshape", "permute_dims")
+
+
 def _has_only(cut: _Cut, ops: frozenset[str]) -> bool:
     return all(node.op in ops for node in cut.members.values())
 
@@ -297,15 +292,27 @@ def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     ranked = sorted(scores, key=lambda cut: scores[cut].sure)
     if len(ranked) <= 2:
         return ranked
-    sorts = {(cut.members[id].args, cut.frame, cut.matmuls, cut.shared): cut for cut in reversed(ranked)}
-    hopeful = sorted(sorts.values(), key=lambda cut: scores[cut].hopeful)
-    surest, likeliest = ({cut.frame: cut for cut in reversed(order)}.values() for order in (ranked, hopeful))
-    smallest = sorted(ranked, key=lambda cut: len(cut.members))[:1]
-    by_frame = sorted({*surest, *likeliest}, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
-    kept = list(dict.fromkeys([*ranked[:1], *smallest, *by_frame, *hopeful]))[:MAX_CUTS]
+    # Of cuts that offer their readers the same, only the best can be the one that a hope comes true for.
+    distinct = _first_of_each(ranked, lambda cut: (cut.members[id].args, cut.frame, cut.matmuls, cut.shared))
+    hopeful = sorted(distinct, key=lambda cut: scores[cut].hopeful)
+    # A frame decides what can join later, so each keeps its best by both scores.
+    of_frames = {best for order in (ranked, hopeful) for best in _first_of_each(order, lambda cut: cut.frame)}
+    by_frame = sorted(of_frames, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
+    smallest = min(ranked, key=lambda cut: len(cut.members))
+    kept = list(dict.fromkeys([ranked[0], smallest, *by_frame, *hopeful]))[:MAX_CUTS]
     # A matmul reads through these views for nothing, and would have to copy an operand that is any more.
     kept += [cut for cut in ranked if _has_only(cut, _IN_PLACE)][:1]
     if in_tile:  # Attention wants, for each set of matmuls, the cut that reads the least.
         by_bytes = sorted(ranked, key=lambda cut: -cut.estimate.moved)
         kept += {cut.matmuls: cut for cut in by_bytes if cut.matmuls}.values()
     return [cut for cut in ranked if cut in kept]
+
+
+def _first_of_each(cuts: Sequence[_Cut], kind: Callable[[_Cut], Hashable]) -> Iterable[_Cut]:
+    return {kind(cut): cut for cut in reversed(cuts)}.values()
+
+
+@lru_cache(maxsize=1 << 12)
+def _merges_axes(old: Shape, new: Shape) -> bool:
+    before, after = ({*accumulate(shape, operator.mul, initial=1)} for shape in (old, new))
+    return not before <= after

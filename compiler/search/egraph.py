@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
+from zyxc.compiler.search.walk import postorder
 from zyxc.compiler.target import Device
 
 GIVEN = ("input", "constant")
@@ -81,14 +82,15 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
     for term, (owner, *_) in enumerate(contents.terms):
         terms_of[owner].append(term)
     roots = [contents.node_classes[output] for output in graph.outputs]
-    children = {
-        c: [arg for term in terms for arg in contents.terms[term][2]] for c, terms in terms_of.items()
-    }
 
+    def children(owner: int) -> list[int]:
+        return [arg for term in terms_of[owner] for arg in contents.terms[term][2]][::-1]
+
+    positions = {owner: position for position, owner in enumerate(postorder(roots[::-1], children))}
     numbers: dict[int, int] = {}
     classes: list[EClass] = []
     rewrites: dict[tuple[int, Node], tuple[str, ...]] = {}
-    for owner, ready in _resolve(contents, terms_of, _postorder(roots, children)):
+    for owner, ready in _resolve(contents, terms_of, positions):
         nodes = []
         for term in [term for term in ready if term not in contents.last_resorts] or ready:
             _, op, old_args, attrs = contents.terms[term]
@@ -110,21 +112,6 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
         tuple(written),
         rewrites,
     )
-
-
-def _postorder(roots: Iterable[int], children: Mapping[int, Sequence[int]]) -> dict[int, int]:
-    positions: dict[int, int] = {}
-    entered: set[int] = set()
-    stack = [(root, False) for root in roots]
-    while stack:
-        owner, is_leaving = stack.pop()
-        if is_leaving:
-            positions[owner] = len(positions)
-        elif owner not in entered:
-            entered.add(owner)
-            stack.append((owner, True))
-            stack += ((child, False) for child in children.get(owner, ()))
-    return positions
 
 
 def _resolve(

@@ -5,9 +5,16 @@ from collections.abc import Hashable, Iterator
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.sizes import typical
-from zyxc.compiler.search.choices import Choices, Selection
+from zyxc.compiler.search.candidate import (
+    MAX_LEAVES,
+    MAX_MEMBERS,
+    Candidate,
+    Selection,
+    estimated,
+    is_orderable,
+)
+from zyxc.compiler.search.choices import Choices
 from zyxc.compiler.search.cover import wanted_outputs
-from zyxc.compiler.search.cuts import MAX_LEAVES, MAX_MEMBERS, Candidate, estimated, is_orderable
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.select import improve, merge_kernels, total_cost
 
@@ -47,9 +54,10 @@ def _siblings(egraph: EGraph, selection: Selection, roofline: Roofline) -> Itera
                 families[leaf, kernel.loops, egraph.pins.get(kernel.outputs[0])].append(kernel)
     joined: set[Candidate] = set()
     for family in sorted(families.values(), key=lambda family: -family[0].moved):
-        whole, *others = [kernel for kernel in family if kernel not in joined] or family[:1]
-        first = whole
-        for other in others:
+        if not (free := [kernel for kernel in family if kernel not in joined]):
+            continue
+        first = whole = free[0]
+        for other in free[1:]:
             if both := _join(egraph, whole, other, roofline):
                 whole = both
                 joined |= {first, other}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from math import inf
 
-from zyxc.compiler.search.choices import Choices, Selection, Way
-from zyxc.compiler.search.cuts import Candidate
+from zyxc.compiler.search.candidate import Candidate, Selection
+from zyxc.compiler.search.choices import Choices, Way
 
 TORN_DEPTH = 3
 REBUILT_DEPTH = 5
@@ -33,7 +33,9 @@ class _Move:
         self._torn: set[int] = set()
         self._lost_uses: dict[Candidate, int] = {}
         self._lost_needs: dict[int, int] = {}
+        """These two are what the choices' `uses` and `needs` would lose with the torn classes."""
         self._budget = self._tear_down()
+        """What may still be spent before the move gains nothing."""
         self._changes: Selection = {}
         self._barred = {} if without is None else {without: inf}
         self._prices = dict(self._barred)

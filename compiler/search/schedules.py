@@ -9,14 +9,16 @@ from dataclasses import dataclass
 
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.description import Kind, Load
-from zyxc.compiler.search.catalog import Catalog, Entry, Rivals, Timer
+from zyxc.compiler.search.catalog import Catalog, Entry, Rivals
 from zyxc.compiler.search.cover import Launch
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.timer import Timer
 from zyxc.compiler.timing import Stopwatch, TimingStore
 
-NOISE = 0.04
-"""A gain must be this share of a time, or the spread of its samples if that is more."""
 CACHE_BYTES = 24 << 20
+"""Weights that together take more are timed cold."""
+_RUNS_TO_TIME = 3
+"""About how often the stopwatch runs a slow kernel."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class ScheduleTuner:
 
     def _has_time(self, share: float, kernels: Sequence[Rivals] = ()) -> bool:
         """Whether running these a few times would end within that share of the budget."""
-        expected = 3e-6 * sum(map(self._microseconds, kernels))
+        expected = _RUNS_TO_TIME * sum(map(self._microseconds, kernels)) / 1e6
         return time.monotonic() + expected < self._start + share * self._budget
 
     def _choose_schedule(self, kernel: Rivals) -> None:
@@ -109,9 +111,7 @@ class ScheduleTuner:
             if not self._has_time(1.0, [kernel] * len(kernel.entries)):
                 return
             self.timer.race(kernel.entries)
-        fastest = min(
-            kernel.entries, key=lambda entry: entry.timing.microseconds if entry.timing else float("inf")
-        )
+        fastest = kernel.fastest()
         if fastest is not kernel.best and is_faster({fastest: 1}, {kernel.best: 1}):
             if not is_known:
                 self.timer.race([fastest, kernel.best])
@@ -127,5 +127,5 @@ def is_faster(new: Mapping[Entry, int], old: Mapping[Entry, int], margin: float 
             if entry.timing is None:
                 return False
             gain += sign * count * entry.timing.microseconds
-            noise += count * entry.timing.microseconds * max(NOISE, entry.timing.spread) / 2
+            noise += count * entry.timing.noise / 2
     return gain > margin * noise

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from zyxc.compiler.search.candidate import Candidate, Selection
 from zyxc.compiler.search.choices import Choices
-from zyxc.compiler.search.choices import Selection as Selection
-from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.move import rebuild
 
 MAX_PASSES = 8

@@ -7,8 +7,8 @@ The parts depend on shapes alone, so a result does not depend on how many thread
 from math import isqrt
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.indexing import take_along_axis
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import fixed, product, typical, with_axis
@@ -20,6 +20,7 @@ LEAST_ELEMENTS = 1 << 16
 """One thread is done with fewer before a second launch could pay."""
 LEAST_PART = 4096
 """A part reads this many elements, over all results."""
+MOST_TRIED_LENGTHS = 1 << 16
 
 
 def in_parts(builder: Builder, node: Node) -> Value | None:
@@ -29,9 +30,13 @@ def in_parts(builder: Builder, node: Node) -> Value | None:
     return None
 
 
+def is_dot_product(node: Node) -> bool:
+    return node.op == "matmul" and node.type.shape[-2:] == (1, 1)
+
+
 def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, ...]] | None:
     """The op, operand and axes of a node, if it is a reduction or a dot product that is worth splitting."""
-    is_dot = node.op == "matmul" and node.type.shape[-2:] == (1, 1)
+    is_dot = is_dot_product(node)
     if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION) or is_order_bound(node.op, node.type.dtype):
         return None
     x, results = builder.value(node.args[0]), typical(node.type.elements)
@@ -62,9 +67,8 @@ def _in_parts(op: str, x: Value, axes: tuple[int, ...]) -> Value | None:
     def and_the_rest(results: Value, rest: Value) -> Value:
         if not left:
             return results
-        return results.apply(
-            "concat", _reduced(op, rest.slice(axis, count * run, left), others), attrs=(axis,)
-        )
+        leftovers = _reduced(op, rest.slice(axis, count * run, left), others)
+        return results.apply("concat", leftovers, attrs=(axis,))
 
     if not op.startswith("arg"):
         return _reduced(op, and_the_rest(partly, x), [axis])
@@ -72,7 +76,7 @@ def _in_parts(op: str, x: Value, axes: tuple[int, ...]) -> Value | None:
     places = and_the_rest(partly + counter.slice(axis, 0, count, run), counter)
     bests = take_along_axis(x, places, axis=axis)
     # A NaN beats any number, and of equals the first wins.
-    nowhere = x.builder.apply("fill", (), (places.type, DType.INT64.numpy.type(extent).tobytes()))
+    nowhere = x.builder.fill(places.type, extent)
     wins = bests.equals(_reduced(extreme, bests, [axis]).broadcast_to(bests.shape))
     return _reduced("min", bests.equals(bests).select(wins.select(places, nowhere), places), [axis])
 
@@ -81,7 +85,8 @@ def _run_length(extent: int, step: int) -> int:
     """For an axis whose every step covers `step` elements: a power of two, unless one near it divides the axis."""
     wanted = max(isqrt(extent * step), LEAST_PART) // step
     run = 1 << max(wanted - 1, 0).bit_length()
-    divisors = (length for length in range(run, 2 * run) if extent % length == 0)
+    lengths = range(run, 2 * run, max(run // MOST_TRIED_LENGTHS, 1))
+    divisors = (length for length in lengths if extent % length == 0)
     return max(divisors, key=lambda length: length & -length, default=run)
 
 
@@ -93,5 +98,4 @@ def _reduced(op: str, x: Value, axes: list[int]) -> Value:
 
 def _counter(x: Value, axis: int) -> Value:
     """Each element's position along an axis."""
-    line = with_axis((1,) * x.ndim, axis, x.shape[axis])
-    return x.iota(x.shape[axis]).reshape(line).broadcast_to(x.shape)
+    return positions(x.builder, x.shape, axis).broadcast_to(x.shape)

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from zyxc.compiler.search.candidate import Candidate, Selection, estimated
 from zyxc.compiler.search.catalog import Catalog, Entry
 from zyxc.compiler.search.cover import Cover, make_cover, wanted_outputs
-from zyxc.compiler.search.cuts import Candidate
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.first_choice import first_choices
-from zyxc.compiler.search.schedules import NOISE, Meter, ScheduleTuner, is_faster
-from zyxc.compiler.search.select import Selection, select
+from zyxc.compiler.search.schedules import Meter, ScheduleTuner, is_faster
+from zyxc.compiler.search.select import select
+from zyxc.compiler.timing import NOISE
 
 FUSION_MARGIN = 2
 """Other fusions must gain this many times the noise, since the model already weighed them and said no."""
@@ -25,6 +26,9 @@ EXPLORING_ROUNDS = 3
 EXPLORING_SHARE = 0.4
 """Of the budget, at most this goes to other fusions. Other schedules gain more, and get the rest."""
 _UNTRUSTED = 100.0
+"""The factor on an estimate that keeps a last round of selection to the kernels that were timed."""
+_LEAST_TELLING = 10
+"""Microseconds. A shorter kernel says more about the cost of a launch than about the model."""
 
 
 @dataclass(frozen=True)
@@ -80,20 +84,19 @@ class _Tuner(ScheduleTuner):
 
     def _optimism(self) -> float:
         """The factor that keeps the model's estimates below this machine's timings."""
-        timed = [kernel for kernel in self._estimates if kernel.best.timing and self._estimates[kernel] > 10]
+        timed = [k for k, estimate in self._estimates.items() if k.best.timing and estimate > _LEAST_TELLING]
         return min([1.0, *(self._microseconds(kernel) / self._estimates[kernel] for kernel in timed)])
 
     def _challenge(self, untimed_factor: float) -> bool:
         """Selects again, and keeps the result if it wins. Says whether there was anything new to try."""
-
         times = [self._microseconds(kernel) for kernel in self._launches.elements()]
         least_gain = LEAST_SHARE * sum(times) / max(len(times), 1)
 
         def cost(candidate: Candidate) -> float:
             kernel = self._by_signature.get(candidate.signature)
-            if candidate.weight != 1:
-                return candidate.estimate * candidate.weight
-            if kernel and kernel in self._launches:
+            if candidate.weight != 1:  # The prepare stage is never timed.
+                return estimated(candidate)
+            if kernel and kernel in self._launches:  # What is chosen has the benefit of the doubt.
                 return self._microseconds(kernel) * (1 - NOISE)
             if kernel and kernel.best.timing:
                 return kernel.best.timing.microseconds + least_gain

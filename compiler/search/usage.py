@@ -56,7 +56,7 @@ def whole_nodes(graph: Graph) -> set[int]:
                 axis = node.attrs[0]
                 share = typical(node.type.elements) / max(typical(graph.nodes[arg].type.elements), 1)
                 needs.setdefault(arg, set()).add(_Selection(id, share, axis, shape[axis]))
-            elif {selection.node for selection in passed} == {selection.node for selection in need} != set():
+            elif need and {selection.node for selection in passed} == {selection.node for selection in need}:
                 needs.setdefault(arg, set()).update(passed)
             else:
                 whole.add(arg)

@@ -1,0 +1,52 @@
+"""Gives the entries of a catalog their timings, from the store or from the stopwatch."""
+
+from collections.abc import Sequence
+
+from zyxc.compiler.ir.sizes import symbols, typical
+from zyxc.compiler.search.catalog import Catalog, Entry
+from zyxc.compiler.timing import Stopwatch, TimingStore, Trial, TrialBuffer
+
+
+class Timer:
+    def __init__(
+        self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool
+    ) -> None:
+        """`cold` says whether the plan's weights are too large to stay in cache from call to call."""
+        self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
+        self.timed = 0
+
+    def recall(self, entries: Sequence[Entry]) -> bool:
+        """Whether all have timings, once the store has been asked for those that lack one."""
+        for entry in entries:
+            if entry.timing is None and self._store is not None:
+                entry.timing = self._store.get(self._stopwatch.hardware, self._key(entry))
+        return all(entry.timing for entry in entries)
+
+    def race(self, entries: Sequence[Entry]) -> None:
+        """Times all that fit, afresh and in turns, so that their timings can be compared."""
+        entries = list(filter(self._catalog.fits, entries))
+        timings = self._stopwatch.time([self._trial(entry) for entry in entries])
+        for entry, timing in zip(entries, timings, strict=True):
+            entry.timing = timing
+            self.timed += 1
+            if timing and self._store is not None:
+                self._store.put(self._stopwatch.hardware, self._key(entry), timing)
+
+    def _key(self, entry: Entry) -> str:
+        return f"{entry.digest}-cold" if any(self._coldness(entry)) else entry.digest
+
+    def _coldness(self, entry: Entry) -> list[bool]:
+        inputs = entry.variant.main.kernel.inputs
+        return [self._cold and (operand.frozen or n in entry.weights) for n, operand in enumerate(inputs)]
+
+    def _trial(self, entry: Entry) -> Trial:
+        kernel = entry.variant.main.kernel
+        inputs = tuple(
+            TrialBuffer(operand.dtype, typical(operand.elements), is_cold)
+            for operand, is_cold in zip(kernel.inputs, self._coldness(entry), strict=True)
+        )
+        outputs = tuple(TrialBuffer(operand.dtype, typical(operand.elements)) for operand in kernel.outputs)
+        code = self._catalog.code(entry)
+        named = {*kernel.sizes, *symbols(code.tasks), *symbols(code.scratch_bytes)}
+        values = {size: typical(size.expr) for size in named}
+        return Trial(code.at(values), inputs, outputs, tuple(values[size] for size in kernel.sizes))

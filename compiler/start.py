@@ -1,0 +1,35 @@
+"""What every compile begins with, whether or not it goes on to search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zyxc.compiler.checks import add_checks
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.placing.pins import Pieces, cut_at_pins
+from zyxc.compiler.placing.site import Site
+from zyxc.compiler.plan import Check
+from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.simplify import simplify_and_follow
+
+
+@dataclass(frozen=True)
+class Start:
+    written: Graph
+    site: Site
+    checks: tuple[Check, ...]
+    pieces: Pieces
+    simpler: Graph
+    """The written graph with its checks, cut at its pins, and simplified."""
+    simplified: Sequence[int | None]
+    """What each written node became in `simpler`, if anything."""
+
+    def joined(self, egraph: EGraph) -> EGraph:
+        """An e-graph of `simpler`, with the cuts at the pins closed again."""
+        return self.pieces.join(self.simpler, egraph)
+
+
+def start_plan(graph: Graph, site: Site) -> Start:
+    checked, checks = add_checks(graph)
+    pieces = cut_at_pins(checked, site.target)
+    simpler, numbers = simplify_and_follow(pieces.graph)
+    return Start(graph, site, checks, pieces, simpler, pieces.follow(numbers))
