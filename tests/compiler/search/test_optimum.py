@@ -14,8 +14,9 @@ from zyxc.compiler.backends import backend_for
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
+from zyxc.compiler.search.candidate import estimated
 from zyxc.compiler.search.cover import wanted_outputs
-from zyxc.compiler.search.cuts import enumerate_candidates, estimated
+from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.first_choice import first_choices
 from zyxc.compiler.search.saturate import saturate
 from zyxc.compiler.simplify import simplify
