@@ -227,9 +227,9 @@ class Executable:
 def _gpu_part(plan: Plan) -> GpuPlan | None:
     """A plan for both devices that keeps to the CPU is run as any other for the CPU."""
     addresses = (at for stage in (plan.prepare, plan.call) for step in stage.steps for at in step.args)
-    if "cuda" not in plan.target.devices or not (
-        plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)
-    ):
+    if "cuda" not in plan.target.devices:
+        return None
+    if not (plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)):
         return None
     from zyxc.runtime.gpu_plan import GpuPlan
 

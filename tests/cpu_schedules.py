@@ -15,15 +15,17 @@ def compile_choosing(choose, graph, target="cpu"):
         return compile_document(graph, target)
 
 
-def each_schedule(graph, target="cpu"):
-    """Programs in which every kernel has had each of its schedules."""
-    counts = {1}
+def each_schedule(graph, target="cpu", types=None):
+    """Programs in which every kernel has had each of its schedules. The set `types` gathers their classes."""
+    counts, types = {1}, set() if types is None else types
     for pick in count():
         if pick >= max(counts):
             return
 
         def choose(kernel, variants, pick=pick):
             counts.add(len(variants))
-            return variants[pick % len(variants)]
+            variant = variants[pick % len(variants)]
+            types.add(type(variant.schedule))
+            return variant
 
         yield compile_choosing(choose, graph, target)

@@ -214,6 +214,11 @@ def aligned(*regs: Reg) -> list[Reg]:
     return [reg.stretch(lanes) for reg in regs]
 
 
+def hoisting_order(addend: Reg) -> tuple[bool, int]:
+    """Those of outer loops come first, so that their sum is hoisted, and a literal last."""
+    return addend.depth == _LITERAL, addend.depth
+
+
 @dataclass
 class Loop:
     """Inside the loop, set `carried` to the values for the next turn. After it, `carried` is the last of them."""
@@ -245,17 +250,11 @@ class Function:
     def module(self, name: str) -> str:
         features = ",".join(f"+{feature}" for feature in self.target.features)
         lines = (line if line.endswith(":") else f"  {line}" for line in ("entry:", *self._scopes[0].lines))
-        return "\n".join(
-            [
-                f'target triple = "{self.target.triple}"\n',
-                f"define void @{name}({self.args}, {self.task}, {self.scratch}) #0 {{",
-                *lines,
-                "  ret void\n}\n",
-                *self._declarations,
-                f'\nattributes #0 = {{ nounwind "target-cpu"="{self.target.model}" '
-                f'"target-features"="{features}" }}\n',
-            ]
-        )
+        triple = f'target triple = "{self.target.triple}"\n'
+        opening = f"define void @{name}({self.args}, {self.task}, {self.scratch}) #0 {{"
+        cpu = f'"target-cpu"="{self.target.model}" "target-features"="{features}"'
+        attributes = f"\nattributes #0 = {{ nounwind {cpu} }}\n"
+        return "\n".join([triple, opening, *lines, "  ret void\n}\n", *self._declarations, attributes])
 
     def literal(self, value: float, element: str = "i64") -> Reg:
         if element == "i1":

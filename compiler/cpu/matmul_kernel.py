@@ -220,9 +220,8 @@ class TileGenerator:
         dtype = self.kernel.inputs[-1].dtype
         element = numbers.memory_element(dtype)
         row = self.prepared(block).offset(element, step * self.tile.columns)
-        return numbers.from_memory(
-            self.f.load_input(row.offset(element, vector * lanes), element, lanes), dtype
-        )
+        stored = self.f.load_input(row.offset(element, vector * lanes), element, lanes)
+        return numbers.from_memory(stored, dtype)
 
     def prepared(self, block: Block) -> Reg:
         """Where a block starts in the last input, which holds the prepared panels."""

@@ -46,9 +46,8 @@ class Nests:
         innermost, whole = loops[-1], self.whole_steps(loops[-1])
 
         def restarted(totals: State) -> State:
-            return [
-                zero if is_sum else total for zero, total, is_sum in zip(start, totals, sums, strict=True)
-            ]
+            parts = zip(start, totals, sums, strict=True)
+            return [zero if is_sum else total for zero, total, is_sum in parts]
 
         def added(totals: State, ends: State) -> State:
             parts = zip(totals, ends, sums, strict=True)

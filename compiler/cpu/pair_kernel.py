@@ -50,9 +50,8 @@ class _Generator(TileGenerator):
         packed_depth, width = depth * (self.schedule.right is Feed.PACKED), self.tile.columns
         self._left_exponent = scratch.matrix(1, 1, DType.INT16)
         self._pairs = scratch.matrix(packed_depth // 2, 2 * width, DType.INT16)
-        left, right = (
-            scratch.matrix(*shape, DType.INT16) for shape in ((rows, depth), (packed_depth, width))
-        )
+        left = scratch.matrix(rows, depth, DType.INT16)
+        right = scratch.matrix(packed_depth, width, DType.INT16)
         return _Halves(left.start, "i16", left.stride), _Halves(right.start, "i16", right.stride)
 
     def pack_left(self, point: Point, rows: Span, depth: Span) -> None:

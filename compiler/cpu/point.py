@@ -8,7 +8,7 @@ from functools import reduce
 from itertools import groupby
 
 from zyxc.compiler.cpu import arithmetic, numbers
-from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.cpu.emitter import Function, Reg, hoisting_order
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import (
     Atom,
@@ -182,12 +182,12 @@ class Point:
         return pointer, lanes
 
     def _addends(self, index: Size) -> list[Reg]:
-        """The terms of `index`: those of outer loops first, so that their sum is hoisted, and the number last."""
+        """The terms of `index`, the scalars first."""
         addends = []
         for monomial, factor in terms(index):
             factors = [*map(self._atom, monomial), *[self.f.literal(factor)] * (factor != 1 or not monomial)]
             addends.append(reduce(Reg.__mul__, factors))
-        return sorted(addends, key=lambda reg: (reg.lanes, reg.depth < 0, reg.depth))
+        return sorted(addends, key=lambda reg: (reg.lanes, hoisting_order(reg)))
 
     def _sum(self, index: Size) -> Reg:
         return reduce(Reg.__add__, self._addends(index) or [self.f.literal(0)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.cpu.emitter import Reg, hoisting_order
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, ceil_div, round_up
@@ -19,11 +19,8 @@ class Matrix:
     stride: int
 
     def at(self, row: Reg | int, column: Reg | int) -> Reg:
-        """The outer loop's step is taken first, so that it is hoisted, and a literal one last."""
         zero = self.start.function.literal(0)
-        steps = sorted(
-            [(zero + row) * self.stride, zero + column], key=lambda reg: (reg.depth < 0, reg.depth)
-        )
+        steps = sorted([(zero + row) * self.stride, zero + column], key=hoisting_order)
         return self.start.offset(self.element, steps[0]).offset(self.element, steps[1])
 
     def load(self, row: Reg | int, column: Reg | int, lanes: int = 1) -> Reg:

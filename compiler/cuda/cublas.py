@@ -42,9 +42,8 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     if kernel.values[parts.total].dtype is not dtype.widened:
         return None
     # A product of halves has casts on its way in and out.
-    stored, *ids = (
-        kernel.uncast(id) if dtype.is_half else id for id in (store.value, parts.left, parts.right)
-    )
+    ends = (store.value, parts.left, parts.right)
+    stored, *ids = map(kernel.uncast, ends) if dtype.is_half else ends
     left, right = (kernel.loads.get(id) for id in ids)
     if stored != parts.total or not left or not right or {left.dtype, right.dtype} != {dtype}:
         return None

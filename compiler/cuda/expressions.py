@@ -132,7 +132,8 @@ def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:
     elif op == "nextafter" and source.is_half:
         value = _next_half(args[0], args[1], source)
     else:
-        value = (_FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED)[op].format(
+        table = _FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED
+        value = table[op].format(
             *args,
             args=", ".join(args),
             prefix="d" if source is DType.FLOAT64 else "f",

@@ -118,12 +118,9 @@ def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSche
         if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > _RESULT_BYTES:
             return None
         for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
-            matrices = (
-                Matrix(dtype, rows, steps, left.is_turned),
-                Matrix(dtype, columns, steps, right.is_turned),
-            )
-            schedule = MatmulSchedule(replace(tile, splits=splits), *matrices, is_deep)
-            slots = left.slots(matrices[0], schedule.threads) + right.slots(matrices[1], schedule.threads)
+            a, b = Matrix(dtype, rows, steps, left.is_turned), Matrix(dtype, columns, steps, right.is_turned)
+            schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep)
+            slots = left.slots(a, schedule.threads) + right.slots(b, schedule.threads)
             is_shortest = steps == splits * at_once
             if 2 * schedule.slab_bytes <= MOST_SHARED_BYTES and (slots <= _MOST_SLOTS or is_shortest):
                 return schedule

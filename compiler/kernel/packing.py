@@ -77,9 +77,8 @@ def _reading_right(kernel: Kernel, operand: Operand, index: Size) -> Kernel:
     right = len(values) - 1
     numbers = {id: id + len(values) for id in range(len(kernel.values))}
     values += (_renumbered(value, numbers) for value in kernel.values)
-    values[numbers[kernel.reductions[parts.total].arg]] = Apply(
-        dtype, "multiply", (numbers[parts.left], right)
-    )
+    term = kernel.reductions[parts.total].arg
+    values[numbers[term]] = Apply(dtype, "multiply", (numbers[parts.left], right))
     stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)
     return replace(kernel, inputs=(*kernel.inputs, operand), values=tuple(values), stores=stores)
 

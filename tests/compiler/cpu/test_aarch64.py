@@ -3,7 +3,8 @@
 from typing import get_args
 
 import numpy as np
-from compiling import ARM, compile_document, document, error, evaluate
+from compiling import ARM, document, error, evaluate
+from cpu_schedules import each_schedule
 
 from zyxc.compiler.cpu import backend
 from zyxc.compiler.kernel.description import Kind
@@ -36,27 +37,15 @@ NODES = [
 ]
 
 
-def test_each_schedule_of_each_kind_agrees_with_the_reference(monkeypatch):
+def test_each_schedule_of_each_kind_agrees_with_the_reference():
     rng = np.random.default_rng(0)
     inputs = {name: rng.standard_normal(shape, np.float32) / 4 for name, shape in SHAPES.items()}
     inputs |= {"square": rng.standard_normal((3, 19, 19)), "indices": rng.integers(-70, 70, 99)}
     graph = document(inputs, NODES, [name for name, *_ in NODES if name[0] != "_"], frozen=["weights"])
-    expected, offered = evaluate(graph, inputs), backend.CpuBackend.variants
-    counts, kinds, schedules, pick = [1], set(), set(), 0
-
-    def only_one(self, kernel):
-        variants = offered(self, kernel)
-        variant = variants[pick % len(variants)]
-        counts.append(len(variants))
-        schedules.add(type(variant.schedule))
-        return [variant]
-
-    monkeypatch.setattr(backend.CpuBackend, "variants", only_one)
-    while pick < max(counts):
-        program = compile_document(graph, ARM)
+    expected, kinds, schedules = evaluate(graph, inputs), set(), set()
+    for pick, program in enumerate(each_schedule(graph, ARM, schedules)):
         kinds |= {kernel["kind"] for kernel in program.report["kernels"]}
         for name, actual in program(inputs).items():
             assert error(actual, expected[name]) < 2e-6, (name, pick)
-        pick += 1
     assert kinds == set(Kind)
     assert schedules == set(get_args(backend._Schedule))
