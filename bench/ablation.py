@@ -5,17 +5,15 @@ import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from bench import catalogue, table
-from bench.contender import RunnerError, time_turn
+from bench import catalogue, machine, table
+from bench.checking import RunnerError, check
 from bench.graph import Arrays
-from bench.race import check, turns
 from bench.result import Result
+from bench.timing import time_turn, turns
 from bench.workload import Call
 from zyxc import rules
 from zyxc._program import make_program
@@ -46,8 +44,8 @@ _NO_REWRITES = rules.FILES[: rules.FILES.index("identities.egg")]
 
 def _measured(graph: Graph, target: Target) -> Plan:
     """What a worker does for a compile with the default options, and no stored timings."""
-    with TemporaryDirectory(prefix="zyxc-bench-") as home:
-        return search(graph, target, Options(), Database(Path(home)), lambda stage: None).plan
+    with machine.scratch_folder() as home:
+        return search(graph, target, Options(), Database(home), lambda stage: None).plan
 
 
 COMPILERS: dict[str, Callable[[Graph, Target], Plan]] = {
@@ -73,7 +71,7 @@ def _ablate(name: str, rounds: int, turn_seconds: float) -> Results:
             result.error = check(firsts[column], firsts[UNFUSED], TOLERANCE)
         except RunnerError as error:
             result.failure = str(error)
-    for column in turns(list(calls), rounds):
+    for column in turns(calls, rounds):
         results[column].rounds.append(statistics.median(time_turn(calls[column], turn_seconds, fewest=1)))
     return results
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench import models, programs, training_tasks
+from bench import machine, models, programs, training_tasks
 from bench.graph import Arrays, Graph
 from bench.training import step_with_inputs, training_workload
 from bench.workload import Call, Workload
@@ -51,8 +50,8 @@ def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
 
 
 def _record(program: programs.Program) -> tuple[dict[str, Any], Arrays]:
-    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
-        path = Path(folder, "graph.json")
+    with machine.scratch_folder() as folder:
+        path = folder / "graph.json"
         path.write_text(json.dumps(programs.document(program)))
         return _read(path)
 

@@ -11,25 +11,21 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from pkgutil import resolve_name
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.workload import Call
+from bench import machine
+from bench.checking import RunnerError
+from bench.timing import time_calls, time_turn
 
+SET_UP = "bench.catalogue:set_up"
 SETTLING_CALLS = 10
 """Made before any turn. A heap grows for several calls, and each of those pays for fresh pages."""
-FEWEST_CALLS = 3
-WARM_UP_SHARE = 0.25
-"""Of a turn's length: spent first, to wake the threads and to fill the caches that the last runner took."""
-
-
-class RunnerError(Exception):
-    """A runner crashed, or its results are wrong."""
 
 
 class Contender:
@@ -39,7 +35,7 @@ class Contender:
         runner: str,
         folder: Path,
         environment: Mapping[str, str],
-        set_up: str = "bench.catalogue:set_up",
+        set_up: str = SET_UP,
         is_long: bool = False,
     ) -> None:
         """`set_up` names a function from the workload and the runner to a call, or to a list of them.
@@ -84,19 +80,18 @@ class Contender:
         return times
 
 
-def time_calls(call: Call, seconds: float, fewest: int) -> list[float]:
-    times: list[float] = []
-    deadline = perf_counter() + seconds
-    while len(times) < fewest or perf_counter() < deadline:
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-    return times
+class Arena(ExitStack):
+    """Starts contenders in a fresh folder, where zyxc has no stored plans or timings, and ends them when it closes."""
 
+    def __init__(self, set_up: str = SET_UP, *, is_long: bool = False) -> None:
+        super().__init__()
+        self._set_up, self._is_long = set_up, is_long
+        self.folder = self.enter_context(machine.scratch_folder())
 
-def time_turn(call: Call, seconds: float, fewest: int = FEWEST_CALLS) -> list[float]:
-    time_calls(call, seconds * WARM_UP_SHARE, fewest=1)
-    return time_calls(call, seconds, fewest)
+    def start(self, workload: str, runner: str) -> Contender:
+        environment = machine.embedded(self.folder) | machine.KEEP_PAGES
+        contender = Contender(workload, runner, self.folder, environment, self._set_up, self._is_long)
+        return self.enter_context(closing(contender))
 
 
 def _serve(set_up: str, workload: str, runner: str, results: str, is_long: str) -> None:

@@ -3,17 +3,15 @@
 import math
 import statistics
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from safetensors import safe_open
 
-from bench import machine, table
-from bench.contender import Contender, RunnerError
-from bench.race import turns
+from bench import table
+from bench.checking import RunnerError
+from bench.contender import Arena
+from bench.timing import turns
 from bench.workload import Call
 
 MODEL = "distilbert/distilgpt2"
@@ -35,17 +33,14 @@ class Decoding:
 def measure(rounds: int) -> Decoding:
     times: dict[str, list[float]] = {runner: [] for runner in (*_DECODERS, *_READERS)}
     size = _weight_bytes(MODEL)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
-        environment = machine.environment(folder) | machine.KEEP_PAGES | {"ZYXC_SERVER": "embedded"}
+    with Arena(f"{__name__}:set_up", is_long=True) as arena:
         contenders, results = {}, {}
         for runner in times:
-            contender = Contender(MODEL, runner, folder, environment, f"{__name__}:set_up", is_long=True)
-            contenders[runner] = stack.enter_context(closing(contender))
-            [results[runner]] = contender.first_results()
+            contenders[runner] = arena.start(MODEL, runner)
+            [results[runner]] = contenders[runner].first_results()
         if not np.array_equal(results["zyxc"], results["transformers"]):
             raise RunnerError("zyxc and transformers chose different tokens")
-        for runner in turns(list(times), rounds):
+        for runner in turns(times, rounds):
             times[runner] += contenders[runner].take_turn(0)
     repeats = dict.fromkeys(_DECODERS, TOKENS) | dict.fromkeys(_READERS, READS)
     return Decoding(size, {runner: statistics.median(times[runner]) / repeats[runner] for runner in times})

@@ -18,6 +18,12 @@ Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 Ops: TypeAlias = Mapping[str, Callable[..., Any]]
 """A function for each op, which takes a node's arguments by position and its attributes by keyword."""
 
+NUMPY_OPS = (
+    *("add", "subtract", "multiply", "divide", "exp", "sqrt", "matmul", "max", "mean", "sum"),
+    *("expand_dims", "matrix_transpose", "permute_dims", "reshape", "take"),
+)
+"""Those that are the function of their name in NumPy, and in libraries that follow it."""
+
 WEIGHT_SCALE = 0.05
 """The standard deviation of a made-up weight: about that of a trained transformer's."""
 

@@ -6,17 +6,16 @@ python -m bench.long_attention PLAN
 
 import inspect
 import json
-import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import zyxc
-from bench.contender import FEWEST_CALLS, time_calls
-from bench.race import check
+from bench.checking import check
+from bench.machine import status_bytes
+from bench.timing import FEWEST_CALLS, time_calls
 
 HEADS, HEAD_WIDTH = 8, 64
 SECONDS = 0.3
@@ -47,19 +46,13 @@ def _save(path: str, passes: str, length: str) -> None:
 def _call(path: str) -> None:
     program, rng = zyxc.load(path).bind({}), np.random.default_rng(0)
     inputs = {x.name: rng.standard_normal([int(n) for n in x.shape], np.float32) for x in program.inputs}
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     outputs = list(program(inputs).values())
-    extra_bytes = _status_bytes("VmHWM") - before - sum(x.nbytes for x in outputs)
+    extra_bytes = status_bytes("VmHWM") - before - sum(x.nbytes for x in outputs)
     expected = _first_rows(**{name: x[-1].astype(np.float64) for name, x in inputs.items()})
     check([x[-1, :CHECKED_ROWS] for x in outputs[: len(expected)]], expected, TOLERANCE)
     del outputs
     print(json.dumps([time_calls(lambda: program(inputs).values(), SECONDS, FEWEST_CALLS), extra_bytes]))
-
-
-def _status_bytes(field: str) -> int:
-    """`getrusage` will not do for the peak: its figure starts from that of the parent process."""
-    [kilobytes] = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)
 
 
 def _first_rows(q: Any, k: Any, v: Any, g: Any = None) -> list[Any]:

@@ -3,9 +3,11 @@
 import os
 import platform
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from bench.workload import thread_count
@@ -63,6 +65,23 @@ def environment(home: Path) -> dict[str, str]:
         "PYTHONPATH": str(ROOT),
         "ZYXC_HOME": str(home),
     }
+
+
+def embedded(home: Path) -> dict[str, str]:
+    """As `environment`, for a zyxc that compiles in its own process, and so leaves no daemon behind."""
+    return environment(home) | {"ZYXC_SERVER": "embedded"}
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="zyxc-bench-") as name:
+        yield Path(name)
+
+
+def status_bytes(field: str) -> int:
+    """Such as `VmHWM`, this process's peak on Linux. That of `getrusage` starts from the size of its parent."""
+    [kibibytes] = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
 
 
 def _processor() -> str:

@@ -2,22 +2,21 @@
 
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import catalogue, machine, table
-from bench.contender import Contender, RunnerError
+from bench import catalogue, table
+from bench.checking import RunnerError, check
+from bench.contender import Arena
 from bench.graph import Graph
-from bench.race import check, turns
-from bench.result import Result
+from bench.result import Result, timed
 from bench.roofline import Gauge, Work
+from bench.timing import turns
 from bench.workload import Call
 
 RUNNERS = ("numpy", "torch", "jax", "onnxruntime", "zyxc")
@@ -97,15 +96,16 @@ def measure(
     races = {
         f"{name}, {product}": {runner: Result() for runner in entered} for name, product in products.items()
     }
-    with _starter(set_up) as (folder, start):
+    with Arena(f"{__name__}:set_up") as arena:
+        folder = arena.folder
         for number, product in enumerate(products.values()):
             (folder / f"product_{number:03}.json").write_text(json.dumps(product.document()))
-        contenders = {runner: start(runner) for runner in entered if runner != "zyxc"}
+        contenders = {runner: arena.start(str(folder), runner) for runner in entered if runner != "zyxc"}
         expected = [
             np.asarray(y) for call in _calls(folder, "bench.runners.with_numpy:in_float64") for y in call()
         ]
         for runner in entered:
-            contenders[runner] = contenders.get(runner) or start(runner)
+            contenders[runner] = contenders.get(runner) or arena.start(str(folder), runner)
             for results, actual, y in zip(
                 races.values(), contenders[runner].first_results(), expected, strict=True
             ):
@@ -130,12 +130,12 @@ def measure_precisions(
 ) -> dict[str, Result]:
     """A model as it is, and with all its float32 made bfloat16."""
     results, contenders, outputs = {dtype: Result() for dtype in PRECISIONS}, {}, {}
-    with _starter(set_up_precision) as (_, start):
+    with Arena(f"{__name__}:set_up_precision") as arena:
         for dtype in PRECISIONS:
-            contenders[dtype] = start(dtype, str(path))
+            contenders[dtype] = arena.start(str(path), dtype)
             outputs[dtype] = contenders[dtype].first_results()
         results["bfloat16"].error = check(outputs["bfloat16"], outputs["float32"], BFLOAT16_TOLERANCE)
-        for dtype in turns(list(PRECISIONS), rounds):
+        for dtype in turns(PRECISIONS, rounds):
             results[dtype].rounds.append(statistics.median(contenders[dtype].take_turn(turn_seconds)))
     return results
 
@@ -144,7 +144,7 @@ def markdown(races: Mapping[str, Mapping[str, Result]], precisions: Mapping[str,
     runners = [runner for runner in RUNNERS[::-1] if all(runner in results for results in races.values())]
     rows, ratios = [], []
     for name, results in races.items():
-        times = {runner: result.seconds for runner, result in results.items() if result.seconds}
+        times = timed(results)
         cells = [
             table.milliseconds(times[r]) if r in times else results[r].failure or "right" for r in runners
         ]
@@ -189,17 +189,3 @@ def set_up_precision(path: str, dtype: str) -> Call:
 def _calls(folder: Path, runner: str) -> Iterator[Call]:
     for graph in map(Graph.load, sorted(folder.glob("product_*.json"))):
         yield resolve_name(runner)(graph, graph.sample_inputs())
-
-
-@contextmanager
-def _starter(setting_up: Callable[[str, str], object]) -> Iterator[tuple[Path, Callable[..., Contender]]]:
-    """A fresh folder, and a function that starts a runner's process, on that folder unless told otherwise."""
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
-        environment = machine.environment(folder) | machine.KEEP_PAGES | {"ZYXC_SERVER": "embedded"}
-
-        def start(runner: str, workload: str = str(folder)) -> Contender:
-            contender = Contender(workload, runner, folder, environment, f"{__name__}:{setting_up.__name__}")
-            return stack.enter_context(closing(contender))
-
-        yield folder, start

@@ -3,18 +3,17 @@
 One process exports each model from PyTorch. Those that are measured load only their own library.
 """
 
-import re
 import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from bench import machine, table
+from bench.checking import RunnerError, check
 from bench.workload import thread_count
 
 CALLS = 5
@@ -39,19 +38,20 @@ def markdown(peaks: dict[str, dict[str, int]]) -> str:
 
 def _peaks(name: str) -> dict[str, int]:
     print(f"measuring the memory of {name}", file=sys.stderr)
-    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
-        environment = machine.environment(Path(folder)) | {"ZYXC_SERVER": "embedded"}
+    with machine.scratch_folder() as folder:
+        environment = machine.embedded(folder)
 
         def python(*args: str) -> bytes:
             return subprocess.check_output([sys.executable, "-m", __name__, *args], env=environment)
 
-        python("export", name, folder)
+        python("export", name, str(folder))
         peaks = {}
         for runner, file in FILES.items():
-            peaks[runner] = int(python("run", file, folder).split()[-1])
-            expected, result = (np.load(Path(folder, x)) for x in ("expected.npy", "result.npy"))
-            if not np.linalg.norm(result - expected) <= TOLERANCE * np.linalg.norm(expected):
-                raise RuntimeError(f"{runner} is wrong on {name}")
+            peaks[runner] = int(python("run", file, str(folder)).split()[-1])
+            try:
+                check([np.load(folder / "result.npy")], [np.load(folder / "expected.npy")], TOLERANCE)
+            except RunnerError as error:
+                raise RunnerError(f"{runner} on {name}: {error}") from None
     return peaks
 
 
@@ -102,9 +102,7 @@ def _run(file: str, folder: Path) -> int:
 def _peak_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, `ru_maxrss` starts from the parent's size.
-    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+    return machine.status_bytes("VmHWM")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from bench import machine, table
@@ -52,10 +50,10 @@ def markdown(seconds: dict[str, dict[str, float]]) -> str:
 
 def _first_call(name: str, runner: str) -> float:
     print(f"timing the first call of {name} by {runner}", file=sys.stderr)
-    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
+    with machine.scratch_folder() as folder:
         # Inductor keeps its precompiled headers in the temporary folder, and not in its cache.
-        cold = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TMPDIR": folder}
-        environment = machine.environment(Path(folder)) | cold
+        cold = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TMPDIR": str(folder)}
+        environment = machine.environment(folder) | cold
         try:
             output = subprocess.check_output([sys.executable, "-m", __name__, name, runner], env=environment)
         finally:

@@ -3,8 +3,6 @@
 import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from tempfile import TemporaryDirectory
-from time import perf_counter
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -12,6 +10,10 @@ import numpy as np
 
 import zyxc
 from bench.catalogue import GRAPHS
+from bench.checking import check
+from bench.machine import scratch_folder
+from bench.timing import time_turn, turns
+from bench.workload import Call
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.runtime.random_inputs import make_up_inputs
 
@@ -79,10 +81,7 @@ class Figure(NamedTuple):
 def measure(rounds: int, turn_seconds: float, cases: Mapping[str, Case] = CASES) -> list[Figure]:
     """Each case at a quarter of its typical size, at that size, and at four times it."""
     # zyxc starts with no stored plans or timings, and leaves no daemon behind.
-    with (
-        TemporaryDirectory(prefix="zyxc-bench-") as home,
-        patch.dict("os.environ", ZYXC_HOME=home, ZYXC_SERVER="embedded"),
-    ):
+    with scratch_folder() as home, patch.dict("os.environ", ZYXC_HOME=str(home), ZYXC_SERVER="embedded"):
         return [figure for name, case in cases.items() for figure in _race(name, case, rounds, turn_seconds)]
 
 
@@ -99,16 +98,13 @@ def _race(name: str, case: Case, rounds: int, turn_seconds: float) -> Iterator[F
     for value in (case.typical // 4, case.typical, 4 * case.typical):
         document = case.graph(value)
         weights, inputs = _made_up(document)
-        rivals = [program.bind(weights) for program in (zyxc.compile(document), named)]
-        for expected, actual in zip(*(rival(inputs).values() for rival in rivals), strict=True):
-            if not np.linalg.norm(actual - expected) <= TOLERANCE * np.linalg.norm(expected):
-                raise RuntimeError(f"the plans of {name} disagree where {case.size} is {value}")
-        turns: tuple[list[float], list[float]] = [], []
-        for number in range(rounds):
-            # Every other round goes backwards, so that a drift in the machine's speed favours neither.
-            for rival in (1, 0) if number % 2 else (0, 1):
-                turns[rival].append(_turn(rivals[rival], inputs, turn_seconds))
-        yield Figure(name, case.size, value, *map(statistics.median, turns))
+        calls = [_call(program.bind(weights), inputs) for program in (zyxc.compile(document), named)]
+        expected, actual = ([np.asarray(x) for x in call()] for call in calls)
+        check(actual, expected, TOLERANCE)
+        medians: dict[Call, list[float]] = {call: [] for call in calls}
+        for call in turns(calls, rounds):
+            medians[call].append(statistics.median(time_turn(call, turn_seconds, fewest=1)))
+        yield Figure(name, case.size, value, *map(statistics.median, medians.values()))
 
 
 def _made_up(document: Document) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -119,12 +115,5 @@ def _made_up(document: Document) -> tuple[dict[str, Any], dict[str, Any]]:
     return weights, {spec["name"]: array for spec, array in arrays if not spec.get("frozen")}
 
 
-def _turn(program: zyxc.Program, inputs: Mapping[str, Any], seconds: float) -> float:
-    """The median seconds of a call. The first brings back what the rival pushed out of cache."""
-    program(inputs)
-    calls: list[float] = []
-    while not calls or sum(calls) < seconds:
-        start = perf_counter()
-        program(inputs)
-        calls.append(perf_counter() - start)
-    return statistics.median(calls)
+def _call(program: zyxc.Program, inputs: Mapping[str, Any]) -> Call:
+    return lambda: program(inputs).values()

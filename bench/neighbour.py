@@ -10,14 +10,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from bench import catalogue, machine, table
+from bench.checking import check
 from bench.contender import Contender
-from bench.race import check, turns
+from bench.timing import turns
 
 NAMES = ("mlp", "softmax", "minilm", "mlp_step")
 THREADS = ("1", "2")
@@ -47,8 +46,8 @@ def _rounds(name: str, rounds: int, turn_seconds: float) -> dict[str, list[float
     with ExitStack() as stack:
         contenders = {}
         for threads in THREADS:
-            folder = Path(stack.enter_context(TemporaryDirectory(prefix="zyxc-bench-")))
-            environment = machine.environment(folder) | {"ZYXC_SERVER": "embedded", "ZYXC_THREADS": threads}
+            folder = stack.enter_context(machine.scratch_folder())
+            environment = machine.embedded(folder) | {"ZYXC_THREADS": threads}
             contenders[threads] = stack.enter_context(closing(Contender(name, "zyxc", folder, environment)))
             check(contenders[threads].first_results(), expected, workload.tolerance)
 
@@ -56,7 +55,7 @@ def _rounds(name: str, rounds: int, turn_seconds: float) -> dict[str, list[float
         neighbour = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
         stack.callback(neighbour.kill)
         means: dict[str, list[float]] = {threads: [] for threads in THREADS}
-        for threads in turns(list(THREADS), rounds):
+        for threads in turns(THREADS, rounds):
             means[threads].append(statistics.mean(contenders[threads].take_turn(turn_seconds)))
     return means
 

@@ -8,8 +8,6 @@ import subprocess
 import sys
 import timeit
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,8 +45,8 @@ _LAZY_PARTS = {"zyxc": "zyxc.asarray, zyxc.jit", "jax": "import jax.numpy", "tor
 
 def measure(libraries: Sequence[str], repeats: int) -> Figures:
     figures: dict[str, dict[str, float]] = {name: {} for name in MEASURES}
-    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
-        environment = machine.environment(Path(folder)) | {"ZYXC_SERVER": "embedded"}
+    with machine.scratch_folder() as folder:
+        environment = machine.embedded(folder)
 
         def python(*args: str) -> float:
             command = [sys.executable, *args]

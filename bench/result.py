@@ -31,8 +31,13 @@ class Result:
         return self.roofline.seconds / self.seconds if self.roofline and self.seconds else None
 
 
+def timed(results: Mapping[str, Result]) -> dict[str, float]:
+    """The seconds of the runners that were right, and timed."""
+    return {runner: result.seconds for runner, result in results.items() if result.seconds}
+
+
 def lead(results: Mapping[str, Result]) -> tuple[float, str] | None:
     """The best peer's time over zyxc's, and that peer."""
-    peers = {runner: result.seconds for runner, result in results.items() if result.seconds}
+    peers = timed(results)
     ours = peers.pop("zyxc", None)
     return min((seconds / ours, peer) for peer, seconds in peers.items()) if ours and peers else None

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.contender import time_calls
+from bench.timing import time_calls
 from bench.workload import thread_count
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.sizes import typical

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter, sleep
 from typing import NamedTuple
 
@@ -63,15 +62,15 @@ class Figures:
 
 
 def measure(graph: Path, batches: int, newcomers: int) -> Figures:
-    with TemporaryDirectory(prefix="zyxc-bench-") as name, _serving(Path(name)) as (server, settings):
-        colleague = machine.environment(Path(name, "colleague")) | settings
+    with machine.scratch_folder() as folder, _serving(folder) as (server, settings):
+        colleague = machine.environment(folder / "colleague") | settings
         report = json.loads(subprocess.check_output([*ZYXC, "compile", graph, "--json"], env=colleague))
         headers = {"Authorization": f"Bearer {settings['ZYXC_TOKEN']}"}
         url = settings["ZYXC_SERVER"]
         with httpx.Client(base_url=url, headers=headers, timeout=PATIENCE_SECONDS, trust_env=False) as http:
             # Otherwise the idle worker would search on for the plan, and its timing would share the cores.
             http.put(f"/v1/plans/{report['plan']}/pin").raise_for_status()
-            homes = (Path(name, f"newcomer{number}") for number in range(newcomers))
+            homes = (folder / f"newcomer{number}" for number in range(newcomers))
             waits = [_get_plan(graph, machine.environment(home) | settings) for home in homes]
             loads, memory = [], []
             for batch in range(1, batches + 1):

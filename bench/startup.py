@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter, sleep
 from typing import NamedTuple
 
@@ -59,8 +58,7 @@ class Startup:
 def measure(path: Path, cold_runs: int = COLD_RUNS) -> Startup:
     graph = Graph.load(path)
     cold, warm = [], []
-    with TemporaryDirectory(prefix="zyxc-bench-") as name:
-        folder = Path(name)
+    with machine.scratch_folder() as folder:
         files = [folder / "weights.safetensors", folder / "data.safetensors"]
         for arrays, file in zip(graph.split(graph.sample_inputs()), files, strict=True):
             save_file(dict(arrays), file)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bench.result import Result, lead
+from bench.result import Result, lead, timed
 
 LEGEND = "Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster."
 _EXCESSES = {
@@ -36,14 +36,10 @@ def standings(races: Mapping[str, Mapping[str, Result]], runners: Sequence[str])
     return markdown(["workload", *runners, "best peer / zyxc", "of roofline"], rows)
 
 
-def _times(results: Mapping[str, Result]) -> dict[str, float]:
-    return {runner: result.seconds for runner, result in results.items() if result.seconds}
-
-
 def _cell(results: Mapping[str, Result], runner: str) -> str:
     if runner not in results:
         return "-"
-    times = _times(results)
+    times = timed(results)
     if runner not in times:
         return results[runner].failure or "right"
     text = milliseconds(times[runner])

@@ -40,11 +40,6 @@ def training_workload(make_task: Callable[[], Task]) -> Workload:
     )
 
 
-def mlp_step_graph(layers: int = 2) -> zyxc.Graph:
-    """The graph that `zyxc.jit` traces for `mlp_step`, with that many hidden layers."""
-    return _graph(training_tasks.mlp(layers))
-
-
 def transformer_step_graph(layers: int = 2) -> zyxc.Graph:
     """The graph that `zyxc.jit` traces for `transformer_step`, with that many layers."""
     return _graph(training_tasks.transformer(layers))

@@ -9,6 +9,7 @@ from typing import Any
 
 import zyxc
 from bench.graph import Graph
+from bench.timing import turns
 from zyxc.runtime.gpu import Gpu
 
 MEMORY_BOUND = {path.stem: path for path in sorted(Path(__file__).with_name("graphs").glob("*.json"))}
@@ -96,8 +97,7 @@ def time_in_turns(
     for name, call in calls.items():
         seconds_each(call, WARM_UP_CALLS)
         counts[name] = 1 + int(TURN_SECONDS / seconds_each(call, WARM_UP_CALLS))
-    turns: dict[str, list[float]] = {name: [] for name in calls}
-    for number in range(rounds):
-        for name in list(calls)[:: -1 if number % 2 else 1]:
-            turns[name].append(seconds_each(calls[name], counts[name]))
-    return {name: statistics.median(times) for name, times in turns.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name in turns(calls, rounds):
+        times[name].append(seconds_each(calls[name], counts[name]))
+    return {name: statistics.median(each) for name, each in times.items()}

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench.graph import Arrays, Graph, Ops, slice_axis
+from bench.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
 from bench.workload import Call
 
 
@@ -19,13 +19,8 @@ def _layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float = 1
     return jax.nn.standardize(x, epsilon=eps) * weight + bias
 
 
-_SAME_NAME = (
-    *("add", "subtract", "multiply", "divide", "exp", "sqrt", "matmul", "max", "mean", "sum"),
-    *("expand_dims", "matrix_transpose", "permute_dims", "reshape", "take"),
-)
-
 OPS: Ops = {
-    **{name: getattr(jnp, name) for name in _SAME_NAME},
+    **{name: getattr(jnp, name) for name in NUMPY_OPS},
     "astype": lambda x, dtype: x.astype(dtype),
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
     "layer_norm": _layer_norm,

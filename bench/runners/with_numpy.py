@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from bench.graph import Arrays, Graph, Ops, slice_axis
+from bench.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
 from bench.workload import Call
 
 Array: TypeAlias = NDArray[Any]
@@ -34,13 +34,8 @@ def _layer_norm(x: Array, weight: Array, bias: Array, eps: float = 1e-5) -> Any:
     return centred / np.sqrt(variance + eps) * weight + bias
 
 
-_SAME_NAME = (
-    *("add", "subtract", "multiply", "divide", "exp", "sqrt", "matmul", "max", "mean", "sum"),
-    *("expand_dims", "matrix_transpose", "permute_dims", "reshape", "take"),
-)
-
 OPS: Ops = {
-    **{name: getattr(np, name) for name in _SAME_NAME},
+    **{name: getattr(np, name) for name in NUMPY_OPS},
     "astype": lambda x, dtype: x.astype(dtype),
     "gelu": _gelu,
     "layer_norm": _layer_norm,

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from bench import machine, table
-from bench.contender import Contender, RunnerError
-from bench.race import check, race
+from bench.checking import RunnerError, check
+from bench.contender import Contender
+from bench.race import race
 from bench.result import Result
 
 

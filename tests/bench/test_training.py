@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from bench import catalogue, overheads, training, training_tasks
-from bench.contender import RunnerError
-from bench.race import check, race
+from bench.checking import RunnerError, check
+from bench.race import race
 from bench.runners import training_torch
 
 
