@@ -70,11 +70,12 @@ class Improver:
         """First the plans that were asked to be measured and were not, and among equals the most used."""
         policy, engine, now = self._policy, self._store.engine, time.time()
         is_quiet = time.monotonic() - self._runner.last_job >= policy.quiet_seconds
+        most_timed = float(policy.last_budget if is_quiet else 0)
         rows = engine.execute(
             "SELECT id, graph, target, numerics, budget, timed FROM plans"
             " WHERE compiler = ? AND pinned = 0 AND fruitless < ? AND claimed_until < ?"
             " AND (timed < budget OR (uses >= ? AND timed < ?)) ORDER BY timed < budget DESC, uses DESC",
-            (compiler_digest(), MAX_FRUITLESS, now, policy.least_uses, float(policy.last_budget * is_quiet)),
+            (compiler_digest(), MAX_FRUITLESS, now, policy.least_uses, most_timed),
         )
         for id, graph, text, numerics, budget, timed in rows:
             if not measures(self.machine, target := target_from_text(text)):
@@ -89,26 +90,30 @@ class Improver:
         return None
 
     def _search(self, key: CacheKey, budget: float, should_yield: Callable[[], bool]) -> None:
-        before, started = self._last_version(key), time.monotonic()
-        fruitless = "fruitless + 1"
+        is_better = is_exhausted = False
         try:
             if present := self._store.find(key, 0):
+                before, started = self._last_version(key), time.monotonic()
                 plan = StoredPlan.decode(present.data).plan
                 graph = json.loads(plan.graph)
                 request = write_request(CompileRequest(graph, (key.target,), Options(key.numerics, budget)))
                 self._runner.search(key, budget, request, should_yield=should_yield, is_idle_work=True)
                 self._store.count("idle_searches")
-                if self._last_version(key) != before:
+                if is_better := self._last_version(key) != before:
                     self._store.count("improvements")
-                    fruitless = "0"
                 is_ample = budget > AMPLE_CALLS * plan.report["microseconds"] / 1e6
-                if is_ample and time.monotonic() - started < budget / 2:  # It ran out of things to try.
-                    fruitless = str(MAX_FRUITLESS)
+                is_exhausted = is_ample and time.monotonic() - started < budget / 2
         except CalledOffError:
             raise
         except Error as error:
             log.warning("more search on graph %.12s failed: %s", key.graph, error)
-        self._store.engine.execute(f"UPDATE plans SET fruitless = {fruitless} WHERE id = ?", (key.id,))
+        execute = self._store.engine.execute
+        if is_exhausted:  # It ran out of things to try.
+            execute("UPDATE plans SET fruitless = ? WHERE id = ?", (MAX_FRUITLESS, key.id))
+        elif is_better:
+            execute("UPDATE plans SET fruitless = 0 WHERE id = ?", (key.id,))
+        else:
+            execute("UPDATE plans SET fruitless = fruitless + 1 WHERE id = ?", (key.id,))
 
     def _last_version(self, key: CacheKey) -> list[tuple[int]]:
         return self._store.engine.execute("SELECT last_version FROM plans WHERE id = ?", (key.id,))

@@ -61,6 +61,7 @@ class PlanStore(Protocol):
 
 def nearest_difference(key: CacheKey, budget: float, others: Iterable[tuple[CacheKey, float]]) -> str:
     """Names the part of the key in which the nearest plan of its graph differs, or else `budget` or `file`."""
+    # The first reason counts only where no part differs.
     reasons = [
         [
             "budget" if its_budget < budget else "file",

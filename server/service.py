@@ -82,9 +82,8 @@ class Service:
     def result(self, job: Job) -> Report:
         """The report of a job that has its outcome. Raises the error of one that failed."""
         if isinstance(outcome := job.outcome.result(), Error):
-            raise type(outcome)(
-                *outcome.args
-            )  # A copy, or each raise would add frames to what the job keeps.
+            # A copy, or each raise would add frames to what the job keeps.
+            raise type(outcome)(*outcome.args)
         return _report(job.key, self.plan_file(job.key.id), job.created, outcome)
 
     def plan_file(self, id: str) -> PlanFile:
@@ -97,15 +96,8 @@ class Service:
         for listing in self._team_store().plans(limit, offset):
             facts = listing._asdict()
             key = facts.pop("key")
-            listed.append(
-                {
-                    "id": key.id,
-                    "hash": key.graph,
-                    "target": str(key.target),
-                    "numerics": key.numerics,
-                    **facts,
-                }
-            )
+            parts = {"hash": key.graph, "target": str(key.target), "numerics": key.numerics}
+            listed.append({"id": key.id, **parts, **facts})
         return {"plans": listed}
 
     def versions(self, id: str) -> Json:
@@ -174,5 +166,6 @@ class Service:
 
 
 def _report(key: CacheKey, file: PlanFile, started: float, cache: Json) -> Report:
+    """Splices the request's own keys into the stored report, which is then never parsed or encoded again."""
     own = {**cache, "seconds": time.monotonic() - started, "plan": key.id, "digest": file.digest}
     return Report(file.digest, b",".join((memoryview(file.report)[:-1], json.dumps(own).encode()[1:])))

@@ -29,6 +29,7 @@ MAX_FRUITLESS = 2
 _PRESENT = (
     "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
 )
+_OWE_SEARCH = "UPDATE plans SET budget = ?, fruitless = 0 WHERE id = ? AND budget < ?"
 
 
 class Listing(NamedTuple):
@@ -101,16 +102,20 @@ class TeamStore:
                 if not was_rolled_back and (origin.is_timed or not timed):
                     _add_version(execute, id, stored, code, version if code == present_code else None)
             if not origin.is_timed:  # A matching worker now owes it this budget, whatever it found before.
-                execute("UPDATE plans SET fruitless = 0 WHERE id = ? AND budget < ?", (id, budget))
+                execute(_OWE_SEARCH, (budget, id, budget))
             for column, least in (
                 ("budget", budget),
-                ("timed", budget * origin.is_timed),
+                ("timed", budget if origin.is_timed else 0.0),
                 ("seconds", origin.seconds),
             ):
                 execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
             if origin.seconds:  # Somebody waited for it.
                 execute("UPDATE plans SET last_used = ? WHERE id = ?", (time.time(), id))
             self._evict(execute, spared=id)
+
+    def owe_search(self, key: CacheKey, budget: float) -> None:
+        """Lets an estimated plan serve `budget`, until a worker of its hardware has searched for that long."""
+        self.engine.execute(_OWE_SEARCH, (budget, key.id, budget))
 
     def miss_reason(self, key: CacheKey, budget: float) -> str:
         rows = self.engine.execute(

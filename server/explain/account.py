@@ -92,21 +92,13 @@ def make_account(
 ) -> Account:
     if "explanation" not in report:
         raise BadValueError("the plan holds no explanation: compile its graph again")
-    explanation, roofline = report["explanation"], report.get("roofline")
-    rooflines = {report["target"].partition(":")[0]: roofline}  # Of two devices, it is the first one's.
-    kernels: dict[tuple[str, str], Kernel] = {}
-    for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
-        for entry in entries:
-            if (key := (stage, entry["name"])) not in kernels:
-                known = explanation["kernels"][entry["name"]]
-                kernels[key] = _kernel(entry, stage, known, rooflines.get(entry["device"]))
-            kernels[key].launches += 1
-            if "placement" in entry and entry["placement"] not in kernels[key].placement:
-                kernels[key].placement.append(entry["placement"])
+    explanation = report["explanation"]
+    kernels = _distinct_kernels(report)
 
     def named(nodes: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(places[node] for node in nodes if node in places))
 
+    # Of the nodes that one written op became, the last is its result.
     results = set({places[node]: node for node in sorted(places)}.values())
 
     def computed(known: Json) -> list[str]:
@@ -138,7 +130,7 @@ def make_account(
         miss_reason=report.get("miss_reason"),
         actual=report.get("actual"),
         contest=report.get("contest"),
-        roofline=roofline,
+        roofline=report.get("roofline"),
         rewrites=explanation["rewrites"],
         predicted_microseconds=report["microseconds"],
         kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
@@ -153,6 +145,23 @@ def make_nameless_account(plan: Plan) -> Account:
     """For a server, which never learns a user's names. Each launch is told by its ops."""
     outputs = [f"output{position}" for position in range(len(plan.outputs))]
     return make_account(plan.report, {}, outputs, size_ranges(plan.sizes))
+
+
+def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel]:
+    """By stage and name."""
+    rooflines = {
+        report["target"].partition(":")[0]: report.get("roofline")
+    }  # Of two devices, the first one's.
+    kernels: dict[tuple[str, str], Kernel] = {}
+    for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
+        for entry in entries:
+            if (key := (stage, entry["name"])) not in kernels:
+                known = report["explanation"]["kernels"][entry["name"]]
+                kernels[key] = _kernel(entry, stage, known, rooflines.get(entry["device"]))
+            kernels[key].launches += 1
+            if "placement" in entry and entry["placement"] not in kernels[key].placement:
+                kernels[key].placement.append(entry["placement"])
+    return kernels
 
 
 def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> Kernel:

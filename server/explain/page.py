@@ -27,28 +27,26 @@ def render_page(account: Account, title: str) -> str:
         return colours.get(name, "plain")
 
     shown = account.kernels[:MOST_KERNELS]
-    rest = [f"The {MOST_KERNELS} dearest of {len(account.kernels):,} are shown."] * (shown != account.kernels)
+    is_abridged = len(shown) < len(account.kernels)
     summary = [
         tag("h2", "Kernels"),
-        _notes(rest),
+        _notes([f"The {MOST_KERNELS} dearest of {len(account.kernels):,} are shown."] if is_abridged else []),
         _table(shown, account, colour),
         tag("h2", "Roofline"),
         *_roofline(account, called[:MOST_KERNELS], colour),
         tag("h2", "Why each kernel"),
         *(_card(kernel, colour) for kernel in shown),
     ]
-    graph = [tag("h2", "Graph, by kernel"), _notes(["A call runs no kernel."])]
-    if account.launches:
-        legend = (
-            "A box is a launch, in running order. Dashed names are inputs, and arrows are stored results."
-        )
-        graph[1:] = [_notes([legend, *omissions(account)]), draw_graph(account, colour)]
     metadata = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{page_policy()}">'
     )
     head = tag("head", metadata, tag("title", f"zyxc explain: {title}"), tag("style", _style()))
-    main = tag("main", tag("section", graph), tag("section", summary, id="kernels"))
+    main = tag(
+        "main",
+        tag("section", tag("h2", "Graph, by kernel"), _graph(account, colour)),
+        tag("section", summary, id="kernels"),
+    )
     body = tag("body", tag("h1", title), _facts(plan_facts(account)), main)
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
@@ -90,6 +88,13 @@ def _table(kernels: Sequence[Kernel], account: Account, colour: Callable[[str], 
 
     rows = (row("td", [_name(kernel, colour), *kernel_row(kernel, account)[1:]]) for kernel in kernels)
     return tag("table", row("th", COLUMNS), rows)
+
+
+def _graph(account: Account, colour: Callable[[str], str]) -> list[Markup]:
+    if not account.launches:
+        return [_notes(["A call runs no kernel."])]
+    legend = "A box is a launch, in running order. Dashed names are inputs, and arrows are stored results."
+    return [_notes([legend, *omissions(account)]), draw_graph(account, colour)]
 
 
 def _roofline(account: Account, kernels: Sequence[Kernel], colour: Callable[[str], str]) -> list[Markup]:

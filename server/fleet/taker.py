@@ -104,11 +104,7 @@ class Taker:
             untimed = replace(read_request(request), options=Options(key.numerics, budget=0))
             outcome = self._runner.run(key, 0, write_request(untimed), progress)
             if not isinstance(outcome, Error):
-                # So the estimate serves this budget, and a worker of its hardware finds that it is owed a search.
-                self._engine.execute(
-                    "UPDATE plans SET budget = ?, fruitless = 0 WHERE id = ? AND budget < ?",
-                    (budget, key.id, budget),
-                )
+                self._store.owe_search(key, budget)
         except Error as error:
             return error
         return outcome
