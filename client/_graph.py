@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from zyxc._paths import as_path, file_error
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.server.atomic_file import write_atomically
 
 
 class Graph:
@@ -30,14 +30,16 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as a graph.json, which holds no values of inputs."""
-        if not isinstance(path, str | os.PathLike):
-            raise BadTypeError(f"expected a path, not {type(path).__name__}")
-        text = json.dumps(self.to_dict(), indent=1)
-        try:
-            Path(path).write_text(text + "\n", encoding="utf-8")
-        except (OSError, ValueError) as error:
-            raise BadValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        save_document(self.to_dict(), path)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(names) for names in (self._named.input_names, self._named.output_names))
         return f"<zyxc.Graph ({inputs}) -> ({outputs})>"
+
+
+def save_document(document: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    file, text = as_path(path), json.dumps(document, indent=1)
+    try:
+        write_atomically(file, f"{text}\n".encode())
+    except (OSError, ValueError) as error:
+        raise file_error(file, error) from None

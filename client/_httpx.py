@@ -1,6 +1,8 @@
 """httpx, without its own command line, whose imports take a quarter of the time of a new client's download.
 
-httpx does without that part wherever it cannot be imported. Only `httpx.main` is lost.
+That part is optional: httpx catches its ImportError, as it must wherever `httpx[cli]` is not installed, and a None in
+`sys.modules` raises one. Only `httpx.main` is lost, which the `httpx` command calls in a process of its own. If httpx
+was imported before, or no longer has that module, nothing changes.
 """
 
 import sys

@@ -6,7 +6,8 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from zyxc._program import Program, as_path, file_error, program_of
+from zyxc._paths import as_path, file_error
+from zyxc._program import Program, program_of
 from zyxc._weight_store import read_plan
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash, substitute_sizes
 from zyxc.compiler.ir.errors import Error, MissingExtraError, ServiceError

@@ -8,13 +8,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._arrays import conform
+from zyxc._arrays import conform, sharing_memory
 from zyxc._named_sizes import SizeFinder
+from zyxc._paths import as_path, file_error
 from zyxc._weight_store import let_go, put_away, snapshot
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
@@ -23,9 +23,10 @@ from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
-from zyxc.compiler.plan_file import Attachment, NamedInput, encode_plan, write_atomically
+from zyxc.compiler.plan_file import Attachment, NamedInput, encode_in_parts
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import fixed_shape
+from zyxc.server.atomic_file import write_atomically
 
 _MOST_NAMES_SHOWN = 5
 
@@ -106,7 +107,7 @@ class Program:
         Entries that name no input are ignored, since a checkpoint often holds more than a graph uses.
         """
         self._load()
-        _require_mapping(weights, "weights")
+        require_mapping(weights, "weights")
         arrays = {}
         for name, spec in self._inputs.items():
             if name in weights:
@@ -134,7 +135,7 @@ class Program:
         """
         executable = self._executable or self._load()
         if type(inputs) is not dict:
-            inputs = {} if inputs is None else _require_mapping(inputs, "inputs")
+            inputs = {} if inputs is None else require_mapping(inputs, "inputs")
         arrays = self._bound.copy()
         carriers = {}
         brings_weights = False
@@ -158,7 +159,7 @@ class Program:
             prepared = self._prepare(arrays)
         else:
             prepared = self._prepared = self._prepared or self._prepare(arrays)
-        donated = self._donors and [position for position in self._donors if self._can_give(position, arrays)]
+        donated = self._donors and self._to_give(arrays)
         outputs = executable.run(prepared, arrays, donated, values)
         return dict(zip(self._attachment.output_names, outputs, strict=True))
 
@@ -166,13 +167,13 @@ class Program:
         """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
         attachment = self._attachment if weights else replace(self._attachment, weights={})
         file = as_path(path)
-        data = encode_plan(self._plan, attachment)
-        for array in attachment.weights.values():
-            let_go(array)
+        parts = encode_in_parts(self._plan, attachment)
         try:
-            write_atomically(file, data)
+            write_atomically(file, *parts)
         except (OSError, ValueError) as error:
             raise file_error(file, error) from None
+        for array in attachment.weights.values():
+            let_go(array)
 
     def __repr__(self) -> str:
         inputs = _list([name for name in self._inputs if name in self._unbound])
@@ -183,10 +184,12 @@ class Program:
         """The program whose plan takes these inputs. An ONNX model may have several."""
         return self
 
-    def _can_give(self, position: int, arrays: Sequence[Any]) -> bool:
-        array = arrays[position]
-        others = (other for n, other in enumerate(arrays) if n != position and type(other) is np.ndarray)
-        return array.flags.writeable and not any(np.may_share_memory(array, other) for other in others)
+    def _to_give(self, arrays: Sequence[Any]) -> list[int]:
+        """The positions of the donors whose memory the call may take."""
+        on_cpu = {position: array for position, array in enumerate(arrays) if type(array) is np.ndarray}
+        writable = [n for n in self._donors if n in on_cpu and on_cpu[n].flags.writeable]
+        shared = sharing_memory(writable, on_cpu)
+        return [position for position in writable if position not in shared]
 
     def _snapshots(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         if not weights:
@@ -244,19 +247,19 @@ class _GpuProgram(Program):
         self._on_cpu = {x.name for x in changing if x.position not in plan.gpu_inputs}
 
     def bind(self, weights: Mapping[str, Any]) -> Program:
-        names = (name for name in self._inputs if name in _require_mapping(weights, "weights"))
+        names = (name for name in self._inputs if name in require_mapping(weights, "weights"))
         return super().bind({name: self._gpu.weight_on_cpu(name, weights[name]) for name in names})
 
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
     ) -> dict[str, Any]:
         self._load()
-        given = {} if inputs is None else _require_mapping(inputs, "inputs")
+        given = {} if inputs is None else require_mapping(inputs, "inputs")
         return self._gpu.call(partial(super().__call__, sizes=sizes), given, self._on_cpu)
 
-    def _can_give(self, position: int, arrays: Sequence[Any]) -> bool:
-        can_give = super()._can_give if type(arrays[position]) is np.ndarray else self._gpu.can_give
-        return can_give(position, arrays)
+    def _to_give(self, arrays: Sequence[Any]) -> list[int]:
+        on_gpu = (position for position in self._donors if type(arrays[position]) is not np.ndarray)
+        return super()._to_give(arrays) + [n for n in on_gpu if self._gpu.can_give(n, arrays)]
 
 
 def program_of(plan: Plan, attachment: Attachment) -> Program:
@@ -282,21 +285,10 @@ def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:
     return ArraySpec(name, type.dtype.numpy, shape, frozen)
 
 
-def _require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:
+def require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise BadTypeError(f"{what} must be a mapping from names to arrays, not {type(value).__name__}")
     return value
-
-
-def as_path(path: str | os.PathLike[str]) -> Path:
-    try:
-        return Path(path)
-    except TypeError:
-        raise BadTypeError(f"expected a path, not {type(path).__name__}") from None
-
-
-def file_error(file: Path, error: Exception) -> Error:
-    return BadValueError(f"{file}: {getattr(error, 'strerror', None) or error}")
 
 
 def _list(names: Sequence[str]) -> str:

@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._composites import SIGNIFICANT_BITS
+from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.tensor import as_tensor
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 __all__ = [
@@ -27,7 +30,7 @@ __all__ = [
 
 _Shape: TypeAlias = int | Sequence[int]
 
-_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+_SINGLE_BITS = SIGNIFICANT_BITS[DType.FLOAT32]
 
 
 class Generator:
@@ -51,21 +54,19 @@ class Generator:
         self, shape: _Shape = (), *, low: float = 0.0, high: float = 1.0, dtype: DTypeLike = "float32"
     ) -> Tensor:
         """`low + (high - low) * u`, for `u` uniform in [0, 1)."""
-        name = _float_name("uniform", dtype)
-        fractions = self._fractions(shape, _SIGNIFICANT_BITS[name])
-        return xp.astype(fractions * (high - low) + low, name)
+        fractions = self._fractions(shape, _significant_bits("uniform", dtype))
+        return xp.astype(fractions * (high - low) + low, dtype)
 
     def normal(
         self, shape: _Shape = (), *, mean: float = 0.0, std: float = 1.0, dtype: DTypeLike = "float32"
     ) -> Tensor:
         """Gaussian values, by the Box-Muller transform."""
-        name = _float_name("normal", dtype)
+        bits = max(_significant_bits("normal", dtype), _SINGLE_BITS)
         if isinstance(std, numbers.Real) and not std >= 0:
             raise BadValueError(f"normal: 'std' must be 0 or more, not {std}")
-        bits = max(_SIGNIFICANT_BITS[name], _SIGNIFICANT_BITS["float32"])
         radius = xp.sqrt(xp.log(1 - self._fractions(shape, bits)) * -2)
         angle = self._fractions(shape, bits) * math.tau
-        return xp.astype(radius * xp.cos(angle) * std + mean, name)
+        return xp.astype(radius * xp.cos(angle) * std + mean, dtype)
 
     def integers(self, low: int, high: int, shape: _Shape = (), *, dtype: DTypeLike = "int64") -> Tensor:
         """Integers from `low` to `high - 1`. The chance of each is right to within 2**-64."""
@@ -88,7 +89,7 @@ class Generator:
         """Booleans, each true with probability `p`. The shape is that of `p`, unless it is given."""
         if isinstance(p, numbers.Real) and not 0 <= float(p) <= 1:
             raise BadValueError(f"bernoulli: 'p' must be from 0 to 1, not {p}")
-        return xp.less(self._fractions(np.shape(p) if shape is None else shape, 24), p)
+        return xp.less(self._fractions(np.shape(p) if shape is None else shape, _SINGLE_BITS), p)
 
     def categorical(self, logits: Any, *, axis: int = -1) -> Tensor:
         """A position along `axis`, drawn with the probabilities `softmax(logits)`."""
@@ -119,16 +120,15 @@ class Generator:
 
     def _fractions(self, shape: _Shape, bits: int) -> Tensor:
         """Multiples of `2**-bits` in [0, 1), in the first of float32 and float64 that holds them all."""
-        width = 32 if bits <= _SIGNIFICANT_BITS["float32"] else 64
+        width = 32 if bits <= _SINGLE_BITS else 64
         whole = xp.astype(self._bits(shape, f"uint{width}") >> (width - bits), f"int{width}")
         return xp.astype(whole, f"float{width}") * 2.0**-bits
 
 
-def _float_name(function: str, dtype: DTypeLike) -> str:
-    name = xp.zeros(0, dtype=dtype).dtype.name
-    if name not in _SIGNIFICANT_BITS:
-        raise BadTypeError(f"{function}: 'dtype' must be a floating-point dtype, not {name}")
-    return name
+def _significant_bits(function: str, dtype: DTypeLike) -> int:
+    if not (own := to_dtype(dtype)).is_float:
+        raise BadTypeError(f"{function}: 'dtype' must be a floating-point dtype, not {own}")
+    return SIGNIFICANT_BITS[own]
 
 
 default_generator = Generator()

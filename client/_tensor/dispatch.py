@@ -12,7 +12,8 @@ import numpy as np
 
 from zyxc._tensor import numpy_arithmetic, numpy_series, numpy_shapes, numpy_statistics
 from zyxc._tensor.numpy_ufuncs import METHODS
-from zyxc._tensor.tensor import Tensor, is_differentiated
+from zyxc._tensor.reading import is_differentiated
+from zyxc._tensor.tensor import Tensor
 from zyxc._tensor.tracing import is_tracing
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadTypeError, Error

@@ -7,10 +7,11 @@ from typing import Any
 from zyxc._tensor.containers import flatten
 from zyxc._tensor.derivative import gradient_nodes
 from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.reading import read
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.record import identity
-from zyxc._tensor.tape import check_differentiable, open_scope
-from zyxc._tensor.tensor import Tensor, apply, as_tensor, read, wrap
+from zyxc._tensor.tape import check_output, check_source, open_scope
+from zyxc._tensor.tensor import Tensor, apply, as_tensor, wrap
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 
 
@@ -91,7 +92,7 @@ def _differentiate(
     finally:
         this_thread.scope, this_thread.watched = outer, watched
 
-    check_differentiable(value._node, sources)
+    check_output(value._node)
     gradients = rebuild(list(map(wrap, gradient_nodes(value._node, sources, 0, scope))))
     gradients = gradients[0] if isinstance(argnums, int) else gradients
     if with_value:
@@ -120,8 +121,7 @@ def _source(leaf: object, scope: Scope) -> Node:
         node = as_tensor(leaf)._node
     except Error as error:
         raise error.at("an argument to differentiate by") from None
-    if not node.type.dtype.is_float:
-        raise BadTypeError(f"a gradient is taken with respect to floats, not {node.type}")
+    check_source(node)
     if node.scope is None and scope.on_read is None:
         value_of(node)
     return identity(node, scope)

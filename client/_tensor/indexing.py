@@ -36,9 +36,7 @@ def encode_index(index: object, shape: Shape, convert: Callable[[Any], T]) -> tu
 
 def _classify(item: Any, convert: Callable[[Any], Handle]) -> object:
     """An entry of a key, a Tensor of indices, or a mask as a NumPy array."""
-    if item is None or type(item) is int:
-        return item
-    if stands_for_size(item):
+    if item is None or type(item) is int or stands_for_size(item):
         return item
     if item is Ellipsis:
         return "..."

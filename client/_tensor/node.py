@@ -77,10 +77,8 @@ class Node:
         """Gives a new node its device, and takes there the data that it may have."""
         self.device = device
         if self.data is not None and (device == "cuda") == (type(self.data) is np.ndarray):
-            from zyxc.runtime.gpu_array import (  # Here, so that the CPU's Tensors never load it.
-                on_cpu,
-                on_gpu,
-            )
+            # Here, so that the CPU's Tensors never load it.
+            from zyxc.runtime.gpu_array import on_cpu, on_gpu
 
             self.data = on_gpu(self.data) if device == "cuda" else on_cpu(self.data)
 

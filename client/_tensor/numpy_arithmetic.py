@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._composites import round_to_decimals
 from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.data_types import finfo
 from zyxc._tensor.numpy_shapes import diagonal, ravel
@@ -16,13 +17,18 @@ from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.extents import axis_of
 
 
-def _is_float(x: Tensor) -> bool:
+def is_float(x: Tensor) -> bool:
     return x._node.type.dtype.is_float
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision as float32, in which counts and sums do not overflow."""
+    return x.astype(x._node.type.dtype.widened.numpy)
 
 
 def inexact(x: Any) -> Tensor:
     tensor = as_tensor(x)
-    return tensor if _is_float(tensor) else tensor.astype(float)
+    return tensor if is_float(tensor) else tensor.astype(float)
 
 
 def _reduction(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -35,7 +41,7 @@ def _total(op: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bo
 
 def _in_dtype(a: Any, dtype: Any) -> Tensor:
     x = as_tensor(a, optional_dtype(dtype))
-    if dtype is not None and not _is_float(x):
+    if dtype is not None and not is_float(x):
         raise UnsupportedError("a statistic in an integer dtype cannot be recorded")
     return x
 
@@ -98,12 +104,12 @@ def _median(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tenso
 
 def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     x = as_tensor(a)
-    return (apply("where", x == x, x, 0) if _is_float(x) else x).sum(axis, dtype, keepdims=keepdims)
+    return (apply("where", x == x, x, 0) if is_float(x) else x).sum(axis, dtype, keepdims=keepdims)
 
 
 def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     x = inexact(a)
-    wide = x.astype(x._node.type.dtype.widened.numpy)
+    wide = widened(x)
     count = (x == x).sum(axis, keepdims=keepdims).astype(wide.dtype)
     return (_nansum(wide, axis, keepdims=keepdims) / count).astype(x.dtype)
 
@@ -112,7 +118,7 @@ def _nan_to_num(
     x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     tensor = as_tensor(x)
-    if not _is_float(tensor):
+    if not is_float(tensor):
         return tensor
     limits = finfo(tensor)
     result = apply("where", tensor == tensor, tensor, float(nan))
@@ -132,11 +138,9 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 def _round(a: Any, decimals: int = 0) -> Tensor:
     x = as_tensor(a)
-    if decimals == 0 or (decimals > 0 and not _is_float(x)):
+    if decimals == 0 or (decimals > 0 and not is_float(x)):
         return apply("round", x)
-    scale = 10.0 ** abs(decimals)
-    rounded = apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
-    return rounded.astype(x.dtype)
+    return round_to_decimals(apply, x, decimals).astype(x.dtype)
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
@@ -159,10 +163,9 @@ def _kron(a: Any, b: Any) -> Tensor:
     x, y = as_tensor(a), as_tensor(b)
     rank = max(x.ndim, y.ndim)
     pairs = list(zip((1,) * (rank - x.ndim) + x.shape, (1,) * (rank - y.ndim) + y.shape, strict=True))
-    product = x.reshape([k for m, _ in pairs for k in (m, 1)]) * y.reshape(
-        [k for _, n in pairs for k in (1, n)]
-    )
-    return product.reshape([m * n for m, n in pairs])
+    blocks = x.reshape([k for m, _ in pairs for k in (m, 1)])
+    within = y.reshape([k for _, n in pairs for k in (1, n)])
+    return (blocks * within).reshape([m * n for m, n in pairs])
 
 
 def _cross(a: Any, b: Any) -> Tensor:
@@ -174,6 +177,10 @@ def _cross(a: Any, b: Any) -> Tensor:
         *(x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in ((1, 2), (2, 0), (0, 1))),
         axis=-1,
     )
+
+
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
+    return diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 
 
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False, dtype: Any = None) -> Tensor:
@@ -264,9 +271,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.cross: _cross,
     np.tensordot: lambda a, b, axes=2: apply("tensordot", a, b, axes=axes),
     np.einsum: _einsum,
-    np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: diagonal(a, offset, axis1, axis2).sum(
-        -1, dtype
-    ),
+    np.trace: _trace,
     np.linalg.matmul: lambda x1, x2: apply("matmul", x1, x2),
     np.linalg.vecdot: lambda x1, x2, *, axis=-1: apply("vecdot", x1, x2, axis=axis),
     np.linalg.multi_dot: lambda arrays: reduce(_dot, arrays),

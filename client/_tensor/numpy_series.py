@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zyxc._tensor import creation, networks
-from zyxc._tensor.numpy_arithmetic import inexact
+from zyxc._tensor.numpy_arithmetic import inexact, is_float
 from zyxc._tensor.numpy_shapes import along
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
@@ -54,7 +54,7 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     after = overhang - before if mode == "same" else before
     dtype = np.result_type(x, taps)
     padded = apply("pad", x, pad_width=[(before, after)]).astype(dtype)
-    if not padded._node.type.dtype.is_float:
+    if not is_float(padded):
         return _windows_along(padded, 0, taps.size) @ taps
     return networks.conv1d(padded[None, None], taps.astype(dtype)[None, None])[0, 0]
 

@@ -100,13 +100,10 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
         return apply("take", a, indices, axis=axis)
     if mode not in ("wrap", "clip"):
         raise BadValueError(f"take: the mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    length, indices = (
-        a.size if axis is None else a.shape[axis_of(axis, a.ndim)],
-        as_tensor(indices).astype(int),
-    )
-    return apply(
-        "take", a, indices % length if mode == "wrap" else apply("clip", indices, 0, length - 1), axis=axis
-    )
+    length = _size(a, axis)
+    places = as_tensor(indices).astype(int)
+    places = places % length if mode == "wrap" else apply("clip", places, 0, length - 1)
+    return apply("take", a, places, axis=axis)
 
 
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor.numpy_arithmetic import inexact
+from zyxc._tensor.numpy_arithmetic import inexact, is_float, widened
 from zyxc._tensor.numpy_shapes import diagonal, ravel
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
@@ -24,9 +24,8 @@ def _quantile(
 ) -> Tensor:
     x = as_tensor(a)
     is_plain = isinstance(axis, int | None) and x.size > 0 and x.dtype.kind != "b"
-    if not is_plain or any(
-        isinstance(level, Tensor) for level in (q if isinstance(q, list | tuple) else [q])
-    ):
+    levels = q if isinstance(q, list | tuple) else [q]
+    if not is_plain or any(isinstance(level, Tensor) for level in levels):
         raise UnsupportedError(
             f"numpy.{function.__name__} is recorded only at fixed levels, over one axis or all"
         )
@@ -46,7 +45,7 @@ def _quantile(
 
 def _nan_extreme(op: str, neutral: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     x = as_tensor(a)
-    if not x._node.type.dtype.is_float:
+    if not is_float(x):
         return apply(op, x, axis=axis, keepdims=keepdims)
     extreme = apply(op, apply("where", x == x, x, neutral), axis=axis, keepdims=keepdims)
     return apply("where", (x == x).any(axis, keepdims=keepdims), extreme, math.nan)
@@ -54,7 +53,7 @@ def _nan_extreme(op: str, neutral: float, a: Any, axis: Any = None, *, keepdims:
 
 def _nanvar(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     x = inexact(a)
-    wide, present = x.astype(x._node.type.dtype.widened.numpy), x == x
+    wide, present = widened(x), x == x
     count = present.sum(axis, keepdims=True).astype(wide.dtype)
     mean = apply("where", present, wide, 0).sum(axis, keepdims=True) / count
     squares = (apply("where", present, wide - mean, 0) ** 2).sum(axis, keepdims=keepdims)

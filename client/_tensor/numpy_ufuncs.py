@@ -8,39 +8,16 @@ from typing import Any
 import numpy as np
 
 from zyxc._tensor.conversion import optional_dtype, to_dtype
+from zyxc._tensor.numpy_arithmetic import is_float
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 
-_SAME_NAME = (
-    *(
-        "add",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "ceil",
-        "copysign",
-        "cos",
-        "cosh",
-        "divide",
-        "equal",
-    ),
-    *("exp", "expm1", "floor", "floor_divide", "greater", "greater_equal", "hypot", "isfinite", "isinf"),
-    *(
-        "isnan",
-        "less",
-        "less_equal",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "logaddexp",
-        "logical_and",
-        "logical_not",
-    ),
-    *("logical_or", "logical_xor", "matmul", "maximum", "minimum", "multiply", "negative", "nextafter"),
-    *("not_equal", "positive", "reciprocal", "remainder", "sign", "signbit", "sin", "sinh", "sqrt", "square"),
-    *("subtract", "tan", "tanh", "trunc", "vecdot"),
-)
+_SAME_NAME = """
+    add bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh divide equal exp expm1 floor floor_divide greater
+    greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and logical_not
+    logical_or logical_xor matmul maximum minimum multiply negative nextafter not_equal positive reciprocal
+    remainder sign signbit sin sinh sqrt square subtract tan tanh trunc vecdot
+"""
 _OTHER_NAME = {
     "absolute": "abs",
     "conjugate": "conj",
@@ -54,14 +31,10 @@ _OF_SCIPY = {"erf": "erf", "expit": "sigmoid"}
 """By name, since SciPy need not be installed."""
 
 
-def as_float(x: Any) -> Tensor:
+def _as_float(x: Any) -> Tensor:
     """`x` in the dtype that NumPy's functions of floats would give it."""
     tensor = as_tensor(x)
-    return (
-        tensor
-        if tensor._node.type.dtype.is_float
-        else tensor.astype(np.result_type(tensor.dtype, np.float16))
-    )
+    return tensor if is_float(tensor) else tensor.astype(np.result_type(tensor.dtype, np.float16))
 
 
 def _ignoring_nan(op: str, x: Any, y: Any) -> Tensor:
@@ -72,23 +45,23 @@ def _ignoring_nan(op: str, x: Any, y: Any) -> Tensor:
 
 
 def _heaviside(x: Any, at_zero: Any) -> Tensor:
-    x = as_float(x)
+    x = _as_float(x)
     return apply("where", x == 0, at_zero, apply("relu", apply("sign", x)))
 
 
 UFUNCS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): partial(apply, name) for name in _SAME_NAME},
+    **{getattr(np, name): partial(apply, name) for name in _SAME_NAME.split()},
     **{getattr(np, name): partial(apply, op) for name, op in _OTHER_NAME.items()},
-    **dict.fromkeys((np.deg2rad, np.radians), lambda x: as_float(x) * (math.pi / 180)),
-    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: as_float(x) * (180 / math.pi)),
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: _as_float(x) * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _as_float(x) * (180 / math.pi)),
     np.divmod: lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
-    np.exp2: lambda x: 2 ** as_float(x),
-    np.fabs: lambda x: abs(as_float(x)),
+    np.exp2: lambda x: 2 ** _as_float(x),
+    np.fabs: lambda x: abs(_as_float(x)),
     np.float_power: lambda x, y: apply("pow", as_tensor(x).astype(float), y),
     np.fmax: partial(_ignoring_nan, "maximum"),
     np.fmin: partial(_ignoring_nan, "minimum"),
     np.heaviside: _heaviside,
-    np.rint: lambda x: apply("round", as_float(x)),
+    np.rint: lambda x: apply("round", _as_float(x)),
 }
 _REDUCTIONS: dict[Any, str] = {
     np.add: "sum",

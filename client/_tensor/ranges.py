@@ -62,9 +62,8 @@ def revise_for(
 
 def within(symbol: Symbol, low: int, high: int) -> Symbol:
     usual = typical(symbol.expr)
-    if (
-        symbol.low < low >= usual
-    ):  # At the new lowest value, the slice that asked for it is likely to be empty.
+    if low > symbol.low and low >= usual:
+        # At the new lowest value, the slice that asked for it is likely to be empty.
         usual = 2 * low
     return replace(symbol, low=low, high=high, typical=min(max(usual, low), high))
 

@@ -14,14 +14,12 @@ from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, TensorType
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.target import Device
 
 MAX_PENDING = 128
 """Ops in one of eager mode's kernels. It bounds both the time to compile one and the data that it holds."""
-MAX_CONSTANT = 64
-"""Elements of an array that `jit` may write into a graph."""
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(np.__file__).parent))
 _VIEWS = frozenset({"getitem", "reshape", "asarray", "stop_gradient"})
@@ -49,7 +47,7 @@ def data_node(array: Any, device: Device | None = None) -> Node:
 def constant_node(array: Array) -> Node:
     """As `data_node`, but while `jit` traces, a small array becomes part of the graph."""
     scope = this_thread.scope
-    if scope is None or scope.on_read is None or array.size > MAX_CONSTANT:
+    if scope is None or scope.on_read is None or array.size > MOST_INLINE_ELEMENTS:
         return data_node(array)
     type = TensorType(dtype_of(array.dtype), array.shape)
     return Node(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)

@@ -76,7 +76,9 @@ class Tape:
         [root] = _nodes([output], "the output of a gradient")
         leaves, rebuild = flatten(wrt)
         sources = _nodes(leaves, "what a gradient is taken with respect to")
-        check_differentiable(root, sources)
+        check_output(root)
+        for source in sources:
+            check_source(source)
         if not self._recorded(root) and root not in sources:
             raise BadValueError("the output of this gradient was not computed within the tape")
         nodes = gradient_nodes(root, sources, self._start, scope)
@@ -135,9 +137,11 @@ def _nodes(values: Iterable[Any], what: str) -> list[Node]:
     return nodes
 
 
-def check_differentiable(output: Node, sources: Sequence[Node]) -> None:
+def check_output(output: Node) -> None:
     if not output.type.dtype.is_float or output.type.shape:
         raise BadTypeError(f"only a floating scalar has a gradient, not {output.type}: sum it first")
-    for source in sources:
-        if not source.type.dtype.is_float:
-            raise BadTypeError(f"a gradient is taken with respect to floats, not {source.type}")
+
+
+def check_source(source: Node) -> None:
+    if not source.type.dtype.is_float:
+        raise BadTypeError(f"a gradient is taken with respect to floats, not {source.type}")

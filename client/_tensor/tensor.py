@@ -6,7 +6,6 @@ Within the library:
     as_tensor(x)              a Tensor as it is, or a snapshot. An object may stand for a Tensor by having
                               `__zyxc_tensor__()`, as an operand of any function too
     adopt(array)              a Tensor over an array that nobody will write, with no copy
-    read(x)                   its own array, computed if need be. Never write to it. From a GPU, a copy
     x._node.type              its `TensorType`
 """
 
@@ -26,12 +25,11 @@ import numpy as np
 import numpy.typing as npt
 
 from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array, to_dtype
-from zyxc._tensor.derivative import carries_gradient, dependents
 from zyxc._tensor.indexing import encode_index
 from zyxc._tensor.node import Handle, Node, this_thread
-from zyxc._tensor.realize import evaluate, value_of
+from zyxc._tensor.reading import is_differentiated, read
+from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import constant_node, data_node, record, record_move
-from zyxc._tensor.trace import walk
 from zyxc.compiler.ir.dtypes import Array, DType, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.target import Device
@@ -435,25 +433,3 @@ def _unpickled(array: Array, device: Device | None) -> Tensor:
     node = data_node(array)
     node.settle(device)
     return wrap(node)
-
-
-def read(x: Tensor, how: str = "array") -> Array:
-    """The Tensor's own array. While `jit` traces, a value that depends on placeholders comes from its hook."""
-    node = x._node
-    if (data := node.data) is None:
-        scope = this_thread.scope
-        if scope is None or scope.on_read is None or node.scope is not scope:
-            data = value_of(node)
-        else:
-            trace = walk([node])
-            if any(leaf.data is None for leaf in trace.leaves) or trace.has_named_sizes():
-                return scope.on_read(x, how)
-            [data] = evaluate(trace, [node], None)
-    array: Array = data.download() if node.device == "cuda" else data
-    return array
-
-
-def is_differentiated(x: Tensor) -> bool:
-    """Whether a `grad` that is running needs the gradient to flow through it."""
-    watched = this_thread.watched
-    return bool(watched and (x._node in watched or dependents([x._node], watched, 0, carries_gradient)))

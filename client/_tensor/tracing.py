@@ -1,7 +1,7 @@
-"""What `jit` builds on: placeholders, a scope in which nothing runs, and lowering Tensors to a graph.
+"""What `jit` builds on: a scope in which nothing runs, and lowering Tensors to a graph.
 
     with Tracer(on_read) as tracer:
-        x = tracer.placeholder(TensorType(DType.FLOAT32, (3,)))
+        x = wrap(Node(type, scope=tracer.scope))  # A placeholder: it has neither an op nor data.
         y = f(x)
     graph, inputs, places = tracer.lower([y], [x])
 
@@ -14,11 +14,11 @@ records. A missing NumPy function raises `UnsupportedError`.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from zyxc._tensor.node import Node, Scope, this_thread
-from zyxc._tensor.tensor import Tensor, tensor_of, wrap
+from zyxc._tensor.node import Scope, this_thread
+from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.graph import Graph, TensorType
+from zyxc.compiler.ir.graph import Graph
 
 
 class Lowered(NamedTuple):
@@ -27,11 +27,6 @@ class Lowered(NamedTuple):
     """One for each input of the graph."""
     places: dict[int, str]
     """The user's file and line, by node."""
-
-
-def is_recording() -> bool:
-    """Whether this thread is within a tape, a `grad` or a trace, which need to see every op."""
-    return this_thread.scope is not None
 
 
 def is_tracing() -> bool:
@@ -52,9 +47,6 @@ class Tracer:
     def __exit__(self, *exception: object) -> None:
         this_thread.scope, this_thread.watched = self._outer
         self.scope.recorded.clear()
-
-    def placeholder(self, type: TensorType) -> Tensor:
-        return wrap(Node(type, scope=self.scope))
 
     def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Lowered:
         """The graph of `outputs`, in which Python numbers and small arrays are constants.

@@ -18,8 +18,7 @@ class LeakyReLU(Module):
         self.negative_slope = negative_slope
 
     def forward(self, x: Any) -> Tensor:
-        x = xp.asarray(x)
-        return xp.where(x > 0, x, x * self.negative_slope)
+        return xp.leaky_relu(x, self.negative_slope)
 
 
 class ELU(Module):
@@ -27,9 +26,7 @@ class ELU(Module):
         self.alpha = alpha
 
     def forward(self, x: Any) -> Tensor:
-        x = xp.asarray(x)
-        # An overflow in the branch that is not taken would still make the gradient NaN.
-        return xp.where(x > 0, x, xp.expm1(xp.where(x > 0, 0, x)) * self.alpha)
+        return xp.elu(x, self.alpha)
 
 
 class GELU(Module):
@@ -58,7 +55,7 @@ class Tanh(Module):
 
 class Softplus(Module):
     def forward(self, x: Any) -> Tensor:
-        return xp.logaddexp(x, 0)
+        return xp.softplus(x)
 
 
 class Softmax(Module):

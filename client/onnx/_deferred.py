@@ -10,16 +10,17 @@ from typing import Any
 
 import onnx
 
-from zyxc._program import ArraySpec, Program, _require_mapping
+from zyxc._program import ArraySpec, Program, require_mapping
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS
 from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._specialisations import Compile, Specialisations
-from zyxc.onnx._translate import MOST_INLINE_ELEMENTS, open_model, required_inputs, translate_once
+from zyxc.onnx._translate import open_model, required_inputs, translate_once
 
 
 def compile_file(data: bytes, path: Path, sizes: SizeChoices, compile: Compile) -> Program:
@@ -78,7 +79,7 @@ class DeferredProgram(Program):
         """Any input may be bound, so that one which gives a shape can be settled."""
         own = self._specialisations
         names = (*own.required, *own.initialisers)
-        _require_mapping(weights, "weights")
+        require_mapping(weights, "weights")
         arrays = {name: own.conform(name, weights[name]) for name in names if name in weights}
         model = own.model.with_initialisers(arrays)
         left = Ranges.of(required_inputs(model.proto.graph), {}).sizes
@@ -90,7 +91,7 @@ class DeferredProgram(Program):
     ) -> dict[str, Array]:
         if sizes:
             raise BadValueError("the sizes of this model follow from the shapes of its inputs alone")
-        return self._specialisations.run({} if inputs is None else _require_mapping(inputs, "inputs"))
+        return self._specialisations.run({} if inputs is None else require_mapping(inputs, "inputs"))
 
     def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
         raise BadValueError(f"{self._place}: there is no one plan to save: {self._reason}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce, wraps
 
+from zyxc._composites import truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.extents import always_at_least, stretch
@@ -49,28 +50,21 @@ _RENAMED = {
 def div(site: Site, a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return op("divide", a, b)
-    floor = op("floor_divide", a, b)
-    if _is_never_negative(site, a) and _is_never_negative(site, b):
-        return floor
-    return where(_floor_differs(a, b), floor + 1, floor)
+    return op("floor_divide", a, b) if _are_counts(site, a, b) else truncated_quotient(op, a, b)
 
 
 def mod(site: Site, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    if fmod and a.dtype.is_float:
-        return op("copysign", op("remainder", op("abs", a), op("abs", b)), a)
-    remainder = op("remainder", a, b)
-    if not fmod or (_is_never_negative(site, a) and _is_never_negative(site, b)):
-        return remainder
-    return where(_floor_differs(a, b), op("subtract", remainder, b), remainder)
+    if not fmod or _are_counts(site, a, b):
+        return op("remainder", a, b)
+    return truncated_remainder(op, a, b, a.dtype)
 
 
-def _floor_differs(a: Value, b: Value) -> Value:
-    """Where a quotient of integers rounds down to another number than it truncates to."""
-    return op("logical_and", op("not_equal", op("remainder", a, b), 0), op("not_equal", a < 0, b < 0))
+def _are_counts(site: Site, a: Value, b: Value) -> bool:
+    """Then flooring is truncating, and a quotient of sizes stays an expression."""
+    return not a.dtype.is_float and _is_never_negative(site, a) and _is_never_negative(site, b)
 
 
 def _is_never_negative(site: Site, x: Value) -> bool:
-    """Knowing this of sizes keeps their quotient an expression."""
     if x.dtype.kind == "u":
         return True
     known = site.folder.peek(x)

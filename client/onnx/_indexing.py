@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from zyxc._composites import scatter_extremes
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -53,9 +54,8 @@ def scatter_elements(
     if indices.ndim != x.ndim or indices.shape != updates.shape:
         raise mismatch("the ranks or shapes differ", x, indices, updates)
     axis = axis_of(axis, x.ndim)
-    return _write(
-        x, [indices if a == axis else positions(indices, a) for a in range(x.ndim)], updates, reduction
-    )
+    coordinates = [indices if a == axis else positions(indices, a) for a in range(x.ndim)]
+    return _write(x, coordinates, updates, reduction)
 
 
 def scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
@@ -77,13 +77,10 @@ def _write(x: Value, coordinates: Sequence[Value], updates: Value, reduction: st
         totals = op("additem", x.astype(wide), updates.astype(wide), *coordinates, key=key)
         counts = op("additem", totals.like(1), 1, *coordinates, key=key)
         return op("divide" if x.dtype.is_float else "floor_divide", totals, counts).astype(x.dtype)
-    # The last of repeated positions wins, so the updates are written in the order that ends with the extreme.
     places = op("getitem", x.iota(x.type.elements).reshape(x.shape), *coordinates, key=key)
     places, updates = reshaped(places, -1), reshaped(stretch(updates, places.shape), -1)
-    mirror = "negative" if x.dtype.is_float else "bitwise_invert"
-    order = op("argsort", updates if reduction == "max" else op(mirror, updates))
-    winners = op("scatter", reshaped(x, -1), op("take", places, order), op("take", updates, order))
-    return op("maximum" if reduction == "max" else "minimum", x, winners.reshape(x.shape))
+    extreme = "maximum" if reduction == "max" else "minimum"
+    return op(extreme, x, scatter_extremes(op, extreme, reshaped(x, -1), places, updates).reshape(x.shape))
 
 
 def tensor_scatter(
@@ -110,10 +107,8 @@ def tensor_scatter(
 def reverse_sequence(
     site: Site, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
-    times, last = (
-        positions(x, axis_of(time_axis, x.ndim)),
-        along(lengths, axis_of(batch_axis, x.ndim), x.ndim) - 1,
-    )
+    times = positions(x, axis_of(time_axis, x.ndim))
+    last = along(lengths, axis_of(batch_axis, x.ndim), x.ndim) - 1
     places = where(op("less_equal", times, last), subtract(last, times), times)
     return op("take_along_axis", x, places, axis=time_axis)
 

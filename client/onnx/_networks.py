@@ -67,6 +67,10 @@ def gemm(
     return y.astype(a.dtype)
 
 
+def einsum(site: Site, *inputs: Value, equation: str) -> Value:
+    return op("einsum", *inputs, subscripts=equation).astype(inputs[0].dtype)
+
+
 def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else multiply(x, int(factor) if factor.is_integer() else factor)
 
@@ -232,13 +236,8 @@ def attention(
     right_window_size: int = -1,
 ) -> list[Value] | None:
     has_window = (left_window_size, right_window_size) != (-1, -1)
-    if (
-        softcap
-        or has_window
-        or lengths is not None
-        or site.outputs > 3
-        or dtype_of(softmax_precision).bits > 32
-    ):
+    wants_scores, is_wide = site.outputs > 3, dtype_of(softmax_precision).bits > 32
+    if softcap or has_window or lengths is not None or wants_scores or is_wide:
         return None
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     past: Size = 0
@@ -250,17 +249,8 @@ def attention(
         visible = op("less_equal", k.iota(k.shape[2]), add(positions(q, 2), site.make("size", value=past)))
         hidden = False if mask is None or mask.dtype is DType.BOOL else -math.inf
         mask, is_causal = visible if mask is None else where(visible, mask, hidden), 0
-    grouped = q.shape[1] != k.shape[1]
-    y = op(
-        "scaled_dot_product_attention",
-        q,
-        k,
-        v,
-        mask,
-        is_causal=bool(is_causal),
-        scale=scale,
-        enable_gqa=grouped,
-    )
+    settings = {"is_causal": bool(is_causal), "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    y = op("scaled_dot_product_attention", q, k, v, mask, **settings)
     if mask is not None:
         # A query that may see no key gives zeros, where a softmax gives NaN.
         is_open = mask if mask.dtype is DType.BOOL else op("not_equal", mask, -math.inf)
@@ -283,9 +273,7 @@ def _heads(x: Value, count: int) -> Value:
 LOWERINGS: dict[str, Lowering] = {
     "Attention": attention,
     "BatchNormalization": batch_normalization,
-    "Einsum": lambda site, *inputs, equation: op("einsum", *inputs, subscripts=equation).astype(
-        inputs[0].dtype
-    ),
+    "Einsum": einsum,
     "Gemm": gemm,
     "Hardmax": _along_an_axis(_hardmax),
     "InstanceNormalization": instance_normalization,

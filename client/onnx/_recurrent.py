@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
@@ -99,23 +100,21 @@ def _unroll(
 ) -> list[Value]:
     if others:
         raise unsupported(f"the attribute {min(others)!r}")
-    x, weights, recurrences, biases, lengths, *initial, peepholes = [*inputs, *[None] * 8][: 6 + state_count]
+    given = [*inputs, *[None] * (6 + state_count - len(inputs))]  # A node may leave out its last inputs.
+    x, weights, recurrences, biases, lengths, *initial, peepholes = given
     assert x is not None and weights is not None and recurrences is not None, "the schema requires these"
     dtype, x = x.dtype, op("moveaxis", widened(x), source=layout, destination=0)
     (steps, batch, _), (_, rows, width) = x.shape, recurrences.shape
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     ways = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    names = [
-        one_of("activation", a, "Relu", "Sigmoid", "Tanh") for a in activations or [*usual_activations] * 2
-    ]
+    count = len(usual_activations)
+    functions = [_activation(name) for name in activations or [*usual_activations] * 2]
     sequences, finals = [], []
     for way, backwards in enumerate(ways):
         bias = site.make("zeros", shape=[2 * rows], dtype=x.dtype) if biases is None else _part(biases, way)
         input_bias, recurrence_bias = _gates(bias, 2)
-        functions = [
-            _activation(names[way * len(usual_activations) + n]) for n in range(len(usual_activations))
-        ]
-        cell = _Cell(_part(recurrences, way), recurrence_bias, functions, peepholes and _part(peepholes, way))
+        own = [functions[way * count + n] for n in range(count)]
+        cell = _Cell(_part(recurrences, way), recurrence_bias, own, peepholes and _part(peepholes, way))
         projected = add(op("matmul", x, op("matrix_transpose", _part(weights, way))), input_bias)
         zeros = site.make("zeros", shape=[batch, width], dtype=x.dtype)
         states = [
@@ -140,7 +139,7 @@ def _unroll(
 
 
 def _activation(name: str) -> _Activation:
-    return lambda x: op(name.lower(), x)
+    return partial(op, one_of("activation", name, "Relu", "Sigmoid", "Tanh").lower())
 
 
 def _part(x: Value, index: int, axis: int = 0) -> Value:

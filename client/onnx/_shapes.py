@@ -171,9 +171,8 @@ def pad(
         for axis, (before, after) in enumerate(widths):
             if (before, after) != (0, 0):
                 places = site.make("arange", start=-before, stop=x.shape[axis] + after)
-                x = op(
-                    "take", x, folded_into(places, site.make("size", value=x.shape[axis]), mode), axis=axis
-                )
+                places = _folded_into(places, site.make("size", value=x.shape[axis]), mode)
+                x = op("take", x, places, axis=axis)
         return x
     if not isinstance(value, Value) or value.type.elements == 0:
         return op("pad", x, pad_width=widths, value=value if isinstance(value, float) else 0)
@@ -183,7 +182,7 @@ def pad(
     return where(inside, op("pad", x, pad_width=widths), scalar(value))
 
 
-def folded_into(places: Value, extent: Value, mode: str) -> Value:
+def _folded_into(places: Value, extent: Value, mode: str) -> Value:
     """The position within an axis that stands for each of `places`, which may lie beyond its ends."""
     last = extent - 1
     if mode == "edge":

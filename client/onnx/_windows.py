@@ -151,10 +151,8 @@ def max_pool(site: Site, x: Value, *, storage_order: int = 0, **settings: Any) -
         return [geometry.reduce("max", windows)]
     order = (0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else tuple(range(x.ndim))
     numbers = reshaped(x.iota(x.type.elements), *(x.shape[axis] for axis in order)).permute(order)
-    is_below, nowhere = (
-        op("less", windows, geometry.reduce("max", windows, keepdims=True)),
-        DType.INT64.highest,
-    )
+    is_below = op("less", windows, geometry.reduce("max", windows, keepdims=True))
+    nowhere = DType.INT64.highest
     candidates = where(is_below, nowhere, geometry.windows(site, numbers, nowhere))
     return [geometry.reduce("max", windows), geometry.reduce("min", candidates)]
 

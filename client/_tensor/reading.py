@@ -1,0 +1,32 @@
+"""Gives a Tensor's value to Python, and tells whether doing so would lose a gradient."""
+
+from zyxc._tensor.derivative import carries_gradient, dependents
+from zyxc._tensor.node import Handle, this_thread
+from zyxc._tensor.realize import evaluate, value_of
+from zyxc._tensor.trace import walk
+from zyxc.compiler.ir.dtypes import Array
+
+
+def read(x: Handle, how: str = "array") -> Array:
+    """The Tensor's own array, which must never be written, or a copy from the GPU.
+
+    While `jit` traces, a value that depends on placeholders comes from its hook.
+    """
+    node = x._node
+    if (data := node.data) is None:
+        scope = this_thread.scope
+        if scope is None or scope.on_read is None or node.scope is not scope:
+            data = value_of(node)
+        else:
+            trace = walk([node])
+            if any(leaf.data is None for leaf in trace.leaves) or trace.has_named_sizes():
+                return scope.on_read(x, how)
+            [data] = evaluate(trace, [node], None)
+    array: Array = data.download() if node.device == "cuda" else data
+    return array
+
+
+def is_differentiated(x: Handle) -> bool:
+    """Whether a `grad` that is running needs the gradient to flow through it."""
+    watched = this_thread.watched
+    return bool(watched and (x._node in watched or dependents([x._node], watched, 0, carries_gradient)))
