@@ -18,6 +18,7 @@ from zyxc.torch._call import UnsupportedError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
 from zyxc.torch._partition import Part, Partition, partition
+from zyxc.torch._resizing import keep_uncertain_resizes
 from zyxc.torch._settings import Settings
 from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import storage_order
@@ -42,6 +43,7 @@ def backend(
             f"zyxc has no mode {mode!r}; options={{'budget': SECONDS}} sets how long it tunes"
         )
     settings = Settings.read(options or {})
+    keep_uncertain_resizes(module)
     compiler = aot_autograd(
         fw_compiler=partial(_compile, settings, False),
         inference_compiler=partial(_compile, settings, settings.frozen),
@@ -86,10 +88,9 @@ def _assemble(
         results = graph.call_function(part.__call__, (sizes, *(copies[node] for node in step.inputs)))
         for position, node in enumerate(step.outputs):
             copies[node] = graph.call_function(operator.getitem, (results, position))
-            if storage_order(traced := example(node)) is None and all(
-                type(n) is int for n in traced.stride()
-            ):
-                copies[node] = graph.call_function(_restride, (copies[node], traced.stride()))
+            strides = example(node).stride()
+            if storage_order(example(node)) is None and all(type(n) is int for n in strides):
+                copies[node] = graph.call_function(_restride, (copies[node], strides))
     return fx.GraphModule(module, graph)
 
 

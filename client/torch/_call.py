@@ -50,8 +50,9 @@ class Call:
     """What tracing saw of the arguments: tensors without data, and numbers."""
     random_key: Callable[[], Value]
     """A key for `random_bits` that no other draw has."""
+    name: str = ""
     faults: dict[Fault, Value] = field(default_factory=dict)
-    """For each, a scalar that says whether the data has it."""
+    """Those of the whole graph. For each, a scalar that says whether the data has it."""
 
     def __call__(self, op: str, *args: object, **attrs: object) -> Value:
         result = apply_op(self.builder, op, args, attrs)
@@ -91,7 +92,7 @@ class Call:
 
     def forbid(self, mask: Value, fault: Fault) -> None:
         """A call in which any element of `mask` is true fails."""
-        flag = self("any", mask)
+        fault, flag = Fault(fault.kind, f"{self.name}: {fault.message}"), self("any", mask)
         self.faults[fault] = self("logical_or", self.faults[fault], flag) if fault in self.faults else flag
 
     def pull_back(self, function: Callable[..., Value], g: Value, *primals: Value) -> list[Value]:

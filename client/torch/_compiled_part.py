@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,12 @@ from zyxc.torch._tensors import from_output, inverse, is_on_gpu, storage_order, 
 from zyxc.torch._weights import Bindings
 
 _log = logging.getLogger("zyxc.torch")
+
+
+class _Input(NamedTuple):
+    position: int
+    name: str
+    order: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class CompiledPart:
         self.symbols = [symbol for symbol in sources if symbol in used]
         self._traced = [traced_size(sources[symbol]) for symbol in self.symbols]
         self._orders = {node: _permutation(node) for node in (*part.inputs, *part.outputs)}
-        inputs = [(position, node.name, self._orders[node]) for position, node in enumerate(part.inputs)]
+        inputs = [_Input(n, node.name, self._orders[node]) for n, node in enumerate(part.inputs)]
         self._weights = [x for x, node in zip(inputs, part.inputs, strict=True) if node in weights]
         self._data = [x for x, node in zip(inputs, part.inputs, strict=True) if node not in weights]
         self._axes = [(order := self._orders[node]) and inverse(order) for node in part.outputs]
@@ -68,7 +74,7 @@ class CompiledPart:
         variant = next((x for x in self._variants if x.serves(values)), None) or self._compile(values)
         program, arrays = variant.program, _arrays(self._data, inputs)
         if variant.bindings:
-            weights = [inputs[position] for position, _, _ in self._weights]
+            weights = [inputs[weight.position] for weight in self._weights]
             program = variant.bindings.find(weights, lambda: _arrays(self._weights, inputs))
         if variant.is_random:
             arrays[SEED] = torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64)
@@ -99,13 +105,13 @@ class CompiledPart:
 
     def _translate(self, sizes: Sequence[Size]) -> tuple[NamedGraph, list[Fault]]:
         translation = Translation(dict(zip(self.symbols, sizes, strict=True)))
-        frozen = {name for _, name, _ in self._weights}
+        frozen = {weight.name for weight in self._weights}
         for node in self._part.inputs:
             translation.add_input(node, node.name, self._orders[node], node.name in frozen)
         for node in self._part.nodes:
             translation.add(node)
         outputs = {node.name: (node, self._orders[node]) for node in self._part.outputs}
-        return translation.finish(outputs, with_faults=True), list(translation.faults)
+        return translation.finish(outputs), list(translation.faults)
 
 
 def _permutation(node: fx.Node) -> tuple[int, ...] | None:
@@ -115,7 +121,5 @@ def _permutation(node: fx.Node) -> tuple[int, ...] | None:
     return order if order and order != tuple(sorted(order)) else None
 
 
-def _arrays(
-    forms: Sequence[tuple[int, str, tuple[int, ...] | None]], inputs: Sequence[Any]
-) -> dict[str, Array]:
+def _arrays(forms: Sequence[_Input], inputs: Sequence[Any]) -> dict[str, Array]:
     return {name: to_input(inputs[position], order) for position, name, order in forms}

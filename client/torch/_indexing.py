@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from zyxc._composites import scatter_extremes
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.sizes import Size, bounds, product, with_axis
 from zyxc.torch._call import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
+from zyxc.torch._pointwise import scaled
 from zyxc.torch._tensors import storage_order
 
 _NEGATIVE_INDEX = Fault(BadIndexError, "an index is negative")
@@ -76,6 +78,17 @@ def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
     return c("take", with_an_axis(x), _flat(_from_the_front(c, index)), axis=dim).reshape(c.shape)
 
 
+def _index_write(c: Call, x: Value, dim: int, index: Value, source: Value, accumulate: bool) -> Value:
+    """PyTorch's decomposition would let a negative index count from the end, which eager mode refuses."""
+    x = with_an_axis(x)
+    indices = [*[None] * (dim % x.ndim), _flat(_from_the_front(c, index))]
+    return _index_put(c, x, indices, source, accumulate).reshape(c.shape)
+
+
+def _index_add(c: Call, x: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
+    return _index_write(c, x, dim, index, scaled(c, source, alpha), accumulate=True)
+
+
 def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if index.type.elements == 0:
         return c.builder.full(c.type, 0)
@@ -97,9 +110,8 @@ def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tu
         along = c("take", x.iota(extent), index) if is_indexed else positions(c.builder, index.shape, axis)
         places = c("add", c("multiply", places, c("size", value=extent)), along)
     source = c.cast(source, x.dtype)
-    return _flat(places), _flat(
-        cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
-    )
+    source = cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
+    return _flat(places), _flat(source)
 
 
 def _written(c: Call, x: Value, places: Value, values: Value, accumulate: bool) -> Value:
@@ -137,12 +149,9 @@ def _scatter_reduce(
         products = c("multiply", products, c("take", flat, places)) if include_self else products
         return c("scatter", flat, places, c.cast(products)).reshape(x.shape)
     if reduce in ("amax", "amin"):
-        # The last write wins, so the extreme goes last, and NaN after it.
-        reverse = "negative" if x.dtype.is_float else "bitwise_invert"
-        order = c("argsort", values if reduce == "amax" else c(reverse, values))
-        y = c("scatter", flat, c("take", places, order), c("take", values, order))
-        y = c("maximum" if reduce == "amax" else "minimum", y, flat) if include_self else y
-        return y.reshape(x.shape)
+        extreme = "maximum" if reduce == "amax" else "minimum"
+        y = scatter_extremes(c, extreme, flat, places, values)
+        return (c(extreme, y, flat) if include_self else y).reshape(x.shape)
     y = c("scatter_add", flat if include_self else c("scatter", flat, places, 0), places, values)
     if reduce == "mean":
         counts = c("scatter_add", flat.like(int(include_self)), places, 1)
@@ -166,15 +175,13 @@ def _strided_places(
     c: Call, x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Value:
     whole = c.examples[0]
-    is_plain = storage_order(whole) == tuple(range(x.ndim)) and statically_known_true(
-        whole.storage_offset() == 0
-    )
-    require(is_plain, "a tensor that is not the start of its storage")
+    is_at_start = statically_known_true(whole.storage_offset() == 0)
+    is_in_order = storage_order(whole) == tuple(range(x.ndim))
+    require(is_at_start and is_in_order, "a tensor that is not the start of its storage")
     places = c("size", value=offset or 0)
     for axis, stride in enumerate(strides):
-        places = c(
-            "add", places, c("multiply", positions(c.builder, tuple(shape), axis), c("size", value=stride))
-        )
+        steps = positions(c.builder, tuple(shape), axis)
+        places = c("add", places, c("multiply", steps, c("size", value=stride)))
     return places
 
 
@@ -187,9 +194,8 @@ def _strided_scatter(
     offset: Size | None = None,
 ) -> Value:
     """How a graph writes to inputs that share memory."""
-    return c("scatter", _flat(x), _strided_places(c, x, shape, strides, offset), c.cast(source)).reshape(
-        x.shape
-    )
+    places = _strided_places(c, x, shape, strides, offset)
+    return c("scatter", _flat(x), places, c.cast(source)).reshape(x.shape)
 
 
 def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
@@ -231,6 +237,8 @@ INDEXING: Table = {
     "aten.as_strided_scatter": _strided_scatter,
     "aten.embedding": _embedding,
     "aten.gather": _gather,
+    "aten.index_add": _index_add,
+    "aten.index_copy": lambda c, x, dim, index, source: _index_write(c, x, dim, index, source, False),
     "aten.index_reduce": _index_reduce,
     "aten.index_select": _index_select,
     "aten.masked_scatter": _masked_scatter,

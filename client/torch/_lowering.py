@@ -13,7 +13,8 @@ from torch import fx
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
+from zyxc.compiler.ir.ops.indexing import take
 from zyxc.compiler.ir.ops.shapes import concat
 from zyxc.torch._call import Call, Fault, UnsupportedError, require
 from zyxc.torch._sizes import Sizes, to_size
@@ -22,7 +23,6 @@ from zyxc.torch._tensors import DTYPES, inverse, is_on_gpu, to_array
 
 SEED = "random seed"
 """The input that random draws start from. No node or parameter has a space in its name."""
-MOST_INLINE_ELEMENTS = 64
 
 _signature = cache(inspect.signature)
 
@@ -74,17 +74,31 @@ class Translation:
             self._values[node] = self._lower(node)
             self._places |= dict.fromkeys(range(first, len(self._builder.nodes)), str(node.target))
 
-    def finish(
-        self, outputs: Mapping[str, tuple[fx.Node, tuple[int, ...] | None]], with_faults: bool = False
-    ) -> NamedGraph:
-        """Each output is a node, and the order to store its axes in. The flags of `faults` may follow them."""
-        values = [self._values[node] for node, _ in outputs.values()]
-        stored = [
-            x.permute(order) if order else x for x, (_, order) in zip(values, outputs.values(), strict=True)
-        ]
-        flags = {fault.message: flag for fault, flag in self.faults.items() if with_faults}
-        graph = self._builder.finish([*stored, *flags.values()])
-        return NamedGraph(graph, tuple(self._names), (*outputs, *flags), self._places)
+    def finish(self, outputs: Mapping[str, tuple[fx.Node, tuple[int, ...] | None]]) -> NamedGraph:
+        """Each output is a node, and the order to store its axes in. The flags of `faults` follow them."""
+        stored = {
+            name: self._values[node].permute(order) if order else self._values[node]
+            for name, (node, order) in outputs.items()
+        }
+        return self._named(stored | {fault.message: flag for fault, flag in self.faults.items()})
+
+    def finish_with_checks(self, outputs: Mapping[str, fx.Node]) -> NamedGraph:
+        """For a graph whose caller reads no flags. A check for each of `faults` follows the outputs.
+
+        A graph fails only by a bad index, so a flag is the index into an array of one element. The first output
+        depends on that in name only, so that the check is not dead.
+        """
+        results = {name: self._values[node] for name, node in outputs.items()}
+        passes = self._builder.constant(np.ones(1, bool))
+        for fault, flag in self.faults.items():
+            check = results[fault.message] = take(passes, flag.astype(DType.INT64))
+            name, first = next(iter(results.items()))
+            results[name] = check.broadcast_to(first.shape).select(first, first)
+        return self._named(results)
+
+    def _named(self, outputs: Mapping[str, Value]) -> NamedGraph:
+        graph = self._builder.finish(list(outputs.values()))
+        return NamedGraph(graph, tuple(self._names), tuple(outputs), self._places)
 
     def _input(self, name: str, spec: Input) -> Value:
         self._names.append(name)
@@ -102,7 +116,8 @@ class Translation:
         expected = example(node)
         is_single = not isinstance(expected, list | tuple)
         types = [None if x is None else self._type(x) for x in ([expected] if is_single else expected)]
-        call = Call(self._builder, types, fx.node.map_arg(node.args, example), self._random_key)
+        examples = fx.node.map_arg(node.args, example)
+        call = Call(self._builder, types, examples, self._random_key, str(node.target), self.faults)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
         require(not any(isinstance(x, complex) for x in (*args, *kwargs.values())), "a complex number")
         try:
@@ -110,11 +125,6 @@ class Translation:
         except TypeError:
             raise UnsupportedError("these arguments") from None
         results = lowering(call, *args, **kwargs)
-        for (kind, message), flag in call.faults.items():
-            fault = Fault(kind, f"{node.target}: {message}")
-            self.faults[fault] = (
-                call("logical_or", self.faults[fault], flag) if fault in self.faults else flag
-            )
         if isinstance(results, Value):
             return _checked(results, call.type)
         used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}

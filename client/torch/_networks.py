@@ -6,13 +6,10 @@ from functools import partial
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import Scalar
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.torch._call import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
 from zyxc.torch._pointwise import scaled
-
-
-def _matmul(c: Call, x: Value, y: Value) -> Value:
-    return c("matmul", x, y)
 
 
 def _add_product(c: Call, bias: Value, x: Value, y: Value, *, beta: float = 1, alpha: float = 1) -> Value:
@@ -93,27 +90,27 @@ def _max_pool(
     stride = stride or kernel
     settings = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
     y = c(f"max_pool{rank}d", x, ceil_mode=ceil_mode, **settings)
-    # The same windows over the positions of a plane say where each maximum came from.
-    places = x.iota(product(x.shape[-rank:])).reshape(x.shape[-rank:]).broadcast_to(x.shape)
-    for axis in range(-rank, 0):
-        size, step, width, gap = (numbers[axis % len(numbers)] for numbers in settings.values())
-        axis, count = len(y.shape) + axis, y.shape[axis]
-        x, places = (
-            c(
-                "windows",
-                z.pad(axis, width, width + step, fill),
-                axis=axis,
-                size=size,
-                step=step,
-                dilation=gap,
+
+    def windows(z: Value, fill: Scalar) -> Value:
+        """For each result, the elements of its window along one last axis."""
+        for n in range(-rank, 0):
+            size, step, width, gap = (numbers[n % len(numbers)] for numbers in settings.values())
+            axis = y.ndim + n
+            # One more step leaves room for the window that `ceil_mode` may add.
+            padded = z.pad(axis, width, width + step, fill)
+            z = c("windows", padded, axis=axis, size=size, step=step, dilation=gap).slice(
+                axis, 0, y.shape[axis]
             )
-            for z, fill in ((x, x.dtype.lowest), (places, -1))
-        )
-        x, places = x.slice(axis, 0, count), places.slice(axis, 0, count)
-    x, places = (z.reshape((*y.shape, product(z.shape[y.ndim :]))) for z in (x, places))
-    is_maximum = c("logical_or", c("equal", x, c("expand_dims", y, axis=-1)), c("isnan", x))
-    found = c("where", c("logical_and", is_maximum, places >= 0), places, places.dtype.highest)
-    return [y, c("min", found, axis=-1)]
+        return z.reshape((*y.shape, product(z.shape[y.ndim :])))
+
+    # The same windows over the positions of a plane say where each maximum came from.
+    plane = x.iota(product(x.shape[-rank:])).reshape(x.shape[-rank:])
+    values, places = windows(x, x.dtype.lowest), windows(plane.broadcast_to(x.shape), -1)
+    is_maximum = c("logical_and", c("equal", values, c("expand_dims", y, axis=-1)), places >= 0)
+    # PyTorch picks the first maximum, but the last NaN. With a NaN's place inverted, either is the least.
+    ranks = c("where", is_maximum, places, places.dtype.highest)
+    least = c("min", c("where", c("isnan", values), c("bitwise_invert", places), ranks), axis=-1)
+    return [y, c("where", least < 0, c("bitwise_invert", least), least)]
 
 
 def _max_pool_backward(rank: int, c: Call, g: Value, x: Value, *settings: Any) -> Value:
@@ -233,7 +230,7 @@ def _pools(rank: int) -> Table:
 
 
 NETWORKS: Table = {
-    **aten("mm.default bmm.default mv dot", _matmul),
+    **aten("mm.default bmm.default mv dot", lambda c, x, y: c("matmul", x, y)),
     **aten("addmm.default addmv baddbmm.default", _add_product),
     **same_name("_softmax:softmax _log_softmax:log_softmax", _softmax),
     **_pools(2),

@@ -1,5 +1,6 @@
 """ATen's elementwise ops. Operands are cast first, so that PyTorch's promotion holds and not NumPy's."""
 
+from zyxc._composites import round_to_decimals, truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -39,16 +40,6 @@ def _division(op: str) -> Lowering:
     return lambda c, x, y: c(op, c.wide(x), _divisor(c, y))
 
 
-def _fmod(c: Call, x: Operand, y: Operand) -> Value:
-    """The remainder with the sign of the dividend."""
-    x, y = c.wide(x), _divisor(c, y)
-    if c.dtype.is_float:
-        return c("copysign", c("remainder", c("abs", x), c("abs", y)), x)
-    rest = c("remainder", x, y)
-    is_past = c("logical_and", rest, c("not_equal", c("less", x, 0), c("less", y, 0)))
-    return c("where", is_past, c("subtract", rest, y), rest)
-
-
 def _divide(c: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     x, divisor = c.wide(x), _divisor(c, y)
     if rounding_mode is None:
@@ -57,7 +48,7 @@ def _divide(c: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -
         return c("floor_divide", x, divisor)
     if c.dtype.is_float:
         return c("trunc", c("divide", x, divisor).astype(c.dtype))
-    return c("floor_divide", c("subtract", x, _fmod(c, x, y)), divisor)
+    return truncated_quotient(c, x, divisor)
 
 
 def _power(c: Call, x: Operand, y: Operand) -> Value:
@@ -87,13 +78,6 @@ def _clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = 
 def _sign(c: Call, x: Value) -> Value:
     """Unlike NumPy's, it is 0 for NaN."""
     return x if x.dtype is DType.BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
-def _round(c: Call, x: Value, decimals: int = 0) -> Value:
-    x, scale = c.wide(x), 10.0 ** abs(decimals)
-    if decimals == 0:
-        return c("round", x)
-    return c("round", x * scale) / scale if decimals > 0 else c("round", x / scale) * scale
 
 
 def _elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
@@ -128,13 +112,13 @@ POINTWISE: Table = {
     "aten.clamp": _clamp,
     "aten.elu": _elu,
     "aten.exp2": lambda c, x: c("pow", 2.0, c.wide(x)),
-    "aten.fmod": _fmod,
+    "aten.fmod": lambda c, x, y: truncated_remainder(c, c.wide(x), _divisor(c, y), c.dtype),
     "aten.gelu": lambda c, x, approximate="none": c("gelu", x, approximate=approximate),
     "aten.hardtanh": lambda c, x, low=-1, high=1: _clamp(c, x, low, high),
     "aten.leaky_relu": lambda c, x, slope=0.01: c("leaky_relu", x, negative_slope=slope),
     "aten.nextafter": lambda c, x, y: c("nextafter", c.cast(x), c.cast(y)),
     "aten.pow": _power,
-    "aten.round": _round,
+    "aten.round": lambda c, x, decimals=0: round_to_decimals(c, c.wide(x), decimals),
     "aten.softplus": lambda c, x, beta=1, threshold=20: c("softplus", x, beta=beta, threshold=threshold),
     "aten.where.self": lambda c, mask, x, y: c("where", mask, c.cast(x), c.cast(y)),
 }

@@ -2,11 +2,10 @@
 
 import math
 
+from zyxc._composites import SIGNIFICANT_BITS
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.torch._call import Call, Operand, Table, aten, require
-
-_SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
 
 
 def _bits(c: Call, generator: object = None) -> Value:
@@ -15,8 +14,8 @@ def _bits(c: Call, generator: object = None) -> Value:
 
 
 def _fractions(c: Call, dtype: DType, generator: object = None) -> Value:
-    """From 0 up to 1, with no more bits than `dtype` holds, so that none rounds to 1."""
-    count = _SIGNIFICANT_BITS[dtype]
+    """From 0 up to but not including 1, even once they are rounded to `dtype`."""
+    count = SIGNIFICANT_BITS[dtype]
     whole = c("bitwise_right_shift", _bits(c, generator), 64 - count)
     return whole.astype(DType.INT32 if count < 32 else DType.INT64).astype(dtype.widened) * 2.0**-count
 

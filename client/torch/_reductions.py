@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, product
+from zyxc.compiler.ir.sizes import Size, bounds, product
 from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -91,8 +91,20 @@ def _search(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
+    """PyTorch's own bisection. A table with NaN is out of order for it, so the entries that it probes matter."""
     table, keys = c.cast(table, c.promoted()), c.cast(keys, c.promoted())
-    return c.cast(c("searchsorted", table, keys, sorter, side=side or ("right" if right else "left")))
+    table = c("take_along_axis", table, sorter) if sorter else table
+    look_up = "take" if table.ndim == 1 else "take_along_axis"
+    comes_after = "greater" if right or side == "right" else "greater_equal"
+    length = c("size", value=table.shape[-1]).broadcast_to(keys.shape)
+    start, end = length.like(0), length
+    for _ in range(bounds(table.shape[-1])[1].bit_length()):
+        middle = c("bitwise_right_shift", start + end, 1)
+        # A search that has ended goes through the remaining rounds where it is.
+        entry = c(look_up, table, c("minimum", middle, length - 1))
+        is_after = c(comes_after, entry, keys)
+        start, end = is_after.select(start, c("minimum", middle + 1, end)), is_after.select(middle, end)
+    return c.cast(start)
 
 
 def _norms(c: Call, differences: Value, p: float) -> Value:

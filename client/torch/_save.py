@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
-from zyxc._graph import Graph
+from zyxc._graph import save_document
+from zyxc._paths import as_path, file_error
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError
-from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.torch._call import UnsupportedError
 from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._partition import partition, traced_size
+from zyxc.torch._resizing import has_uncertain_resize
 from zyxc.torch._sizes import named_size
 from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import to_array
@@ -41,19 +42,23 @@ def save(
         args, kwargs: Example arguments. Their tensors become inputs, under the names that `forward` has.
         dynamic_shapes: As for `torch.export.export`. Each dynamic axis becomes a named size.
     """
-    if not isinstance(folder, str | os.PathLike):
-        raise BadTypeError(f"expected the path of a folder, not {type(folder).__name__}")
+    destination = as_path(folder)
     exported = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
-    graph, weights = _translate(exported.run_decompositions(dict(decompositions())))
+    if has_uncertain_resize(exported.graph):
+        raise UnsupportedError(
+            "the values of a resize depend on which kernel PyTorch picks: resize floats, and give the new size"
+        )
+    document, weights = _translate(exported.run_decompositions(dict(decompositions())))
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        save_file(weights, Path(folder, "weights.safetensors"))
+        destination.mkdir(parents=True, exist_ok=True)
+        save_file(weights, destination / "weights.safetensors")
     except (OSError, SafetensorError) as error:
-        raise BadValueError(f"{folder}: {getattr(error, 'strerror', None) or error}") from None
-    Graph(graph, {}).save(Path(folder, "graph.json"))
+        raise file_error(destination, error) from None
+    save_document(document, destination / "graph.json")
 
 
-def _translate(exported: ExportedProgram) -> tuple[NamedGraph, dict[str, Array]]:
+def _translate(exported: ExportedProgram) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The content of the graph.json, and the weights."""
     division = partition(exported.graph)
     if division.lacking:
         raise UnsupportedError(f"zyxc lacks these ops: {', '.join(division.lacking)}")
@@ -78,10 +83,12 @@ def _translate(exported: ExportedProgram) -> tuple[NamedGraph, dict[str, Array]]
             raise UnsupportedError(
                 f"{node.target} cannot be saved: {str(error) or 'zyxc lacks it'}"
             ) from None
-    graph = translation.finish({name: (node, None) for name, node in outputs.items()})
-    if SEED in graph.input_names:
+    named = translation.finish_with_checks(outputs)
+    if SEED in named.input_names:
         raise UnsupportedError("the module draws random numbers; call its eval() first")
-    return graph, weights
+    # The checks are outputs only until their nodes have those names, which a call's error then quotes.
+    document = write_graph(named.graph, named.input_names, named.output_names)
+    return document | {"outputs": list(outputs)}, weights
 
 
 def _outputs(exported: ExportedProgram) -> Iterator[tuple[str, fx.Node]]:

@@ -1,5 +1,7 @@
 """ATen's ops keep PyTorch's meaning. `opinfo_suite.py` covers float32 results; here are other dtypes, and gradients."""
 
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -100,11 +102,56 @@ def test_a_mask_takes_one_value_or_one_for_each_place_that_it_selects():
     assert_matches_eager(function, torch.randn(2, 3, 4), mask, torch.randn(3, 4))
 
 
+def test_a_search_among_nan_ends_where_eager_mode_s_does():
+    def function(table, keys):
+        rows = torch.stack([table, table.flip(0)])
+        return (
+            [torch.searchsorted(table[:n], keys, right=n % 2 == 1) for n in (0, 1, 4, 5, 6)],
+            torch.bucketize(keys, table, out_int32=True),
+            torch.searchsorted(table, math.nan, side="right"),
+            torch.searchsorted(rows, keys.repeat(2, 1), sorter=rows.argsort(stable=True)),
+        )
+
+    table = torch.tensor([-1, 2, 2, math.nan, math.nan, math.nan, math.nan])
+    assert_matches_eager(function, table, torch.tensor([math.nan, -5, -1, 0, 2, 3, math.inf]))
+
+
+def test_a_max_pool_points_to_its_first_maximum_or_its_last_nan():
+    x = torch.randint(3, (2, 2, 6, 7)).float().log().masked_fill(torch.rand(6, 7) < 0.2, math.nan)
+    assert_matches_eager(lambda x: functional.max_pool2d(x, 3, 2, 1, return_indices=True)[1], x)
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_a_resize_whose_values_depend_on_pytorch_s_kernel_runs_there(context):
+    def function(pixels, x):
+        return (
+            [functional.interpolate(pixels, (13, 7), mode=mode) for mode in ("bilinear", "bicubic")],
+            [
+                functional.interpolate(x, scale_factor=(1.05, 2.05), mode=mode)
+                for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+            ],
+        )
+
+    pixels, x = (
+        torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8),
+        torch.randn(1, 3, 9, 11).requires_grad_(),
+    )
+    with context(), pytest.warns(match="run in PyTorch: .*eager_resize"):
+        actual, expected = compiled(function, fallback=True)(pixels, x), function(pixels, x)
+        if torch.is_grad_enabled():
+            actual, expected = (
+                (y, torch.autograd.grad(torch.stack(y[1]).square().sum(), x)) for y in (actual, expected)
+            )
+    assert_close(actual, expected)
+
+
 FAULTS = {
     "embedding": (lambda x, i: functional.embedding(i - 1, x[:, None]), IndexError, "negative"),
     "index_select": (lambda x, i: x.index_select(0, i - 1), IndexError, "negative"),
     "gather": (lambda x, i: x.gather(0, i - 1) + x.gather(0, i), IndexError, "negative"),
     "scatter": (lambda x, i: x.scatter(0, i - 1, 5.0), IndexError, "negative"),
+    "index_add": (lambda x, i: x.index_add(0, i - 1, x[:3], alpha=2), IndexError, "negative"),
+    "index_copy": (lambda x, i: x.index_copy(0, i - 1, x[1:]), IndexError, "negative"),
     "floor_divide": (lambda x, i: 7 // i, ValueError, "divided by 0"),
     "remainder": (lambda x, i: 7 % i, ValueError, "divided by 0"),
     "div": (lambda x, i: x.long().div(i[1], rounding_mode="trunc"), ValueError, "divided by 0"),

@@ -55,6 +55,32 @@ def test_weights_have_the_names_of_the_state_dict_and_stay_out_of_the_graph(tmp_
     assert_close(torch.from_numpy(program({"input": x})["output"]), other(x))
 
 
+class Quotients(nn.Module):
+    def forward(self, x, places, divisors):
+        return x.gather(0, places), x // divisors
+
+
+def test_a_saved_graph_refuses_the_data_that_pytorch_does(tmp_path):
+    good = {"x": torch.tensor([7, -7]), "places": torch.tensor([1, 1]), "divisors": torch.tensor([2, 3])}
+    zyxc.torch.save(Quotients(), (), tmp_path, kwargs=good)
+    program = zyxc.compile(tmp_path / "graph.json", budget=0)
+    assert_close([*map(torch.from_numpy, program(good).values())], Quotients()(**good))
+    with pytest.raises(IndexError, match="an index is negative"):
+        program(good | {"places": [0, -1]})
+    with pytest.raises(IndexError, match="divided by 0"):
+        program(good | {"divisors": [0, 3]})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_resize_is_saved_unless_its_values_depend_on_pytorch_s_kernel(mode, tmp_path):
+    x, module = torch.randn(1, 2, 9), nn.Upsample(scale_factor=1.5, mode=mode)
+    with pytest.raises(zyxc.Error, match="values of a resize"):
+        zyxc.torch.save(nn.Upsample(scale_factor=1.05, mode=mode), (x,), tmp_path)
+    zyxc.torch.save(module, (x,), tmp_path)
+    [y] = zyxc.compile(tmp_path / "graph.json", budget=0)({"input": x}).values()
+    assert_close(torch.from_numpy(y), module(x))
+
+
 class Gamma(nn.Module):
     def forward(self, x):
         return x.lgamma()
