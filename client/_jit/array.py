@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -13,15 +12,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from zyxc._jit import numpy_functions as known
+from zyxc._jit.array_value import ArrayValue
 from zyxc._jit.memory import Memory
-from zyxc._jit.number import Number, at_present, has_sizes, read_numbers, settle_sizes, size_or_value
+from zyxc._jit.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
 from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
 from zyxc._jit.views import (
     Step,
-    follow,
-    follow_at_present,
     function_step,
     ghost,
     index_step,
@@ -36,50 +34,10 @@ from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 
 
-class TracedArray(StandIn, NDArrayOperatorsMixin):
-    """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for."""
+class TracedArray(ArrayValue, NDArrayOperatorsMixin):
+    """An `ArrayValue` with NumPy's indexing, methods, ufuncs and functions."""
 
-    __slots__ = ("_ghost", "_has_names", "is_dense", "is_scalar", "memory", "shape", "steps")
-
-    def __init__(
-        self,
-        recorder: Recorder,
-        memory: Memory,
-        steps: tuple[Step, ...] = (),
-        is_dense: bool = True,
-        is_scalar: bool = False,
-    ) -> None:
-        super().__init__(recorder)
-        self.memory = memory
-        self.steps = steps
-        self.is_dense = is_dense
-        """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
-        self.is_scalar = is_scalar
-        content = memory.content
-        shape = content.shape
-        self._has_names = bool(recorder.naming.sizes) and has_sizes([shape, *map(sizes_of, steps)])
-        self._ghost: Array = (
-            follow_at_present(steps, ghost(at_present(shape), content.dtype))
-            if self._has_names
-            else follow(steps, ghost(shape, content.dtype))
-        )
-        self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._ghost.shape
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self.dtype.type if self.is_scalar else np.ndarray
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._ghost.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    __slots__ = ()
 
     @property
     def T(self) -> Any:
@@ -89,21 +47,6 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def mT(self) -> Any:
         return np.matrix_transpose(self)
 
-    def as_tensor(self) -> Tensor:
-        return self.memory.read(self.steps) if self.is_live else asarray(self.hidden())
-
-    __zyxc_tensor__ = as_tensor
-
-    def hidden(self) -> Any:
-        if self.memory.slot is not None:
-            return follow_at_present(self.steps, self.recorder.registers[self.memory.slot])
-        if self.memory.is_known:
-            return follow(self.steps, self.memory.content)
-        raise self.recorder.leaked()
-
-    def __len__(self) -> int:
-        return self.shape[0] if self.ndim else len(self._ghost)
-
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
@@ -112,33 +55,6 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         return np
-
-    def __bool__(self) -> bool:
-        return bool(self._decide(lambda tensor: tensor.astype(bool)))
-
-    def __index__(self) -> int:
-        return operator.index(self._decide_integer())
-
-    def __int__(self) -> int:
-        return int(self._decide_integer())
-
-    def __float__(self) -> float:
-        return float(self._decide_integer() if self.dtype.kind in "biu" else self._reveal("float()"))
-
-    def __hash__(self) -> int:
-        return hash(self._decide_integer()[()] if self.is_scalar else ghost(()))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._reveal("code that needs a real NumPy array"), dtype, copy=copy)
-
-    def __repr__(self) -> str:
-        return repr(self._reveal("repr()"))
-
-    def __str__(self) -> str:
-        return str(self._reveal("str()"))
-
-    def __format__(self, specification: str) -> str:
-        return format(self._reveal("format()"), specification)
 
     def __copy__(self) -> Any:
         return np.copy(self)[()] if self.is_scalar else np.copy(self)
@@ -199,19 +115,21 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             if view is not None:
                 return view
         if not _all_known((args, kwargs)):
-            if kwargs.get("copy") is False or (function in known.RESHAPES and _asks_for_layout(args, kwargs)):
-                raise refuse_here(
-                    f"this call of {function.__name__} depends on where the array lies in memory"
-                )
-            if function in known.REWRITTEN:
-                return known.REWRITTEN[function](*args, **kwargs)
-            if function is np.copyto:
-                options = dict(zip(("dst", "src", "casting", "where"), args, strict=False)) | kwargs
-                casting, mask = options.get("casting", "same_kind"), options.get("where", True)
-                _destination(options["dst"])._store(options["src"], casting, mask)
-                return None
-            if (out := kwargs.pop("out", None)) is not None:
-                return _destination(out)._store(apply(self.recorder, function, args, kwargs), "no")
+            return self._record(function, args, kwargs)
+        return apply(self.recorder, function, args, kwargs)
+
+    def _record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A NumPy function that reads traced values, and may write."""
+        if kwargs.get("copy") is False or (function in known.RESHAPES and _asks_for_layout(args, kwargs)):
+            raise refuse_here(f"this call of {function.__name__} depends on where the array lies in memory")
+        if function in known.REWRITTEN:
+            return known.REWRITTEN[function](*args, **kwargs)
+        if args and args[0] is self and known.gives_its_argument(function, *args, **kwargs):
+            return self
+        if function is np.copyto:
+            return _copy_to(*args, **kwargs)
+        if (out := kwargs.pop("out", None)) is not None:
+            return _destination(out)._store(apply(self.recorder, function, args, kwargs), "no")
         return apply(self.recorder, function, args, kwargs)
 
     def _call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -221,15 +139,12 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def _index(self, index: Any) -> tuple[Any, ...]:
         """A changing integer that cannot be a named size is an input, or as a slice's bound is read."""
-        parts = index if type(index) is tuple else (index,)
-        return tuple(
-            TracedArray(self.recorder, Memory(x.as_tensor()), is_scalar=True)
-            if type(x) is Number and not has_sizes(x)
-            else settle_sizes(x)
-            if type(x) in (Number, slice)
-            else read_numbers(x)
-            for x in parts
-        )
+        return tuple(map(self._index_part, index if type(index) is tuple else (index,)))
+
+    def _index_part(self, part: Any) -> Any:
+        if type(part) is Number and not has_sizes(part):
+            return TracedArray(self.recorder, Memory(part.as_tensor()), is_scalar=True)
+        return settle_sizes(part) if type(part) in (Number, slice) else read_numbers(part)
 
     def _index_step(self, index: tuple[Any, ...]) -> Step | None:
         """An error at the present sizes may be none at others, so the function must not get to handle it."""
@@ -272,9 +187,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def _converted(self, value: Any, casting: Any) -> Tensor:
         if type(value) is Number:
-            value = (
-                value.as_tensor(self) if self.dtype.kind == "f" or value.expr is not None else value.read()
-            )
+            is_input = self.dtype.kind == "f" or value.expr is not None
+            value = value.as_tensor(self) if is_input else value.read()
         if type(value) in (bool, int, float):
             value = np.array(value, self.dtype if casting == "unsafe" else np.result_type(self.dtype, value))
         tensor = asarray(_as_operand(stacked(value)))
@@ -287,22 +201,6 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             raise TypeError("a NumPy scalar cannot be written")
         self.memory.write(self.steps, value)
         self.recorder.has_writes = True
-
-    def _decide_integer(self) -> Any:
-        return self._decide(lambda tensor: tensor) if self.dtype.kind in "biu" else self._reveal("int()")
-
-    def _decide(self, convert: Callable[[Tensor], Tensor]) -> Any:
-        if not self.is_live or self.memory.is_known:
-            return self.hidden()
-        if self.size != 1:
-            return self._ghost  # Whatever asked for one value now raises NumPy's own error.
-        return self.recorder.decide(convert(self.as_tensor()))
-
-    def _reveal(self, reader: str) -> Any:
-        if self.is_live and not self.memory.is_known:
-            raise refuse_here(f"{reader} reads the values of a traced array")
-        self.memory.has_escaped |= self.is_live
-        return self.hidden()
 
 
 def _in_place(name: str) -> Callable[[TracedArray, Any], Any]:
@@ -345,9 +243,8 @@ def apply(
         return result
 
     sources = [array.memory for array in _possible_bases(function, given, arrays) if not array.is_scalar]
-    stays_dense = function in known.KEEP_DENSE or isinstance(
-        getattr(function, "__self__", function), np.ufunc
-    )
+    is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
+    stays_dense = is_ufunc or function in known.KEEP_DENSE
     is_dense = function in known.GIVE_DENSE or (stays_dense and all(x.is_dense or x.ndim < 2 for x in arrays))
 
     def wrap(value: Any) -> Any:
@@ -366,9 +263,8 @@ def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray
     if function is operator.getitem:
         parts = args[1] if type(args[1]) is tuple else (args[1],)
         return arrays[:1] if all(is_basic(x) or getattr(x, "shape", None) == () for x in parts) else []
-    return (
-        arrays if function in known.MAY_GIVE_VIEWS and (function is not np.einsum or len(arrays) == 1) else []
-    )
+    is_product = function is np.einsum and len(arrays) > 1
+    return arrays if function in known.MAY_GIVE_VIEWS and not is_product else []
 
 
 def _apply_to_known(
@@ -403,6 +299,10 @@ def stacked(value: Any) -> Any:
     if type(value) in (list, tuple) and not _all_known(read_numbers(value)):
         return np.stack([stacked(item) for item in read_numbers(value)])
     return value
+
+
+def _copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    _destination(dst)._store(src, casting, where)
 
 
 def _asks_for_layout(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

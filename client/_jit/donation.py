@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._arrays import sharing_memory
 from zyxc._jit.key import Registers
 from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Recipes
@@ -149,12 +150,7 @@ def overlapping(slots: Sequence[int], among: Sequence[int], registers: Registers
     owners = list(map(_owner, arrays.values()))
     if None not in owners and len(set(owners)) == len(owners):
         return set()
-    return {
-        slot
-        for slot in slots
-        for other, array in arrays.items()
-        if other != slot and np.may_share_memory(registers[slot], array)
-    }
+    return sharing_memory(slots, arrays)
 
 
 def _owner(array: Array) -> int | None:

@@ -56,10 +56,12 @@ def fixed_parts(kind: type) -> tuple[str, ...]:
 
 
 def is_trusted(value: object) -> bool:
-    """Whether it acts the same in every call, whatever it keeps inside: a logger, a cache, a NumPy function."""
-    if isinstance(value, Unwalked | logging.Logger | np.ufunc) or hasattr(type(value), "cache_clear"):
-        return True
-    return type(value) is type(np.sum)
+    """Whether it acts the same in every call, whatever it keeps inside: a logger, or a NumPy function."""
+    return isinstance(value, Unwalked | logging.Logger | np.ufunc) or type(value) is type(np.sum)
+
+
+def is_cached_function(value: object) -> bool:
+    return hasattr(type(value), "cache_clear")
 
 
 def is_transparent(value: object) -> bool:

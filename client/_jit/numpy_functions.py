@@ -1,6 +1,7 @@
 """What a trace must know of NumPy's functions beyond their values: views, scalars, layouts and methods."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,53 +11,33 @@ from zyxc._jit.refusal import refuse_here
 
 Function = Callable[..., Any]
 
-TRANSPOSES: set[Function] = {np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose}
-RESHAPES: set[Function] = {np.reshape, np.ravel}
+
+def _named(names: str) -> set[Function]:
+    return {attrgetter(name)(np) for name in names.split()}
+
+
+TRANSPOSES = _named("transpose swapaxes moveaxis rollaxis matrix_transpose")
+RESHAPES = _named("reshape ravel")
 """These give views of a contiguous array."""
-UNIT_AXES: set[Function] = {np.squeeze, np.expand_dims}
+UNIT_AXES = _named("squeeze expand_dims")
 """These reshapes give views of any array."""
-MADE_OF_VIEWS: set[Function] = {
-    np.flip,
-    np.split,
-    np.array_split,
-    np.hsplit,
-    np.vsplit,
-    np.dsplit,
-    np.unstack,
-}
+MADE_OF_VIEWS = _named("flip split array_split hsplit vsplit dsplit unstack")
 """NumPy writes these with indexing and transposes alone."""
-MAY_GIVE_VIEWS: set[Function] = TRANSPOSES | RESHAPES | UNIT_AXES | MADE_OF_VIEWS
-MAY_GIVE_VIEWS |= {np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.broadcast_to, np.real}
-MAY_GIVE_VIEWS |= {np.diag, np.diagonal, np.einsum, np.fliplr, np.flipud, np.meshgrid, np.rot90}
-MAY_GIVE_VIEWS |= {np.linalg.diagonal, np.linalg.matrix_transpose, np.lib.stride_tricks.sliding_window_view}
-GIVE_DENSE: set[Function] = {np.outer, np.tensordot}
+_OTHER_VIEWS = _named(
+    "atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to diag diagonal einsum fliplr flipud meshgrid "
+    "real rot90 linalg.diagonal linalg.matrix_transpose lib.stride_tricks.sliding_window_view"
+)
+MAY_GIVE_VIEWS = TRANSPOSES | RESHAPES | UNIT_AXES | MADE_OF_VIEWS | _OTHER_VIEWS
+GIVE_DENSE = _named("outer tensordot")
 """The result is C-contiguous, whatever the operands are."""
-KEEP_DENSE: set[Function] = {
-    *(
-        np.astype,
-        np.clip,
-        np.concatenate,
-        np.copy,
-        np.cumsum,
-        np.dot,
-        np.max,
-        np.mean,
-        np.min,
-        np.stack,
-        np.sum,
-    ),
-    *(np.take, np.where, np.zeros_like, np.ones_like, np.empty_like, np.full_like),
-}
+_LIKE = _named("astype copy empty_like full_like ones_like zeros_like")
+KEEP_DENSE = _LIKE | _named("clip concatenate cumsum dot max mean min stack sum take where")
 """Like ufuncs, these give a C-contiguous result if their operands are."""
-KEEP_ARRAYS: set[Function] = {
-    *(np.where, np.copy, np.astype, np.broadcast_to, np.broadcast_arrays, np.tensordot, np.roll, np.tile),
-    *(np.zeros_like, np.ones_like, np.empty_like, np.full_like),
-}
+KEEP_ARRAYS = _LIKE | RESHAPES | UNIT_AXES | _named("broadcast_arrays broadcast_to roll tensordot tile where")
 """A result without axes is an array. From any other function it is a scalar."""
-KEEP_ARRAYS |= RESHAPES | UNIT_AXES
-TAKE_NUMBERS: set[Function] = {np.where, np.clip}
+TAKE_NUMBERS = _named("where clip")
 """Like ufuncs, these promote a Python number to the dtype of the arrays beside it."""
-BY_TYPE: set[Function] = {np.ndim, np.result_type, np.iscomplexobj, np.isrealobj}
+BY_TYPE = _named("ndim result_type iscomplexobj isrealobj")
 """These look only at ranks and dtypes."""
 BY_SHAPE: dict[Function, Function] = {
     np.shape: lambda a: a.shape,
@@ -122,6 +103,16 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     )
     np.add.at(counts, x, 1 if weights is None else weights)
     return counts
+
+
+def gives_its_argument(
+    function: Function, /, a: Any = None, n: Any = None, *more: Any, **options: Any
+) -> bool:
+    """Whether NumPy returns the array itself and no copy, so that a write to either shows in both."""
+    if function is np.diff:
+        return n is not None and bool(n == 0)
+    is_power = function is np.linalg.matrix_power
+    return is_power and bool(n == 1) and np.ndim(a) > 1 and np.shape(a)[-1] == np.shape(a)[-2]
 
 
 REWRITTEN: dict[Function, Function] = {

@@ -2,18 +2,12 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from importlib import import_module
 from importlib.util import resolve_name
-from types import (
-    CellType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-    NoneType,
-)
+from types import CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -28,6 +22,7 @@ from zyxc._jit.kinds import (
     fixed_parts,
     has_dict,
     hidden_state,
+    is_cached_function,
     is_foreign_gpu_array,
     is_supported,
     is_transparent,
@@ -79,6 +74,10 @@ class Reach:
         """The first slot of each array, Tensor and changing number."""
         self.aliases: dict[int, int] = {}
         self.generators: list[Any] = []
+        self.cached_functions: list[int] = []
+        """The slots of the user's `functools.cache` and `lru_cache` functions."""
+        self.cached_calls: dict[Hashable, int] = {}
+        """The slot of the result of each call of one that a trace has met."""
         self.assigned: set[str] = set()
         self.is_reflective = False
         self._function = function
@@ -88,6 +87,7 @@ class Reach:
         self._guards: list[Guard] = []
         self._distinct: list[int] = []
         self._visited = 0
+        self._has_generator = False
         self._skipped: set[int] = set()
         """Slots that only lead to others, and were dealt with when they were added."""
         self._first: dict[int, int] = {}
@@ -98,10 +98,21 @@ class Reach:
         """Returns the slot of the function."""
         self._add(-1, Access.ARGUMENTS, None, "the arguments", args)
         self._add(-1, Access.KEYWORDS, None, "the keyword arguments", kwargs)
-        function_slot = self._walk(self._function, getattr(self._function, "__name__", "the function"))
-        if self._may_draw():
-            self._walk(import_module("zyxc.random").default_generator, "zyxc.random.default_generator")
+        function_slot = self._root(self._function, getattr(self._function, "__name__", "the function"))
+        self._walk()
         return function_slot
+
+    def walk_result(self, call: Hashable, slot: Slot, result: object) -> None:
+        """Goes on into what a cached function gave. Earlier slots keep their positions."""
+        self.cached_calls[call] = self._add(slot.parent, slot.access, slot.key, slot.label, result)
+        self._walk()
+
+    def _walk(self) -> None:
+        self._visit_new_slots()
+        if not self._has_generator and self._may_draw():
+            self._has_generator = True
+            self._root(import_module("zyxc.random").default_generator, "zyxc.random.default_generator")
+            self._visit_new_slots()
 
     def _may_draw(self) -> bool:
         """Whether the function may use zyxc's default generator, which lies within a library."""
@@ -110,8 +121,7 @@ class Reach:
             modules |= {f"zyxc.{name}" for name in self._attributes}
         return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
 
-    def _walk(self, root: object, label: str) -> int:
-        position = self._root(root, label)
+    def _visit_new_slots(self) -> None:
         while self._visited < len(self.slots):
             while self._visited < len(self.slots):
                 self._visited += 1
@@ -121,7 +131,6 @@ class Reach:
             for holder in list(self._namespaces.values()):
                 if holder.access is Access.FIELD:
                     self._add_fields(holder)
-        return position
 
     def key(self, more_guards: Sequence[Guard], naming: Naming) -> Key:
         """The key over the slots that were visited. That is all of them, unless the walk was refused."""
@@ -157,6 +166,10 @@ class Reach:
             self._guard(slot, Aspect.VALUE, value)
         elif value is MISSING or is_trusted(value):
             self._guard(slot, Aspect.IDENTITY, value)
+        elif is_cached_function(value):
+            self._guard(slot, Aspect.IDENTITY, value)
+            if self._is_users(getattr(value, "__module__", None)):
+                self.cached_functions.append(slot)
         elif issubclass(kind, ModuleType):
             self._guard(slot, Aspect.IDENTITY, value)
             if not is_library_module(value.__name__):

@@ -47,7 +47,6 @@ class Recipes:
         self._positions: dict[int, int] = {}
         self._alive: list[object] = []  # Ids tell objects apart only while they live.
         self._open: set[int] = set()
-        self._views: list[TracedArray] = []
 
     def output(self, tensor: Tensor, kind: type) -> int:
         self.outputs.append(Output(tensor, kind))
@@ -121,9 +120,8 @@ class Recipes:
     def _array(self, array: TracedArray) -> Recipe:
         memory, steps = array.memory, array.steps
         is_on_gpu = not memory.is_known and memory.content.device == "cuda"
-        if is_on_gpu and (
-            steps or array.is_scalar
-        ):  # Only NumPy's views can be taken again, so it is a copy.
+        if is_on_gpu and (steps or array.is_scalar):
+            # Only NumPy's views can be taken again, so it is a copy.
             return self._from_output(array, array.as_tensor(), np.ndarray)
         if (slot := memory.slot) is not None:
             self.kept.add(id(memory))

@@ -51,7 +51,12 @@ def users_line() -> tuple[str, int] | None:
 
 
 def refuse_here(reason: str) -> Untraceable:
-    _latest.refusal = refusal = Untraceable(reason, users_line())
+    return noted(Untraceable(reason, users_line()))
+
+
+def noted(refusal: Untraceable) -> Untraceable:
+    """A refusal that ends the trace even if the function swallows it."""
+    _latest.refusal = refusal
     return refusal
 
 

@@ -4,8 +4,7 @@ An op must hold over the whole range of every name, since plans are checked and 
 not, the trace ends, and starts again with a naming under which it does.
 """
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zyxc._jit.number import Number, size_number
@@ -17,7 +16,7 @@ from zyxc._tensor.ranges import revise_for
 from zyxc._tensor.record import record, record_as_given
 from zyxc._tensor.signature import SIZE_ATTRIBUTES, symbols_in
 from zyxc.compiler.ir.ops.extents import always_at_least
-from zyxc.compiler.ir.sizes import Expr, Size, symbols
+from zyxc.compiler.ir.sizes import Size, symbols
 
 _WHOLE_AXIS = ("slice", None, None, None)
 
@@ -26,7 +25,7 @@ class SizedOps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def show(self, size: Expr) -> Any:
+    def show(self, size: Size) -> Any:
         return size_number(self._recorder, size)
 
     def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
@@ -38,7 +37,7 @@ class SizedOps:
             return record_as_given(op, operands, attrs)
         if op == "squeeze" and attrs["axis"] is None:
             shape = operands[0].type.shape
-            attrs["axis"] = [axis for axis, size in enumerate(shape) if self._shown(size) == 1]
+            attrs["axis"] = [axis for axis, size in enumerate(shape) if self.show(size) == 1]
         if "key" in attrs and (node := self._through_rows(op, operands, attrs["key"])) is not None:
             return node
         try:
@@ -50,9 +49,6 @@ class SizedOps:
             with unwatched():
                 revision = revise_for(op, types, attrs, naming.values)
             raise self._recorder.start_again(naming.revised(*revision)) from None
-
-    def _shown(self, size: Size) -> Any:
-        return size_number(self._recorder, size)
 
     def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> Node | None:
         """Indexes by way of a gather, if two names together decide whether the key lies within the array.
@@ -66,7 +62,7 @@ class SizedOps:
             if (span := _span(entry)) is None or always_at_least(extent, span[1]):
                 continue
             start, stop = span
-            if len(symbols(extent - stop)) < 2 or not self._shown(stop) <= self._shown(extent):
+            if len(symbols(extent - stop)) < 2 or not self.show(stop) <= self.show(extent):
                 continue
             rows = record("arange", (), {"start": start, "stop": stop})
             rows = record("minimum", (rows, record("size", (), {"value": extent - 1})), {})
@@ -93,9 +89,9 @@ def _span(entry: Any) -> tuple[Size, Size] | None:
     return (start, stop) if is_plain and always_at_least(start, 0) and always_at_least(stop, start) else None
 
 
-def _converter(live: Callable[[Number], Any]) -> Callable[[Any], Any]:
-    return lambda x: x if type(x) is not Number else live(x) if x.is_live else x.hidden()
+def _as_size(x: Any) -> Any:
+    return x.as_size() if type(x) is Number and x.is_live else _as_number(x)
 
 
-_as_size = _converter(operator.methodcaller("as_size"))
-_as_number = _converter(operator.methodcaller("read"))
+def _as_number(x: Any) -> Any:
+    return x.read() if type(x) is Number else x

@@ -26,6 +26,9 @@ class Access(Enum):
     """An attribute that is kept outside `__dict__`: one of `__slots__`, or a part of a function or a cell."""
     PART = "getattr({parent}, {key})"
     """An attribute that cannot be set."""
+    CACHED = "{key}()"
+    CACHED_FOR = "{key}({parent})"
+    """What a cached function gives. The key has all its arguments bound, or all but a first, such as `self`."""
 
 
 @dataclass(frozen=True, slots=True)

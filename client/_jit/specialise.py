@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc._graph import Graph
+from zyxc._jit.cached_calls import NewCall
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.kinds import is_array
 from zyxc._jit.naming import Namer, Naming
@@ -80,9 +81,8 @@ class Specialiser:
             if attempt.naming.sizes:
                 try:
                     return self._finish(attempt)
-                except (
-                    Exception
-                ) as error:  # If the names were not the cause, the fixed graph raises it again.
+                except Exception as error:
+                    # If the names were not the cause, the fixed graph raises it again.
                     log.info("jit: sizes stay fixed, since %s", error)
                     attempt = self._trace(attempt.reach, attempt.function_slot, Naming())
             reach = attempt.reach
@@ -128,7 +128,7 @@ class Specialiser:
             attempt = self._trace(reach, function_slot, naming)
             if attempt.recorder is not None and attempt.recorder.revised is not None:
                 naming = attempt.recorder.revised
-            elif attempt.refusal is None or not (naming.sizes or naming.unnamed):
+            elif attempt.refusal is None or not (attempt.naming.sizes or attempt.naming.unnamed):
                 return attempt
             else:
                 log.info("jit: sizes stay fixed, since %s", attempt.refusal.reason)
@@ -136,15 +136,22 @@ class Specialiser:
         return self._trace(reach, function_slot, Naming())
 
     def _trace(self, reach: Reach, function_slot: int, naming: Naming) -> _Attempt:
-        recorder = start_recording(reach, naming)
-        attempt = _Attempt(reach, function_slot, naming, recorder)
-        try:
-            attempt.trace = trace_call(reach, function_slot, recorder, self.given_up)
-        except Disturbed:
-            raise
-        except Untraceable as refusal:
-            attempt.refusal = refusal
-        return attempt
+        """Starts again for as long as the function makes a cached call whose result was not walked."""
+        while True:
+            recorder = start_recording(reach, naming)
+            attempt = _Attempt(reach, function_slot, naming, recorder)
+            try:
+                attempt.trace = trace_call(reach, function_slot, recorder, self.given_up)
+            except Disturbed:
+                raise
+            except Untraceable as refusal:
+                attempt.refusal = refusal
+            if not isinstance(attempt.refusal, NewCall):
+                return attempt
+            try:
+                attempt.refusal.add_to(reach)
+            except Untraceable as refusal:
+                return _Attempt(reach, refusal=refusal)
 
     def _is_declared(self, label: str, value: Any) -> bool:
         return type(value) is int and self.namer.declarations.is_size(label)

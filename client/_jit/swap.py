@@ -114,6 +114,10 @@ def _rebuild(value: Any, parts: dict[Any, Any]) -> Any:
             return MethodType(parts.get("__func__", value.__func__), parts.get("__self__", value.__self__))
         case BuiltinMethodType() | MethodWrapperType():
             return lambda *args, **kwargs: getattr(parts["__self__"], value.__name__)(*args, **kwargs)
+        case property():
+            return property(*(parts.get(name, getattr(value, name)) for name in ("fget", "fset", "fdel")))
+        case staticmethod() | classmethod():
+            return type(value)(parts["__func__"])
         case functools.partial():
             return lambda *args, **kwargs: parts.get("func", value.func)(
                 *parts.get("args", value.args), *args, **(value.keywords | kwargs)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zyxc._jit.array import TracedArray
+from zyxc._jit.cached_calls import cached_stand_in
 from zyxc._jit.donation import Donation, plan_donations
 from zyxc._jit.key import Aspect, Guard
 from zyxc._jit.kinds import is_array, is_foreign_gpu_array
@@ -59,7 +60,10 @@ def start_recording(reach: Reach, naming: Naming) -> Recorder:
 def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]) -> Trace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     with recorder, no_refusals():
-        swap = Swap(reach, _stand_ins(reach, recorder))
+        stand_ins = _stand_ins(reach, recorder)
+        for slot in reach.cached_functions:
+            stand_ins[slot] = cached_stand_in(reach.values[slot], reach, recorder, lambda: swap.values)
+        swap: Swap = Swap(reach, stand_ins)
         try:
             with no_draws(reach.generators), swap, no_impure_calls():
                 result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])

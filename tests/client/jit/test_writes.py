@@ -196,3 +196,13 @@ def test_a_donated_tensor_gives_its_memory_and_has_no_value_afterwards(jit, floa
     assert new.numpy().ctypes.data == address and new.tolist() == [2] * 8
     with pytest.raises(zyxc.Error, match="donated"):
         w.numpy()
+
+
+@pytest.mark.parametrize("n", [0, 1, 2])
+def test_a_write_reaches_an_argument_that_numpy_returned_as_it_is(n, jit, agrees, floats):
+    @jit
+    def double(x, y):
+        for result in (np.diff(x, n=n), np.linalg.matrix_power(y, n + 1)):
+            result *= 2
+
+    agrees(double, floats(4), floats(2, 2))

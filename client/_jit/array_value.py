@@ -1,0 +1,125 @@
+"""What the stand-in for a NumPy array holds, and what becomes of Python's attempts to read it."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from zyxc._jit.memory import Memory
+from zyxc._jit.number import at_present, has_sizes
+from zyxc._jit.recorder import Recorder
+from zyxc._jit.refusal import refuse_here
+from zyxc._jit.stand_in import StandIn
+from zyxc._jit.views import Step, follow, follow_at_present, ghost, sizes_of
+from zyxc._tensor.creation import asarray
+from zyxc._tensor.tensor import Tensor
+from zyxc.compiler.ir.dtypes import Array
+
+
+class ArrayValue(StandIn):
+    """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for.
+
+    To read one boolean or integer is a branch, which each replay checks. To read other traced values ends the trace.
+    """
+
+    __slots__ = ("_ghost", "_has_names", "is_dense", "is_scalar", "memory", "shape", "steps")
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        memory: Memory,
+        steps: tuple[Step, ...] = (),
+        is_dense: bool = True,
+        is_scalar: bool = False,
+    ) -> None:
+        super().__init__(recorder)
+        self.memory = memory
+        self.steps = steps
+        self.is_dense = is_dense
+        """Whether NumPy's array is sure to be C-contiguous, so that any reshape of it is a view."""
+        self.is_scalar = is_scalar
+        content = memory.content
+        shape = content.shape
+        self._has_names = bool(recorder.naming.sizes) and has_sizes([shape, *map(sizes_of, steps)])
+        self._ghost: Array = (
+            follow_at_present(steps, ghost(at_present(shape), content.dtype))
+            if self._has_names
+            else follow(steps, ghost(shape, content.dtype))
+        )
+        self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._ghost.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._ghost.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def as_tensor(self) -> Tensor:
+        return self.memory.read(self.steps) if self.is_live else asarray(self.hidden())
+
+    __zyxc_tensor__ = as_tensor
+
+    def hidden(self) -> Any:
+        if self.memory.slot is not None:
+            return follow_at_present(self.steps, self.recorder.registers[self.memory.slot])
+        if self.memory.is_known:
+            return follow(self.steps, self.memory.content)
+        raise self.recorder.leaked()
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.ndim else len(self._ghost)
+
+    def __bool__(self) -> bool:
+        return bool(self._decide(lambda tensor: tensor.astype(bool)))
+
+    def __index__(self) -> int:
+        return operator.index(self._decide_integer())
+
+    def __int__(self) -> int:
+        return int(self._decide_integer())
+
+    def __float__(self) -> float:
+        return float(self._decide_integer() if self.dtype.kind in "biu" else self._reveal("float()"))
+
+    def __hash__(self) -> int:
+        return hash(self._decide_integer()[()] if self.is_scalar else ghost(()))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._reveal("code that needs a real NumPy array"), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return repr(self._reveal("repr()"))
+
+    def __str__(self) -> str:
+        return str(self._reveal("str()"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self._reveal("format()"), specification)
+
+    def _decide_integer(self) -> Any:
+        return self._decide(lambda tensor: tensor) if self.dtype.kind in "biu" else self._reveal("int()")
+
+    def _decide(self, convert: Callable[[Tensor], Tensor]) -> Any:
+        if not self.is_live or self.memory.is_known:
+            return self.hidden()
+        if self.size != 1:
+            return self._ghost  # Whatever asked for one value now raises NumPy's own error.
+        return self.recorder.decide(convert(self.as_tensor()))
+
+    def _reveal(self, reader: str) -> Any:
+        if self.is_live and not self.memory.is_known:
+            raise refuse_here(f"{reader} reads the values of a traced array")
+        self.memory.has_escaped |= self.is_live
+        return self.hidden()
