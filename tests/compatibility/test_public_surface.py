@@ -13,11 +13,12 @@ import zyxc
 from zyxc._cli.app import app
 from zyxc._program import ArraySpec
 from zyxc.compiler.plan import SizeRange
+from zyxc.onnx._backend import PreparedModel
 from zyxc.server.serve import make_team_app
 
 ROOT = Path(__file__).parents[2]
 MODULES = ("zyxc", "zyxc.nn", "zyxc.onnx", "zyxc.optim", "zyxc.random", "zyxc.torch")
-INTERNAL = re.compile(r"\.__(init_subclass|repr)__\(|(Graph|Program|Tensor|\[]|\(\))\.__init__|Error\.at\(")
+INTERNAL = re.compile(r"\.__(init_subclass|repr|new)__\(|(Graph|Program|Tensor|\.at|\[]|\(\))\.__init__")
 """Constructors of what only zyxc makes, and the like: they can be reached, but are not promised."""
 
 
@@ -64,9 +65,18 @@ def python_names():
     with tape:
         x = zyxc.asarray([1.0])
         frozen = tape.freeze([x], [x + 1])
-    results = (ArraySpec, SizeRange, type(jitted), type(frozen))
-    names = ("Program.inputs[]", "Program.sizes[]", "jit()", "Tape.freeze()")
-    values |= {f"zyxc.{name}": kind for name, kind in zip(names, results, strict=True)}
+    results = {
+        "Program.inputs[]": ArraySpec,
+        "Program.sizes[]": SizeRange,
+        "Tape.freeze()": type(frozen),
+        "Tensor.at": type(x.at),
+        "__array_namespace_info__()": type(zyxc.__array_namespace_info__()),
+        "finfo()": type(zyxc.finfo("float32")),
+        "iinfo()": type(zyxc.iinfo("int8")),
+        "jit()": type(jitted),
+        "onnx.Backend.prepare()": PreparedModel,
+    }
+    values |= {f"zyxc.{name}": kind for name, kind in results.items()}
     listed = {value for value in values.values() if inspect.isclass(value)}
     for name, value in values.items():
         yield from (line for line in describe(name, value, listed) if not INTERNAL.search(line))
