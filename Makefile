@@ -6,6 +6,7 @@
 #   make test-torch-models   run six published models through torch.compile
 #   make test-opinfo   run PyTorch's OpInfo database through torch.compile
 #   make test-onnx     run ONNX's node tests, and print the counts
+#   make hunt          look for miscompiles in 20,000 random graphs
 #   make lint          check style, formatting and types
 #   make bench         race zyxc against its peers
 #   make gpu           on an NVIDIA GPU: check every kind of kernel, and race PyTorch
@@ -19,13 +20,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 TYPED := build/typed
 
-.PHONY: demo test test-models test-torch-models test-opinfo test-onnx lint bench gpu
+.PHONY: demo test test-models test-torch-models test-opinfo test-onnx hunt lint bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# Tests start hundreds of Pythons, which would each compile the source if bytecode is not written as it is imported.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m compileall -q client compiler rules runtime server bench
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-models: $(VENV)/.installed-dev
 	$(BIN)/pytest -m models $(ARGS)
@@ -38,6 +41,9 @@ test-opinfo: $(VENV)/.installed-dev
 
 test-onnx: $(VENV)/.installed-dev
 	$(BIN)/python tests/client/onnx/node_suite.py $(ARGS)
+
+hunt: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m hunt $(ARGS)
 
 # mypy cannot follow pyproject.toml's map from folders to packages, so it reads links in the installed shape.
 lint: $(VENV)/.installed-dev

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, compile_document, document, evaluate
 from emulated_gpu import EmulatedGpu
-from random_graphs import RandomGraph, assert_agree
+from hunt.generator import random_case, with_donations
+from hunt.ways import optimised
 
 from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.gpu_array import GpuArray
@@ -73,16 +74,7 @@ def test_a_call_that_fails_leaves_the_donated_array_as_it_was():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs_with_every_donation_that_fits(seed):
-    graph = RandomGraph(seed)
-    expected = evaluate(graph.document, graph.inputs)
-    free = {name: (array.dtype, array.shape) for name, array in expected.items()}
-    for spec in graph.document["inputs"]:
-        array = graph.inputs[spec["name"]]
-        fitting = [name for name, type in free.items() if type == (array.dtype, array.shape)]
-        if fitting and not spec["frozen"]:
-            spec["donate"] = fitting[0]
-            del free[fitting[0]]
-    assert_agree(graph, compile_document(graph.document)(graph.inputs), expected)
+    optimised(with_donations(random_case(seed, plain=True)), seed)
 
 
 def test_streaming_stores_take_a_donated_array_at_any_alignment():

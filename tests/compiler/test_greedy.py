@@ -4,23 +4,23 @@ import subprocess
 import sys
 
 import pytest
-from compiling import SAMPLES, evaluate
-from random_graphs import RandomGraph, assert_agree
+from compiling import SAMPLES
+from hunt.generator import random_case
 
 from zyxc._program import make_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
-from zyxc.compiler.ir.graph_json import parse_graph, read_graph
+from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.runtime.host import host_target
 
 
 @pytest.mark.parametrize("seed", range(1000, 1030))
 def test_greedy_plans_agree_with_the_reference(seed):
-    graph = RandomGraph(seed)
-    named = read_graph(graph.document)
+    case = random_case(seed, plain=True)
+    named = case.named
     canonical = canonicalize(named.graph)
     program = make_program(compile_greedily(canonical.graph, host_target()), named, canonical, {})
-    assert_agree(graph, program(graph.inputs), evaluate(graph.document, graph.inputs))
+    case.check(lambda call: program(call.inputs))
 
 
 def test_it_fuses():

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import document, evaluate, random_stopwatch
+from hunt.generator import random_case
 from named_size_cases import CASES
-from op_cases import APPROXIMATE_BINARY, BINARY, DTYPES, ELEMENTARY, UNARY, op_cases
-from random_graphs import Known, RandomGraph
+from op_cases import op_cases
 
 import zyxc
 from zyxc._program import make_program
@@ -15,12 +15,13 @@ from zyxc.compiler import pipeline
 from zyxc.compiler.cpu.backend import CpuBackend
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
-from zyxc.compiler.ir.errors import BadInputError, ServiceError
+from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.ir.ops import OPS, apply_op
+from zyxc.compiler.ir.ops import OPS
 from zyxc.compiler.ir.sizes import index_symbol
 from zyxc.compiler.kernel.description import Constant, Kind
 from zyxc.compiler.options import Options
+from zyxc.compiler.placing import site
 from zyxc.compiler.timing import Checker
 from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
@@ -57,57 +58,13 @@ def described(nodes, dtype="float32", frozen=(), **shapes):
     return graph
 
 
-@pytest.mark.parametrize("first", range(1000, 1200, 25))
+@pytest.mark.parametrize("first", range(1000, 1050, 25))
 def test_the_kernels_of_random_graphs_pass(first):
     found = []
     for seed in range(first, first + 25):
         stopwatch = random_stopwatch(seed) if seed % 5 == 0 else None
-        found += checks(compile_checked(RandomGraph(seed).document, stopwatch).report)
+        found += checks(compile_checked(random_case(seed).document, stopwatch).report)
     assert found.count("passed") >= 0.95 * len(found)
-
-
-class WildGraph(RandomGraph):
-    """Any op takes any value, however inexact, large or undefined."""
-
-    def apply(self, op, *args, exact=True, **attrs):
-        if any(arg is None for arg in args):
-            return None
-        try:
-            value = apply_op(self.builder, op, [getattr(arg, "value", arg) for arg in args], attrs)
-        except BadInputError:
-            return None
-        if value.type.elements > 60_000:
-            return None
-        self.nodes.append((f"n{len(self.nodes)}", op, [getattr(arg, "name", arg) for arg in args], attrs))
-        self.known.append(Known(self.nodes[-1][0], value, True))
-        return self.known[-1]
-
-    def add_unary(self, x):
-        self.apply(self.random.choice([*UNARY, *ELEMENTARY]), x)
-
-    def add_binary(self, x):
-        other = self.random.choice([self.partner(x), self.partner(x), 3, -0.1, 1e4, 1e-30])
-        self.apply(self.random.choice([*BINARY, *APPROXIMATE_BINARY]), *self.random.sample([x, other], 2))
-
-    def add_any_cast(self, x):
-        self.apply("astype", x, dtype=self.random.choice([*DTYPES, *FLOATS, *FLOATS]))
-
-    def add_along(self, x):
-        op = self.random.choice(["cumulative_sum", "cumulative_prod", "sort", "prod", "argmin", "var"])
-        self.apply(op, x, axis=self.axis(x))
-
-    add_unary_2 = add_unary_3 = add_unary_4 = add_unary_5 = add_unary
-    add_binary_2 = add_binary_3 = add_binary_4 = add_binary
-
-
-@pytest.mark.parametrize("first", range(0, 100, 25))
-def test_no_kernel_of_a_wild_graph_fails(first):
-    found = [
-        x
-        for seed in range(first, first + 25)
-        for x in checks(compile_checked(WildGraph(seed).document).report)
-    ]
-    assert found.count("passed") >= 0.8 * len(found)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -233,7 +190,7 @@ class FaultyBackend(CpuBackend):
 
 
 def plant(monkeypatch, fault, is_hit=lambda backend, variant: True):
-    monkeypatch.setattr(pipeline, "backend_for", lambda target: FaultyBackend(target, fault, is_hit))
+    monkeypatch.setattr(site, "backend_for", lambda target: FaultyBackend(target, fault, is_hit))
 
 
 SCALED = ("y", "multiply", ["s", 0.3])

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 import pytest
 from compiling import SAMPLES, document
+from hunt.generator import random_case
 from op_cases import op_cases
-from random_graphs import RandomGraph
 
 import zyxc
 from zyxc.compiler.backend import Variant
@@ -68,7 +68,7 @@ def test_the_published_models_build_with_no_spills(name, tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_build(seed):
-    assert_builds(RandomGraph(seed).document)
+    assert_builds(random_case(seed).document)
 
 
 @pytest.mark.parametrize("op", ["astype", "floor_divide", "remainder", "pow", "nextafter", "argmax"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, document, error, evaluate, without_nvrtc
 from emulated_gpu import EmulatedGpu
-from random_graphs import RandomGraph, assert_agree
+from hunt.generator import random_case
 
 import zyxc
 from zyxc._program import make_program
@@ -313,9 +313,9 @@ def test_two_targets_become_one_and_one_alone_refuses_the_others_pins():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_graphs_with_random_pins_and_timings_agree_with_the_reference(gpu, seed):
-    graph, draw = RandomGraph(seed), random.Random(seed)
-    names = [entry["name"] for entry in graph.document["inputs"] + graph.document["nodes"]]
+    case, draw = random_case(seed, plain=True), random.Random(seed)
+    names = [entry["name"] for entry in case.document["inputs"] + case.document["nodes"]]
     pins = {name: draw.choice(("cpu", "cuda")) for name in names if draw.random() < 0.3}
     table = defaultdict(lambda: 10 ** draw.uniform(0, 3))
-    program = build(placed(graph.document, **pins), times=lambda *key: table[key], is_greedy=seed % 4 == 3)
-    assert_agree(graph, program(graph.inputs), evaluate(graph.document, graph.inputs))
+    program = build(placed(case.document, **pins), times=lambda *key: table[key], is_greedy=seed % 4 == 3)
+    case.check(lambda call: program(call.inputs))

@@ -1,0 +1,169 @@
+"""The ways to run a case. Each takes it and a seed for its own choices, and fails if a result is wrong."""
+
+import mmap
+import random
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+from compiling import ARM, compile_document, random_stopwatch, without_nvrtc
+from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
+from emulated_kernels import forbid
+
+import zyxc
+from hunt.case import with_sizes
+from hunt.derivatives import check_derivatives
+from zyxc._program import make_program
+from zyxc._tensor.tensor import apply
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.sizes import round_up
+from zyxc.compiler.options import Options
+from zyxc.compiler.pipeline import compile_graph
+from zyxc.compiler.plan_file import decode_plan, encode_plan
+from zyxc.compiler.search import tune
+from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.search.cover import wanted_outputs
+from zyxc.compiler.search.select import select
+from zyxc.compiler.target import Target
+from zyxc.compiler.timing import Checker
+from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.host import can_run, host_target, resolve_target
+from zyxc.runtime.kernel_runner import CpuRunner
+
+LEVELS = [level for level in ("cpu:x86-64-v3", "cpu:x86-64") if can_run(resolve_target(level))]
+
+
+def optimised(case, seed):
+    """The plan that the cost model picks, after its kernels' own checks and a trip through its file."""
+    program = compile_document(case.document, numerics=case.numerics, checker=Checker(CpuRunner(), set()))
+    assert not program.report["check_failures"], (
+        f"a kernel fails its check: {program.report['check_failures']}"
+    )
+    program = zyxc.Program(*decode_plan(encode_plan(program._plan, program._attachment)))
+    return _check(case, program, seed)
+
+
+def timed(case, seed):
+    """The plan that the tuner picks under made-up timings."""
+    return _check(case, compile_document(case.document, "cpu", random_stopwatch(seed), case.numerics), seed)
+
+
+def other_plan(case, seed):
+    """Any plan of the e-graph under any schedules, for this CPU or an older one."""
+    target = random.Random(seed).choice(["cpu", "cpu", "cpu", *LEVELS])
+    with _choosing_at_random(seed):
+        return _check(case, compile_document(case.document, target, numerics=case.numerics), seed)
+
+
+def aarch64(case, seed):
+    with _choosing_at_random(seed):
+        return _check(case, compile_document(case.document, ARM, numerics=case.numerics), seed)
+
+
+def cuda(case, seed):
+    with _choosing_at_random(seed) if seed % 4 else nullcontext():
+        program = compile_document(case.document, "cuda:sm_90", numerics=case.numerics, gpu=_gpu(seed))
+    return _check(case, program, seed)
+
+
+def both_devices(case, seed):
+    """With some nodes pinned to the CPU, and some to the emulated GPU."""
+    draw = random.Random(seed)
+    nodes = [node | {"device": draw.choice(["cpu", "cuda", None, None])} for node in case.document["nodes"]]
+    named = replace(case, document=case.document | {"nodes": nodes}).named
+    canonical, target = canonicalize(named.graph), host_target().beside(Target("cuda", "sm_90"))
+    with without_nvrtc(), _choosing_at_random(seed), standing_in(_gpu(seed)):
+        plan = compile_graph(canonical.graph, target, Options(case.numerics, 0))
+        return _check(case, make_program(plan, named, canonical, plan.report), seed)
+
+
+def eager(case, seed):
+    """Op by op on Tensors. Each new size is a new compile, so named sizes keep their first values."""
+
+    def run(call):
+        document = with_sizes(case.document, call.sizes)
+        tensors = {name: zyxc.asarray(x) for name, x in call.inputs.items()}
+        for node in document["nodes"]:
+            args = [tensors[arg] if isinstance(arg, str) else arg for arg in node.get("args", ())]
+            tensors[node["name"]] = apply(node["op"], *args, **node.get("attrs", {}))
+        outputs = {name: tensors.pop(name) for name in document["outputs"]}
+        if seed % 3:
+            tensors.clear()  # What is still held is also stored.
+        return {name: outputs[name].numpy() for name in reversed(outputs)}
+
+    (replace(case, calls=case.calls[:1]) if "sizes" in case.document else case).check(run)
+
+
+WAYS = {way.__name__: way for way in (optimised, timed, other_plan, aarch64, cuda, both_devices, eager)}
+WAYS["derivatives"] = check_derivatives
+
+
+def _gpu(seed):
+    return EmulatedGpu(ORDERS[seed % 3], GUARDS[seed // 3 % 2], seed)
+
+
+@contextmanager
+def _choosing_at_random(seed):
+    """A choice follows from the seed and what kind of thing is chosen, so that it stays while a case shrinks."""
+    first_choices, rivals = tune.first_choices, Catalog.rivals
+    spread, favour = random.Random(f"costs{seed}").choice([(0.5, 1), (2, 1), (4, 1), (1, 0.01), (0.3, 1e-4)])
+
+    def any_choice(egraph, candidates, roofline):
+        first_choices(egraph, candidates, roofline)  # It adds the sibling kernels.
+
+        def cost(kernel):
+            ops = sorted(node.op for node in kernel.members.values())
+            is_rewritten = any(member in egraph.rewrites for member in kernel.members.items())
+            noise = 10 ** random.Random(f"{seed}{ops}{len(kernel.outputs)}").uniform(-spread, spread)
+            return kernel.estimate * noise * (1 if is_rewritten else 1 / favour)
+
+        return [select(candidates, wanted_outputs(egraph), cost)]
+
+    def any_schedule(catalog, kernel):
+        found = rivals(catalog, kernel)
+        found.best = random.Random(f"{seed}{kernel.kind}{len(found.entries)}").choice(found.entries)
+        return found
+
+    with patch.object(tune, "first_choices", any_choice), patch.object(Catalog, "rivals", any_schedule):
+        yield
+
+
+def _check(case, program, seed):
+    """Also that inputs stay as they were, outputs are separate, and a second call gives the same bits."""
+    donors = {spec["name"] for spec in case.document["inputs"] if spec.get("donate")}
+    weights = {spec.name for spec in program.inputs if spec.frozen} if seed % 2 else set()
+
+    def run_once(call):
+        inputs = {name: _fenced(x, at_end=seed % 5 > 0) for name, x in call.inputs.items()}
+        bound = program.bind({name: inputs[name] for name in weights}) if weights else program
+        sizes = {name: call.sizes[name] for name in program.sizes}
+        outputs = bound({name: x for name, x in inputs.items() if name not in weights}, sizes=sizes or None)
+        kept = {name: x for name, x in inputs.items() if name not in donors}
+        assert all(x.tobytes() == call.inputs[name].tobytes() for name, x in kept.items()), "an input changed"
+        arrays = [*outputs.values(), *kept.values()]
+        shared = any(
+            np.may_share_memory(x, y) for n, x in enumerate(outputs.values()) for y in arrays[n + 1 :]
+        )
+        assert not shared, "an output shares memory"
+        return outputs
+
+    def run(call):
+        first, second = run_once(call), run_once(call)
+        assert all(first[name].tobytes() == second[name].tobytes() for name in first), "two calls differ"
+        return first
+
+    case.check(run)
+    return program.report
+
+
+def _fenced(array, at_end):
+    """A copy that lies against a page which cannot be touched."""
+    room = round_up(array.nbytes, mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + room):
+        forbid(memory.ctypes.data + start, mmap.PAGESIZE)
+    start = mmap.PAGESIZE + (room - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
