@@ -391,6 +391,14 @@ class Function:
     def _load(self, pointer: Reg, element: str, lanes: int, mask: Reg | None) -> str:
         if mask is None and pointer.lanes == 1:
             return f"load {type_name(element, lanes)}, {pointer}, align {_ALIGNMENTS[element]}"
+        if (
+            mask
+            and pointer.lanes == 1
+            and "avx" in self.target.features
+            and "avx512f" not in self.target.features
+        ):
+            # If LLVM 22 can work out part of an AVX mask, it may load a whole vector there, past the array's end.
+            mask = mask.stretch(lanes) | self.hidden(self.literal(0, "i32")).cast("trunc", "i1")
         zero = Reg(self, "zeroinitializer", element, lanes, _LITERAL)
         name = f"llvm.masked.{'gather' if pointer.lanes > 1 else 'load'}.{zero.mangled}.{pointer.mangled}"
         return self._call(name, [pointer, *self._masking(zero, mask), zero], zero.type)
