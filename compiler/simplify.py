@@ -24,11 +24,7 @@ MAX_FOLDED_ELEMENTS = 1024
 _KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
 
 
-def simplify(graph: Graph) -> Graph:
-    return simplify_and_follow(graph)[0]
-
-
-def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
+def simplify(graph: Graph) -> tuple[Graph, list[int | None]]:
     """The simpler graph, and what each node of `graph` became in it, if anything."""
     folded, numbers = fold(graph)
     turned, places = cancel_transposes(folded)
@@ -39,7 +35,7 @@ def simplify_and_follow(graph: Graph) -> tuple[Graph, list[int | None]]:
 
 
 def fold(graph: Graph) -> tuple[Graph, list[int | None]]:
-    """As `simplify_and_follow`, with just the rewrites that look at one node."""
+    """As `simplify`, with just the rewrites that look at one node."""
     builder = Builder(graph.inputs)
     values: list[Value] = []
     for node in graph.nodes:

@@ -9,7 +9,7 @@ from zyxc.compiler.placing.pins import Pieces, cut_at_pins
 from zyxc.compiler.placing.site import Site
 from zyxc.compiler.plan import Check
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.simplify import simplify_and_follow
+from zyxc.compiler.simplify import simplify
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ class Start:
 def start_plan(graph: Graph, site: Site) -> Start:
     checked, checks = add_checks(graph)
     pieces = cut_at_pins(checked, site.target)
-    simpler, numbers = simplify_and_follow(pieces.graph)
+    simpler, numbers = simplify(pieces.graph)
     return Start(graph, site, checks, pieces, simpler, pieces.follow(numbers))

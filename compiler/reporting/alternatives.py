@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
-from zyxc.compiler.search.candidate import Candidate, Selection
+from zyxc.compiler.search.candidate import Candidate, Selection, estimated
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, make_cover
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.select import total_cost
 from zyxc.compiler.target import Device
 
 MOST_KERNELS = 4
@@ -111,7 +112,7 @@ class Alternatives:
         changes = [(new, old) for new, old in changes if all(each.device == self._lead for each in old)]
         if not changes:
             return None
-        new, old = min(changes, key=lambda change: _estimate(set(change[0].values())) - _estimate(change[1]))
+        new, old = min(changes, key=lambda change: total_cost(change[0], estimated) - _estimate(change[1]))
         outputs = tuple(array for array in launch.outputs if array in new)
         launches = make_cover(
             replace(self._egraph, outputs=outputs), new, self._catalog.backend.roofline
@@ -162,8 +163,8 @@ class Alternatives:
         return total
 
 
-def _estimate(kernels: Iterable[Launch | Candidate]) -> float:
-    return sum(kernel.estimate for kernel in kernels)
+def _estimate(launches: Iterable[Launch]) -> float:
+    return sum(launch.estimate for launch in launches)
 
 
 def _ops(nodes: Iterable[Node]) -> list[str]:

@@ -31,7 +31,7 @@ def assert_invariants(graph):
 
 def simplified_ops(nodes):
     graph = read_graph(document({"x": np.zeros(4, np.float32)}, nodes)).graph
-    return [node.op for node in simplify(graph).nodes]
+    return [node.op for node in simplify(graph)[0].nodes]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -40,7 +40,7 @@ def test_each_pass_keeps_the_invariants_and_the_results(seed):
     canonical = canonicalize(case.named.graph)
     inputs = [list(case.calls[0].inputs.values())[origin] for origin in canonical.input_origins]
     graph, expected = canonical.graph, evaluate(canonical.graph, inputs)
-    for step in (lambda graph: graph, lambda graph: add_checks(graph)[0], simplify):
+    for step in (lambda graph: graph, lambda graph: add_checks(graph)[0], lambda graph: simplify(graph)[0]):
         graph = step(graph)
         assert_invariants(graph)
         for actual, wanted in zip(evaluate(graph, inputs), expected, strict=False):

@@ -28,7 +28,7 @@ def transposes(graph):
 
 def assert_same_results(graph, inputs):
     arrays = list(inputs.values())
-    for actual, expected in zip(evaluate(simplify(graph), arrays), evaluate(graph, arrays), strict=True):
+    for actual, expected in zip(evaluate(simplify(graph)[0], arrays), evaluate(graph, arrays), strict=True):
         assert error(actual, expected) < 1e-6
 
 
@@ -48,14 +48,14 @@ def test_a_convolutional_network_transposes_only_its_input():
         ("y", "adaptive_avg_pool2d", ["joined"], {"output_size": 1}),
     ]
     graph = without_markers(read_graph(document(inputs, nodes, frozen=("a", "b", "c", "bias"))).graph)
-    assert transposes(simplify(graph)) == [shapes["x"]]
+    assert transposes(simplify(graph)[0]) == [shapes["x"]]
     assert_same_results(graph, inputs)
 
 
 def test_a_transpose_stays_where_moving_it_would_add_others():
     inputs = {name: np.ones((8, 8), np.float32) for name in "xyz"}
     nodes = [("t", "matrix_transpose", ["x"]), ("s", "add", ["t", "y"]), ("p", "multiply", ["s", "z"])]
-    assert transposes(simplify(read_graph(document(inputs, nodes)).graph)) == [(8, 8)]
+    assert transposes(simplify(read_graph(document(inputs, nodes)).graph)[0]) == [(8, 8)]
 
 
 def random_step(rng, name, shape, peers):

@@ -35,7 +35,7 @@ def saving(graph, monkeypatch):
 
 
 def loaded(written):
-    return simplify(without_markers(read_graph(written).graph))
+    return simplify(without_markers(read_graph(written).graph))[0]
 
 
 def sketched(build, dtype="float32"):

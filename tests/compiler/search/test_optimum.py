@@ -27,7 +27,7 @@ ROOFLINE = backend_for(replace(resolve_target("cpu:x86-64-v3"), threads=2)).roof
 
 
 def search_space(named):
-    egraph, _ = saturate(simplify(add_checks(canonicalize(named.graph).graph)[0]), "default")
+    egraph, _ = saturate(simplify(add_checks(canonicalize(named.graph).graph)[0])[0], "default")
     return egraph, enumerate_candidates(egraph, ROOFLINE)
 
 
