@@ -13,6 +13,7 @@ from bench import (
     ablation,
     catalogue,
     decode,
+    growth,
     machine,
     matmul,
     memory,
@@ -111,6 +112,12 @@ def _scale(options: argparse.Namespace) -> Section:
     return Section(scale.markdown(compiles, attentions), figures)
 
 
+def _growth(options: argparse.Namespace) -> Section:
+    """CPU time and memory at the usual size of each kind of job, and at ten times that"""
+    pairs = growth.measure()
+    return Section(growth.markdown(pairs), [run._asdict() for pair in pairs for run in pair])
+
+
 def _sizes(options: argparse.Namespace) -> Section:
     """plans with named sizes against plans for one size"""
     figures = named_sizes.measure(max(options.rounds, 1), options.turn or 0.05)
@@ -168,6 +175,7 @@ STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "ablation": _ablation,
     "matmul": _matmul,
     "scale": _scale,
+    "growth": _growth,
     "decode": _decode,
     "sizes": _sizes,
     "first_call": _first_call,

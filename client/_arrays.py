@@ -1,8 +1,10 @@
 """Turns whatever a user gives for an input into an array that kernels can read."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from zyxc.compiler.ir.dtypes import Array, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
@@ -14,6 +16,8 @@ ON_THE_WRONG_DEVICE = (
 )
 
 _PYTHON_VALUES = (bool, int, float, list, tuple)
+_MOST_COMPARED_IN_PAIRS = 4
+"""For so few, that is quicker than finding where every array lies."""
 
 
 def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> Array:
@@ -36,6 +40,20 @@ def conform(name: str, value: object, dtype: np.dtype[Any], shape: tuple[int, ..
         raise OutOfMemoryError(f"input {name!r}: out of memory for a copy of it") from None
     except Error as error:
         raise error.at(f"input {name!r}") from None
+
+
+def sharing_memory(chosen: Collection[int], arrays: Mapping[int, Array]) -> set[int]:
+    """Those of the `chosen` keys whose array may share memory with another of `arrays`."""
+    if len(chosen) <= _MOST_COMPARED_IN_PAIRS:
+        pairs = ((key, other) for key in chosen for other in arrays if other != key)
+        return {key for key, other in pairs if np.may_share_memory(arrays[key], arrays[other])}
+    shared, furthest, reach = set(), 0, 0
+    for start, end, key in sorted((*byte_bounds(array), key) for key, array in arrays.items() if array.size):
+        if start < reach:
+            shared |= {key, furthest}
+        if end > reach:
+            furthest, reach = key, end
+    return shared.intersection(chosen)
 
 
 def _as_array(value: object) -> Array:

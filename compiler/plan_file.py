@@ -130,6 +130,11 @@ class Recipe:
 
 
 def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
+    return b"".join(encode_in_parts(plan, attachment))
+
+
+def encode_in_parts(plan: Plan, attachment: Attachment | None) -> list[bytes | memoryview]:
+    """The parts that hold weights are views, so writing them in turn takes no copy."""
     writer = _Writer()
     content = {
         "plan": write_plan(plan, writer.blob),
@@ -141,7 +146,7 @@ def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
     digest = hashlib.sha256()
     for part in body:
         digest.update(part)
-    return b"".join((_ENVELOPE.pack(MAGIC, VERSION, digest.digest()), *body))
+    return [_ENVELOPE.pack(MAGIC, VERSION, digest.digest()), *body]
 
 
 def decode_plan(data: bytes) -> tuple[Plan, Attachment | None]:

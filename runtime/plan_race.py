@@ -26,7 +26,13 @@ SETUP_SECONDS_PER_STEP = 1e-5
 def least_seconds(plan: Plan) -> float:
     """About the least time in which `race` could time this plan."""
     calls = (FEWEST_SAMPLES + 1) * float(plan.report["microseconds"]) / 1e6
-    return calls + _bytes(plan) / SETUP_BYTES_PER_SECOND + len(plan.call.steps) * SETUP_SECONDS_PER_STEP
+    prepare = sum(float(kernel["microseconds"]) for kernel in plan.report["prepare"]) / 1e6
+    return (
+        prepare
+        + calls
+        + _bytes(plan) / SETUP_BYTES_PER_SECOND
+        + len(plan.call.steps) * SETUP_SECONDS_PER_STEP
+    )
 
 
 def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | None:

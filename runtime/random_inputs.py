@@ -11,6 +11,8 @@ from zyxc.compiler.ir.sizes import typical
 from zyxc.runtime.memory import aligned_array
 
 SEED = 0
+DRAWS_AT_ONCE = 1 << 20
+"""Draws are wider than most dtypes, so a whole array of them would take several times its memory."""
 MAX_FLOAT_INDEX = 256
 """Every floating dtype holds the whole numbers up to this exactly."""
 INDEXING_OPS = ("take", "scatter_add", "scatter")
@@ -48,19 +50,24 @@ def _index_limits(graph: Graph) -> dict[int, int]:
 def _make_up(spec: Input, limit: int | None, position: int, most_draws: int | None) -> Array:
     random = np.random.default_rng([SEED, position])
     dtype, shape = spec.type.dtype, tuple(map(typical, spec.type.shape))
-    elements = math.prod(shape)
-    draws = min(elements, most_draws or elements)
-    values: Array
-    if limit is None and dtype.is_float:
-        # Weights of this scale keep a deep model's values from growing with each layer.
-        scale = 1 / math.sqrt(max(shape[-1], 1)) if spec.frozen and len(shape) > 1 else 1
-        values = random.standard_normal(draws, np.float32) * np.float32(scale)
-    else:
+
+    def draw(count: int) -> Array:
+        if limit is None and dtype.is_float:
+            # Weights of this scale keep a deep model's values from growing with each layer.
+            scale = 1 / math.sqrt(max(shape[-1], 1)) if spec.frozen and len(shape) > 1 else 1
+            return random.standard_normal(count, np.float32) * np.float32(scale)
         # Integers that index nothing are most often masks.
         end = 2 if limit is None else min(limit, dtype.highest + 1 if dtype.is_integer else MAX_FLOAT_INDEX)
-        values = random.integers(max(int(end), 1), size=draws)
+        return random.integers(max(int(end), 1), size=count)
+
     array = aligned_array(TensorType(dtype, shape))
-    flat, whole = array.reshape(-1), elements - elements % max(draws, 1)
-    flat[:whole].reshape(-1, max(draws, 1))[:] = values.astype(dtype.numpy, copy=False) if draws else 0
-    flat[whole:] = flat[: elements - whole]
+    flat = array.reshape(-1)
+    drawn = flat[:most_draws]
+    for start in range(0, drawn.size, DRAWS_AT_ONCE):
+        piece = drawn[start : start + DRAWS_AT_ONCE]
+        piece[:] = draw(piece.size).astype(dtype.numpy, copy=False)
+    if drawn.size < flat.size:
+        whole = flat.size - flat.size % drawn.size
+        flat[drawn.size : whole].reshape(-1, drawn.size)[:] = drawn
+        flat[whole:] = drawn[: flat.size - whole]
     return array

@@ -27,7 +27,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     with replacing(path) as file:
-        for start in range(0, len(data), PIECE_BYTES):
-            file.write(memoryview(data)[start : start + PIECE_BYTES])
+        for part in parts:
+            for start in range(0, len(part), PIECE_BYTES):
+                file.write(memoryview(part)[start : start + PIECE_BYTES])

@@ -75,15 +75,16 @@ class Shell:
         if self.sockets():
             self.ok("daemon", "stop")
 
-    def start(self, *args, **environment):
+    def start(self, *args, command=COMMAND, **environment):
         return subprocess.Popen(
-            [*COMMAND, *map(str, args)],
+            [*command, *map(str, args)],
             cwd=self.folder,
             env=self.environment | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            process_group=0,
             # A test run in the background ignores Ctrl-C, and a child would inherit that.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )

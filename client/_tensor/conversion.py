@@ -9,10 +9,18 @@ from zyxc._tensor.record import data_node, dtype_of
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
 from zyxc.compiler.target import Device
+from zyxc.runtime.memory import OutOfMemoryError
 
 
 def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
     """`x` as an array that kernels can read."""
+    try:
+        return _to_array(x, dtype, copy)
+    except MemoryError:
+        raise OutOfMemoryError(f"out of memory for a copy of this {type(x).__name__}") from None
+
+
+def _to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
     try:
         array = (
             np.asarray(x)

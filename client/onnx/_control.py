@@ -9,9 +9,26 @@ import onnx
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.onnx._expansion import MOST_NODES
 from zyxc.onnx._site import Lowering, Site, known, op, scalar, unsupported, where
 
 MOST_ITERATIONS = 4096
+MARGIN = 2
+"""A loop is refused early if its steps so far promise this many times the nodes that a model may have."""
+
+
+class _Forecast:
+    """Takes each step to come for as small as the smallest so far, once two have shown that it is no exception."""
+
+    def __init__(self, site: Site) -> None:
+        self._expansion = site.expansion
+        self._count, self._least, self._steps = site.expansion.count, MOST_NODES, 0
+
+    def after_step(self, steps_left: int) -> None:
+        self._least = min(self._least, self._expansion.count - self._count)
+        self._count, self._steps = self._expansion.count, self._steps + 1
+        if self._steps > 1:
+            self._expansion.foresee(steps_left * self._least // MARGIN)
 
 
 def if_(
@@ -40,11 +57,14 @@ def loop(
     limit = None if trips is None else site.number(trips)
     state, going = list(initial), condition or site.make("constant", value=True)
     scanned: list[list[Value]] = []
+    forecast = _Forecast(site)
     for iteration in count():
         if (limit is not None and iteration >= limit) or not site.number(going):
             break
         check_unrolled(iteration + 1)
         answer, *results = site.run(body, [site.make("size", value=iteration), going, *state])
+        if limit is not None and (condition is None or answer.id == going.id):  # Nothing can end it sooner.
+            forecast.after_step(check_unrolled(limit) - iteration - 1)
         going = going if condition is None else answer
         state = results[: len(state)]
         scanned.append(results[len(state) :])
@@ -69,9 +89,10 @@ def scan(
         sources.append(x.flip(0) if scan_input_directions and scan_input_directions[n] else x)
     if len({x.shape[0] for x in sources}) > 1:
         raise mismatch("the scanned axes differ in length", *sources)
-    scanned = []
-    for step in range(check_unrolled(known(sources[0].shape[0]))):
+    scanned, forecast, steps = [], _Forecast(site), check_unrolled(known(sources[0].shape[0]))
+    for step in range(steps):
         results = site.run(body, [*state, *(op("unstack", x, index=step) for x in sources)])
+        forecast.after_step(steps - step - 1)
         state = results[: len(state)]
         scanned.append(results[len(state) :])
     for n, parts in enumerate(zip(*scanned, strict=True)):

@@ -96,7 +96,7 @@ class Folder:
     def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
         if node.op == "size":
             return np.array(node.attrs[0], object)
-        sizes = [*node.attrs, *(x for array in args if array.dtype == object for x in array.flat)]
+        sizes = [*node.attrs, *(x for array in args if array.dtype == object for x in array.ravel())]
         named = [size for size in sizes if isinstance(size, Expr)]
         if not named:
             return evaluate_node(node, args)
@@ -113,7 +113,9 @@ class Folder:
         else:
             raise varying(*named)
         array = np.asarray(result, object)
-        return array if any(isinstance(x, Expr) for x in array.flat) else array.astype(node.type.dtype.numpy)
+        return (
+            array if any(isinstance(x, Expr) for x in array.ravel()) else array.astype(node.type.dtype.numpy)
+        )
 
     def _rule(self, node: Node, insist: bool) -> Callable[..., Size] | None:
         """The primitive on sizes. A float that is made from a size stays one while it is whole."""

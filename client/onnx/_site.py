@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.attributes import to_word
 from zyxc.compiler.ir.sizes import Expr, Size, with_axis
+from zyxc.onnx._expansion import Expansion
 from zyxc.onnx._folding import Folder, varying
 from zyxc.onnx._ranges import Ranges
 
@@ -40,6 +40,7 @@ class Site:
     """How many outputs the node asks for."""
     run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]
     """Translates a subgraph in the node's scope."""
+    expansion: Expansion
 
     def make(self, name: str, **attrs: object) -> Value:
         """Applies a public op that takes no arrays."""
@@ -96,8 +97,9 @@ def positions(x: Value, axis: int) -> Value:
     return along(x.iota(x.shape[axis]), axis, x.ndim)
 
 
-def scalar(x: Value, dtype: DType | None = None) -> Value:
-    return reshaped(x).astype(dtype or x.dtype)
+def scalar(x: Value) -> Value:
+    """The one element of `x`, whatever its rank."""
+    return reshaped(x)
 
 
 def known(size: Size) -> int:

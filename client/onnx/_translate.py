@@ -16,11 +16,12 @@ from onnx import AttributeProto
 from zyxc._graph import Graph
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import BadValueError, Error
-from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.errors import BadValueError, Error, TooLargeError
+from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops.extents import check_limits
 from zyxc.compiler.ir.ops.messages import counted, describe
 from zyxc.compiler.ir.sizes import typical
+from zyxc.onnx._expansion import DEEPEST_NESTING, Expansion
 from zyxc.onnx._folding import Folder, UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
@@ -38,12 +39,6 @@ from zyxc.onnx._structure import (
     place_of,
 )
 from zyxc.onnx._table import LOWERINGS
-
-MOST_INLINE_ELEMENTS = 64
-"""A larger tensor is a weight, which stays out of the graph and so never reaches a server."""
-MOST_NODES = 200_000
-"""After functions are expanded and loops unrolled, which lets a small file ask for any number."""
-DEEPEST_NESTING = 32
 
 _signature = cache(inspect.signature)
 
@@ -106,9 +101,8 @@ def translate(model: Model, sizes: SizeChoices, arrays: Mapping[str, Array] | No
     inputs, arrays = required_inputs(model.proto.graph), arrays or {}
     ranges = Ranges.of(inputs, sizes)
     while True:
-        types = {name: _type_of(x) for name, x in arrays.items()} | {
-            x.name: ranges.type_of(x) for x in inputs
-        }
+        types = {name: _type_of(x) for name, x in arrays.items()}
+        types |= {x.name: ranges.type_of(x) for x in inputs}
         try:
             return _Translator(model, ranges, arrays).translate(types)
         except Narrowing as narrowing:
@@ -158,7 +152,7 @@ class _Translator:
         self._names: list[str] = []
         self._weights: dict[str, Array] = {}
         self._places: dict[int, str] = {}
-        self._steps = 0
+        self._expansion = Expansion(partial(find_function, functions=self._functions))
         self._softmaxes: dict[int, Value] = {}
         self._folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
 
@@ -204,9 +198,7 @@ class _Translator:
         return self._graph(graph, replace(outer, values=values, depth=outer.depth + 1))
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
-        self._steps += max(len(nodes), 1)
-        if self._steps > MOST_NODES:
-            raise BadValueError(f"with functions and loops expanded, the model passes {MOST_NODES:,} nodes")
+        self._expansion.add(max(len(nodes), 1))
         if scope.depth > DEEPEST_NESTING:
             raise _NestingError
         for node in in_order(nodes):
@@ -217,7 +209,7 @@ class _Translator:
                 if scope.depth:
                     raise
                 problem = f"a function calls itself, or they nest more than {DEEPEST_NESTING} deep"
-                raise BadValueError(f"{place}: {problem}") from None
+                raise TooLargeError(f"{place}: {problem}") from None
             except Error as error:
                 raise error.at(place) from error.__cause__
             if not scope.depth:
@@ -237,6 +229,7 @@ class _Translator:
         inputs = [scope.find(name) if name and name not in scope.absent else None for name in node.input]
         attributes = _resolve(node.attribute, scope.attributes)
         if (function := find_function(node, self._functions)) is not None:
+            self._expansion.foresee(self._expansion.least_of(function))
             return self._call(function, inputs, attributes, scope)
         if (schema := find_schema(node, scope.opsets)) is None:
             raise unsupported("the op")
@@ -246,7 +239,14 @@ class _Translator:
         if has_lowering(schema):
             run = partial(self._subgraph, scope)
             site = Site(
-                self._builder, self._folder, self._ranges, self._softmaxes, schema.since_version, wanted, run
+                self._builder,
+                self._folder,
+                self._ranges,
+                self._softmaxes,
+                schema.since_version,
+                wanted,
+                run,
+                self._expansion,
             )
             if (results := self._lower(schema.name, site, inputs, attributes)) is not None:
                 return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from zyxc.compiler.checking import bounds
 from zyxc.compiler.checking.bounds import Bounds
 from zyxc.compiler.ir.dtypes import Array, from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.ops.extents import MAX_RANK
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed
@@ -128,6 +130,8 @@ class Sampler:
     def _sweep(self, index: Index, extents: Sequence[int]) -> tuple[Index, tuple[int, ...]]:
         """Every position in `extents`, along a new first axis, and the shape that this makes with `index`."""
         extent = _extent(index)
+        if len(extent) >= MAX_RANK:
+            raise OutOfReachError
         self._spend(prod(extents) * prod(extent) // 4)
         positions = np.arange(prod(extents)).reshape(-1, *[1] * len(extent))
         return _unflatten(positions, extents), (prod(extents), *extent)
@@ -158,7 +162,7 @@ class Sampler:
         (left, right), (*batch, row, column) = node.args, index
         [step], _ = self._sweep(index, self._shape(left)[-1:])
         factors = self.at(left, (*batch, row, step)), self.at(right, (*batch, step, column))
-        first, second = (_stretched(x, np.broadcast_shapes(x.low.shape, step.shape)) for x in factors)
+        first, second = (_stretched(x, _extent((x.low, step))) for x in factors)
         return bounds.dot(first, second, node.type.dtype)
 
     def _along(self, node: Node, index: Index) -> Bounds:
@@ -192,7 +196,9 @@ class Sampler:
 
 
 def _extent(index: Index) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(np.shape(positions) for positions in index))
+    """As `np.broadcast_shapes`, which takes no more than 32 axes."""
+    backwards = zip_longest(*(np.shape(positions)[::-1] for positions in index), fillvalue=1)
+    return tuple(max(sizes) if all(sizes) else 0 for sizes in backwards)[::-1]
 
 
 def _put(index: Index, axis: int, positions: Array) -> Index:

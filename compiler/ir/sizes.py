@@ -338,7 +338,7 @@ def _interval(size: Size) -> tuple[int, int]:
     for monomial, factor in terms(size):
         ends = [factor]
         for atom in monomial:
-            ends = [end * bound for end in ends for bound in _atom_interval(atom)]
+            ends = [end * bound for bound in _atom_interval(atom) for end in (min(ends), max(ends))]
         low, high = low + min(ends), high + max(ends)
     return low, high
 

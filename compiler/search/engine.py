@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import sys
 import tempfile
 import threading
 from collections import Counter, defaultdict
@@ -26,6 +29,14 @@ _idle = threading.local()
 """Its `egraph` has its `sources` loaded, and no graph. Loading rules takes longer than saturating most graphs."""
 
 
+def _never_free_idle() -> None:
+    """To free an e-graph is to wait for egglog's threads, which a forked child does not have."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(_idle).get("egraph")))
+
+
+os.register_at_fork(after_in_child=_never_free_idle)
+
+
 @contextmanager
 def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
     """An engine that holds `graph` and the rules of `sources`, until the block ends."""
@@ -43,16 +54,27 @@ def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
     idle.update(egraph=egraph, sources=sources)
 
 
+@contextmanager
+def _as_file(text: str) -> Iterator[str]:
+    """The path of a file that holds `text`. On Linux it is in memory, so that a search needs no room on any disk."""
+    if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
+        with os.fdopen(os.memfd_create("zyxc"), "w", encoding="utf-8") as file:
+            print(text, end="", file=file, flush=True)
+            yield f"/proc/self/fd/{file.fileno()}"
+    else:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="zyxc-") as named:
+            print(text, end="", file=named, flush=True)
+            yield named.name
+
+
 class Engine:
     def __init__(self, egraph: bindings.EGraph, graph: Graph) -> None:
         self._egraph, self._graph = egraph, graph
         self._execute = partial(_execute, egraph)
         self._table = SideTable()
-        with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
-            for relation, rows in Tables(graph, self._table).rows.items():
-                path = Path(folder, f"{relation}.tsv")
-                path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
-                quoted = str(path).replace("\\", "\\\\").replace('"', '\\"')
+        for relation, rows in Tables(graph, self._table).rows.items():
+            with _as_file("".join("\t".join(map(str, row)) + "\n" for row in rows)) as path:
+                quoted = path.replace("\\", "\\\\").replace('"', '\\"')
                 self._execute(f'(input {relation} "{quoted}")')
         self._execute("(run-schedule (saturate (run load-lists)) (run load))")
 

@@ -1,9 +1,10 @@
 """The ablation's columns are what their names say, and the scale benchmark measures the stated graphs."""
 
 import numpy as np
+import pytest
 from compiling import SAMPLES, error, evaluate
 
-from bench import ablation, catalogue, scale
+from bench import ablation, catalogue, growth, scale
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.runtime.host import host_target
@@ -57,3 +58,15 @@ def test_the_unrolled_rnn_has_the_stated_nodes_and_meaning():
 def test_attention_and_its_gradients_take_less_memory_than_the_scores_would():
     scores_bytes = 8 * 1024 * 1024 * 4
     assert 0 <= scale.time_attention("both", 1024).extra_bytes < scores_bytes
+
+
+@pytest.mark.parametrize("job", growth.JOBS, ids=lambda job: job.__name__)
+def test_each_job_of_the_growth_study_runs(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
+    job(2, tmp_path)()
+    assert list((tmp_path / "plans").glob("*.zyxc"))
+
+
+def test_saving_and_loading_weights_takes_memory_for_no_copy_of_the_file():
+    # The prepared weights, and the pages of the originals.
+    assert growth.run(growth.weights, 100).peak_bytes < 2.6 * (100 << 20)

@@ -1,15 +1,20 @@
 """What a server lets through to a worker: nothing past a limit, and none of the user's text."""
 
+import asyncio
 import json
+from contextlib import closing
 from dataclasses import asdict
 
 import pytest
 from service_harness import small_graph
+from starlette.requests import Request
 
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.runtime.host import resolve_target
+from zyxc.server import intake
 from zyxc.server.admission import admit
 from zyxc.server.limits import Limits
+from zyxc.server.protocol import QueueFullError
 from zyxc.server.reader import Reader, TooSlowError
 
 TEXT = '*/ \\"\')(panic "x"); DROP TABLE plans; -- <script>'
@@ -47,6 +52,47 @@ def nested(depth):
 def test_a_request_past_a_limit_is_refused_by_its_name(request_body, limit):
     with pytest.raises(TooLargeError, match=limit):
         admit(request_body, Limits(nodes=50))
+
+
+def test_a_short_body_that_expands_hugely_is_refused_long_before_the_limit_on_nodes():
+    graph = chain(400, op="diff")
+    graph["inputs"][0]["shape"] = [1 << 20]
+    for node in graph["nodes"]:
+        node["attrs"] = {"n": 1024}
+    with pytest.raises(TooLargeError, match="limit of 50,000 nodes, and 32 more for each"):
+        admit(body(graph), Limits())
+
+
+def test_the_body_of_a_cancelled_request_counts_until_it_has_been_read(monkeypatch):
+    monkeypatch.setattr(intake, "MAX_LARGE_BYTES_HELD", 1 << 20)
+
+    def request(filler):
+        async def receive():
+            return {"type": "http.request", "body": filler * (2 << 20)}
+
+        return Request({"type": "http", "headers": []}, receive)
+
+    async def scenario(taker):
+        has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+        async def read(body):
+            has_begun.set()
+            await may_end.wait()
+            return len(body)
+
+        monkeypatch.setattr(taker, "_by_either_reader", read)
+        first = asyncio.create_task(taker.take(request(b"a")))
+        await has_begun.wait()
+        first.cancel()
+        await asyncio.wait([first])
+        may_end.set()
+        with pytest.raises(QueueFullError, match="too many large graphs"):
+            await taker.take(request(b"b"))
+        await asyncio.gather(*taker._readings.values())
+        assert await taker.take(request(b"b")) == 2 << 20
+
+    with closing(intake.IsolatedIntake(Limits())) as taker:
+        asyncio.run(scenario(taker))
 
 
 def test_a_request_at_the_limits_is_admitted():

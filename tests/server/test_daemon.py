@@ -101,6 +101,16 @@ def test_ctrl_c_ends_the_client_quietly_and_the_job_goes_on(shell):
     assert shell.compile(small_graph())["cache"] == "hit"
 
 
+def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does(shell):
+    client, stats = start_stalled_compile(shell)
+    client.send_signal(signal.SIGINT)
+    shell.finish(client)
+    assert shell.compile(small_graph(scale=3))["cache"] == "miss"
+    after = shell.stats()
+    assert (after["pid"], after["jobs"], after["failures"]) == (stats["pid"], 0, 0)
+    assert has_ended(stats["worker_pid"])
+
+
 def test_the_daemon_leaves_when_idle(shell):
     address = ensure_daemon(shell.home, idle_seconds=0.1)
     wait_until(lambda: not address.exists())

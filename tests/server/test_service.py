@@ -176,6 +176,16 @@ def test_a_full_queue_takes_only_requests_that_share_a_job_and_a_stop_answers_al
     assert all(isinstance(job.outcome.result(0), UnavailableError) for job in (running, waiting))
 
 
+def test_a_job_that_is_still_asked_about_keeps_its_turn(tmp_path):
+    store = TeamStore(SqliteEngine(tmp_path))
+    with closing(Service(store, LocalQueue(Runner(store), patience=0))) as service:
+        first = service.compile(admitted(scale=2))
+        first.awaited_until += PATIENCE_SECONDS
+        second = service.compile(admitted(scale=3))
+        second.awaited_until += PATIENCE_SECONDS
+        assert [report_of(service, job)["cache"] for job in (first, second)] == ["miss", "miss"]
+
+
 def test_an_estimated_plan_is_measured_once_a_worker_matches_but_jobs_go_first(tmp_path, monkeypatch):
     monkeypatch.setattr(local_queue, "IDLE_SECONDS", 0.01)
     key, store = admitted().key, TeamStore(SqliteEngine(tmp_path))

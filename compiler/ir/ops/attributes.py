@@ -9,8 +9,8 @@ import numpy as np
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
-from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
-from zyxc.compiler.ir.ops.extents import always_at_least
+from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError, TooLargeError
+from zyxc.compiler.ir.ops.extents import MAX_SIZE_DEPTH, always_at_least
 from zyxc.compiler.ir.ops.messages import describe, unknown
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, terms
 
@@ -36,7 +36,6 @@ SIZE_OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
     "//": operator.floordiv,
 }
 NON_FINITE = ("nan", "inf", "-inf")
-MAX_SIZE_DEPTH = 64
 MAX_SIZE_TERMS = 32
 """Keeps a product of sums from growing exponentially."""
 
@@ -118,13 +117,13 @@ def to_size(value: object, sizes: NamedSizes, depth: int = 0) -> Size:
     if not _is_expression(value):
         raise wrong_type('a size: an integer, a name, or ["+" | "-" | "*" | "//", a, b]', value)
     if depth == MAX_SIZE_DEPTH:
-        raise BadValueError(f"a size is nested more than {MAX_SIZE_DEPTH} deep")
+        raise TooLargeError(f"a size is nested more than {MAX_SIZE_DEPTH} deep")
     a, b = (to_size(operand, sizes, depth + 1) for operand in value[1:])
     if value[0] == "//" and not always_at_least(b, 1):
         raise BadValueError(f"a size's divisor must be positive, and {b} may not be")
     size = SIZE_OPERATORS[value[0]](a, b)
     if len(terms(size)) > MAX_SIZE_TERMS:
-        raise BadValueError(f"a size has more than {MAX_SIZE_TERMS} terms")
+        raise TooLargeError(f"a size has more than {MAX_SIZE_TERMS} terms")
     if any(abs(factor) > 2**64 for _, factor in terms(size)):
         raise BadNumberError("a size is too large")
     return size

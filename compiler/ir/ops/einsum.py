@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
 from zyxc.compiler.ir.ops.extents import mismatch
 from zyxc.compiler.ir.ops.linear_algebra import matmul
@@ -50,7 +50,7 @@ class _Factor(NamedTuple):
 
 def einsum(*operands: Value, subscripts: str) -> Value:
     if len(operands) > MAX_OPERANDS:
-        raise BadValueError(f"it takes at most {MAX_OPERANDS} operands, not {len(operands)}")
+        raise TooLargeError(f"it takes at most {MAX_OPERANDS} operands, not {len(operands)}")
     terms, output = _parse(subscripts, operands)
     sizes, dtype = _sizes(terms, operands), result_type(*operands)
     factors = [_factor(widen(x, dtype), labels) for x, labels in zip(operands, terms, strict=True)]

@@ -15,6 +15,7 @@ from zyxc.compiler.ir.sizes import (
     Symbol,
     bounds,
     ceil_div,
+    divisions,
     never_negative,
     product,
     terms,
@@ -26,6 +27,11 @@ MAX_BYTES = 2**62
 """Leaves a byte offset room in an int64."""
 MAX_EXPANDED_DEGREE = 6
 """Multiplying out a product of sums doubles its terms with each factor."""
+MAX_SIZE_DEPTH = 64
+MAX_SIZE_FACTORS = 1024
+"""An op may double the length of a size's expression, and so a short graph could make one of any length."""
+MAX_SHAPE_TERMS = 1024
+"""Of the number of elements, which is the product of the sizes."""
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -141,10 +147,32 @@ def range_length(start: Size, stop: Size, step: int) -> Size:
     return clamp(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
 
 
+def check_shape_limits(shape: Shape) -> Shape:
+    """`shape`, if its sizes can be multiplied together in little time."""
+    if len(shape) > MAX_RANK:
+        raise TooLargeError(f"an array of rank {len(shape)} passes the limit of {MAX_RANK}")
+    named = [size for size in shape if isinstance(size, Expr)]
+    for factors, depth in map(_factors_and_depth, named):
+        if depth > MAX_SIZE_DEPTH:
+            raise TooLargeError(f"a size's divisions are nested past the limit of {MAX_SIZE_DEPTH} levels")
+        if factors > MAX_SIZE_FACTORS:
+            raise TooLargeError(f"a size's expression passes the limit of {MAX_SIZE_FACTORS:,} factors")
+    if math.prod(len(size.terms) for size in named) > MAX_SHAPE_TERMS:
+        raise TooLargeError(f"the product of a shape's sizes passes the limit of {MAX_SHAPE_TERMS:,} terms")
+    return shape
+
+
+@lru_cache(maxsize=1 << 12)
+def _factors_and_depth(size: Size) -> tuple[int, int]:
+    """Of `size` as it would be spelt out."""
+    inner = [_factors_and_depth(part) for atom in divisions(size) for part in (atom.dividend, atom.divisor)]
+    factors = sum(len(monomial) for monomial, _ in terms(size)) + sum(count for count, _ in inner)
+    return factors, max((depth + 1 for _, depth in inner), default=0)
+
+
 @lru_cache(maxsize=1 << 12)
 def check_limits(type: TensorType) -> None:
-    if len(type.shape) > MAX_RANK:
-        raise TooLargeError(f"an array of rank {len(type.shape)} passes the limit of {MAX_RANK}")
+    check_shape_limits(type.shape)
     # An empty axis counts as 1, because the strides of an empty array must fit as well.
     nbytes = type.dtype.itemsize
     for size in type.shape:

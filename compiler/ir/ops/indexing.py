@@ -4,9 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
-from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
+from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, TooLargeError
+from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
@@ -15,6 +16,7 @@ from zyxc.compiler.ir.ops.extents import (
     always_at_least,
     axis_of,
     broadcast_shapes,
+    check_limits,
     mismatch,
     stretch,
 )
@@ -24,8 +26,8 @@ from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
 from zyxc.compiler.ir.primitives import index_problem
 from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
 
-MAX_UNEVEN_REPEATS = 2**24
-"""Counts that differ become a constant with one index for each element that they make."""
+MOST_LISTED_REPEATS = 1024
+"""Counts that differ become a constant with an index for each element that they make, if those are so few."""
 MAX_DIFFERENCES = 1024
 """Each order of a difference adds nodes."""
 
@@ -111,10 +113,20 @@ def repeat(x: Value, /, *, repeats: Shape, axis: int | None = None) -> Value:
         copies = x.reshape(with_axis(x.shape, axis, extent, 1))
         copies = copies.broadcast_to(with_axis(x.shape, axis, extent, count))
         return copies.reshape(with_axis(x.shape, axis, extent * count))
-    if not all(isinstance(count, int) for count in repeats) or sum(map(fixed, repeats)) > MAX_UNEVEN_REPEATS:
-        raise BadValueError(f"counts that differ must be fixed, with a sum of at most {MAX_UNEVEN_REPEATS}")
-    indices = np.repeat(np.arange(len(repeats), dtype=np.int64), list(map(fixed, repeats)))
-    return take(x, x.builder.constant(indices), axis=axis)
+    if not all(isinstance(count, int) for count in repeats):
+        raise BadValueError("counts that differ must be fixed")
+    return take(x, _sources(x.builder, list(map(fixed, repeats))), axis=axis)
+
+
+def _sources(builder: Builder, counts: list[int]) -> Value:
+    """Each position, as many times as its count says."""
+    total = sum(counts)
+    if total <= MOST_LISTED_REPEATS:
+        return builder.constant(np.repeat(np.arange(len(counts), dtype=np.int64), counts))
+    check_limits(type := TensorType(DType.INT64, (total + 1,)))
+    ends = builder.constant(np.cumsum(counts, dtype=np.int64))
+    steps = scatter_add(builder.full(type, 0), ends, 1)
+    return steps.apply("cumulative_sum", attrs=(0,)).slice(0, 0, total)
 
 
 def roll(x: Value, /, *, shift: Integers, axis: Integers | None = None) -> Value:
@@ -139,7 +151,9 @@ def diff(
     x: Value, /, prepend: Value | None = None, append: Value | None = None, *, axis: int = -1, n: int = 1
 ) -> Value:
     if not 0 <= n <= MAX_DIFFERENCES:
-        raise BadValueError(f"the order 'n' must be from 0 to {MAX_DIFFERENCES}, not {n}")
+        raise (BadValueError if n < 0 else TooLargeError)(
+            f"the order 'n' must be from 0 to {MAX_DIFFERENCES}, not {n}"
+        )
     if n == 0:
         return x
     axis = axis_of(axis, x.ndim)

@@ -8,6 +8,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.compiler.ir.ops.attributes import check_sizes
+from zyxc.compiler.ir.ops.extents import check_shape_limits
 from zyxc.compiler.ir.sizes import Shape, product
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
@@ -18,7 +19,7 @@ def random_bits(key: Value, /, *, shape: Shape, dtype: DType = DType.UINT32) -> 
         raise BadTypeError(f"a key is uint64[2], a seed and a stream's number, not {key.type}")
     if dtype not in (DType.UINT32, DType.UINT64):
         raise BadTypeError(f"random bits are uint32 or uint64, not {dtype}")
-    positions = key.iota(product(check_sizes(shape))).astype(DType.UINT64)
+    positions = key.iota(product(check_sizes(check_shape_limits(shape)))).astype(DType.UINT64)
     bits = _split_mix(_split_mix(key.slice(0, 0, 1), key.slice(0, 1, 1)), positions)
     if dtype is DType.UINT32:
         bits = bits.apply("bitwise_right_shift", 32)

@@ -10,6 +10,7 @@ from zyxc.compiler.ir.ops.attributes import Integers, Widths, check_sizes
 from zyxc.compiler.ir.ops.extents import (
     axes_of,
     axis_of,
+    check_shape_limits,
     common_shape,
     mismatch,
     slice_bounds,
@@ -27,7 +28,7 @@ def flatten(x: Value) -> Value:
 
 
 def reshape(x: Value, /, *, shape: Shape, copy: bool | None = None) -> Value:
-    known = product(check_sizes(tuple(size for size in shape if size != -1)))
+    known = product(check_sizes(tuple(size for size in check_shape_limits(shape) if size != -1)))
     if shape.count(-1) > 1:
         raise BadValueError("only one size may be -1")
     missing = x.type.elements // known if -1 in shape and known != 0 else 1
@@ -129,7 +130,7 @@ def stack(*arrays: Value, axis: int = 0) -> Value:
 def tile(x: Value, /, *, repetitions: Shape) -> Value:
     rank = max(x.ndim, len(repetitions))
     shape = (1,) * (rank - x.ndim) + x.shape
-    counts = (1,) * (rank - len(repetitions)) + check_sizes(repetitions)
+    counts = (1,) * (rank - len(repetitions)) + check_sizes(check_shape_limits(repetitions))
     tiled = tuple(count * size for count, size in zip(counts, shape, strict=True))
     split: list[tuple[Size, Size]] = []
     for count, size in zip(counts, shape, strict=True):
