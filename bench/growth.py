@@ -29,7 +29,7 @@ class Run(NamedTuple):
     seconds: float
     """Of CPU, on one thread."""
     peak_bytes: int
-    """By how much the work raises resident memory, at its most."""
+    """Of the whole process, during the work."""
 
 
 def _input(name: str, *shape: int, frozen: bool = False) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def measure() -> list[tuple[Run, Run]]:
 
 
 def markdown(pairs: Sequence[tuple[Run, Run]]) -> str:
-    header = ["embedded, --budget 0", "usual size", "CPU s", "at ten times", "MB more", "at ten times"]
+    header = ["embedded, --budget 0", "usual size", "CPU s", "at ten times", "peak MB", "at ten times"]
     rows = [
         [
             pair[0].job,
@@ -166,9 +166,9 @@ def main() -> None:
     _compile_and_call(_chain("add", [1.0], _input("h0", 8)), Path(folder))()  # Pays for the imports.
     work = job(int(size), Path(folder))
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    start, before = time.process_time(), machine.status_bytes("VmRSS")
+    start = time.process_time()
     work()
-    print(json.dumps([time.process_time() - start, machine.status_bytes("VmHWM") - before]))
+    print(json.dumps([time.process_time() - start, machine.status_bytes("VmHWM")]))
 
 
 if __name__ == "__main__":

@@ -68,5 +68,6 @@ def test_each_job_of_the_growth_study_runs(job, tmp_path, monkeypatch):
 
 
 def test_saving_and_loading_weights_takes_memory_for_no_copy_of_the_file():
-    # The prepared weights, and the pages of the originals.
-    assert growth.run(growth.weights, 100).peak_bytes < 2.6 * (100 << 20)
+    # The user's arrays, the prepared weights, and the pages of the originals.
+    small, large = (growth.run(growth.weights, mebibytes).peak_bytes for mebibytes in (20, 120))
+    assert large - small < 3.6 * (100 << 20)
