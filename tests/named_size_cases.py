@@ -191,6 +191,15 @@ CASES = {
         ["a", "b"],
         frozen=("w",),
     ),
+    "steps past 64 bits": Case(
+        N,
+        {"x": ["n", 3]},
+        [
+            ("a", "slice", ["x"], {"axis": 0, "step": 2**63}),
+            ("b", "slice", ["x"], {"axis": 0, "step": -(2**63)}),
+        ],
+        ["a", "b"],
+    ),
     "sum of shares": Case(
         N,
         {"x": ["n", 64], "w": [64, 64]},

@@ -12,7 +12,7 @@ import numpy as np
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.graph import Node, expressions
 from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate_node
@@ -96,13 +96,11 @@ class Folder:
     def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
         if node.op == "size":
             return np.array(node.attrs[0], object)
-        sizes = [*node.attrs, *(x for array in args if array.dtype == object for x in array.ravel())]
-        named = [size for size in sizes if isinstance(size, Expr)]
+        elements = (x for array in args if array.dtype == object for x in array.ravel())
+        named = list(expressions((*node.attrs, *elements)))
         if not named:
             return evaluate_node(node, args)
-        if any(isinstance(attr, Expr) for attr in node.attrs) or (
-            node.op == "take" and args[1].dtype == object
-        ):
+        if any(expressions(node.attrs)) or (node.op == "take" and args[1].dtype == object):
             raise varying(*named)
         if node.op in _VIEWS:
             result = PRIMITIVES[node.op].evaluate(*args, *node.attrs)

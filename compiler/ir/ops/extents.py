@@ -127,6 +127,8 @@ def slice_bounds(extent: Size, start: Size | None, stop: Size | None, step: int)
     """The start, step and length of a Python slice, in the one form that equal slices share."""
     if step == 0:
         raise BadValueError("the step must not be 0")
+    longest = max(bounds(extent)[1], 1)  # Any longer step takes the same element, and might not fit 64 bits.
+    step = max(-longest, min(step, longest))
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def position(bound: Size | None, default: Size) -> Size:
