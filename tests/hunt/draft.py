@@ -51,7 +51,7 @@ class Draft:
         self._drawers, self._arrays, self._fixed_nodes = [], [], []
         self._oracle = Oracle(self._fixed_nodes, self._arrays, self.numerics)
         self.mutate = None
-        """While set, it may change an op's result before a rule's case goes on with it."""
+        """While set, it may change an input or an op's result before a rule's case goes on with it."""
 
     def chance(self, share):
         return self.random.random() < share
@@ -61,8 +61,10 @@ class Draft:
 
     def size(self):
         if self.symbols and self.chance(0.35):
-            size = self.pick(*self.symbols).expr
-            return self.pick(*[size] * 9, size + 1, size * 2)
+            size, other = (self.pick(*self.symbols).expr for _ in range(2))
+            return self.pick(
+                *[size] * 20, size + 1, size + other, size * 2, size // 2, bounds(size)[1] - size
+            )
         return 0 if self.chance(self._empty_share) else self.pick(*self._sizes)
 
     def sizes(self, count, low=2, high=7):
@@ -88,9 +90,8 @@ class Draft:
         if alike and not (frozen or style) and self.chance(0.25):
             return self.pick(*alike)
         style = style or self.pick(*self._styles)
-        return self._input(
-            dtype, shape, frozen, lambda shape, values: draw(self._numbers, style, dtype, shape)
-        )
+        x = self._input(dtype, shape, frozen, lambda shape, values: draw(self._numbers, style, dtype, shape))
+        return self.mutate(x) if self.mutate else x
 
     def weight(self, *shape):
         return self.input(*shape, frozen=True)

@@ -10,7 +10,7 @@ from op_cases import APPROXIMATE_BINARY, BINARY, ELEMENTARY, UNARY
 from hunt.draft import Refused
 from tests.rules.harness import CASES
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.sizes import Expr, bounds, product
+from zyxc.compiler.ir.sizes import Expr, bounds, product, with_axis
 
 for module in ("movement_cases", "algebra_cases", "attention_cases"):
     import_module(f"tests.rules.{module}")
@@ -45,7 +45,19 @@ def some(g, **choices):
 
 def operand(g, *shape, dtype=None):
     """A new array of this shape, which may be a view or a function of an input."""
-    way, order = g.random.randrange(10), g.random.sample(range(len(shape)), len(shape))
+    way, order = g.random.randrange(14), g.random.sample(range(len(shape)), len(shape))
+    if way == 4:
+        narrow = g.input(*(g.pick(size, 1) for size in shape), dtype=dtype)
+        return narrow.broadcast_to(shape=shape)
+    if way == 5 and shape:
+        along = order[0]
+        before = g.pick(1, shape[along] // 2)
+        inner = g.input(*with_axis(shape, along, shape[along] - before), dtype=dtype)
+        if g.chance(0.5):
+            return inner.concat(g.input(*with_axis(shape, along, before), dtype=dtype), axis=along)
+        return inner.pad(pad_width=[[before * (each == along), 0] for each in range(len(shape))])
+    if way == 6:
+        return g.input(*shape, dtype=g.pick(*DTYPES, *FLOATS)).astype(dtype=dtype or g.dtype)
     if way < 2:
         turned = g.input(*(shape[each] for each in order), dtype=dtype)
         return turned.permute_dims(axes=[order.index(each) for each in range(len(shape))])
@@ -404,16 +416,23 @@ def attention(g, x):
     return query.scaled_dot_product_attention(key, value, *masks, **attrs)
 
 
+def replacement(g, x):
+    return like(g, x, *x.shape)
+
+
 def rule_case(g):
     """What some rule looks for. Now and then an op of it is followed by one that should stop the rule."""
 
     def mutate(x):
-        if not g.chance(0.08):
+        if not g.chance(0.15):
             return x
         g.mutate = None
         with suppress(Refused):
-            changed = g.pick(arithmetic, arithmetic, unary, transpose, reshape, rearrangement, choice)(g, x)
-            x = changed if changed.value.type == x.value.type else x
+            changed = g.pick(
+                arithmetic, unary, cast, transpose, rearrangement, choice, creation, replacement
+            )(g, x)
+            if changed.shape == x.shape:
+                x = changed.astype(dtype=str(x.value.dtype)) if g.chance(0.6) else changed
         g.mutate = mutate
         return x
 

@@ -148,9 +148,13 @@ def _check(case, program, seed):
         assert not shared, "an output shares memory"
         return outputs
 
+    def bits(x):
+        # The emulator builds a slow kernel again as it runs, and g++ may then pass on another NaN.
+        return (np.where(x == x, x, np.nan) if "cuda" in program.report["target"] else x).tobytes()
+
     def run(call):
         first, second = run_once(call), run_once(call)
-        assert all(first[name].tobytes() == second[name].tobytes() for name in first), "two calls differ"
+        assert all(bits(first[name]) == bits(second[name]) for name in first), "two calls differ"
         return first
 
     case.check(run)
