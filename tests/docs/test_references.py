@@ -6,6 +6,7 @@ from pathlib import PurePath
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, anchors, links, quoted
+from zyxc.compiler.ir.ops import OPS
 
 FOLDERS = (".ci", "bench", "client", "compiler", "docs", "examples", "rules", "runtime", "server", "tests")
 PUBLIC = (ROOT / "tests/compatibility/public.txt").read_text().splitlines()
@@ -50,9 +51,12 @@ def test_each_page_that_the_source_names_exists():
 def test_the_python_api_has_every_public_name():
     dotted = (line.removeprefix("class ") for line in PUBLIC if line.startswith(("zyxc.", "class ")))
     paths = [re.sub(r"\(.*?\)(?=\.)|\(.*|\[]", "", name).split(".") for name in dotted]
-    # Operators are a class's own affair, and one row has the spatial ops of all three ranks.
+    # Operators are a class's own affair, and one row has the spatial layers of all three ranks.
     names = {re.sub("[23]d$", "1d", path[-1]) for path in paths if len(path) == 2 or path[-1][0] != "_"}
-    assert sorted(names - words("docs/python-api.md")) == []
+    # The page sends its reader to the graph format for the functions that are ops, and test_ops.py checks that list.
+    ops = {path[1] for path in paths if len(path) == 2} & OPS.keys()
+    members = {path[-1] for path in paths if len(path) > 2}
+    assert sorted(names - (ops - members) - words("docs/python-api.md")) == []
 
 
 def test_the_manual_has_every_command_flag_and_setting():
