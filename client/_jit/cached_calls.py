@@ -1,13 +1,17 @@
 """Makes what a `functools.cache` or `lru_cache` function returns a part of the state that a call reaches.
 
 The walk cannot see into a cache. So a trace ends at each call of one that is new to it, and starts again once the
-walk has gone on into the result. From then on the call is a slot, and the key repeats it.
+walk has gone on into the result. From then on the call is a slot, and the key repeats it. That is before the jitted
+function has changed anything, so a cached function that may read such a change is refused.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from zyxc._jit.key import Matcher, Miss, Registers
 from zyxc._jit.kinds import STATIC
 from zyxc._jit.number import read_numbers
 from zyxc._jit.reach import Reach
@@ -15,33 +19,92 @@ from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.refusal import Untraceable, noted, refuse_for, refuse_here, users_line
 from zyxc._jit.slots import MISSING, Access, Slot
 from zyxc._jit.stand_in import found_within, unhide
+from zyxc._jit.swap import Swap
 
 MOST_CACHED_CALLS = 64
 """Each costs a trace up to its place."""
 
 
+class _Call(NamedTuple):
+    function: Any
+    owner: int | None
+    """The slot of a first argument such as `self`, which may be another object in the next call."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "a cached function")
+
+    def key(self) -> tuple[Any, ...]:
+        """A cache may tell 1 from 1.0, which as keys would be equal."""
+        return self.function, self.owner, repr((self.args, self.kwargs)), self.args, *self.kwargs.values()
+
+    def make(self, *owner: object) -> Any:
+        return self.function(*owner, *self.args, **self.kwargs)
+
+
 class NewCall(Untraceable):
     """Ends a trace, so that the cached function runs on real state and no stand-in gets into its cache."""
 
-    def __init__(self, key: Hashable, call: Callable[..., Any], owner: int | None, label: str) -> None:
-        """`call` takes the value of the slot `owner`, if there is one, and nothing else."""
+    def __init__(self, call: _Call, reach: Reach, swap: Swap) -> None:
         super().__init__(f"it makes more than {MOST_CACHED_CALLS} different cached calls", users_line())
-        self._key, self._call, self._owner, self._label = key, call, owner, label
+        self._call = call
+        # Found now, since a `finally` may undo a change as the trace ends.
+        self._entries = swap.written_so_far()
+        self._arrays = [reach.values[n] for n in _array_slots(reach) if swap.values[n].memory.writes]
 
     def add_to(self, reach: Reach) -> None:
         if len(reach.cached_calls) == MOST_CACHED_CALLS:
             raise Untraceable(self.reason, self.place)
-        repeat = partial(_result_or_missing, self._call)
-        if self._owner is None:
-            slot, arguments = Slot(-1, Access.CACHED, repeat, self._label), []
+        call, repeat = self._call, partial(_result_or_missing, self._call.make)
+        label = f"{call.name}({', '.join(map(repr, (*call.args, *call.kwargs.values())))})"
+        if call.owner is None:
+            slot, owner = Slot(-1, Access.CACHED, repeat, label), []
         else:
-            label = f"{reach.slots[self._owner].label}.{self._label}"
-            slot, arguments = Slot(self._owner, Access.CACHED_FOR, repeat, label), [reach.values[self._owner]]
+            slot = Slot(call.owner, Access.CACHED_FOR, repeat, f"{reach.slots[call.owner].label}.{label}")
+            owner = [reach.values[call.owner]]
+        if (self._entries or self._arrays) and self._is_read_by(_reach_within(call, owner, reach)):
+            reason = f"it changes what the cached function {call.name} may read, and then calls that"
+            raise Untraceable(reason, self.place)
         try:
-            result = self._call(*arguments)
+            result = call.make(*owner)
         except Exception as error:
             raise refuse_for(error) from error
-        reach.walk_result(self._key, slot, result)
+        reach.walk_result(call.key(), slot, result)
+
+    def _is_read_by(self, inner: Reach) -> bool:
+        arrays = [inner.values[slot] for slot in _array_slots(inner)]
+        is_array_read = any(np.may_share_memory(a, b) for a in self._arrays for b in arrays)
+        return is_array_read or any(inner.reads(*entry) for entry in self._entries)
+
+
+def _reach_within(call: _Call, owner: Sequence[Any], outer: Reach) -> Reach:
+    """What the call reaches if no cache has an entry, and in the entries that `outer` knows of."""
+    inner = Reach(call.function.__wrapped__, (), lambda label, value: False)
+    inner.walk_call((*owner, *call.args), call.kwargs)
+    for slot in inner.cached_functions:  # The list grows as the walk goes on.
+        nested = inner.values[slot]
+        results = (outer.values[n] for (function, *_), n in outer.cached_calls.items() if function is nested)
+        for root in (nested.__wrapped__, *results):
+            inner.walk_result((nested, id(root)), Slot(-1, Access.ROOT, root, inner.slots[slot].label), root)
+    return inner
+
+
+def _array_slots(reach: Reach) -> list[int]:
+    return [slot for slot in reach.leaves if type(reach.values[slot]) is np.ndarray]
+
+
+def again_after_a_miss(match: Matcher, reach: Reach) -> Matcher:
+    """A cached function that runs within the key may set state that the key has read by then."""
+    infos = list({function.cache_info for function, *_ in reach.cached_calls})
+
+    def rematch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Registers | Miss:
+        before = [info().misses for info in infos]
+        found = match(args, kwargs)
+        return found if before == [info().misses for info in infos] else match(args, kwargs)
+
+    return rematch if infos else match
 
 
 def _result_or_missing(call: Callable[..., Any], *owner: object) -> Any:
@@ -53,31 +116,27 @@ def _result_or_missing(call: Callable[..., Any], *owner: object) -> Any:
 
 
 def cached_stand_in(
-    function: Any, reach: Reach, recorder: Recorder, shown: Callable[[], Sequence[Any]]
+    function: Any, reach: Reach, recorder: Recorder, find_swap: Callable[[], Swap]
 ) -> Callable[..., Any]:
-    """`shown` gives what the traced function finds in each slot."""
-    name = getattr(function, "__name__", "a cached function")
+    """The swap is made after its stand-ins."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if current_recorder() is not recorder:
             return function(*unhide(args), **unhide(kwargs))
+        swap = find_swap()
         args, kwargs = read_numbers((args, kwargs))
-        owner = _owner(args, shown())
-        fixed = args if owner is None else args[1:]
-        if not all(map(_is_constant, found_within((fixed, kwargs)))):
-            raise refuse_here(f"it gives the cached function {name} an argument that may change")
-        # A cache may tell 1 from 1.0, which as keys would be equal.
-        key = id(function), owner, repr((fixed, kwargs)), fixed, *kwargs.values()
-        if key in reach.cached_calls:
-            return shown()[reach.cached_calls[key]]
-        label = f"{name}({', '.join(map(repr, (*fixed, *kwargs.values())))})"
-        raise noted(NewCall(key, lambda *first: function(*first, *fixed, **kwargs), owner, label))
+        owner = _owner(args, swap.values)
+        call = _Call(function, owner, args if owner is None else args[1:], kwargs)
+        if not all(map(_is_constant, found_within((call.args, kwargs)))):
+            raise refuse_here(f"it gives the cached function {call.name} an argument that may change")
+        if (slot := reach.cached_calls.get(call.key())) is None:
+            raise noted(NewCall(call, reach, swap))
+        return swap.values[slot]
 
     return stand_in
 
 
 def _owner(args: Sequence[Any], shown: Sequence[Any]) -> int | None:
-    """The slot of a first argument such as `self`, which may be another object in the next call."""
     if not args or all(map(_is_constant, found_within(args[0]))):
         return None
     return next((slot for slot, value in enumerate(shown) if value is args[0]), None)

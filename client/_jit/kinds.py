@@ -43,6 +43,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 BUILTIN_METHODS = (BuiltinMethodType, MethodWrapperType)
 CONTAINERS = (list, deque, dict, set)
 _HIDING = (ContextVar, MappingProxyType, MappingView, ProxyType, ReferenceType)
+_CACHED_FUNCTION = type(functools.cache(abs))
 _DTYPE_NAMES = frozenset(DType)
 
 
@@ -61,7 +62,7 @@ def is_trusted(value: object) -> bool:
 
 
 def is_cached_function(value: object) -> bool:
-    return hasattr(type(value), "cache_clear")
+    return type(value) is _CACHED_FUNCTION
 
 
 def is_transparent(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from importlib import import_module
@@ -76,8 +76,8 @@ class Reach:
         self.generators: list[Any] = []
         self.cached_functions: list[int] = []
         """The slots of the user's `functools.cache` and `lru_cache` functions."""
-        self.cached_calls: dict[Hashable, int] = {}
-        """The slot of the result of each call of one that a trace has met."""
+        self.cached_calls: dict[tuple[Any, ...], int] = {}
+        """The slot of the result of each call of one that a trace has met. A key starts with the function."""
         self.assigned: set[str] = set()
         self.is_reflective = False
         self._function = function
@@ -102,10 +102,19 @@ class Reach:
         self._walk()
         return function_slot
 
-    def walk_result(self, call: Hashable, slot: Slot, result: object) -> None:
+    def walk_result(self, call: tuple[Any, ...], slot: Slot, result: object) -> None:
         """Goes on into what a cached function gave. Earlier slots keep their positions."""
         self.cached_calls[call] = self._add(slot.parent, slot.access, slot.key, slot.label, result)
         self._walk()
+
+    def reads(self, owner: object, key: object) -> bool:
+        """Whether the call may read this entry of a container or a namespace, even if there is none yet."""
+        return any(
+            key in holder.children
+            or (holder.access is not Access.GLOBAL and self._may_read(holder, key, None))
+            for holder in self.holders
+            if _storage(self.values[holder.slot]) is _storage(owner)
+        )
 
     def _walk(self) -> None:
         self._visit_new_slots()
@@ -375,3 +384,8 @@ class Reach:
 
     def _is_written_by_user(self, kind: type) -> bool:
         return all(base is object or self._is_users(base.__module__) for base in kind.__mro__)
+
+
+def _storage(owner: object) -> object:
+    """A module and the globals of its functions are one namespace."""
+    return vars(owner) if type(owner) is ModuleType else owner

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc._graph import Graph
-from zyxc._jit.cached_calls import NewCall
+from zyxc._jit.cached_calls import NewCall, again_after_a_miss
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.kinds import is_array
 from zyxc._jit.naming import Namer, Naming
@@ -104,11 +104,12 @@ class Specialiser:
     def _finish(self, attempt: _Attempt) -> Specialisation:
         key = attempt.reach.key(attempt.trace.guards if attempt.trace else (), attempt.naming)
         prelude = attempt.recorder.prelude if attempt.recorder else ()
+        match = again_after_a_miss(make_matcher(key), attempt.reach)
         if attempt.trace is None or attempt.recorder is None:
-            return Specialisation(key, make_matcher(key), prelude, None, attempt.refusal)
+            return Specialisation(key, match, prelude, None, attempt.refusal)
         labels = [slot.label for slot in key.slots]
         replay = Replay(attempt.trace, attempt.recorder, labels, self.search)
-        return Specialisation(key, make_matcher(key), prelude, replay)
+        return Specialisation(key, match, prelude, replay)
 
     def _attempt(
         self,

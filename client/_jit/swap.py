@@ -55,6 +55,14 @@ class Swap:
         for each in zip(self._reach.holders, self._originals, self._given, left, strict=True):
             self._undo(*each)
 
+    def written_so_far(self) -> list[tuple[Any, Any]]:
+        """Within the context: each container or namespace that has changed, with the key."""
+        return [
+            (self._reach.values[holder.slot], key)
+            for holder, given in zip(self._reach.holders, self._given, strict=True)
+            for key in _difference(given, self._contents(holder))
+        ]
+
     def _undo(
         self, holder: Holder, original: dict[Any, Any], given: dict[Any, Any], now: dict[Any, Any]
     ) -> None:

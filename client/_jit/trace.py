@@ -62,7 +62,7 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
     with recorder, no_refusals():
         stand_ins = _stand_ins(reach, recorder)
         for slot in reach.cached_functions:
-            stand_ins[slot] = cached_stand_in(reach.values[slot], reach, recorder, lambda: swap.values)
+            stand_ins[slot] = cached_stand_in(reach.values[slot], reach, recorder, lambda: swap)
         swap: Swap = Swap(reach, stand_ins)
         try:
             with no_draws(reach.generators), swap, no_impure_calls():
