@@ -78,15 +78,21 @@ def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
     return c("take", with_an_axis(x), _flat(_from_the_front(c, index)), axis=dim).reshape(c.shape)
 
 
-def _index_write(c: Call, x: Value, dim: int, index: Value, source: Value, accumulate: bool) -> Value:
-    """PyTorch's decomposition would let a negative index count from the end, which eager mode refuses."""
+def _index_write(
+    c: Call, x: Value, dim: int, index: Value, source: Operand, accumulate: bool = False
+) -> Value:
+    """PyTorch decomposes `index_fill`, `index_copy` and `index_add` alike, but only the first counts from the end."""
     x = with_an_axis(x)
-    indices = [*[None] * (dim % x.ndim), _flat(_from_the_front(c, index))]
-    return _index_put(c, x, indices, source, accumulate).reshape(c.shape)
+    indices = [*[None] * (dim % x.ndim), _flat(index)]
+    return _index_put(c, x, indices, c.cast(source), accumulate).reshape(c.shape)
+
+
+def _index_copy(c: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _index_write(c, x, dim, _from_the_front(c, index), source)
 
 
 def _index_add(c: Call, x: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
-    return _index_write(c, x, dim, index, scaled(c, source, alpha), accumulate=True)
+    return _index_write(c, x, dim, _from_the_front(c, index), scaled(c, source, alpha), accumulate=True)
 
 
 def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
@@ -238,7 +244,8 @@ INDEXING: Table = {
     "aten.embedding": _embedding,
     "aten.gather": _gather,
     "aten.index_add": _index_add,
-    "aten.index_copy": lambda c, x, dim, index, source: _index_write(c, x, dim, index, source, False),
+    "aten.index_copy": _index_copy,
+    "aten.index_fill": _index_write,
     "aten.index_reduce": _index_reduce,
     "aten.index_select": _index_select,
     "aten.masked_scatter": _masked_scatter,

@@ -102,6 +102,18 @@ def test_a_mask_takes_one_value_or_one_for_each_place_that_it_selects():
     assert_matches_eager(function, torch.randn(2, 3, 4), mask, torch.randn(3, 4))
 
 
+def test_index_fill_counts_a_negative_index_from_the_end():
+    def function(x, places):
+        return (
+            x.index_fill(-1, places, 7),
+            x.T.clone().index_fill_(0, places[0], x.detach().sum()),
+            x[0, 0].index_fill(0, places[:1], -1.5),
+            (x > 0).index_fill(0, places, True),
+        )
+
+    assert_matches_eager(function, torch.randn(2, 3, requires_grad=True), torch.tensor([-1, 0]))
+
+
 def test_a_search_among_nan_ends_where_eager_mode_s_does():
     def function(table, keys):
         rows = torch.stack([table, table.flip(0)])
