@@ -57,18 +57,29 @@ def loop(
     limit = None if trips is None else site.number(trips)
     state, going = list(initial), condition or site.make("constant", value=True)
     scanned: list[list[Value]] = []
-    forecast = _Forecast(site)
+    forecast, is_steady = _Forecast(site), condition is None or _has_one_answer(body)
     for iteration in count():
         if (limit is not None and iteration >= limit) or not site.number(going):
             break
         check_unrolled(iteration + 1)
         answer, *results = site.run(body, [site.make("size", value=iteration), going, *state])
-        if limit is not None and (condition is None or answer.id == going.id):  # Nothing can end it sooner.
-            forecast.after_step(check_unrolled(limit) - iteration - 1)
         going = going if condition is None else answer
+        if limit is not None and iteration + 1 < limit and is_steady and site.number(going):
+            forecast.after_step(check_unrolled(limit) - iteration - 1)
         state = results[: len(state)]
         scanned.append(results[len(state) :])
     return [*state, *(op("stack", *parts) for parts in zip(*scanned, strict=True))]
+
+
+def _has_one_answer(body: onnx.GraphProto) -> bool:
+    """Whether the condition is the last step's, a constant or from outside. If true once, it never ends the loop."""
+    makers = {name: node for node in body.node for name in node.output}
+    name = body.output[0].name if body.output else ""
+    while (node := makers.pop(name, None)) is not None:
+        if node.op_type not in ("Identity", "Cast") or not node.input:
+            return bool(node.op_type == "Constant")
+        name = node.input[0]
+    return all(name != x.name for position, x in enumerate(body.input) if position != 1)
 
 
 def scan(

@@ -122,6 +122,21 @@ def test_a_function_that_calls_itself_is_refused(parse, save):
     assert_refused(save(parse(text)), r"^\S+ node 'y' \(own.F\): a function calls itself")
 
 
+def test_a_while_loop_may_hand_on_its_condition_until_it_ends(parse, save):
+    model = parse("""g (float[3] x) => (float[3] y) <int64 ever = {9223372036854775807}, bool yes = {1}> {
+        y = Loop (ever, yes, x) <body = b (int64 i, bool go, float[3] v) => (bool on, float[3] w) {
+            three = Constant <value = int64 {3}> ()
+            early = Less (i, three)
+            on = If (early) <
+                then_branch = t () => (bool same) { same = Identity (go) },
+                else_branch = e () => (bool no) { no = Not (go) }>
+            w = Add (v, x)
+        }>
+    }""")
+    x = np.arange(3, dtype=np.float32)
+    np.testing.assert_array_equal(zyxc.compile(save(model), budget=0)({"x": x})["y"], 5 * x)
+
+
 def test_a_loop_without_an_end_is_refused(parse, save):
     text = """g (float[3] x) => (float[3] y) {
         y = Loop ("", "", x) <body = b (int64 i, bool go, float[3] v) => (bool go, float[3] v) {}>
