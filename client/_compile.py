@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
 from zyxc._graph import Graph
+from zyxc._paths import naming_errors
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program, program_of
 from zyxc.compiler.ir.canonical import canonicalize
@@ -99,10 +100,8 @@ def resolve_targets(target: str | Iterable[str] | None) -> tuple[Target, ...]:
 
 
 def read_file(path: Path) -> bytes:
-    try:
+    with naming_errors(path):
         return path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise BadValueError(f"{path}: {getattr(error, 'strerror', error)}") from None
 
 
 def parse_graph_at(place: str, data: bytes) -> NamedGraph:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from zyxc._paths import as_path, file_error
+from zyxc._paths import as_path, naming_errors
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import write_graph
@@ -39,7 +39,5 @@ class Graph:
 
 def save_document(document: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     file, text = as_path(path), json.dumps(document, indent=1)
-    try:
+    with naming_errors(file):
         write_atomically(file, f"{text}\n".encode())
-    except (OSError, ValueError) as error:
-        raise file_error(file, error) from None

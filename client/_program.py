@@ -14,7 +14,7 @@ import numpy as np
 
 from zyxc._arrays import conform, sharing_memory
 from zyxc._named_sizes import SizeFinder
-from zyxc._paths import as_path, file_error
+from zyxc._paths import as_path, naming_errors
 from zyxc._weight_store import let_go, put_away, snapshot
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
@@ -168,10 +168,8 @@ class Program:
         attachment = self._attachment if weights else replace(self._attachment, weights={})
         file = as_path(path)
         parts = encode_in_parts(self._plan, attachment)
-        try:
+        with naming_errors(file):
             write_atomically(file, *parts)
-        except (OSError, ValueError) as error:
-            raise file_error(file, error) from None
         for array in attachment.weights.values():
             let_go(array)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -10,19 +10,26 @@ PIECE_BYTES = 8 << 20
 """Ctrl-C is heard between two writes."""
 
 
+def replaced_file(path: Path) -> Path | None:
+    """The name that `replacing` renames to. None for what only a write reaches: a device, a pipe, a nameless file."""
+    real = Path(os.path.realpath(path))
+    return real if real.is_file() or not path.exists() else None
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` when the block ends, unless that is by an exception."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as file:  # A rename would replace a device or a pipe, and not write to it.
+    """A file that takes the place and the permissions of `path` when the block ends, unless by an exception."""
+    if (real := replaced_file(path)) is None:
+        with path.open("wb") as file:
             yield file
         return
-    path = Path(os.path.realpath(path))
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    temporary = real.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("wb") as file:
+            with suppress(OSError):  # There may be no old file, and some file systems keep no permissions.
+                os.fchmod(file.fileno(), real.stat().st_mode & 0o777)
             yield file
-        temporary.replace(path)
+        temporary.replace(real)
     finally:
         temporary.unlink(missing_ok=True)
 

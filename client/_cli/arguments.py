@@ -27,6 +27,7 @@ from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan_file import MAGIC
+from zyxc.server.atomic_file import replaced_file
 
 DEFAULTS = Options()
 
@@ -129,11 +130,17 @@ def _is_plan(path: Path) -> bool:
 
 def check_writable(path: Path | None) -> None:
     """Refuses a file that cannot be written, before any time is spent on its content."""
-    if path is None:
-        return
+    if path is not None and (problem := _why_unwritable(path)):
+        raise BadValueError(f"cannot write {path}: {problem}")
+
+
+def _why_unwritable(path: Path) -> str | None:
     if not path.parent.is_dir():
-        raise BadValueError(f"cannot write {path}: there is no folder {path.parent}")
+        return f"there is no folder {path.parent}"
     if path.is_dir():
-        raise BadValueError(f"cannot write {path}: it is a folder")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise BadValueError(f"cannot write {path}: permission denied")
+        return "it is a folder"
+    if path.exists() and not os.access(path, os.W_OK):
+        return "permission denied"
+    if (real := replaced_file(path)) and not os.access(real.parent, os.W_OK):
+        return f"permission denied for a new file in {real.parent}"
+    return None

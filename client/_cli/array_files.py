@@ -8,6 +8,7 @@ from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from zyxc._paths import refuse_lfs_pointer
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.server.atomic_file import replacing
@@ -97,8 +98,7 @@ def _read_file(path: Path, name: str | None, wanted: Wanted) -> dict[str, Array]
             return _read_safetensors(path, wanted)
         if start.startswith(ZIP_MAGIC):
             return _read_npz(file, wanted)
-    if start.startswith(b"version https://git-lfs"):
-        raise BadValueError("this is a Git LFS pointer, not the data; `git lfs pull` fetches the file")
+    refuse_lfs_pointer(start)
     raise BadValueError("this is not an .npy, .npz or .safetensors file" if start else "the file is empty")
 
 

@@ -21,7 +21,7 @@ from zyxc._cli.arguments import (
     read_sizes,
 )
 from zyxc._cli.terminal import show, show_table
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc._paths import naming_errors
 from zyxc.server.atomic_file import write_atomically
 from zyxc.server.explain.account import Account, make_account
 from zyxc.server.explain.page import render_page
@@ -52,10 +52,8 @@ def explain_command(
     )
     if html is not None:
         page = render_page(account, "standard input" if source == "-" else Path(source).name)
-        try:
+        with naming_errors(html):
             write_atomically(html, page.encode())
-        except OSError as error:
-            raise BadValueError(f"cannot write {html}: {error.strerror}") from None
     if as_json:
         print(json.dumps(asdict(account), indent=2))
     else:

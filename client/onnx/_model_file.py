@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
+from zyxc._paths import refuse_lfs_pointer
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.ops.messages import describe
@@ -49,8 +50,7 @@ class Model:
 
     @classmethod
     def parse(cls, data: bytes, path: Path) -> "Model":
-        if data.startswith(b"version https://git-lfs"):
-            raise BadValueError("this is a Git LFS pointer, not the model; `git lfs pull` fetches the file")
+        refuse_lfs_pointer(data)
         try:
             proto = onnx.load_model_from_string(data)
         except (DecodeError, UnicodeDecodeError):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from zyxc._cli.arguments import check_writable
 from zyxc._cli.array_files import Expected, read_inputs, write_outputs
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -102,3 +103,10 @@ def test_outputs_keep_any_name_and_bfloat16_becomes_float32(tmp_path):
         assert list(read) == names
         for name in names:
             np.testing.assert_array_equal(read[name], X, strict=True)
+
+
+def test_an_output_whose_folder_takes_no_new_file_is_refused_before_any_work(tmp_path, monkeypatch):
+    (path := tmp_path / "out.npz").touch()
+    monkeypatch.setattr("os.access", lambda file, mode: file == path)  # Permissions do not bind root.
+    with pytest.raises(ValueError, match="permission denied for a new file"):
+        check_writable(path)

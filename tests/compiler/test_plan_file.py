@@ -6,6 +6,8 @@ import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 import pytest
@@ -216,6 +218,20 @@ def test_readers_see_a_whole_file_while_many_write(tmp_path):
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(reads_are_whole, contents))
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    (path := tmp_path / "plan.zyxc").touch(0o600)
+    write_atomically(path, b"plan")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"plan", 0o600)
+
+
+def test_writing_reaches_an_open_file_that_has_no_name(tmp_path):
+    with TemporaryFile(dir=tmp_path) as file:
+        write_atomically(Path(f"/dev/fd/{file.fileno()}"), b"plan")
+        file.seek(0)
+        assert file.read() == b"plan"
+    assert not list(tmp_path.iterdir())
 
 
 def test_writing_goes_through_a_link_or_a_pipe(tmp_path):
