@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,10 +134,10 @@ JOBS: dict[Callable[[int, Path], Work], int] = {
 
 def run(job: Callable[[int, Path], Work], size: int) -> Run:
     print(f"{job.__doc__}, {size:,}", file=sys.stderr)
-    with TemporaryDirectory(prefix="zyxc-bench-") as folder:
-        settings = {"ZYXC_SERVER": "embedded", "ZYXC_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", "bench.growth", job.__name__, str(size), folder]
-        answer = subprocess.check_output(command, env=machine.environment(Path(folder, "home")) | settings)
+    with machine.scratch_folder() as folder:
+        settings = {"ZYXC_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", "bench.growth", job.__name__, str(size), str(folder)]
+        answer = subprocess.check_output(command, env=machine.embedded(folder / "home") | settings)
     return Run(str(job.__doc__), size, *json.loads(answer))
 
 

@@ -149,9 +149,8 @@ def make_nameless_account(plan: Plan) -> Account:
 
 def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel]:
     """By stage and name."""
-    rooflines = {
-        report["target"].partition(":")[0]: report.get("roofline")
-    }  # Of two devices, the first one's.
+    # Of two devices, the report has the first one's roofline.
+    rooflines = {report["target"].partition(":")[0]: report.get("roofline")}
     kernels: dict[tuple[str, str], Kernel] = {}
     for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
         for entry in entries:
