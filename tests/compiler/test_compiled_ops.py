@@ -1,15 +1,17 @@
 """Every op, through each back end's kernels."""
 
 import pytest
-from compiling import ARM, AVX2, BACK_ENDS, compile_document
+from compiling import ARM, AVX2, compile_document
 from op_cases import op_cases
 
 from zyxc.compiler.ir.ops import OPS
+from zyxc.compiler.timing import Checker
+from zyxc.runtime.kernel_runner import CpuRunner
 
 SHARES = 8
 
 
-def run_together(cases, target):
+def compile_together(cases, target, **options):
     """Joins the cases into one graph, since each compile has a fixed cost."""
     graph, inputs = {"version": 1, "inputs": [], "nodes": [], "outputs": []}, {}
     for number, case in enumerate(cases):
@@ -24,16 +26,29 @@ def run_together(cases, target):
             )
         graph["outputs"].append(renamed("y"))
         inputs |= {renamed(name): array for name, array in case.inputs.items()}
-    return compile_document(graph, target)(inputs).values()
+    return compile_document(graph, target, **options), inputs
 
 
-@pytest.mark.parametrize("target", BACK_ENDS)
-@pytest.mark.parametrize("op", OPS)
-def test_kernels_agree_with_numpy(op, target):
-    cases = [case for case in op_cases() if case.op == op]
+def assert_agree(cases, program, inputs):
     assert cases
-    for case, result in zip(cases, run_together(cases, target), strict=True):
+    for case, result in zip(cases, program(inputs).values(), strict=True):
         case.check(result)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_cpu_kernels_pass_their_checks_and_agree_with_numpy(op):
+    cases = [case for case in op_cases() if case.op == op]
+    program, inputs = compile_together(cases, "cpu", checker=Checker(CpuRunner(), set()))
+    assert program.report["check_failures"] == []
+    checks = [kernel["check"] for kernel in program.report["kernels"] + program.report["prepare"]]
+    assert checks.count("passed") >= 0.5 * len(checks)
+    assert_agree(cases, program, inputs)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_cuda_kernels_agree_with_numpy(op):
+    cases = [case for case in op_cases() if case.op == op]
+    assert_agree(cases, *compile_together(cases, "cuda:sm_90"))
 
 
 @pytest.mark.parametrize("target", [AVX2, ARM])
@@ -41,5 +56,4 @@ def test_kernels_agree_with_numpy(op, target):
 def test_kernels_for_other_cpus_agree_with_numpy(share, target):
     ops = list(OPS)[share::SHARES]
     cases = [case for case in op_cases() if case.op in ops]
-    for case, result in zip(cases, run_together(cases, target), strict=True):
-        case.check(result)
+    assert_agree(cases, *compile_together(cases, target))

@@ -7,7 +7,6 @@ import pytest
 from compiling import document, evaluate, random_stopwatch
 from hunt.generator import random_case
 from named_size_cases import CASES
-from op_cases import op_cases
 
 import zyxc
 from zyxc._program import make_program
@@ -17,7 +16,6 @@ from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.ir.ops import OPS
 from zyxc.compiler.ir.sizes import index_symbol
 from zyxc.compiler.kernel.description import Constant, Kind
 from zyxc.compiler.options import Options
@@ -65,20 +63,6 @@ def test_the_kernels_of_random_graphs_pass(first):
         stopwatch = random_stopwatch(seed) if seed % 5 == 0 else None
         found += checks(compile_checked(random_case(seed).document, stopwatch).report)
     assert found.count("passed") >= 0.95 * len(found)
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_no_kernel_of_an_op_fails(op):
-    graph = {"version": 1, "inputs": [], "nodes": [], "outputs": []}
-    for number, case in enumerate(case for case in op_cases() if case.op == op):
-        for key in ("inputs", "nodes"):
-            for entry in case.document[key]:
-                args = [f"{arg}.{number}" if isinstance(arg, str) else arg for arg in entry.get("args", ())]
-                renamed = {"name": f"{entry['name']}.{number}"} | ({"args": args} if args else {})
-                graph[key].append(entry | renamed)
-        graph["outputs"].append(f"y.{number}")
-    found = checks(compile_checked(graph).report)
-    assert found.count("passed") >= 0.5 * len(found)
 
 
 ROUNDED_SUM = [("t", "tanh", ["x"]), ("s", "sum", ["t"], {"axis": -1, "keepdims": True})]

@@ -85,7 +85,7 @@ def main():
         tempfile.TemporaryDirectory(prefix="zyxc-hunt-") as home,
         ThreadPoolExecutor(arguments.jobs) as threads,
     ):
-        os.environ.update(ZYXC_HOME=home, ZYXC_SERVER="embedded", OPENBLAS_NUM_THREADS="1")
+        os.environ.update(ZYXC_HOME=home, ZYXC_SERVER="embedded", OMP_NUM_THREADS="1")
         try:
             for job in [threads.submit(hunt.work) for _ in range(arguments.jobs)]:
                 job.result()

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from hunt.case import Case, pruned
 from hunt.draft import Draft, Refused
-from hunt.moves import MOVES, operand, rule_case
+from hunt.moves import MOVES
+from hunt.operands import operand
 from hunt.oracle import Undecidable
+from hunt.rule_cases import rule_case
 from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph_json import write_graph
 

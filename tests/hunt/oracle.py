@@ -15,6 +15,7 @@ import numpy as np
 from zyxc.compiler.checking import bounds
 from zyxc.compiler.checking.bounds import Bounds
 from zyxc.compiler.ir.dtypes import DType, from_bytes
+from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
 
@@ -141,7 +142,8 @@ class Oracle:
         is_index = role in (Role.GATHER, Role.SCATTER)
         if (is_index or (node.op == "pow" and node.type.dtype.kind == "i")) and not args[1].exact.all():
             raise Undecidable
-        if node.op == "max" and 0 in (args[0].value.shape[axis] for axis in node.attrs[0]):
+        if node.op in WITHOUT_IDENTITY and 0 in (args[0].value.shape[axis] for axis in node.attrs[0]):
+            # Only a softmax gets here without an error, and does not use the result.
             return Allowed.exactly(np.full(node.type.shape, node.type.dtype.lowest, node.type.dtype.numpy))
         value = evaluate_node(node, [arg.value for arg in args])
         if role is Role.SOURCE or value.size == 0:

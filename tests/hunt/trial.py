@@ -16,17 +16,7 @@ from hunt.ways import WAYS
 SECONDS_A_TRIAL = 300
 TRIALS_A_PROCESS = 1500
 """Loaded kernels are never unloaded."""
-SECOND_WAYS = [
-    *["cuda", "eager", "optimised"] * 8,
-    *["cuda", "eager", "timed"] * 2,
-    "both_devices",
-    "cuda",
-    "aarch64",
-    "both_devices",
-    "timed",
-    "cuda",
-    "eager",
-]
+SECOND_WAYS = [*Counter(cuda=12, eager=11, optimised=8, timed=3, both_devices=2, aarch64=1).elements()]
 """Their number is a prime, since ways make their own choices by other remainders of the seed."""
 
 
@@ -40,8 +30,8 @@ class Outcome:
 
 
 def ways_for(seed):
-    """Compiling is what takes the time, so a graph gets a random plan and one further way."""
-    return ["other_plan", SECOND_WAYS[seed % len(SECOND_WAYS)], "derivatives"]
+    """Compiling is what takes the time, so a graph is compiled to a random plan and in one further way."""
+    return ["other_plan", SECOND_WAYS[seed % len(SECOND_WAYS)], "derivatives", "meaning"]
 
 
 @lru_cache(maxsize=1)

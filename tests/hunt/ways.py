@@ -14,6 +14,7 @@ from emulated_kernels import forbid
 import zyxc
 from hunt.case import with_sizes
 from hunt.derivatives import check_derivatives
+from hunt.meaning import check_meaning
 from zyxc._program import make_program
 from zyxc._tensor.tensor import apply
 from zyxc.compiler.ir.canonical import canonicalize
@@ -96,7 +97,7 @@ def eager(case, seed):
 
 
 WAYS = {way.__name__: way for way in (optimised, timed, other_plan, aarch64, cuda, both_devices, eager)}
-WAYS["derivatives"] = check_derivatives
+WAYS |= {"derivatives": check_derivatives, "meaning": check_meaning}
 
 
 def _gpu(seed):
