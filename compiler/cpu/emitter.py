@@ -391,13 +391,8 @@ class Function:
     def _load(self, pointer: Reg, element: str, lanes: int, mask: Reg | None) -> str:
         if mask is None and pointer.lanes == 1:
             return f"load {type_name(element, lanes)}, {pointer}, align {_ALIGNMENTS[element]}"
-        if (
-            mask
-            and pointer.lanes == 1
-            and "avx" in self.target.features
-            and "avx512f" not in self.target.features
-        ):
-            # If LLVM 22 can work out part of an AVX mask, it may load a whole vector there, past the array's end.
+        if mask and pointer.lanes == 1 and "avx" in self.target.features:
+            # LLVM 22 may drop a mask that it can work out, or that a later shuffle shares, and read past the array.
             mask = mask.stretch(lanes) | self.hidden(self.literal(0, "i32")).cast("trunc", "i1")
         zero = Reg(self, "zeroinitializer", element, lanes, _LITERAL)
         name = f"llvm.masked.{'gather' if pointer.lanes > 1 else 'load'}.{zero.mangled}.{pointer.mangled}"

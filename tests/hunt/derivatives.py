@@ -13,6 +13,8 @@ from zyxc.compiler.ir.reference import evaluate
 
 STEP = 1e-6
 TOLERANCE = 1e-4
+LARGEST = 1e5
+"""Of an integer. A larger factor makes a staircase look like a slope."""
 
 
 def check_derivatives(case, seed):
@@ -29,6 +31,8 @@ def check_derivatives(case, seed):
     if is_narrow or not floats or any(node.op == "stop_gradient" for node in graph.nodes):
         return False
     point = [call.inputs[name] for name in wide.named.input_names]
+    if any(x.dtype.kind in "iu" and (abs(x.astype(float)) > LARGEST).any() for x in point):
+        return False
     for n in floats:
         point[n] = np.nan_to_num(point[n].astype(np.float64)).clip(-4, 4) + random.uniform(
             0, 0.1, point[n].shape

@@ -37,6 +37,8 @@ def random_case(seed, *, plain=False):
 def _grow(g):
     """Returns the outputs: the ends of the graph, and perhaps an array that others read."""
     ends, moves, weights = [], list(MOVES), list(MOVES.values())
+    if g.chance(0.5):  # A few moves, made again and again, meet in ways that all of them seldom do.
+        moves, weights = g.random.sample(moves, g.pick(3, 4, 6)), None
     wanted = g.pick(2, 4, 6, 8, 12)
     for _ in range(MOST_TRIES):
         with suppress(Refused):

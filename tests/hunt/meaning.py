@@ -13,7 +13,7 @@ from hunt.case import with_sizes
 from zyxc.compiler.ir.errors import BadInputError
 
 ROUNDINGS = 64
-"""The tolerance, in epsilons of the largest number that an op takes or gives."""
+"""The tolerance, in epsilons of the largest number that an op takes or gives. A long sum gets more."""
 LARGEST = 1e3
 """A formula and its peer's may overflow at different places."""
 WITHOUT_A_PEER = ("constant", "random_bits", "size")
@@ -72,7 +72,8 @@ def _check_against_numpy(op, args, attrs, actual):
         wide = attrs | {"dtype": "float64"} if "dtype" in attrs else attrs
         precise = _by_numpy(op, [*map(widened, args)], wide).astype(actual.dtype)
         largest = max(abs(widened(x[np.isfinite(x)])).max(initial=0) for x in floats)
-        slack = ROUNDINGS * max(float(np.finfo(x.dtype).eps) for x in floats) * largest
+        roundings = ROUNDINGS + max(x.size for x in floats) // max(actual.size, 1)
+        slack = roundings * max(float(np.finfo(x.dtype).eps) for x in floats) * largest
         agrees = np.isclose(widened(actual), widened(np.stack([peer, precise])), 0, slack, True).any(0)
     assert agrees.all(), f"{op} gives {actual[~agrees][0]}, and NumPy {peer[~agrees][0]}"
 

@@ -32,7 +32,8 @@ from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.host import can_run, host_target, resolve_target
 from zyxc.runtime.kernel_runner import CpuRunner
 
-LEVELS = [level for level in ("cpu:x86-64-v3", "cpu:x86-64") if can_run(resolve_target(level))]
+LEVELS = [f"cpu:x86-64{level}" for level in ("", "-v2", "-v3", "-v3", "-v4")]
+CPUS = ["cpu"] * 6 + [level for level in LEVELS if can_run(resolve_target(level))]
 
 
 def optimised(case, seed):
@@ -52,7 +53,7 @@ def timed(case, seed):
 
 def other_plan(case, seed):
     """Any plan of the e-graph under any schedules, for this CPU or an older one."""
-    target = random.Random(seed).choice(["cpu", "cpu", "cpu", *LEVELS])
+    target = random.Random(seed).choice(CPUS)
     with _choosing_at_random(seed):
         return _check(case, compile_document(case.document, target, numerics=case.numerics), seed)
 
@@ -135,8 +136,8 @@ def _check(case, program, seed):
     donors = {spec["name"] for spec in case.document["inputs"] if spec.get("donate")}
     weights = {spec.name for spec in program.inputs if spec.frozen} if seed % 2 else set()
 
-    def run_once(call):
-        inputs = {name: _fenced(x, at_end=seed % 5 > 0) for name, x in call.inputs.items()}
+    def run_once(call, at_end):
+        inputs = {name: _fenced(x, at_end) for name, x in call.inputs.items()}
         bound = program.bind({name: inputs[name] for name in weights}) if weights else program
         sizes = {name: call.sizes[name] for name in program.sizes}
         outputs = bound({name: x for name, x in inputs.items() if name not in weights}, sizes=sizes or None)
@@ -154,7 +155,7 @@ def _check(case, program, seed):
         return (np.where(x == x, x, np.nan) if "cuda" in program.report["target"] else x).tobytes()
 
     def run(call):
-        first, second = run_once(call), run_once(call)
+        first, second = run_once(call, at_end=True), run_once(call, at_end=False)
         assert all(bits(first[name]) == bits(second[name]) for name in first), "two calls differ"
         return first
 
