@@ -13,8 +13,7 @@ from zyxc.compiler.ir.reference import evaluate
 
 STEP = 1e-6
 TOLERANCE = 1e-4
-LARGEST = 1e5
-"""Of an integer. A larger factor makes a staircase look like a slope."""
+STAIRS = ("floor", "ceil", "trunc", "round", "floor_divide", "astype")
 
 
 def check_derivatives(case, seed):
@@ -31,8 +30,6 @@ def check_derivatives(case, seed):
     if is_narrow or not floats or any(node.op == "stop_gradient" for node in graph.nodes):
         return False
     point = [call.inputs[name] for name in wide.named.input_names]
-    if any(x.dtype.kind in "iu" and (abs(x.astype(float)) > LARGEST).any() for x in point):
-        return False
     for n in floats:
         point[n] = np.nan_to_num(point[n].astype(np.float64)).clip(-4, 4) + random.uniform(
             0, 0.1, point[n].shape
@@ -48,15 +45,24 @@ def check_derivatives(case, seed):
     sources = {node.attrs[0]: values[id] for id, node in enumerate(graph.nodes) if node.op == "input"}
     slopes = gradients(outputs, [builder.constant(w) for w in weights], [sources[n] for n in floats])
 
-    def terms(step):
+    def at(step, values):
         moved = [x + step * direction[n] if n in direction else x for n, x in enumerate(point)]
-        results = evaluate(builder.finish(outputs), moved)
+        return evaluate(builder.finish(values), moved)
+
+    def terms(step):
+        results = at(step, outputs)
         return np.concatenate([[0], *(w * y for w, y in zip(weights, results, strict=True))], axis=None)
 
     with np.errstate(all="ignore"):
         try:
             here, ahead, behind, further = (terms(step * STEP) for step in (0, 1, -1, 3))
-            found = evaluate(builder.finish(slopes), point)
+            found = at(0, slopes)
+            # Many small steps would look like a slope.
+            stairs = [
+                x for x in values if x.node.op in STAIRS and (x.node.op != "astype" or not x.dtype.is_float)
+            ]
+            if not all(map(np.array_equal, at(-STEP, stairs), at(STEP, stairs))):
+                return False
         except BadInputError:
             return False
         slope = (ahead - behind) / (2 * STEP)
