@@ -46,9 +46,12 @@ class SharedQueue:
 
     def submit(self, key: CacheKey, budget: float, request: bytes) -> Job:
         with self._changed:
-            for job in self._followed.values():
-                if job.key == key and job.budget >= budget:
-                    return job
+            alike = [job for job in self._followed.values() if job.key == key and job.budget >= budget]
+        with suppress(StoreError):
+            self._refresh(alike)  # One may have failed since the last look, and this request be the retry.
+        for job in alike:
+            if not job.outcome.done():
+                return job
         return self._follow(self._board.post(key, float(budget), request, self._capacity))
 
     def find(self, id: str) -> Job | None:

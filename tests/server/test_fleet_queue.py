@@ -186,6 +186,17 @@ def test_a_long_outage_is_told_to_those_who_wait_and_their_job_stays(engine, boa
     assert execute(url, "SELECT id, taker, outcome FROM jobs") == [(job.id, None, None)]
 
 
+def test_a_request_never_joins_a_job_that_ended_before_its_server_noticed(engine, board, monkeypatch):
+    monkeypatch.setattr(shared_queue, "POLL_SECONDS", PATIENCE_SECONDS)
+    taker = board.beat(None, X86_WORKERS)
+    with closing(TeamStore(engine)) as store, closing(SharedQueue(engine, store, BlockedRunner())) as queue:
+        job = queue.submit(KEY, 0, b"request")
+        assert queue.submit(KEY, 0, b"request") is job
+        board.settle(board.take(taker, X86_WORKERS).ticket, ServiceError("it crashed"))
+        assert queue.submit(KEY, 0, b"request").id != job.id
+        assert "it crashed" in str(job.outcome.result(0))
+
+
 def test_a_worker_evicts_by_the_servers_cap(engine, board):
     board.set_store_cap(12345)
     with closing(TeamStore(engine)) as store, ThreadPoolExecutor(1) as pool:
