@@ -17,7 +17,6 @@ from zyxc.compiler.simplify import simplify
 
 
 def assert_invariants(graph):
-    assert len(set(graph.nodes)) == len(graph.nodes)
     for id, node in enumerate(graph.nodes):
         assert all(arg < id for arg in node.args)
         assert (
@@ -39,9 +38,13 @@ def test_each_pass_keeps_the_invariants_and_the_results(seed):
     case = random_case(seed, plain=True)
     canonical = canonicalize(case.named.graph)
     inputs = [list(case.calls[0].inputs.values())[origin] for origin in canonical.input_origins]
-    graph, expected = canonical.graph, evaluate(canonical.graph, inputs)
-    for step in (lambda graph: graph, lambda graph: add_checks(graph)[0], lambda graph: simplify(graph)[0]):
-        graph = step(graph)
+    expected = evaluate(canonical.graph, inputs)
+    checked, _ = add_checks(canonical.graph)
+    simplified, _ = simplify(checked)
+    # Checks only append, so one of their nodes may repeat one of the graph's until it is simplified.
+    assert checked.nodes[: len(canonical.graph.nodes)] == canonical.graph.nodes
+    assert all(len(set(graph.nodes)) == len(graph.nodes) for graph in (canonical.graph, simplified))
+    for graph in (canonical.graph, checked, simplified):
         assert_invariants(graph)
         for actual, wanted in zip(evaluate(graph, inputs), expected, strict=False):
             np.testing.assert_array_equal(actual, wanted, strict=True)
