@@ -7,8 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from zyxc.compiler.ir.dtypes import Array, lies_on_gpu
-from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
-from zyxc.runtime.memory import OutOfMemoryError
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error, OutOfMemoryError
 
 ON_THE_WRONG_DEVICE = (
     "it lies on the GPU, and the plan reads it on the CPU: "

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import DeviceError
+from zyxc.compiler.ir.errors import DeviceError, OutOfMemoryError
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.plan import Gemm, KernelCode
 from zyxc.runtime.host import NO_CUPY, NO_GPU, driver_gpu
-from zyxc.runtime.memory import OutOfMemoryError, as_bytes
+from zyxc.runtime.memory import as_bytes
 
 STAGING_BYTES = 4 << 20
 """A transfer goes through pinned memory in pieces of this size, one on the bus while the next is copied."""

@@ -9,8 +9,8 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
-from zyxc.runtime.memory import OutOfMemoryError
 from zyxc.runtime.native import calculator
 
 _TOO_LARGE = "out of memory: the plan needs more than 64 bits can address"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import Error
+from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.plan import ALIGNMENT
@@ -21,10 +21,6 @@ IDLE_BLOCKS = 2
 """How many released blocks are kept for each large output. A loop that rebinds its result needs one."""
 MOST_SLACK = 4
 """An output takes no block of more than this many times its bytes, since it may keep the block for long."""
-
-
-class OutOfMemoryError(Error, MemoryError):
-    """This machine has too little memory for the plan."""
 
 
 def aligned_bytes(count: int) -> Array:

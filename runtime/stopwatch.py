@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Protocol
 
+from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.target import Target
 from zyxc.compiler.timing import Timing, Trial
 from zyxc.runtime.host import check_runnable, host_target
 from zyxc.runtime.limits import last_level_cache_bytes, usable_memory
 from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.memory import OutOfMemoryError
 from zyxc.runtime.steps import NUMBER, Launch, StepTable
 from zyxc.runtime.trial_data import TrialData, lay_out
 

@@ -16,8 +16,8 @@ from functools import partial, wraps
 import numpy as np
 from emulated_kernels import ORDERS, POISON, KernelFault, forbid, is_poison, load_kernels
 
+from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.sizes import round_up
-from zyxc.runtime.memory import OutOfMemoryError
 
 __all__ = ["GUARDS", "ORDERS", "EmulatedGpu", "KernelFault"]
 

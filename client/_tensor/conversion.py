@@ -7,9 +7,8 @@ import numpy as np
 from zyxc._tensor.node import Node
 from zyxc._tensor.record import data_node, dtype_of
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError
+from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError, OutOfMemoryError
 from zyxc.compiler.target import Device
-from zyxc.runtime.memory import OutOfMemoryError
 
 
 def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:

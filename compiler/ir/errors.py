@@ -43,6 +43,10 @@ class DeviceError(Error, RuntimeError):
     """This machine cannot run the plan."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """This machine has too little memory for the plan or its data."""
+
+
 class ServiceError(Error, RuntimeError):
     """The server could not be reached, or could not finish a valid job."""
 

@@ -13,13 +13,12 @@ import numpy as np
 import pytest
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.errors import DeviceError
+from zyxc.compiler.ir.errors import DeviceError, OutOfMemoryError
 from zyxc.compiler.plan import Gemm, KernelCode
 from zyxc.compiler.target import Target
 from zyxc.runtime import cupy_gpu
 from zyxc.runtime.cupy_gpu import STAGING_BYTES, CupyGpu
 from zyxc.runtime.gpu_array import GpuArray
-from zyxc.runtime.memory import OutOfMemoryError
 
 FLOATS = {0: DType.FLOAT32, 1: DType.FLOAT64, 2: DType.FLOAT16, 14: DType.BFLOAT16}
 
