@@ -68,6 +68,10 @@ def _check(graph, point, random):
     stairs = [x for x in values if x.node.op in STAIRS or (x.node.op == "astype" and not x.dtype.is_float)]
     if not all(map(np.array_equal, at(-1, stairs), at(1, stairs))):
         return False
+    # Floats start small, but an integer may be so large that adding it rounds the step away.
+    casts = [x for x in values if x.node.op == "astype" and x.dtype.is_float and not x.args[0].dtype.is_float]
+    if any((np.spacing(abs(x)) > STEP * TOLERANCE).any() for x in at(0, casts)):
+        return False
     slopes = gradients(outputs, [*map(builder.constant, weights)], [*sources.values()])
     derived = _products(at(0, slopes), direction.values())
     behind, here, ahead, further = (_products(at(steps, outputs), weights) for steps in (-1, 0, 1, 3))
