@@ -1,4 +1,7 @@
-"""Keeps every test away from the user's own cache and daemon, and sets how those for CUDA run."""
+"""What every test shares: a home apart from the user's, the options for CUDA, and settings that save time."""
+
+import gc
+import os
 
 import pytest
 
@@ -23,6 +26,13 @@ def cuda_schedule(request):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each full collection would walk all that earlier modules imported and cached: PyTorch, JAX and more."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def postgres():
     from postgres_harness import Cluster  # Here, so that the other tests run without the extra `team`.
@@ -35,6 +45,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cuda-schedule", type=int, default=0, metavar="N", help="give each CUDA kernel its Nth schedule"
     )
+
+
+def pytest_configure(config):
+    """Beside another process of tests, the peers' and egglog's pools would only spin on a core that it needs."""
+    if config.getoption("numprocesses", None):
+        os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1")
 
 
 def pytest_runtest_setup(item):
