@@ -1,7 +1,7 @@
 # Every target first sets up what it needs, in a virtual environment. Python 3.11 or newer is enough.
 #
 #   make demo          compile and run an example, and check it against NumPy
-#   make test          run the tests that need no model weights
+#   make test          run all tests but the slow ones and those that need model weights
 #   make test-models   run the tests that download real weights
 #   make test-torch-models   run six published models through torch.compile
 #   make test-opinfo   run PyTorch's OpInfo database through torch.compile
@@ -11,6 +11,7 @@
 #   make bench         race zyxc against its peers
 #   make gpu           on an NVIDIA GPU: check every kind of kernel, and race PyTorch
 #
+# `.ci/run` adds the slow tests and the smaller weights, and `make test ARGS="-m slow"` runs the slow ones alone.
 # ARGS goes to pytest or the benchmark, as in `make bench ARGS="mlp --json mlp.json"`.
 
 PYTHON ?= python3

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -38,6 +40,7 @@ def test_the_digits_classifier_passes_95_percent_on_held_out_data(tmp_path):
     assert float(accuracy) > 95
 
 
+@pytest.mark.slow
 def test_the_character_gpt_learns_its_text_and_writes_more_of_it(tmp_path):
     output = output_of("char_gpt.py", "--steps", "200", "--budget", "0", cwd=tmp_path)
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))

@@ -58,6 +58,7 @@ def git_url(repository, folder):
     return f"git+{repository.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_compiles_and_runs_a_sample(source, repository, scripts, tmp_path):
     environment = os.environ | {"PATH": str(scripts), "ZYXC_HOME": str(tmp_path / "home")}

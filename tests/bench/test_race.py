@@ -27,6 +27,7 @@ def write_graph(folder, op):
     return folder / "small.json"
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_and_writes_every_figure(tmp_path):
     options = ["--runners", "zyxc", "numpy", "--rounds", "2", "--turn", "0", "--json", tmp_path / "out.json"]
     graph = write_graph(tmp_path, "relu")

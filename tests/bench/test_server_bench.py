@@ -41,6 +41,7 @@ def test_a_refusal_is_not_counted_as_an_answer(stand_in):
         get_repeatedly(f"http://127.0.0.1:{stand_in.server_port}/?404", {}, count=1, clients=4)
 
 
+@pytest.mark.slow
 def test_the_study_reports_memory_after_each_batch(monkeypatch):
     monkeypatch.setattr(server, "LOOK_UPS", 20)
     monkeypatch.setattr(server, "COMPILES", 1)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from bench import catalogue, startup
 from bench.startup import Usage
 
@@ -12,6 +14,7 @@ def test_memory_is_summed_over_descendants_each_once():
     assert startup.family_bytes(sample, {10, 11, 99}) == 15
 
 
+@pytest.mark.slow
 def test_a_cold_compile_counts_the_daemon_and_its_worker(tmp_path):
     code = "import psutil, zyxc._cli.app, zyxc._compile; print(psutil.Process().memory_info().rss)"
     client_bytes = int(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))

@@ -55,6 +55,7 @@ def test_the_unrolled_rnn_has_the_stated_nodes_and_meaning():
     assert error(result, h) < 1e-5
 
 
+@pytest.mark.slow
 def test_attention_and_its_gradients_take_less_memory_than_the_scores_would():
     scores_bytes = 8 * 1024 * 1024 * 4
     assert 0 <= scale.time_attention("both", 1024).extra_bytes < scores_bytes
@@ -67,6 +68,7 @@ def test_each_job_of_the_growth_study_runs(job, tmp_path, monkeypatch):
     assert list((tmp_path / "plans").glob("*.zyxc"))
 
 
+@pytest.mark.slow
 def test_saving_and_loading_weights_takes_memory_for_no_copy_of_the_file():
     # The user's arrays, the prepared weights, and the pages of the originals.
     small, large = (growth.run(growth.weights, mebibytes).peak_bytes for mebibytes in (20, 120))

@@ -11,6 +11,7 @@ from bench.race import race
 from bench.runners import training_torch
 
 
+@pytest.mark.slow
 def test_zyxc_and_jax_train_the_mlp_as_float64_pytorch_does():
     results = race("mlp_step", ["zyxc", "jax"], rounds=0, turn_seconds=0)
     assert {runner: result.failure for runner, result in results.items()} == {"zyxc": None, "jax": None}

@@ -51,6 +51,7 @@ def test_cuda_kernels_agree_with_numpy(op):
     assert_agree(cases, *compile_together(cases, "cuda:sm_90"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [AVX2, ARM])
 @pytest.mark.parametrize("share", range(SHARES))
 def test_kernels_for_other_cpus_agree_with_numpy(share, target):

@@ -148,7 +148,7 @@ def test_a_plan_for_aarch64_is_right_over_the_range(name):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)
-@pytest.mark.parametrize("machine", [*BACK_ENDS, "another cpu"])
+@pytest.mark.parametrize("machine", [*BACK_ENDS, pytest.param("another cpu", marks=pytest.mark.slow)])
 def test_gradients_are_right_over_the_range(machine, name):
     options = {"target": machine} if machine in BACK_ENDS else {"stopwatch": random_stopwatch(0)}
     assert_right_at_every_size(name, differentiated=True, **options)

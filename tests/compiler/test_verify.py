@@ -56,6 +56,7 @@ def described(nodes, dtype="float32", frozen=(), **shapes):
     return graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(1000, 1050, 25))
 def test_the_kernels_of_random_graphs_pass(first):
     found = []

@@ -22,12 +22,15 @@ from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.search import catalog
 
-SEEDS = range(128)
+SEEDS = range(160)
 """About a minute of one core."""
+QUICK_SEEDS = 32
 FOUND = sorted(Path(__file__).with_name("found").glob("*.json"))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=() if n < QUICK_SEEDS else pytest.mark.slow) for n in SEEDS]
+)
 def test_a_random_graph_runs_right(seed):
     for way in ways_for(seed):
         WAYS[way](case_of(seed), seed)

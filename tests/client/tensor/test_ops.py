@@ -62,6 +62,7 @@ def test_ops_agree_with_numpy_in_eager_mode(number):
         case.check(result.numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(BATCHES))
 def test_ops_agree_with_numpy_on_a_tape(number):
     cases = batch(number)

@@ -62,6 +62,7 @@ def test_a_small_model_matches_eager_mode(make):
     assert_close(compiled(model.eval())(**inputs)[0], model(**inputs)[0])
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_generation_with_a_growing_cache_matches_eager_mode():
     model, inputs = llama()
@@ -80,11 +81,13 @@ def language_loss(inputs):
     return lambda model: model(**inputs, labels=inputs["input_ids"]).loss
 
 
+@pytest.mark.slow
 def test_the_gradients_of_a_small_gpt2_match_eager_mode():
     model, inputs = gpt2()
     assert_gradients_match_eager(model.eval(), language_loss(inputs))
 
 
+@pytest.mark.slow
 def test_the_gradients_of_a_small_resnet_match_eager_mode():
     model, inputs = resnet()
     labels = torch.tensor([0, 2, 1, 1])

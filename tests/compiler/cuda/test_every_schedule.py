@@ -84,12 +84,14 @@ TOKENS = np.random.default_rng(0).integers(13, size=(2, 19))
 MASK = torch.nn.Transformer.generate_square_subsequent_mask(19, dtype=torch.float64)
 
 
+@pytest.mark.slow
 def test_a_transformer():
     model, theirs = twins(transformer)
     expected = run_transformer(theirs, torch.tensor(TOKENS), src_mask=MASK)
     assert_right_under_each_schedule(lambda x: run_transformer(model, x), {"x": TOKENS}, model, [expected])
 
 
+@pytest.mark.slow
 def test_a_resnet():
     model, theirs = twins(resnet)
     images = np.random.default_rng(0).standard_normal((2, 3, 14, 18), np.float32)
@@ -97,6 +99,7 @@ def test_a_resnet():
     assert_right_under_each_schedule(lambda x: run_resnet(model, x), {"x": images}, model, [expected])
 
 
+@pytest.mark.slow
 def test_a_step_of_training():
     model, theirs = twins(transformer)
 

@@ -48,6 +48,7 @@ def one_op(op, shape, dtype="float32", **attrs):
     return document({"x": np.empty(shape, dtype)}, [("y", op, ["x"], attrs)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("*.json")), ids=lambda path: path.stem)
 def test_the_samples_build_with_no_spills(path, architecture):
