@@ -16,9 +16,9 @@ from bench.result import Result
 from bench.timing import time_turn, turns
 from bench.workload import Call
 from zyxc import rules
+from zyxc._conceal import conceal
 from zyxc._program import make_program
 from zyxc.compiler.greedy import compile_greedily
-from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
@@ -78,8 +78,8 @@ def _ablate(name: str, rounds: int, turn_seconds: float) -> Results:
 
 def _set_up(compiler: Callable[[Graph, Target], Plan], document: dict[str, Any], inputs: Arrays) -> Call:
     named = read_graph(document)
-    canonical = canonicalize(named.graph)
-    program = make_program(compiler(canonical.graph, host_target()), named, canonical, {})
+    canonical, private = conceal(named.graph)
+    program = make_program(compiler(canonical.graph, host_target()), named, canonical, {}, private)
     model = program.bind({x.name: inputs[x.name] for x in program.inputs if x.frozen})
     # A training step overwrites its state, so each plan has its own.
     data = {x.name: inputs[x.name].copy() for x in program.inputs if not x.frozen}

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
+from zyxc._conceal import conceal
 from zyxc._graph import Graph
 from zyxc._paths import naming_errors
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program, program_of
-from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
@@ -70,7 +70,9 @@ def bind_constants(program: Program, graph: Graph) -> Program:
         return program.bind(graph._constants)
     except DeviceError:
         used = {name: array for name, array in graph._constants.items() if name in program._positions}
-        return program_of(program._plan, replace(program._attachment, weights=used))
+        return program_of(
+            program._plan, replace(program._attachment, weights={**program._attachment.weights, **used})
+        )
 
 
 def compile_named(
@@ -81,10 +83,10 @@ def compile_named(
     progress: Callable[[str], None] = lambda text: None,
 ) -> Program:
     configure_log()
-    canonical = canonicalize(named.graph)
+    canonical, private = conceal(named.graph)
     target = choose_target(canonical.graph, targets)
     plan, report = obtain_plan(canonical.graph, target, options, server, progress)
-    return make_program(plan, named, canonical, report)
+    return make_program(plan, named, canonical, report, private)
 
 
 def resolve_targets(target: str | Iterable[str] | None) -> tuple[Target, ...]:

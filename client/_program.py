@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +69,8 @@ class Program:
         self._plan = plan
         self._attachment = attachment
         self._conform = conform
-        self._inputs = {x.name: _spec(x.name, x.type, x.frozen) for x in attachment.inputs}
-        self._forms = {x.name: _Form.of(x) for x in attachment.inputs}
+        self._inputs = {x.name: _spec(x.name, x.type, x.frozen) for x in attachment.inputs if not x.private}
+        self._forms = {x.name: _Form.of(x) for x in attachment.inputs if not x.private}
         self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}
         self._donors = [position for position, spec in enumerate(plan.inputs) if spec.donate is not None]
         # Loading waits for the first use, so that a plan for another machine can be inspected and saved.
@@ -165,7 +166,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
         """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
-        attachment = self._attachment if weights else replace(self._attachment, weights={})
+        attachment = self._attachment
+        attachment = attachment if weights else replace(attachment, weights=attachment.private_weights)
         file = as_path(path)
         parts = encode_in_parts(self._plan, attachment)
         with naming_errors(file):
@@ -264,18 +266,33 @@ def program_of(plan: Plan, attachment: Attachment) -> Program:
     return (_GpuProgram if "cuda" in plan.target.devices else Program)(plan, attachment)
 
 
-def make_program(plan: Plan, named: NamedGraph, canonical: Canonical, report: dict[str, Any]) -> Program:
-    """Gives a plan, which knows only canonical positions, the names of the graph that asked for it."""
+def make_program(
+    plan: Plan,
+    named: NamedGraph,
+    canonical: Canonical,
+    report: dict[str, Any],
+    private: Mapping[int, Array] | None = None,
+) -> Program:
+    """Gives a plan, which knows only canonical positions, the names of the graph that asked for it.
+
+    `private` holds, by position, the values of the inputs that stand for private constants.
+    """
+    private = private or {}
     positions = {origin: position for position, origin in enumerate(canonical.input_origins)}
     inputs = tuple(
         NamedInput(name, spec.type, spec.frozen, positions.get(origin))
         for origin, (name, spec) in enumerate(zip(named.input_names, named.graph.inputs, strict=True))
     )
+    taken = set(named.input_names)
+    unused = (name for n in count() if (name := f"private {n}") not in taken)
+    names = dict(zip(private, unused, strict=False))
+    inputs += tuple(NamedInput(name, plan.inputs[n].type, True, n, private=True) for n, name in names.items())
+    weights = {name: private[n] for n, name in names.items()}
     origins = enumerate(canonical.node_origins)
     places = {node: named.places[origin] for node, origin in origins if origin in named.places}
     carried = {symbol for x in inputs for size in x.type.shape for symbol in symbols(size)}
     sizes = (*canonical.size_origins, *sorted(carried.difference(canonical.size_origins), key=str))
-    return program_of(plan, Attachment(inputs, named.output_names, places, report, {}, sizes))
+    return program_of(plan, Attachment(inputs, named.output_names, places, report, weights, sizes))
 
 
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:

@@ -77,6 +77,8 @@ class NamedInput:
     frozen: bool
     position: int | None
     """Which input of the plan it is. None if no output needs it."""
+    private: bool = False
+    """Whether it stands for a private constant. It is then bound for good, and its user never sees it."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class Attachment:
     """The values of bound inputs, by name."""
     sizes: tuple[Symbol, ...] = ()
     """The user's symbols for `Plan.sizes`, and after them those that only inputs without a position have."""
+
+    @property
+    def private_weights(self) -> dict[str, Array]:
+        return {x.name: self.weights[x.name] for x in self.inputs if x.private}
 
 
 @dataclass(frozen=True)
@@ -219,6 +225,7 @@ class _Writer:
         return {
             "inputs": [
                 {"name": x.name, "type": write_type(x.type), "frozen": x.frozen, "position": x.position}
+                | ({"private": True} if x.private else {})
                 for x in attachment.inputs
             ],
             "output_names": attachment.output_names,
@@ -250,7 +257,13 @@ class _Reader:
 
     def attachment(self, value: Any, plan: Plan | Recipe) -> Attachment:
         inputs = tuple(
-            NamedInput(typed(x["name"], str), read_type(x["type"]), typed(x["frozen"], bool), x["position"])
+            NamedInput(
+                typed(x["name"], str),
+                read_type(x["type"]),
+                typed(x["frozen"], bool),
+                x["position"],
+                typed(x.get("private", False), bool),
+            )
             for x in value["inputs"]
         )
         output_names = tuple(typed(name, str) for name in value["output_names"])
@@ -265,6 +278,8 @@ class _Reader:
         used = (symbol for x in inputs for size in x.type.shape for symbol in symbols(size))
         if len(sizes) < len(plan.sizes) or not set(sizes).issuperset(used):
             raise ValueError("its names do not match its sizes")
+        if any(x.private and x.name not in value["weights"] for x in inputs):
+            raise ValueError("a private constant has no value")
         types = {x.name: x.type for x in inputs if x.frozen}
         return Attachment(
             inputs,

@@ -12,14 +12,11 @@ import numpy as np
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.graph import Graph, Node, TensorType
+from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.transposes import cancel_transposes
-
-MAX_FOLDED_ELEMENTS = 1024
-"""A larger constant is left to the prepare stage, so that plans stay small."""
 
 _KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
 
@@ -131,4 +128,4 @@ def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
 
 
 def _is_small(*types: TensorType) -> bool:
-    return all(isinstance(type.elements, int) and type.elements <= MAX_FOLDED_ELEMENTS for type in types)
+    return all(isinstance(type.elements, int) and type.elements <= MOST_FOLDED_ELEMENTS for type in types)

@@ -11,10 +11,11 @@ import numpy as np
 from emulated import EmulatedExecutable
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 
+from zyxc._conceal import conceal
 from zyxc._program import make_program
 from zyxc.compiler.cuda import nvrtc
 from zyxc.compiler.ir import reference
-from zyxc.compiler.ir.canonical import canonicalize, named_sizes
+from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
@@ -81,13 +82,13 @@ def compile_document(
     That is `gpu`, or the one that stands in already, or else one whose order and guard follow from the graph.
     """
     named = read_graph(graph)
-    canonical = canonicalize(named.graph)
+    canonical, private = conceal(named.graph)
     machine = resolve_target(target)
     machine = replace(machine, threads=3) if machine.device == "cpu" else machine
     with without_nvrtc() if machine.device == "cuda" else nullcontext():
         options = Options(numerics, 1000.0)
         plan = compile_graph(canonical.graph, machine, options, stopwatch, timings, **keywords)
-    program = make_program(plan, named, canonical, plan.report)
+    program = make_program(plan, named, canonical, plan.report, private)
     if machine.device == "cuda":
         with standing_in(gpu or _some_gpu(int(plan.hash[:8], 16))):
             program._load()

@@ -9,8 +9,8 @@ import zyxc
 from bench.gpu.cases import CASES
 from bench.gpu.race import WORKLOADS
 from bench.gpu.schedules import under_each_schedule
+from zyxc._conceal import conceal
 from zyxc._program import make_program
-from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
@@ -35,6 +35,6 @@ def save(folder: Path, name: str, target: str) -> None:
 def _compile(document: dict[str, Any], target: str) -> zyxc.Program:
     """Past the cache, which would give the same plan each time."""
     named = read_graph(document)
-    canonical = canonicalize(named.graph)
+    canonical, private = conceal(named.graph)
     plan = compile_graph(canonical.graph, resolve_target(target), Options("default", 0))
-    return make_program(plan, named, canonical, plan.report)
+    return make_program(plan, named, canonical, plan.report, private)

@@ -9,7 +9,7 @@ import numpy as np
 from zyxc._compile import compile_named
 from zyxc._jit.donation import can_give, is_alone, overlapping
 from zyxc._jit.key import Registers
-from zyxc._jit.recorder import Feed, Recorder
+from zyxc._jit.recorder import Feed, Recorder, Source
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import Trace
 from zyxc._program import Program
@@ -40,6 +40,8 @@ class Replay:
         self.program = _compile(trace, search, is_on_gpu) if trace.named.graph.outputs else None
         by_position = {} if self.program is None else self.program._positions
         sources = dict(zip(trace.named.input_names, trace.sources, strict=True))
+        private = {} if self.program is None else self.program._attachment.private_weights
+        sources |= {name: Source(name, None, array) for name, array in private.items()}
         used = [sources[name] for name in sorted(by_position, key=by_position.__getitem__)]
         self._feed = Feed(used, registers)
         self._positions = {source.register: position for position, source in enumerate(used)}

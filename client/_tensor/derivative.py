@@ -54,7 +54,7 @@ def copy_of(node: Node, copies: dict[Node, Node], scope: Scope | None) -> Node:
     """The same op on the copies of its arguments."""
     args = tuple([copies.get(x, x) for x in node.args])
     copy = Node(node.type, node.signature, args, node.numbers, scope, node.device)
-    copy.place = node.place
+    copy.place, copy.origin = node.place, node.origin
     return copy
 
 

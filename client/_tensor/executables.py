@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from zyxc._conceal import conceal
 from zyxc._plan_source import obtain_plan
 from zyxc._tensor.generalise import Pattern, generalise
 from zyxc._tensor.node import Node, Search
 from zyxc._tensor.outline import outline
 from zyxc._tensor.signature import Number
 from zyxc._tensor.trace import Trace, lower
-from zyxc.compiler.ir.canonical import canonicalize, structural_hash
+from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol
@@ -52,7 +53,7 @@ class Runner:
 
     def __init__(self, graph: Graph, search: Search | None, homes: Sequence[Device | None]) -> None:
         configure_log()
-        canonical = canonicalize(graph)
+        canonical, private = conceal(graph)
         is_on_gpu = "cuda" in (*homes, *(spec.device for spec in graph.inputs))
         if search is None:
             plan = _greedy_plan(canonical.graph, resolve_target("cuda" if is_on_gpu else "cpu"))
@@ -60,14 +61,15 @@ class Runner:
             target = choose_target(canonical.graph, search.targets or default_targets(is_on_gpu))
             plan, _ = obtain_plan(canonical.graph, target, search.options, search.server, lambda text: None)
         self.sizes = canonical.size_origins
-        self._origins = canonical.input_origins
+        self._sources = [private.get(n, origin) for n, origin in enumerate(canonical.input_origins)]
         executable = Executable(plan)
-        self._prepared = executable.prepare({})
+        self._prepared = executable.prepare(private)
         self._run = run_to_homes(executable, homes, is_on_gpu)
 
     def __call__(self, inputs: Sequence[Any], sizes: Sequence[int] | None = None) -> list[Array]:
         """`sizes` are the values of `self.sizes`."""
-        return self._run(self._prepared, [inputs[origin] for origin in self._origins], (), sizes)
+        arrays = [inputs[source] if type(source) is int else source for source in self._sources]
+        return self._run(self._prepared, arrays, (), sizes)
 
 
 def run_to_homes(
@@ -230,5 +232,5 @@ def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last:
             constants[position] = number
         else:
             lifted[position] = place.dtype.numpy
-    graph, _, _ = lower(trace, outputs, lifted)
+    graph, _, _ = lower(trace, outputs, lifted, hides=search is not None)
     return _Variant(Runner(graph, search, [output.device for output in outputs]), constants, lifted)

@@ -58,7 +58,9 @@ class Frozen:
     def _compiled(self) -> "tuple[Runner, list[Array]]":
         from zyxc._tensor.executables import Runner
 
-        graph, leaves, _ = lower(walk(self._outputs), self._outputs, first=self._inputs)
+        graph, leaves, _ = lower(
+            walk(self._outputs), self._outputs, first=self._inputs, hides=self._search is not None
+        )
         return Runner(graph, self._search, self._homes), list(map(value_of, leaves[len(self._inputs) :]))
 
     def _array(self, position: int, value: Any) -> Array:

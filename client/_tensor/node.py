@@ -6,6 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet, ref
 
@@ -32,8 +33,8 @@ class Node:
     """
 
     __slots__ = (
-        *("__weakref__", "args", "data", "device", "handle", "heavy", "numbers", "pending", "place"),
-        *("scope", "serial", "signature", "stale", "step", "type"),
+        *("__weakref__", "args", "data", "device", "handle", "heavy", "numbers", "origin", "pending"),
+        *("place", "scope", "serial", "signature", "stale", "step", "type"),
     )
 
     def __init__(
@@ -51,6 +52,7 @@ class Node:
         self.numbers = numbers
         self.scope = scope
         self.serial = next_serial()  # Above those of all that it depends on.
+        self.origin: int | None = self.serial  # Shared by its copies. None if its numbers are literals.
         self.device = device  # None for one on the CPU that may join either device's ops, as a literal may.
         self.data: Any = None  # A NumPy array, or for the device cuda a GpuArray.
         self.handle: ref[Handle] | None = None
@@ -168,6 +170,8 @@ class Scope:
     as_array: Callable[[Any], Any] | None = None
     """While `jit` traces, makes what stands for a Tensor's value as a NumPy array."""
     sizes: SizeHooks | None = None
+    caller: FrameType | None = None
+    """While `jit` traces, the user's frame that made the call. Its literals are the trace's arguments."""
     at_once: bool = False
     recorded: list[ref[Handle]] = field(default_factory=list)
     """Among these are all its Tensors that are lazy and held."""

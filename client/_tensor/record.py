@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._literals import running_literals
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
+from zyxc._tensor.trace import numbers_of
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, TensorType
@@ -50,7 +52,11 @@ def constant_node(array: Array) -> Node:
     if scope is None or scope.on_read is None or array.size > MOST_INLINE_ELEMENTS:
         return data_node(array)
     type = TensorType(dtype_of(array.dtype), array.shape)
-    return Node(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)
+    node = Node(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)
+    elements, literals = array.ravel().tolist(), _literals(users_frame(), scope)
+    if any(literals[start : start + len(elements)] == elements for start in range(len(literals))):
+        node.origin = None
+    return node
 
 
 def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
@@ -88,7 +94,11 @@ def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Ma
     if scope is None:
         _join_kernel(node, signature.heavy)
     elif scope.on_read is not None:
-        node.place = _users_line()
+        frame = users_frame()
+        node.place = None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        given = numbers_of(op, [x.type if isinstance(x, Node) else x for x in operands], attrs)
+        if given and all(map(_literals(frame, scope).__contains__, given)):
+            node.origin = None
     else:
         for arg in args:
             if arg.scope is None and arg.data is None:
@@ -170,11 +180,16 @@ def _take_view(node: Node) -> bool:
     return True
 
 
-def _users_line() -> str | None:
-    frame: FrameType | None = sys._getframe(2)
+def users_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return frame
+
+
+def _literals(frame: FrameType | None, scope: Scope) -> list[float]:
+    """The numbers in the expression that the traced code is evaluating."""
+    return [] if frame is None or frame is scope.caller else running_literals(frame)
 
 
 def identity(node: Node, scope: Scope | None) -> Node:

@@ -5,17 +5,18 @@ taken with respect to. `gradients` stands for all the gradients of its first arg
 and `gradient` picks one of them.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from zyxc._tensor.node import Node
 from zyxc._tensor.signature import Number, Signature
 from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Scalar, from_bytes
 from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
-from zyxc.compiler.ir.ops import apply_op
+from zyxc.compiler.ir.ops import OPS, apply_op, find_op
 from zyxc.compiler.ir.ops.promotion import as_array
 from zyxc.compiler.ir.sizes import fixed
 
@@ -78,11 +79,17 @@ def walk(roots: Sequence[Node], is_leaf: Callable[[Node], bool] | None = None) -
 
 
 def lower(
-    trace: Trace, outputs: Sequence[Node], lifted: Collection[int] = (), first: Sequence[Node] = ()
+    trace: Trace,
+    outputs: Sequence[Node],
+    lifted: Collection[int] = (),
+    first: Sequence[Node] = (),
+    *,
+    hides: bool,
 ) -> tuple[Graph, list[Node], dict[int, str]]:
     """The graph, the nodes that are its first inputs, and the places of its nodes.
 
-    The inputs are `first`, the other leaves, and then the numbers whose positions are in `lifted`.
+    The inputs are `first`, the other leaves, and then the numbers whose positions are in `lifted`. If the graph
+    may reach a server, it `hides` every other number that is not known to be a literal.
     """
     builder = Builder()
     leaves = list(dict.fromkeys([*first, *trace.leaves]))
@@ -110,12 +117,24 @@ def lower(
         signature, start = step[0], len(builder.nodes)
         arrays = (values[position] for position in step[1:])
         args = [operand(place, arrays) for place in signature.operands]
-        values.append(_expand(builder, signature, args, len(values)))
+        is_hidden = hides and node.origin is not None and _has_numbers(signature, args)
+        with builder.hiding(is_hidden, node.origin):
+            values.append(_expand(builder, signature, args, len(values)))
         if node.place is not None:
             places.update(dict.fromkeys(range(start, len(builder.nodes)), node.place))
     graph = builder.finish([values[trace.positions[output]] for output in outputs])
     plain, places = _unmarked(graph, places)
     return plain, leaves, places
+
+
+def numbers_of(op: str, operands: Sequence[object], attrs: Mapping[str, object]) -> list[object]:
+    """The numbers that a public op is given to compute with, but for the coarse ones."""
+    return [x for x in find_op(op).numbers(operands, attrs) if not is_coarse_number(x)]
+
+
+def _has_numbers(signature: Signature, args: Sequence[object]) -> bool:
+    op = signature.op
+    return op == "array" or (op in OPS and bool(numbers_of(op, args, signature.attrs)))
 
 
 def _expand(builder: Builder, signature: Signature, args: list[Any], position: int) -> Any:

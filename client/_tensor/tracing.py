@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from zyxc._tensor.node import Scope, this_thread
+from zyxc._tensor.record import users_frame
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
 from zyxc.compiler.ir.dtypes import Array
@@ -40,6 +41,7 @@ class Tracer:
         self.scope = Scope(on_read=on_read, as_array=as_array)
 
     def __enter__(self) -> Self:
+        self.scope.caller = users_frame()
         self._outer = this_thread.scope, this_thread.watched
         this_thread.scope, this_thread.watched = self.scope, ()
         return self
@@ -47,9 +49,10 @@ class Tracer:
     def __exit__(self, *exception: object) -> None:
         this_thread.scope, this_thread.watched = self._outer
         self.scope.recorded.clear()
+        self.scope.caller = None
 
     def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Lowered:
-        """The graph of `outputs`, in which Python numbers and small arrays are constants.
+        """The graph of `outputs`, in which Python numbers and small arrays are private constants, or literals.
 
         Its inputs are `inputs`, used or not, and then the other leaves: placeholders, arrays past 64 elements,
         and Tensors from outside the trace, which may be lazy.
@@ -57,5 +60,5 @@ class Tracer:
         roots, first = [x._node for x in outputs], [x._node for x in inputs]
         given = set(first)
         trace = walk(roots, lambda node: node.scope is not self.scope or node in given)
-        graph, leaves, places = lower(trace, roots, first=first)
+        graph, leaves, places = lower(trace, roots, first=first, hides=True)
         return Lowered(graph, list(map(tensor_of, leaves)), places)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 
 import numpy as np
 
+from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES
@@ -61,6 +64,28 @@ class Builder:
         self.device: str | None = None
         """While set, new nodes are pinned to this device."""
         self._ids: dict[Node, int] = {}
+        self._tags: Iterator[Hashable] | None = None
+
+    @contextmanager
+    def hiding(self, is_on: bool = True, origin: Hashable = None) -> Iterator[None]:
+        """Makes every constant private that is added meanwhile, unless it is coarse.
+
+        An op that is given a user's number is lowered in here, so whatever it derives from that is private too.
+        Equal private constants stay apart, unless they come from two lowerings of one `origin`.
+        """
+        outer, origin = self._tags, object() if origin is None else origin
+        self._tags = ((origin, n) for n in count()) if is_on else None
+        try:
+            yield
+        finally:
+            self._tags = outer
+
+    @property
+    def is_hiding(self) -> bool:
+        return self._tags is not None
+
+    def hides(self, array: Array) -> bool:
+        return self.is_hiding and not is_coarse(array)
 
     def input(self, spec: Input) -> Value:
         self.inputs.append(spec)
@@ -68,12 +93,21 @@ class Builder:
 
     def constant(self, array: Array) -> Value:
         """A constant with the bits of `array`. One that repeats a single value is stored as that value."""
+        if self.hides(array):
+            return self.private(array)
         dtype = DType.of(array.dtype)
         data = array.astype(dtype.numpy, copy=False).tobytes()
         first = data[: dtype.itemsize] or bytes(dtype.itemsize)
         if data == first * array.size:
             return self.apply("constant", (), (TensorType(dtype, ()), first)).broadcast_to(array.shape)
         return self.apply("constant", (), (TensorType(dtype, array.shape), data))
+
+    def private(self, array: Array) -> Value:
+        """A constant whose value reaches no hash and no server."""
+        type = TensorType(DType.of(array.dtype), array.shape)
+        data = array.astype(type.dtype.numpy, copy=False).tobytes()
+        tag = object() if self._tags is None else next(self._tags)
+        return self.add(Node("private", (), (type, data, tag), type, self.device))
 
     def full(self, type: TensorType, number: Scalar) -> Value:
         with np.errstate(over="ignore"):

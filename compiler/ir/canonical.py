@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from zyxc.compiler.ir.collector import without_cycle_collection
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Node, TensorType, expressions
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark
@@ -89,13 +90,15 @@ def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
 
 
 def structural_hash(graph: Graph) -> str:
-    """A digest of everything that a canonical graph means."""
+    """A digest of everything that a canonical graph means. No graph is sent, stored or compiled without one."""
     digest = hashlib.sha256()
     for spec in graph.inputs:
         digest.update(_spell((spec.type, spec.frozen, spec.device, spec.donate)).encode())
     labels: dict[Any, str] = {}
     for node in graph.nodes:
         if (label := labels.get(node.label)) is None:
+            if node.op == "private":
+                raise BadValueError("a server takes no private constants: compile this graph through zyxc")
             label = labels[node.label] = _spell(node.label)
         digest.update(f"{label}{node.args}".encode())
     digest.update(_spell(graph.outputs).encode())

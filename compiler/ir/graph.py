@@ -13,7 +13,9 @@ from zyxc.compiler.ir.sizes import Expr, Shape, Size, Symbol, product, substitut
 Attrs: TypeAlias = tuple[Any, ...]
 
 MOST_INLINE_ELEMENTS = 64
-"""Front ends make a larger array an input, which stays out of the graph and so never reaches a server."""
+"""Front ends make a larger array a frozen input with a name, and not a constant."""
+MOST_FOLDED_ELEMENTS = 1024
+"""A larger array that follows from constants is left to the prepare stage, so that plans stay small."""
 
 
 class TensorType(NamedTuple):

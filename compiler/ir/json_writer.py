@@ -139,6 +139,10 @@ def _pad(x: TensorType, widths: Sequence[Shape], fill: bytes) -> Json:
     return {"pad_width": list(map(_shape, widths)), "value": _elements(TensorType(x.dtype, ()), fill)}
 
 
+def _constant(x: TensorType, type: TensorType, data: bytes) -> Json:
+    return {"value": _elements(type, data), "dtype": type.dtype.value}
+
+
 def _fill(x: TensorType, type: TensorType, data: bytes) -> Json:
     value = _elements(TensorType(type.dtype, ()), data)
     return {"shape": _shape(type.shape), "fill_value": value, "dtype": type.dtype.value}
@@ -168,9 +172,10 @@ def _windows(x: TensorType, axis: int, size: int, step: int, dilation: int) -> J
     return {"axis": axis, "size": size, "step": step, "dilation": dilation}
 
 
-_PUBLIC_NAMES = {"iota": "arange", "fill": "full"}
+_PUBLIC_NAMES = {"iota": "arange", "fill": "full", "private": "constant"}
 _ATTRIBUTES: dict[str, Callable[..., Json]] = {
-    "constant": lambda x, type, data: {"value": _elements(type, data), "dtype": type.dtype.value},
+    "constant": _constant,
+    "private": lambda x, type, data, tag: _constant(x, type, data) | {"private": True},
     "fill": _fill,
     "iota": lambda x, length: {"stop": write_size(length)},
     "size": lambda x, size: {"value": write_size(size)},

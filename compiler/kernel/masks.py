@@ -44,7 +44,17 @@ class Masks:
                 return self.is_minus_infinity(x)
             case "multiply" | "divide", (x, y) if (values.number_of(y) or 0) > 0:
                 return self.is_minus_infinity(x)
+            case "multiply" | "divide", (x, y) if y not in self._unknown and values.number_of(y) is None:
+                hidden = self.is_minus_infinity(x)
+                return None if hidden is None else self._both(hidden, self._is_positive(y))
         return None
+
+    def _is_positive(self, id: int) -> int:
+        """And finite, so that an infinity keeps its sign."""
+        values = self._values
+        zero, infinity = (values.number(number, values.all[id].dtype) for number in (0, float("inf")))
+        tests = (values.add(Apply(DType.BOOL, "less", pair)) for pair in ((zero, id), (id, infinity)))
+        return values.apply("bitwise_and", *tests)
 
     def _is_zero(self, id: int) -> int | None:
         if id not in self._unknown:

@@ -9,6 +9,7 @@ from hunt.generator import random_case
 from named_size_cases import CASES
 
 import zyxc
+from zyxc._conceal import conceal
 from zyxc._program import make_program
 from zyxc.compiler import pipeline
 from zyxc.compiler.cpu.backend import CpuBackend
@@ -37,10 +38,10 @@ class CountingRunner(CpuRunner):
 
 def compile_checked(graph, stopwatch=None, checker=None):
     named = read_graph(graph)
-    canonical, checker = canonicalize(named.graph), checker or Checker(CpuRunner(), set())
+    (canonical, private), checker = conceal(named.graph), checker or Checker(CpuRunner(), set())
     target = replace(host_target(), threads=3)
     plan = pipeline.compile_graph(canonical.graph, target, Options(budget=1000.0), stopwatch, checker=checker)
-    return make_program(plan, named, canonical, plan.report)
+    return make_program(plan, named, canonical, plan.report, private)
 
 
 def checks(report):

@@ -24,8 +24,10 @@ def positions(builder: Builder, shape: Shape, axis: int) -> Value:
     return builder.iota(shape[axis]).reshape(with_axis((1,) * len(shape), axis, shape[axis]))
 
 
-def constant(builder: Builder, /, *, value: object, dtype: DType | None = None) -> Value:
-    return builder.constant(read_elements(value, dtype))
+def constant(
+    builder: Builder, /, *, value: object, dtype: DType | None = None, private: bool = False
+) -> Value:
+    return (builder.private if private else builder.constant)(read_elements(value, dtype))
 
 
 def size(builder: Builder, /, *, value: Size, dtype: DType = DType.INT64) -> Value:
@@ -78,7 +80,9 @@ def arange(
         assert isinstance(step, int)
         steps = _progression(builder.iota(range_length(start, stop, step)), 0, step)
         if start != 0:
-            steps += size_as_array(builder, start).broadcast_to(steps.shape)
+            steps += (
+                start if isinstance(start, int) else size_as_array(builder, start).broadcast_to(steps.shape)
+            )
         return steps.astype(dtype)
     if not math.isfinite(span := (stop - start) / step) or not math.isfinite(step):
         raise BadValueError("'start', 'stop' and 'step' must be finite")

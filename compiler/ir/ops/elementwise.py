@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.coarse import COARSE_EXPONENTS, is_coarse_number
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.attributes import Operand
@@ -114,7 +115,10 @@ def pow_(x1: Operand, x2: Operand, /) -> Value:
             return base if x2 == 1 else base * base
         if x2 in (-1, 0.5) and dtype.is_float:
             return 1 / base if x2 == -1 else base.apply("sqrt")
-        return with_derivatives(base.apply("pow", as_element(x2, dtype)), (base, _power_rule), attrs=(x2,))
+        if not base.builder.is_hiding or is_coarse_number(x2) or x2 in COARSE_EXPONENTS:
+            with base.builder.hiding(False):
+                power = base.apply("pow", as_element(x2, dtype))
+            return with_derivatives(power, (base, _power_rule), attrs=(x2,))
     base, exponent = unify(dtype, x1, x2)
     return base.apply("pow", exponent)
 

@@ -39,7 +39,7 @@ def _checked(indices: Value, extent: Size) -> Value:
     node = indices.node
     while node.op in ("reshape", "broadcast_to"):
         node = indices.builder.nodes[node.args[0]]
-    if node.op == "constant" and indices.type.elements != 0:
+    if node.op in ("constant", "private") and indices.type.elements != 0:
         values, longest = from_bytes(node.attrs[1], indices.dtype), bounds(extent)[1]
         for index in (int(values.min()), int(values.max())):
             if not -longest <= index < longest:

@@ -172,8 +172,10 @@ def _normalize(x: Value, weight: Operand | None, bias: Operand | None, eps: floa
     steps = {name: operand for name, operand in (("multiply", weight), ("add", bias)) if operand is not None}
     dtype = float_type(x, *steps.values())
     wide = widen(x, dtype)
-    deviation, scale = _deviation_and_scale(wide, eps, centered)
-    y = with_derivatives(deviation * scale, (wide, _normalize_gradient), attrs=(eps, centered))
+    # As an attribute of the derivative, a private `eps` would come back as a plain constant.
+    floor = as_array(x.builder, eps, wide.dtype)
+    deviation, scale = _deviation_and_scale(wide, floor, centered)
+    y = with_derivatives(deviation * scale, (wide, _normalize_gradient), (floor, None), attrs=(centered,))
     for primitive, operand in steps.items():
         if isinstance(operand, Value) and broadcast_shapes(x.shape, operand.shape) != x.shape:
             raise mismatch("the second does not broadcast to the first", x, operand)
@@ -181,13 +183,14 @@ def _normalize(x: Value, weight: Operand | None, bias: Operand | None, eps: floa
     return y.astype(dtype)
 
 
-def _deviation_and_scale(x: Value, eps: float, centered: bool) -> tuple[Value, Value]:
+def _deviation_and_scale(x: Value, eps: Value, centered: bool) -> tuple[Value, Value]:
     axes = (axis_of(-1, x.ndim),)
     deviation = center(x, axes) if centered else x
-    return deviation, rsqrt(average(deviation * deviation, axes) + eps).broadcast_to(x.shape)
+    variance = average(deviation * deviation, axes)
+    return deviation, rsqrt(variance + eps.broadcast_to(variance.shape)).broadcast_to(x.shape)
 
 
-def _normalize_gradient(g: Value, y: Value, x: Value, eps: float, centered: bool) -> Value:
+def _normalize_gradient(g: Value, y: Value, x: Value, eps: Value, centered: bool) -> Value:
     axes, (_, scale) = (x.ndim - 1,), _deviation_and_scale(x, eps, centered)
     along_y = y * average(g * y, axes).broadcast_to(x.shape)
     return ((center(g, axes) if centered else g) - along_y) * scale

@@ -95,7 +95,8 @@ def as_array(builder: Builder, operand: Operand, dtype: DType | None = None) -> 
 
 def size_as_array(builder: Builder, size: Size, dtype: DType = DType.INT64) -> Value:
     if isinstance(size, int):
-        return as_array(builder, size, dtype)
+        with builder.hiding(False):  # Shapes show it anyway.
+            return as_array(builder, size, dtype)
     return builder.apply("size", (), (size,)).astype(dtype)
 
 

@@ -21,7 +21,7 @@ def reduce(primitive: str, x: Value, axes: Integers) -> Value:
 def average(x: Value, axes: Integers, correction: float = 0) -> Value:
     """The sum of floats over their count, which is less by `correction` but never negative."""
     total, count = reduce("sum", x, axes), _count(x, axes)
-    if isinstance(count, int):
+    if isinstance(count, int) and correction:
         divisor = as_array(x.builder, max(count - correction, 0), x.dtype)
     else:
         divisor = size_as_array(x.builder, count, x.dtype)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError
+from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.attributes import (
     Converter,
     NamedSizes,
@@ -24,6 +25,7 @@ from zyxc.compiler.ir.ops.attributes import (
 )
 from zyxc.compiler.ir.ops.messages import counted, unknown
 from zyxc.compiler.ir.ops.promotion import as_array
+from zyxc.compiler.ir.sizes import Expr
 
 Result: TypeAlias = Value | tuple[Value, ...]
 Op: TypeAlias = Callable[..., Result]
@@ -51,6 +53,13 @@ class Schema:
     """Whether the last argument may repeat. After other arguments, it may be absent too."""
     attributes: Mapping[str, Converter]
     required: tuple[str, ...]
+    numeric: frozenset[str]
+    """The attributes that the op computes with, as opposed to sizes, axes and flags."""
+
+    def numbers(self, args: Sequence[object], attrs: Mapping[str, object]) -> list[object]:
+        """What a call gives the op to compute with, beside arrays and named sizes."""
+        given = [*args, *(value for name, value in attrs.items() if name in self.numeric)]
+        return [x for x in given if not isinstance(x, Value | TensorType | Expr | NoneType)]
 
     def call(
         self, builder: Builder, args: Sequence[object], attrs: Mapping[str, object], sizes: NamedSizes
@@ -112,4 +121,5 @@ def schema_of(op: Op) -> Schema:
         variadic=any(p.kind is p.VAR_POSITIONAL for p in parameters),
         attributes={p.name: converter(p.annotation) for p in keywords},
         required=tuple(p.name for p in keywords if p.default is p.empty),
+        numeric=frozenset(p.name for p in keywords if {float, object} & set(alternatives(p.annotation))),
     )

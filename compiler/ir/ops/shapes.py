@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.attributes import Integers, Widths, check_sizes
@@ -97,8 +98,14 @@ def pad(x: Value, /, *, pad_width: Widths, value: object = 0) -> Value:
     if len(pad_width) != x.ndim:
         raise BadValueError(f"{x.type} needs {counted(x.ndim, 'pair')} of widths, not {len(pad_width)}")
     widths = check_sizes(tuple(width for pair in pad_width for width in pair))
-    fill = read_element(value, x.dtype).tobytes()
-    return x.apply("pad", attrs=(pad_width, fill)) if any(width != 0 for width in widths) else x
+    fill = read_element(value, x.dtype)
+    if all(width == 0 for width in widths):
+        return x
+    if not x.builder.hides(fill):
+        return x.apply("pad", attrs=(pad_width, fill.tobytes()))
+    # The primitive has its value as an attribute, which cannot be private.
+    inside = pad(x.full(TensorType(DType.BOOL, x.shape), True), pad_width=pad_width)
+    return inside.select(pad(x, pad_width=pad_width), x.builder.private(fill).broadcast_to(inside.shape))
 
 
 def concat(*arrays: Value, axis: int | None = 0) -> Value:

@@ -2,6 +2,7 @@
 
 input     (position, type)
 constant  (type, bytes)
+private   (type, bytes, tag)           a constant from a user's data, apart from those with other tags
 fill      (type, bytes of one value)   how simplification spells a constant that repeats one value
 iota      (length,)                    0, 1, 2, ... as int64
 size      (size,)                      as an int64 scalar
@@ -19,6 +20,12 @@ SOURCES: dict[str, Primitive] = {
         Role.SOURCE,
         lambda type, data: type,
         lambda type, data: from_bytes(data, type.dtype).reshape(type.shape),
+        (),
+    ),
+    "private": Primitive(
+        Role.SOURCE,
+        lambda type, data, tag: type,
+        lambda type, data, tag: from_bytes(data, type.dtype).reshape(type.shape),
         (),
     ),
     "fill": Primitive(

@@ -237,7 +237,7 @@ def test_a_chain_of_100000_ops_is_built_differentiated_and_freed():
             y = -y
         roots = [t.gradient(y, x)._node]
         t.realize()
-    graph, leaves, _ = lower(walk(roots), roots)
+    graph, leaves, _ = lower(walk(roots), roots, hides=True)
     assert evaluate(graph, [leaf.data for leaf in leaves]) == [-1]
     del y, roots
     assert first() is None

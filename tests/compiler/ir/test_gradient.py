@@ -121,7 +121,7 @@ def test_every_primitive_has_a_type_rule_a_reference_and_a_derivative_for_each_a
     arities = {
         node.op: len(node.args) for case in op_cases() for node in read_graph(case.document).graph.nodes
     }
-    arities |= {"fill": 0, "size": 0, "watch": 1, "with_derivatives": 3}
+    arities |= {"fill": 0, "private": 0, "size": 0, "watch": 1, "with_derivatives": 3}
     assert {
         op: len(primitive.derivatives) for op, primitive in PRIMITIVES.items() if op not in ATTENTION
     } == arities

@@ -76,7 +76,7 @@ def test_sample_survives(path):
 
 
 def test_every_case_of_every_op_survives():
-    seen = {"size", "fill", "watch"}  # Other tests have these.
+    seen = {"size", "fill", "private", "watch"}  # Other tests have these.
     for case in op_cases():
         graph = read_graph(case.document).graph
         seen |= {node.op for node in graph.nodes}
