@@ -2,20 +2,25 @@
 
 The launch that writes such an output waits until nothing else will read the input, and until the plan's checks
 are known, so that a call which fails changes nothing. Where it cannot wait, it writes elsewhere, and a copy ends
-the call.
+the call. So it does if much work would follow, since Ctrl-C cannot stop a call that has begun to overwrite its inputs.
 """
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import accumulate, count
 
 from zyxc.compiler.kernel.description import Kind, Load
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.cover import Cover, Launch, copy_launch
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device
+
+MOST_UNSTOPPABLE_MICROSECONDS = 100_000
+"""The estimated work that may follow the first write to an input."""
+MOST_COPYING_SHARE = 0.1
+"""Copies that keep to that limit may add this share of the work that they let Ctrl-C stop."""
 
 
 def allow_donation(
@@ -41,6 +46,7 @@ def allow_donation(
 
     order = _reordered(cover.call, waits)
     turns = {step: turn for turn, step in enumerate(order)}
+    early = _too_early([cover.call[step] for step in order], donors, catalogs)
     spare = count(max(len(egraph.classes), *(max(launch.outputs) for launch in cover.call)) + 1)
     outputs, copies = list(cover.outputs), []
     for step in waits:
@@ -50,7 +56,7 @@ def allow_donation(
             if array not in donors:
                 continue
             is_last = all(turns[other] < turns[step] for other in awaited(step, array))
-            if not (is_last and _can_overwrite(launch, catalog, donors[array], position)):
+            if array in early or not (is_last and _can_overwrite(launch, catalog, donors[array], position)):
                 outputs[outputs.index(array)] = copy = next(spare)
                 last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
                 copies.append(replace(last, device=launch.device))
@@ -66,6 +72,21 @@ def _donors(cover: Cover, egraph: EGraph) -> dict[int, int | None]:
         for position, spec in enumerate(egraph.inputs)
         if spec.donate is not None and (array := cover.outputs[spec.donate]) is not None
     }
+
+
+def _too_early(
+    launches: Sequence[Launch], donors: Container[int], catalogs: Mapping[Device, Catalog]
+) -> set[int]:
+    """The outputs with donors that are written long before the call ends, if they are cheap to copy."""
+    backwards = [launch for launch in reversed(launches) if launch.device == "cpu"]
+    early, copying, stoppable = set(), 0.0, 0.0
+    for launch, rest in zip(backwards, accumulate(launch.estimate for launch in backwards), strict=True):
+        for array, type in zip(launch.outputs, launch.group.output_types, strict=True):
+            if array in donors and rest > MOST_UNSTOPPABLE_MICROSECONDS:
+                early.add(array)
+                copying += copy_launch(type, array, array, catalogs["cpu"].backend.roofline).estimate
+                stoppable = rest
+    return early if copying <= MOST_COPYING_SHARE * stoppable else set()
 
 
 def _reordered(launches: Sequence[Launch], waits: Mapping[int, set[int]]) -> list[int]:

@@ -19,6 +19,11 @@ def lengths_read(plan: Plan) -> list[Size]:
     return [len(plan.constants), fixed(plan.prepared_bytes), *(spec.type.nbytes for spec in plan.inputs)]
 
 
+def in_place(plan: Plan) -> set[int]:
+    """The buffers of the outputs that may take an input's memory."""
+    return {_FIRST_INPUT + len(plan.inputs) + x.donate for x in plan.inputs if x.donate is not None}
+
+
 def locate(plan: Plan, address: Address) -> tuple[int, Size]:
     """The buffer that `address` lies in, and the offset into it."""
     position, offset = address.position, address.offset

@@ -43,7 +43,7 @@ define ptr @make_entry(ptr %self) nounwind {
 }
 
 ; Gives the list of results, or None if a buffer does not fit its slot, in which case nothing has run.
-; What the functions in %self raise, it raises.
+; What a signal handler or the functions in %self raise, it raises.
 define internal ptr @enter(ptr %self, ptr %values) nounwind {
 entry:
   %route.bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
@@ -63,6 +63,9 @@ gather:
 run:
   %table = load ptr, ptr %route
   %unfit = call i64 @run_stage(ptr %table, ptr %buffers, ptr %pool)
+  %interrupted = icmp eq i64 %unfit, -2
+  br i1 %interrupted, label %exit, label %tidy
+tidy:
   ; Memory that is not contiguous has set an error.
   call void @PyErr_Clear()
   %workspace = call ptr @PyList_GetItem(ptr %buffers, i64 0)
@@ -84,7 +87,7 @@ decline:
   %none = call ptr (ptr, ...) @Py_BuildValue(ptr @no_values)
   br label %exit
 exit:
-  %result = phi ptr [ null, %run ], [ %list, %results ], [ %none, %decline ]
+  %result = phi ptr [ null, %run ], [ null, %tidy ], [ %list, %results ], [ %none, %decline ]
   call void @Py_DecRef(ptr %buffers)
   ret ptr %result
 raise:

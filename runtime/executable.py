@@ -139,7 +139,8 @@ class Executable:
         """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from.
 
         `donated` are the positions of inputs, each with `Input.donate` set, whose arrays become their outputs.
-        Those must be writable, and overlap no other input. A call that raises leaves them as they were.
+        Those must be writable, and overlap no other input. A call that raises leaves them as they were,
+        unless Ctrl-C came as it wrote them: then it has written them all.
 
         `sizes` are the values of `plan.sizes`. Without them, they are found from the inputs' shapes.
         """
@@ -167,11 +168,11 @@ class Executable:
         lengths, locate = buffers.lengths(plan), partial(buffers.locate, plan)
         if not is_call:  # Its named sizes have no values yet, and it reads nothing that has one.
             lengths = [length if isinstance(length, int) else 0 for length in lengths]
-        symbols = plan.sizes if is_call else ()
+        symbols, in_place = plan.sizes if is_call else (), buffers.in_place(plan)
         if self._gpu:
-            return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols)
+            return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols, in_place)
         launches = _launches(stage.steps, kernels, locate)
-        return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols)
+        return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols, in_place)
 
     def _prepare_with_gpu(
         self, gpu: GpuPlan, memory: Array, frozen: Mapping[int, Array], was_read: Callable[[Array], None]

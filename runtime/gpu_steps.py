@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -97,9 +97,10 @@ class GpuSteps:
         buffer_bytes: Sequence[Size],
         threads: int,
         symbols: Sequence[Symbol] = (),
+        in_place: Container[int] = (),
     ) -> None:
         self._gpu, self._kernels, self._threads, self._symbols = gpu, kernels, threads, symbols
-        self._locate_in_plan = locate
+        self._locate_in_plan, self._in_place = locate, in_place
         self._buffer_bytes = [*buffer_bytes, stage.arena_bytes]
         self._wanted: list[Size | Clamped] = [*self._buffer_bytes, stage.gpu_arena_bytes]
         self._parts: list[tuple[_Part, bool]] = []
@@ -176,7 +177,7 @@ class GpuSteps:
             return NUMBER if buffer == len(self._buffer_bytes) else buffer, offset
 
         launches = [Launch(self._kernels[step.kernel], list(map(place, step.args))) for step in steps]
-        table = StepTable(launches, self._buffer_bytes, self._threads, 0, self._symbols)
+        table = StepTable(launches, self._buffer_bytes, self._threads, 0, self._symbols, self._in_place)
         if self._symbols:
             return lambda run: table.run_at(run.sizes, *run.arrays)
         return lambda run: table.run(*run.arrays)

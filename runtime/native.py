@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from functools import cache
@@ -15,16 +16,19 @@ from zyxc.runtime.loader import LOCK, Library, build_object
 StageRunner: TypeAlias = Callable[[int, list[Any], int], int]
 Entry: TypeAlias = Callable[[list[Any]], list[Any] | None]
 
-_SOURCES = ("pool.ll", "stage.ll", "entry.ll", "formulas.ll")
-_EXPORTS = ("start_pool", "run_stage", "make_entry", "calculate")
+_SOURCES = ("pool.ll", "stage.ll", "interrupt.ll", "entry.ll", "formulas.ll")
+_EXPORTS = ("start_pool", "run_stage", "set_main_thread", "make_entry", "calculate")
+
+_PREEMPT = signal.SIGURG
+"""Few programs use this signal, it is ignored by default, and debuggers pass it on in silence."""
 
 # Tells the core that the thread is only waiting. On aarch64 `yield` does nothing, so `isb` stands in.
 _RELAX = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
+# These save and restore the floating-point mode. Only on x86-64 does a signal handler start with another.
+_SAVE_MODE = {"x86_64": "call void @llvm.x86.sse.stmxcsr(ptr %mode)", "aarch64": ""}
+_RESTORE_MODE = {"x86_64": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)", "aarch64": ""}
 
 _pools: dict[int, int] = {}
-
-# Threads do not survive a fork. The child leaves its copies of their pools behind, and starts its own.
-os.register_at_fork(after_in_child=_pools.clear)
 
 
 def stage_runner() -> StageRunner:
@@ -61,8 +65,8 @@ def thread_pool(threads: int) -> int:
 def _start_pool(threads: int) -> int:
     start = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64)(_library().address("start_pool"))
     # Workers inherit the mask. A signal that went to one of them would not interrupt the main thread's waits.
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    own = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, _PREEMPT}
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - own)
     try:
         return int(start(threads))
     finally:
@@ -71,15 +75,37 @@ def _start_pool(threads: int) -> int:
 
 def native_source(architecture: str) -> str:
     """The LLVM IR of the pool, the executor, its entry point and the calculator."""
-    platform = (
-        f"@monotonic_clock = private constant i32 {time.CLOCK_MONOTONIC}\n"
-        f"define internal void @relax() nounwind {{\n  {_RELAX[architecture]}\n  ret void\n}}\n"
-    )
+    constants = {
+        "monotonic_clock": time.CLOCK_MONOTONIC,
+        "preempt_signal": _PREEMPT,
+        "block_signals": signal.SIG_BLOCK,
+        "unblock_signals": signal.SIG_UNBLOCK,
+    }
+    functions = {
+        "relax()": _RELAX,
+        "float_mode(ptr %mode)": _SAVE_MODE,
+        "set_float_mode(ptr %mode)": _RESTORE_MODE,
+    }
+    platform = [f"@{name} = private constant i32 {value:d}\n" for name, value in constants.items()]
+    for head, bodies in functions.items():
+        platform.append(
+            f"define internal void @{head} nounwind {{\n  {bodies[architecture]}\n  ret void\n}}\n"
+        )
     parts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES)
-    return "".join((*parts, platform))
+    return "".join((*parts, *platform))
 
 
 @cache
 def _library() -> Library:
     """Stays loaded while workers run: llvmlite unloads nothing once the interpreter is exiting."""
-    return Library(build_object(native_source(host_architecture())), *_EXPORTS)
+    library = Library(build_object(native_source(host_architecture())), *_EXPORTS)
+    set_main_thread = ctypes.PYFUNCTYPE(None, ctypes.c_size_t)(library.address("set_main_thread"))
+    set_main_thread(threading.main_thread().ident)
+
+    def after_fork() -> None:
+        """Only this thread survives. The child leaves its copies of the pools behind, and starts its own."""
+        _pools.clear()
+        set_main_thread(threading.get_ident())
+
+    os.register_at_fork(after_in_child=after_fork)
+    return library

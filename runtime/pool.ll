@@ -19,7 +19,10 @@
   i64,          ; 0: the range, with the next task in the low half and the end in the high half
   ptr,          ; 1: the pool
   i64,          ; 2: the seat's number
-  [104 x i8]
+  i64,          ; 3: the worker's thread
+  [96 x i8],
+  ptr,          ; 5: the worker's %Escape while it is at work
+  [120 x i8]
 }
 %Pool = type {
   %Word,        ; 0: the number of seats
@@ -30,6 +33,12 @@
   [128 x i8],   ; 5: room for a pthread_mutex_t
   [128 x i8],   ; 6: room for a pthread_cond_t
   [0 x %Seat]   ; 7: seat 0 is the caller's
+}
+; Where a thread lands when it abandons its work: see interrupt.ll.
+%Escape = type {
+  [64 x i64],   ; 0: room for a jmp_buf
+  i32,          ; 1: the floating-point mode, which the system resets for a signal handler
+  ptr           ; 2: Python's thread state, on the main thread
 }
 
 ; Waking a thread takes up to 100 us, so a worker stays awake over the gap between two calls.
@@ -52,7 +61,6 @@ declare i32 @pthread_cond_broadcast(ptr)
 ; Makes a pool that lasts as long as the process, or gives null if there is no memory for one.
 define ptr @start_pool(i64 %threads) nounwind {
 entry:
-  %handle = alloca i64
   %past_end = getelementptr %Pool, ptr null, i64 0, i32 7, i64 %threads
   %bytes = ptrtoint ptr %past_end to i64
   %pool = call ptr @aligned_alloc(i64 128, i64 %bytes)
@@ -74,10 +82,11 @@ hire:
   %seat = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %number
   %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
   %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %thread.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
   store ptr %pool, ptr %pool.at
   store i64 %number, ptr %number.at
   ; If the system refuses a thread, its seat stays empty and the others steal its tasks.
-  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %seat)
+  call i32 @pthread_create(ptr %thread.at, ptr null, ptr @worker, ptr %seat)
   %next = add i64 %number, 1
   br label %each_seat
 exit:
@@ -166,11 +175,17 @@ entry:
   %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
   %pool = load ptr, ptr %pool.at
   %number = load i64, ptr %number.at
+  %escape.at = getelementptr %Seat, ptr %seat, i64 0, i32 5
+  %escape = alloca %Escape, align 16
+  call void @note_float_mode(ptr %escape)
+  call i32 @_setjmp(ptr %escape)
   br label %idle
 idle:
+  store atomic ptr null, ptr %escape.at release, align 8
   %called = call i1 @spin_for_work(ptr %seat)
   br i1 %called, label %busy, label %tired
 busy:
+  store atomic ptr %escape, ptr %escape.at monotonic, align 8
   call void @work(ptr %pool, i64 %number)
   br label %idle
 tired:
@@ -220,7 +235,7 @@ look:
   br i1 %any, label %claim, label %exit
 claim:
   %shrunk = add i64 %range, %shrink
-  %swap = cmpxchg ptr %seat, i64 %range, i64 %shrunk acquire monotonic
+  %swap = cmpxchg ptr %seat, i64 %range, i64 %shrunk acq_rel monotonic
   %won = extractvalue { i64, i1 } %swap, 1
   br i1 %won, label %run, label %look
 run:
@@ -304,10 +319,12 @@ entry:
 wake:
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %escape = call ptr @hold_interrupts() ; A jump would leave the mutex locked.
   call i32 @pthread_mutex_lock(ptr %mutex)
   store atomic i64 0, ptr %asleep.at monotonic, align 8
   call i32 @pthread_mutex_unlock(ptr %mutex)
   call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @allow_interrupts(ptr %escape)
   br label %exit
 exit:
   ret void

@@ -5,7 +5,8 @@
   i64,          ; 1: the number of steps
   i64,          ; 2: the most arguments that a step has
   i64,          ; 3: the bytes of scratch memory for each thread, which lie at the start of slot 0
-  [0 x %Slot]   ; 4: the slots, and after them the steps
+  i64,          ; 4: the first step that may overwrite an input, from which the stage must run to its end
+  [0 x %Slot]   ; 5: the slots, and after them the steps
 }
 %Slot = type {
   i64,          ; 0: where its buffer is in the caller's list
@@ -32,7 +33,8 @@ declare void @PyEval_RestoreThread(ptr)
 
 ; Is called with the GIL, and lets it go while kernels run. %pool may be null.
 ; Gives -1, or else runs nothing and gives the place in the list of a buffer that does not fit its slot: one
-; of another length, or that is not contiguous or not aligned to its elements.
+; of another length, or that is not contiguous or not aligned to its elements. Gives -2 if a signal handler
+; has raised, and then the outputs hold anything.
 define i64 @run_stage(ptr %table, ptr %buffers, ptr %pool) nounwind {
 entry:
   %slots = load i64, ptr %table
@@ -42,16 +44,31 @@ entry:
   %bases = getelementptr ptr, ptr %no_base, i64 1
   %unfit = call i64 @find_bases(ptr %table, ptr %buffers, ptr %bases)
   %all_fit = icmp eq i64 %unfit, -1
-  br i1 %all_fit, label %run, label %exit
-run:
+  br i1 %all_fit, label %begin, label %refuse
+refuse:
+  ret i64 %unfit
+begin:
+  ; Workers read the arguments, so these get cache lines that this thread's other locals do not share.
+  %most_args.at = getelementptr %Table, ptr %table, i64 0, i32 2
+  %most_args = load i64, ptr %most_args.at
+  %padded = add i64 %most_args, 16
+  %args = alloca ptr, i64 %padded, align 128
   %thread_state = call ptr @PyEval_SaveThread()
   %borrowed = call ptr @borrow_pool(ptr %pool)
-  call void @run_steps(ptr %table, ptr %bases, ptr %borrowed)
-  call void @return_pool(ptr %borrowed)
-  call void @PyEval_RestoreThread(ptr %thread_state)
+  %is_main = call i1 @on_main_thread()
+  br i1 %is_main, label %watched, label %plain
+watched:
+  %ended = call i1 @run_interruptibly(ptr %table, ptr %bases, ptr %args, ptr %borrowed, ptr %thread_state)
+  %outcome = select i1 %ended, i64 -1, i64 -2
+  br label %exit
+plain:
+  call void @run_steps(ptr %table, ptr %bases, ptr %args, ptr %borrowed)
   br label %exit
 exit:
-  ret i64 %unfit
+  %result = phi i64 [ %outcome, %watched ], [ -1, %plain ]
+  call void @return_pool(ptr %borrowed)
+  call void @PyEval_RestoreThread(ptr %thread_state)
+  ret i64 %result
 }
 
 ; Fills %bases with the address of each slot's buffer. Its result is that of @run_stage.
@@ -67,7 +84,7 @@ each_slot:
   %more = icmp ult i64 %slot, %slots
   br i1 %more, label %find, label %all_fit
 find:
-  %place.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slot, i32 0
+  %place.at = getelementptr %Table, ptr %table, i64 0, i32 5, i64 %slot, i32 0
   %place = load i64, ptr %place.at
   %buffer = call ptr @PyList_GetItem(ptr %buffers, i64 %place)
   %missing = icmp eq ptr %buffer, null
@@ -85,7 +102,7 @@ read:
   call void @PyBuffer_Release(ptr %view)
   %base.at = getelementptr ptr, ptr %bases, i64 %slot
   store ptr %base, ptr %base.at
-  %bytes.at = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slot, i32 1
+  %bytes.at = getelementptr %Table, ptr %table, i64 0, i32 5, i64 %slot, i32 1
   %bytes = load i64, ptr %bytes.at
   %right_length = icmp eq i64 %length, %bytes
   %address = ptrtoint ptr %base to i64
@@ -104,27 +121,30 @@ all_fit:
 }
 
 ; With a null %pool, every task runs on this thread.
-define internal void @run_steps(ptr %table, ptr %bases, ptr %pool) nounwind {
+define internal void @run_steps(ptr %table, ptr %bases, ptr %args, ptr %pool) nounwind {
 entry:
   %steps.at = getelementptr %Table, ptr %table, i64 0, i32 1
-  %most_args.at = getelementptr %Table, ptr %table, i64 0, i32 2
   %stride.at = getelementptr %Table, ptr %table, i64 0, i32 3
+  %overwriting.at = getelementptr %Table, ptr %table, i64 0, i32 4
   %slots = load i64, ptr %table
   %steps = load i64, ptr %steps.at
-  %most_args = load i64, ptr %most_args.at
   %stride = load i64, ptr %stride.at
+  %overwriting = load i64, ptr %overwriting.at
   %scratch = load ptr, ptr %bases
-  %first_step = getelementptr %Table, ptr %table, i64 0, i32 4, i64 %slots
+  %first_step = getelementptr %Table, ptr %table, i64 0, i32 5, i64 %slots
   %has_pool = icmp ne ptr %pool, null
-  ; Workers read the arguments, so these get cache lines that this thread's other locals do not share.
-  %padded = add i64 %most_args, 16
-  %args = alloca ptr, i64 %padded, align 128
   br label %each_step
 each_step:
   %number = phi i64 [ 0, %entry ], [ %next, %parallel ], [ %next, %serial ]
   %step = phi ptr [ %first_step, %entry ], [ %next_step, %parallel ], [ %next_step, %serial ]
   %more = icmp ult i64 %number, %steps
-  br i1 %more, label %launch, label %exit
+  br i1 %more, label %next_in_turn, label %exit
+next_in_turn:
+  %commits = icmp eq i64 %number, %overwriting
+  br i1 %commits, label %commit, label %launch
+commit:
+  call ptr @hold_interrupts()
+  br label %launch
 launch:
   %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 1
   %kernel = load ptr, ptr %step

@@ -3,7 +3,7 @@
 import copy
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ UNFIT = "an array does not have the size or alignment that the plan was made for
 _NO_SLOT = -1
 _HELD, _MADE = -1, -2
 """What a route of `entry.ll` has for a buffer that the caller does not give."""
-_WORKSPACE_BYTES = 5
+_WORKSPACE_BYTES = 6
 """The word of a table that holds the length of slot 0."""
 
 
@@ -44,6 +44,9 @@ class StepTable:
 
     Its sizes may hold `symbols`. Each run then works on its own copy of the table, with their values filled in.
     Any number of threads may run it at once.
+
+    A signal handler that raises ends a run on the main thread, unless that has reached one of the buffers
+    `in_place`. Those may be the memory of inputs, which must not be left half written.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class StepTable:
         threads: int,
         arena_bytes: Size = 0,
         symbols: Sequence[Symbol] = (),
+        in_place: Container[int] = (),
     ) -> None:
         launches = [launch for launch in launches if launch.kernel.code.tasks != 0]
         self._kernels = {launch.kernel for launch in launches}  # The table holds only their addresses.
@@ -74,7 +78,9 @@ class StepTable:
                 steps.append(_NO_SLOT if buffer == NUMBER else slots.setdefault(buffer, len(slots)))
                 steps.append(arena_start + offset if buffer == ARENA else offset)
         most_args = max((len(launch.args) for launch in launches), default=0)
+        overwriting = (n for n, launch in enumerate(launches) if any(x in in_place for x, _ in launch.args))
         words: list[Size | Clamped] = [len(slots), len(launches), most_args, scratch_bytes]
+        words.append(next(overwriting, len(launches)))
         for buffer in slots:
             words += buffer + 1, arena_start + arena_bytes if buffer == ARENA else buffer_bytes[buffer]
         self._formulas = Formulas(words + steps, symbols)
