@@ -5,9 +5,11 @@ import re
 import ssl
 from collections.abc import Generator
 from functools import cache
+from pathlib import Path
 
 from zyxc._httpx import httpx
-from zyxc.compiler.ir.errors import ServiceError
+from zyxc.compiler.ir.errors import ServiceError, TooLargeError
+from zyxc.server.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
 from zyxc.server.log import log
 from zyxc.server.protocol import UnauthorizedError, is_loopback
 
@@ -48,9 +50,11 @@ def _trusting(authorities: str | None) -> ssl.SSLContext:
     if authorities is None:
         return httpx.create_ssl_context()
     try:
-        return ssl.create_default_context(cafile=authorities)
-    except OSError as error:
-        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        with as_regular_file(Path(authorities), MAX_CREDENTIAL_BYTES) as file:
+            return ssl.create_default_context(cafile=file)
+    except (OSError, TooLargeError) as error:
+        is_content = isinstance(error, ssl.SSLError)
+        cause = "it holds no PEM certificate" if is_content else getattr(error, "strerror", error)
         raise ServiceError(f"ZYXC_CA_FILE names {authorities}, which cannot be used: {cause}") from None
 
 

@@ -17,6 +17,7 @@ from zyxc.compiler.options import Numerics
 from zyxc.server import openapi, protocol
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.gate import Gate, may_write
+from zyxc.server.health import Health
 from zyxc.server.intake import Intake
 from zyxc.server.jobs import Job
 from zyxc.server.openapi import answers
@@ -105,6 +106,8 @@ def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
 
 
 def _add_upkeep(app: FastAPI, service: Service) -> None:
+    health = Health(service.check_store)
+
     @app.get(PLAN + "/versions", responses=answers("Versions"))
     def get_versions(id: str) -> Response:
         """The plan's present version and then its predecessor, each with its report."""
@@ -132,7 +135,8 @@ def _add_upkeep(app: FastAPI, service: Service) -> None:
 
     @app.get(protocol.HEALTH, responses=answers("Health"), openapi_extra={"security": []})
     async def get_health() -> Response:
-        """Answers as long as the server runs."""
+        """Answers 503 if the server cannot use its store or read its token file."""
+        await health.check()
         return JSONResponse({"status": "ok"})
 
 

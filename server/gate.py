@@ -26,6 +26,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, headers = self._app, Headers(scope=scope)
         try:
+            if self._tokens is not None:
+                await self._tokens.refresh()
             scope[_RIGHT] = self._right(scope, headers)
             _check_version(headers)
         except Error as error:

@@ -2,10 +2,12 @@
 
 import socket
 import ssl
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NoReturn
 
-from zyxc.compiler.ir.errors import BadValueError, ServiceError
+from zyxc.compiler.ir.errors import BadValueError, ServiceError, TooLargeError
+from zyxc.server.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
 from zyxc.server.protocol import is_loopback
 
 
@@ -38,10 +40,15 @@ def load_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | Non
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key, refuse_password)
-    except OSError as error:
-        is_content = isinstance(error, ssl.SSLError)
-        cause = "they must be a certificate and its private key, as PEM" if is_content else error.strerror
+        with (
+            as_regular_file(certificate, MAX_CREDENTIAL_BYTES) as chain,
+            as_regular_file(key, MAX_CREDENTIAL_BYTES) if key else nullcontext() as secret,
+        ):
+            context.load_cert_chain(chain, secret, refuse_password)
+    except (OSError, TooLargeError) as error:
+        cause = getattr(error, "strerror", error)
+        if isinstance(error, ssl.SSLError):
+            cause = "they must be a certificate and its private key, as PEM"
         raise BadValueError(
             f"cannot use the TLS certificate {certificate} with the key {key or 'in it'}: {cause}"
         ) from None

@@ -28,9 +28,9 @@ def serve(
     tokens: Tokens | None,
     tls: ssl.SSLContext | None,
     limits: Limits,
-    announce: Callable[[str], None],
+    announce: Callable[[str, Service], None],
 ) -> None:
-    """Calls `announce` with its URL, and returns when it has been told to stop."""
+    """Calls `announce` with its URL and its service, and returns when it has been told to stop."""
     with (
         listen(host, port, has_tokens=tokens is not None) as listener,
         closing(IsolatedIntake(limits)) as intake,
@@ -40,7 +40,9 @@ def serve(
             make_team_app(service, intake, tokens), service, before_leaving=intake.close, tls=tls
         )
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        announce(f"{'https' if tls else 'http'}://{address}")
+        announce(f"{'https' if tls else 'http'}://{address}", service)
+        if tokens and tokens.is_snapshot:
+            log.warning("the token file is a pipe or systemd's copy, so to revoke a token takes a restart")
         if not (tls or protocol.is_loopback(host)):
             log.warning("without --tls-cert, anybody on the network can read tokens and alter plans")
         # Otherwise each full collection walks all that was imported, and stalls every request for 60 ms.

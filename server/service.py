@@ -15,6 +15,7 @@ from zyxc.server.local_queue import LocalQueue
 from zyxc.server.plan_store import PlanFile, PlanStore
 from zyxc.server.protocol import ForbiddenError, Json, NotFoundError
 from zyxc.server.runner import Runner
+from zyxc.server.sql import Engine
 from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.store import Store
 from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
@@ -138,6 +139,16 @@ class Service:
             "worker_pid": self._queue.worker_pid,
             "uptime": time.monotonic() - self._started,
         }
+
+    @property
+    def engine(self) -> Engine:
+        return self._team_store().engine
+
+    def check_store(self) -> None:
+        """Raises a `StoreError` if plans or jobs cannot be read. A daemon works without its cache."""
+        if isinstance(self._store, TeamStore):
+            self._store.check()
+            self._queue.open_jobs()
 
     @property
     def idle_seconds(self) -> float:

@@ -29,6 +29,9 @@ class Engine(Protocol):
     def transaction(self) -> AbstractContextManager[Execute]:
         """All or nothing, and durable. Of all the processes on one database, one at a time is in here."""
 
+    def check(self, statement: str) -> None:
+        """Raises unless the database itself, and not just what a connection remembers of it, answers a query."""
+
     def close(self) -> None: ...
 
 
@@ -86,12 +89,18 @@ def migrate(
     """Brings the schema up to date, in one transaction. `table` is where its version is kept."""
     with engine.transaction() as execute:
         execute(f"CREATE TABLE IF NOT EXISTS {table} (version INTEGER NOT NULL)")
-        [(version,)] = execute(f"SELECT COALESCE(MAX(version), 0) FROM {table}")
-        if version > len(migrations):
-            raise ServiceError(
-                f"the store's schema has version {version}, and this zyxc knows {len(migrations)}: upgrade zyxc"
-            )
+        version = schema_version(execute, len(migrations), table)
         for number, statements in enumerate(migrations[version:], version + 1):
             for statement in statements:
                 execute(statement)
             execute(f"INSERT INTO {table} VALUES (?)", (number,))
+
+
+def schema_version(execute: Execute, latest: int = len(MIGRATIONS), table: str = "schema_version") -> int:
+    """Refuses a schema that is newer than this zyxc."""
+    [(version,)] = execute(f"SELECT COALESCE(MAX(version), 0) FROM {table}")
+    if version > latest:
+        raise ServiceError(
+            f"the store's schema has version {version}, and this zyxc knows {latest}: upgrade zyxc"
+        )
+    return int(version)

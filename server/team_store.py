@@ -26,6 +26,7 @@ KEPT_VERSIONS = 2
 MAX_FRUITLESS = 2
 """After this many idle searches in a row that found nothing better, a plan is left alone."""
 
+_TABLES = ("plans", "versions", "rolled_back", "timings", "passes", "counts", "workers")
 _PRESENT = (
     "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
 )
@@ -168,6 +169,10 @@ class TeamStore:
 
     def counts(self) -> dict[str, float]:
         return self.ledger.counts()
+
+    def check(self) -> None:
+        """Reads the first row of each table, which is as quick in a full store as in an empty one."""
+        self.engine.check("SELECT " + ", ".join(f"EXISTS (SELECT * FROM {table})" for table in _TABLES))
 
     def close(self) -> None:
         self.ledger.close()

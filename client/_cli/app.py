@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from zyxc._cli import cache_command, daemon_command
+from zyxc._cli import cache_command, daemon_command, store_command
 from zyxc._cli.compile_command import compile_command
 from zyxc._cli.doctor_command import doctor_command
 from zyxc._cli.explain_command import explain_command
@@ -25,6 +25,7 @@ app.command("worker")(worker_command)
 app.command("doctor")(doctor_command)
 app.add_typer(daemon_command.app, name="daemon")
 app.add_typer(cache_command.app, name="cache")
+app.add_typer(store_command.app, name="store")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """`zyxc serve`, and `zyxc worker`."""
 
 import re
+import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,11 +45,13 @@ def serve_command(
     job_memory: JobMemory = "8GiB",
 ) -> None:
     """Run a team's server in the foreground, until SIGTERM or Ctrl-C."""
+    _outlast_hangups()
     from zyxc.server.json_log import log_as_json
     from zyxc.server.limits import Limits
     from zyxc.server.listening import load_tls
     from zyxc.server.serve import serve
     from zyxc.server.service import Service
+    from zyxc.server.store_copy import warn_of_plans_left_behind
     from zyxc.server.tokens import Tokens
     from zyxc.server.worker_process import JobLimits
 
@@ -64,8 +67,12 @@ def serve_command(
 
         return open_server(database, store_bytes, job_limits)
 
+    def announce(url: str, service: Service) -> None:
+        tell(f"Serving on {url}")
+        warn_of_plans_left_behind(find_home(), service.engine)
+
     log_as_json()
-    serve(open_service, host, port, tokens, tls, limits, lambda url: tell(f"Serving on {url}"))
+    serve(open_service, host, port, tokens, tls, limits, announce)
 
 
 def worker_command(
@@ -74,6 +81,7 @@ def worker_command(
     job_memory: JobMemory = "8GiB",
 ) -> None:
     """Compile and measure for a fleet on this machine's hardware, until SIGTERM or Ctrl-C."""
+    _outlast_hangups()
     from zyxc.server.fleet.members import work
     from zyxc.server.json_log import log_as_json
     from zyxc.server.worker_process import JobLimits
@@ -81,6 +89,11 @@ def worker_command(
     limits = JobLimits(job_seconds, _bytes("--job-memory", job_memory))
     log_as_json()
     work(database, limits, lambda hardware: tell(f"Working on {hardware}"))
+
+
+def _outlast_hangups() -> None:
+    """Administrators send SIGHUP to have files read again, and the token file is read for each request anyway."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _bytes(flag: str, text: str) -> int:

@@ -75,6 +75,9 @@ class PostgresEngine:
         with _naming_faults(), psycopg.connect(**self._settings) as connection:
             yield connection
 
+    def check(self, statement: str) -> None:
+        self.execute(statement)
+
     def close(self) -> None:
         self._pool.close(timeout=1)
 
