@@ -2,12 +2,14 @@
 
 import hashlib
 import ssl
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from zyxc._credentials import Token, read_token, tls_context, warn_if_exposed
+from zyxc._deadline import Allowance, Watchdog
 from zyxc._httpx import httpx
 from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.graph import Graph
@@ -34,6 +36,10 @@ TIMEOUT = httpx.Timeout(15, connect=3)
 """Long enough for a daemon to start on a busy machine."""
 COMPILE_TIMEOUT = httpx.Timeout(120, connect=3)
 """The server reads the whole graph before it answers."""
+JOB_SECONDS = 3600
+"""How long a client waits for a job beyond its budget, the time in the queue included."""
+MAX_ANSWER_BYTES = 128 << 20
+MAX_PLAN_BYTES = 512 << 20
 PAGE_LENGTH = 1000
 
 GATEWAY_ERRORS: dict[int, type[Error]] = {
@@ -48,7 +54,11 @@ TLS_HANG_UPS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
 class SilenceError(UnavailableError):
-    """The server let a whole timeout pass, so to ask again would be slow."""
+    """The server let a whole timeout pass, or its answer had no end, so to ask again would be slow."""
+
+
+class ConnectTimeoutError(SilenceError):
+    """Nothing took the connection, as while the server's machine starts again."""
 
 
 class ReadOnlyError(ForbiddenError):
@@ -65,6 +75,7 @@ class Connection:
     def __init__(self, name: str, url: httpx.URL, token: Token | None = None, **settings: Any) -> None:
         self.name = name
         self._token = token
+        self._watchdog = Watchdog()
         self._client = httpx.Client(
             base_url=url,
             auth=token,
@@ -138,7 +149,10 @@ class Connection:
         except ForbiddenError as error:
             raise ReadOnlyError(str(error)) from None
         answer = self._read(response, "plan", "job")
+        deadline = time.monotonic() + options.budget + JOB_SECONDS
         while "plan" not in answer:
+            if time.monotonic() > deadline:
+                raise SilenceError(f"{self.name} has not finished the job {JOB_SECONDS} s after its budget")
             progress(str(answer.get("progress", "")))
             answer = self._ask("GET", f"{protocol.JOBS}/{answer['job']}", "plan", "job", params=wait)
         return self._download(answer, key)
@@ -165,7 +179,7 @@ class Connection:
 
     def _download(self, report: Json, key: CacheKey) -> tuple[Plan, Json]:
         """The plan's own report gains the server's names for it: `plan` and `digest`."""
-        response = self._send("GET", f"{protocol.PLANS}/{report['plan']}")
+        response = self._send("GET", f"{protocol.PLANS}/{report['plan']}", limit=MAX_PLAN_BYTES)
         digest = hashlib.sha256(response.content).hexdigest()
         if digest != report.get("digest"):
             kind = ReplacedError if digest in response.headers.get("ETag", "") else ServiceError
@@ -191,7 +205,7 @@ class Connection:
 
     def _send(self, method: str, route: str, **request: Any) -> httpx.Response:
         try:
-            response = self._client.request(method, route, **request)
+            response = self._exchange(method, route, **request)
         except httpx.RequestError as error:
             raise self._failure(error) from None
         if (version := response.headers.get(protocol.VERSION_HEADER, protocol.VERSION)) != protocol.VERSION:
@@ -202,6 +216,25 @@ class Connection:
         if response.is_success or response.status_code == httpx.codes.NOT_MODIFIED:
             return response
         raise self._refusal(response)
+
+    def _exchange(self, method: str, route: str, limit: int | None = None, **request: Any) -> httpx.Response:
+        """The response with its whole body, which may have up to `limit` bytes."""
+        limit = limit or MAX_ANSWER_BYTES
+        seconds = request.get("timeout", TIMEOUT).read
+        allowance, chunks, length = Allowance(seconds, len(request.get("content", b""))), [], 0
+        with (
+            self._watchdog.watching(allowance),
+            self._client.stream(method, route, extensions={"trace": self._watchdog.trace}, **request) as head,
+        ):
+            for chunk in head.iter_bytes():
+                chunks.append(chunk)
+                allowance.bytes += len(chunk)
+                if (length := length + len(chunk)) > limit:
+                    raise SilenceError(f"{self.name} sent an answer past the limit of {limit >> 20} MiB")
+        head.headers.pop("content-encoding", None)  # The chunks are decoded already.
+        return httpx.Response(
+            head.status_code, headers=head.headers, content=b"".join(chunks), request=head.request
+        )
 
     def _failure(self, error: httpx.RequestError) -> Error:
         """A fault of TLS is no sign that the server is down, so nothing may fall back from it."""
@@ -215,7 +248,9 @@ class Connection:
             )
         if cause is not None and not isinstance(cause, TLS_HANG_UPS):
             return ServiceError(f"TLS with {self.name} failed: {cause}")
-        kind = SilenceError if isinstance(error, httpx.TimeoutException) else UnavailableError
+        kind: type[Error] = UnavailableError
+        if isinstance(error, httpx.TimeoutException):
+            kind = ConnectTimeoutError if isinstance(error, httpx.ConnectTimeout) else SilenceError
         return kind(f"{self.name} does not answer: {self._quote(str(error))}")
 
     def _refusal(self, response: httpx.Response) -> Error:

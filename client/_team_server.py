@@ -2,19 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import TypeVar
 
-from zyxc._connection import Connection, ReadOnlyError, ReplacedError, SilenceError
+from zyxc._connection import Connection, ConnectTimeoutError, ReadOnlyError, ReplacedError, SilenceError
 from zyxc.compiler.ir.errors import Error
 from zyxc.server.log import log
 from zyxc.server.protocol import NotFoundError, QueueFullError, UnavailableError
 
 PAUSES = (0.1, 0.3, 0.6, 1.0)
-"""The seconds before each further attempt, which together outlast the restart of a server."""
+"""The seconds before each further attempt, which together outlast a hiccup."""
 PATIENCE_SECONDS = 3.0
 """An attempt may be a whole search whose plan the server cannot store, so they are bounded in time too."""
+RESTART_SECONDS = 45.0
+"""The patience of a client that may not do without the server. It outlasts a restart, and tries each second."""
 OUTAGE_SECONDS = 60.0
 """For this long after a failure, a process waits for that server no more."""
 
@@ -51,7 +54,9 @@ def ask_server(connection: Connection, question: Callable[[], T]) -> T | None:
     if outage and outage.is_silent:
         return None
     try:
-        return _persist(question, () if outage else PAUSES)
+        if is_required():
+            return _persist(question, chain(PAUSES, repeat(1.0)), RESTART_SECONDS)
+        return _persist(question, () if outage else PAUSES, PATIENCE_SECONDS)
     except (UnavailableError, QueueFullError, NotFoundError, ReadOnlyError) as error:
         if is_required():
             raise type(error)(f"{error} (ZYXC_REQUIRE_SERVER forbids doing without it)") from None
@@ -59,16 +64,18 @@ def ask_server(connection: Connection, question: Callable[[], T]) -> T | None:
         return None
 
 
-def _persist(question: Callable[[], T], pauses: tuple[float, ...]) -> T:
+def _persist(question: Callable[[], T], pauses: Iterable[float], patience: float) -> T:
     first_failure = None
     for pause in pauses:
         try:
             return question()
-        except SilenceError:
-            raise
         except PASSING as error:
+            if isinstance(error, SilenceError) and not (
+                is_required() and isinstance(error, ConnectTimeoutError)
+            ):
+                raise
             first_failure = first_failure or time.monotonic()
-            if time.monotonic() > first_failure + PATIENCE_SECONDS:
+            if time.monotonic() > first_failure + patience:
                 raise
             log.info("%s; trying again in %g s", error, pause)
         time.sleep(pause)

@@ -1,5 +1,6 @@
 """What a client makes of a team's server that is down, changes its plans, refuses it or misbehaves."""
 
+import gzip
 import hashlib
 import json
 import logging
@@ -8,9 +9,11 @@ import ssl
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -39,7 +42,9 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.partition("?")[0]
         self.server.requests.append((path, self.headers))
-        if (answer := self.server.answer(path, self.headers)) is not HANG_UP:
+        if callable(answer := self.server.answer(path, self.headers)):
+            answer(self.wfile)
+        elif answer is not HANG_UP:
             status, body, headers = answer
             self.send_response(status)
             for name, value in {"Zyxc-Protocol": "1", "Content-Length": len(body), **headers}.items():
@@ -231,6 +236,83 @@ def test_without_its_server_a_client_uses_the_servers_plan_or_else_compiles(serv
     assert [mark_from(server.url), mark_from(server.url, scale=5)] == ["the server's", None]
 
 
+def test_a_client_that_requires_its_server_outlasts_a_restart_of_half_a_minute(server, monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+
+    def sleep(seconds):
+        clock.now += seconds
+        server.script = [HANG_UP] * (clock.now < 30)
+
+    monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
+    monkeypatch.setattr(_team_server, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    server.script = [HANG_UP]
+    assert mark_from(server.url) == "the server's"
+
+
+def endless(start, piece, pause):
+    def send(output):
+        with suppress(OSError):
+            output.write(start)
+            for _ in range(2000):  # Long past any limit, but a test that fails must end.
+                output.write(piece)
+                time.sleep(pause)
+
+    return send
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+ENDLESS = {
+    "head": endless(OK + b"Padding: ", b"x", 0.01),
+    "interim answers": endless(b"", b"HTTP/1.1 100 Continue\r\n\r\n", 0.01),
+    "body": endless(OK + b"Content-Length: 99999\r\n\r\n", b" ", 0.01),
+    "body of no length": endless(OK + b'\r\n{"plan": "1"}', b" ", 0.01),
+    "chunks": endless(OK + b"Transfer-Encoding: chunked\r\n\r\n", b"1\r\n \r\n", 0.01),
+    "flood": endless(OK + b"\r\n", bytes(1 << 16), 0),
+}
+
+
+@pytest.mark.parametrize("is_download", [False, True])
+@pytest.mark.parametrize("answer", ENDLESS)
+def test_an_answer_that_trickles_or_has_no_end_holds_no_client(
+    server, monkeypatch, warnings, answer, is_download
+):
+    monkeypatch.setattr(_connection, "TIMEOUT", httpx.Timeout(0.3, connect=60))
+    for name in ("MAX_ANSWER_BYTES", "MAX_PLAN_BYTES"):
+        monkeypatch.setattr(_connection, name, 1 << 20, raising=False)
+    server.script = [(200, b'{"plan": "1"}', {})] * is_download + [ENDLESS[answer]]
+    started = time.monotonic()
+    assert mark_from(server.url) is None
+    assert time.monotonic() - started < 10
+    [warning] = warnings()
+    assert ("limit of 1 MiB" if answer == "flood" else "does not answer") in warning
+
+
+def test_a_server_that_trickles_through_tls_holds_no_client(server, start, tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "team.pem")
+    monkeypatch.setenv("ZYXC_CA_FILE", str(tmp_path / "team.pem"))
+    monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
+    monkeypatch.setattr(_connection, "TIMEOUT", httpx.Timeout(0.3, connect=60))
+    secure = start(context)
+    secure.script = [ENDLESS["head"]]
+    with pytest.raises(zyxc.Error, match="does not answer"):
+        mark_from(secure.url)
+
+
+def test_a_compressed_plan_from_a_proxy_is_read(server, file):
+    report = json.dumps({"plan": "1", "digest": hashlib.sha256(file).hexdigest()}).encode()
+    server.script = [(200, gzip.compress(body), {"Content-Encoding": "gzip"}) for body in (report, file)]
+    assert mark_from(server.url) == "the server's"
+
+
+def test_a_job_that_never_ends_holds_no_client(server, monkeypatch, warnings):
+    monkeypatch.setattr(_connection, "JOB_SECONDS", 0.05)
+    server.script = [MISS] + [JOB] * 5000
+    assert mark_from(server.url) is None
+    assert "has not finished the job" in warnings()[0]
+
+
 def test_a_silent_server_is_asked_once_in_an_outage(server, monkeypatch):
     monkeypatch.setattr(_connection, "TIMEOUT", httpx.Timeout(0.05, connect=60))
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -244,6 +326,7 @@ def test_a_silent_server_is_asked_once_in_an_outage(server, monkeypatch):
 
 def test_a_setting_makes_a_server_that_is_down_an_error_that_names_it(monkeypatch):
     monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
+    monkeypatch.setattr(_team_server, "RESTART_SECONDS", 0)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
