@@ -392,6 +392,8 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     for carry in (0, -1):
         if _is_below(rest - carry * divisor, divisor):
             return whole + carry, rest - carry * divisor
+    if len(terms(divisor)) > 1 and all(symbol.typical is not None for symbol in symbols(dividend)):
+        whole, rest = 0, dividend  # Which term of a sum leads depends on names, and a graph's hash must not.
     for factor in _common_factors(rest, divisor):
         coarse, fine = _multiples(rest, factor)
         if _is_below(fine, factor):

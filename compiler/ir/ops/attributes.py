@@ -1,7 +1,7 @@
 """Checks an attribute against the type that its op declares, and puts it in that type's one form."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
@@ -118,15 +118,24 @@ def to_size(value: object, sizes: NamedSizes, depth: int = 0) -> Size:
         raise wrong_type('a size: an integer, a name, or ["+" | "-" | "*" | "//", a, b]', value)
     if depth == MAX_SIZE_DEPTH:
         raise TooLargeError(f"a size is nested more than {MAX_SIZE_DEPTH} deep")
-    a, b = (to_size(operand, sizes, depth + 1) for operand in value[1:])
-    if value[0] == "//" and not always_at_least(b, 1):
+    combine, operands = _operation(value)
+    a, b = (to_size(operand, sizes, depth + 1) for operand in operands)
+    if combine in (operator.floordiv, operator.mod) and not always_at_least(b, 1):
         raise BadValueError(f"a size's divisor must be positive, and {b} may not be")
-    size = SIZE_OPERATORS[value[0]](a, b)
+    size = combine(a, b)
     if len(terms(size)) > MAX_SIZE_TERMS:
         raise TooLargeError(f"a size has more than {MAX_SIZE_TERMS} terms")
     if any(abs(factor) > 2**64 for _, factor in terms(size)):
         raise BadNumberError("a size is too large")
     return size
+
+
+def _operation(expression: Sequence[Any]) -> tuple[Callable[[Size, Size], Size], Sequence[Any]]:
+    """A remainder is spelled `a - b * (a // b)`. Multiplied out it would be another size, with another hash."""
+    match expression:
+        case ["-", a, ["*", b, ["//", dividend, divisor]]] if (a, b) == (dividend, divisor):
+            return operator.mod, (a, b)
+    return SIZE_OPERATORS[expression[0]], expression[1:]
 
 
 def to_shape(value: object, sizes: NamedSizes) -> Shape:

@@ -10,6 +10,7 @@ from zyxc.compiler.ir.sizes import (
     Atom,
     Expr,
     Quotient,
+    Remainder,
     Shape,
     Size,
     Symbol,
@@ -91,13 +92,33 @@ def always_at_least(size: Size, least: Size) -> bool:
     # Dividing by a common factor rounds the constant down, which the steps below would lose.
     if (common := math.gcd(*(factor for monomial, factor in terms(excess) if monomial))) > 1:
         return always_at_least(excess // common, 0)
+    if (cofactor := _without_common_atom(excess)) is not None and always_at_least(cofactor, 0):
+        return True
     # Ranges alone cannot show that n // 2 <= n. Scale by the divisor, and put the dividend in its place.
     for term in terms(excess):
         match term:
-            case ((Quotient(dividend, int(divisor)),), factor):
-                worst = dividend - (divisor - 1) if factor > 0 else dividend
-                return always_at_least((excess - Expr((term,))) * divisor + factor * worst, 1 - divisor)
+            case ((Quotient(dividend, divisor),), factor) if (number := _content(divisor)) > 1:
+                dividend = dividend // (divisor // number)  # a // (2 * b) is (a // b) // 2.
+                worst = dividend - (number - 1) if factor > 0 else dividend
+                return always_at_least((excess - Expr((term,))) * number + factor * worst, 1 - number)
+            case ((Remainder(dividend, _),), factor) if factor < 0 and never_negative(dividend):
+                if always_at_least(excess - Expr((term,)) + factor * dividend, 0):
+                    return True
     return False
+
+
+def _content(size: Size) -> int:
+    """The largest number that divides each of its terms."""
+    return math.gcd(*(factor for _, factor in terms(size)))
+
+
+def _without_common_atom(size: Expr) -> Size | None:
+    """`size` over a factor of all its terms that is never negative, if it has one."""
+    for atom in size.terms[0][0]:
+        factor = Expr((((atom,), 1),))
+        if all(atom in monomial for monomial, _ in size.terms) and never_negative(factor):
+            return size // factor
+    return None
 
 
 def _from_lowest(size: Size) -> Size:
