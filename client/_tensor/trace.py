@@ -134,7 +134,7 @@ def numbers_of(op: str, operands: Sequence[object], attrs: Mapping[str, object])
 
 def _has_numbers(signature: Signature, args: Sequence[object]) -> bool:
     op = signature.op
-    return op == "array" or (op in OPS and bool(numbers_of(op, args, signature.attrs)))
+    return op in ("array", "size") or (op in OPS and bool(numbers_of(op, args, signature.attrs)))
 
 
 def _expand(builder: Builder, signature: Signature, args: list[Any], position: int) -> Any:

@@ -82,7 +82,10 @@ def pow_(site: Site, x: Value, exponent: Value) -> Value:
         return op("pow", x, exponent).astype(x.dtype)
     # Exported norms and activations square and cube this way.
     number = float(known.item())
-    return (widened(x) * widened(x) * widened(x)).astype(x.dtype) if number == 3 else op("pow", x, number)
+    if number == 3:
+        return (widened(x) * widened(x) * widened(x)).astype(x.dtype)
+    with site.builder.hiding():
+        return op("pow", x, number)
 
 
 def log(site: Site, x: Value) -> Value:

@@ -26,6 +26,13 @@ from zyxc.onnx._site import (
 )
 
 
+def gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if indices.node.op == "private" and indices.type.elements == 1:
+        # One position shapes the graph, as a slice's bounds do. As a plain constant it needs no check in each call.
+        indices = site.builder.constant(site.folder.need(indices))
+    return op("take", x, indices, axis=axis)
+
+
 def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     for other, size in enumerate(indices.shape[: x.ndim]):
@@ -145,7 +152,7 @@ def max_unpool(
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "Gather": lambda site, x, indices, axis=0: op("take", x, indices, axis=axis),
+    "Gather": gather,
     "GatherElements": gather_elements,
     "GatherND": gather_nd,
     "MaxUnpool": max_unpool,

@@ -129,7 +129,8 @@ def resize(
     regions = zip(ends[: len(chosen)], ends[len(chosen) :], strict=True)
     y = x
     for axis, (length, scale), region in zip(chosen, targets, regions, strict=True):
-        y = _resample(y, axis, length, scale, region, method)
+        with site.builder.hiding(region != (0, 1)):
+            y = _resample(y, axis, length, scale, region, method)
     return (op("round", y) if x.dtype.is_integer else y).astype(x.dtype)
 
 

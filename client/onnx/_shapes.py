@@ -56,7 +56,8 @@ def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: 
     if not start.dtype.is_float or isinstance(first, Expr) or isinstance(stop, Expr):
         if isinstance(step, int):
             site.ranges.prefer((stop - first) * step, 0)
-        return site.make("arange", start=first, stop=stop, step=step, dtype=start.dtype)
+        with site.builder.hiding():
+            return site.make("arange", start=first, stop=stop, step=step, dtype=start.dtype)
     count = range_length(0, int(np.ceil((stop - first) / step)), 1)
     steps = multiply(start.iota(count).astype(start.dtype.widened), widened(scalar(delta)))
     return add(steps, widened(scalar(start))).astype(start.dtype)
@@ -177,7 +178,8 @@ def pad(
     if not isinstance(value, Value) or value.type.elements == 0:
         return op("pad", x, pad_width=widths, value=value if isinstance(value, float) else 0)
     if (fill := site.folder.peek(value)) is not None and fill.dtype != object:
-        return op("pad", x, pad_width=widths, value=fill.item())
+        with site.builder.hiding():
+            return op("pad", x, pad_width=widths, value=fill.item())
     inside = op("pad", op("ones_like", x, dtype="bool"), pad_width=widths)
     return where(inside, op("pad", x, pad_width=widths), scalar(value))
 

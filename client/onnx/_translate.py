@@ -1,4 +1,4 @@
-"""Translates an ONNX model to a graph, with its large tensors as frozen inputs."""
+"""Translates an ONNX model to a graph, with its large tensors as frozen inputs and the others as private constants."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from zyxc._graph import Graph
 from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error, TooLargeError
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
@@ -137,6 +139,8 @@ class _Scope:
     absent: frozenset[str] = frozenset()
     """The function's inputs that the call leaves out."""
     depth: int = 0
+    is_standard: bool = False
+    """Whether it is the body of one of ONNX's own ops, whose constants come from the standard or from attributes."""
 
     def find(self, name: str) -> Value:
         if name not in self.values:
@@ -154,6 +158,8 @@ class _Translator:
         self._places: dict[int, str] = {}
         self._expansion = Expansion(partial(find_function, functions=self._functions))
         self._softmaxes: dict[int, Value] = {}
+        self._private: dict[int, tuple[onnx.TensorProto, Value]] = {}
+        """By the identity of the tensor, so that all the steps of a loop share it."""
         self._folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
 
     def translate(self, types: Mapping[str, TensorType]) -> Translation:
@@ -172,10 +178,14 @@ class _Translator:
         self._names.append(str(name))
         return self._builder.input(spec)
 
-    def _tensor(self, name: str, tensor: onnx.TensorProto) -> Value:
+    def _tensor(self, name: str, tensor: onnx.TensorProto, is_initialiser: bool, scope: _Scope) -> Value:
         array = self._model.read(tensor)
         if array.size <= MOST_INLINE_ELEMENTS:
-            return self._builder.constant(array)
+            # A bias starts at 0 and a zero point may be 1 by chance. Such a model must share its successor's plan.
+            may_be_trained = (is_initialiser and array.ndim > 0) or array.dtype in (np.int8, np.uint8)
+            if scope.is_standard or (is_coarse(array) and not may_be_trained):
+                return self._builder.constant(array)
+            return self._private.setdefault(id(tensor), (tensor, self._builder.private(array)))[1]
         name = str(name)
         while name in self._names:  # Subgraphs and functions have names of their own.
             name = f"{name}#{len(self._names)}"
@@ -187,7 +197,7 @@ class _Translator:
             raise unsupported("a sparse initialiser")
         for tensor in graph.initializer:
             if tensor.name not in scope.values.maps[0]:
-                scope.values[tensor.name] = self._tensor(tensor.name, tensor)
+                scope.values[tensor.name] = self._tensor(tensor.name, tensor, True, scope)
         self._nodes(graph.node, scope)
         return [scope.find(output.name) for output in graph.output]
 
@@ -235,7 +245,7 @@ class _Translator:
             raise unsupported("the op")
         check_node(schema, inputs, attributes)
         if schema.name == "Constant" and "value" in attributes and wanted:
-            return [self._tensor(node.output[0], attributes["value"].t)]
+            return [self._tensor(node.output[0], attributes["value"].t, False, scope)]
         if has_lowering(schema):
             run = partial(self._subgraph, scope)
             site = Site(
@@ -248,10 +258,11 @@ class _Translator:
                 run,
                 self._expansion,
             )
-            if (results := self._lower(schema.name, site, inputs, attributes)) is not None:
-                return results
+            with self._builder.hiding(schema.name == "Constant" and not scope.is_standard):
+                if (results := self._lower(schema.name, site, inputs, attributes)) is not None:
+                    return results
         body = function_body(schema, scope.opsets[schema.domain], node, inputs, attributes)
-        return self._call(body, inputs, attributes, scope)
+        return self._call(body, inputs, attributes, replace(scope, is_standard=True))
 
     def _lower(
         self, name: str, site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
@@ -296,6 +307,7 @@ class _Translator:
             {**{default.name: default for default in function.attribute_proto}, **attributes},
             frozenset(function.input).difference(values),
             outer.depth + 1,
+            outer.is_standard,
         )
         self._nodes(function.node, scope)
         return [scope.values.get(name) for name in function.output]

@@ -17,6 +17,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.torch._call import UnsupportedError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
+from zyxc.torch._numbers import Literals, mark_literals, traced_literals
 from zyxc.torch._partition import Part, Partition, partition
 from zyxc.torch._resizing import keep_uncertain_resizes
 from zyxc.torch._settings import Settings
@@ -44,16 +45,20 @@ def backend(
         )
     settings = Settings.read(options or {})
     keep_uncertain_resizes(module)
+    literals = traced_literals()
     compiler = aot_autograd(
-        fw_compiler=partial(_compile, settings, False),
-        inference_compiler=partial(_compile, settings, settings.frozen),
+        fw_compiler=partial(_compile, settings, literals, False),
+        inference_compiler=partial(_compile, settings, literals, settings.frozen),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
     return compiler(module, example_inputs)
 
 
-def _compile(settings: Settings, frozen: bool, module: fx.GraphModule, example_inputs: object) -> Any:
+def _compile(
+    settings: Settings, literals: Literals, frozen: bool, module: fx.GraphModule, example_inputs: object
+) -> Any:
+    mark_literals(module.graph, literals)
     division = partition(module.graph)
     if lacking := ", ".join(division.lacking):
         if not settings.fallback:

@@ -14,7 +14,7 @@ from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.ops.promotion import size_as_array
+from zyxc.compiler.ir.ops.promotion import size_as_number
 from zyxc.compiler.ir.sizes import Expr, Shape
 from zyxc.torch._tensors import DTYPES
 
@@ -83,7 +83,7 @@ class Call:
         if isinstance(x, Value):
             return x.astype(dtype)
         if isinstance(x, Expr):
-            return size_as_array(self.builder, x, dtype)
+            return size_as_number(self.builder, x, dtype)
         return self.builder.constant(convert(np.array(x), dtype))
 
     def wide(self, x: Operand) -> Value:
@@ -100,7 +100,8 @@ class Call:
         # In a graph of its own, since a gradient would also flow from one primal to another that it came from.
         scratch = Builder()
         cotangent, *inputs = (scratch.input(Input(x.type)) for x in (g, *primals))
-        y = function(Call(scratch, [g.type], (), self.random_key), *inputs)
+        with scratch.hiding(self.builder.is_hiding):
+            y = function(Call(scratch, [g.type], (), self.random_key), *inputs)
         found = gradients([y.astype(g.dtype)], [cotangent], inputs)
         copies: list[Value] = []
         for node in scratch.nodes:

@@ -16,9 +16,10 @@ from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.torch._call import Fault
 from zyxc.torch._lowering import SEED, Translation, example
+from zyxc.torch._numbers import structural_arguments
 from zyxc.torch._partition import Part, Sources, traced_size
 from zyxc.torch._settings import Settings
-from zyxc.torch._sizes import named_size, symbols_in
+from zyxc.torch._sizes import named_number, named_size, symbols_in
 from zyxc.torch._tensors import from_output, inverse, is_on_gpu, storage_order, to_input
 from zyxc.torch._weights import Bindings
 
@@ -61,6 +62,9 @@ class CompiledPart:
         used = symbols_in([example(node) for node in nodes])
         self.symbols = [symbol for symbol in sources if symbol in used]
         self._traced = [traced_size(sources[symbol]) for symbol in self.symbols]
+        shaping = [x for x in nodes if not isinstance(example(x), torch.SymInt | torch.SymFloat)]
+        shaping += (x for node in part.nodes for x in structural_arguments(node))
+        self._shaping = symbols_in([example(node) for node in shaping])
         self._orders = {node: _permutation(node) for node in (*part.inputs, *part.outputs)}
         inputs = [_Input(n, node.name, self._orders[node]) for n, node in enumerate(part.inputs)]
         self._weights = [x for x, node in zip(inputs, part.inputs, strict=True) if node in weights]
@@ -87,8 +91,7 @@ class CompiledPart:
 
     def _compile(self, values: Sequence[int]) -> _Variant:
         sizes: list[Symbol | int] = [
-            named_size(size, value, f"s{n}") if value >= 0 else value
-            for n, (size, value) in enumerate(zip(self._traced, values, strict=True))
+            self._name(n, value) if value >= 0 else value for n, value in enumerate(values)
         ]
         try:
             graph, faults = self._translate([size if isinstance(size, int) else size.expr for size in sizes])
@@ -102,6 +105,11 @@ class CompiledPart:
         variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names, faults)
         self._variants.append(variant)
         return variant
+
+    def _name(self, position: int, value: int) -> Symbol | int:
+        if self.symbols[position] in self._shaping:
+            return named_size(self._traced[position], value, f"s{position}")
+        return named_number(value, f"s{position}")
 
     def _translate(self, sizes: Sequence[Size]) -> tuple[NamedGraph, list[Fault]]:
         translation = Translation(dict(zip(self.symbols, sizes, strict=True)))

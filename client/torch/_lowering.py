@@ -17,6 +17,7 @@ from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, Tens
 from zyxc.compiler.ir.ops.indexing import take
 from zyxc.compiler.ir.ops.shapes import concat
 from zyxc.torch._call import Call, Fault, UnsupportedError, require
+from zyxc.torch._numbers import has_private_numbers
 from zyxc.torch._sizes import Sizes, to_size
 from zyxc.torch._table import find_lowering
 from zyxc.torch._tensors import DTYPES, inverse, is_on_gpu, to_array
@@ -66,7 +67,8 @@ class Translation:
     def add(self, node: fx.Node) -> None:
         """Raises a `BadInputError` if zyxc cannot compute the node."""
         if node.op == "get_attr":
-            self._values[node] = self._builder.constant(to_array(example(node)))
+            with self._builder.hiding():
+                self._values[node] = self._builder.constant(to_array(example(node)))
         elif node.target is operator.getitem:
             self._values[node] = self._values[node.all_input_nodes[0]][node.args[1]]
         else:
@@ -124,7 +126,9 @@ class Translation:
             _signature(lowering).bind(call, *args, **kwargs)
         except TypeError:
             raise UnsupportedError("these arguments") from None
-        results = lowering(call, *args, **kwargs)
+        sizes = {x: self._argument(x) for x in node.all_input_nodes if x not in self._values}
+        with self._builder.hiding(has_private_numbers(node, sizes)):
+            results = lowering(call, *args, **kwargs)
         if isinstance(results, Value):
             return _checked(results, call.type)
         used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}

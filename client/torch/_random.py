@@ -10,7 +10,8 @@ from zyxc.torch._call import Call, Operand, Table, aten, require
 
 def _bits(c: Call, generator: object = None) -> Value:
     require(generator is None, "a generator of its own")
-    return c("random_bits", c.random_key(), shape=c.shape, dtype=DType.UINT64)
+    with c.builder.hiding(False):  # The generator's own constants owe nothing to the op's arguments.
+        return c("random_bits", c.random_key(), shape=c.shape, dtype=DType.UINT64)
 
 
 def _fractions(c: Call, dtype: DType, generator: object = None) -> Value:

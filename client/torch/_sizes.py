@@ -21,6 +21,9 @@ LEAST_LIMIT = 4096
 HEADROOM = 16
 """A size that PyTorch leaves unbounded may grow to this many times its first value, and to `LEAST_LIMIT`."""
 
+NUMBER_LIMITS = (LEAST_LIMIT, 2**31, 2**62)
+"""The ends of the ranges of an int that is only computed with. They are few, so that they say little of its value."""
+
 _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
@@ -65,3 +68,8 @@ def named_size(size: torch.SymInt, typical: int, name: str) -> Symbol:
     known = size.node.shape_env.bound_sympy(size.node.expr)
     high = known.upper if known.upper < 2**31 else max(LEAST_LIMIT, HEADROOM * typical)
     return Symbol(name, min(int(max(known.lower, 0)), typical), max(int(high), typical), typical)
+
+
+def named_number(value: int, name: str) -> Symbol | int:
+    """A named size for a symbol that shapes nothing, and whose value therefore stays in this process."""
+    return next((Symbol(name, 0, high, 1) for high in NUMBER_LIMITS if value <= high), value)

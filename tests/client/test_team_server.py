@@ -4,13 +4,8 @@ import base64
 import json
 import logging
 import re
-import select
-import socket
-import socketserver
-import threading
 from contextlib import closing
 from dataclasses import replace
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 import onnx
@@ -18,6 +13,7 @@ import pytest
 import torch
 from service_harness import Shell, small_graph
 from typer.testing import CliRunner
+from wiretap import decodings, relay_to
 
 import zyxc
 from zyxc._cli.app import app
@@ -62,35 +58,14 @@ def new_client(tmp_path, monkeypatch):
 @pytest.fixture
 def sent(url, monkeypatch):
     """Every byte that the client sends to ZYXC_SERVER, which is a relay to the server."""
-    record = bytearray()
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as server:
-                other = {self.request: server, server: self.request}
-                while data := (end := select.select(list(other), [], [])[0][0]).recv(1 << 16):
-                    if end is self.request:
-                        record.extend(data)
-                    other[end].sendall(data)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
-        threading.Thread(target=relay.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("ZYXC_SERVER", f"http://127.0.0.1:{relay.server_address[1]}")
+    with relay_to(url) as (relay, record):
+        monkeypatch.setenv("ZYXC_SERVER", relay)
         yield record
-        relay.shutdown()
 
 
 def leaks(wire):
     """The names and values that the bytes hold: as they are, in a URL, as decimals, in hex or in base64."""
-    wire = bytes(wire)
-    assert b"content-encoding" not in wire.lower()
-    text = unquote_to_bytes(wire)
-    views = [wire, text]
-    for word in re.findall(rb"[\w+/-]{16,}", text):
-        word = word.translate(bytes.maketrans(b"-_", b"+/"))
-        views += [base64.b64decode(word[skip:][: (len(word) - skip) // 4 * 4]) for skip in range(4)]
-    for word in re.findall(rb"[0-9a-fA-F]{16,}", text):
-        views += [bytes.fromhex(word[skip:][: (len(word) - skip) // 2 * 2].decode()) for skip in range(2)]
+    _, text, *_ = views = decodings(wire)
     # Two neighbours, in either order of the axes, since four bytes alone might be met by chance.
     pairs = [pair for x in (WEIGHTS, DATA) for y in (x, x.T) for pair in y[:, :8].reshape(-1, 2)]
     needles = [SECRET.encode(), *(pair.astype(dtype).tobytes() for pair in pairs for dtype in ("<f4", "<f8"))]

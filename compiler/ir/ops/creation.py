@@ -14,7 +14,7 @@ from zyxc.compiler.ir.ops.elementwise import Binary
 from zyxc.compiler.ir.ops.extents import range_length
 from zyxc.compiler.ir.ops.literals import read_element, read_elements
 from zyxc.compiler.ir.ops.logic import equal, where
-from zyxc.compiler.ir.ops.promotion import as_array, as_element, require, size_as_array
+from zyxc.compiler.ir.ops.promotion import as_array, as_element, require, size_as_array, size_as_number
 from zyxc.compiler.ir.ops.shapes import require_matrices
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, with_axis
 
@@ -31,7 +31,7 @@ def constant(
 
 
 def size(builder: Builder, /, *, value: Size, dtype: DType = DType.INT64) -> Value:
-    return size_as_array(builder, value, dtype)
+    return size_as_number(builder, value, dtype)
 
 
 def asarray(x: Value, /, *, dtype: DType | None = None, copy: bool | None = None) -> Value:
@@ -81,7 +81,9 @@ def arange(
         steps = _progression(builder.iota(range_length(start, stop, step)), 0, step)
         if start != 0:
             steps += (
-                start if isinstance(start, int) else size_as_array(builder, start).broadcast_to(steps.shape)
+                start
+                if isinstance(start, int)
+                else size_as_number(builder, start, DType.INT64).broadcast_to(steps.shape)
             )
         return steps.astype(dtype)
     if not math.isfinite(span := (stop - start) / step) or not math.isfinite(step):

@@ -1,6 +1,7 @@
 """NumPy 2's type promotion, in which a Python number takes the dtype of the arrays beside it."""
 
-from functools import cache
+import operator
+from functools import cache, reduce
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.attributes import Operand, to_float
 from zyxc.compiler.ir.ops.extents import common_shape
 from zyxc.compiler.ir.ops.messages import describe
-from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, terms
 
 
 @cache
@@ -98,6 +99,27 @@ def size_as_array(builder: Builder, size: Size, dtype: DType = DType.INT64) -> V
         with builder.hiding(False):  # Shapes show it anyway.
             return as_array(builder, size, dtype)
     return builder.apply("size", (), (size,)).astype(dtype)
+
+
+def size_as_number(builder: Builder, size: Size, dtype: DType) -> Value:
+    """For a size that is computed with. Its coefficients may be a user's data, as in `len(x) * price`."""
+    if not builder.is_hiding or isinstance(size, int):
+        return size_as_array(builder, size, dtype)
+
+    def factor(atom: Atom) -> Value:
+        if isinstance(atom, Symbol):
+            return size_as_array(builder, atom.expr)
+        op = "floor_divide" if isinstance(atom, Quotient) else "remainder"
+        return polynomial(atom.dividend).apply(op, polynomial(atom.divisor))
+
+    def polynomial(size: Size) -> Value:
+        products = (
+            reduce(operator.mul, [*map(factor, atoms), *([] if atoms and n == 1 else [as_array(builder, n)])])
+            for atoms, n in terms(size)
+        )
+        return reduce(operator.add, products)
+
+    return polynomial(size).astype(dtype)
 
 
 def unify(dtype: DType, *operands: Operand) -> list[Value]:

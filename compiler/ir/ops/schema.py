@@ -25,7 +25,6 @@ from zyxc.compiler.ir.ops.attributes import (
 )
 from zyxc.compiler.ir.ops.messages import counted, unknown
 from zyxc.compiler.ir.ops.promotion import as_array
-from zyxc.compiler.ir.sizes import Expr
 
 Result: TypeAlias = Value | tuple[Value, ...]
 Op: TypeAlias = Callable[..., Result]
@@ -57,9 +56,9 @@ class Schema:
     """The attributes that the op computes with, as opposed to sizes, axes and flags."""
 
     def numbers(self, args: Sequence[object], attrs: Mapping[str, object]) -> list[object]:
-        """What a call gives the op to compute with, beside arrays and named sizes."""
+        """What a call gives the op to compute with, beside arrays."""
         given = [*args, *(value for name, value in attrs.items() if name in self.numeric)]
-        return [x for x in given if not isinstance(x, Value | TensorType | Expr | NoneType)]
+        return [x for x in given if not isinstance(x, Value | TensorType | NoneType)]
 
     def call(
         self, builder: Builder, args: Sequence[object], attrs: Mapping[str, object], sizes: NamedSizes
