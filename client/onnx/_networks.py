@@ -9,7 +9,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.extents import always_at_least, axis_of, stretch
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._reductions import log_of_exponentials
+from zyxc.onnx._reductions import extremum, log_of_exponentials
 from zyxc.onnx._site import (
     Lowering,
     Site,
@@ -107,23 +107,25 @@ def _stepwise_softmax(x: Value, axis: int) -> Value:
     def rounded(y: Value) -> Value:
         return widened(y.astype(x.dtype))
 
-    # A named size may leave the axis empty, and without a maximum.
-    padded = widened(x) if always_at_least(x.shape[axis], 1) else widened(x).pad(axis, 0, 1, -math.inf)
-    powers = rounded(op("exp", rounded(subtract(widened(x), op("max", padded, axis=axis, keepdims=True)))))
+    powers = rounded(op("exp", rounded(_less_maximum(x, axis))))
     total = op("sum", powers, axis=axis, keepdims=True)
     # The total of a long row may overflow where no result does.
     return divide(powers, where(op("isinf", rounded(total)), total, rounded(total))).astype(x.dtype)
 
 
+def _less_maximum(x: Value, axis: int) -> Value:
+    return subtract(widened(x), extremum("max", widened(x), (axis,)))
+
+
 def _log_softmax(x: Value, axis: int) -> Value:
-    if x.shape[axis] == 0:
-        return x
-    shifted = subtract(widened(x), op("max", widened(x), axis=axis, keepdims=True))
+    shifted = _less_maximum(x, axis)
     return subtract(shifted, log_of_exponentials(shifted, (axis,))).astype(x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return op("equal", op("argmax", x, axis=axis, keepdims=True), positions(x, axis)).astype(x.dtype)
+    # An empty axis has no argmax. Padding at its end wins no tie.
+    padded = x if always_at_least(x.shape[axis], 1) else x.pad(axis, 0, 1, -math.inf)
+    return op("equal", op("argmax", padded, axis=axis, keepdims=True), positions(x, axis)).astype(x.dtype)
 
 
 def layer_normalization(

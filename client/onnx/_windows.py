@@ -12,7 +12,8 @@ from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.ops.attributes import Integers
 from zyxc.compiler.ir.ops.extents import clamp, mismatch
 from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, span
-from zyxc.compiler.ir.sizes import Size, ceil_div
+from zyxc.compiler.ir.sizes import Shape, Size, ceil_div, product
+from zyxc.onnx._reductions import extremum
 from zyxc.onnx._site import (
     Lowering,
     Site,
@@ -20,6 +21,7 @@ from zyxc.onnx._site import (
     along,
     divide,
     known,
+    multiply,
     one_of,
     op,
     reshaped,
@@ -149,12 +151,23 @@ def max_pool(site: Site, x: Value, *, storage_order: int = 0, **settings: Any) -
     windows = geometry.windows(site, x, x.dtype.lowest)
     if site.outputs == 1:
         return [geometry.reduce("max", windows)]
-    order = (0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else tuple(range(x.ndim))
-    numbers = reshaped(x.iota(x.type.elements), *(x.shape[axis] for axis in order)).permute(order)
+    numbers = reshaped(x.iota(x.type.elements), *x.shape)
     is_below = op("less", windows, geometry.reduce("max", windows, keepdims=True))
     nowhere = DType.INT64.highest
     candidates = where(is_below, nowhere, geometry.windows(site, numbers, nowhere))
-    return [geometry.reduce("max", windows), geometry.reduce("min", candidates)]
+    # Of equal maxima the first by rows wins. `storage_order` says only how its place is numbered.
+    first = geometry.reduce("min", candidates)
+    return [geometry.reduce("max", windows), _column_major(site, first, x.shape) if storage_order else first]
+
+
+def _column_major(site: Site, index: Value, shape: Shape) -> Value:
+    """Renumbers a row-major index within its plane. The planes keep their order."""
+    sides = [site.make("size", value=side) for side in shape[2:]]
+    within = index.like(0)
+    for side in reversed(sides):
+        within = add(multiply(within, side), op("remainder", index, side))
+        index = op("floor_divide", index, side)
+    return add(multiply(index, site.make("size", value=product(shape[2:]))), within)
 
 
 def average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **settings: Any) -> Value:
@@ -199,7 +212,7 @@ LOWERINGS: dict[str, Lowering] = {
     "ConvTranspose": conv_transpose,
     "GlobalAveragePool": lambda site, x: _whole_planes("mean", x),
     "GlobalLpPool": global_lp_pool,
-    "GlobalMaxPool": lambda site, x: _whole_planes("max", x),
+    "GlobalMaxPool": lambda site, x: extremum("max", x, tuple(range(2, x.ndim))),
     "LpPool": lp_pool,
     "MaxPool": max_pool,
 }
