@@ -7,6 +7,9 @@ from typing import Any
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Scalar
+from zyxc.compiler.ir.ops.attention import scores_and_values
+from zyxc.compiler.ir.ops.derivatives import with_derivatives
+from zyxc.compiler.ir.ops.nn import softmax_gradient
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.torch._call import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
 from zyxc.torch._pointwise import scaled
@@ -152,20 +155,23 @@ def _backward_of(pool: Lowering) -> Lowering:
     return lambda c, g, x, *settings: c.pull_back(lambda c, x: pool(c, x, *settings), g, x)[0]
 
 
+def _highest(scores: Value) -> Value:
+    return scores.apply("max", attrs=((scores.ndim - 1,),)).apply("maximum", -math.inf)
+
+
+def _safe_softmax(c: Call, scores: Value) -> Value:
+    """PyTorch's attention gives 0 and not NaN for a row that is all minus infinity, by a mask or by overflow."""
+    weights = c("where", _highest(scores).equals(-math.inf), 0, c("softmax", scores))
+    return with_derivatives(weights, (scores, softmax_gradient), attrs=(scores.ndim - 1,))
+
+
 def _attend(
-    c: Call, query: Value, key: Value, value: Value, mask: Value | None, **settings: float | None
-) -> Value:
-    """Where a mask hides every key from a query, PyTorch gives 0 and not NaN."""
-    settings["enable_gqa"] = query.shape[-3] != key.shape[-3]
-    if mask is None:
-        return c("scaled_dot_product_attention", query, key, value, **settings)
-    is_hidden = c("equal", mask, -math.inf)
-    if settings["is_causal"]:
-        is_later = c("triu", c("ones", shape=(query.shape[-2], key.shape[-2]), dtype="bool"), k=1)
-        is_hidden = c("logical_or", is_hidden, is_later)
-    is_blind = c("all", is_hidden, axis=-1, keepdims=True)
-    y = c("scaled_dot_product_attention", query, key, value, c("where", is_blind, 0, mask), **settings)
-    return c("where", is_blind, 0, y)
+    c: Call, query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: float | None
+) -> tuple[Value, Value]:
+    """The result, and the scores."""
+    is_grouped = query.shape[-3] != key.shape[-3]
+    scores, values = scores_and_values(query, key, value, mask, is_causal, scale, is_grouped)
+    return c("matmul", _safe_softmax(c, scores), values).astype(query.dtype), scores
 
 
 def _attention(
@@ -181,19 +187,12 @@ def _attention(
 ) -> list[Value]:
     """The second result is the logarithm of each softmax's divisor."""
     require(dropout == 0, "dropout")
-    y = _attend(c, query, key, value, attn_mask, is_causal=is_causal, scale=scale)
-    keys = c("repeat", c.wide(key), repeats=query.shape[-3] // key.shape[-3], axis=-3)
-    scores = c("matmul", c.wide(query), c("matrix_transpose", keys))
-    width = query.shape[-1]
-    if scale is None and isinstance(width, int):
-        scale = 1 / math.sqrt(width)
-    scores = c("multiply", scores, c("rsqrt", c.wide(width)) if scale is None else scale)
-    if attn_mask:
-        scores = c("add", scores, attn_mask)
-    if is_causal:
-        scores = c("where", c("tril", c("ones", shape=scores.shape[-2:], dtype="bool")), scores, -math.inf)
-    logarithms = c("logsumexp", scores, axis=-1)
-    return [y, logarithms.equals(-math.inf).select(logarithms.like(0), logarithms)]
+    y, scores = _attend(c, query, key, value, attn_mask, is_causal, scale)
+    # From the softmax's own maximum and sum, which the fused kernel gives without storing the scores.
+    highest = _highest(scores)
+    total = c("sum", c("exp", c("subtract", scores, highest)), axis=-1, keepdims=True)
+    logarithms = c("where", highest.equals(-math.inf), 0, highest + c("log", total))
+    return [y, logarithms.reshape(scores.shape[:-1])]
 
 
 def _attention_backward(
@@ -211,7 +210,7 @@ def _attention_backward(
     scale: float | None = None,
 ) -> list[Value]:
     def forward(c: Call, query: Value, key: Value, value: Value, mask: Value | None = None) -> Value:
-        return _attend(c, query, key, value, mask, is_causal=is_causal, scale=scale)
+        return _attend(c, query, key, value, mask, is_causal, scale)[0]
 
     require(dropout == 0, "dropout")
     return c.pull_back(forward, g, query, key, value, *filter(None, [attn_mask]))[:3]

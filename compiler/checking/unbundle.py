@@ -1,12 +1,13 @@
 """Spells attention's primitives out in plain ones, and takes the bundles that a group stores apart."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives.attention import part_start
+from zyxc.compiler.ir.primitives.attention import GUARDED, WITH_TOTALS, part_start
 from zyxc.compiler.ir.sizes import Size
 
 
@@ -47,7 +48,9 @@ def _spelled_out(builder: Builder, node: Node, args: Sequence[Value]) -> Sequenc
             weights = (scores - highest.broadcast_to(scores.shape)).apply("exp")
             total, weighted = weights.apply("sum", attrs=along_rows), weights.apply("matmul", values)
             result = weighted / total.broadcast_to(weighted.shape)
-            return [result, highest, total] if node.attrs[0] else [result]
+            if node.attrs[0] == GUARDED:
+                result = highest.equals(-math.inf).broadcast_to(result.shape).select(result.like(0), result)
+            return [result, highest, total] if node.attrs[0] == WITH_TOTALS else [result]
         case "attend_back":
             p, ds, g, q, k = args
             return [x.apply("matmul", y) for x, y in ((ds, k), (ds.transposed(), q), (p.transposed(), g))]

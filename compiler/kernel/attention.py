@@ -1,7 +1,10 @@
 """Adds the values of attention and of its gradient to those of the scores, and names their parts."""
 
+import math
+
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, never_negative
-from zyxc.compiler.kernel.description import Attention, Product, Reduce, Softmax, arguments
+from zyxc.compiler.kernel.description import Apply, Attention, Product, Reduce, Softmax, arguments
 from zyxc.compiler.kernel.frames import Frame
 from zyxc.compiler.kernel.masks import Masks
 from zyxc.compiler.kernel.values import Values
@@ -23,6 +26,16 @@ def forward(
     if not never_negative(columns.extent - 1):  # A total is at least 1, unless there are no scores at all.
         divisor = values.apply("maximum", divisor, values.number(1, dtype))
     return values.apply("divide", result.total, divisor), parts
+
+
+def guarded(values: Values, parts: Attention, result: int) -> int:
+    """`result`, but 0 in a row whose scores are all minus infinity."""
+    assert parts.softmax
+    dtype = values.all[result].dtype
+    is_hidden = values.add(
+        Apply(DType.BOOL, "equal", (parts.softmax.highest, values.number(-math.inf, dtype)))
+    )
+    return values.apply("where", is_hidden, values.number(0, dtype), result)
 
 
 def backward(values: Values, tile: Frame, *operands: int) -> Attention:

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from zyxc.compiler.ir.graph import Attrs, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.primitives.attention import WITH_TOTALS
 from zyxc.compiler.ir.sizes import Shape, Size, flatten, index_symbol, never_negative, product, unflatten
 from zyxc.compiler.kernel.description import Kind, Loops
 
@@ -91,8 +92,8 @@ def _attention(
     if op == "attend_back":
         return Frame(Kind.ATTENTION, tuple(batch), (), (), is_final=True) if depth == features else None
     along = index_symbol("j", features)
-    at, [with_totals] = (*scores.at[:-1], along.expr), attrs
-    return Frame(Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=bool(with_totals))
+    at, [form] = (*scores.at[:-1], along.expr), attrs
+    return Frame(Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=form == WITH_TOTALS)
 
 
 def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:

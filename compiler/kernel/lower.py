@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.ir.primitives.attention import part_start
+from zyxc.compiler.ir.primitives.attention import GUARDED, part_start
 from zyxc.compiler.ir.sizes import (
     Shape,
     Size,
@@ -276,7 +276,7 @@ class _Lowering:
         weighted = self._element(values, _Place((*tile.at[:-2], tile.at[-1], frame.at[-1])))
         score = self._element(scores, _Place(tile.at))
         result, self._tiles = attention.forward(self._values, tile, frame.inner[-1], score, weighted)
-        return result
+        return attention.guarded(self._values, self._tiles, result) if node.attrs[0] == GUARDED else result
 
     def _bundle(self, node: Node, frame: Frame) -> list[Store]:
         """The stores of three arrays, end to end."""

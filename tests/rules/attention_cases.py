@@ -44,6 +44,13 @@ def guarded(g):
     return rows.where(0, weights) @ v, rows.where(weights, 0) @ v
 
 
+@case("attend-guarded", after=("attend",))
+def guarded_by_its_highest_score(g):
+    q, k, v = operands(g)
+    scores = g.input(*q.shape[:-1], 1, dtype="bool").where(q @ k.T, MINUS_INFINITY)
+    return scores.max(axis=-1, keepdims=True).equal(MINUS_INFINITY).where(0, scores.softmax() @ v)
+
+
 @case("guard-after-sum", "keep-after-sum", skips=True)
 def guarded_gradient(g):
     m, n = g.sizes(2)

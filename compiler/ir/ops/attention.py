@@ -27,6 +27,20 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
+    scores, values = scores_and_values(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    return matmul(softmax(scores), values).astype(float_type(query, key, value))
+
+
+def scores_and_values(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> tuple[Value, Value]:
+    """What goes into the softmax, and what its result weighs. Half precision is widened."""
     if min(query.ndim, key.ndim, value.ndim) < (least := 3 if enable_gqa else 2):
         raise mismatch(f"query, key and value need at least {least} axes", query, key, value)
     if query.shape[-1] != key.shape[-1]:
@@ -43,7 +57,7 @@ def scaled_dot_product_attention(
     if is_causal:
         rows, columns = (positions(q.builder, scores.shape[-2:], axis) for axis in (0, 1))
         scores = _masked(scores, less_equal(columns, rows))
-    return matmul(softmax(scores), v).astype(dtype)
+    return scores, v
 
 
 def _for_each_head(x: Value, query: Value) -> Value:

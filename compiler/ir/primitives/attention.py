@@ -1,7 +1,6 @@
 """The primitives that only rules make, for attention. No graph is written with them, so none has derivatives.
 
-attend       scores values (with_totals,)   softmax(scores) @ values. With totals, a bundle of that, each row's
-                                            highest score, and its sum of exp(score - highest)
+attend       scores values (form,)          softmax(scores) @ values, in one of the forms below
 attend_back  p ds g q k                     a bundle of ds @ k, ds^T @ q and p^T @ g
 part         bundle (position, *shapes)     one array of a bundle: a flat array that holds three, end to end
 """
@@ -13,24 +12,32 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.primitives.definition import Primitive, Role, require, wide
 from zyxc.compiler.ir.sizes import Shape, Size, product
 
+WITH_TOTALS = 1
+"""A bundle of the result, each row's highest score, and its sum of exp(score - highest). Form 0 is the result."""
+GUARDED = 2
+"""The result, but 0 and not NaN for a row whose scores are all minus infinity."""
+
 
 def part_start(position: int, *shapes: Shape) -> Size:
     return sum(map(product, shapes[:position]), start=0)
 
 
-def _attend_type(scores: TensorType, values: TensorType, with_totals: int) -> TensorType:
+def _attend_type(scores: TensorType, values: TensorType, form: int) -> TensorType:
     fits = scores.dtype == values.dtype and (*scores.shape[:-2], scores.shape[-1]) == values.shape[:-1]
     require(fits, "the scores do not fit the values", scores, values)
     rows, features = scores.shape[:-1], values.shape[-1]
-    return TensorType(scores.dtype, (product(rows) * (features + 2),) if with_totals else (*rows, features))
+    shape = (product(rows) * (features + 2),) if form == WITH_TOTALS else (*rows, features)
+    return TensorType(scores.dtype, shape)
 
 
-def _attend(scores: Array, values: Array, with_totals: int) -> Array:
+def _attend(scores: Array, values: Array, form: int) -> Array:
     highest = scores.max(-1, keepdims=True)
     weights = np.exp(wide(scores) - highest)
     total = weights.sum(-1, keepdims=True)
     result: Array = weights / total @ wide(values)
-    return np.concatenate((result, highest, total), axis=None) if with_totals else result
+    if form == WITH_TOTALS:
+        return np.concatenate((result, highest, total), axis=None)
+    return np.where(highest == -np.inf, 0, result) if form == GUARDED else result
 
 
 def _attend_back_type(

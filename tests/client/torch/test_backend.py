@@ -11,15 +11,6 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch_checks import assert_close, assert_gradients_match_eager, assert_matches_eager, compiled
 
 import zyxc
-from zyxc.torch._settings import Settings
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    """Every Program that the test compiles."""
-    made, compile = [], Settings.compile
-    monkeypatch.setattr(Settings, "compile", lambda *args: made.append(compile(*args)) or made[-1])
-    return made
 
 
 def test_the_backend_is_found_with_no_import():

@@ -10,6 +10,7 @@ from compiling import MadeUpStopwatch, compile_document, document, error
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from ml_dtypes import bfloat16
 
+import zyxc
 from zyxc.compiler.cuda import nvrtc, tile_schedules
 from zyxc.compiler.cuda.backend import CudaBackend
 from zyxc.compiler.ir.builder import Builder
@@ -240,6 +241,20 @@ def test_masked_rows_and_special_scores_are_as_in_numpy_and_masked_tiles_are_not
     expected = attended(*x.values())
     x["v"][:, 64:128] = np.nan
     for run, [schedule] in each_schedule(attention(x)):
+        assert schedule.startswith("attention")
+        np.testing.assert_allclose(run(x)[0], expected, atol=1e-5)
+
+
+@pytest.mark.usefixtures("always_tiled")
+def test_a_guard_against_wholly_masked_rows_joins_the_kernel(each_schedule):
+    def attend(q, k, v, bias):
+        scores = q @ k.mT / 8**0.5 + bias
+        return zyxc.where(scores.max(axis=-1, keepdims=True) == -np.inf, 0, zyxc.softmax(scores) @ v)
+
+    x = heads(24, 140, 8, 8) | {"bias": np.zeros((24, 140), np.float32)}
+    x["bias"][3] = x["bias"][4, :40] = -np.inf
+    expected = np.nan_to_num(attended(*x.values()))
+    for run, [schedule] in each_schedule(zyxc.jit(attend).trace(*x.values()).to_dict()):
         assert schedule.startswith("attention")
         np.testing.assert_allclose(run(x)[0], expected, atol=1e-5)
 
