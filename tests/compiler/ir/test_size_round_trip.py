@@ -61,7 +61,7 @@ def random_graph(rng):
     return builder.finish([*values, *counts, *gradients(values, values, inputs)])
 
 
-RARE = (255, 374, 569, 761, 879, 883, 934, 1122, 1173, 1861, 2399)
+RARE = (255, 374, 569, 879, 883, 934, 1122, 1173, 1861, 2399)
 """Seeds with a sum for a divisor, or with a size that ranges alone do not show to be valid."""
 
 
