@@ -23,6 +23,7 @@ from zyxc.compiler.target import Target
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.home import find_home, warn_unwritable
 from zyxc.server.log import log
+from zyxc.server.pins import find_pinned, warn_of_outdated_pins
 from zyxc.server.plan_cache import PlanCache, StoredPlan
 
 Answer: TypeAlias = tuple[Plan, dict[str, Any]]
@@ -68,20 +69,29 @@ def obtain_plan(
     started = time.monotonic()
     order = Order(graph, CacheKey(structural_hash(graph), target, options.numerics), options, progress)
     server, home = chosen_server(server), find_home()
-    if server is None:
+    if pinned := find_pinned(PlanCache(home), order.key):
+        answer: Answer | None = _hit(*pinned)
+    elif server is None:
         answer = _from_cache(order, home) or _from_daemon(order, home)
     elif server == EMBEDDED:
         answer = _from_cache(order, home)
     else:
         answer = _from_server(order, server, home) or _from_cache(order, home)
     plan, report = answer or (_from_this_process if _can_search_here else _from_worker)(order, home)
+    if report["cache"] == "miss":
+        warn_of_outdated_pins(PlanCache(home), order.key, plan)
     log.info("graph %.12s: cache %s", order.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
 
 
 def _from_cache(order: Order, home: Path) -> Answer | None:
     plan = PlanCache(home).find(order.key, order.options.budget)
-    return None if plan is None else (plan, {**plan.report, "cache": "hit", "plan": order.key.id})
+    return None if plan is None else _hit(order.key.id, plan)
+
+
+def _hit(id: str, plan: Plan) -> Answer:
+    """A copy of a server's plan goes by the id that it has there."""
+    return plan, {"plan": id, **plan.report, "cache": "hit"}
 
 
 def _from_server(order: Order, url: str, home: Path) -> Answer | None:
@@ -99,12 +109,12 @@ def _from_server(order: Order, url: str, home: Path) -> Answer | None:
             found = connection.look_up(key, budget, held)
             return found or connection.compile(order.graph, key, order.options, order.progress)
 
-        is_pinned = held is not None and cache.is_pinned(key.id)
-        answer = None if is_pinned else ask_server(connection, question)
+        answer = ask_server(connection, question)
     if answer is None:
         # Whatever its budget: the server may have pinned it, or rolled back to it.
         return None if held is None else (held, {**held.report, "cache": "hit"})
-    if (plan := answer[0]) is not held:
+    # A pinned copy is there only if this release cannot run it, and it is kept for one that can.
+    if (plan := answer[0]) is not held and not (cache.is_pinned(key.id) and cache.path(key.id).exists()):
         from zyxc.server.store import Store
 
         Store(home).publish(key, StoredPlan(plan, encode_plan(plan)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan_file import Recipe
 from zyxc.compiler.target import Target
 from zyxc.server.digest import compiler_digest
 
@@ -33,7 +34,7 @@ class CacheKey:
         """Names the plan, in the cache's folder and over HTTP."""
         return hashlib.sha256(json.dumps(self.parts).encode()).hexdigest()
 
-    def matches(self, plan: Plan) -> bool:
+    def matches(self, plan: Plan | Recipe) -> bool:
         return (plan.hash, plan.target, plan.options.numerics) == (self.graph, self.target, self.numerics)
 
 

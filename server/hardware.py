@@ -1,10 +1,12 @@
 """Names kinds of hardware, and says which machine's timings are true of which target."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from zyxc.compiler.target import Target
 from zyxc.runtime.cpu_models import MODELS
-from zyxc.runtime.host import host_target, present_targets
+from zyxc.runtime.host import can_run, host_target, present_targets
 from zyxc.runtime.limits import usable_cores
 
 
@@ -26,6 +28,12 @@ def measures(machine: Target, target: Target) -> bool:
         device in machine.devices and _MEASURES[device](machine.on(device), target.on(device))
         for device in target.devices
     )
+
+
+def can_check_more(report: Mapping[str, Any], target: Target) -> bool:
+    """Whether this machine runs a device of `target` on which the search behind `report` could check nothing."""
+    checked_on = report.get("checked_on", target.devices)
+    return any(device not in checked_on and can_run(target.on(device)) for device in target.devices)
 
 
 def _measures_cpu(own: Target, target: Target) -> bool:

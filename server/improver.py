@@ -1,4 +1,4 @@
-"""What a team's worker does while it has no job: it measures estimated plans, and searches on for the most used."""
+"""What a team's worker does while it has no job: it checks and measures plans, and searches on for the most used."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from zyxc.compiler.ir.errors import Error
 from zyxc.compiler.options import Options
 from zyxc.server.cache_key import CacheKey, target_from_text
 from zyxc.server.digest import compiler_digest
-from zyxc.server.hardware import measures, this_machine
+from zyxc.server.hardware import can_check_more, measures, this_machine
 from zyxc.server.log import log
 from zyxc.server.plan_cache import StoredPlan
 from zyxc.server.protocol import CompileRequest, write_request
@@ -41,6 +41,7 @@ class Improver:
 
     def __init__(self, store: TeamStore, runner: Runner, policy: Policy | None = None) -> None:
         self._store, self._runner, self._policy = store, runner, policy or Policy()
+        self._examined: set[str] = set()
         self.machine = this_machine()
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         store.ledger.enrol(self.name, self.machine, lambda: runner.state)
@@ -51,7 +52,7 @@ class Improver:
         Call it from the runner's thread. It asks `should_yield` ten times a second, and leaves when that holds.
         """
         try:
-            if should_yield() or not (claimed := self._claim()):
+            if should_yield() or not (claimed := self._claim_unchecked(should_yield) or self._claim()):
                 return False
             key, budget = claimed
             try:
@@ -65,6 +66,24 @@ class Improver:
             log.exception("an idle search broke the server's own code")
             return False
         return True
+
+    def _claim_unchecked(self, should_yield: Callable[[], bool]) -> tuple[CacheKey, float] | None:
+        """A plan whose kernels this machine can check, and its maker could not. A timed plan is none of those."""
+        rows = self._store.engine.execute(
+            "SELECT id, graph, target, numerics, budget FROM plans"
+            " WHERE compiler = ? AND pinned = 0 AND fruitless < ? AND claimed_until < ? AND timed = 0",
+            (compiler_digest(), MAX_FRUITLESS, time.time()),
+        )
+        for id, graph, text, numerics, budget in rows:
+            if id in self._examined or should_yield():
+                continue
+            key = CacheKey(graph, target_from_text(text), numerics)
+            file = self._store.find(key, 0)
+            if not (file and can_check_more(json.loads(file.report), key.target)):
+                self._examined.add(id)
+            elif self._take(id, budget, timed=0.0):
+                return key, budget
+        return None
 
     def _claim(self) -> tuple[CacheKey, float] | None:
         """First the plans that were asked to be measured and were not, and among equals the most used."""
@@ -82,12 +101,17 @@ class Improver:
                 continue
             if timed >= budget:
                 budget = min(max(policy.first_budget, GROWTH * timed), policy.last_budget)
-            if engine.execute(
-                "UPDATE plans SET claimed_until = ? WHERE id = ? AND claimed_until < ? AND timed = ? RETURNING id",
-                (now + budget + CLAIM_SECONDS, id, now, timed),
-            ):
+            if self._take(id, budget, timed):
                 return CacheKey(graph, target, numerics), budget
         return None
+
+    def _take(self, id: str, budget: float, timed: float) -> bool:
+        """Fails if another worker has the plan, or has searched on it since."""
+        now = time.time()
+        statement = (
+            "UPDATE plans SET claimed_until = ? WHERE id = ? AND claimed_until < ? AND timed = ? RETURNING id"
+        )
+        return bool(self._store.engine.execute(statement, (now + budget + CLAIM_SECONDS, id, now, timed)))
 
     def _search(self, key: CacheKey, budget: float, should_yield: Callable[[], bool]) -> None:
         is_better = is_exhausted = False
@@ -102,7 +126,8 @@ class Improver:
                 if is_better := self._last_version(key) != before:
                     self._store.count("improvements")
                 is_ample = budget > AMPLE_CALLS * plan.report["microseconds"] / 1e6
-                is_exhausted = is_ample and time.monotonic() - started < budget / 2
+                is_quick = time.monotonic() - started < budget / 2
+                is_exhausted = is_ample and is_quick and measures(self.machine, key.target)
         except CalledOffError:
             raise
         except Error as error:

@@ -12,7 +12,9 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import decode_plan
 from zyxc.server.atomic_file import write_atomically
 from zyxc.server.cache_key import CacheKey
+from zyxc.server.digest import compiler_digest
 from zyxc.server.eviction import Kept, choose_evicted
+from zyxc.server.hardware import can_check_more
 from zyxc.server.home import make_folder, warn_unwritable
 from zyxc.server.log import log
 
@@ -55,7 +57,10 @@ class PlanCache:
         return stored.plan if stored and self.serves(stored.plan, key, budget) else None
 
     def serves(self, plan: Plan, key: CacheKey, budget: float) -> bool:
-        return key.matches(plan) and (plan.options.budget >= budget or self.is_pinned(key.id))
+        # A copy of a server's plan is the server's to check.
+        is_owed_check = key.compiler == compiler_digest() and can_check_more(plan.report, plan.target)
+        is_enough = plan.options.budget >= budget and not is_owed_check
+        return key.matches(plan) and (is_enough or self.is_pinned(key.id))
 
     def read(self, id: str) -> StoredPlan | None:
         if not is_plan_id(id):
@@ -67,7 +72,7 @@ class PlanCache:
         except (OSError, BadInputError) as error:
             log.info("%s cannot be used: %s", self.path(id), error)
             return None
-        self._note_use(id)
+        self.note_use(id)
         return stored
 
     def write(self, id: str, data: bytes) -> bool:
@@ -75,7 +80,7 @@ class PlanCache:
         try:
             make_folder(self.home, self.folder.name)
             write_atomically(self.path(id), data)
-            self._note_use(id)
+            self.note_use(id)
             place = self.folder, self.max_bytes
             room = _room.get(place, 0) - len(data)
             _room[place] = room if room >= 0 else self._evict(spared=id)
@@ -92,6 +97,21 @@ class PlanCache:
 
     def is_pinned(self, id: str) -> bool:
         return self._pin_path(id).exists()
+
+    def pinned(self) -> list[str]:
+        """The ids, the latest pin first."""
+        times = {}
+        with suppress(OSError), os.scandir(self.folder) as files:
+            for file in files:
+                if file.name.endswith(".pin"):
+                    with suppress(FileNotFoundError):
+                        times[file.name.removesuffix(".pin")] = file.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__, reverse=True)
+
+    def note_use(self, id: str) -> None:
+        now = time.time_ns()  # The file system's own clock is too coarse to order quick uses.
+        with suppress(OSError):
+            os.utime(self.path(id), ns=(now, now))
 
     def kept(self) -> list[Kept]:
         files = {file.name: file for file in os.scandir(self.folder)} if self.folder.is_dir() else {}
@@ -112,11 +132,6 @@ class PlanCache:
 
     def _pin_path(self, id: str) -> Path:
         return self.folder / f"{id}.pin"
-
-    def _note_use(self, id: str) -> None:
-        now = time.time_ns()  # The file system's own clock is too coarse to order quick uses.
-        with suppress(OSError):
-            os.utime(self.path(id), ns=(now, now))
 
     def _evict(self, spared: str) -> int:
         """Makes room, and says how much may be written before it must look again."""

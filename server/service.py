@@ -163,10 +163,12 @@ class Service:
         self._store.close()
 
     def _hit(self, key: CacheKey, budget: float, started: float) -> Report | None:
-        if (file := self._store.find(key, budget)) is None:
-            return None
-        self._store.count_hit(key)
-        return _report(key, file, started, {"cache": "hit"})
+        pinned = self._store.pinned_keys(key) if isinstance(self._store, TeamStore) else []
+        for each in (*pinned, key):
+            if file := self._store.find(each, budget):
+                self._store.count_hit(each)
+                return _report(each, file, started, {"cache": "hit"})
+        return None
 
     def _team_store(self) -> TeamStore:
         if not isinstance(self._store, TeamStore):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.database import Database, Entry
+from zyxc.server.hardware import can_check_more
 from zyxc.server.plan_cache import PlanCache, StoredPlan
 from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
 
@@ -40,7 +41,14 @@ class Store:
     def entries(self) -> list[Entry]:
         return [entry for entry in self.database.plans() if self.cache.path(entry.key.id).exists()]
 
+    def unlisted_pins(self) -> list[str]:
+        """The index may have been deleted, and a pin must still be found to be lifted."""
+        listed = {entry.key.id for entry in self.entries()}
+        return [id for id in self.cache.pinned() if id not in listed and self.cache.path(id).exists()]
+
     def miss_reason(self, key: CacheKey, budget: float) -> str:
+        if (stored := self._stored(key.id)) and can_check_more(stored.plan.report, key.target):
+            return "check"
         others = ((entry.key, entry.budget) for entry in self.database.plans(key.graph))
         return nearest_difference(key, budget, others)
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
@@ -74,6 +75,15 @@ class TeamStore:
     def find(self, key: CacheKey, budget: float) -> PlanFile | None:
         """A pinned plan serves any budget, since no search could replace it."""
         return self._present(key.id, budget)
+
+    def pinned_keys(self, key: CacheKey) -> list[CacheKey]:
+        """Those of the pinned plans for the same request, whichever compiler made them. Its own comes first."""
+        rows = self.engine.execute(
+            "SELECT compiler FROM plans WHERE graph = ? AND target = ? AND numerics = ? AND pinned = 1"
+            " ORDER BY compiler = ? DESC, last_used DESC",
+            tuple(key.parts.values()),
+        )
+        return [replace(key, compiler=compiler) for (compiler,) in rows]
 
     def read(self, id: str) -> PlanFile | None:
         return self._present(id, 0) if is_plan_id(id) else None

@@ -14,6 +14,7 @@ MISS_REASONS = {
     "numerics": "the cached plan has other numerics",
     "compiler": "the cached plan is from another build of zyxc",
     "budget": "the cached plan had a smaller budget",
+    "check": "the cached plan's kernels could not be checked, and now they can",
     "file": "the cached plan was evicted, lost or damaged",
 }
 
