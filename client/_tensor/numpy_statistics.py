@@ -35,7 +35,8 @@ def _quantile(
     ordered = apply("moveaxis", ordered, source=axis or 0, destination=0).astype(dtype)
     places = np.asarray(q, float) / whole * (len(ordered) - 1)
     lower = np.floor(places).astype(int)
-    low, high = ordered[lower], ordered[np.minimum(lower + 1, len(ordered) - 1)]
+    # As a plain int, a rank would be part of the graph, and tell a server the level.
+    low, high = (ordered[np.asarray(rank)] for rank in (lower, np.minimum(lower + 1, len(ordered) - 1)))
     share = np.asarray(places - lower, dtype).reshape(places.shape + (1,) * (ordered.ndim - 1))
     # Measuring from the nearer end makes the result exact at both.
     between = apply("where", share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
