@@ -24,6 +24,7 @@ from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term
 
 MAX_ANALYSIS_ROUNDS = 64
 """A fact moves one node in a round. Without a bound, a long chain of views would cost a round for each."""
+_MFD_CLOEXEC = 1
 
 _idle = threading.local()
 """Its `egraph` has its `sources` loaded, and no graph. Loading rules takes longer than saturating most graphs."""
@@ -58,7 +59,10 @@ def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
 def _as_file(text: str) -> Iterator[str]:
     """The path of a file that holds `text`. On Linux it is in memory, so that a search needs no room on any disk."""
     if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
-        with os.fdopen(os.memfd_create("zyxc"), "w", encoding="utf-8") as file:
+        # A Python that was built for old systems, as conda-forge's is, has no `os.memfd_create`.
+        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"zyxc", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             print(text, end="", file=file, flush=True)
             yield f"/proc/self/fd/{file.fileno()}"
     else:
