@@ -24,6 +24,12 @@ _NAMESPACES = ("nn", "optim", "random")
 _EXTRAS = ("onnx",)
 """Namespaces that need an extra, and so stay out of `import *`."""
 
+
+def _check_machine() -> None:
+    """On Windows, the other modules would first fail on some function that it lacks."""
+    _import_module("zyxc.runtime.host").host_architecture()
+
+
 if TYPE_CHECKING:
     from zyxc._compile import compile as compile
     from zyxc._graph import Graph as Graph
@@ -49,6 +55,8 @@ else:
     def __getattr__(name):
         if name == "__all__":
             return __dir__()
+        if name != "Error" and not name.startswith("_"):
+            _check_machine()
         if name in _NAMESPACES or name in _EXTRAS:
             return _import_module(f"zyxc.{name}")
         if name in _MODULES:

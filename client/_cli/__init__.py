@@ -2,6 +2,7 @@
 
 import sys
 
+from zyxc import _check_machine
 from zyxc._cli.interrupt import STATUS, Interrupt
 from zyxc._cli.terminal import tell
 from zyxc.compiler.ir.errors import BadInputError, Error
@@ -9,15 +10,17 @@ from zyxc.server.log import configure_log, log
 
 
 def main() -> None:
-    interrupt = Interrupt()
+    interrupt = None
     try:
+        _check_machine()
+        interrupt = Interrupt()
         configure_log()
         from zyxc._cli.app import app  # Here, so that Ctrl-C during its imports is caught too.
 
         app(prog_name="zyxc")
     except BaseException as error:
         # An import or a native library may have turned the KeyboardInterrupt into any other error.
-        if interrupt.has_come:
+        if isinstance(error, KeyboardInterrupt) or (interrupt and interrupt.has_come):
             sys.exit(STATUS)
         if not isinstance(error, Exception):
             raise

@@ -1,6 +1,7 @@
 """Reads the inputs of `zyxc run` from .npy, .npz and .safetensors files, and writes its outputs."""
 
 import math
+import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -78,7 +79,7 @@ def _split(argument: str, wanted: Wanted) -> tuple[str | None, Path]:
         return None, Path(argument)
     names = [name for name in wanted if argument.startswith(f"{name}=")]
     name = max(names, key=len, default=argument.partition("=")[0])
-    return name, Path(argument[len(name) + 1 :]).expanduser()
+    return name, Path(os.path.expanduser(argument[len(name) + 1 :]))  # noqa: PTH111
 
 
 def _read_file(path: Path, name: str | None, wanted: Wanted) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from zyxc._plan_source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.digest import compiler_digest
 from zyxc.server.explain.spelling import spell_bytes, spell_count, spell_time
-from zyxc.server.home import find_home
+from zyxc.server.home import find_home, require_home
 
 if TYPE_CHECKING:
     from zyxc._connection import Connection
@@ -37,7 +37,7 @@ app = typer.Typer(
 @app.command("path")
 def show_path() -> None:
     """Print the folder that holds the cache."""
-    print(find_home())
+    print(require_home(find_home()))
 
 
 @app.command("list")

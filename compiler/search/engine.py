@@ -14,10 +14,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from egglog import bindings
-
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.search.attribution import find_makers, recording
+from zyxc.compiler.search.egglog_import import bindings
 from zyxc.compiler.search.egraph import Contents, Term
 from zyxc.compiler.search.loading import Tables, loader_rules
 from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term
