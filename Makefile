@@ -68,6 +68,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+# The published figures are against the PyTorch that the tests pin.
+$(VENV)/.installed-bench: PINS := torch==2.13.0
+
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --editable ".[$*]" $(PINS)
 	@touch $@ $(VENV)/.installed
