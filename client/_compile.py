@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
@@ -11,13 +12,13 @@ from zyxc._graph import Graph
 from zyxc._paths import naming_errors
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program, program_of
+from zyxc._targets import resolve_targets, target_names
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.placement import choose_target
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import present_targets, resolve_target
 from zyxc.server.log import configure_log
 
 GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
@@ -39,21 +40,25 @@ def compile(
         graph: The path of a graph.json, its content as a dict, the `trace` of a jitted function, or the
             path of an .onnx file, whose weights come bound. If no one plan serves that model, as when an
             input gives a shape, each new kind of call compiles its own.
-        target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on. By default, every device here.
+        target: One or more of `cpu`, `cpu:x86-64-v3`, `cuda:sm_90` and so on, or `auto` for every device that
+            works. By default `ZYXC_TARGET`, and without that `auto`.
         server: A server's URL, or `embedded` to compile in this process. By default `ZYXC_SERVER`, and
             without that the local daemon, which starts on demand.
         numerics: `strict` allows only rewrites that are exact bit for bit.
         budget: Seconds to spend on timing kernels. With 0 the cost model decides alone.
         sizes: For an ONNX model's symbolic dimensions, a value or `(min, typical, max)` by name.
     """
-    options, targets = Options(numerics, budget), resolve_targets(target)
-
-    def compile_graph(source: Graph) -> Program:
-        return bind_constants(compile_named(source._named, targets, options, server), source)
-
+    options, names = Options(numerics, budget), target_names(target)
+    resolve_targets(names)  # An ONNX model may compile only when it is called.
+    compile_graph = partial(_compile_graph, names, options, server)
     if is_onnx(graph):
         return compile_onnx(Path(graph), {} if sizes is None else sizes, compile_graph)
     return compile_graph(read_source(graph, sizes))
+
+
+def _compile_graph(names: tuple[str, ...], options: Options, server: str | None, graph: Graph) -> Program:
+    """It takes the targets by name, since a pickled Program may call it on another machine."""
+    return bind_constants(compile_named(graph._named, resolve_targets(names), options, server), graph)
 
 
 def compile_onnx(path: Path, sizes: Sizes, compile_graph: Callable[[Graph], Program]) -> Program:
@@ -87,18 +92,6 @@ def compile_named(
     target = choose_target(canonical.graph, targets)
     plan, report = obtain_plan(canonical.graph, target, options, server, progress)
     return make_program(plan, named, canonical, report, private)
-
-
-def resolve_targets(target: str | Iterable[str] | None) -> tuple[Target, ...]:
-    names: list[object] = (
-        list(target) if isinstance(target, Iterable) and not isinstance(target, str) else [target]
-    )
-    if target is None or not names:
-        return present_targets()
-    texts = [name for name in names if isinstance(name, str)]
-    if len(texts) < len(names):
-        raise BadTypeError(f"target must be a string such as 'cpu', or several, not {target!r}")
-    return tuple(map(resolve_target, texts))
 
 
 def read_file(path: Path) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from zyxc._paths import as_path, file_error
 from zyxc._program import Program, program_of
+from zyxc._targets import working_targets
 from zyxc._weight_store import read_plan
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash, substitute_sizes
 from zyxc.compiler.ir.errors import Error, MissingExtraError, ServiceError
@@ -16,7 +17,7 @@ from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import Attachment, NamedInput, Recipe
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import can_run, check_runnable, present_targets
+from zyxc.runtime.host import can_run, check_runnable, host_target
 from zyxc.server.log import configure_log, log
 
 
@@ -55,7 +56,8 @@ def open_saved(file: Path, server: str | None, *, to_run: bool) -> Program:
 
 def _targets_like(target: Target) -> tuple[Target, ...]:
     """This machine's devices of the kinds that `target` has, or none if one is missing."""
-    here = tuple(each for each in present_targets() if each.device in target.devices)
+    present = working_targets() if "cuda" in target.devices else (host_target(),)
+    here = tuple(each for each in present if each.device in target.devices)
     return here if len(here) == len(target.devices) else ()
 
 

@@ -26,6 +26,7 @@ NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
 stand_in_gpus: list[Any] = []
 """The last is this process's GPU, in place of a real one. `gpu.standing_in` fills it."""
 
+_DRIVER = "libcuda.so.1"
 _CPU_NAMES = {**{level: ("x86_64", level) for level in X86_LEVELS}, "aarch64": ("aarch64", "generic")}
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 
@@ -43,13 +44,8 @@ def gpu_target() -> Target | None:
     return Target("cuda", gpu.architecture, gpu_model=gpu.name, gpu_bytes=gpu.memory_bytes)
 
 
-def default_targets(is_on_gpu: bool) -> tuple[Target, ...]:
-    """Work on arrays that lie on the GPU stays there, since a step on the CPU would make its caller wait."""
-    return (resolve_target("cuda"),) if is_on_gpu else present_targets()
-
-
 def present_targets() -> tuple[Target, ...]:
-    """Every device that plans can run on here."""
+    """The CPU, and the GPU if there is one and CuPy is installed. Looking for it starts CUDA."""
     gpu = gpu_target() if stand_in_gpus or _has_cupy() else None
     return (host_target(),) if gpu is None else (host_target(), gpu)
 
@@ -148,11 +144,18 @@ def _has_cupy() -> bool:
     return find_spec("cupy") is not None
 
 
+def driver_major() -> int:
+    """The newest CUDA that NVIDIA's driver supports. There must be a driver."""
+    version = ctypes.c_int()
+    ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
 @cache
 def driver_gpu() -> Target | None:
     """Asks NVIDIA's driver about the first GPU, which is quicker than loading CuPy."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return None
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()

@@ -11,6 +11,7 @@ import typer
 from zyxc._cli.terminal import show
 from zyxc._compile import compile
 from zyxc._plan_source import EMBEDDED, chosen_server
+from zyxc._targets import gpu_obstacle
 from zyxc.compiler.ir.errors import Error
 from zyxc.runtime.host import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
 from zyxc.server.digest import COMPILER_LIBRARIES, library_version
@@ -82,7 +83,9 @@ def _nvrtc() -> str:
 
 def _cuda() -> str:
     """A machine need not have a GPU, but one that can be used must be right."""
-    if len(present_targets()) > 1:
+    for gpu in present_targets()[1:]:
+        if obstacle := gpu_obstacle(gpu):
+            return f"the GPU is left out, since {obstacle}"
         return f"{_try_on('cuda')} on the GPU"
     return "CuPy is installed, but has no GPU to run on" if find_spec("cupy") else NO_CUPY
 

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
-from zyxc._compile import resolve_targets
 from zyxc._graph import Graph
 from zyxc._jit.declared import Declarations, Sizes
 from zyxc._jit.dispatcher import Dispatcher
 from zyxc._jit.naming import Namer
 from zyxc._jit.specialise import Specialiser, parameter_names, positional_parameters
 from zyxc._program import Program
+from zyxc._targets import resolve_targets
 from zyxc._tensor.node import Search, this_thread
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
@@ -42,7 +42,8 @@ def jit(  # type: ignore[misc]
     """Compiles a function of NumPy arrays or Tensors. It is a decorator, bare or with keywords.
 
     The result returns what the function returns, and does what it does to its arguments and to the state that it
-    reaches. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`.
+    reaches. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`, but by default the
+    function runs on the device of its arrays.
 
     Args:
         function: Any callable.

@@ -13,13 +13,13 @@ from zyxc._jit.recorder import Feed, Recorder, Source
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import Trace
 from zyxc._program import Program
+from zyxc._targets import default_targets
 from zyxc._tensor.executables import run_to_homes
 from zyxc._tensor.node import Node, Search
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.runtime.executable import Prepared
-from zyxc.runtime.host import default_targets
 from zyxc.runtime.native import Entry
 
 MOST_ENTRIES = 32

@@ -11,6 +11,7 @@ import numpy as np
 
 from zyxc._conceal import conceal
 from zyxc._plan_source import obtain_plan
+from zyxc._targets import default_targets
 from zyxc._tensor.generalise import Pattern, generalise
 from zyxc._tensor.node import Node, Search
 from zyxc._tensor.outline import outline
@@ -25,7 +26,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Device, Target
 from zyxc.runtime.executable import Executable, Prepared
-from zyxc.runtime.host import default_targets, resolve_target
+from zyxc.runtime.host import resolve_target
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.digest import compiler_digest
 from zyxc.server.home import find_home

@@ -122,7 +122,7 @@ class Tape:
 
 
 def _targets(target: str | Iterable[str]) -> tuple[Target, ...]:
-    from zyxc._compile import resolve_targets  # Here, so that importing Tape loads no runtime.
+    from zyxc._targets import resolve_targets  # Here, so that importing Tape loads no runtime.
 
     return resolve_targets(target)
 

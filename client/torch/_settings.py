@@ -1,11 +1,12 @@
 """The `options` of `torch.compile`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from zyxc._compile import compile, resolve_targets
+from zyxc._compile import compile_named
 from zyxc._program import Program
+from zyxc._targets import default_targets, resolve_targets, target_names
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.ops.messages import unknown
@@ -32,9 +33,10 @@ class Settings:
                 raise BadTypeError(f"option {name!r} must be True or False, not {value!r}")
         settings = cls(**options)
         Options(settings.numerics, settings.budget)
-        resolve_targets(settings.target)
-        return settings
+        if names := target_names(settings.target):
+            resolve_targets(names)
+        return replace(settings, target=names)
 
     def compile(self, graph: NamedGraph, is_on_gpu: bool = False) -> Program:
-        target = "cuda" if is_on_gpu and self.target is None else self.target
-        return compile(graph, target=target, server=self.server, numerics=self.numerics, budget=self.budget)
+        targets = resolve_targets(self.target) if self.target else default_targets(is_on_gpu)
+        return compile_named(graph, targets, Options(self.numerics, self.budget), self.server)

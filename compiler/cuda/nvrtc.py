@@ -16,6 +16,18 @@ class Built(NamedTuple):
     spilled_bytes: int = 0
 
 
+class Toolkit(NamedTuple):
+    major: int
+    architectures: frozenset[str]
+
+
+def toolkit() -> Toolkit | None:
+    """None if NVRTC is not installed."""
+    if (nvrtc := _library()) is None:
+        return None
+    return Toolkit(nvrtc.nvrtcVersion()[1], frozenset(f"sm_{n}" for n in nvrtc.nvrtcGetSupportedArchs()[1]))
+
+
 def build(source: str, name: str, architecture: str) -> Built:
     """Empty if NVRTC is not installed."""
     if (nvrtc := _library()) is None:

@@ -1,0 +1,125 @@
+"""Which devices each front end uses unless it is told, and what becomes of a GPU that zyxc cannot use."""
+
+import ctypes
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from compiling import without_nvrtc
+from emulated_gpu import EmulatedGpu
+from service_harness import small_graph
+
+import zyxc
+from zyxc.compiler.cuda import nvrtc
+from zyxc.runtime import host
+from zyxc.runtime.gpu import standing_in
+
+X = np.arange(15, dtype=np.float32).reshape(3, 5)
+
+
+class Driver:
+    """Stands in for NVIDIA's libcuda."""
+
+    def __init__(self):
+        self.capability, self.version, self.is_started = (9, 0), 13000, False
+
+    def cuInit(self, flags):
+        self.is_started = True
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value._obj.value = self.capability[attribute - 75]
+
+    def cuDriverGetVersion(self, value):
+        value._obj.value = self.version
+
+    cuDeviceGet = cuDeviceGetName = cuDeviceTotalMem_v2 = staticmethod(lambda *args: 0)
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    driver, load = Driver(), ctypes.CDLL
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *a, **k: driver if name == "libcuda.so.1" else load(name, *a, **k)
+    )
+    monkeypatch.setattr(host, "_has_cupy", lambda: True)
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
+    host.driver_gpu.cache_clear()
+    yield driver
+    host.driver_gpu.cache_clear()
+
+
+def test_work_on_the_cpus_arrays_never_starts_cuda(driver, tmp_path):
+    np.testing.assert_array_equal(zyxc.jit(lambda x: x * 3, budget=0, fallback=False)(X), X * 3)
+    np.testing.assert_array_equal((zyxc.asarray(X) + 4).numpy(), X + 4)
+    with zyxc.Tape(budget=0):
+        y = zyxc.asarray(X) - 5
+    np.testing.assert_array_equal(y.numpy(), X - 5)
+    compiled = torch.compile(lambda x: x * 6, backend="zyxc", options={"budget": 0})
+    np.testing.assert_array_equal(compiled(torch.from_numpy(X)), X * 6)
+    zyxc.compile(small_graph(), target="cpu:aarch64", budget=0).save(tmp_path / "plan.zyxc")
+    np.testing.assert_array_equal(zyxc.load(tmp_path / "plan.zyxc")({"a": X, "b": -X})["y"], X * 4)
+    assert not driver.is_started
+
+
+@pytest.mark.parametrize("fault", ["an old driver", "sm_70", "no NVRTC", "a broken CuPy"])
+def test_a_gpu_that_zyxc_cannot_use_is_left_out(driver, fault, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None if fault == "a broken CuPy" else SimpleNamespace())
+    driver.version = 12040 if fault == "an old driver" else 13000
+    driver.capability = (7, 0) if fault == "sm_70" else (9, 0)
+    if fault == "no NVRTC":
+        monkeypatch.setattr(nvrtc, "_library", lambda: None)
+    program = zyxc.compile(small_graph(), budget=0)
+    np.testing.assert_array_equal(program({"a": X, "b": -X})["y"], X * 4)
+    assert driver.is_started and "cuda" not in program.report["target"]
+
+
+def test_a_gpu_that_zyxc_can_use_is_not_left_out(driver, monkeypatch):
+    from zyxc._targets import resolve_targets
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace())
+    assert [target.architecture for target in resolve_targets(None)[1:]] == ["sm_90"]
+
+
+@pytest.fixture
+def gpu():
+    with standing_in(EmulatedGpu()), without_nvrtc():
+        yield
+
+
+def devices(program):
+    return [device for device in ("cpu", "cuda") if f"{device}:" in program.report["target"]]
+
+
+@pytest.mark.parametrize(
+    ("target", "setting", "of_jit", "of_compile"),
+    [
+        (None, "", ["cpu"], ["cpu", "cuda"]),
+        ("auto", "", ["cpu", "cuda"], ["cpu", "cuda"]),
+        (None, "auto", ["cpu", "cuda"], ["cpu", "cuda"]),
+        (None, "cpu, cuda", ["cpu", "cuda"], ["cpu", "cuda"]),
+        (None, "cpu", ["cpu"], ["cpu"]),
+        ("cpu", "auto", ["cpu"], ["cpu"]),
+    ],
+)
+def test_the_keyword_comes_before_the_setting_and_that_before_the_default(
+    gpu, target, setting, of_jit, of_compile, monkeypatch
+):
+    monkeypatch.setenv("ZYXC_TARGET", setting)
+    jitted = zyxc.jit(lambda x: x * 3, target=target, budget=0)
+    np.testing.assert_array_equal(jitted(X), X * 3)
+    assert devices(jitted.programs[0]) == of_jit
+    assert devices(zyxc.compile(small_graph(), target=target, budget=0)) == of_compile
+
+
+def test_arrays_on_the_gpu_stay_there_if_the_setting_names_only_a_cpu(gpu, monkeypatch):
+    monkeypatch.setenv("ZYXC_TARGET", "cpu")
+    y = zyxc.jit(lambda x: x * 3, budget=0)(zyxc.asarray(X, device="cuda"))
+    assert y.device == "cuda" and y.tolist() == (X * 3).tolist()
+
+
+def test_a_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("ZYXC_TARGET", "gpu")
+    with pytest.raises(ValueError, match="ZYXC_TARGET: unknown target 'gpu'"):
+        zyxc.jit(lambda x: x * 3)(X)
