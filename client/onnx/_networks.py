@@ -43,7 +43,11 @@ def _guarded_softmax(site: Site, x: Value) -> Value | None:
     condition, fill, weights = map(x.builder.value, x.node.args)
     while fill.node.op in ("reshape", "broadcast_to"):
         fill = x.builder.value(fill.node.args[0])
-    if fill.node.op != "constant" or any(fill.node.attrs[1]) or weights.id not in site.softmaxes:
+    if (
+        fill.node.op not in ("constant", "private")
+        or any(fill.node.attrs[1])
+        or weights.id not in site.softmaxes
+    ):
         return None
     # Equal nodes are one, so building the pattern again finds it.
     return site.softmaxes[weights.id] if op("isnan", weights).id == condition.id else None

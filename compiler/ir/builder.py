@@ -104,6 +104,8 @@ class Builder:
 
     def private(self, array: Array) -> Value:
         """A constant whose value reaches no hash and no server."""
+        if array.size == 0:
+            return self.constant(array)
         type = TensorType(DType.of(array.dtype), array.shape)
         data = array.astype(type.dtype.numpy, copy=False).tobytes()
         tag = object() if self._tags is None else next(self._tags)

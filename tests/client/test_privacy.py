@@ -276,3 +276,15 @@ def test_arithmetic_on_private_scalars_takes_no_array():
     x = np.ones((100, 100), np.float32)
     assert_close([jitted(x, 0.3, 7.0)], [x * 4.2])
     assert jitted.programs[0]._plan.prepared_bytes == 0
+
+
+def test_attention_skips_masked_blocks_under_a_private_scale():
+    def attend(q, k, v, keep, scale):
+        return zyxc.softmax(np.where(keep, q @ k.T, -np.inf) * scale) @ v
+
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1500, 16), np.float32)
+    jitted, keep = zyxc.jit(attend, fallback=False, budget=0), np.arange(1500) < 100
+    expected = jitted(q, k, v, keep, 0.3)
+    v[600:] = np.nan
+    np.testing.assert_array_equal(jitted(q, k, v, keep, 0.3), expected)
+    assert np.isfinite(expected.numpy()).all()
