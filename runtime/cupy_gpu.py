@@ -129,19 +129,16 @@ class CupyGpu:
         rows, columns = fixed(gemm.rows), fixed(gemm.columns)
         kind, wide = _DATA_TYPES[gemm.dtype], gemm.dtype.widened
         one, zero = np.ones((), wide.numpy), np.zeros((), wide.numpy)
-        with self._turn(), self._on_main():  # CuPy gives the handle the current stream.
-            cublas, handle = self._cublas()
-            try:
-                cublas.gemmStridedBatchedEx(
-                    *(handle, int(gemm.transposed[1]), int(gemm.transposed[0])),
-                    *(columns, rows, gemm.depth, one.ctypes.data),
-                    *(right, kind, gemm.leading[1], gemm.strides[1]),
-                    *(left, kind, gemm.leading[0], gemm.strides[0]),
-                    *(zero.ctypes.data, result, kind, columns, rows * columns),
-                    *(gemm.batch, _COMPUTE_TYPES[wide], _DEFAULT_ALGORITHM),
-                )
-            except cublas.CUBLASError as error:
-                raise DeviceError(f"cuBLAS failed: {error}") from None
+        # CuPy gives the handle the current stream.
+        with self._turn(), self._on_main(), self._cublas() as cublas:
+            cublas.gemmStridedBatchedEx(
+                *(self._blas, int(gemm.transposed[1]), int(gemm.transposed[0])),
+                *(columns, rows, gemm.depth, one.ctypes.data),
+                *(right, kind, gemm.leading[1], gemm.strides[1]),
+                *(left, kind, gemm.leading[0], gemm.strides[0]),
+                *(zero.ctypes.data, result, kind, columns, rows * columns),
+                *(gemm.batch, _COMPUTE_TYPES[wide], _DEFAULT_ALGORITHM),
+            )
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         with self._turn():  # The legacy stream cannot be captured, but a graph can be launched on it.
@@ -214,16 +211,21 @@ class CupyGpu:
             module.load(code.ptx.encode())  # The driver builds it for a GPU that is newer than the cubin.
         return module.get_function(code.name)
 
-    def _cublas(self) -> tuple[Any, int]:
-        """The handle is not CuPy's, whose modes are its user's to set."""
+    @contextmanager
+    def _cublas(self) -> Iterator[Any]:
+        """The library, with its errors as zyxc's. The handle is not CuPy's, whose modes are its user's to set."""
         try:
             cublas = self._cuda.cublas  # CuPy loads it only now.
-        except ImportError as error:
+        except (ImportError, RuntimeError) as error:
             raise DeviceError(f"the plan calls cuBLAS, which cannot be loaded: {error}") from None
-        if self._blas is None:
-            self._blas = cublas.create()
-            cublas.setMathMode(self._blas, _NO_REDUCED_PRECISION_REDUCTION)
-        return cublas, self._blas
+        try:
+            if self._blas is None:
+                handle = cublas.create()
+                cublas.setMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
+                self._blas = handle  # Only now, so that no product runs in another mode.
+            yield cublas
+        except cublas.CUBLASError as error:
+            raise DeviceError(f"cuBLAS failed: {error}") from None
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
         self._runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)

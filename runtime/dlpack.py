@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import DLPACK_CUDA, DLPACK_CUDA_MANAGED, DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
-CUDA = 2
-FIRST_GPU = (CUDA, 0)
+FIRST_GPU = (DLPACK_CUDA, 0)
 """As `__dlpack_device__` gives it."""
 
 _VERSION = (1, 0)
@@ -84,7 +83,7 @@ def ask_for_capsule(producer: Any, stream: int) -> object:
 def read_capsule(capsule: object) -> Tensor:
     """The capsule keeps its name, so that its own destructor tells the producer when it is no longer used."""
     fields, flags = _open(capsule)
-    if (fields.device_type, fields.device_id) != FIRST_GPU:
+    if (fields.device_type, fields.device_id) not in (FIRST_GPU, (DLPACK_CUDA_MANAGED, 0)):
         raise BadValueError(
             f"it lies on GPU {fields.device_id}, and zyxc runs on GPU 0: see CUDA_VISIBLE_DEVICES"
         )

@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.runtime import dlpack
+from zyxc.runtime.capture import CAPTURING, is_capturing
 from zyxc.runtime.gpu import STREAM, Gpu, current_gpu
 from zyxc.runtime.memory import aligned_array, as_bytes
 
@@ -56,6 +57,8 @@ class GpuArray:
     @classmethod
     def borrow(cls, producer: Any) -> GpuArray:
         """Another library's array, with no copy. Work that is queued from now on follows the producer's."""
+        if is_capturing():
+            raise DeviceError(CAPTURING)
         gpu, tensor = current_gpu(), dlpack.read_capsule(dlpack.ask_for_capsule(producer, STREAM))
         return cls(gpu, tensor.capsule, tensor.pointer, tensor.dtype.numpy, tensor.shape, tensor.is_writable)
 

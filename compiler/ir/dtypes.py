@@ -116,10 +116,17 @@ def integer_between(dtype: DType) -> DType:
     return DType.INT32 if dtype.bits < 32 or dtype is DType.INT32 else DType.INT64
 
 
+DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
+
+
 def lies_on_gpu(value: object) -> bool:
     """Whether it is an array, of any library, that says through DLPack that it is in a CUDA GPU's memory."""
+    if isinstance(
+        value, np.ndarray
+    ):  # One over managed memory says so too, and its user reads it on the CPU.
+        return False
     try:
-        return bool(type(value).__dlpack_device__(value)[0] == 2)  # type: ignore[attr-defined]
+        return type(value).__dlpack_device__(value)[0] in (DLPACK_CUDA, DLPACK_CUDA_MANAGED)  # type: ignore[attr-defined]
     except (AttributeError, BufferError, RuntimeError, ValueError):
         return False
 

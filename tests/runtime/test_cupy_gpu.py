@@ -269,6 +269,21 @@ def test_each_failure_names_its_cause(gpu, monkeypatch):
         cupy_gpu.open_gpu.__wrapped__()
 
 
+@pytest.mark.parametrize("function", ["create", "setMathMode", "gemmStridedBatchedEx"])
+def test_a_failure_of_cublas_is_zyxcs_error_and_the_next_product_is_right(gpu, cuda, function, monkeypatch):
+    def fail(*args):
+        raise cuda.cublas.CUBLASError("CUBLAS_STATUS_ALLOC_FAILED")
+
+    cuda.cublas.CUBLASError = type("CUBLASError", (RuntimeError,), {})
+    x, y = (GpuArray.upload(gpu, np.full((1, 1, 1), 3, np.float32)) for _ in range(2))
+    args = Gemm(DType.FLOAT32, 1, 1, 1, 1, (False, False), (1, 1), (1, 1)), x.pointer, x.pointer, y.pointer
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"cuBLAS failed: .*ALLOC_FAILED"):
+        patch.setattr(cuda.cublas, function, fail)
+        gpu.gemm(*args)
+    gpu.gemm(*args)
+    assert y.download().item() == 9
+
+
 @pytest.mark.gpu
 def test_cupy_and_a_real_gpu_exchange_arrays_under_another_stream():
     import cupy
