@@ -7,7 +7,7 @@ CAPTURING = "zyxc cannot run while a CUDA graph is captured, since a replay woul
 
 
 def is_capturing() -> bool:
-    """Whether PyTorch's or CuPy's current stream is captured. A library that has no GPU raises, and captures nothing."""
+    """Whether PyTorch's or CuPy's current stream is captured. One that has no GPU raises."""
     with suppress(RuntimeError):
         if (torch := sys.modules.get("torch")) and torch.cuda.is_current_stream_capturing():
             return True
