@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from zyxc._conceal import conceal
 from zyxc._graph import Graph
-from zyxc._paths import naming_errors
+from zyxc._paths import MAX_GRAPH_BYTES, MAX_ONNX_BYTES, read_file
 from zyxc._plan_source import obtain_plan
 from zyxc._program import Program, make_program, program_of
 from zyxc._targets import resolve_targets, target_names
@@ -64,7 +64,7 @@ def _compile_graph(names: tuple[str, ...], options: Options, server: str | None,
 def compile_onnx(path: Path, sizes: Sizes, compile_graph: Callable[[Graph], Program]) -> Program:
     from zyxc.onnx._deferred import compile_file  # Here, because onnx is an extra.
 
-    return compile_file(read_file(path), path, sizes, compile_graph)
+    return compile_file(read_file(path, MAX_ONNX_BYTES), path, sizes, compile_graph)
 
 
 def bind_constants(program: Program, graph: Graph) -> Program:
@@ -94,11 +94,6 @@ def compile_named(
     return make_program(plan, named, canonical, report, private)
 
 
-def read_file(path: Path) -> bytes:
-    with naming_errors(path):
-        return path.read_bytes()
-
-
 def parse_graph_at(place: str, data: bytes) -> NamedGraph:
     try:
         return parse_graph(data)
@@ -114,7 +109,7 @@ def read_source(graph: GraphSource, sizes: Sizes | None = None) -> Graph:
     if is_onnx(graph):
         from zyxc.onnx._translate import read_model  # Here, because onnx is an extra.
 
-        return read_model(read_file(Path(graph)), Path(graph), {} if sizes is None else sizes)
+        return read_model(read_file(Path(graph), MAX_ONNX_BYTES), Path(graph), {} if sizes is None else sizes)
     if sizes:
         raise BadValueError("sizes are given to ONNX models only: a graph declares its own")
     return graph if isinstance(graph, Graph) else Graph(_read(graph), {})
@@ -126,5 +121,5 @@ def _read(graph: GraphSource) -> NamedGraph:
     if isinstance(graph, dict):
         return read_graph(graph)
     if isinstance(graph, str | os.PathLike):
-        return parse_graph_at(os.fspath(graph), read_file(Path(graph)))
+        return parse_graph_at(os.fspath(graph), read_file(Path(graph), MAX_GRAPH_BYTES))
     raise BadTypeError(f"a graph must be a path or a dict, not {type(graph).__name__}")

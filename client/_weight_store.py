@@ -6,7 +6,9 @@ A user's own file would not do: overwriting it would change a Program, or end it
 """
 
 import mmap
+import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +18,19 @@ from typing import IO
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import TooLargeError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.plan import ALIGNMENT, Plan
-from zyxc.compiler.plan_file import Attachment, Recipe, decode_saved, file_checksum
+from zyxc.compiler.plan_file import (
+    HEADER_START,
+    Attachment,
+    Recipe,
+    check_length,
+    declared_length,
+    decode_saved,
+    file_checksum,
+)
+from zyxc.runtime.limits import usable_memory
 from zyxc.runtime.memory import aligned_array
 from zyxc.server.home import find_home
 
@@ -49,12 +61,28 @@ def put_away(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def read_plan(path: Path) -> tuple[Plan | Recipe, Attachment | None]:
-    """The content of a plan file. Of a large one's weights, only the pages that get used take memory."""
-    if path.stat().st_size >= FEWEST_FILED_BYTES:
-        with suppress(OSError), path.open("rb") as original, _nameless_file() as file:
-            shutil.copyfileobj(original, file)
-            return decode_saved(_map(file), file_checksum(file))
-    return decode_saved(path.read_bytes())
+    with path.open("rb") as file:
+        return _read_plan(file)
+
+
+def _read_plan(original: IO[bytes]) -> tuple[Plan | Recipe, Attachment | None]:
+    """The content of a plan file, or of a pipe. Of a large file's weights, only the pages that get used take memory.
+
+    No more is read than the length that its start declares.
+    """
+    start = original.read(HEADER_START)
+    length, status = declared_length(start), os.fstat(original.fileno())
+    if stat.S_ISREG(status.st_mode):
+        check_length(status.st_size, length)
+        if length >= FEWEST_FILED_BYTES:
+            with suppress(OSError), _nameless_file() as file:
+                original.seek(0)
+                shutil.copyfileobj(original, file)
+                return decode_saved(_map(file), file_checksum(file))
+            original.seek(len(start))
+    elif length > usable_memory() // 2:
+        raise TooLargeError(f"a plan of {length:,} bytes is past the limit for a pipe: half of the memory")
+    return decode_saved(start + original.read(max(length - len(start), 0) + 1))
 
 
 def let_go(array: Array) -> None:

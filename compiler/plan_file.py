@@ -66,7 +66,7 @@ VERSION = 1
 
 _ENVELOPE = struct.Struct("<8sQ32s")
 _LENGTHS = struct.Struct("<QQ")
-_HEADER_START = _ENVELOPE.size + _LENGTHS.size
+HEADER_START = _ENVELOPE.size + _LENGTHS.size
 _BLOB_ALIGNMENT = 64
 
 
@@ -148,7 +148,7 @@ def encode_in_parts(plan: Plan, attachment: Attachment | None) -> list[bytes | m
     }
     header = json.dumps(content, separators=(",", ":")).encode()
     body = [header, _padding(len(header)), *writer.parts]
-    body.insert(0, _LENGTHS.pack(_HEADER_START + sum(map(len, body)), len(header)))
+    body.insert(0, _LENGTHS.pack(HEADER_START + sum(map(len, body)), len(header)))
     digest = hashlib.sha256()
     for part in body:
         digest.update(part)
@@ -171,10 +171,10 @@ def decode_saved(
 
     With the `file_checksum` of a mapped file, their pages are not touched.
     """
-    header_end = _HEADER_START + _verify(data, checksum)
+    header_end = HEADER_START + _verify(data, checksum)
     reader = _Reader(memoryview(data)[header_end + len(_padding(header_end)) :])
     try:
-        content = json.loads(data[_HEADER_START:header_end])
+        content = json.loads(data[HEADER_START:header_end])
         convention = typed(typed(content["plan"], dict).get("convention", 1), int)
         can_call = convention == CONVENTION
         plan = read_plan(content["plan"], reader.blob) if can_call else reader.recipe(content["plan"])
@@ -190,24 +190,35 @@ def file_checksum(file: IO[bytes]) -> bytes:
     return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").digest()
 
 
-def _verify(data: bytes | mmap, checksum: bytes | None) -> int:
-    """Checks that `data` is a whole plan file of this version, and gives the length of its header."""
-    if not data or not MAGIC.startswith(data[: len(MAGIC)]):
+def declared_length(start: bytes) -> int:
+    """The length of the plan file that starts so. Checks all that its first `HEADER_START` bytes can show."""
+    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
         raise BadValueError("this is not a zyxc plan file")
-    if len(data) < _HEADER_START:
+    if len(start) < HEADER_START:
         raise BadValueError("the plan file is cut short")
-    _, version, digest = _ENVELOPE.unpack_from(data)
+    _, version, _ = _ENVELOPE.unpack_from(start)
     if version > VERSION:
         raise BadValueError(
             f"the plan file has version {version}, and this zyxc reads {VERSION}: upgrade zyxc"
         )
-    file_length, header_length = _LENGTHS.unpack_from(data, _ENVELOPE.size)
-    if len(data) < file_length:
-        raise BadValueError(f"the plan file is cut short: it has {len(data)} of {file_length} bytes")
+    return int(_LENGTHS.unpack_from(start, _ENVELOPE.size)[0])
+
+
+def check_length(length: int, declared: int) -> None:
+    if length < declared:
+        raise BadValueError(f"the plan file is cut short: it has {length} of {declared} bytes")
+    if length > declared:
+        raise BadValueError(f"the plan file is damaged: it goes on past its length of {declared} bytes")
+
+
+def _verify(data: bytes | mmap, checksum: bytes | None) -> int:
+    """Checks that `data` is a whole plan file of this version, and gives the length of its header."""
+    check_length(len(data), declared_length(data[:HEADER_START]))
+    _, version, digest = _ENVELOPE.unpack_from(data)
     checksum = checksum or hashlib.sha256(memoryview(data)[_ENVELOPE.size :]).digest()
     if version != VERSION or checksum != digest:
         raise BadValueError("the plan file is damaged: its checksum does not match")
-    return int(header_length)
+    return int(_LENGTHS.unpack_from(data, _ENVELOPE.size)[1])
 
 
 def _padding(length: int) -> bytes:

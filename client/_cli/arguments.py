@@ -3,8 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -17,19 +18,31 @@ from zyxc._compile import (
     compile_named,
     is_onnx,
     parse_graph_at,
-    read_file,
     read_source,
     resolve_targets,
 )
 from zyxc._graph import Graph
 from zyxc._load import open_saved
+from zyxc._paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
+from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import MAGIC
 from zyxc.server.atomic_file import replaced_file
+from zyxc.server.limited_file import read_limited
 
 DEFAULTS = Options()
+FORMAT_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffixes in (
+        "zyxc json onnx html htm npy npz safetensors",
+        "csv tsv txt md xlsx parquet h5 hdf5 mat pt pth pkl pickle gz yaml yml xml pdf png svg",
+        "py ll cu c ptx cubin o so",
+    )
+    for suffix in suffixes.split()
+)
+"""A file with one of these is taken for that format. Any other name, such as `out.tmp`, promises nothing."""
 
 SourceArgument = Annotated[
     str,
@@ -82,14 +95,26 @@ def read_sizes(flags: Iterable[str] | None) -> Sizes:
 
 
 def read_graph_argument(argument: str, sizes: Sizes) -> Graph:
-    return read_source(argument if is_onnx(argument) else parse_graph_at(*read_argument(argument)), sizes)
+    if is_onnx(argument):
+        return read_source(argument, sizes)
+    with _open_argument(argument) as (place, stream):
+        return _read_graph(place, stream, sizes)
 
 
-def read_argument(argument: str) -> tuple[str, bytes]:
-    """What to call a file in messages, and its content. `-` is standard input."""
+@contextmanager
+def _open_argument(argument: str) -> Iterator[tuple[str, BufferedReader]]:
+    """What to call a file in messages, and the file. `-` is standard input."""
     if argument == "-":
-        return "standard input", sys.stdin.buffer.read()
-    return argument, read_file(Path(argument))
+        yield "standard input", cast(BufferedReader, sys.stdin.buffer)
+    else:
+        with open_file(Path(argument)) as stream:
+            yield argument, stream
+
+
+def _read_graph(place: str, stream: BufferedReader, sizes: Sizes) -> Graph:
+    with naming_errors(place):
+        data = read_limited(stream, MAX_GRAPH_BYTES)
+    return read_source(parse_graph_at(place, data), sizes)
 
 
 def compile_with_flags(
@@ -111,26 +136,48 @@ def load_or_compile(
     *,
     to_run: bool = False,
 ) -> Program:
-    if _is_plan(Path(source)):
+    if is_onnx(source):
+        return compile_with_flags(read_source(source, sizes), target, server, numerics, budget)
+    with _open_argument(source) as (place, stream):
+        # A pipe can be opened only once, and may have yielded only one byte. No JSON starts with this one.
+        if not (
+            source.endswith(".zyxc") or (Path(source).is_file() and stream.peek(1).startswith(MAGIC[:1]))
+        ):
+            return compile_with_flags(_read_graph(place, stream, sizes), target, server, numerics, budget)
         if sizes:
             raise BadValueError(
                 "a saved plan keeps the ranges that it was compiled for: --size cannot set them"
             )
-        return open_saved(Path(source), server, to_run=to_run)
-    return compile_with_flags(read_graph_argument(source, sizes), target, server, numerics, budget)
+        options = Options(cast(Numerics, numerics), budget)
+        program = open_saved(Path(source), server, to_run=to_run)
+    _check_saved(program._plan, target, options)
+    return program
 
 
-def _is_plan(path: Path) -> bool:
-    with suppress(OSError):
-        if path.is_file():  # Reading from a pipe would use up its start.
-            with path.open("rb") as file:
-                return path.suffix == ".zyxc" or file.read(len(MAGIC)) == MAGIC
-    return False
+def _check_saved(plan: Plan, target: list[str] | None, asked: Options) -> None:
+    """Flags do not change a saved plan, so one that it does not live up to is an error."""
+    if asked.numerics == "strict" != plan.options.numerics:
+        raise BadValueError("the saved plan has default numerics: for strict ones, compile its graph again")
+    if target and not {each.device for each in resolve_targets(target)}.issuperset(plan.target.devices):
+        raise BadValueError(
+            f"the saved plan is for {plan.target}: for another --target, compile its graph again"
+        )
 
 
-def check_writable(path: Path | None) -> None:
-    """Refuses a file that cannot be written, before any time is spent on its content."""
-    if path is not None and (problem := _why_unwritable(path)):
+def check_writable(path: Path | None, suffixes: Collection[str] = (), source: str | None = None) -> None:
+    """Refuses a file that cannot be written, before any time is spent on its content.
+
+    `suffixes` are those of the content, which must not go by the name of another format, nor replace its `source`.
+    """
+    if path is None:
+        return
+    if suffixes and path.suffix.lower() in FORMAT_SUFFIXES.difference(suffixes):
+        raise BadValueError(
+            f"cannot write {path}: this command writes {' or '.join(suffixes)}, not {path.suffix}"
+        )
+    if source and path.is_file() and Path(source).is_file() and path.samefile(source):
+        raise BadValueError(f"cannot write {path}: it is the file that is being read")
+    if problem := _why_unwritable(path):
         raise BadValueError(f"cannot write {path}: {problem}")
 
 

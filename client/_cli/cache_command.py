@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from zyxc._cli.terminal import show, show_table
+from zyxc._cli.terminal import show, show_table, tell
 from zyxc._plan_source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.digest import compiler_digest
@@ -38,6 +38,7 @@ app = typer.Typer(
 def show_path() -> None:
     """Print the folder that holds the cache."""
     print(require_home(find_home()))
+    _tell_of_server("keeps a store of its own")
 
 
 @app.command("list")
@@ -45,6 +46,7 @@ def list_plans(server: PlaceFlag = None) -> None:
     """List the plans, the most recently used first."""
     if _is_here(server):
         _list_cache()
+        _tell_of_server("is not listed; for that, add `--server {url}`")
     else:
         with _connect(server) as connection:
             _list_server(connection.plans())
@@ -83,7 +85,7 @@ def roll_back(plan: PlanArgument, server: ServerFlag = None) -> None:
     with _connect(server) as connection:
         id = _find_on(connection, plan)
         connection.roll_back(id)
-    show(f"Plan {id:.{SHORT_ID}} is rolled back to its predecessor.")
+    show(f"Plan {id:.{SHORT_ID}} is rolled back to its predecessor, on {connection.name}.")
 
 
 @app.command("clear")
@@ -92,11 +94,19 @@ def clear() -> None:
     from zyxc.server.store import Store
 
     show(f"Removed {spell_count(Store(find_home()).clear(), 'plan')} and all timings.")
+    _tell_of_server("keeps all its plans")
 
 
 def _is_here(server: str | None) -> bool:
     """ZYXC_SERVER does not count, so that a command changes a whole team's plans only when told to."""
     return server in (None, EMBEDDED)
+
+
+def _tell_of_server(what: str) -> None:
+    """For a command that has dealt with the cache here, while its user may think of the team's plans."""
+    if (url := chosen_server(None)) not in (None, EMBEDDED):
+        shown = "$ZYXC_SERVER" if "@" in url else url  # It may hold a password.
+        tell(f"note: this is only the local cache. The server in ZYXC_SERVER {what.format(url=shown)}")
 
 
 def _connect(server: str | None) -> "Connection":
@@ -113,8 +123,14 @@ def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
         from zyxc.server.store import Store
 
         store = Store(find_home())
-        id = _find(text, {entry.key.id: entry.key.graph for entry in store.entries()}, "the cache here")
+        graphs = {entry.key.id: entry.key.graph for entry in store.entries()}
+        try:
+            id = _find(text, dict.fromkeys(store.unlisted_pins(), "") | graphs, "the cache here")
+        except BadValueError as error:
+            advice = "; for a plan on the server in ZYXC_SERVER, add --server and its URL"
+            raise BadValueError(f"{error}{advice * (chosen_server(None) not in (None, EMBEDDED))}") from None
         store.cache.pin(id, is_pinned)
+        _tell_of_server("is unchanged; to change the team's pin, add `--server {url}`")
     else:
         with _connect(server) as connection:
             id = _find_on(connection, text)
@@ -159,6 +175,8 @@ def _list_cache() -> None:
     if rows:
         columns = ("Plan", "Graph", "Target", "Numerics", "Budget", "Size", "Used", "Pinned", "From")
         show_table(columns, rows, numeric=("Budget", "Size"))
+    for id in store.unlisted_pins():
+        show(f"Plan {id:.{SHORT_ID}} is pinned, and the index has lost the rest of what it knew.")
     unlisted = f" and {len(files) - len(rows):,} unlisted, such as eager mode's" * (len(files) > len(rows))
     total = spell_bytes(sum(file.bytes for file in files.values()))
     show(f"{spell_count(len(rows), 'plan')}{unlisted}, {total} of {spell_bytes(store.cache.max_bytes)}")

@@ -46,7 +46,7 @@ def compile_command(
     source = read_graph_argument(graph, read_sizes(size))
     if emit is not None:
         _make_folder(emit)
-    check_writable(output)
+    check_writable(output, [".zyxc"], graph)
     program = compile_with_flags(source, target, server, numerics, budget)
     if output is not None:
         program.save(output, weights=True)

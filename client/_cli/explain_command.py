@@ -45,7 +45,7 @@ def explain_command(
     budget: BudgetFlag = DEFAULTS.budget,
 ) -> None:
     """Say why the plan of a graph, or a saved plan, is what it is."""
-    check_writable(html)
+    check_writable(html, [".html", ".htm"], source)
     program = load_or_compile(source, read_sizes(size), target, server, numerics, budget)
     account = make_account(
         program.report, program._attachment.places, [x.name for x in program.outputs], program.sizes

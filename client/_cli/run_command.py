@@ -22,8 +22,15 @@ from zyxc._cli.arguments import (
     load_or_compile,
     read_sizes,
 )
-from zyxc._cli.array_files import Expected, read_inputs, write_outputs
-from zyxc._cli.terminal import show_table
+from zyxc._cli.array_files import (
+    OUTPUT_SUFFIXES,
+    Expected,
+    check_output_names,
+    read_inputs,
+    spell_names,
+    write_outputs,
+)
+from zyxc._cli.terminal import show_table, tell
 from zyxc._compile import compile_onnx, is_onnx
 from zyxc._program import ArraySpec, Program
 from zyxc.compiler.ir.canonical import substitute_sizes
@@ -46,7 +53,10 @@ def run_command(
     random: Annotated[bool, typer.Option("--random", help="Make up the inputs that are not given.")] = False,
     size: SizeFlag = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Save the outputs: .npz, .safetensors, or .npy for one."
+        ),
     ] = None,
     target: TargetFlag = None,
     server: ServerFlag = None,
@@ -54,7 +64,7 @@ def run_command(
     budget: BudgetFlag = DEFAULTS.budget,
 ) -> None:
     """Run a graph or a saved plan, and save or describe its outputs."""
-    check_writable(output)
+    check_writable(output, OUTPUT_SUFFIXES, source)
     given = read_sizes(size)
     sizes: dict[str, int] = {}
     if is_onnx(source):
@@ -67,11 +77,18 @@ def run_command(
         sizes = {name: n for name, n in given.items() if isinstance(n, int)}
         ranges = {name: size for name, size in given.items() if name not in sizes}
         program = load_or_compile(source, ranges, target, server, numerics, budget, to_run=True)
+    if output is not None:
+        check_output_names(output, [spec.name for spec in program.outputs])
     arrays = read_inputs(inputs or [], {spec.name: _expected(program, spec) for spec in program.inputs})
     if random:
         program = program._for_inputs(arrays)
         sizes = program._sizes().complete(arrays, program._attachment.weights, sizes)
-        arrays |= _made_up(program, arrays.keys(), sizes.values())
+        made_up = _made_up(program, arrays.keys(), sizes.values())
+        if made_up and arrays.ignored:
+            tell(
+                f"note: --random makes up {spell_names(made_up)}, and no input is called {spell_names(arrays.ignored)}"
+            )
+        arrays |= made_up
     results = program(arrays, sizes=sizes)
     if output is None:
         _describe(results)

@@ -1,7 +1,9 @@
 """State as named arrays: checking it against its owner's, and safetensors files of it."""
 
+import math
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +11,8 @@ import numpy as np
 import zyxc as xp
 from zyxc import Tensor
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error, TooLargeError
+from zyxc.server.limited_file import as_regular_file
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -71,7 +74,8 @@ def load_state(path: FilePath) -> dict[str, Array]:
     from safetensors.numpy import load_file
 
     try:
-        return load_file(path)
-    except (OSError, SafetensorError, TypeError, AttributeError) as error:
+        with as_regular_file(Path(path), math.inf) as file:
+            return load_file(file)
+    except (OSError, TooLargeError, SafetensorError, TypeError, AttributeError) as error:
         # The last two are how safetensors meets a dtype that NumPy lacks.
         raise BadValueError(f"{path}: it cannot be read as a safetensors file: {error}") from None

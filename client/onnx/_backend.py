@@ -13,6 +13,7 @@ from onnx import helper
 from onnx.backend import base
 
 from zyxc import _compile
+from zyxc._paths import MAX_ONNX_BYTES, read_file
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.ops.messages import counted, describe
@@ -103,7 +104,7 @@ def _as_model(model: object) -> Model:
         return Model(copy.deepcopy(model))
     if not isinstance(model, str | os.PathLike):
         raise BadTypeError(f"a model must be a ModelProto or a path, not {type(model).__name__}")
-    data = _compile.read_file(Path(model))
+    data = read_file(Path(model), MAX_ONNX_BYTES)
     try:
         return Model.parse(data, Path(model))
     except Error as error:

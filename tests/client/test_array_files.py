@@ -55,9 +55,7 @@ def test_an_unreadable_entry_matters_only_if_it_names_an_input(save, path, odd, 
 def test_names_and_paths_may_hold_equals_signs_and_the_later_entry_stands():
     np.savez("lr=1.npz", **{"x": X, "a=b": X})
     np.save("n=2.npy", X + 1)
-    read = read_inputs(
-        ["lr=1.npz", "a=b=n=2.npy", "other=n=2.npy"], {**WANTED, "a=b": Expected(DType.FLOAT32)}
-    )
+    read = read_inputs(["lr=1.npz", "a=b=n=2.npy"], {**WANTED, "a=b": Expected(DType.FLOAT32)})
     assert {name: array.tolist() for name, array in read.items()} == {
         "x": X.tolist(),
         "a=b": (X + 1).tolist(),

@@ -13,8 +13,10 @@ from emulated_gpu import EmulatedGpu
 from saved_files import VERSION_1, WEIGHTS, assert_computes, join_plan, split_plan
 from service_harness import small_graph
 from stored_plans import key_of, publish, variant
+from typer.testing import CliRunner
 
 import zyxc
+from zyxc._cli.app import app
 from zyxc.compiler.plan_file import decode_plan, encode_plan
 from zyxc.runtime import host
 from zyxc.runtime.gpu import standing_in
@@ -43,6 +45,10 @@ def compiled(scale=2, **keywords):
     return zyxc.compile(small_graph(scale=scale), **{"target": "cpu", "budget": 0, **keywords})
 
 
+def cache(*args):
+    return CliRunner().invoke(app, ["cache", *args], catch_exceptions=False)
+
+
 def pin_as_another_build(plans, change=lambda data: data):
     """Leaves the cache as an upgrade finds it, and gives the plan's file."""
     own = plans.path(compiled().report["plan"])
@@ -59,7 +65,8 @@ def test_a_pinned_plan_outlasts_an_upgrade_until_it_is_unpinned(plans, caplog):
     assert (program.report["cache"], program.report["plan"], caplog.messages) == ("hit", OLD, [])
     np.testing.assert_array_equal(program({"a": A, "b": B})["y"], (A - B) * 2)
     assert compiled(numerics="strict").report["plan"] != OLD
-    plans.pin(OLD, False)
+    assert OLD[:12] in cache("list").stdout
+    cache("unpin", OLD[:12])
     assert compiled().report["cache"] == "miss"
 
 
@@ -105,6 +112,17 @@ def test_a_pin_here_holds_whatever_the_server(plans, monkeypatch):
     plans.pin(id, True)
     monkeypatch.setattr("zyxc._connection.Connection.to_url", Mock(side_effect=AssertionError))
     assert compiled(server="http://localhost").report["plan"] == id
+
+
+@pytest.mark.parametrize("command", ["list", "pin", "unpin", "clear", "path"])
+def test_a_command_on_the_cache_says_that_it_leaves_the_server_alone(monkeypatch, command):
+    id = compiled().report["plan"]
+    assert cache("list").stderr == ""
+    monkeypatch.setenv("ZYXC_SERVER", "http://ada:s3cret@localhost")
+    note = cache(command, *[id] * ("pin" in command)).stderr
+    assert "only the local cache" in note and "s3cret" not in note
+    with pytest.raises(zyxc.Error, match="add --server"):
+        cache("pin", "absent")
 
 
 def test_a_pin_on_a_server_outlasts_its_upgrade(tmp_path):
