@@ -60,7 +60,7 @@ def test_with_no_home_but_its_own_the_daemon_compiles(homeless):
     assert report["cache"] == "miss" and homeless.stats()["compiles"] == 1
 
 
-@pytest.mark.parametrize("command", ["cache path", "daemon start"])
+@pytest.mark.parametrize("command", ["cache path", "cache clear", "daemon start"])
 def test_a_command_that_needs_a_home_says_how_to_give_one(homeless, command):
     assert_refused(homeless.run(*command.split()), "set HOME or ZYXC_HOME", status=1)
 

@@ -19,12 +19,12 @@ from zyxc._compile import (
     is_onnx,
     parse_graph_at,
     read_source,
-    resolve_targets,
 )
 from zyxc._graph import Graph
 from zyxc._load import open_saved
 from zyxc._paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._program import Program
+from zyxc._targets import resolve_targets
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan import Plan

@@ -93,7 +93,7 @@ def clear() -> None:
     """Remove every plan, pin and kernel timing from the cache here."""
     from zyxc.server.store import Store
 
-    show(f"Removed {spell_count(Store(find_home()).clear(), 'plan')} and all timings.")
+    show(f"Removed {spell_count(Store(require_home(find_home())).clear(), 'plan')} and all timings.")
     _tell_of_server("keeps all its plans")
 
 

@@ -43,11 +43,11 @@ class Backend(base.Backend):
     def prepare(
         cls, model: onnx.ModelProto | str | os.PathLike[str], device: str = "CPU", **options: Any
     ) -> "PreparedModel":
-        """Checks a model, or the file of one. `options` are the keywords of `zyxc.compile`."""
+        """Checks a model, or the file of one. `options` are the keywords of `zyxc.compile`, with the CPU as target."""
         if not cls.supports_device(device):
             raise BadValueError(f"the device must be 'CPU', not {describe(device)}")
         # ONNX's test runner passes its own settings, such as tolerances, along with these.
-        keywords = {
+        keywords = {"target": "cpu"} | {
             name: options[name] for name in ("target", "server", "numerics", "budget") if name in options
         }
         return PreparedModel(

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from compiling import without_nvrtc
@@ -60,6 +61,8 @@ def test_work_on_the_cpus_arrays_never_starts_cuda(driver, tmp_path):
     np.testing.assert_array_equal(compiled(torch.from_numpy(X)), X * 6)
     zyxc.compile(small_graph(), target="cpu:aarch64", budget=0).save(tmp_path / "plan.zyxc")
     np.testing.assert_array_equal(zyxc.load(tmp_path / "plan.zyxc")({"a": X, "b": -X})["y"], X * 4)
+    node = onnx.helper.make_node("Neg", ["x"], ["y"])
+    np.testing.assert_array_equal(zyxc.onnx.Backend.run_node(node, [X], budget=0)[0], -X)
     assert not driver.is_started
 
 

@@ -69,7 +69,7 @@ def assert_ended_cleanly(shell, result):
     "place",
     [
         "zyxc._compile:parse_graph:converted",
-        "zyxc._compile:canonicalize:swallowed",
+        "zyxc._compile:conceal:swallowed",
         "zyxc.runtime.stopwatch:summarize:raised",
         "numpy.lib.format:write_array:raised",
     ],
