@@ -1,12 +1,15 @@
 """ATen's reductions, running totals and sorts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.extents import axes_of
+from zyxc.compiler.ir.ops.reductions import average, center
 from zyxc.compiler.ir.sizes import Size, bounds, product
 from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
+from zyxc.torch._tensors import is_on_gpu
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -52,11 +55,35 @@ def _variance(
     return c("var", c.wide(x), axis=_axes(x, dim), keepdims=keepdim, correction=correction)
 
 
-def _variance_and_mean(
+def _wide_variance(c: Call, x: Value, dim: Dims, correction: float | None) -> Value:
+    """On the CPU PyTorch squares in float64, so that only a result that does not fit overflows or underflows."""
+    axes = axes_of(_axes(x, dim), x.ndim)
+    deviations = center(c.wide(x), axes)
+    if not is_on_gpu(c.examples[0]) and x.dtype is not DType.FLOAT16:
+        deviations = deviations.astype(DType.FLOAT64)
+    return average(deviations * deviations, axes, 1 if correction is None else correction).reshape(c.shape)
+
+
+def _var(
     c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> list[Value]:
-    mean = c("mean", x, axis=_axes(x, dim), keepdims=keepdim)
-    return [_variance(c, x, dim, correction=correction, keepdim=keepdim), mean]
+) -> Value:
+    return c.cast(_wide_variance(c, x, dim, correction))
+
+
+def _std(
+    c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    return c.cast(c("sqrt", _wide_variance(c, x, dim, correction)))
+
+
+def _with_mean(statistic: Callable[..., Value]) -> Lowering:
+    def lower(
+        c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> list[Value]:
+        mean = c("mean", x, axis=_axes(x, dim), keepdims=keepdim)
+        return [statistic(c, x, dim, correction=correction, keepdim=keepdim), mean]
+
+    return lower
 
 
 def _running(op: str) -> Lowering:
@@ -142,9 +169,12 @@ REDUCTIONS: Table = {
     "aten.bucketize": lambda c, keys, table, **options: _search(c, table, keys, **options),
     "aten.kthvalue": _kth,
     "aten.searchsorted": _search,
+    "aten.std.correction": _std,
+    "aten.std_mean.correction": _with_mean(_std),
     "aten.topk": _top,
-    "aten.var.correction": _variance,
-    "aten.var_mean.correction": _variance_and_mean,
+    "aten.var.correction": _var,
+    # The norms decompose into this, and would be slower in float64.
+    "aten.var_mean.correction": _with_mean(_variance),
     "prims.sum": _reduction("sum"),
     "prims.var": lambda c, x, dims, correction=1: _variance(c, x, dims, correction=correction),
 }
