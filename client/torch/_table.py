@@ -1,7 +1,7 @@
 """Which ATen ops zyxc lowers itself, and which PyTorch first decomposes into those."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -47,7 +47,24 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
     core: Any = core_aten_decompositions()
     every = {**dict(core.items()), **more}
-    return {op: rule for op, rule in every.items() if _is_composite(op) or not find_lowering(op)}
+    kept = {op: rule for op, rule in every.items() if _is_composite(op) or not find_lowering(op)}
+    return {op: rule if _may_alias(op) else _copying(rule) for op, rule in kept.items()}
+
+
+def _may_alias(op: Any) -> bool:
+    return _is_composite(op) or "unsafe" in op.name() or any(x.alias_info for x in op._schema.returns)
+
+
+def _copying(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition may give a view where the op gives a copy, as `channel_shuffle` does of one group."""
+
+    @wraps(rule)
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        y = rule(*args, **kwargs)
+        tensors = (x for x in args if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor))
+        return y.clone() if any(torch._C._is_alias_of(x, y) for x in tensors) else y
+
+    return decompose
 
 
 def _is_composite(op: Any) -> bool:
