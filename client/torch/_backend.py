@@ -9,20 +9,26 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients
 from zyxc.torch._call import UnsupportedError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
-from zyxc.torch._numbers import Literals, mark_literals, traced_literals
+from zyxc.torch._numbers import mark_literals, traced_literals
+from zyxc.torch._overlap import WrittenInputs
 from zyxc.torch._partition import Part, Partition, partition
 from zyxc.torch._resizing import keep_uncertain_resizes
 from zyxc.torch._settings import Settings
 from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import storage_order
+from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
+from zyxc.torch._weights import is_worth_freezing
 
 
 def backend(
@@ -36,7 +42,7 @@ def backend(
 
     Options:
         fallback: With False, an op that zyxc lacks is an error, and does not run in PyTorch.
-        frozen: With True, inference packs weights once, and again only if PyTorch records a change.
+        frozen: With True, inference packs weights once, and again when it sees them change.
         target, server, numerics, budget: As for `zyxc.compile`.
     """
     if mode is not None:
@@ -44,36 +50,81 @@ def backend(
             f"zyxc has no mode {mode!r}; options={{'budget': SECONDS}} sets how long it tunes"
         )
     settings = Settings.read(options or {})
+    remove_idle_dropouts(module)
     keep_uncertain_resizes(module)
-    literals = traced_literals()
-    compiler = aot_autograd(
-        fw_compiler=partial(_compile, settings, literals, False),
-        inference_compiler=partial(_compile, settings, literals, settings.frozen),
-        decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
-    )
-    return compiler(module, example_inputs)
+    if not (problem := unfaithful_write(module)):
+        try:
+            return _CompiledGraph(module, example_inputs, settings).__call__
+        except (AssertionError, RuntimeError) as error:
+            # AOTAutograd gives up on some writes to shared memory. The subclasses are signals to Dynamo.
+            if type(error) not in (AssertionError, RuntimeError) or not writes_in_place(module):
+                raise
+            problem = f"AOTAutograd cannot trace it: {error}"
+    _warn_of_eager_mode(problem)
+    return module.forward
 
 
-def _compile(
-    settings: Settings, literals: Literals, frozen: bool, module: fx.GraphModule, example_inputs: object
-) -> Any:
-    mark_literals(module.graph, literals)
-    division = partition(module.graph)
-    if lacking := ", ".join(division.lacking):
-        if not settings.fallback:
-            raise UnsupportedError(f"fallback is off, and zyxc lacks these ops: {lacking}")
-        warnings.warn(f"zyxc lacks these ops, so they run in PyTorch: {lacking}", stacklevel=1)
-    weights = _weights(module.graph) if frozen else ()
-    return make_boxed_func(_assemble(module, division, weights, settings).forward)
+class _CompiledGraph:
+    """One of Dynamo's graphs. A call for which AOTAutograd's trace does not hold runs in eager mode."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        self._eager, self._settings, self._literals = module, settings, traced_literals()
+        self._examples = examples
+        self._written: WrittenInputs | None = None
+        self._takes_missing_gradients = False
+        compiler = aot_autograd(
+            fw_compiler=partial(self._forward, True),
+            inference_compiler=partial(self._forward, False),
+            bw_compiler=lambda backward, _: make_boxed_func(Backward(backward, self._compile).__call__),
+            decompositions=decompositions(),
+            partition_fn=min_cut_rematerialization_partition,
+        )
+        # By default the backward pass would be traced under the caller's autocast, even where that is turned off.
+        is_default = config.backward_pass_autocast == "same_as_forward"
+        with config.patch(backward_pass_autocast="off" if is_default else config.backward_pass_autocast):
+            self._compiled = compiler(module, examples)
+        del self._examples  # They are the first call's tensors, which must not be kept alive.
+
+    def __call__(self, *args: Any) -> Any:
+        if self._written and (problem := self._written.problem(args)):
+            _warn_of_eager_mode(problem)
+            return self._eager(*args)
+        if not self._takes_missing_gradients:
+            return self._compiled(*args)
+        first_step = torch._C._autograd._get_sequence_nr()
+        results = self._compiled(*args)
+        written = [args[n] for n in self._written.positions] if self._written else []
+        report_missing_gradients([*written, *results], first_step)
+        return results
+
+    def _forward(self, is_training: bool, module: fx.GraphModule, _: object) -> Any:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata
+        if any(info.mutates_data for info in metadata.input_info):
+            self._written = WrittenInputs(self._eager.graph, self._examples, module.graph, metadata)
+        self._takes_missing_gradients = is_training and may_miss_gradients(self._eager.graph)
+        is_frozen = self._settings.frozen and not is_training
+        return make_boxed_func(self._compile(module, _weights(module.graph, metadata) if is_frozen else ()))
+
+    def _compile(self, module: fx.GraphModule, weights: Collection[fx.Node] = ()) -> Callable[..., Any]:
+        mark_literals(module.graph, self._literals)
+        division = partition(module.graph)
+        if lacking := ", ".join(division.lacking):
+            if not self._settings.fallback:
+                raise UnsupportedError(f"fallback is off, and zyxc lacks these ops: {lacking}")
+            warnings.warn(f"zyxc lacks these ops, so they run in PyTorch: {lacking}", stacklevel=1)
+        return _assemble(module, division, weights, self._settings).forward
 
 
-def _weights(graph: fx.Graph) -> set[fx.Node]:
-    """The parameters and buffers that the graph only reads."""
-    inputs, known = graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
-    assert known
-    kept = set(known.static_input_indices).difference(known.mutated_inp_runtime_indices)
-    return {inputs[position] for position in kept}
+def _warn_of_eager_mode(problem: str) -> None:
+    warnings.warn(f"zyxc runs this graph in PyTorch, because {problem}", stacklevel=1)
+
+
+def _weights(graph: fx.Graph, metadata: ViewAndMutationMeta) -> set[fx.Node]:
+    """The parameters and buffers that the graph only reads, and that are worth freezing."""
+    inputs = graph.find_nodes(op="placeholder")
+    kept = set(metadata.static_input_indices).difference(metadata.mutated_inp_runtime_indices)
+    return {inputs[position] for position in kept if is_worth_freezing(inputs[position])}
 
 
 def _assemble(

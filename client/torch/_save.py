@@ -25,6 +25,7 @@ from zyxc.torch._resizing import has_uncertain_resize
 from zyxc.torch._sizes import named_size
 from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import to_array
+from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
 
 
 def save(
@@ -48,6 +49,11 @@ def save(
         raise UnsupportedError(
             "the values of a resize depend on which kernel PyTorch picks: resize floats, and give the new size"
         )
+    if writes_in_place(exported.graph_module):
+        with exported.graph_module._set_replace_hook(exported.graph_signature.get_replace_hook()):
+            remove_idle_dropouts(exported.graph_module)
+        if problem := unfaithful_write(exported.graph_module):
+            raise UnsupportedError(f"the module cannot be saved, because {problem}")
     document, weights = _translate(exported.run_decompositions(dict(decompositions())))
     try:
         destination.mkdir(parents=True, exist_ok=True)

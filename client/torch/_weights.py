@@ -1,15 +1,34 @@
-"""Binds a Program to each module that calls it, and again when PyTorch records a change of its weights."""
+"""Binds a Program to each module that calls it, and again when its weights change.
+
+PyTorch counts most writes to a tensor. It does not count those through `.data` or NumPy, by a collective, or by a
+norm to its running statistics, so each call also compares the weights' values, as far as that is cheap.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zyxc._program import Program
 from zyxc.compiler.ir.dtypes import Array
+from zyxc.torch._lowering import example
+from zyxc.torch._tensors import is_on_gpu, to_array
+
+MOST_COMPARED = 4096
+"""A vector, and any weight of at most this many elements, is compared whole."""
+SAMPLES = 32
+"""About so many elements of a larger weight are compared."""
+
+
+def is_worth_freezing(weight: fx.Node) -> bool:
+    """Packing gains nothing for a table of embeddings. To compare a GPU's vectors would be to wait for it."""
+    is_table = all(user.target is torch.ops.aten.embedding.default for user in weight.users)
+    return not is_table and not (is_on_gpu(example(weight)) and example(weight).ndim <= 1)
 
 
 class _Binding(NamedTuple):
@@ -18,6 +37,9 @@ class _Binding(NamedTuple):
     watchers: list[weakref.ref[torch.Tensor]]
     memory: list[torch.Tensor]
     """Held so that no later `.data` of a weight can have the address of this one."""
+    probes: list[Array]
+    """Views of the elements that are compared."""
+    values: list[bytes]
 
 
 class Bindings:
@@ -34,12 +56,26 @@ class Bindings:
         except RuntimeError:  # A tensor that was made in inference mode keeps no record of changes.
             return self._program.bind(read())
         binding = self._bindings.get(key)
-        if binding is None or binding.state != state:
+        if binding is None or binding.state != state or _values(binding.probes) != binding.values:
             # A binding goes with the first of its weights, whose id another tensor may then take.
             watchers = [weakref.ref(weight, lambda _: self._bindings.pop(key, None)) for weight in weights]
             memory = [weight.detach() for weight in weights]
-            binding = self._bindings[key] = _Binding(state, self._program.bind(read()), watchers, memory)
+            probes = [_probe(to_array(weight)) for weight in memory if not is_on_gpu(weight)]
+            values, program = _values(probes), self._program.bind(read())
+            binding = self._bindings[key] = _Binding(state, program, watchers, memory, probes, values)
         return binding.program
+
+
+def _probe(weight: Array) -> Array:
+    flat = weight.ravel(order="K")
+    if weight.ndim <= 1 or weight.size <= MOST_COMPARED or not np.may_share_memory(flat, weight):
+        return weight
+    # An odd step, since rows often have a length that is a power of two, and the samples should vary in column.
+    return flat[:: weight.size // SAMPLES | 1]
+
+
+def _values(probes: Sequence[Array]) -> list[bytes]:
+    return [probe.tobytes() for probe in probes]
 
 
 @cache

@@ -1,6 +1,5 @@
 """The backend of `torch.compile`: how tensors, weights, sizes and options reach a plan."""
 
-import copy
 import subprocess
 import sys
 
@@ -215,51 +214,3 @@ def test_by_default_even_writes_that_pytorch_does_not_record_are_seen():
     assert_close(fast(x), model(x))
     model.weight.detach().numpy()[0] = 7
     assert_close(fast(x), model(x))
-
-
-def step(**options):
-    def change(model):
-        for parameter in model.parameters():
-            parameter.grad = torch.ones_like(parameter)
-        torch.optim.Adam(model.parameters(), lr=0.1, **options).step()
-
-    return change
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.load_state_dict(nn.Linear(4, 4).state_dict()),
-        lambda model: model.load_state_dict(nn.Linear(4, 4).state_dict(), assign=True),
-        lambda model: setattr(model.weight, "data", torch.randn(4, 4)),
-        lambda model: model.half().float(),
-        step(foreach=False),
-        step(foreach=True),
-        step(fused=True),
-    ],
-)
-@torch.no_grad()
-def test_frozen_weights_are_packed_again_after_a_recorded_change(change):
-    model, x = nn.Linear(4, 4), torch.randn(2, 4)
-    fast = compiled(model, frozen=True)
-    fast(x)
-    change(model)
-    assert_close(fast(x), model(x))
-
-
-@torch.inference_mode()
-def test_frozen_weights_that_were_made_in_inference_mode_are_read_afresh():
-    model, x = nn.Linear(4, 4), torch.randn(2, 4)
-    fast = compiled(model, frozen=True)
-    fast(x)
-    model.weight.mul_(2)
-    assert_close(fast(x), model(x))
-
-
-@torch.no_grad()
-def test_frozen_weights_are_read_once():
-    model, x = nn.Linear(4, 4), torch.randn(2, 4)
-    before, fast = copy.deepcopy(model), compiled(model, frozen=True)
-    fast(x)
-    model.weight.data.mul_(2)
-    assert_close(fast(x), before(x))

@@ -86,9 +86,31 @@ class Gamma(nn.Module):
         return x.lgamma()
 
 
+class WritesThrough(nn.Module):
+    def __init__(self, view):
+        super().__init__()
+        self.view = view
+
+    def forward(self, x):
+        y = x * 2
+        self.view(y).neg_()
+        return y, self.view(y)
+
+
+def test_a_write_through_a_dropout_that_drops_nothing_is_saved(tmp_path):
+    zyxc.torch.save(WritesThrough(nn.Dropout()).eval(), (torch.ones(3),), tmp_path)
+    results = zyxc.compile(tmp_path / "graph.json", budget=0)({"x": torch.ones(3)})
+    assert [y.tolist() for y in results.values()] == [[-2, -2, -2]] * 2
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
-    [(Gamma(), "lacks these ops: aten.lgamma"), (nn.Dropout(), "random"), (nn.BatchNorm1d(3), "writes to")],
+    [
+        (Gamma(), "lacks these ops: aten.lgamma"),
+        (WritesThrough(lambda y: y.unfold(0, 1, 2)), "gaps"),
+        (nn.Dropout(), "random"),
+        (nn.BatchNorm1d(3), "writes to"),
+    ],
 )
 def test_what_a_graph_cannot_hold_is_refused(module, message, tmp_path):
     with pytest.raises(zyxc.Error, match=message):
