@@ -16,6 +16,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.runtime.capture import is_capturing
 from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients
 from zyxc.torch._call import UnsupportedError
 from zyxc.torch._compiled_part import CompiledPart
@@ -26,7 +27,7 @@ from zyxc.torch._partition import Part, Partition, partition
 from zyxc.torch._resizing import keep_uncertain_resizes
 from zyxc.torch._settings import Settings
 from zyxc.torch._table import decompositions
-from zyxc.torch._tensors import storage_order
+from zyxc.torch._tensors import is_on_gpu, storage_order
 from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
 from zyxc.torch._weights import is_worth_freezing
 
@@ -43,7 +44,7 @@ def backend(
     Options:
         fallback: With False, an op that zyxc lacks is an error, and does not run in PyTorch.
         frozen: With True, inference packs weights once, and again when it sees them change.
-        target, server, numerics, budget: As for `zyxc.compile`.
+        target, server, numerics, budget: As for `zyxc.compile`, but the default target is the tensors' device.
     """
     if mode is not None:
         raise BadValueError(
@@ -70,6 +71,7 @@ class _CompiledGraph:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         self._eager, self._settings, self._literals = module, settings, traced_literals()
         self._examples = examples
+        self._is_on_gpu = any(is_on_gpu(node.meta.get("example_value")) for node in module.graph.nodes)
         self._written: WrittenInputs | None = None
         self._takes_missing_gradients = False
         compiler = aot_autograd(
@@ -86,6 +88,9 @@ class _CompiledGraph:
         del self._examples  # They are the first call's tensors, which must not be kept alive.
 
     def __call__(self, *args: Any) -> Any:
+        if self._is_on_gpu and is_capturing():
+            _warn_of_eager_mode("a CUDA graph is being captured, and cannot hold zyxc's work")
+            return self._eager(*args)
         if self._written and (problem := self._written.problem(args)):
             _warn_of_eager_mode(problem)
             return self._eager(*args)

@@ -63,3 +63,14 @@ def test_a_call_during_a_capture_is_refused_before_it_touches_a_stream(gpu, begi
         with pytest.raises(zyxc.Error, match="while a CUDA graph is captured"):
             call()
     assert not library.events and not gpu.counts["launch"] and not gpu.counts["wait"]
+
+
+def test_during_a_capture_torch_compile_runs_pytorchs_own_kernels(begin_capture, monkeypatch):
+    monkeypatch.setattr("zyxc.torch._backend.is_on_gpu", torch.is_tensor)  # This PyTorch may have no GPU.
+    torch.compiler.reset()
+    compiled, x = torch.compile(lambda x: x * x, backend="zyxc", options={"budget": 0}), torch.from_numpy(X)
+    compiled(x)
+    begin_capture()
+    monkeypatch.setattr(zyxc.Program, "__call__", None)
+    with pytest.warns(UserWarning, match="in PyTorch, because a CUDA graph is being captured"):
+        np.testing.assert_array_equal(compiled(x), X * X)
