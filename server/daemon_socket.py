@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from zyxc.server.digest import compiler_digest, source_digest
+from zyxc.server.forks import no_fork
 from zyxc.server.home import make_folder
 from zyxc.server.worker_process import python_command
 
@@ -59,7 +60,7 @@ def ensure_daemon(home: Path, idle_seconds: float = IDLE_SECONDS) -> Path:
     path = socket_path(home)
     make_folder(home, "daemon")
     _make_private(path.parent)
-    with lock_sockets(path.parent):
+    with no_fork, lock_sockets(path.parent):
         if not _is_listening(path):
             path.unlink(missing_ok=True)
             with socket.socket(socket.AF_UNIX) as listener:

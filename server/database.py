@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zyxc.server.cache_key import CacheKey
+from zyxc.server.forks import no_fork
 from zyxc.server.home import make_folder
 from zyxc.server.log import log
 from zyxc.server.measurements import SqlMeasurements
@@ -87,7 +88,7 @@ class Database(SqlMeasurements):
     def _execute_once(self, statement: str, parameters: Sequence[Any] | dict[str, Any]) -> list[Any]:
         make_folder(self.home, self.path.parent.name)
         # A connection for each statement suits any thread, and lets the file be deleted at any time.
-        with closing(sqlite3.connect(self.path, isolation_level=None)) as connection:
+        with no_fork, closing(sqlite3.connect(self.path, isolation_level=None)) as connection:
             connection.execute("PRAGMA synchronous = OFF")
             [version] = connection.execute("PRAGMA user_version").fetchone()
             if version < SCHEMA_VERSION:

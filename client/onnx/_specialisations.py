@@ -1,6 +1,5 @@
 """Keeps a program for each kind of call of a model: each value of the inputs that give shapes or axes."""
 
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
@@ -16,6 +15,7 @@ from zyxc.compiler.ir.sizes import Shape, Symbol, typical
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._translate import Translation, required_inputs, specialise, translate
+from zyxc.server.forks import fork_safe_lock
 
 MOST_PROGRAMS = 64
 MOST_WEIGHT_BYTES = 2**30
@@ -56,7 +56,7 @@ class Specialisations:
         self.initialisers = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._ranges = Ranges.of(list(self.required.values()), sizes)
         self._kept: list[tuple[_Specialisation, Program]] = []
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @property
     def latest(self) -> Program | None:
