@@ -74,7 +74,7 @@ class Optimizer(ABC):
             rule(parameter.dtype)(parameter, gradient, state[name])
             for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True)
         ]
-        self.model.set_parameters(updated)
+        self.model._replace_parameters(updated, by_step=True)
         self._steps = steps
         for name, tensors in state.items():
             self._state[name].update(tensors)

@@ -1,5 +1,6 @@
 """Checks what users give for an array, a dtype or a device, and puts it in the library's own form."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ def to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
 
 
 def _to_array(x: Any, dtype: DType | None, copy: bool | None) -> Array:
+    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise BadTypeError(
+            "a Tensor has no mask, so it would use the masked elements: give it x.filled(value)"
+        )
     try:
         array = (
             np.asarray(x)

@@ -12,7 +12,7 @@ import numpy as np
 
 from zyxc._tensor import numpy_arithmetic, numpy_series, numpy_shapes, numpy_statistics
 from zyxc._tensor.numpy_ufuncs import METHODS
-from zyxc._tensor.reading import is_differentiated
+from zyxc._tensor.reading import is_differentiated, note_escape
 from zyxc._tensor.tensor import Tensor
 from zyxc._tensor.tracing import is_tracing
 from zyxc._tensor.unsupported import UnsupportedError
@@ -107,8 +107,10 @@ def _on_values(
             return list(map(value, x)) if isinstance(x, list) else tuple(map(value, x))
         if not isinstance(x, Tensor):
             return x
-        if function not in _WITHOUT_GRADIENT and is_differentiated(x):
-            raise BadTypeError(f"{error}, so no gradient can flow through it") from None
+        if function not in _WITHOUT_GRADIENT:
+            if is_differentiated(x):
+                raise BadTypeError(f"{error}, so no gradient can flow through it") from None
+            note_escape(x, f"NumPy's {getattr(function, '__self__', function).__name__}")
         return x.numpy()
 
     return function(*map(value, args), **{key: value(x) for key, x in kwargs.items()})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet, ref
 
 import numpy as np
@@ -21,6 +22,7 @@ from zyxc.compiler.target import Device, Target
 
 FEWEST_STEPS, MOST_STEPS, MOST_BYTES = 2, 16, 64 << 20
 """Limits on the realised training steps that a tape can still differentiate through."""
+MOST_ESCAPES = 256
 
 next_serial = itertools.count().__next__
 
@@ -34,7 +36,7 @@ class Node:
 
     __slots__ = (
         *("__weakref__", "args", "data", "device", "handle", "heavy", "numbers", "origin", "pending"),
-        *("place", "scope", "serial", "signature", "stale", "step", "type"),
+        *("place", "scope", "serial", "signature", "stale", "step", "type", "version"),
     )
 
     def __init__(
@@ -61,6 +63,7 @@ class Node:
         self.heavy = False  # And whether one of those is heavy.
         self.stale = False  # Lazy: computed once, but not kept. With data: kept without being asked for.
         self.step = 0  # How many realised gradients, one after another, lie behind it in its history.
+        self.version: Version | None = None  # If it is or was a module's parameter.
 
     @property
     def held(self) -> bool:
@@ -101,6 +104,31 @@ def _has_arrays(signature: Signature) -> bool:
     return any(isinstance(operand, TensorType) for operand in signature.operands)
 
 
+@dataclass(eq=False, slots=True)
+class Parameter:
+    """What all the versions of a parameter share. Tying two parameters unites them."""
+
+    serial: int
+    """That of its first version."""
+    united_with: Parameter | None = None
+
+
+@dataclass(slots=True)
+class Version:
+    of: Parameter
+    is_stepped: bool = False
+    """Whether an optimizer made it."""
+    is_replaced: bool = False
+    has_named_successor: bool = False
+    """Whether a gradient that was asked for it was taken with respect to a later version."""
+
+    @property
+    def parameter(self) -> Parameter:
+        while (other := self.of.united_with) is not None:
+            self.of = other
+        return self.of
+
+
 class Handle:
     """The part of a Tensor that the layers below it see."""
 
@@ -108,11 +136,22 @@ class Handle:
     _node: Node
 
 
+class Escape(NamedTuple):
+    """That a value left a tape for code through which no gradient flows."""
+
+    node: int
+    time: int
+    """Both are serial numbers."""
+    reader: str
+    is_array: bool
+
+
 class History:
     """The realised nodes that keep their arguments. Tapes own it, and it lets go when the last one dies."""
 
     def __init__(self) -> None:
         self._steps: dict[int, WeakSet[Node]] = {}
+        self.escapes: deque[Escape] = deque(maxlen=MOST_ESCAPES)
 
     def remember(self, node: Node) -> None:
         if (nodes := self._steps.get(node.step)) is None:
@@ -172,6 +211,8 @@ class Scope:
     sizes: SizeHooks | None = None
     caller: FrameType | None = None
     """While `jit` traces, the user's frame that made the call. Its literals are the trace's arguments."""
+    sources: list[Node] = field(default_factory=list)
+    """While `jit` traces, what its tapes were asked to differentiate by."""
     at_once: bool = False
     recorded: list[ref[Handle]] = field(default_factory=list)
     """Among these are all its Tensors that are lazy and held."""

@@ -1,7 +1,8 @@
 """Gives a Tensor's value to Python, and tells whether doing so would lose a gradient."""
 
+from zyxc._tensor.ancestry import note_version
 from zyxc._tensor.derivative import carries_gradient, dependents
-from zyxc._tensor.node import Handle, this_thread
+from zyxc._tensor.node import Escape, Handle, next_serial, this_thread
 from zyxc._tensor.realize import evaluate, value_of
 from zyxc._tensor.trace import walk
 from zyxc.compiler.ir.dtypes import Array
@@ -24,6 +25,14 @@ def read(x: Handle, how: str = "array") -> Array:
             [data] = evaluate(trace, [node], None)
     array: Array = data.download() if node.device == "cuda" else data
     return array
+
+
+def note_escape(x: Handle, reader: str, is_array: bool = True) -> None:
+    """A tape learns only later what it is to differentiate by, so it keeps a list of what may lose a gradient."""
+    scope = this_thread.scope
+    if scope and scope.history and x._node.type.dtype.is_float and (history := scope.history()):
+        note_version(x._node.serial, x._node.version)
+        history.escapes.append(Escape(x._node.serial, next_serial(), reader, is_array))
 
 
 def is_differentiated(x: Handle) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import ref
 
+from zyxc._tensor.ancestry import note_computed
 from zyxc._tensor.node import Handle, Node, Scope, Search, next_serial
 from zyxc._tensor.trace import Trace, walk
 from zyxc.compiler.ir.dtypes import Array
@@ -62,6 +63,7 @@ def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
         extras = [node for node in _carried(trace, roots[0].scope) if node not in asked]
     outputs = roots + extras
     arrays = evaluate(trace, outputs, search)
+    note_computed(trace.positions)
 
     history = roots[0].history
     step = max((leaf.step for leaf in trace.leaves if leaf.step and leaf.history is history), default=0)

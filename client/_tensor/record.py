@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from zyxc._literals import running_literals
+from zyxc._tensor.ancestry import note_computed
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
@@ -176,6 +177,7 @@ def _take_view(node: Node) -> bool:
             return False
     source = node.args[0]
     node.step = source.step if source.history is node.history else 0
+    note_computed([node])
     node.keep(data.reshape(tuple(map(fixed, signature.type.shape))))
     return True
 

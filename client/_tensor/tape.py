@@ -15,6 +15,7 @@ from zyxc._tensor.frozen import Frozen
 from zyxc._tensor.node import History, Node, Scope, Search, next_serial, this_thread
 from zyxc._tensor.realize import realize
 from zyxc._tensor.record import runs_at_once
+from zyxc._tensor.sources import check_current, check_recorded, with_successors
 from zyxc._tensor.tensor import Tensor, wrap
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
@@ -70,7 +71,7 @@ class Tape:
         """The gradients of the scalar `output` with respect to a Tensor, or to each one in nested containers.
 
         They are lazy, and can be differentiated again. Where `output` does not depend on a Tensor, its gradient
-        is zero.
+        is zero. A module's parameter that has been replaced since stands for its successor.
         """
         scope = self._entered()
         [root] = _nodes([output], "the output of a gradient")
@@ -81,6 +82,10 @@ class Tape:
             check_source(source)
         if not self._recorded(root) and root not in sources:
             raise BadValueError("the output of this gradient was not computed within the tape")
+        if scope.on_read is not None:
+            scope.sources += sources
+        sources = with_successors(root, sources, self._start)
+        check_recorded(root, sources, self._start, self._history.escapes if self._history else ())
         nodes = gradient_nodes(root, sources, self._start, scope)
         gradients = list(map(wrap, nodes))
         if scope.at_once:
@@ -108,6 +113,7 @@ class Tape:
         roots = _nodes(flatten(outputs)[0], "an output of freeze")
         if len(set(sources)) < len(sources):
             raise BadValueError("the same Tensor is given twice as an input of freeze")
+        check_current(roots, sources, self._start)
         return Frozen(arguments, outputs, sources, roots, self._start, scope)
 
     def _entered(self) -> Scope:

@@ -27,7 +27,7 @@ import numpy.typing as npt
 from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array, to_dtype
 from zyxc._tensor.indexing import encode_index
 from zyxc._tensor.node import Handle, Node, this_thread
-from zyxc._tensor.reading import is_differentiated, read
+from zyxc._tensor.reading import is_differentiated, note_escape, read
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import constant_node, data_node, record, record_move
 from zyxc.compiler.ir.dtypes import Array, DType, lies_on_gpu
@@ -53,6 +53,8 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Tensor, TensorLike], 
         elif type(other) not in _NUMBERS:
             if not _is_array_like(other):
                 return NotImplemented
+            if op == "multiply" and isinstance(other, np.matrix):
+                raise BadTypeError("`*` of an np.matrix is a matrix product: write `@`, or use np.asarray")
             other = _operand(other, (self,))
         return wrap(record(op, (other, self._node) if reflected else (self._node, other), {}))
 
@@ -260,6 +262,7 @@ class Tensor(Handle):
             warnings.warn(
                 "float() of a Tensor loses its gradient: if that is meant, use .item()", stacklevel=2
             )
+        note_escape(self, "float()", is_array=False)
         return float(self._scalar("float", BadTypeError))
 
     def __int__(self) -> int:
@@ -299,6 +302,7 @@ class Tensor(Handle):
                 "this Tensor is being differentiated, and a NumPy array of it would lose the gradient: use "
                 "zyxc.asarray or zyxc.stack to keep it, or .numpy() for the value alone"
             )
+        note_escape(self, "a conversion to a NumPy array")
         view = read(self, "array").view()
         view.flags.writeable = False
         return np.asarray(view, dtype, copy=copy)

@@ -54,11 +54,14 @@ class Embedding(Module):
 
     def forward(self, indices: Any) -> Tensor:
         indices = xp.asarray(indices)
+        if indices.dtype.kind == "i":
+            # `take` would count a negative index from the end, so it is moved out of that range.
+            indices = xp.astype(indices, "int64")
+            indices = xp.where(indices < 0, indices - self.weight.shape[0], indices)
         rows = xp.take(self.weight, indices, axis=0)
         if self.padding_idx is None:
             return rows
-        is_padding = (indices == self.padding_idx) | (indices == self.padding_idx - self.num_embeddings)
-        return xp.where(is_padding[..., None], xp.stop_gradient(rows), rows)
+        return xp.where((indices == self.padding_idx)[..., None], xp.stop_gradient(rows), rows)
 
 
 class Dropout(Module):

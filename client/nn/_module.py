@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._tensor.versions import is_built_on_old_version, mark_current, mark_replaced
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._state import FilePath, conform, converted, load_state, save_state
 from zyxc.random import default_generator
@@ -46,6 +47,12 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        super().__setattr__(name, value)
+        if type(old) is type(value) is Tensor and name not in self._buffers and _is_floating(value):
+            mark_replaced([(old._node, value._node)])
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise BadTypeError(f"{type(self).__name__} cannot be called, since it defines no 'forward'")
 
@@ -65,10 +72,12 @@ class Module:
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(first.name, first.tensor) for first, *_ in self._tied_slots(parameters=True)]
+        named = [(first.name, first.tensor) for first, *_ in self._tied_slots(parameters=True)]
+        mark_current(tensor._node for _, tensor in named)
+        return named
 
     def parameters(self) -> list[Tensor]:
-        """The parameters as they are now. A step of an optimizer replaces them, so ask again after it."""
+        """The parameters as they are now. Once one is replaced, it names its successor to `tape.gradient`."""
         return [tensor for _, tensor in self.named_parameters()]
 
     def named_buffers(self) -> list[tuple[str, Tensor]]:
@@ -79,8 +88,7 @@ class Module:
 
     def set_parameters(self, values: Sequence[Tensor]) -> None:
         """Replaces the parameters, which come in the order of `parameters()`."""
-        tensors = self._like_parameters(values, f"{type(self).__name__}.set_parameters", "value")
-        _rebind(list(zip(self._tied_slots(parameters=True), tensors, strict=True)))
+        self._replace_parameters(values, by_step=False)
 
     def train(self, mode: bool = True) -> Self:
         """Turns dropout and the gathering of batch statistics on or off, here and in every submodule."""
@@ -124,7 +132,8 @@ class Module:
                     if slot.name not in state:
                         del wanted[slot.name]
         loaded = conform(state, wanted, type(self).__name__, strict)
-        _rebind([(group, loaded[slot.name]) for group in groups for slot in group if slot.name in loaded])
+        # As copies, or another module's Tensors would be parameters of both, and get the gradients of both.
+        _rebind([(g, loaded[slot.name].copy()) for g in groups for slot in g if slot.name in loaded])
 
     def save(self, path: FilePath) -> None:
         """Writes the state as a safetensors file."""
@@ -144,6 +153,17 @@ class Module:
         ]
         body = textwrap.indent("".join(lines), "  ") + "\n" if lines else ""
         return f"{type(self).__name__}({body})"
+
+    def _replace_parameters(self, values: Sequence[Tensor], by_step: bool) -> None:
+        tensors = self._like_parameters(values, f"{type(self).__name__}.set_parameters", "value")
+        changes = list(zip(self._tied_slots(parameters=True), tensors, strict=True))
+        for (slot, *_), tensor in () if by_step else changes:
+            if is_built_on_old_version(tensor._node, slot.tensor._node):
+                raise BadValueError(
+                    f"{type(self).__name__}.set_parameters: the value of {slot.name!r} was computed from an "
+                    "old version of it, which would undo the steps since: call parameters() again after each step"
+                )
+        _rebind(changes, by_step)
 
     def _like_parameters(self, values: Sequence[Tensor], place: str, noun: str) -> list[Tensor]:
         """The values, if there is one of the right shape for each parameter, in the parameters' dtypes."""
@@ -230,14 +250,18 @@ def _contents(holder: Any, prefix: str) -> Iterator[tuple[str, Any, object, Tens
             yield from _contents(value, _join(prefix, str(key)))
 
 
-def _rebind(changes: Sequence[tuple[list[_Slot], Tensor]]) -> None:
+def _rebind(changes: Sequence[tuple[list[_Slot], Tensor]], by_step: bool = False) -> None:
     bound: set[int] = set()
+    replaced = []
     for slots, tensor in changes:
         # One Tensor given for two parameters must not tie them.
         own = xp.positive(tensor) if id(tensor) in bound and slots[0].is_parameter else tensor
         bound.add(id(own))
         for slot in slots:
             slot.bind(own)
+        if slots[0].is_parameter:
+            replaced.append((slots[0].tensor._node, own._node))
+    mark_replaced(replaced, by_step)
 
 
 def _is_floating(tensor: Tensor) -> bool:

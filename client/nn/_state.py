@@ -62,9 +62,14 @@ def save_state(state: Mapping[str, Tensor], path: FilePath) -> None:
     from safetensors.numpy import save_file
 
     try:
-        save_file({name: np.asarray(tensor, order="C") for name, tensor in state.items()}, path)
+        save_file({name: np.asarray(_value(tensor), order="C") for name, tensor in state.items()}, path)
     except (OSError, SafetensorError) as error:
         raise BadValueError(f"{path}: the file cannot be written: {error}") from None
+
+
+def _value(array: Any) -> Any:
+    """Read on purpose, so that a tape does not take it for a lost gradient."""
+    return array.numpy() if isinstance(array, Tensor) else array
 
 
 def load_state(path: FilePath) -> dict[str, Array]:

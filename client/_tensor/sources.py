@@ -1,0 +1,104 @@
+"""Settles which nodes a tape's gradient is taken with respect to, and refuses one that would be wrongly zero."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+from zyxc._tensor.ancestry import first_ancestor, inherits, note_version
+from zyxc._tensor.derivative import carries_gradient, dependents
+from zyxc._tensor.node import Escape, Node, Parameter
+from zyxc._tensor.versions import is_replaced, is_stepped, parameter_of
+from zyxc.compiler.ir.errors import BadValueError
+
+
+def reachable(roots: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """`roots`, and the arguments of each node found that `passes` accepts."""
+    seen, stack = set(roots), list(roots)
+    while stack:
+        if passes(node := stack.pop()):
+            for arg in node.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    stack.append(arg)
+    return seen
+
+
+def with_successors(output: Node, sources: Sequence[Node], start: int) -> list[Node]:
+    """`sources`, in which a parameter that was replaced gives way to the version that `output` was computed from."""
+    if not any(map(is_replaced, sources)):
+        return list(sources)
+
+    def passes(node: Node) -> bool:
+        return node.serial > start and carries_gradient(node) and not is_stepped(node)
+
+    seen, asked = reachable([output], passes), set(sources)
+    others: defaultdict[Parameter | None, list[Node]] = defaultdict(list)
+    for node in seen - asked:
+        if node.version is not None:
+            others[parameter_of(node)].append(node)
+
+    def settle(source: Node) -> Node:
+        if not is_replaced(source) or not (versions := others[parameter_of(source)]):
+            return source
+        first, *later = sorted([*versions, *({source} & seen)], key=lambda node: node.serial)
+        # A version that the tape computed from the first, as in meta-learning, is differentiated through.
+        if later and not set(dependents([output], [first], start, passes)).issuperset(later):
+            raise BadValueError(
+                f"the output was computed from several versions of a parameter, {source.type}, that has been "
+                "replaced since it was taken from its module: call parameters() again after each step"
+            )
+        if source in seen:
+            return source
+        assert source.version is not None
+        source.version.has_named_successor = True
+        return first
+
+    return list(map(settle, sources))
+
+
+def check_current(roots: Sequence[Node], inputs: Sequence[Node], start: int) -> None:
+    """Raises if an input of `freeze` would be ignored, because the tape used a later version of it."""
+    if any(map(is_replaced, inputs)):
+        seen = reachable(roots, lambda node: node.serial > start)
+        used = set(map(parameter_of, seen))
+        if any(is_replaced(x) and x not in seen and parameter_of(x) in used for x in inputs):
+            raise BadValueError(
+                "an input of freeze is a parameter that had been replaced before the outputs were computed: "
+                "call parameters() again after each step"
+            )
+
+
+def check_recorded(output: Node, sources: Sequence[Node], start: int, escapes: Collection[Escape]) -> None:
+    """Raises if `output` depends on a source in a way that the tape, which began at `start`, could not see."""
+    oldest = min((source.serial for source in sources), default=output.serial)
+    seen = reachable([output], lambda node: node.serial > max(start, oldest) and carries_gradient(node))
+    if unreached := [source for source in sources if source not in seen]:
+        _check_earlier_work([node for node in seen if oldest < node.serial <= start], unreached)
+    for escape in escapes:
+        if oldest <= escape.node and escape.time < output.serial and first_ancestor([escape.node], sources):
+            _report(escape, seen)
+
+
+def _check_earlier_work(leaves: Collection[Node], sources: Sequence[Node]) -> None:
+    earlier = reachable([leaf for leaf in leaves if leaf.version is None], inherits)
+    for node in earlier:
+        note_version(node.serial, node.version)
+    if earlier and (source := first_ancestor([node.serial for node in earlier], sources)):
+        raise BadValueError(
+            f"the output depends on a Tensor, {source.type}, only through ops that ran before the tape began, "
+            "which did not record them: move those ops into the `with` block, or cut the path with stop_gradient"
+        )
+
+
+def _report(escape: Escape, seen: Collection[Node]) -> None:
+    """What NumPy made of the value cannot be followed, but it can only have come back as new data or a number."""
+    advice = "If that is meant, pass it through stop_gradient, or read it with .numpy() or .item()"
+    has_come_back = any(
+        x.signature is None and x.serial > escape.time and x.type.dtype.is_float for x in seen
+    )
+    if escape.is_array and has_come_back:
+        raise BadValueError(
+            f"{escape.reader} took the value of a Tensor within the tape, and no gradient flows through its "
+            f"result, which the output may use. {advice}"
+        )
+    warnings.warn(f"{escape.reader} of a Tensor within the tape loses its gradient. {advice}", stacklevel=4)
