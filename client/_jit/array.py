@@ -13,7 +13,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from zyxc._jit import numpy_functions as known
 from zyxc._jit.array_value import ArrayValue
-from zyxc._jit.memory import Memory
+from zyxc._jit.error_modes import require_quiet
+from zyxc._jit.memory import Memory, Origin
 from zyxc._jit.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
@@ -89,6 +90,10 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
             self._update(index, value, "set")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        if any(map(_has_its_own_say, (*operands, *keywords.get("out", ())))):
+            return NotImplemented
+        if self.is_live:
+            _refuse_other_arrays((operands, keywords))
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         if not self.is_live or _all_known((operands, keywords)):
             return apply(self.recorder, function, operands, keywords)
@@ -102,10 +107,13 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         return _destination(out)._store(apply(self.recorder, function, operands, keywords), casting, mask)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: object, args: Sequence[Any], kwargs: dict[str, Any]
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if not self.is_live:
             return apply(self.recorder, function, args, kwargs)
+        if not all(issubclass(kind, StandIn | Tensor | np.ndarray) for kind in types):
+            return NotImplemented
+        _refuse_other_arrays((args, kwargs))
         if function in known.BY_TYPE:
             return function(*replace_within(args, _as_ghost), **replace_within(kwargs, _as_ghost))
         if function in known.BY_SHAPE:
@@ -186,6 +194,9 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         return self
 
     def _converted(self, value: Any, casting: Any) -> Tensor:
+        _refuse_other_arrays(value)
+        if getattr(value, "dtype", None) != self.dtype or casting == "safe":
+            require_quiet()
         if type(value) is Number:
             is_input = self.dtype.kind == "f" or value.expr is not None
             value = value.as_tensor(self) if is_input else value.read()
@@ -213,6 +224,9 @@ for _name in known.IN_PLACE_OPERATORS:
     setattr(TracedArray, _name, _in_place(_name))
 
 
+_PLAIN = frozenset({TracedArray, Number, Tensor, np.ndarray, int, float, bool, type(None)})
+
+
 def apply(
     recorder: Recorder,
     function: Callable[..., Any],
@@ -230,7 +244,10 @@ def apply(
     if _all_known(leaves):
         return _apply_to_known(recorder, function, args, kwargs, arrays)
 
-    given = args
+    _refuse_other_arrays(leaves)
+    if function is not operator.getitem:
+        require_quiet()
+    given, keywords = args, kwargs
     if isinstance(function, np.ufunc) or function in known.TAKE_NUMBERS:
         operands = args[1:] if function is np.where else args
         args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
@@ -252,10 +269,31 @@ def apply(
             return value
         if value.ndim == 0 and function not in known.KEEP_ARRAYS:
             return TracedArray(recorder, Memory(value), is_scalar=True)
-        memory = Memory(value, sources, is_writeable=not sources or function in known.RESHAPES)
+        origin = None
+        if sources and _gives_view(function, given, keywords):
+            position = None if value is result else [x is value for x in result].index(True)
+            origin = Origin(function, given, keywords, position)
+        is_writeable = not sources or function in known.RESHAPES
+        memory = Memory(value, sources, is_writeable=is_writeable, origin=origin)
         return TracedArray(recorder, memory, (), is_dense or (value.ndim < 2 and not sources))
 
     return replace_within(result, wrap)
+
+
+def _has_its_own_say(operand: object) -> bool:
+    """NumPy's arrays leave a ufunc to an operand that overrides it."""
+    kind = type(operand)
+    return hasattr(kind, "__array_ufunc__") and not issubclass(kind, StandIn | Tensor | np.ndarray)
+
+
+def _refuse_other_arrays(operands: Any) -> None:
+    """A masked array, a matrix or the like changes what an op means, and what kind of array it gives."""
+    for operand in found_within(operands):
+        kind = type(operand)
+        if kind in _PLAIN or issubclass(kind, np.generic | type):
+            continue
+        if hasattr(kind, "__array_priority__") or hasattr(kind, "__array_wrap__"):
+            raise refuse_here(f"it computes with a {kind.__name__}, which gives ops a meaning of its own")
 
 
 def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray]) -> list[TracedArray]:
@@ -265,6 +303,19 @@ def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray
         return arrays[:1] if all(is_basic(x) or getattr(x, "shape", None) == () for x in parts) else []
     is_product = function is np.einsum and len(arrays) > 1
     return arrays if function in known.MAY_GIVE_VIEWS and not is_product else []
+
+
+def _gives_view(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Of a function that may give one: whether it does, or leaves that to the layout of its operand."""
+    if function is operator.getitem:
+        return all(x.is_scalar for x in found_within(args[1]) if type(x) is TracedArray)
+    if function is np.meshgrid:
+        return kwargs.get("copy") is not None and not kwargs["copy"]
+    if function in (np.diag, np.einsum):
+        probes = [np.zeros((1,) * x.ndim, x.dtype) if type(x) is TracedArray else x for x in args]
+        probe = next(x for x in probes if type(x) is np.ndarray)
+        return probe.ndim > 1 if function is np.diag else np.may_share_memory(function(*probes), probe)
+    return True
 
 
 def _apply_to_known(

@@ -16,7 +16,7 @@ from zyxc._jit.kinds import STATIC
 from zyxc._jit.number import read_numbers
 from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Recorder, current_recorder
-from zyxc._jit.refusal import Untraceable, noted, refuse_for, refuse_here, users_line
+from zyxc._jit.refusal import Incomplete, Untraceable, noted, refuse_for, refuse_here, users_line
 from zyxc._jit.slots import MISSING, Access, Slot
 from zyxc._jit.stand_in import found_within, unhide
 from zyxc._jit.swap import Swap
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
         return self.function(*owner, *self.args, **self.kwargs)
 
 
-class NewCall(Untraceable):
+class NewCall(Incomplete):
     """Ends a trace, so that the cached function runs on real state and no stand-in gets into its cache."""
 
     def __init__(self, call: _Call, reach: Reach, swap: Swap) -> None:
@@ -56,7 +56,7 @@ class NewCall(Untraceable):
 
     def add_to(self, reach: Reach) -> None:
         if len(reach.cached_calls) == MOST_CACHED_CALLS:
-            raise Untraceable(self.reason, self.place)
+            raise self.as_final()
         call, repeat = self._call, partial(_result_or_missing, self._call.make)
         label = f"{call.name}({', '.join(map(repr, (*call.args, *call.kwargs.values())))})"
         if call.owner is None:

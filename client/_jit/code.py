@@ -1,6 +1,7 @@
 """What can be told of Python code without running it: whose it is, and which names it uses."""
 
 import dis
+import re
 import sys
 import sysconfig
 from dataclasses import dataclass, field
@@ -14,8 +15,14 @@ import zyxc.compiler
 import zyxc.runtime
 import zyxc.server
 
+PURE_PACKAGES = frozenset({"einops", "ml_dtypes", "numpy", "opt_einsum", "optree", "scipy", "zyxc"})
+"""Their code is not walked. Its draws, files and clocks are caught as it runs."""
+
 _REFLECTIVE_BUILTINS = frozenset({"copy", "deepcopy", "delattr", "dir", "getattr", "setattr", "type", "vars"})
-_REFLECTIVE_ATTRIBUTES = frozenset({"__class__", "__dict__", "__getattribute__", "__setattr__"})
+_REFLECTIVE_ATTRIBUTES = frozenset(
+    {"__class__", "__dict__", "__getattribute__", "__setattr__", "attrgetter", "methodcaller"}
+    | {"deepcopy", "dumps", "getattr", "getattr_static", "getmembers"}
+)
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _OWN_FOLDERS = (
@@ -31,10 +38,19 @@ class Names:
     globals: dict[str, None] = field(default_factory=dict)
     attributes: set[str] = field(default_factory=set)
     """With every string constant, which `attrgetter` or `hasattr` may take for a name."""
+    strings: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     """The globals, closure variables and attributes that it sets or deletes."""
     imports: dict[tuple[str, int], None] = field(default_factory=dict)
     """Each module's name, and how many dots stand before it."""
+
+    @property
+    def unseen_read(self) -> str | None:
+        """What the code may read in a way that neither a stand-in nor the watch on calls would notice."""
+        if ("sys", 0) in self.imports and "modules" in self.attributes:
+            return "sys.modules, through an import of its own"
+        has_dates = "datetime64" in self.attributes or "datetime64" in self.globals
+        return "the clock, through np.datetime64" if has_dates and self.strings & {"now", "today"} else None
 
     @property
     def is_reflective(self) -> bool:
@@ -57,8 +73,14 @@ def names_in(code: CodeType) -> Names:
             case tuple() | frozenset() as constants:
                 waiting += constants
             case str() as text:
-                names.attributes.update(text.split("."))
+                names.strings.add(text)
+                names.attributes.update(text.split("."), fields_in(text))
     return names
+
+
+def fields_in(template: str) -> list[str]:
+    """The attributes that `template.format` would read, as in "{0.gain}"."""
+    return re.findall(r"\.(\w+)", template) if "{" in template else []
 
 
 def _collect(code: CodeType, names: Names) -> None:
@@ -90,12 +112,12 @@ def modules_behind(value: object) -> list[str]:
 
 
 def is_library_module(name: object) -> bool:
-    """Whether the module is NumPy's, zyxc's or the standard library's. Their code is taken on trust."""
+    """Whether the module is the standard library's or a pure package's, whose code is never walked."""
     package = package_of(name)
     file = getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names:  # A user's module may have taken the name.
         return file is None or is_library_file(file)
-    return package in ("numpy", "ml_dtypes", "zyxc")
+    return package in PURE_PACKAGES
 
 
 def is_installed_module(name: object) -> bool:
@@ -103,8 +125,7 @@ def is_installed_module(name: object) -> bool:
     return file is not None and _is_installed(Path(file))
 
 
-@cache
-def is_own_file(file: str) -> bool:
+def _is_own_file(file: str) -> bool:
     return any(map(Path(file).is_relative_to, _OWN_FOLDERS))
 
 
@@ -113,7 +134,7 @@ def is_library_file(file: str) -> bool:
     path = Path(file)
     is_standard = path.is_relative_to(_STANDARD_LIBRARY) and not _is_installed(path)
     return (
-        file.startswith("<frozen") or is_standard or is_own_file(file) or path.is_relative_to(np.__path__[0])
+        file.startswith("<frozen") or is_standard or _is_own_file(file) or path.is_relative_to(np.__path__[0])
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from zyxc._graph import Graph
 from zyxc._jit.key import Registers
 from zyxc._jit.kinds import Unwalked
-from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable
+from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable, Unwatchable
 from zyxc._jit.specialise import Change, Specialisation, Specialiser, tracing_lock
 from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadIndexError, BadInputError, Error
@@ -88,7 +88,7 @@ class Dispatcher(Unwalked):
                     return Untraceable(reason)
             try:
                 made = self._specialiser.specialise(args, kwargs)
-            except Disturbed as refusal:
+            except (Disturbed, Unwatchable) as refusal:
                 return refusal
             if made.refusal is None:
                 self._keep(made)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from zyxc._graph import Graph
 from zyxc._jit.declared import Declarations, Sizes
 from zyxc._jit.dispatcher import Dispatcher
+from zyxc._jit.kinds import Unwalked
 from zyxc._jit.naming import Namer
 from zyxc._jit.specialise import Specialiser, parameter_names, positional_parameters
 from zyxc._program import Program
@@ -54,12 +60,17 @@ def jit(  # type: ignore[misc]
         sizes: For arguments, by name or in order, a name, a `Size` or None for each axis. Other sizes are named
             once they change. With False, every shape gets a specialisation of its own.
     """
+    target = tuple(target) if isinstance(target, Iterable) and not isinstance(target, str) else target
     search = Search(() if target is None else resolve_targets(target), Options(numerics, budget), server)
     static, given_up = (
         _listed("static_argnums", static_argnums, int),
         _listed("donate_argnums", donate_argnums, int),
     )
     names = _listed("static_argnames", static_argnames, str)
+    keywords = _Keywords(
+        fallback=fallback, static_argnums=static, static_argnames=names, donate_argnums=given_up, sizes=sizes
+    )
+    keywords.update(target=target, server=server, numerics=numerics, budget=budget)
 
     def decorate(function: Callable[..., Any]) -> Any:
         if isinstance(function, staticmethod | classmethod):
@@ -70,18 +81,23 @@ def jit(  # type: ignore[misc]
         specialiser = Specialiser(
             function, search, {*names, *_with_names(function, static)}, _with_names(function, given_up), namer
         )
-        return Jitted(function, Dispatcher(specialiser, fallback))
+        return Jitted(function, Dispatcher(specialiser, fallback), keywords)
 
     return decorate if function is None else decorate(function)
+
+
+class _Keywords(dict[str, Any], Unwalked):
+    """What `jit` was given, from which a copy is made."""
 
 
 class Jitted(Generic[P, R]):
     """What `jit` makes of a function. Any number of threads may call it at once."""
 
-    def __init__(self, function: Callable[P, R], dispatcher: Dispatcher) -> None:
+    def __init__(self, function: Callable[P, R], dispatcher: Dispatcher, keywords: _Keywords) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._dispatcher = dispatcher
+        self._keywords = keywords
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         # A tape, a grad or another trace must see the ops themselves.
@@ -93,9 +109,23 @@ class Jitted(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _BoundJitted(self, instance)
 
-    def __reduce__(self) -> str:
-        """Like a function, it is its own copy, and other processes find it by its name."""
-        return self._dispatcher.name
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a decorator's result it has taken its function's name, and is found by that. Else it is made anew."""
+        place = self.__module__, self._dispatcher.name
+        with suppress(AttributeError):
+            if place[0] in sys.modules and _defined_at(*place) is self:
+                return _defined_at, place
+        return functools.partial(jit, **self._keywords), (self.__wrapped__,)
+
+    def __copy__(self) -> Jitted[P, R]:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A function is its own copy, but a method's belongs to the copy of its object."""
+        function = copy.deepcopy(self.__wrapped__, memo)
+        if id(self) in memo:  # The object holds this very function.
+            return memo[id(self)]
+        return self if function is self.__wrapped__ else jit(function, **self._keywords)
 
     @property
     def programs(self) -> list[Program]:
@@ -119,6 +149,13 @@ class _BoundJitted(functools.partial[Any]):
 
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
         return cast("Jitted[..., Any]", self.func).trace(*self.args, *args, **kwargs)
+
+
+def _defined_at(module: str, qualified_name: str) -> object:
+    found: object = import_module(module)
+    for name in qualified_name.split("."):
+        found = inspect.getattr_static(found, name)
+    return found.__func__ if isinstance(found, staticmethod | classmethod) else found
 
 
 def _listed(keyword: str, value: Any, kind: type) -> list[Any]:

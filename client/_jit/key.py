@@ -5,13 +5,17 @@ A key is a list of slots and of guards, each of which projects one slot's value 
 
 import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import date
+from decimal import Decimal
 from enum import Enum
 from itertools import combinations
+from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from zyxc._jit.error_modes import acting_modes, current_settings, known_modes
 from zyxc._jit.naming import Naming
 from zyxc._jit.slots import MISSING, Slot, member
 from zyxc.compiler.ir.dtypes import lies_on_gpu
@@ -21,6 +25,7 @@ from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols
 Registers: TypeAlias = list[Any]
 """The value of each slot in one call, and then of each named size. A replay appends what it computes."""
 
+_SHOWN_IN_FULL = (range, Decimal, date, np.datetime64, np.timedelta64)
 _MOST_COMPARED_IN_PAIRS = 10
 """A set of ids costs as much for each object as five tests of identity."""
 
@@ -43,6 +48,8 @@ class Aspect(Enum):
     IDENTITY = "identity", "{value}", "{seen} is not {expected}"
     LENGTH = "length", "len({value})", "{seen} != {expected}"
     KEYS = "keys", "[*{value}]", "{seen} != {expected}"
+    TYPED_KEYS = "keys", "[*{value}]", "not same({seen}, {expected})"
+    """For keys other than strings, where 1, 1.0 and True are equal."""
     ATTRIBUTES = "attributes", "[*{value}.__dict__]", "{seen} != {expected}"
     CODE = "code", "{value}.__code__", "{seen} is not {expected}"
     GLOBALS = "module", "{value}.__globals__", "{seen} is not {expected}"
@@ -135,7 +142,8 @@ def make_matcher(key: Key) -> Matcher:
     The source has only numbered variables. Names, keys and values reach it through its globals.
     """
     scope: dict[str, Any] = {"MISSING": MISSING, "Miss": Miss, "member": member, "same": same}
-    scope["lies_on_gpu"] = lies_on_gpu
+    scope |= {"lies_on_gpu": lies_on_gpu, "acting_modes": acting_modes}
+    scope |= {"current_settings": current_settings, "known_modes": known_modes}
 
     def constant(value: object) -> str:
         scope[name := f"c{len(scope)}"] = value
@@ -178,11 +186,18 @@ def _any_identical(variables: Sequence[str]) -> str:
 
 def same(a: Any, b: Any) -> bool:
     """Whether no code could tell two static values apart: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
-    if type(a) is not type(b):
+    if (kind := type(a)) is not type(b):
         return False
+    if kind in (int, str, bool, bytes) or a is b:
+        return a is b or bool(a == b)
+    if isinstance(a, tuple | list | frozenset):
+        return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
     if isinstance(a, float | complex | np.inexact | slice):
         return repr(a) == repr(b)
-    return bool(a == b)
+    if is_dataclass(a):
+        return bool(a == b) and all(same(getattr(a, x.name), getattr(b, x.name)) for x in fields(a))
+    # Equal ranges, decimals and times may differ in their bounds, digits, units or zones.
+    return bool(a == b) and (not isinstance(a, _SHOWN_IN_FULL) or repr(a) == repr(b))
 
 
 def _show(value: object) -> str:

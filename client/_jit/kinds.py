@@ -1,11 +1,14 @@
 """The kinds of value that the walk tells apart, by what each can hold and how that can be seen."""
 
+import builtins
 import datetime
 import enum
 import functools
 import gc
 import logging
 import numbers
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterator, MappingView
 from contextvars import ContextVar
@@ -13,10 +16,12 @@ from pathlib import PurePath
 from types import (
     BuiltinMethodType,
     EllipsisType,
+    FunctionType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
     MethodWrapperType,
+    ModuleType,
     NoneType,
 )
 from typing import Any
@@ -24,6 +29,7 @@ from weakref import ProxyType, ReferenceType
 
 import numpy as np
 
+from zyxc._jit.code import is_library_module
 from zyxc._jit.slots import member
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import DType, lies_on_gpu
@@ -40,7 +46,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-BUILTIN_METHODS = (BuiltinMethodType, MethodWrapperType)
 CONTAINERS = (list, deque, dict, set)
 _HIDING = (ContextVar, MappingProxyType, MappingView, ProxyType, ReferenceType)
 _CACHED_FUNCTION = type(functools.cache(abs))
@@ -63,6 +68,42 @@ def is_trusted(value: object) -> bool:
 
 def is_cached_function(value: object) -> bool:
     return type(value) is _CACHED_FUNCTION
+
+
+def is_library_cache(function: Any) -> bool:
+    """Whether a library caches this function by itself, as opposed to a user who has wrapped one of its functions."""
+    module = getattr(function, "__module__", "")
+    name = getattr(function, "__name__", "")
+    return is_library_module(module) and getattr(sys.modules.get(module), name, None) is function
+
+
+def is_added_builtin(name: str) -> bool:
+    """Whether a program has put this name in `builtins`, where every module finds it."""
+    value = vars(builtins).get(name)
+    if value is None or value is NotImplemented or value is Ellipsis or name.startswith("__"):
+        return False
+    return getattr(value, "__module__", None) not in ("builtins", "io", "_io", "_sitebuiltins")
+
+
+def is_native_method(value: Any) -> bool:
+    """Whether it is bound to an object. Tools that bind native code make functions look so, but for a module."""
+    if type(value) not in (BuiltinMethodType, MethodWrapperType) or getattr(value, "__module__", None):
+        return False
+    return not isinstance(value.__self__, ModuleType | NoneType | type)
+
+
+def has_own_state(static: object) -> bool:
+    """Whether a static value, such as an instance of a subclass of `float`, carries more than its value."""
+    if is_library_module(type(static).__module__) or not has_dict(static):
+        return False
+    if isinstance(static, enum.Enum):
+        members = vars(type(static)).values()
+        has_code = any(
+            isinstance(x, FunctionType | property) and getattr(x, "__module__", "") != "enum" for x in members
+        )
+        has_fields = any(not name.startswith("_") for name in vars(static))
+        return has_code or has_fields or not isinstance(static.value, STATIC)
+    return True
 
 
 def is_transparent(value: object) -> bool:
@@ -116,7 +157,7 @@ def _is_buffer(value: Any) -> bool:
 
 
 def has_dict(value: object) -> bool:
-    return isinstance(member(value, "__dict__"), dict)
+    return issubclass(type(value), threading.local) or isinstance(member(value, "__dict__"), dict)
 
 
 def slot_names(kind: type) -> list[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,15 @@ from zyxc._jit.views import Step, follow
 from zyxc._tensor.creation import asarray
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
+
+
+class Origin(NamedTuple):
+    """A call of NumPy's whose result, or the one at `position` among several, may be a view of an operand."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    position: int | None
 
 
 class Memory:
@@ -29,8 +38,10 @@ class Memory:
         sources: Sequence[Memory] = (),
         slot: int | None = None,
         is_writeable: bool = True,
+        origin: Origin | None = None,
     ) -> None:
         self.slot = slot
+        self.origin = origin
         self.writes: int = 0
         self.has_escaped = False
         """Whether code that is not traced holds the NumPy array, and so would miss a traced write."""
@@ -40,6 +51,10 @@ class Memory:
         self._sources: dict[Memory, int] = {
             each: each.writes for source in sources for each in (source, *source._sources)
         }
+
+    @property
+    def sources(self) -> list[Memory]:
+        return list(self._sources)
 
     @property
     def is_known(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._jit.error_modes import require_quiet
 from zyxc._jit.naming import present
 from zyxc._jit.numpy_functions import TAKE_NUMBERS
 from zyxc._jit.recorder import Recorder, Register
@@ -186,6 +187,8 @@ class Number(StandIn):
             function, *(x.register if type(x) is Number else x for x in operands)
         )
         result = Number(self.recorder, register, self.label, origins=_origins(function, operands))
+        if isinstance(result.hidden(), np.generic):
+            require_quiet()
         if isinstance(result.hidden(), bool | np.bool):
             return self.recorder.require(register, f"a comparison of {self.label}")
         return (

@@ -26,7 +26,7 @@ class WatchedSource:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._source, name)
-        if is_tracing() and isinstance(getattr(value, "__self__", None), GENERATORS):
+        if is_tracing() and (name == "seed" or isinstance(getattr(value, "__self__", None), GENERATORS)):
             raise refuse_here(_reason(self._source))
         return value
 

@@ -1,61 +1,53 @@
 """Finds all that a call can reach, through its arguments and its code, and builds the key from it."""
 
+import builtins
 import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import is_dataclass
 from importlib import import_module
 from importlib.util import resolve_name
-from types import CellType, FunctionType, MethodType, ModuleType, NoneType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.code import is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.error_modes import acting_modes
 from zyxc._jit.key import Aspect, Guard, Key, with_named_sizes
 from zyxc._jit.kinds import (
-    BUILTIN_METHODS,
     CONTAINERS,
     STATIC,
     can_be_input,
     fixed_parts,
     has_dict,
+    has_own_state,
     hidden_state,
+    is_added_builtin,
     is_cached_function,
     is_foreign_gpu_array,
+    is_library_cache,
+    is_native_method,
     is_supported,
     is_transparent,
     is_trusted,
     slot_names,
 )
 from zyxc._jit.naming import Naming
+from zyxc._jit.purity import is_unknown_native
 from zyxc._jit.random_sources import GENERATORS
 from zyxc._jit.refusal import Untraceable
-from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Slot, contents, member
+from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Holder, Slot, contents, member
+from zyxc._jit.walked_code import WalkedCode, functions_of, has_library_base
 from zyxc._tensor.tensor import Tensor
 
 MOST_SLOTS = 50_000
 """Past this, checking the key would cost more than compiling can gain."""
+MOST_NEW_CODE = 128
+"""Each piece of code that only a trace finds costs another trace up to its place."""
 
-_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
-_NEUTRAL_BASES = ("builtins", "abc", "typing", "types", "argparse")
-"""Classes of these modules read no attribute of an instance unasked."""
 _FIXED_FOR_AN_OBJECT = (Aspect.TYPE, Aspect.IDENTITY, Aspect.GLOBALS)
-
-
-@dataclass
-class Holder:
-    """A container or a namespace that the function could change."""
-
-    slot: int
-    access: Access
-    children: dict[Any, int] = field(default_factory=dict)
-    """The slot of each key that the function may read."""
-    is_whole: bool = True
-    """If not, the function touches only what its code names."""
-    is_constructed: bool = False
-    """For a class: whether the function may call it."""
 
 
 class Reach:
@@ -75,13 +67,18 @@ class Reach:
         self.aliases: dict[int, int] = {}
         self.generators: list[Any] = []
         self.cached_functions: list[int] = []
-        """The slots of the user's `functools.cache` and `lru_cache` functions."""
+        """The slots of `functools.cache` and `lru_cache` functions."""
         self.cached_calls: dict[tuple[Any, ...], int] = {}
         """The slot of the result of each call of one that a trace has met. A key starts with the function."""
-        self.assigned: set[str] = set()
-        self.is_reflective = False
+        self.natives: list[int] = []
+        """The slots of what belongs to native code that is not known to be pure."""
+        self.code = WalkedCode(package_of(getattr(function, "__module__", None)))
+        self.module_names: set[str] = set()
+        """What traces have looked up in `sys.modules`."""
         self._function = function
-        self._package = package_of(getattr(function, "__module__", None))
+        self._postponed: list[int] = []
+        """The slots of functions whose module no trace has run so far."""
+        self._new_code = 0
         self._parameters = parameters
         self._is_changing = is_changing
         self._guards: list[Guard] = []
@@ -91,7 +88,6 @@ class Reach:
         self._skipped: set[int] = set()
         """Slots that only lead to others, and were dealt with when they were added."""
         self._first: dict[int, int] = {}
-        self._attributes: set[str] = set()
         self._namespaces: dict[int, Holder] = {}
 
     def walk_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -99,6 +95,7 @@ class Reach:
         self._add(-1, Access.ARGUMENTS, None, "the arguments", args)
         self._add(-1, Access.KEYWORDS, None, "the keyword arguments", kwargs)
         function_slot = self._root(self._function, getattr(self._function, "__name__", "the function"))
+        self._add(-1, Access.ERROR_MODES, None, "np.errstate", acting_modes())
         self._walk()
         return function_slot
 
@@ -107,11 +104,32 @@ class Reach:
         self.cached_calls[call] = self._add(slot.parent, slot.access, slot.key, slot.label, result)
         self._walk()
 
+    def walk_code(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+        """Goes on into code that a trace was about to run, and says whether it could."""
+        self.code.modules.add(namespace.get("__name__"))
+        postponed, self._postponed = self._postponed, []
+        for slot in postponed:
+            self._visit_body(slot, self.values[slot])
+        self._walk()
+        if not self.code.has(code):  # The way to it leads through a library, such as a registry or a ufunc.
+            for function in functions_of(code, namespace):
+                self._root(function, function.__qualname__)
+            self._walk()
+        self._new_code += 1
+        return self.code.has(code) and self._new_code <= MOST_NEW_CODE
+
+    def walk_module(self, name: str) -> bool:
+        """Goes on into a module that a trace was about to look up, and says whether it could."""
+        self.module_names.add(name)
+        self._add_globals(sys.modules, [name])
+        self._walk()
+        return len(self.module_names) <= MOST_NEW_CODE
+
     def reads(self, owner: object, key: object) -> bool:
         """Whether the call may read this entry of a container or a namespace, even if there is none yet."""
         return any(
             key in holder.children
-            or (holder.access is not Access.GLOBAL and self._may_read(holder, key, None))
+            or (holder.access is not Access.GLOBAL and self.code.may_read(holder, owner, key, None))
             for holder in self.holders
             if _storage(self.values[holder.slot]) is _storage(owner)
         )
@@ -127,7 +145,7 @@ class Reach:
         """Whether the function may use zyxc's default generator, which lies within a library."""
         modules = {module for value in self.values for module in modules_behind(value)}
         if any(value is sys.modules["zyxc"] for value in self.values):
-            modules |= {f"zyxc.{name}" for name in self._attributes}
+            modules |= {f"zyxc.{name}" for name in self.code.attributes}
         return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
 
     def _visit_new_slots(self) -> None:
@@ -140,6 +158,8 @@ class Reach:
             for holder in list(self._namespaces.values()):
                 if holder.access is Access.FIELD:
                     self._add_fields(holder)
+            if any(value is sys for value in self.values):
+                self._add_globals(vars(sys), self.code.settings_of_sys())
 
     def key(self, more_guards: Sequence[Guard], naming: Naming) -> Key:
         """The key over the slots that were visited. That is all of them, unless the walk was refused."""
@@ -166,6 +186,7 @@ class Reach:
     def _visit(self, slot: int) -> None:
         value, label = self.values[slot], self.slots[slot].label
         kind = type(value)
+        self.code.meet(value)
         if slot in (ARGS, KWARGS):
             self._visit_arguments(slot, value)
         elif can_be_input(value) and self._is_changing(label, value):
@@ -173,11 +194,13 @@ class Reach:
             self.leaves.append(slot)
         elif issubclass(kind, STATIC):
             self._guard(slot, Aspect.VALUE, value)
-        elif value is MISSING or is_trusted(value):
+            if has_own_state(value):
+                self._visit_object(slot, value)
+        elif value is MISSING or value is sys.modules or is_trusted(value):
             self._guard(slot, Aspect.IDENTITY, value)
         elif is_cached_function(value):
             self._guard(slot, Aspect.IDENTITY, value)
-            if self._is_users(getattr(value, "__module__", None)):
+            if not is_library_cache(value):
                 self.cached_functions.append(slot)
         elif issubclass(kind, ModuleType):
             self._guard(slot, Aspect.IDENTITY, value)
@@ -185,12 +208,16 @@ class Reach:
                 self._namespace(slot, is_whole=False)
         elif issubclass(kind, type):
             self._guard(slot, Aspect.IDENTITY, value)
-            self._visit_class(value, is_constructed=True)
+            if is_unknown_native(value):
+                self.natives.append(slot)
+            else:
+                self._visit_class(value, is_constructed=True)
+                self._visit_class(kind, is_constructed=False)
         elif parts := fixed_parts(kind):
             self._guard(slot, Aspect.TYPE, kind)
             for name in parts:
                 self._add(slot, Access.PART, name, label, getattr(value, name))
-        elif kind in BUILTIN_METHODS and not isinstance(value.__self__, ModuleType | NoneType | type):
+        elif is_native_method(value):
             self._guard(slot, Aspect.TYPE, kind)
             self._guard(slot, Aspect.NAME, value.__name__)
             self._add(slot, Access.PART, "__self__", label, value.__self__)
@@ -241,7 +268,10 @@ class Reach:
             elif hasattr(kind, "__dlpack_device__"):  # One of its kind on the GPU would be traced.
                 self._guard(slot, Aspect.DEVICE, False)
             raise Untraceable(f"{self.slots[slot].label} is {problem}")
-        elif not (is_transparent(value) or self._is_users(kind.__module__)):
+        elif is_unknown_native(value):
+            self._guard(slot, Aspect.IDENTITY, value)
+            self.natives.append(slot)
+        elif not is_transparent(value) and is_library_module(kind.__module__):
             self._guard(slot, Aspect.IDENTITY, value)
         else:
             self._guard(slot, Aspect.TYPE, kind)
@@ -252,10 +282,15 @@ class Reach:
 
     def _visit_items(self, slot: int, value: Any) -> None:
         is_keyed = isinstance(value, dict | set)
-        self._guard(slot, *((Aspect.KEYS, [*value]) if is_keyed else (Aspect.LENGTH, len(value))))
+        if is_keyed:
+            are_names = all(type(key) is str for key in value)
+            self._guard(slot, Aspect.KEYS if are_names else Aspect.TYPED_KEYS, [*value])
+        else:
+            self._guard(slot, Aspect.LENGTH, len(value))
         children = {} if isinstance(value, tuple) else self._holder(slot, Access.ITEM).children
         label = self.slots[slot].label
         for key in value if is_keyed else ():
+            self.code.meet(key)
             if not isinstance(key, STATIC):
                 self._root(key, f"a key of {label}")
         if isinstance(value, set):
@@ -266,22 +301,22 @@ class Reach:
     def _visit_object(self, slot: int, value: Any) -> None:
         kind = type(value)
         if has_dict(value):
-            self._namespace(slot, is_whole=is_dataclass(kind) or self._has_library_base(kind))
+            self._namespace(slot, is_whole=is_dataclass(kind) or has_library_base(kind))
         if names := slot_names(kind):
             self._add_members(slot, {name: f"{self.slots[slot].label}.{name}" for name in names})
         if isinstance(value, functools.cached_property) and value.attrname:
-            self.assigned.add(value.attrname)
+            self.code.assigned.add(value.attrname)
         self._visit_class(kind, is_constructed=False)
 
     def _visit_class(self, kind: type, is_constructed: bool) -> None:
         for base in kind.__mro__:
-            if self._is_users(base.__module__):
+            if not is_library_module(base.__module__):
                 if id(base) not in self._namespaces:
                     self._skipped.add(slot := self._root(base, base.__name__))
                     self._namespace(slot, is_whole=False)
                 holder = self._namespaces[id(base)]
                 holder.is_constructed |= is_constructed
-                holder.is_whole |= self._has_library_base(kind)
+                holder.is_whole |= has_library_base(kind)
 
     def _visit_function(self, slot: int, function: FunctionType) -> None:
         """A library's function is followed only into its closure, where a wrapper keeps what it wraps."""
@@ -296,19 +331,22 @@ class Reach:
                 self._skipped.add(closure)
             self._skipped.add(held := self._add(closure, Access.ITEM, position, name, cell))
             self._visit_cell(held, cell, name)
-        names = names_in(code)
-        self.assigned |= names.assigned
-        if not self._is_users(function.__globals__.get("__name__")):
+        self.code.assigned |= names_in(code).assigned
+        if not is_library_module(function.__globals__.get("__name__")):
+            self._namespace(slot, is_whole=False)
+            self._visit_body(slot, function)
+
+    def _visit_body(self, slot: int, function: FunctionType) -> None:
+        if not self.code.walks(function.__globals__.get("__name__")):
+            self._postponed.append(slot)
             return
-        if hiding := {"eval", "exec", "globals"}.intersection(names.globals).difference(function.__globals__):
-            raise Untraceable(f"{function.__name__} calls {min(hiding)}, which hides what it reads")
-        self._attributes |= names.attributes
-        self.is_reflective |= names.is_reflective
+        names, label = self.code.add(function.__code__), self.slots[slot].label
         self._guard(slot, Aspect.GLOBALS, function.__globals__)
-        self._namespace(slot, is_whole=False)
         defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
         self._add_members(slot, dict.fromkeys(defaults, f"{label}'s defaults"))
         self._add_globals(function.__globals__, names.globals)
+        if added := [name for name in names.globals if is_added_builtin(name)]:
+            self._add_globals(vars(builtins), added)
         for name, level in names.imports:
             self._add_import("." * level + name, function.__globals__.get("__package__"))
 
@@ -356,34 +394,12 @@ class Reach:
     def _add_fields(self, holder: Holder) -> None:
         owner = self.values[holder.slot]
         for name, value in contents(owner, Access.FIELD, ()).items():
-            if name not in holder.children and self._may_read(holder, name, value):
+            if name not in holder.children and self.code.may_read(holder, owner, name, value):
                 label = f"{self.slots[holder.slot].label}.{name}"
                 holder.children[name] = self._add(holder.slot, Access.FIELD, name, label, value)
 
-    def _may_read(self, holder: Holder, name: object, value: object) -> bool:
-        if name in self._attributes:
-            return True
-        if name in _CONSTRUCTORS:
-            return holder.is_constructed or self.is_reflective
-        if isinstance(name, str) and name.startswith("__") and name.endswith("__"):
-            return isinstance(value, FunctionType | MethodType) or name == "__wrapped__"
-        owner = self.values[holder.slot]
-        if isinstance(owner, ModuleType) and not self._is_users(owner.__name__):
-            return False
-        return holder.is_whole or self.is_reflective
-
-    def _is_users(self, module: object) -> bool:
-        """An installed package is a library too, unless the jitted function is its own."""
-        if is_library_module(module):
-            return False
-        return package_of(module) == self._package or not is_installed_module(module)
-
-    def _has_library_base(self, kind: type) -> bool:
-        modules = (base.__module__ for base in kind.__mro__)
-        return not all(module in _NEUTRAL_BASES or self._is_users(module) for module in modules)
-
     def _is_written_by_user(self, kind: type) -> bool:
-        return all(base is object or self._is_users(base.__module__) for base in kind.__mro__)
+        return all(base is object or self.code.walks(base.__module__) for base in kind.__mro__)
 
 
 def _storage(owner: object) -> object:

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
 from types import BuiltinFunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,8 +12,10 @@ import numpy as np
 from zyxc._jit.array import TracedArray
 from zyxc._jit.key import Registers
 from zyxc._jit.kinds import STATIC, has_dict, slot_names
-from zyxc._jit.memory import Memory
+from zyxc._jit.memory import Memory, Origin
 from zyxc._jit.number import Number, has_sizes
+from zyxc._jit.numpy_functions import RESHAPES
+from zyxc._jit.purity import native_base
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.slots import MISSING, Access, contents, member, refill, writer
 from zyxc._jit.swap import Change
@@ -23,7 +25,6 @@ from zyxc._tensor.tensor import Tensor, adopt
 Recipe: TypeAlias = Callable[[Registers], Any]
 """Its result becomes the next register."""
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
@@ -34,9 +35,15 @@ class Output(NamedTuple):
 
 
 class Recipes:
-    """A replay puts the graph's outputs, as one list, in the register `first`. The recipes' results follow."""
+    """A replay puts the graph's outputs, as one list, in the register `first`. The recipes' results follow.
 
-    def __init__(self, slot_values: Sequence[Any], first: int) -> None:
+    `shared` is the memory that several results may be views of. It becomes one output, and they its views.
+    """
+
+    def __init__(self, slot_values: Sequence[Any], first: int, shared: Collection[Memory] = ()) -> None:
+        self.uses: Counter[Memory] = Counter()
+        """How many of the arrays that were built may be views of each memory."""
+        self._shared = shared
         self.outputs: list[Output] = []
         self.steps: list[Recipe] = []
         self.kept: set[int] = set()
@@ -68,7 +75,7 @@ class Recipes:
                 raise Untraceable(f"it builds a {type(value).__name__} that contains itself")
             self._open.add(id(value))
             self._alive.append(value)
-            self._registers[id(value)] = self._add(self._recipe(value))
+            self._registers[id(value)] = self.add(self._recipe(value))
         return self._registers[id(value)]
 
     def repeat(self, change: Change, owner: object) -> None:
@@ -76,7 +83,7 @@ class Recipes:
         slot = change.holder.slot
         if change.is_refill:
             items = self._items(change.items)
-            self._add(lambda registers: refill(registers[slot], items(registers)))
+            self.add(lambda registers: refill(registers[slot], items(registers)))
             return
         write, writes = writer(owner, change.holder.access), self._registers_of(change.items)
 
@@ -85,9 +92,9 @@ class Recipes:
             for key, register in writes:
                 write(holder, key, registers[register])
 
-        self._add(write_all)
+        self.add(write_all)
 
-    def _add(self, recipe: Recipe) -> int:
+    def add(self, recipe: Recipe) -> int:
         self.steps.append(recipe)
         return self._first + len(self.steps)
 
@@ -107,7 +114,7 @@ class Recipes:
                 return lambda registers: slice(*registers[bounds])
             if kind is not BuiltinFunctionType or isinstance(value.__self__, ModuleType):
                 return lambda registers: value
-        if issubclass(kind, tuple) and _builtin_base(kind) is tuple and not has_dict(value):
+        if issubclass(kind, tuple) and native_base(kind) is tuple and not has_dict(value):
             parts = [self.build(item) for item in value]
             if kind is tuple and len(parts) > 1:
                 return operator.itemgetter(*parts)
@@ -128,23 +135,40 @@ class Recipes:
             return self._view(steps, slot)
         if array.is_scalar:
             return self._from_output(array, array.as_tensor(), np.generic)
-        if (whole := self._registers.get(id(memory))) is not None:
-            return self._view(steps, whole)
-        if memory.is_known:
-            return functools.partial(_copy_of, follow(steps, memory.content).copy())
-        if not steps:
-            self._remember(memory, self._first + len(self.steps) + 1)
-        return self._from_output(array, array.as_tensor(), np.ndarray)
+        self.uses.update([memory, *memory.sources])
+        is_seen = any(source.slot is not None or source in self._shared for source in memory.sources)
+        origin = memory.origin if is_seen and not (is_on_gpu or memory.writes) else None
+        if origin is None and memory not in self._shared:
+            return self._values(array, follow(steps, memory.content))
+        if id(memory) not in self._registers:
+            self._alive.append(memory)
+            whole = self._values(memory, memory.content) if origin is None else self._call_again(origin)
+            self._registers[id(memory)] = self.add(whole)
+        return self._view(steps, self._registers[id(memory)])
+
+    def _values(self, owner: object, content: Any) -> Recipe:
+        if type(content) is np.ndarray:
+            return functools.partial(_copy_of, content.copy())
+        return self._from_output(owner, content, np.ndarray)
+
+    def _call_again(self, origin: Origin) -> Recipe:
+        """NumPy itself makes the view, of the caller's array or of another result."""
+        function, args, kwargs, position = origin
+        if function in RESHAPES and args[0].memory.slot is None and not (args[0].is_dense or args[0].steps):
+            raise Untraceable("it returns an array beside a reshape of it that may or may not be a view")
+        call = self.build((args, kwargs))
+
+        def make(registers: Registers) -> Any:
+            result = function(*registers[call][0], **registers[call][1])
+            return result if position is None else result[position]
+
+        return make
 
     def _view(self, steps: Sequence[Step], root: int) -> Recipe:
         if not has_sizes(list(map(sizes_of, steps))):
             return lambda registers: follow(steps, registers[root])
         parts = [(type(step), self.build(sizes_of(step))) for step in steps]
         return lambda registers: follow([kind(registers[part]) for kind, part in parts], registers[root])
-
-    def _remember(self, memory: Memory, register: int) -> None:
-        self._alive.append(memory)
-        self._registers[id(memory)] = register
 
     def _from_output(self, value: object, tensor: Tensor, kind: type) -> Recipe:
         first = self._first
@@ -159,7 +183,7 @@ class Recipes:
     def _object(self, value: Any) -> Recipe:
         """A container, or an instance whose state is all in its attributes. Its constructor is not run again."""
         kind = type(value)
-        base = _builtin_base(kind)
+        base = native_base(kind)
         if base not in (object, SimpleNamespace, *_CONTAINERS) or kind is object or hasattr(kind, "__del__"):
             raise Untraceable(f"it returns or stores a {kind.__name__}, which cannot be built again")
         items = self._items(contents(value, Access.ITEM, ())) if base in _CONTAINERS else None
@@ -201,10 +225,3 @@ def _static_key(key: Any) -> Any:
 
 def _copy_of(array: Any, registers: Registers) -> Any:
     return array.copy()
-
-
-def _builtin_base(kind: type) -> Any:
-    """The nearest base that is not written in Python."""
-    return next(
-        base for base in kind.__mro__ if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -11,8 +12,7 @@ import numpy as np
 from zyxc._jit.key import Registers, same
 from zyxc._jit.kinds import is_foreign_gpu_array
 from zyxc._jit.naming import Naming
-from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, users_line
-from zyxc._jit.side_effects import unwatched
+from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, unwatched, users_line
 from zyxc._tensor.executables import Runner
 from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.realize import value_of
@@ -120,6 +120,8 @@ class Recorder:
         self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
         self.prelude: list[Check] = []
         self.has_writes = False
+        self.indexing: list[Node] = []
+        """The ops that an index or an exponent among their data can make fail."""
         self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor))
         self.placeholders: dict[int, Tensor] = {}
         self._sources: dict[Node, Source] = {}
@@ -146,6 +148,7 @@ class Recorder:
             with unwatched(), refusing_errors():
                 array, device = borrow(value), "cuda"
         node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracer.scope, device)
+        node.version = copy(value._node.version) if type(value) is Tensor else None
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
         return self.placeholders[register]

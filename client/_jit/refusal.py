@@ -4,7 +4,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, MethodType
+from typing import Any
 
 from zyxc._jit.code import is_library_file
 from zyxc.compiler.ir.errors import BadTypeError
@@ -33,6 +34,20 @@ class Untraceable(BaseException):
         self.reason = reason
         self.place = place
         """The file and the line, if one line is at fault."""
+
+
+class Incomplete(Untraceable):
+    """The trace met something that the walk had not found. It starts again once that has been added."""
+
+    def add_to(self, reach: Any) -> None:
+        raise NotImplementedError
+
+    def as_final(self) -> Untraceable:
+        return Untraceable(self.reason, self.place)
+
+
+class Unwatchable(Untraceable):
+    """No trace can be made now, but one may be later."""
 
 
 class Disturbed(Untraceable):
@@ -70,6 +85,20 @@ def no_refusals() -> Iterator[None]:
         refusal, _latest.refusal = _latest.refusal, None
         if refusal is not None:
             raise refusal
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For zyxc's own work in the middle of a trace, which the watch on calls would slow down."""
+    watch = sys.getprofile()
+    was_watching = type(watch) is MethodType and watch.__module__ == "zyxc._jit.side_effects"
+    if was_watching:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if was_watching:
+            sys.setprofile(watch)
 
 
 def refuse_for(error: BaseException) -> Untraceable:

@@ -1,76 +1,153 @@
-"""Catches the calls that a replay could not repeat: those that read or change the world outside the process."""
+"""Watches the calls of a trace. It refuses those that a replay could not repeat, and finds code that was not walked."""
 
-import io
-import os
-import socket
+import importlib.util
+import logging
+import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-from zyxc._jit.code import is_library_file, is_own_file
-from zyxc._jit.refusal import refuse_here
+from zyxc._jit.code import is_library_module, package_of
+from zyxc._jit.module_table import require_module
+from zyxc._jit.purity import (
+    IMPURE_PYTHON,
+    is_impure_function,
+    is_pure_function,
+    is_pure_module,
+    is_watched_module,
+)
+from zyxc._jit.reach import Reach
+from zyxc._jit.refusal import Incomplete, Unwatchable, noted, refuse_here, users_line
 from zyxc.compiler.ir.collector import without_cycle_collection
 
-_IMPURE_MODULES = frozenset({"time", "io", "_io", "_warnings", os.name})
-_IMPURE_FUNCTIONS = frozenset(
-    {"print", "input", "breakpoint", "datetime.now", "datetime.utcnow", "date.today"}
-    # Another thread would compute with the traced call's values, and the trace take its results for constants.
-    | {"start_new_thread", "start_joinable_thread", "SimpleQueue.put"}
+T = TypeVar("T")
+
+_IS_ENABLED_FOR, _SEED = logging.Logger.isEnabledFor.__code__, random.Random.seed.__code__
+_IMPORT_MODULE = importlib.import_module.__code__
+_MACHINERY = (
+    "zyxc.compiler",
+    "zyxc.runtime",
+    "zyxc.server",
+    "zyxc._tensor.executables",
+    "zyxc._gpu_exchange",
 )
-_STREAMS = (io.IOBase.__mro__[1], socket.socket)
-"""Not `io.IOBase` itself, which is abstract and so slow to test for."""
-_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
+"""These never call the user's code, so what they call is zyxc's affair."""
 
 
-@contextmanager
-def no_impure_calls() -> Iterator[None]:
-    """Refuses a call such as `print` or `time.time` in this thread, before it takes effect."""
-    if sys.getprofile() is not None:  # A profiler that is written in C could not be put back.
-        yield
-        return
-    # The collector runs other code's callbacks and finalizers at any point, and the function would be blamed for them.
-    with without_cycle_collection():
-        sys.setprofile(_watch)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
+class _Author(Enum):
+    ZYXC = auto()
+    TRUSTED_LIBRARY = auto()
+    OTHER_LIBRARY = auto()
+    USER = auto()
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """For zyxc's own work in the middle of a trace, which the watch would slow down."""
-    was_watching = sys.getprofile() is _watch
-    if was_watching:
-        sys.setprofile(None)
-    try:
-        yield
-    finally:
-        if was_watching:
-            sys.setprofile(_watch)
+@cache
+def _author(module: object) -> _Author:
+    package = package_of(module)
+    if package == "zyxc":
+        return _Author.ZYXC
+    if is_pure_module(module) or is_watched_module(module) or package.startswith("namedtuple_"):
+        return _Author.TRUSTED_LIBRARY
+    return _Author.OTHER_LIBRARY if is_library_module(module) else _Author.USER
 
 
-def _watch(frame: FrameType, event: str, function: Any) -> None:
-    if event == "c_call":
-        name = function.__qualname__
-        is_impure = name in _IMPURE_FUNCTIONS or function.__module__ in _IMPURE_MODULES
-        if (is_impure or issubclass(type(function.__self__), _STREAMS)) and _is_users_doing(frame):
-            raise refuse_here(f"it calls {name}, which compiled code would not do again")
-    elif frame.f_code is _READ_ENVIRONMENT and _is_users_doing(frame):
-        raise refuse_here("it reads os.environ, which compiled code would not do again")
+class NewCode(Incomplete):
+    """Ends a trace before code runs that the walk has not been through, so that it changes nothing unseen."""
+
+    def __init__(self, frame: FrameType) -> None:
+        super().__init__(f"it runs {frame.f_code.co_qualname}, which cannot be followed", users_line())
+        self._code, self._globals = frame.f_code, frame.f_globals
+
+    def add_to(self, reach: Reach) -> None:
+        if not reach.walk_code(self._code, self._globals):
+            raise self.as_final()
+
+
+class Watch:
+    """A profile function. It ends the trace before a call such as `print` or `time.time` takes effect."""
+
+    def __init__(self, reach: Reach, prelude: list[Any]) -> None:
+        self._reach, self._walked = reach, reach.code
+        self._prelude = prelude
+
+    def run(self, call: Callable[[], T]) -> T:
+        profiler = sys.getprofile()
+        resume = _resumption(profiler)
+        # The collector runs other code's callbacks and finalizers at any point, and the function would be blamed.
+        with without_cycle_collection():
+            sys.setprofile(self.notice)
+            try:
+                return call()
+            finally:
+                sys.setprofile(None if resume else profiler)
+                if resume:
+                    resume()
+
+    def notice(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            self._notice_python(frame)
+        elif event == "c_call" and (author := _author(frame.f_globals.get("__name__"))) is not _Author.ZYXC:
+            name = function.__qualname__
+            if is_impure_function(function):
+                _refuse(frame, f"it calls {name}, which compiled code would not do again")
+            elif author is _Author.USER and not is_pure_function(function):
+                _refuse(frame, f"it calls {name}, whose native code is not known to be pure")
+
+    def _notice_python(self, frame: FrameType) -> None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        author = _author(module)
+        if author is _Author.USER:
+            if not (self._walked.has(code) or _is_generated(code)) and _is_users_doing(frame):
+                raise noted(NewCode(frame))
+            if read := self._walked.unseen_reads.get(id(code)):
+                _refuse(frame, f"it may read {read}")
+        elif author is _Author.OTHER_LIBRARY or code.co_qualname in IMPURE_PYTHON.get(module, ()):
+            is_environment = code.co_qualname.startswith(("_Environ.", "getenv"))
+            deed = "reads os.environ" if is_environment else f"calls {module}.{code.co_qualname}"
+            _refuse(frame, f"it {deed}, which compiled code would not do again")
+        elif code is _IMPORT_MODULE and _is_users_doing(frame):
+            name = importlib.util.resolve_name(frame.f_locals["name"], frame.f_locals["package"])
+            require_module(self._reach, name, imports=True)
+        elif code is _SEED and frame.f_locals["a"] is None:
+            _refuse(frame, "it draws random numbers from a Random without a seed")
+        elif code is _IS_ENABLED_FOR and _is_users_doing(frame):
+            logger, level = frame.f_locals["self"], frame.f_locals["level"]
+            was_enabled, part = logger.isEnabledFor(level), f"the level of the logger {logger.name}"
+            self._prelude.append(lambda _: None if logger.isEnabledFor(level) == was_enabled else part)
+
+
+def _resumption(profiler: Any) -> Callable[[], None] | None:
+    """What puts back a profiler that is written in C, which `sys.setprofile` cannot."""
+    if profiler is None or callable(profiler):
+        return None
+    if not any(base.__module__ == "_lsprof" for base in type(profiler).__mro__):
+        raise Unwatchable(f"a profiler ({type(profiler).__name__}) keeps it from watching for side effects")
+    enable: Callable[[], None] = profiler.enable
+    return enable
+
+
+def _is_generated(code: CodeType) -> bool:
+    """By `dataclass`, which writes new code each time, and none that reads more than its arguments."""
+    return code.co_filename == "<string>" and code.co_qualname.startswith(("__create_fn__", "<module>"))
+
+
+def _refuse(frame: FrameType, reason: str) -> None:
+    if _is_users_doing(frame):
+        raise refuse_here(reason)
 
 
 def _is_users_doing(frame: FrameType | None) -> bool:
     """Not if zyxc makes the call for its own ends, nor within an import, which happens only once anyway."""
-    has_passed_user = False
+    has_passed_user, innermost = False, frame
     while frame is not None:
-        file = frame.f_code.co_filename
-        if file.startswith("<frozen importlib"):
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
             return False
-        if is_own_file(file):
-            return has_passed_user
-        has_passed_user |= not is_library_file(file)
+        if _author(module) is _Author.ZYXC and frame is not innermost:
+            return module == "zyxc._jit.trace" or (has_passed_user and not module.startswith(_MACHINERY))
+        has_passed_user |= _author(module) is _Author.USER
         frame = frame.f_back
     return True

@@ -7,9 +7,10 @@ not, the trace ends, and starts again with a naming under which it does.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from zyxc._jit.index_checks import checked_operands
 from zyxc._jit.number import Number, size_number
 from zyxc._jit.recorder import Recorder
-from zyxc._jit.side_effects import unwatched
+from zyxc._jit.refusal import unwatched
 from zyxc._jit.stand_in import replace_within
 from zyxc._tensor.node import Node
 from zyxc._tensor.ranges import revise_for
@@ -29,6 +30,12 @@ class SizedOps:
         return size_number(self._recorder, size)
 
     def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+        node = self._record(op, operands, attrs)
+        if checked_operands(node):
+            self._recorder.indexing.append(node)
+        return node
+
+    def _record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
         attrs = {
             name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
             for name, value in attrs.items()

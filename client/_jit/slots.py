@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -29,6 +29,8 @@ class Access(Enum):
     CACHED = "{key}()"
     CACHED_FOR = "{key}({parent})"
     """What a cached function gives. The key has all its arguments bound, or all but a first, such as `self`."""
+    ERROR_MODES = "known_modes.get(current_settings()) or acting_modes()"
+    """What `np.errstate` asks for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,20 @@ class Slot:
     key: Any
     label: str
     """The slot as its user would write it: `self.layers[0].weight`."""
+
+
+@dataclass
+class Holder:
+    """A container or a namespace that the function could change."""
+
+    slot: int
+    access: Access
+    children: dict[Any, int] = field(default_factory=dict)
+    """The slot of each key that the function may read."""
+    is_whole: bool = True
+    """If not, the function touches only what its code names."""
+    is_constructed: bool = False
+    """For a class: whether the function may call it."""
 
 
 def member(parent: object, name: str) -> Any:

@@ -1,27 +1,27 @@
 """Makes a specialisation for one call: a key, a prelude, and a replay or the reason why there is none."""
 
 import inspect
-import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc._graph import Graph
-from zyxc._jit.cached_calls import NewCall, again_after_a_miss
+from zyxc._jit.cached_calls import again_after_a_miss
 from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.kinds import is_array
 from zyxc._jit.naming import Namer, Naming
 from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Check, Recorder
-from zyxc._jit.refusal import Disturbed, Untraceable
+from zyxc._jit.refusal import Disturbed, Incomplete, Untraceable, Unwatchable
 from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import Trace, start_recording, trace_call
 from zyxc._tensor.node import Search
 from zyxc._tensor.ranges import MOST_REVISIONS
+from zyxc.server.forks import fork_safe_lock
 from zyxc.server.log import log
 
-tracing_lock = threading.RLock()
+tracing_lock = fork_safe_lock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""
 
 
@@ -137,17 +137,17 @@ class Specialiser:
         return self._trace(reach, function_slot, Naming())
 
     def _trace(self, reach: Reach, function_slot: int, naming: Naming) -> _Attempt:
-        """Starts again for as long as the function makes a cached call whose result was not walked."""
+        """Starts again for as long as the function runs code, or makes a cached call, that was not walked."""
         while True:
             recorder = start_recording(reach, naming)
             attempt = _Attempt(reach, function_slot, naming, recorder)
             try:
                 attempt.trace = trace_call(reach, function_slot, recorder, self.given_up)
-            except Disturbed:
+            except (Disturbed, Unwatchable):
                 raise
             except Untraceable as refusal:
                 attempt.refusal = refusal
-            if not isinstance(attempt.refusal, NewCall):
+            if not isinstance(attempt.refusal, Incomplete):
                 return attempt
             try:
                 attempt.refusal.add_to(reach)

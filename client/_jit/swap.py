@@ -1,14 +1,16 @@
 """Puts stand-ins where the function will look for values, and afterwards finds and undoes all it changed."""
 
 import functools
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
-from zyxc._jit.reach import Holder, Reach
-from zyxc._jit.slots import MISSING, Access, contents, refill, writer
+from zyxc._jit.key import same
+from zyxc._jit.reach import Reach
+from zyxc._jit.slots import MISSING, Access, Holder, contents, refill, writer
 
 
 @dataclass(frozen=True)
@@ -33,27 +35,36 @@ class Swap:
         """Whether another thread set a variable meanwhile, so that the function may have seen it unguarded."""
         self._originals = [self._contents(holder) for holder in reach.holders]
         self._given: list[dict[Any, Any]] = []
+        self._written: list[tuple[Holder, Any, int]] = []
+        self._began_alone = threading.active_count() == 1
 
     def __enter__(self) -> "Swap":
-        written: list[tuple[Holder, Any, int]] = []
+        _open[self] = threading.get_ident()
         try:
             for holder in self._reach.holders:
                 for key, slot in holder.children.items():
                     if self.values[slot] is not self._reach.values[slot]:
+                        self._written.append((holder, key, slot))
                         self._write(holder, key, self.values[slot])
-                        written.append((holder, key, slot))
         except BaseException:  # A subclass of dict or list may refuse to be written.
-            for holder, key, slot in written:
-                self._write(holder, key, self._reach.values[slot])
+            self._written.pop()
+            self.__exit__()
             raise
         self._given = [self._contents(holder) for holder in self._reach.holders]
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Two holders may be one namespace, as a module and a function's globals are. So look first, then undo.
-        left = [self._contents(holder) for holder in self._reach.holders]
-        for each in zip(self._reach.holders, self._originals, self._given, left, strict=True):
-            self._undo(*each)
+        try:
+            if not self._given:  # The function has not run.
+                for holder, key, slot in self._written:
+                    self._write(holder, key, self._reach.values[slot])
+                return
+            # Two holders may be one namespace, as a module and a function's globals are. So look first, then undo.
+            left = [self._contents(holder) for holder in self._reach.holders]
+            for each in zip(self._reach.holders, self._originals, self._given, left, strict=True):
+                self._undo(*each)
+        finally:
+            del _open[self]
 
     def written_so_far(self) -> list[tuple[Any, Any]]:
         """Within the context: each container or namespace that has changed, with the key."""
@@ -85,9 +96,10 @@ class Swap:
         reach, owner = self._reach, self._reach.values[holder.slot]
         if isinstance(owner, CellType):
             key = reach.slots[holder.children[key]].label
-        elif holder.is_whole or (reach.is_reflective and holder.access is not Access.GLOBAL):
+        elif holder.is_whole or (reach.code.is_reflective and holder.access is not Access.GLOBAL):
             return True
-        return key in reach.assigned or (threading.active_count() == 1 and not isinstance(owner, ModuleType))
+        is_alone = self._began_alone and threading.active_count() == 1
+        return key in reach.code.assigned or (is_alone and not isinstance(owner, ModuleType))
 
     def _contents(self, holder: Holder) -> dict[Any, Any]:
         return contents(self._reach.values[holder.slot], holder.access, holder.children)
@@ -95,6 +107,20 @@ class Swap:
     def _write(self, holder: Holder, key: object, value: object) -> None:
         owner = self._reach.values[holder.slot]
         writer(owner, holder.access)(owner, key, value)
+
+
+_open: dict[Swap, int] = {}
+"""Each swap that is in force, and its thread."""
+
+
+def _close_in_child() -> None:
+    """Another thread's trace would never end there, and the state would keep its stand-ins."""
+    for swap, thread in list(_open.items()):
+        if thread != threading.get_ident():
+            swap.__exit__()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _with_stand_ins(reach: Reach, stand_ins: Mapping[int, object]) -> list[Any]:
@@ -134,7 +160,7 @@ def _rebuild(value: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _same_keys(now: dict[Any, Any], given: dict[Any, Any], container: object) -> bool:
-    return [*now] == [*given] and not (isinstance(container, set) and _difference(given, now))
+    return same([*now], [*given]) and not (isinstance(container, set) and _difference(given, now))
 
 
 def _difference(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 """Runs a function on stand-ins, and gives the graph and the recipes that repeat the call."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,22 +11,27 @@ import numpy as np
 from zyxc._jit.array import TracedArray
 from zyxc._jit.cached_calls import cached_stand_in
 from zyxc._jit.donation import Donation, plan_donations
+from zyxc._jit.error_modes import keeping_settings
+from zyxc._jit.index_checks import unchecked
 from zyxc._jit.key import Aspect, Guard
 from zyxc._jit.kinds import is_array, is_foreign_gpu_array
+from zyxc._jit.lineage import repeat_lineage
 from zyxc._jit.memory import Memory
+from zyxc._jit.module_table import stand_ins_for_modules
 from zyxc._jit.naming import Naming, Place
 from zyxc._jit.number import Number
 from zyxc._jit.numpy_module import stand_in_for
+from zyxc._jit.opaque import Opaque
 from zyxc._jit.random_sources import no_draws
 from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Output, Recipe, Recipes
 from zyxc._jit.recorder import Recorder, Register, Source
 from zyxc._jit.refusal import Disturbed, Untraceable, no_refusals, refuse_for
-from zyxc._jit.side_effects import no_impure_calls
+from zyxc._jit.side_effects import Watch
 from zyxc._jit.sized_ops import SizedOps
 from zyxc._jit.slots import ARGS, KWARGS
 from zyxc._jit.swap import Swap
-from zyxc._tensor.tensor import Tensor
+from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc.compiler.ir.graph import NamedGraph
 
 if TYPE_CHECKING:
@@ -64,9 +70,14 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
         for slot in reach.cached_functions:
             stand_ins[slot] = cached_stand_in(reach.values[slot], reach, recorder, lambda: swap)
         swap: Swap = Swap(reach, stand_ins)
+        watch = Watch(reach, recorder.prelude)
+
+        def call() -> Any:
+            return swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
+
         try:
-            with no_draws(reach.generators), swap, no_impure_calls():
-                result = swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
+            with no_draws(reach.generators), swap:
+                result = keeping_settings(lambda: watch.run(call))
             if swap.was_disturbed:
                 raise Disturbed
             return _conclude(reach, swap, recorder, result, given_up)
@@ -75,8 +86,15 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
 
 
 def _stand_ins(reach: Reach, recorder: Recorder) -> dict[int, object]:
-    found = {n: stand_in_for(slot, reach.values[n]) for n, slot in enumerate(reach.slots)}
-    stand_ins = {slot: stand_in for slot, stand_in in found.items() if stand_in is not None}
+    by_id = stand_ins_for_modules(reach, recorder.prelude)
+    by_id |= {id(reach.values[n]): Opaque(reach.values[n], reach.slots[n].label) for n in reach.natives[::-1]}
+    # A module that is imported meanwhile would keep what it found in `sys.modules`.
+    tables = {n for n, value in enumerate(reach.values) if value is sys.modules and reach.slots[n].parent < 0}
+    stand_ins: dict[int, object] = {}
+    for n, (place, value) in enumerate(zip(reach.slots, reach.values, strict=True)):
+        stand_in = by_id[id(value)] if id(value) in by_id else stand_in_for(place, value)
+        if stand_in is not None and tables.isdisjoint((n, place.parent)):
+            stand_ins[n] = stand_in
     for slot in reach.leaves:
         value, label = reach.values[slot], reach.slots[slot].label
         if type(value) is Tensor:
@@ -101,10 +119,17 @@ def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:
 def _conclude(
     reach: Reach, swap: Swap, recorder: Recorder, result: Any, given_up: Collection[object]
 ) -> Trace:
-    recipes = Recipes(swap.values, len(recorder.registers))
-    result_register = recipes.build(result)
-    for change in swap.changes:
-        recipes.repeat(change, reach.values[change.holder.slot])
+    def build(shared: Collection[Memory]) -> tuple[Recipes, int]:
+        recipes = Recipes(swap.values, len(recorder.registers), shared)
+        register = recipes.build(result)
+        for change in swap.changes:
+            recipes.repeat(change, reach.values[change.holder.slot])
+        return recipes, register
+
+    recipes, result_register = build(())
+    if shared := {memory for memory, uses in recipes.uses.items() if uses > 1 and memory.slot is None}:
+        recipes, result_register = build(shared)
+    repeat_lineage(recorder, recipes)
 
     for slot in reach.leaves:
         if is_foreign_gpu_array(reach.values[slot]) and swap.values[slot].memory.writes:
@@ -112,6 +137,8 @@ def _conclude(
     arrays = {slot: swap.values[slot] for slot in reach.leaves if type(reach.values[slot]) is np.ndarray}
     written = {slot: array for slot, array in arrays.items() if array.memory.writes}
     writes = {slot: recipes.output(array.as_tensor(), np.ndarray) for slot, array in written.items()}
+    for node in unchecked(recorder.indexing, [output.tensor._node for output in recipes.outputs]):
+        recipes.output(tensor_of(node), Tensor)
     guards = [Guard(slot, Aspect.WRITEABLE, True) for slot in writes]
     if recorder.has_writes:  # Layout says whether a reshape is a view, which only a write can show.
         guards += [Guard(slot, Aspect.LAYOUT, array.is_dense) for slot, array in arrays.items()]

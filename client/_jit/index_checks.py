@@ -1,0 +1,35 @@
+"""Keeps the check of an index whose result goes unused, for which NumPy raises all the same."""
+
+from collections.abc import Hashable, Sequence
+
+from zyxc._tensor.node import Node
+from zyxc._tensor.trace import walk
+
+_CHECKED = frozenset(
+    {"getitem", "setitem", "additem", "take", "take_along_axis", "scatter", "scatter_add", "pow"}
+)
+
+
+def checked_operands(node: Node) -> tuple[Node, ...]:
+    """The arrays that may hold its indices or, for a power of integers, its exponents."""
+    op = "" if node.signature is None else node.signature.op
+    if op not in _CHECKED or (op == "pow" and node.type.dtype.kind != "i"):
+        return ()
+    return tuple(x for x in node.args[op != "pow" :] if x.type.dtype.is_integer)
+
+
+def unchecked(indexing: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """Those of `indexing` that must be outputs too. A gradient has copies of ops, which check the same."""
+    if not indexing:
+        return []
+    checked = set(map(_check, walk(outputs).positions))
+    found = []
+    for node in reversed(indexing):
+        if _check(node) not in checked:
+            found.append(node)
+            checked.update(map(_check, walk([node]).positions))
+    return found
+
+
+def _check(node: Node) -> Hashable:
+    return node.signature, checked_operands(node)

@@ -1,0 +1,73 @@
+"""Stand-ins for `sys` and `sys.modules`, through which a trace finds the modules that a function looks up by name."""
+
+import sys
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from zyxc._jit.reach import Reach
+from zyxc._jit.refusal import Incomplete, noted, refuse_here, users_line
+from zyxc._tensor.tracing import is_tracing
+
+
+class NewModule(Incomplete):
+    def __init__(self, name: str, imports: bool) -> None:
+        super().__init__("it looks up too many modules", users_line())
+        self._name, self._imports = name, imports
+
+    def add_to(self, reach: Reach) -> None:
+        if self._imports:
+            with suppress(Exception):  # The function will meet the error itself.
+                import_module(self._name)
+        if not reach.walk_module(self._name):
+            raise self.as_final()
+
+
+def require_module(reach: Reach, name: str, imports: bool = False) -> None:
+    if is_tracing() and name not in reach.module_names:
+        raise noted(NewModule(name, imports))
+
+
+class ModuleTable:
+    def __init__(self, reach: Reach, prelude: list[Any]) -> None:
+        self._reach, self._prelude = reach, prelude
+
+    def __contains__(self, name: str) -> bool:
+        was_there, part = name in sys.modules, f"whether {name} is imported"
+        if is_tracing():
+            self._prelude.append(lambda _: None if (name in sys.modules) is was_there else part)
+        return was_there
+
+    def __getitem__(self, name: str) -> ModuleType:
+        require_module(self._reach, name)
+        return sys.modules[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        require_module(self._reach, name)
+        return sys.modules.get(name, default)
+
+    def __getattr__(self, name: str) -> Any:
+        if is_tracing():
+            raise refuse_here(f"it uses sys.modules.{name}, which hides what it reads")
+        return getattr(sys.modules, name)
+
+    def __iter__(self) -> Any:
+        return iter(self.keys())
+
+    def __setitem__(self, name: str, module: ModuleType) -> None:
+        self.update({name: module})
+
+
+def stand_ins_for_modules(reach: Reach, prelude: list[Any]) -> dict[int, object]:
+    """By the id of what each stands for."""
+    table = ModuleTable(reach, prelude)
+
+    class Sys(ModuleType):
+        def __getattr__(self, name: str) -> Any:
+            return table if name == "modules" else getattr(sys, name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            setattr(sys, name, value)
+
+    return {id(sys): Sys("sys"), id(sys.modules): table}
