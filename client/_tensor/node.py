@@ -22,7 +22,7 @@ from zyxc.compiler.target import Device, Target
 
 FEWEST_STEPS, MOST_STEPS, MOST_BYTES = 2, 16, 64 << 20
 """Limits on the realised training steps that a tape can still differentiate through."""
-MOST_ESCAPES = 256
+MOST_ESCAPES = 128
 
 next_serial = itertools.count().__next__
 
