@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -65,7 +65,7 @@ class GpuCall:
     homes: Sequence[Home]
 
     def run(
-        self, prepared: Prepared, inputs: Sequence[Any], donated: Iterable[int], sizes: Sequence[int] | None
+        self, prepared: Prepared, inputs: Sequence[Any], donated: Collection[int], sizes: Sequence[int] | None
     ) -> list[Any]:
         with Exchange() as exchange:
             outputs = self.executable.run(prepared, list(map(exchange.take, inputs)), donated, sizes)

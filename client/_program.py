@@ -208,7 +208,7 @@ class Program:
 
     def _load(self) -> Executable:
         if self._executable is None:
-            self._executable = Executable(self._plan, self._attachment.places)
+            self._executable = Executable(self._plan, self._attachment.places, _load_as_written)
         return self._executable
 
     def _sizes(self) -> SizeFinder:
@@ -293,6 +293,14 @@ def make_program(
     carried = {symbol for x in inputs for size in x.type.shape for symbol in symbols(size)}
     sizes = (*canonical.size_origins, *sorted(carried.difference(canonical.size_origins), key=str))
     return program_of(plan, Attachment(inputs, named.output_names, places, report, weights, sizes))
+
+
+def _load_as_written(plan: Plan, places: Mapping[int, str]) -> Executable:
+    from zyxc._greedy import (
+        load_as_written,
+    )  # Here, so that a saved plan starts without the cache and the reader.
+
+    return load_as_written(plan, places)
 
 
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:

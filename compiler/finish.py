@@ -14,7 +14,7 @@ from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
 from zyxc.compiler.placing.place import Placement
 from zyxc.compiler.placing.transfers import add_transfers
-from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan import ACCURACY_GUARD, Plan
 from zyxc.compiler.reporting.explanation import Search, explain
 from zyxc.compiler.reporting.report import steps_report
 from zyxc.compiler.runs import choose_runs
@@ -36,6 +36,8 @@ def finish_plan(
 ) -> Plan:
     """Without the `candidates` that a search chose from, the report has no explanation."""
     graph, site, checks = start.written, start.site, start.checks
+    if len(placement.cover.outputs) > len(egraph.outputs):
+        checks += (ACCURACY_GUARD,)
     target, catalogs = site.target, site.catalogs
     cover = allow_donation(placement.cover, egraph, len(checks), catalogs)
     verdicts = verify(cover, catalogs, checkers)

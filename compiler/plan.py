@@ -133,14 +133,20 @@ class Check:
 
     For `index`, the scalar is the largest `2 * i` or `-2 * i - 1` over the indices `i`, whichever is not
     negative, and must be below `2 * length`. For `exponent`, it is 1 if an integer's exponent is negative.
+
+    For `accuracy`, which is the last check if there is one, it is 1 if regrouped arithmetic has overflowed,
+    underflowed or cancelled. That is no error: the call is run again as its graph was written.
     """
 
-    kind: Literal["index", "exponent"]
+    kind: Literal["index", "exponent", "accuracy"]
     node: int
     """The node of the canonical graph that needs it."""
     length: Size = 0
     count: Size = 1
     """How many indices or exponents there are. In a call that has none, the scalar means nothing."""
+
+
+ACCURACY_GUARD = Check("accuracy", node=0, length=1)
 
 
 class Nonempty(NamedTuple):
@@ -179,6 +185,10 @@ class Plan:
     gpu_inputs: frozenset[int] = frozenset()
     """The positions of the inputs that it expects in the GPU's memory."""
     gpu_outputs: frozenset[int] = frozenset()
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.checks[-1:] == (ACCURACY_GUARD,)
 
 
 @dataclass(frozen=True)

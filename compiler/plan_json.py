@@ -217,7 +217,7 @@ def _read_input(value: Any) -> Input:
 
 
 def _read_check(value: Any) -> Check:
-    kind, node = _one_of(value["kind"], ("index", "exponent")), typed(value["node"], int)
+    kind, node = _one_of(value["kind"], ("index", "exponent", "accuracy")), typed(value["node"], int)
     return Check(kind, node, read_size(value["length"]), read_size(value["count"]))
 
 

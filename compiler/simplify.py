@@ -72,6 +72,8 @@ def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> V
     if is_reduction:
         axes = tuple(axis for axis in node.attrs[0] if args[0].shape[axis] != 1)
         if not axes:
+            if node.op == "sum" and node.type.dtype.is_float:
+                return args[0] + builder.fill(node.type, 0)  # A sum of -0.0 is 0.0.
             return builder.fill(node.type, 0) if node.op.startswith("arg") else args[0]
         if axes != node.attrs[0]:
             return args[0].apply(node.op, attrs=(axes,))

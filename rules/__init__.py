@@ -28,7 +28,7 @@ _RULE = re.compile(r"^(?P<comment>(?:;.*\n)*)(?P<text>\(rule\s.*(?:\n[ \t].*)*)"
 class Rule(NamedTuple):
     name: str
     tag: str
-    """Its rule set: exact, reordering or fusion."""
+    """Its rule set: exact, reordering, regrouping or fusion."""
     identity: str
     """The comment above it."""
     text: str

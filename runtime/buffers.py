@@ -24,6 +24,12 @@ def in_place(plan: Plan) -> set[int]:
     return {_FIRST_INPUT + len(plan.inputs) + x.donate for x in plan.inputs if x.donate is not None}
 
 
+def accuracy_guard(plan: Plan) -> tuple[int, Size] | None:
+    """Where the scalar of the plan's accuracy guard lies, if it has one."""
+    last = Address(Space.OUTPUT, len(plan.outputs) + len(plan.checks) - 1, 0)
+    return locate(plan, last) if plan.is_guarded else None
+
+
 def locate(plan: Plan, address: Address) -> tuple[int, Size]:
     """The buffer that `address` lies in, and the offset into it."""
     position, offset = address.position, address.offset

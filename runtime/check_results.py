@@ -13,6 +13,10 @@ Limits = Sequence[Sequence[int]]
 """The `length` and `count` of each of a plan's checks."""
 
 
+class InaccurateError(BadValueError):
+    """A plan's accuracy guard has tripped. Its call has written no input."""
+
+
 def refuse_empty_axes(plan: Plan, places: Mapping[int, str], lengths: Sequence[int], limits: Limits) -> None:
     """`lengths` are those of `plan.nonempty`."""
     errors: dict[int, Error] = {}
@@ -27,15 +31,21 @@ def refuse_empty_axes(plan: Plan, places: Mapping[int, str], lengths: Sequence[i
 
 
 def up_to_checks(plan: Plan) -> Stage:
-    """The steps of a call as far as the last that computes a check. None of them writes a donated array."""
-    steps, first_check = list(plan.call.steps), len(plan.outputs)
-    while steps and not any(at.space is Space.OUTPUT and at.position >= first_check for at in steps[-1].args):
+    """The steps of a call as far as the last that looks for an error. None of them writes a donated array."""
+    steps = list(plan.call.steps)
+    checks = range(len(plan.outputs), len(plan.outputs) + len(plan.checks) - plan.is_guarded)
+    while steps and not any(at.space is Space.OUTPUT and at.position in checks for at in steps[-1].args):
         steps.pop()
     return replace(plan.call, steps=tuple(steps))
 
 
 def verify_checks(checks: Sequence[Check], places: Mapping[int, str], limits: Limits, scalars: Array) -> None:
-    for check, scalar, (length, count) in zip(checks, scalars.tolist(), limits, strict=True):
+    words = scalars.tolist()
+    if (
+        checks[-1].kind == "accuracy" and words[-1]
+    ):  # First, since an inaccurate value may have become an index.
+        raise InaccurateError("regrouped arithmetic has overflowed, underflowed or cancelled")
+    for check, scalar, (length, count) in zip(checks, words, limits, strict=True):
         if count and (error := _failure(check, scalar, length)):
             raise _placed(error, check.node, places)
 

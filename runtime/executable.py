@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.plan import Address, Plan, Space, Stage, Step, Transfer
 from zyxc.runtime import buffers
 from zyxc.runtime.call_layout import CallLayout
-from zyxc.runtime.check_results import Limits, up_to_checks, verify_checks
+from zyxc.runtime.check_results import InaccurateError, Limits, up_to_checks, verify_checks
 from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
@@ -40,6 +40,8 @@ class Prepared:
     """An array, or with a GPU one for each device."""
     moved: Mapping[int, Any] = field(default_factory=dict)
     """By position, the frozen inputs that calls read on another device than they were given on."""
+    unguarded: list[Prepared] = field(default_factory=list)
+    """The same for the plan as written, once a call has needed that."""
 
 
 class Executable:
@@ -50,12 +52,21 @@ class Executable:
 
     If the plan uses a GPU, an input may be a `GpuArray` too, and is moved if the plan reads it on the other device.
     The outputs in `plan.gpu_outputs` are `GpuArray`s, and the work that writes them may only be queued.
+
+    A call whose accuracy guard trips is run again on what `as_written` loads for the plan. Without that, it raises.
     """
 
-    def __init__(self, plan: Plan, places: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        places: Mapping[int, str] | None = None,
+        as_written: Callable[[Plan, Mapping[int, str]], Executable] | None = None,
+    ) -> None:
         check_runnable(plan.target)
         self.plan = plan
         self._places = places or {}
+        self._as_written = as_written if plan.is_guarded else None
+        self._unguarded: Executable | None = None
         self._gpu = gpu = _gpu_part(plan)
         constants = aligned_bytes(len(plan.constants))
         constants[:] = np.frombuffer(plan.constants, np.uint8)
@@ -77,7 +88,8 @@ class Executable:
         self._call = self._steps(plan.call)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
-        self._checking = self._steps(up_to_checks(plan)) if may_donate and plan.checks else None
+        may_fail = len(plan.checks) > plan.is_guarded
+        self._checking = self._steps(up_to_checks(plan)) if may_donate and may_fail else None
         self._entry = None
         if not plan.sizes and isinstance(self._call, StepTable):
             given = range(1 + len(plan.inputs))
@@ -118,22 +130,24 @@ class Executable:
         the call a small one: it has memory of its own, and a large call would gain nothing. A plan that uses a
         GPU has none.
         """
-        if not isinstance(self._call, StepTable):
-            return None
-        given = [prepared.memory, *inputs]
-        if self._layout is None:
-            return self._make_entry(self._call, given, self._allocators, self._limits)
-        _, outputs, limits = self._layout.lay_out((), sizes, None)
-        steps = self._call.at(sizes)
-        if steps.workspace_bytes + sum(output.nbytes for output in outputs) >= LARGE_BYTES:
-            return None
-        return self._make_entry(steps, given, [partial(np.empty, x.shape, x.dtype) for x in outputs], limits)
+        entry = self._entry_at([prepared.memory, *inputs], sizes)
+        if entry is None or self._as_written is None:
+            return entry
+
+        def guarded(values: list[Array]) -> list[Array] | None:
+            try:
+                return entry(values)
+            except InaccurateError:
+                arrays = [values[x] if isinstance(x, int) else x for x in inputs]
+                return self._run_as_written(prepared, arrays, (), sizes or None)
+
+        return guarded
 
     def run(
         self,
         prepared: Prepared,
         inputs: Sequence[Array],
-        donated: Iterable[int] = (),
+        donated: Collection[int] = (),
         sizes: Sequence[int] | None = None,
     ) -> list[Array]:
         """The outputs for `inputs`, among which are the frozen ones that `prepared` was made from.
@@ -146,6 +160,48 @@ class Executable:
         """
         if len(inputs) != len(self._donations):
             raise BadValueError(f"the plan takes {len(self._donations)} inputs, not {len(inputs)}")
+        try:
+            return self._run_call(prepared, inputs, donated, sizes)
+        except BadInputError as error:
+            # Checks that run before the guard may have failed on an inaccurate value.
+            if self._as_written is None or not (isinstance(error, InaccurateError) or self._checking):
+                raise
+        return self._run_as_written(prepared, inputs, donated, sizes)
+
+    def _entry_at(self, given: Sequence[int | Array], sizes: Sequence[int]) -> Entry | None:
+        if not isinstance(self._call, StepTable):
+            return None
+        if self._layout is None:
+            return self._make_entry(self._call, given, self._allocators, self._limits)
+        _, outputs, limits = self._layout.lay_out((), sizes, None)
+        steps = self._call.at(sizes)
+        if steps.workspace_bytes + sum(output.nbytes for output in outputs) >= LARGE_BYTES:
+            return None
+        return self._make_entry(steps, given, [partial(np.empty, x.shape, x.dtype) for x in outputs], limits)
+
+    def _run_as_written(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        donated: Collection[int],
+        sizes: Sequence[int] | None,
+    ) -> list[Array]:
+        """Threads that come here together may each compile and prepare, which only costs time."""
+        assert self._as_written
+        if self._unguarded is None:
+            self._unguarded = self._as_written(self.plan, self._places)
+        if not prepared.unguarded:
+            frozen = {n: inputs[n] for n, spec in enumerate(self.plan.inputs) if spec.frozen}
+            prepared.unguarded[:] = [self._unguarded.prepare(frozen)]
+        return self._unguarded.run(prepared.unguarded[0], inputs, donated, sizes)
+
+    def _run_call(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        donated: Collection[int],
+        sizes: Sequence[int] | None,
+    ) -> list[Array]:
         if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
             return results
         if self._gpu:
@@ -169,10 +225,11 @@ class Executable:
         if not is_call:  # Its named sizes have no values yet, and it reads nothing that has one.
             lengths = [length if isinstance(length, int) else 0 for length in lengths]
         symbols, in_place = plan.sizes if is_call else (), buffers.in_place(plan)
+        veto = buffers.accuracy_guard(plan)
         if self._gpu:
-            return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols, in_place)
+            return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols, in_place, veto)
         launches = _launches(stage.steps, kernels, locate)
-        return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols, in_place)
+        return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols, in_place, veto)
 
     def _prepare_with_gpu(
         self, gpu: GpuPlan, memory: Array, frozen: Mapping[int, Array], was_read: Callable[[Array], None]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import Size, Symbol
+from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.compiler.plan import Address, KernelCode, Stage, Step, Transfer
 from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.gpu import Gpu
@@ -98,6 +98,7 @@ class GpuSteps:
         threads: int,
         symbols: Sequence[Symbol] = (),
         in_place: Container[int] = (),
+        veto: tuple[int, Size] | None = None,
     ) -> None:
         self._gpu, self._kernels, self._threads, self._symbols = gpu, kernels, threads, symbols
         self._locate_in_plan, self._in_place = locate, in_place
@@ -107,9 +108,11 @@ class GpuSteps:
         self._workspaces: deque[_Workspace] = deque(maxlen=IDLE_WORKSPACES)
 
         steps = [x for x in stage.steps if isinstance(x, Transfer) or kernels[x.kernel].code.tasks != 0]
-        for make_part, group in groupby(steps, self._maker_of):
-            together = list(group)
-            self._parts.append((make_part(together), make_part == self._launches and len(together) > 1))
+        writers = (n for n, x in enumerate(steps) if any(locate(at)[0] in in_place for at in x.args))
+        vetoed = next(writers, len(steps)) if veto else len(steps)
+        self._add_parts(steps[:vetoed])
+        self._veto = veto and (len(self._parts), veto[0], fixed(veto[1]))
+        self._add_parts(steps[vetoed:])
         addresses = [at for step in steps for at in step.args]
         used = {(self._locate(at)[0], at.device) for at in addresses}
         self._given = sorted((buffer, device) for buffer, device in used if buffer < len(buffer_bytes))
@@ -132,6 +135,8 @@ class GpuSteps:
 
         recordings = self._recordings(workspace, run) if self._can_record else None
         for number, (part, can_record) in enumerate(self._parts):
+            if self._is_vetoed(number, run):
+                break
             if recordings is None or not can_record:
                 part(run)
                 continue
@@ -139,6 +144,17 @@ class GpuSteps:
                 recordings[number] = self._record(part, run)
             recordings[number]()
         self._workspaces.append(workspace)
+
+    def _add_parts(self, steps: Sequence[Step | Transfer]) -> None:
+        for make_part, group in groupby(steps, self._maker_of):
+            together = list(group)
+            self._parts.append((make_part(together), make_part == self._launches and len(together) > 1))
+
+    def _is_vetoed(self, part: int, run: _Run) -> bool:
+        if not self._veto or part != self._veto[0]:
+            return False
+        _, buffer, offset = self._veto
+        return bool(as_bytes(run.arrays[buffer])[offset : offset + 8].any())
 
     def _record(self, part: _Part, run: _Run) -> Callable[[], None]:
         without_arrays = run._replace(arrays=[])  # Whatever holds the work must not keep the caller's alive.

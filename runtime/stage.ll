@@ -13,7 +13,7 @@
   i64           ; 1: the bytes that the buffer must have
 }
 %Step = type {
-  ptr,          ; 0: the kernel
+  ptr,          ; 0: the kernel, or null for a step that ends the stage unless its argument points to a zero
   i64,          ; 1: the number of tasks, at least 1
   i64,          ; 2: the number of arguments
   [0 x %Arg]    ; 3: the arguments, and after them the next step
@@ -135,8 +135,8 @@ entry:
   %has_pool = icmp ne ptr %pool, null
   br label %each_step
 each_step:
-  %number = phi i64 [ 0, %entry ], [ %next, %parallel ], [ %next, %serial ]
-  %step = phi ptr [ %first_step, %entry ], [ %next_step, %parallel ], [ %next_step, %serial ]
+  %number = phi i64 [ 0, %entry ], [ %next, %parallel ], [ %next, %serial ], [ %next, %veto ]
+  %step = phi ptr [ %first_step, %entry ], [ %next_step, %parallel ], [ %next_step, %serial ], [ %next_step, %veto ]
   %more = icmp ult i64 %number, %steps
   br i1 %more, label %next_in_turn, label %exit
 next_in_turn:
@@ -151,6 +151,14 @@ launch:
   %tasks = load i64, ptr %tasks.at
   %next_step = call ptr @resolve_args(ptr %step, ptr %bases, ptr %args)
   %next = add i64 %number, 1
+  %is_veto = icmp eq ptr %kernel, null
+  br i1 %is_veto, label %veto, label %dispatch
+veto:
+  %word.at = load ptr, ptr %args
+  %word = load i64, ptr %word.at
+  %goes_on = icmp eq i64 %word, 0
+  br i1 %goes_on, label %each_step, label %exit
+dispatch:
   %several = icmp ugt i64 %tasks, 1
   %shared = and i1 %several, %has_pool
   br i1 %shared, label %parallel, label %serial
@@ -158,7 +166,7 @@ parallel:
   call void @spread(ptr %pool, ptr %kernel, i64 %tasks, ptr %args, ptr %scratch, i64 %stride)
   br label %each_step
 serial:
-  %task = phi i64 [ 0, %launch ], [ %next_task, %serial ]
+  %task = phi i64 [ 0, %dispatch ], [ %next_task, %serial ]
   call void %kernel(ptr %args, i64 %task, ptr %scratch)
   %next_task = add i64 %task, 1
   %more_tasks = icmp ult i64 %next_task, %tasks

@@ -46,7 +46,8 @@ class StepTable:
     Any number of threads may run it at once.
 
     A signal handler that raises ends a run on the main thread, unless that has reached one of the buffers
-    `in_place`. Those may be the memory of inputs, which must not be left half written.
+    `in_place`. Those may be the memory of inputs, which must not be left half written. A run also ends before
+    it reaches one if the 64-bit word at `veto`, a buffer and an offset, is not zero by then.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class StepTable:
         arena_bytes: Size = 0,
         symbols: Sequence[Symbol] = (),
         in_place: Container[int] = (),
+        veto: tuple[int, Size] | None = None,
     ) -> None:
         launches = [launch for launch in launches if launch.kernel.code.tasks != 0]
         self._kernels = {launch.kernel for launch in launches}  # The table holds only their addresses.
@@ -72,15 +74,17 @@ class StepTable:
         arena_start = self._threads * scratch_bytes
         slots = {ARENA: 0}
         steps: list[Size | Clamped] = []
-        for kernel, args in launches:
-            steps += kernel.address, task_count(kernel.code), len(args)
+        calls = [(kernel.address, task_count(kernel.code), args) for kernel, args in launches]
+        writers = (n for n, launch in enumerate(launches) if any(x in in_place for x, _ in launch.args))
+        if (overwriting := next(writers, len(calls))) < len(calls) and veto:
+            calls.insert(overwriting, (0, 1, [veto]))
+        for address, tasks, args in calls:
+            steps += address, tasks, len(args)
             for buffer, offset in args:
                 steps.append(_NO_SLOT if buffer == NUMBER else slots.setdefault(buffer, len(slots)))
                 steps.append(arena_start + offset if buffer == ARENA else offset)
         most_args = max((len(launch.args) for launch in launches), default=0)
-        overwriting = (n for n, launch in enumerate(launches) if any(x in in_place for x, _ in launch.args))
-        words: list[Size | Clamped] = [len(slots), len(launches), most_args, scratch_bytes]
-        words.append(next(overwriting, len(launches)))
+        words: list[Size | Clamped] = [len(slots), len(calls), most_args, scratch_bytes, overwriting]
         for buffer in slots:
             words += buffer + 1, arena_start + arena_bytes if buffer == ARENA else buffer_bytes[buffer]
         self._formulas = Formulas(words + steps, symbols)

@@ -14,6 +14,7 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from zyxc._conceal import conceal
 from zyxc._program import make_program
 from zyxc.compiler.cuda import nvrtc
+from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir import reference
 from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
@@ -21,6 +22,7 @@ from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.search import catalog
 from zyxc.compiler.timing import Timing
+from zyxc.runtime.executable import Executable
 from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.host import can_run, resolve_target, stand_in_gpus
 
@@ -90,11 +92,28 @@ def compile_document(
         plan = compile_graph(canonical.graph, machine, options, stopwatch, timings, **keywords)
     program = make_program(plan, named, canonical, plan.report, private)
     if machine.device == "cuda":
-        with standing_in(gpu or _some_gpu(int(plan.hash[:8], 16))):
-            program._load()
+        _load_on(gpu or _some_gpu(int(plan.hash[:8], 16)), program, canonical.graph)
     elif target == ARM and not can_run(machine):
-        program._executable = EmulatedExecutable(plan, program._attachment.places)
+        _load_with(EmulatedExecutable, program, canonical.graph)
     return program
+
+
+def _load_on(gpu, program, graph):
+    """On an emulated GPU, whether or not that still stands in when an accuracy guard trips."""
+
+    def load(*args):
+        with standing_in(gpu):
+            return Executable(*args)
+
+    _load_with(load, program, graph)
+
+
+def _load_with(load, program, graph):
+    def as_written(plan, places):
+        with without_nvrtc():
+            return load(compile_greedily(graph, plan.target), places)
+
+    program._executable = load(program._plan, program._attachment.places, as_written)
 
 
 def run(inputs, nodes, outputs=None, target="cpu", frozen=(), **options):

@@ -25,7 +25,7 @@ THREADS = 3
 class EmulatedExecutable(executable.Executable):
     """Lays out memory and writes tables as on any machine. Only the call of a stage goes to the emulator."""
 
-    def __init__(self, plan, places):
+    def __init__(self, plan, *args):
         machine = _Machine(plan.kernels)
         with (
             patch.multiple(
@@ -36,7 +36,7 @@ class EmulatedExecutable(executable.Executable):
             ),
             patch.multiple(steps, Formulas=machine.formulas, stage_runner=lambda: machine.run_stage),
         ):
-            super().__init__(plan, places)
+            super().__init__(plan, *args)
 
     def _make_entry(self, *args):
         """The native entry point needs a real Python."""

@@ -67,7 +67,7 @@ def _show_kernels(launches: list[dict[str, Any]], *, with_devices: bool) -> None
     rows = []
     for name in sorted(groups, key=lambda name: -totals[name])[:MAX_ROWS]:
         first = groups[name][0]
-        ops = _abridge(list(dict.fromkeys(first["ops"])))
+        ops = "the accuracy guard" if first.get("guard") else _abridge(list(dict.fromkeys(first["ops"])))
         device = [first["device"]] * with_devices
         rows.append((name, *device, str(len(groups[name])), spell_time(totals[name]), first["cost"], ops))
     columns = ("Kernel", *["Device"] * with_devices, "Runs", "Time", "Cost", "Computes")

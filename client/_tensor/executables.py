@@ -3,13 +3,14 @@
 import math
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from zyxc._conceal import conceal
+from zyxc._greedy import greedy_plan, load_as_written
 from zyxc._plan_source import obtain_plan
 from zyxc._targets import default_targets
 from zyxc._tensor.generalise import Pattern, generalise
@@ -17,21 +18,14 @@ from zyxc._tensor.node import Node, Search
 from zyxc._tensor.outline import outline
 from zyxc._tensor.signature import Number
 from zyxc._tensor.trace import Trace, lower
-from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.placement import choose_target
-from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import encode_plan
-from zyxc.compiler.target import Device, Target
+from zyxc.compiler.target import Device
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.host import resolve_target
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.digest import compiler_digest
-from zyxc.server.home import find_home
 from zyxc.server.log import configure_log, log
-from zyxc.server.plan_cache import PlanCache
 
 if TYPE_CHECKING:
     from zyxc._gpu_exchange import Home
@@ -57,13 +51,13 @@ class Runner:
         canonical, private = conceal(graph)
         is_on_gpu = "cuda" in (*homes, *(spec.device for spec in graph.inputs))
         if search is None:
-            plan = _greedy_plan(canonical.graph, resolve_target("cuda" if is_on_gpu else "cpu"))
+            plan = greedy_plan(canonical.graph, resolve_target("cuda" if is_on_gpu else "cpu"))
         else:
             target = choose_target(canonical.graph, search.targets or default_targets(is_on_gpu))
             plan, _ = obtain_plan(canonical.graph, target, search.options, search.server, lambda text: None)
         self.sizes = canonical.size_origins
         self._sources = [private.get(n, origin) for n, origin in enumerate(canonical.input_origins)]
-        executable = Executable(plan)
+        executable = Executable(plan, as_written=load_as_written)
         self._prepared = executable.prepare(private)
         self._run = run_to_homes(executable, homes, is_on_gpu)
 
@@ -75,25 +69,13 @@ class Runner:
 
 def run_to_homes(
     executable: Executable, homes: "Sequence[Home]", is_on_gpu: bool
-) -> Callable[[Prepared, Sequence[Any], Iterable[int], Sequence[int] | None], list[Any]]:
+) -> Callable[[Prepared, Sequence[Any], Collection[int], Sequence[int] | None], list[Any]]:
     """`executable.run`, with each output at its home."""
     if not (is_on_gpu or executable.uses_gpu):
         return executable.run
     from zyxc._gpu_exchange import GpuCall  # Here, so that work on the CPU never loads it.
 
     return GpuCall(executable, homes).run
-
-
-def _greedy_plan(graph: Graph, target: Target) -> Plan:
-    # It counts as another compiler's work, so that no search ever takes it for its own.
-    key = CacheKey(structural_hash(graph), target, "strict", f"{compiler_digest()} greedy")
-    cache = PlanCache(find_home())
-    if (plan := cache.find(key, budget=0)) is None:
-        from zyxc.compiler.greedy import compile_greedily  # Here, since a warm cache needs no compiler.
-
-        plan = compile_greedily(graph, key.target)
-        cache.write(key.id, encode_plan(plan))
-    return plan
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import math
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, never_negative
-from zyxc.compiler.kernel.description import Apply, Attention, Product, Reduce, Softmax, arguments
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative
+from zyxc.compiler.kernel.description import Apply, Attention, Position, Product, Reduce, Softmax, arguments
 from zyxc.compiler.kernel.frames import Frame
 from zyxc.compiler.kernel.masks import Masks
 from zyxc.compiler.kernel.values import Values
@@ -20,12 +20,37 @@ def forward(
     highest = values.add(Reduce(dtype, "max", score, (columns,)))
     weight = values.apply("exp", values.apply("subtract", score, highest))
     softmax = Softmax(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
+    weighted, headroom = _with_headroom(values, weighted, columns.extent)
     result = _product(values, weight, weighted, columns)
     parts = Attention(rows, columns, tile.inner[0], features, scores, (result,), softmax, masked)
     divisor = softmax.total
     if not never_negative(columns.extent - 1):  # A total is at least 1, unless there are no scores at all.
         divisor = values.apply("maximum", divisor, values.number(1, dtype))
+    if headroom is not None:
+        divisor = values.apply("multiply", divisor, headroom)
     return values.apply("divide", result.total, divisor), parts
+
+
+def _with_headroom(values: Values, weighted: int, count: Size) -> tuple[int, int | None]:
+    """`weighted` times a factor, and the factor, so that no sum of `count` overflows before its division by the total.
+
+    Half precision stays half precision, for tensor cores, and float16 is far from overflowing anyway.
+    """
+    value = values.all[weighted]
+    [source] = value.args if isinstance(value, Apply) and value.op == "astype" else [weighted]
+    dtype, power = values.all[source].dtype, 2.0 ** -(bounds(count)[1] - 1).bit_length()
+    if dtype is DType.FLOAT16:
+        return weighted, None
+    if dtype is DType.BFLOAT16:
+        scaled = values.apply("multiply", source, values.number(power, dtype))
+        return values.cast(scaled, value.dtype), values.number(power, value.dtype)
+    factor = values.number(power, value.dtype)
+    if not isinstance(
+        count, int
+    ):  # The end of a wide range would cost small values more digits than need be.
+        one, terms = values.number(1, value.dtype), values.cast(values.add(Position(count)), value.dtype)
+        factor = values.apply("divide", one, values.apply("maximum", terms, one))
+    return values.apply("multiply", weighted, factor), factor
 
 
 def guarded(values: Values, parts: Attention, result: int) -> int:

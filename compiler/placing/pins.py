@@ -44,12 +44,14 @@ class Pieces:
 
         terms: list[Term] = [(id, node.op, tuple(map(source, node.args)), node.attrs) for id, node in kept]
         makers = {place: egraph.rewrites[term] for place, term in enumerate(kept) if term in egraph.rewrites}
+        regrouped = {place for place, term in enumerate(kept) if term in egraph.regrouped}
         fusible = {(a, b, kind) for a, b, kind in egraph.fusible if a not in sources}
         fusible |= {(source(a), source(a), kind) for a, _, kind in egraph.fusible if kind == "siblings"}
         written = [-1 if id is None else source(id) for id in egraph.written]
         # Pinned classes are followed as if they were further nodes, to learn their new numbers.
         pinned = {id: pin for id, pin in pins.items() if pin and id not in sources}
-        joined = order_classes(whole, Contents(terms, [*written, *pinned], fusible, makers))
+        contents = Contents(terms, [*written, *pinned], fusible, makers, regrouped=regrouped)
+        joined = order_classes(whole, contents)
         followed = zip(joined.written[len(written) :], pinned.values(), strict=True)
         return replace(
             joined,

@@ -137,7 +137,8 @@ def _written_nodes(
     for number, run in reversed(list(enumerate(runs))):
         heirs = [first_readers[array] for array in run.outputs if array in first_readers]
         nodes[number] = nodes[number][::-1] or (nodes[heirs[0]][:MOST_NAMESAKES] if heirs else [])
-        first_readers.update((use.array, number) for use in run.inputs)
+        if not (run.launch and run.launch.is_guard):
+            first_readers.update((use.array, number) for use in run.inputs)
     return nodes
 
 

@@ -105,6 +105,7 @@ def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
         "device": code.device,
         "kind": str(kernel.kind),
         "ops": ops,
+        "guard": bool(run.launch and run.launch.is_guard),
         "schedule": str(run.entry.variant.schedule),
         "bytes": nbytes(kernel.inputs + kernel.outputs),
         "microseconds": round(timing.microseconds if timing else estimate, 3),

@@ -33,6 +33,8 @@ class Candidate:
     """If it could be joined with another kernel: the loops that both must have."""
     weight: float = 1.0
     """`PREPARE_WEIGHT` for a kernel of the prepare stage."""
+    guarding: float = 0.0
+    """The estimated time of the accuracy guard's work on its regrouped members."""
 
 
 Selection: TypeAlias = dict[int, Candidate]
@@ -40,7 +42,7 @@ Selection: TypeAlias = dict[int, Candidate]
 
 
 def estimated(kernel: Candidate) -> float:
-    return kernel.estimate * kernel.weight
+    return (kernel.estimate + kernel.guarding) * kernel.weight
 
 
 def is_orderable(egraph: EGraph, leaves: Iterable[int], output: int) -> bool:

@@ -20,6 +20,7 @@ from zyxc.compiler.ir.sizes import Size, round_up, typical
 from zyxc.compiler.kernel.work import op_cost
 from zyxc.compiler.search import splitting
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.magnitudes import ARITHMETIC
 
 MAX_VALUES = 192
 """A node read through several views is computed for each. This bounds the code that comes of it."""
@@ -112,6 +113,15 @@ def _busy_share(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     if operand.shape[-1] == node.type.shape[-1]:
         units /= min(_extent(operand.shape[-1]), roofline.columns)
     return min(1.0, units / roofline.threads)
+
+
+def guarding_time(egraph: EGraph, node: Node, roofline: Roofline) -> float:
+    """What the accuracy guard spends on a regrouped term. It reads the result, and what a call sums for it, again."""
+    if node.op not in ARITHMETIC:
+        return 0
+    summed = (egraph.classes[arg] for arg in node.args if node.op in ("sum", "matmul"))
+    read = [node.type, *(eclass.type for eclass in summed if not eclass.frozen)]
+    return sum(roofline.launch_microseconds + storing_time(type, roofline) for type in read)
 
 
 def storing_time(type: TensorType, roofline: Roofline) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -30,6 +30,8 @@ class Launch:
     """For an input, by position: how many elements into its array the group's input starts, if any."""
     device: Device = "cpu"
     """Placement sets it."""
+    is_guard: bool = False
+    """Whether it works for the accuracy guard."""
 
     def start(self, source: Source) -> int:
         """How many elements into its array a kernel's input starts."""
@@ -41,7 +43,7 @@ class Cover:
     prepare: tuple[Launch, ...]
     call: tuple[Launch, ...]
     outputs: tuple[int | None, ...]
-    """The array that becomes each output, or None for an empty one."""
+    """The array that becomes each output, or None for an empty one. An accuracy guard comes after the graph's."""
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -52,16 +54,20 @@ def wanted_outputs(egraph: EGraph) -> list[int]:
     return [output for output in egraph.outputs if 0 not in egraph.classes[output].type.shape]
 
 
-def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cover:
-    classes, spare = egraph.classes, count(len(egraph.classes))
+def in_running_order(egraph: EGraph, selection: Selection) -> Iterator[Candidate]:
+    """Depth first, so that an array is read soon after it is written, while it is still in cache."""
 
     def producers(ids: Iterable[int]) -> list[Candidate]:
         return [selection[id] for id in ids if id in selection]
 
+    return postorder(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves)))
+
+
+def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cover:
+    classes, spare = egraph.classes, count(len(egraph.classes))
     prepare: list[Launch] = []
     call: list[Launch] = []
-    # Depth first, so that an array is read soon after it is written, while it is still in cache.
-    for kernel in postorder(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves))):
+    for kernel in in_running_order(egraph, selection):
         root, *extras = kernel.outputs
         extras = [id for id in extras if selection.get(id) is kernel]
         group, inputs, offsets = _group(egraph, kernel, [root, *extras])

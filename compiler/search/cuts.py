@@ -25,6 +25,7 @@ from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
 from zyxc.compiler.search.cost_model import Estimate
 from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.search.magnitudes import has_magnitude
 
 MAX_CUTS = 6
 MAX_MERGES = 5
@@ -53,6 +54,8 @@ class _Cut:
     """Only on the way to an attention kernel are there two."""
     merges: int = 0
     """The most reshapes that merge axes on any path through it."""
+    guarding: float = 0.0
+    """As `Candidate.guarding`."""
 
     @property
     def is_whole(self) -> bool:
@@ -114,13 +117,22 @@ class _Enumerator:
         cuts = [] if eclass.is_given else [cut for node in eclass.nodes for cut in self._cuts_of(id, node)]
         scores = {cut: self._score(id, cut, weight) for cut in cuts}
         self._scores.append(min((score.sure for cut, score in scores.items() if cut.is_whole), default=0.0))
-        self._cuts.append(_keep(id, scores, in_tile=(id, id, "tile") in self._egraph.fusible))
+        kept = _keep(id, scores, in_tile=(id, id, "tile") in self._egraph.fusible)
+        self._cuts.append(kept + self._unguarded(id, scores, kept))
         for arg in (arg for node in eclass.nodes for arg in node.args if self._last_readers[arg] == id):
             self._cuts[arg] = []  # Nothing will ask for them again.
         whole = [cut for cut in self._cuts[id] if cut.is_whole]
         if not (whole or eclass.is_given):
             self._unreachable.add(id)
         return [candidate for cut in whole for candidate in self._with_outputs(id, cut, weight)]
+
+    def _unguarded(self, id: int, scores: dict[_Cut, _Score], kept: Sequence[_Cut]) -> list[_Cut]:
+        """The best cut that is not regrouped, if none was kept. Regrouped forms share much, and so look cheap."""
+        regrouped = self._egraph.regrouped
+        if not regrouped or any((id, cut.members[id]) not in regrouped for cut in kept):
+            return []
+        others = (cut for cut in scores if (id, cut.members[id]) not in regrouped)
+        return sorted(others, key=lambda cut: scores[cut].sure)[:1]
 
     def _sign(self, structure: Hashable) -> int:
         return self._signatures.setdefault(structure, len(self._signatures))
@@ -138,10 +150,16 @@ class _Enumerator:
             # Tensor cores are the exception: they are lost if halves are widened before their kernel.
             cheap = _IN_PLACE | ({"pad", "astype"} if self._roofline.half_speedup > 1 else {"pad"})
             ways = [[cut for cut in ways[0] if _has_only(cut, cheap)]]
+        if self._is_guarded(id, node):
+            ways = [[cut for cut in way if cut.frame is None] for way in ways]
         cuts = self._joins(id, node, label, ways)
         if not cuts and self._unreachable.isdisjoint(args):
             return self._joins(id, node, label, [[self._as_leaf[arg]] for arg in args])
         return cuts
+
+    def _is_guarded(self, id: int, node: Node) -> bool:
+        """The accuracy guard reads such a term and its operands, and must not have to repeat a loop for them."""
+        return has_magnitude(node) and (id, node) in self._egraph.regrouped
 
     def _joins(self, id: int, node: Node, label: int, ways: Sequence[Sequence[_Cut]]) -> list[_Cut]:
         """A cut for each choice of one way to read each distinct argument, if those can share a kernel."""
@@ -167,6 +185,7 @@ class _Enumerator:
             cut
             for cut in self._cuts[arg]
             if (inline if cut.frame is None else epilogue or (row and cut.frame.kind is Kind.ROW))
+            and not (cut.frame and self._is_guarded(arg, cut.members[arg]))
         ]
         is_free = any(len(cut.members) == 1 and cut.members[arg].op in _NEVER_STORED for cut in ways)
         is_free &= len(self._egraph.classes[arg].nodes) == 1 or not any(cut.frame for cut in self._cuts[arg])
@@ -228,12 +247,17 @@ class _Enumerator:
             self._estimates[signature] = cost_model.estimate(self._egraph, members, framed, self._roofline)
         if (estimate := self._estimates[signature]) is None:
             return None
-        return _Cut(members, leaves, signature, estimate, frame, framed, shared, storable, matmuls, merges)
+        guarding = sum(part.guarding for part in parts)
+        if self._is_guarded(id, node):
+            guarding += cost_model.guarding_time(self._egraph, node, self._roofline)
+        return _Cut(
+            members, leaves, signature, estimate, frame, framed, shared, storable, matmuls, merges, guarding
+        )
 
     def _score(self, id: int, cut: _Cut, weight: float) -> _Score:
         classes, scores = self._egraph.classes, self._scores
         own_leaves = sum(scores[leaf] for leaf in cut.leaves if not self._is_shared[leaf])
-        sure, hope = cut.estimate.microseconds * weight + own_leaves, 0.0
+        sure, hope = (cut.estimate.microseconds + cut.guarding) * weight + own_leaves, 0.0
         is_certain = True
         # Once a member is wanted elsewhere, so may be all that it is computed from.
         for member in sorted(cut.shared - {id}, reverse=True):
@@ -256,7 +280,9 @@ class _Enumerator:
         """The cut as it is, and storing the members that are wanted elsewhere too."""
         classes, users = self._egraph.classes, self._users
         loops = _joinable_loops(cut.frame, classes[id].type.shape)
-        alone = Candidate(cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight)
+        alone = Candidate(
+            cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight, cut.guarding
+        )
         yield alone
         wanted = (m for m in cut.storable if m in self._outputs or not users[m] <= cut.members.keys())
         if extras := sorted(member for member in wanted if member != id and self._can_store(cut, member)):

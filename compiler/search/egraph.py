@@ -31,7 +31,9 @@ class Contents:
     makers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By their places in `terms`, those that the graph did not have, each with the rules that made it."""
     last_resorts: set[int] = field(default_factory=set)
-    """The places of the terms that a class keeps only if it has no other."""
+    """The places of the terms that a class keeps only if it has no other that needs no guard."""
+    regrouped: set[int] = field(default_factory=set)
+    """The places of the terms that would not be there without the rules that regroup."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,8 @@ class EGraph:
     A plan uses the rules that are found here for its kernels' members, so a plan that is as written uses
     none. The inner terms of a rule's result have no entry, and neither has a rule that only removes an op.
     """
+    regrouped: frozenset[tuple[int, Node]]
+    """The terms that only regrouping gave their classes. A plan that uses one needs an accuracy guard."""
     pins: Mapping[int, Device] = field(default_factory=dict)
     """The classes that must be computed on one device. No edge between different pins is `fusible`."""
 
@@ -90,14 +94,18 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
     numbers: dict[int, int] = {}
     classes: list[EClass] = []
     rewrites: dict[tuple[int, Node], tuple[str, ...]] = {}
+    regrouped: set[tuple[int, Node]] = set()
     for owner, ready in _resolve(contents, terms_of, positions):
         nodes = []
-        for term in [term for term in ready if term not in contents.last_resorts] or ready:
+        preferred = [term for term in ready if term not in contents.last_resorts]
+        for term in ready if contents.regrouped.issuperset(preferred) else preferred:
             _, op, old_args, attrs = contents.terms[term]
             args = tuple(numbers[arg] for arg in old_args)
             nodes.append(Node(op, args, attrs, infer(op, tuple(classes[arg].type for arg in args), attrs)))
             if term in contents.makers:
                 rewrites[len(classes), nodes[-1]] = contents.makers[term]
+            if term in contents.regrouped:
+                regrouped.add((len(classes), nodes[-1]))
         numbers[owner] = len(classes)
         classes.append(_make_class(nodes, classes, graph.inputs))
 
@@ -111,6 +119,7 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
         frozenset((a, b, kind) for a, b, kind in fusible if a is not None and b is not None),
         tuple(written),
         rewrites,
+        frozenset(regrouped),
     )
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -75,6 +75,7 @@ class Engine:
         self._egraph, self._graph = egraph, graph
         self._execute = partial(_execute, egraph)
         self._table = SideTable()
+        self._is_marked = False
         for relation, rows in Tables(graph, self._table).rows.items():
             with _as_file("".join("\t".join(map(str, row)) + "\n" for row in rows)) as path:
                 quoted = path.replace("\\", "\\\\").replace('"', '\\"')
@@ -90,8 +91,21 @@ class Engine:
         self._execute(f"(run-schedule (repeat {MAX_ANALYSIS_ROUNDS} (run analysis)))")
 
     def term_count(self) -> int:
+        return self._rows_in(CONSTRUCTORS)
+
+    def mark(self) -> int:
+        """Terms that are added from now on are read back as regrouped. Gives the number of classes so far."""
+        self._execute("(run-schedule (run mark))")
+        self._is_marked = True
+        return self.marked_classes()
+
+    def marked_classes(self) -> int:
+        """Fewer than were marked, if rules have since merged some."""
+        return self._rows_in({"marked"})
+
+    def _rows_in(self, tables: Container[str]) -> int:
         [output] = self._execute("(print-size)")
-        return sum(size for name, size in output.sizes if name in CONSTRUCTORS)
+        return sum(size for name, size in output.sizes if name in tables)
 
     def read(self) -> Contents:
         egraph, table = self._egraph, self._table
@@ -114,10 +128,14 @@ class Engine:
         }
         nodes = {egraph.value_to_i64(row.inputs[0]): row.output for row in tables["Node"].rows}
         node_classes = [number(nodes[id]) for id in range(len(self._graph.nodes))]
-        terms = []
+        terms: list[Term] = []
+        regrouped = set()
         for name, constructor in CONSTRUCTORS.items():
             fields = [readers[field] for field in constructor.fields]
+            marked = {tuple(row.inputs) for row in tables[f"{name}-marked"].rows}
             for row in tables[name].rows:
+                if self._is_marked and tuple(row.inputs) not in marked:
+                    regrouped.add(len(terms))
                 values = [read(value) for read, value in zip(fields, row.inputs, strict=True)]
                 terms.append((number(row.output), *from_term(name, values)))
         edges = (row.inputs for row in tables["fusible"].rows)
@@ -127,7 +145,7 @@ class Engine:
             records[number(owner), number(operand)].add(readers[Field.TEXT](rule))
         resorts = {(number(row.inputs[0]), number(row.inputs[1])) for row in tables["last-resort"].rows}
         makers = find_makers(self._graph, terms, node_classes, records)
-        return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts))
+        return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped)
 
 
 def _last_resorts(terms: Sequence[Term], rows: set[tuple[int, int]]) -> set[int]:
@@ -135,7 +153,7 @@ def _last_resorts(terms: Sequence[Term], rows: set[tuple[int, int]]) -> set[int]
     return {
         place
         for place, (owner, op, args, _) in enumerate(terms)
-        if op in ("slice", "take", "multiply", "divide") and any((owner, arg) in rows for arg in args)
+        if op in ("slice", "take") and any((owner, arg) in rows for arg in args)
     }
 
 

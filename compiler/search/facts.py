@@ -26,7 +26,6 @@ TABLES = {
     "shared": "Term -> i64",
     "whole": "Term -> i64",
     "is-iota": "Term",
-    "moderate": "String String",
     "reciprocal": "String String String",
     "group-part": "i64 i64 Term",
     "sibling": "Term Term i64 i64 i64 i64",
@@ -37,7 +36,6 @@ TABLES = {
 }
 """The sorts of each table's columns. A term is given as the number of its node."""
 
-MODERATE = 2.0**16
 MOST_SIBLINGS = 6
 """Selection undoes a merge by having all its slices change at once, which it tries for only so many."""
 LAUNCH_ELEMENTS = 2**14
@@ -55,23 +53,19 @@ def graph_facts(graph: Graph, forms: Forms) -> Iterator[Fact]:
     frozen, groups = forms.graph.frozen_nodes, count()
     yield from (("changes", (id, float(id not in frozen))) for id in range(len(forms.graph.nodes)))
     yield from forms.rows
-    # A scale that was folded into a matmul's weights would leave its Winograd form behind.
-    transformed = (id for name, (id, *_) in forms.rows if name == "winograd")
-    yield from (("shared", (id, 1)) for id in (*shared_nodes(graph), *transformed))
+    yield from (("shared", (id, 1)) for id in shared_nodes(graph))
     added = range(len(graph.nodes), len(forms.graph.nodes))
     yield from (("whole", (id, 1)) for id in (*whole_nodes(graph), *added))
     yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")
-    yield from _constants(graph)
+    yield from _reciprocals(graph)
     yield from _siblings(graph, groups)
     yield from _tilings(graph, groups)
 
 
-def _constants(graph: Graph) -> Iterator[Fact]:
+def _reciprocals(graph: Graph) -> Iterator[Fact]:
     fills = dict.fromkeys((node.type.dtype, node.attrs[1]) for node in graph.nodes if node.op == "fill")
     for dtype, data in fills:
         value = float(from_bytes(data, dtype)[0])
-        if 1 / MODERATE <= abs(value) <= MODERATE:
-            yield "moderate", (dtype, spell(dtype, data))
         if dtype.is_float and abs(math.frexp(value)[0]) == 0.5 and value != 1:
             with np.errstate(over="ignore", under="ignore"):
                 inverse = np.array(1 / value).astype(dtype.numpy)

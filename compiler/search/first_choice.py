@@ -16,10 +16,12 @@ from zyxc.compiler.search.candidate import (
 from zyxc.compiler.search.choices import Choices
 from zyxc.compiler.search.cover import wanted_outputs
 from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import improve, merge_kernels, total_cost
+from zyxc.compiler.search.select import improve, merge_kernels, select, total_cost
 
 FAVOUR = 0.1
-"""In the second start, a tiled attention kernel costs only this share of its estimate."""
+"""In one start, a tiled attention kernel costs only this share of its estimate."""
+SHUNNING = 1000
+"""In another, the work of accuracy guards costs this many times its estimate."""
 RIVAL_PASSES = 2
 _TILED = ("attend", "attend_back")
 
@@ -32,13 +34,22 @@ def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: R
     if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
         # Recomputing the scores pays only once nothing stores them, which is too far for one move.
         found.append(Choices(candidates, outputs, _favouring_tiles, {}))
-        improve(found[1], RIVAL_PASSES)
+        improve(found[-1], RIVAL_PASSES)
+    elif any(kernel.guarding for kernel in found[0].selection().values()):
+        # A regrouped form may be too many kernels long for one move to undo.
+        plain = select(candidates, outputs, _shunning_guards, passes=RIVAL_PASSES)
+        found.append(Choices(candidates, outputs, estimated, plain))
+        improve(found[-1], RIVAL_PASSES)
     for choices in found:
         siblings = list(_siblings(egraph, choices.selection(), roofline))
         merge_kernels(choices, siblings)
         for kernel in siblings:
             candidates[kernel.outputs[0]].append(kernel)
     return sorted((choices.selection() for choices in found), key=lambda each: total_cost(each, estimated))
+
+
+def _shunning_guards(kernel: Candidate) -> float:
+    return estimated(kernel) + SHUNNING * kernel.guarding
 
 
 def _favouring_tiles(kernel: Candidate) -> float:
@@ -75,4 +86,5 @@ def _join(egraph: EGraph, a: Candidate, b: Candidate, roofline: Roofline) -> Can
     saved = sum(typical(egraph.classes[leaf].type.nbytes) for leaf in a.leaves & b.leaves)
     gain = min(roofline.launch_microseconds + saved / roofline.bytes / 2, a.estimate, b.estimate)
     signature, estimate = hash((a.signature, b.signature)), a.estimate + b.estimate - gain
-    return Candidate(members, leaves, outputs, signature, estimate, a.moved + b.moved - saved, a.loops)
+    moved, guarding = a.moved + b.moved - saved, a.guarding + b.guarding
+    return Candidate(members, leaves, outputs, signature, estimate, moved, a.loops, guarding=guarding)

@@ -18,6 +18,8 @@ from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, to_term
 _LOADER = """
 (ruleset load-lists)
 (ruleset load)
+(ruleset mark)
+(relation marked (Term))
 (constructor Node (i64) Term)
 (function list (i64) Ints :merge old)
 (set (list 0) (vec-empty))
@@ -31,10 +33,14 @@ _LOADER = """
 (rule ((type-row id t s) (= v (list s)))
       ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
 """
+_SORTS = {Field.TERM: "Term", Field.TEXT: "String", Field.SIZES: "Ints"}
 
 
 def loader_rules() -> list[str]:
-    """Sources that fill the e-graph from `Tables`: first run the rule set `load-lists` to its end, and then `load`."""
+    """Sources that fill the e-graph from `Tables`: first run the rule set `load-lists` to its end, and then `load`.
+
+    The rule set `mark` notes the terms and the classes that there are when it runs.
+    """
     return [_LOADER, *map(_term_loader, CONSTRUCTORS), *map(_fact_loader, TABLES)]
 
 
@@ -54,7 +60,7 @@ def _fact_loader(name: str) -> str:
 
 
 def _term_loader(name: str) -> str:
-    """A table with a row for each term of one constructor, and the rule that makes the terms."""
+    """A table with a row for each term of one constructor, the rule that makes the terms, and one that marks them."""
     fields = CONSTRUCTORS[name].fields
     sorts = " ".join("String" if field is Field.TEXT else "i64" for field in fields)
     columns = " ".join(f"c{i}" for i in range(len(fields)))
@@ -62,6 +68,8 @@ def _term_loader(name: str) -> str:
     forms = {Field.TERM: "(Node c{})", Field.SIZES: "v{}"}
     args = " ".join(forms.get(field, "c{}").format(i) for i, field in enumerate(fields))
     return f"""
+        (relation {name}-marked ({" ".join(_SORTS.get(field, "i64") for field in fields)}))
+        (rule ((= e ({name} {columns}))) (({name}-marked {columns}) (marked e)) :ruleset mark)
         (relation {name}-row (i64 {sorts}))
         (rule (({name}-row id {columns}) {lists}) ((union (Node id) ({name} {args}))) :ruleset load)
     """

@@ -39,40 +39,61 @@ class Saturation:
     """For each rule that matched, how often."""
 
 
+_FAITHFUL = {"strict": ("exact",), "default": ("exact", "reordering")}
+"""The rule sets that need no guard."""
+
+
 def saturate(
     graph: Graph, numerics: Numerics, files: Sequence[str] = rules.FILES, limits: Limits | None = None
 ) -> tuple[EGraph, Saturation]:
-    rulesets = ("exact",) if numerics == "strict" else ("exact", "reordering")
-    with load(graph, map(rules.source, files)) as engine:
-        report = _run(engine, rulesets, limits or Limits())
-        contents = engine.read()
+    """The rules that regroup come last, so that the terms which depend on them can be told from the others."""
+    for may_regroup in (numerics == "default", False):
+        with load(graph, map(rules.source, files)) as engine:
+            run = _Run(engine, limits or Limits())
+            stop = run.until_saturated(_FAITHFUL[numerics])
+            if may_regroup and stop is Stop.SATURATED:
+                classes = engine.mark()
+                if run.apply("regrouping"):
+                    stop = run.until_saturated((*_FAITHFUL[numerics], "regrouping"))
+                # If the graph has two groupings of one value, no guard could tell which of them a reader was given.
+                if engine.marked_classes() < classes:
+                    continue
+            run.matches += engine.run("fusion")[1]
+            report = Saturation(stop, run.iterations, engine.term_count(), dict(sorted(run.matches.items())))
+            contents = engine.read()
+            break
     return order_classes(graph, contents), report
 
 
-def _run(engine: Engine, rulesets: Sequence[str], limits: Limits) -> Saturation:
-    nodes = engine.term_count()
-    deadline = time.monotonic() + limits.seconds
-    matches: Counter[str] = Counter()
-    stop, iterations = None, 0
-    engine.analyse()
-    while stop is None:
-        changed = False
-        iterations += 1
-        for ruleset in rulesets:
-            updated, found = engine.run(ruleset)
-            changed |= updated
-            matches += found
-            if updated:
-                engine.analyse()
-                if engine.term_count() > limits.growth * nodes + limits.spare_nodes:
-                    stop = Stop.NODES
-                    break
-        else:
+class _Run:
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self._engine, self._limits = engine, limits
+        self._most_terms = limits.growth * engine.term_count() + limits.spare_nodes
+        self._deadline = time.monotonic() + limits.seconds
+        self.matches: Counter[str] = Counter()
+        self.iterations = 0
+        engine.analyse()
+
+    def apply(self, ruleset: str) -> bool:
+        """Says whether anything changed."""
+        updated, found = self._engine.run(ruleset)
+        self.matches += found
+        if updated:
+            self._engine.analyse()
+        return updated
+
+    def until_saturated(self, rulesets: Sequence[str]) -> Stop:
+        while True:
+            changed = False
+            self.iterations += 1
+            for ruleset in rulesets:
+                if self.apply(ruleset):
+                    changed = True
+                    if self._engine.term_count() > self._most_terms:
+                        return Stop.NODES
             if not changed:
-                stop = Stop.SATURATED
-            elif iterations >= limits.iterations:
-                stop = Stop.ITERATIONS
-            elif time.monotonic() > deadline:
-                stop = Stop.TIME
-    matches += engine.run("fusion")[1]
-    return Saturation(stop, iterations, engine.term_count(), dict(sorted(matches.items())))
+                return Stop.SATURATED
+            if self.iterations >= self._limits.iterations:
+                return Stop.ITERATIONS
+            if time.monotonic() > self._deadline:
+                return Stop.TIME

@@ -86,11 +86,12 @@ class ScheduleTuner:
             for v in loads
             if isinstance(v, Load)
         }
-        return {n: id for n, id in read.items() if self._egraph.classes[id].nodes[0].op == "input"}
+        classes = self._egraph.classes
+        return {n: id for n, id in read.items() if id < len(classes) and classes[id].nodes[0].op == "input"}
 
     def _weight_bytes(self, launches: Sequence[Launch]) -> int:
         classes = self._egraph.classes
-        read = {id for launch in launches for id in launch.inputs if classes[id].frozen}
+        read = {id for launch in launches for id in launch.inputs if id < len(classes) and classes[id].frozen}
         read.update(id for launch in launches for id in self._unfrozen_weights(launch).values())
         return sum(typical(classes[id].type.nbytes) for id in read)
 

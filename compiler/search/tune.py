@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from zyxc.compiler.search.candidate import Candidate, Selection, estimated
 from zyxc.compiler.search.catalog import Catalog, Entry
-from zyxc.compiler.search.cover import Cover, make_cover, wanted_outputs
+from zyxc.compiler.search.cover import Cover, wanted_outputs
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.first_choice import first_choices
+from zyxc.compiler.search.guards import guarded_cover
 from zyxc.compiler.search.schedules import Meter, ScheduleTuner, is_faster
 from zyxc.compiler.search.select import select
 from zyxc.compiler.timing import NOISE
@@ -48,7 +49,7 @@ def extract(
     """The cheapest cover found. The catalog is left with the best variant of each kernel, and its timing."""
     selection, *rivals = first_choices(egraph, candidates, catalog.backend.roofline)
     if meter is None:
-        return make_cover(egraph, selection, catalog.backend.roofline), Tuning()
+        return guarded_cover(egraph, selection, catalog.backend.roofline), Tuning()
     return _Tuner(egraph, candidates, catalog, meter, progress, selection).run(rivals)
 
 
@@ -63,7 +64,7 @@ class _Tuner(ScheduleTuner):
         selection: Selection,
     ) -> None:
         self._candidates, self._selection = candidates, selection
-        self._cover = make_cover(egraph, selection, catalog.backend.roofline)
+        self._cover = guarded_cover(egraph, selection, catalog.backend.roofline)
         super().__init__(egraph, catalog, meter, progress, self._cover.call)
 
     def run(self, rivals: Sequence[Selection]) -> tuple[Cover, Tuning]:
@@ -93,9 +94,12 @@ class _Tuner(ScheduleTuner):
         least_gain = LEAST_SHARE * sum(times) / max(len(times), 1)
 
         def cost(candidate: Candidate) -> float:
-            kernel = self._by_signature.get(candidate.signature)
             if candidate.weight != 1:  # The prepare stage is never timed.
                 return estimated(candidate)
+            return own_cost(candidate) + candidate.guarding
+
+        def own_cost(candidate: Candidate) -> float:
+            kernel = self._by_signature.get(candidate.signature)
             if kernel and kernel in self._launches:  # What is chosen has the benefit of the doubt.
                 return self._microseconds(kernel) * (1 - NOISE)
             if kernel and kernel.best.timing:
@@ -109,7 +113,7 @@ class _Tuner(ScheduleTuner):
         return is_new
 
     def _try(self, selection: Selection, margin: float) -> None:
-        cover = make_cover(self._egraph, selection, self._catalog.backend.roofline)
+        cover = guarded_cover(self._egraph, selection, self._catalog.backend.roofline)
         launches = self._count(cover.call)
         gained, lost = launches - self._launches, self._launches - launches
         if not self._has_time(1.0, [*gained, *lost]):

@@ -16,6 +16,8 @@ LEAST_CHANNELS = 32
 """With fewer, on either side, the transforms cost more than the multiplies that they save."""
 LEAST_TILES = 32
 """With fewer, the time goes into reading the filters, which this form makes larger."""
+TILE_GROWTH, FILTER_GROWTH = 4, 32
+"""Tiles and filters are divided by these first, so that no transform overflows where the convolution would not."""
 
 
 class Transformed(NamedTuple):
@@ -42,11 +44,14 @@ def winograd(y: Value) -> Transformed | None:
 
     # A row of tiles stays together, so that its transform reads four rows of the image while they are in cache.
     tiles = x.apply("windows", attrs=(1, 4, 2, 1)).apply("windows", attrs=(2, 4, 2, 1))
-    tiles = _of_tiles(_of_tiles(tiles.permute((0, 1, 4, 5, 2, 3)), 2), 3).permute((2, 3, 0, 1, 4, 5))
-    filters = _of_filters(_of_filters(weights.reshape((3, 3, reads, writes)), 0), 1)
+    tiles = _times(tiles.permute((0, 1, 4, 5, 2, 3)), 1 / TILE_GROWTH)
+    tiles = _of_tiles(_of_tiles(tiles, 2), 3).permute((2, 3, 0, 1, 4, 5))
+    filters = _times(weights.reshape((3, 3, reads, writes)), 1 / FILTER_GROWTH)
+    filters = _of_filters(_of_filters(filters, 0), 1)
     products = tiles.reshape((4, 4, product(tiles.shape[2:5]), reads)).apply("matmul", filters)
     by_tile = products.reshape((*tiles.shape[:5], writes)).permute((2, 3, 0, 4, 1, 5))
-    results = _of_products(_of_products(by_tile, 2), 4).reshape((x.shape[0], 2 * down, 2 * across, writes))
+    results = _times(_of_products(_of_products(by_tile, 2), 4), TILE_GROWTH * FILTER_GROWTH)
+    results = results.reshape((x.shape[0], 2 * down, 2 * across, writes))
     return Transformed(results.slice(1, 0, height - 2).slice(2, 0, width - 2).reshape(y.shape), products)
 
 
@@ -81,6 +86,10 @@ def _of_filters(g: Value, axis: int) -> Value:
 def _of_products(m: Value, axis: int) -> Value:
     """m0 + m1 + m2, m1 - m2 - m3"""
     return m.slice(axis, 0, 2) + _signed(m.slice(axis, 1, 2) + m.slice(axis, 2, 2), axis, 1, -1)
+
+
+def _times(x: Value, factor: float) -> Value:
+    return x * x.builder.fill(x.type, factor)
 
 
 def _signed(x: Value, axis: int, *signs: int) -> Value:

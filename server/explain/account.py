@@ -101,8 +101,10 @@ def make_account(
     # Of the nodes that one written op became, the last is its result.
     results = set({places[node]: node for node in sorted(places)}.values())
 
-    def computed(known: Json) -> list[str]:
+    def computed(entry: Json, known: Json) -> list[str]:
         """A view counts only if it is the result of what the user wrote, and not a step on the way."""
+        if entry.get("guard"):
+            return ["the accuracy guard"]
         return named(sorted([*known["nodes"], *results.intersection(known["views"])]))
 
     launches: list[Launch] = []
@@ -110,7 +112,7 @@ def make_account(
     for entry, known in zip(report["kernels"], explanation["launches"], strict=True):
         name, reads = entry["name"], [writer for writer, _ in known["reads"]]
         written = [outputs[position] for position in known["outputs"]]
-        launches.append(Launch(name, computed(known), named(known["inputs"]), reads, written))
+        launches.append(Launch(name, computed(entry, known), named(known["inputs"]), reads, written))
         kernels["call", name].nodes += launches[-1].nodes
         for writer, number in known["reads"]:
             if number is not None:
@@ -119,7 +121,7 @@ def make_account(
     for (name, _, _), neighbour in neighbours.items():
         kernels["call", name].not_fused.append(neighbour)
     for entry, known in zip(report["prepare"], explanation["prepare"], strict=True):
-        kernels["prepare", entry["name"]].nodes += computed(known)
+        kernels["prepare", entry["name"]].nodes += computed(entry, known)
     for kernel in kernels.values():
         kernel.nodes = list(dict.fromkeys(kernel.nodes))
 

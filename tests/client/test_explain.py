@@ -97,7 +97,9 @@ def test_only_the_rewrites_that_the_plan_uses_are_listed():
     chain = [("ab", "matmul", ["a", "b"]), ("y", "matmul", ["ab", "c"])]
     rewritten = account_of(graph_of(chain, a=(512, 512), b=(512, 512), c=(512, 4)))
     assert any("associate" in rule for rule in rewritten.rewrites)
-    assert all("node 'ab' (matmul)" in launch.nodes for launch in rewritten.launches)
+    own = [launch for launch in rewritten.launches if launch.nodes != ["the accuracy guard"]]
+    assert len(own) == 2 < len(rewritten.launches)
+    assert all("node 'ab' (matmul)" in launch.nodes for launch in own)
     assert account_of(graph_of(chain, a=(4, 512), b=(512, 512), c=(512, 512))).rewrites == {}
 
 

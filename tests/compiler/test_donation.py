@@ -7,6 +7,9 @@ from emulated_gpu import EmulatedGpu
 from hunt.generator import random_case, with_donations
 from hunt.ways import optimised
 
+from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.cpu.core import Core
+from zyxc.compiler.placing import site
 from zyxc.runtime.gpu import standing_in
 from zyxc.runtime.gpu_array import GpuArray
 
@@ -77,7 +80,10 @@ def test_random_graphs_with_every_donation_that_fits(seed):
     optimised(with_donations(random_case(seed, plain=True)), seed)
 
 
-def test_streaming_stores_take_a_donated_array_at_any_alignment():
+def test_streaming_stores_take_a_donated_array_at_any_alignment(monkeypatch):
+    """Only vectors that fill a cache line are streamed. On a CPU that has none, LLVM splits them."""
+    monkeypatch.setattr(Core, "of", lambda target: Core(64, 32, target.threads))
+    monkeypatch.setattr(site, "backend_for", CpuBackend)
     x = np.zeros(2**21 + 1, np.float32)[1:]
     graph = document({"x": x}, [("y", "add", ["x", 1])])
     graph["inputs"][0]["donate"] = "y"

@@ -131,7 +131,7 @@ def attention_graph(length, keys, masked, backward):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
 def test_tiled_attention_passes(masked, backward):
-    report = compile_checked(attention_graph(701, 650, masked, backward)).report
+    report = compile_checked(attention_graph(1701, 1650, masked, backward)).report
     assert any(op.startswith("attend") for kernel in report["kernels"] for op in kernel["ops"])
     assert set(checks(report)) == {"passed"}
 

@@ -195,7 +195,6 @@ def _elementwise(node, args, value):
 def _regrouped(node, args, allowed):
     """Allows for the arithmetic's being moved into or out of a sum."""
     op, first, last = node.op, args[0].terms, args[-1].terms
-    allowed = replace(allowed, signed=allowed.signed and op not in ("add", "subtract"))
     length = max(first.length, last.length * (op != "divide")) + last.length * (op == "multiply")
     if allowed.dtype.is_half or (not length and op in ("add", "subtract")):
         return allowed

@@ -14,13 +14,14 @@ from compiling import document
 
 from hunt.case import Call, Case
 from hunt.generator import random_case
-from hunt.trial import Sandbox, case_of, run_trial, smallest_case, ways_for
+from hunt.trial import Sandbox, case_for, case_of, run_trial, smallest_case, ways_for
 from hunt.ways import CPUS, WAYS
 from zyxc import rules
 from zyxc.compiler import assemble
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.primitives import PRIMITIVES
-from zyxc.compiler.search import catalog
+from zyxc.compiler.search import catalog, tune
+from zyxc.compiler.search.cover import make_cover
 
 SEEDS = range(160)
 """About a minute of one core."""
@@ -33,7 +34,7 @@ FOUND = sorted(Path(__file__).with_name("found").glob("*.json"))
 )
 def test_a_random_graph_runs_right(seed):
     for way in ways_for(seed):
-        WAYS[way](case_of(seed), seed)
+        WAYS[way](case_for(way, seed), seed)
 
 
 @pytest.mark.parametrize("cpu", sorted(set(CPUS)))
@@ -92,6 +93,10 @@ def early_reuse():
     return patch.object(assemble, "lay_out_arena", early)
 
 
+def no_guard():
+    return patch.object(tune, "guarded_cover", make_cover)
+
+
 def wrong_derivative():
     wrong = replace(PRIMITIVES["subtract"], derivatives=PRIMITIVES["add"].derivatives)
     return patch.dict(PRIMITIVES, subtract=wrong)
@@ -104,6 +109,7 @@ def wrong_derivative():
         (short_tail, "other_plan", 0),
         (early_reuse, "other_plan", 0),
         (wrong_derivative, "derivatives", 0),
+        (no_guard, "conditioning", 0),
     ],
 )
 def test_a_planted_fault_is_caught(plant, way, first):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from multiprocessing import get_context
 
+from hunt.conditioning import conditioned_case
 from hunt.generator import random_case
 from hunt.shrink import shrink
 from hunt.ways import WAYS
@@ -31,7 +32,7 @@ class Outcome:
 
 def ways_for(seed):
     """Compiling is what takes the time, so a graph is compiled to a random plan and in one further way."""
-    return ["other_plan", SECOND_WAYS[seed % len(SECOND_WAYS)], "derivatives", "meaning"]
+    return ["other_plan", SECOND_WAYS[seed % len(SECOND_WAYS)], "derivatives", "meaning", "conditioning"]
 
 
 @lru_cache(maxsize=1)
@@ -39,10 +40,14 @@ def case_of(seed):
     return random_case(seed)
 
 
+def case_for(way, seed):
+    return conditioned_case(seed) if way == "conditioning" else case_of(seed)
+
+
 def run_trial(way, seed, case=None):
     """The case is the seed's own, unless one is given."""
     try:
-        case = case or case_of(seed)
+        case = case or case_for(way, seed)
         report = WAYS[way](case, seed)
     except Exception as error:
         return Outcome(
@@ -61,7 +66,7 @@ def run_trial(way, seed, case=None):
 
 def smallest_case(run, way, seed, fault):
     """`run` is `run_trial`, or a sandbox's."""
-    return shrink(case_of(seed), lambda smaller: run(way, seed, smaller).fault == fault)
+    return shrink(case_for(way, seed), lambda smaller: run(way, seed, smaller).fault == fault)
 
 
 class Sandbox:

@@ -13,6 +13,7 @@ from emulated_kernels import forbid
 
 import zyxc
 from hunt.case import with_sizes
+from hunt.conditioning import hold_to_the_written_form
 from hunt.derivatives import check_derivatives
 from hunt.meaning import check_meaning
 from zyxc._program import make_program
@@ -33,6 +34,9 @@ from zyxc.runtime.host import can_run, host_target, resolve_target
 from zyxc.runtime.kernel_runner import CpuRunner
 
 LEVELS = [f"cpu:x86-64{level}" for level in ("", "-v2", "-v3", "-v3", "-v4")]
+REWRITING = (0.3, 1e-4)
+BIASES = [(0.5, 1), (2, 1), (4, 1), (1, 0.01), REWRITING]
+"""By how many digits costs are off at random, and the factor on those of rewritten kernels."""
 CPUS = ["cpu"] * 6 + [level for level in LEVELS if can_run(resolve_target(level))]
 
 
@@ -56,6 +60,13 @@ def other_plan(case, seed):
     target = random.Random(seed).choice(CPUS)
     with _choosing_at_random(seed):
         return _check(case, compile_document(case.document, target, numerics=case.numerics), seed)
+
+
+def conditioning(case, seed):
+    """A plan that is rewritten wherever it can be."""
+    with _choosing_at_random(seed, REWRITING):
+        program = compile_document(case.document, "cuda:sm_90" if seed % 11 == 0 else "cpu")
+    return program.report if hold_to_the_written_form(case, program) else False
 
 
 def aarch64(case, seed):
@@ -98,7 +109,7 @@ def eager(case, seed):
 
 
 WAYS = {way.__name__: way for way in (optimised, timed, other_plan, aarch64, cuda, both_devices, eager)}
-WAYS |= {"derivatives": check_derivatives, "meaning": check_meaning}
+WAYS |= {"derivatives": check_derivatives, "meaning": check_meaning, "conditioning": conditioning}
 
 
 def _gpu(seed):
@@ -106,10 +117,10 @@ def _gpu(seed):
 
 
 @contextmanager
-def _choosing_at_random(seed):
+def _choosing_at_random(seed, bias=None):
     """A choice follows from the seed and what kind of thing is chosen, so that it stays while a case shrinks."""
     first_choices, rivals = tune.first_choices, Catalog.rivals
-    spread, favour = random.Random(f"costs{seed}").choice([(0.5, 1), (2, 1), (4, 1), (1, 0.01), (0.3, 1e-4)])
+    spread, favour = bias or random.Random(f"costs{seed}").choice(BIASES)
 
     def any_choice(egraph, candidates, roofline):
         first_choices(egraph, candidates, roofline)  # It adds the sibling kernels.

@@ -93,53 +93,34 @@ def common_operands(g):
     return x @ v + x @ w, y @ u - g.input(m, k) @ u, y @ v + g.input(m, k) @ w
 
 
-@case("scale-into-left", "scale-into-right", "scale-reshape")
-def scaled_products(g):
-    def product(m, n):
-        return g.input(m, 2) @ g.input(2, n)
+def scale(g):
+    """A constant, or one number that a call gives."""
+    return g.random.choice([3, -7, g.input(), g.weight(1, 1)])
 
-    m, n = *g.sizes(1, 3), *large(g, 1)
+
+def any_product(g):
+    return from_left(chain(g, g.sizes(3)))
+
+
+@case("scale-reshape", "scale-permute")
+def views_of_scaled_products(g):
     return (
-        product(m, n) * 3,
-        product(n, m) / 7,
-        g.op("multiply", -5, product(n, m)),
-        product(m, n).view(-1) * 3,
+        (any_product(g) * scale(g)).view(-1).slice(axis=0, stop=2),
+        (any_product(g) / scale(g)).T,
+        (any_product(g) * -2).T,
     )
 
 
 @case("scale-out-of-left", "scale-out-of-right")
 def scaled_operands(g):
-    (m, n), [k] = small(g, 2), large(g, 1)
-    return (g.input(m, k) / 3) @ g.input(k, n), g.input(m, k) @ (g.input(k, n) * 5)
+    a, b, c = chain(g, g.sizes(4))
+    u, v, w = chain(g, g.sizes(4))
+    return (a @ b / scale(g)) @ c, u @ (v @ w * scale(g))
 
 
-@case("fold-into-right", "fold-past-bias", "fold-past-reshape", "fold-past-permute")
-def scaled_channels(g):
-    b, t, k, n = g.sizes(4)
-
-    def layer(*rows):
-        return g.input(*rows, k) @ g.weight(k, n)
-
-    return [
-        layer(t) * g.weight(n),
-        layer(t) / g.weight(n),
-        layer(n) * g.weight(n, 1),
-        (layer(t) - g.weight(n)) * g.weight(n),
-        g.weight(n) * layer(b, t),
-        layer(b, n).permute_dims(axes=[2, 0, 1]) * g.weight(n, 1, 1),
-    ]
-
-
-@case("fold-into-left")
-def scaled_rows(g):
-    b, m, k = g.sizes(3)
-    return [(g.weight(b, m, k) @ g.input(b, k, m)) * g.weight(*s) for s in ((m, 1), (b, 1, 1), (m,))]
-
-
-@case("fold-past-broadcast")
-def scaled_broadcast(g):
-    b, m, k = g.sizes(3)
-    return [g.weight(m, k).broadcast_to(shape=[b, m, k]) * g.weight(*s) for s in ((m, 1), (b, 1, 1))]
+@case("weighted-sum-scale")
+def weighted_sums_of_a_scaled_product(g):
+    return [total((p := any_product(g)) * scale(g) * g.input(*p.shape), *axes) for axes in ([0], [1], [])]
 
 
 @case("sum-rows", "sum-columns")
@@ -157,7 +138,7 @@ def sums_of_projections(g):
 @case("sum-add", "sum-scale")
 def sums_of_layers(g):
     sizes, axis = g.sizes(3), g.random.randrange(2)
-    layers = from_left(chain(g, sizes)) + g.input(sizes[-1]), from_left(chain(g, sizes)) * 3
+    layers = from_left(chain(g, sizes)) + g.input(sizes[-1]), from_left(chain(g, sizes)) * scale(g)
     return [total(y, axis) for y in layers]
 
 
@@ -238,7 +219,7 @@ def diagonal_matrices(g):
     return diagonal @ g.input(n, m), g.input(m, n) @ diagonal
 
 
-@case("outer-as-matmul")
+@case("outer-associate", "outer-associate-left")
 def outer_products(g):
     m, n, k = g.sizes(3)
     return (g.input(m, 1) * g.input(1, k)) @ g.input(k, n), g.input(n, m) @ (g.input(1, k) * g.input(m, 1))

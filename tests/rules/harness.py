@@ -146,7 +146,7 @@ def run_rules(graph, sources):
     matches = Counter()
     with load(graph, sources) as engine:
         engine.analyse()
-        for ruleset in ("exact", "reordering") * ROUNDS:
+        for ruleset in ("exact", "reordering", "regrouping") * ROUNDS:
             matches += engine.run(ruleset)[1]
             engine.analyse()
         return engine.read(), matches
@@ -198,6 +198,8 @@ def assert_reordered(expected, actual, skips):
     finite = np.isfinite(expected)
     assert np.isfinite(actual[finite]).all()
     assert skips or not np.isfinite(actual[~finite]).any()
+    is_zero = (expected == 0) & (actual == 0)
+    assert (np.signbit(actual) == np.signbit(expected))[is_zero].all(), "a zero has changed its sign"
     # The inputs are about 1, so a result near 0 is what a sum of larger terms left.
     scale = max(np.linalg.norm(expected[finite]), np.sqrt(finite.sum()))
     assert np.linalg.norm(actual[finite] - expected[finite]) <= tolerance * scale

@@ -34,7 +34,9 @@ def test_every_rule_that_rewrites_or_fuses_has_a_name_of_its_own_and_an_identity
     library, text = rules.library(), "".join(map(rules.source, rules.FILES))
     assert len({rule.name for rule in library}) == len(library)
     assert len(library) == text.count("(rule ") - text.count(":ruleset analysis")
-    assert all(rule.identity and rule.tag in ("exact", "reordering", "fusion") for rule in library)
+    assert all(
+        rule.identity and rule.tag in ("exact", "reordering", "regrouping", "fusion") for rule in library
+    )
 
 
 @pytest.mark.parametrize(

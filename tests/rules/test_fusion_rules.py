@@ -11,7 +11,7 @@ from zyxc.runtime.host import resolve_target
 
 
 def heads(g):
-    return [g.input(2, 1024, 16) for _ in range(3)]
+    return [g.input(2, 4096, 16) for _ in range(3)]
 
 
 def training_attention(g):

@@ -1,6 +1,7 @@
 """What the rules do together: the work that they save, the forms that they refuse, and the size of the e-graph."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -81,6 +82,16 @@ SPELLINGS = {
     "transposed low rank": lambda g: (
         g.input(2, 2, 1024) @ (g.weight(1024, 1024) + g.input(1024, 128) @ g.input(128, 1024) * 0.3).T
     ),
+    "chain with a scale that is an input": lambda g: (
+        g.input(900, 32) @ g.input(32, 900) * g.input() @ g.input(900, 4)
+    ),
+    "diagonal of a scaled product": lambda g: (g.input(900, 300) @ g.input(300, 900) / 7).einsum(
+        subscripts="ii->i"
+    ),
+    "scaled trace by a mask": lambda g: (
+        g.input(900, 300) @ g.input(300, 900) / 7 * g.op("eye", n_rows=900, dtype="float32")
+    ).sum(),
+    "outer product in a chain": lambda g: (g.input(900, 1) * g.input(1, 900)) @ g.input(900, 300),
     "mean of all": lambda g: (g.input(4, 600, 600) @ g.input(600, 600)).mean(),
 }
 
@@ -94,13 +105,15 @@ def test_a_low_rank_update_is_never_formed():
     assert report(loaded(json.loads((SAMPLES / "low_rank.json").read_text())))["arena_bytes"] < 2048 * 2048
 
 
-def test_batch_norm_is_folded_into_a_frozen_convolution():
-    def layer(g):
+def test_batch_norm_takes_no_kernel_of_its_own_after_a_frozen_convolution():
+    def layer(g, is_normed):
         y = g.input(4, 16, 32, 32).conv2d(g.weight(32, 16, 3, 3), g.weight(32))
-        return (y - g.weight(32, 1, 1)) / g.weight(32, 1, 1).sqrt() * g.weight(32, 1, 1) + g.weight(32, 1, 1)
+        mean, variance, scale, bias = (g.weight(32, 1, 1) for _ in range(4))
+        return (y - mean) / variance.sqrt() * scale + bias if is_normed else y
 
-    ops = {op for kernel in report(sketched(layer))["kernels"] for op in kernel["ops"]}
-    assert not ops & {"multiply", "divide"}
+    plain, normed = (report(sketched(partial(layer, is_normed=flag)))["kernels"] for flag in (False, True))
+    assert len(normed) == len(plain)
+    assert not any("sqrt" in kernel["ops"] for kernel in normed)
 
 
 def test_named_sizes_do_not_keep_the_last_token_from_being_selected_first():
@@ -120,10 +133,9 @@ REFUSED = {
     "a difference from the mean": lambda g: ((x := g.input(64, 64)) - x.mean(axis=0)) @ g.weight(64, 2),
     "a sum of inputs": lambda g: g.input(2, 64) @ (g.input(64, 64) + g.input(64, 64)),
     "a variance": lambda g: (g.input(64, 64) @ g.input(64, 64)).var(),
-    "a tiny scale": lambda g: g.input(64, 2) @ g.input(2, 64) * 1e-30,
-    "a huge scale": lambda g: g.input(64, 2) @ g.input(2, 64) * 1e30,
-    "a scale of zero": lambda g: g.input(64, 2) @ g.input(2, 64) * 0,
-    "a scale that is an input": lambda g: g.input(64, 2) @ g.weight(2, 64) * g.input(64),
+    "a scale after a matmul": lambda g: g.input(64, 2) @ g.input(2, 64) * 3,
+    "a scale before a matmul": lambda g: (g.input(2, 64) * 3) @ g.weight(64, 2),
+    "frozen scales of a frozen operand": lambda g: g.input(64, 2) @ g.weight(2, 64) * g.weight(64),
     "slices that cover it all": lambda g: [
         (y := g.input(8, 8) @ g.input(8, 8)).slice(axis=1, stop=4),
         y.slice(axis=1, start=4),
@@ -188,6 +200,6 @@ def test_the_command_lists_each_rule_with_its_tag_and_identity(tmp_path):
     shell = Shell(tmp_path)
     listed = json.loads(shell.ok("rules", "--json"))
     assert {"name": "negate-twice", "tag": "exact", "identity": "-(-x) = x"} in listed
-    assert {rule["tag"] for rule in listed} == {"exact", "reordering", "fusion"}
+    assert {rule["tag"] for rule in listed} == {"exact", "reordering", "regrouping", "fusion"}
     lines = [line.split(maxsplit=2) for line in shell.ok("rules").splitlines()[1:]]
     assert lines == [list(rule.values()) for rule in listed]

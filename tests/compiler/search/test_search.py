@@ -59,13 +59,15 @@ def test_a_matmul_takes_its_activation_though_several_read_it_through_a_reshape(
 def test_a_chain_times_a_vector_never_forms_the_large_product():
     program = compile_document(sample("matmul_chain"))
     assert program.report["rules"]["matmul-associate"] == 1
-    assert program.report["arena_bytes"] == 1024 * 8 * 4
+    assert (
+        program.report["arena_bytes"] <= 3 * 1024 * 8 * 4
+    )  # The small product, and the guard's lines of sums.
 
 
 def test_a_long_chain_is_reordered_within_the_limits():
-    graph = chain([40] * 13 + [1])
+    graph = chain([160] * 13 + [1])
     program, inputs = compile_document(graph), random_inputs(graph)
-    assert program.report["arena_bytes"] < 40 * 40 * 4
+    assert program.report["arena_bytes"] < 160 * 160 * 4
     assert error(program(inputs)["p12"], evaluate(graph, inputs)["p12"]) < 1e-5
 
 
@@ -79,7 +81,7 @@ def test_products_of_frozen_matrices_are_prepared():
     for spec in graph["inputs"][1:]:
         spec["frozen"] = True
     program, inputs = compile_document(graph), random_inputs(graph)
-    assert ops(program) == [["matmul"]]
+    assert [kernel["ops"] for kernel in program.report["kernels"] if not kernel["guard"]] == [["matmul"]]
     assert error(program(inputs)["p2"], evaluate(graph, inputs)["p2"]) < 1e-6
 
 

@@ -1,0 +1,35 @@
+"""Plans that keep a graph as it was written, made in this process: for eager mode, and behind an accuracy guard."""
+
+from collections.abc import Mapping
+
+from zyxc.compiler.ir.canonical import canonicalize, structural_hash
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.graph_json import parse_graph
+from zyxc.compiler.plan import Plan
+from zyxc.compiler.plan_file import encode_plan
+from zyxc.compiler.target import Target
+from zyxc.runtime.executable import Executable
+from zyxc.server.cache_key import CacheKey
+from zyxc.server.digest import compiler_digest
+from zyxc.server.home import find_home
+from zyxc.server.log import log
+from zyxc.server.plan_cache import PlanCache
+
+
+def greedy_plan(graph: Graph, target: Target) -> Plan:
+    # It counts as another compiler's work, so that no search ever takes it for its own.
+    key = CacheKey(structural_hash(graph), target, "strict", f"{compiler_digest()} greedy")
+    cache = PlanCache(find_home())
+    if (plan := cache.find(key, budget=0)) is None:
+        from zyxc.compiler.greedy import compile_greedily  # Here, since a warm cache needs no compiler.
+
+        plan = compile_greedily(graph, key.target)
+        cache.write(key.id, encode_plan(plan))
+    return plan
+
+
+def load_as_written(plan: Plan, places: Mapping[int, str]) -> Executable:
+    """For the calls of `plan` whose accuracy guard trips. Every plan carries its graph."""
+    log.info("graph %.12s: regrouping loses accuracy on some inputs, which run as written", plan.hash)
+    graph = canonicalize(parse_graph(plan.graph.encode()).graph).graph
+    return Executable(greedy_plan(graph, plan.target), places)
