@@ -25,6 +25,8 @@ _PURE_MODULES = frozenset(
     tokenize types typing unicodedata weakref weakrefset zlib""".split()  # noqa: SIM905
 )
 """Of the standard library, each with its native part, whose name starts with an underscore."""
+_WITH_STATEFUL_OBJECTS = ("blake2", "decimal", "hashlib", "md5", "pickle", "sha1", "sha2", "sha3", "zlib")
+"""A hash, a context or a compressor that outlasts the call has state that the walk cannot see."""
 _WATCHED_MODULES = frozenset({"concurrent", "importlib", "logging", "queue", "threading", "warnings"})
 """Their Python code affects a call only through functions that are refused, or that the key follows."""
 
@@ -113,6 +115,8 @@ def is_unknown_native(value: Any) -> bool:
         return native_base(value) is value and not (
             is_pure_type(value) or issubclass(value, (BaseException, *STREAMS))
         )
+    if package_of(kind.__module__).lstrip("_") in _WITH_STATEFUL_OBJECTS and native_base(kind) is kind:
+        return True
     if is_pure_type(kind) or issubclass(kind, STREAMS):  # Each use of a stream is caught as it happens.
         return False
     is_cython = kind.__name__.endswith(("cython_function_or_method", "cython_function"))

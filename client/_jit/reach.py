@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.code import is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
 from zyxc._jit.error_modes import acting_modes
 from zyxc._jit.key import Aspect, Guard, Key, with_named_sizes
 from zyxc._jit.kinds import (
@@ -75,6 +75,8 @@ class Reach:
         self.code = WalkedCode(package_of(getattr(function, "__module__", None)))
         self.module_names: set[str] = set()
         """What traces have looked up in `sys.modules`."""
+        self.unloaded: set[str] = set()
+        """Modules that installed code may import. A trace that does so has missed what they hold."""
         self._function = function
         self._postponed: list[int] = []
         """The slots of functions whose module no trace has run so far."""
@@ -348,7 +350,7 @@ class Reach:
         if added := [name for name in names.globals if is_added_builtin(name)]:
             self._add_globals(vars(builtins), added)
         for name, level in names.imports:
-            self._add_import("." * level + name, function.__globals__.get("__package__"))
+            self._add_import("." * level + name, function.__globals__)
 
     def _visit_cell(self, slot: int, cell: CellType, name: str) -> None:
         if (first := self._first.setdefault(id(cell), slot)) == slot:
@@ -366,11 +368,13 @@ class Reach:
                 value = namespace.get(name, MISSING)
                 holder.children[name] = self._add(holder.slot, Access.GLOBAL, name, name, value)
 
-    def _add_import(self, name: str, package: str | None) -> None:
+    def _add_import(self, name: str, importer: dict[str, Any]) -> None:
         with suppress(ImportError):  # The function may not reach that line, or may handle the error.
-            name = resolve_name(name, package)
+            name = resolve_name(name, importer.get("__package__"))
+            if name not in sys.modules and is_installed_module(importer.get("__name__")):
+                self.unloaded.add(name)  # It may be an optional framework, which takes seconds to load.
             # What the user's own module holds must be seen now, though the function would import it later.
-            if package_of(name) in sys.modules or not is_library_module(name):
+            elif package_of(name) in sys.modules or not is_library_module(name):
                 for each in dict.fromkeys((package_of(name), name)):
                     self._root(import_module(each), each)
 

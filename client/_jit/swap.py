@@ -106,7 +106,9 @@ class Swap:
 
     def _write(self, holder: Holder, key: object, value: object) -> None:
         owner = self._reach.values[holder.slot]
-        writer(owner, holder.access)(owner, key, value)
+        # A forked child closes other threads' swaps, whose thread-local state is not its own.
+        if _open[self] == threading.get_ident() or not isinstance(owner, threading.local):
+            writer(owner, holder.access)(owner, key, value)
 
 
 _open: dict[Swap, int] = {}

@@ -78,7 +78,7 @@ def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: C
         try:
             with no_draws(reach.generators), swap:
                 result = keeping_settings(lambda: watch.run(call))
-            if swap.was_disturbed:
+            if swap.was_disturbed or not reach.unloaded.isdisjoint(sys.modules):
                 raise Disturbed
             return _conclude(reach, swap, recorder, result, given_up)
         except Exception as error:

@@ -7,6 +7,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import hashlib
 import importlib
 import itertools
 import logging
@@ -47,6 +48,13 @@ PACKAGE = """
         if "no_such_framework" in sys.modules:
             raise NotImplementedError
         return _inner(x)
+
+    def with_a_backend(x, is_used):
+        if not is_used:
+            return x + 1
+        import shipped_backend
+
+        return x * shipped_backend.GAIN
 
     def counted(x):
         global calls
@@ -121,6 +129,19 @@ def test_a_module_that_a_call_is_first_to_import_is_followed(installed, jit, ali
     for gain in (3.0, 4.0):
         sys.modules["shipped"].GAIN = gain
         alike(jitted(X), X * gain)
+
+
+def test_what_an_installed_function_may_import_is_loaded_only_if_it_does(installed, jit, alike, tmp_path):
+    (tmp_path / "site-packages" / "shipped_backend.py").write_text("GAIN = 2.0")
+    importlib.invalidate_caches()
+    jitted = jit(lambda x, is_used: installed.with_a_backend(x, is_used))
+    alike(jitted(X, False), X + 1)
+    assert "shipped_backend" not in sys.modules
+    alike(jitted(X, True), X * 2)
+    for gain in (3.0, 4.0):
+        sys.modules["shipped_backend"].GAIN = gain
+        alike(jitted(X, True), X * gain)
+    del sys.modules["shipped_backend"]
 
 
 GAIN = 2.0
@@ -296,6 +317,14 @@ VARIABLE = contextvars.ContextVar("variable", default=2.0)
 def test_the_interpreters_own_state_is_not_compiled_in(function, lenient_jit, agrees):
     with pytest.warns(RuntimeWarning, match="runs uncompiled"):
         agrees(lenient_jit(function), X)
+
+
+def test_a_hash_that_outlasts_the_call_is_updated_by_each(lenient_jit):
+    digest = hashlib.sha256()
+    jitted = lenient_jit(lambda x: digest.update(b"a") or x + 1)
+    with pytest.warns(RuntimeWarning, match="digest"):
+        jitted(X), jitted(X)
+    assert digest.digest() == hashlib.sha256(b"aa").digest()
 
 
 def test_a_cached_function_of_a_library_is_followed(jit, alike, monkeypatch):
