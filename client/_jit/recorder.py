@@ -122,7 +122,7 @@ class Recorder:
         self.has_writes = False
         self.indexing: list[Node] = []
         """The ops that an index or an exponent among their data can make fail."""
-        self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor))
+        self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor), slots)
         self.placeholders: dict[int, Tensor] = {}
         self._sources: dict[Node, Source] = {}
         self._decided: dict[object, Array] = {}

@@ -11,13 +11,15 @@ is one of bool, float, int, index, item, tolist, numpy, array, format and repr. 
 records. A missing NumPy function raises `UnsupportedError`.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
-from zyxc._tensor.node import Scope, this_thread
+from zyxc._tensor.node import Node, Scope, this_thread
 from zyxc._tensor.record import users_frame
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
+from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import Graph
 
@@ -36,8 +38,14 @@ def is_tracing() -> bool:
 
 class Tracer:
     def __init__(
-        self, on_read: Callable[[Tensor, str], Array], as_array: Callable[[Tensor], object] | None = None
+        self,
+        on_read: Callable[[Tensor, str], Array],
+        as_array: Callable[[Tensor], object] | None = None,
+        state: Sequence[object] = (),
     ) -> None:
+        """`state` is the value in each place that the traced code can read."""
+        places = Counter(id(x) for x in state if type(x) is float)
+        self._aliased = {each for each, count in places.items() if count > 1}
         self.scope = Scope(on_read=on_read, as_array=as_array)
 
     def __enter__(self) -> Self:
@@ -60,5 +68,19 @@ class Tracer:
         roots, first = [x._node for x in outputs], [x._node for x in inputs]
         given = set(first)
         trace = walk(roots, lambda node: node.scope is not self.scope or node in given)
+        self._share_origins(trace.positions)
         graph, leaves, places = lower(trace, roots, first=first, hides=True)
         return Lowered(graph, list(map(tensor_of, leaves)), places)
+
+    def _share_origins(self, nodes: Iterable[Node]) -> None:
+        """Makes all uses of one float one private constant, so that `x / t` written twice is computed once.
+
+        That goes by identity, since equality would show in the graph. Python makes equal ints one object, and
+        may so make equal floats in two places of the state, so neither of those counts.
+        """
+        origins: dict[tuple[int, ...], int] = {}
+        for node in nodes:
+            numbers = [x for x in node.numbers if not is_coarse_number(x)]
+            are_own = all(type(x) is float and id(x) not in self._aliased for x in numbers)
+            if numbers and are_own and node.origin is not None:
+                node.origin = origins.setdefault(tuple(map(id, numbers)), node.origin)

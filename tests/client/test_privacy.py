@@ -21,7 +21,7 @@ from zyxc import nn, optim
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 MARKS = (71002.5 + 37 * np.arange(64)).tolist()
-OTHERS = [83001.25] * 64
+OTHERS = np.full(64, 83001.25).tolist()
 """Unlike the marks they are all equal, which must not show in a graph either."""
 GAIN = 1.0
 
@@ -288,3 +288,15 @@ def test_attention_skips_masked_blocks_under_a_private_scale():
     v[600:] = np.nan
     np.testing.assert_array_equal(jitted(q, k, v, keep, 0.3), expected)
     assert np.isfinite(expected.numpy()).all()
+
+
+def test_a_float_that_is_used_twice_is_one_constant_but_two_equal_floats_are_two():
+    def ops(*numbers):
+        graph = zyxc.jit(lambda x, s, t: np.exp(x / s) / np.exp(x / t).sum() + np.exp(x / s)).trace(
+            X, *numbers
+        )
+        return [node["op"] for node in graph.to_dict()["nodes"]]
+
+    assert ops(0.3, 0.7).count("exp") == 2
+    assert ops(0.3, float("0.3")) == ops(0.3, 0.7)
+    assert ops(0.3, 0.3).count("exp") > 1
