@@ -178,6 +178,12 @@ WRITTEN = {
         [[1e7 + 1, 1e7], [1e7, 1e7]],
         [[0.7], [0.7]],
     ),
+    "an einsum of extremes": (
+        lambda a, b, c: np.einsum("ij,jk,kl", a, b, c),
+        np.full((9, 9), 1e-20),
+        np.full((9, 9), 1e20),
+        np.full((9, 1), 1e20),
+    ),
     "a scale after a difference": (lambda x: x @ floats(differences(N)) * 0.7, OFFSET),
     "scales for each column": (lambda x: x @ floats(differences(N)) * floats(np.linspace(1, 2, N)), OFFSET),
     "a mean of differences": (lambda x, d: (x @ d).mean(0), OFFSET, differences(N)),

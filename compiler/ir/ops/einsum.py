@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
 from zyxc.compiler.ir.ops.extents import mismatch
@@ -60,6 +61,11 @@ def einsum(*operands: Value, subscripts: str) -> Value:
         uses = Counter(itertools.chain(output, *(factor.labels for factor in factors)))
         pairs = itertools.combinations(range(len(factors)), 2)
         i, j = min(pairs, key=lambda pair: _cost(factors[pair[0]], factors[pair[1]], uses, sizes))
+        if (i, j) != (
+            0,
+            1,
+        ) and dtype.is_float:  # Out of the written order, a product could overflow or cancel.
+            factors = [factor._replace(value=factor.value.astype(DType.FLOAT64)) for factor in factors]
         factors[i] = _contract(factors[i], factors[j], uses, sizes)
         del factors[j]
     return factors[0].ordered(output).astype(dtype)
