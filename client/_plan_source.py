@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from zyxc.compiler.ir.canonical import structural_hash
+from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
@@ -71,17 +72,41 @@ def obtain_plan(
     server, home = chosen_server(server), find_home()
     if pinned := find_pinned(PlanCache(home), order.key):
         answer: Answer | None = _hit(*pinned)
-    elif server is None:
-        answer = _from_cache(order, home) or _from_daemon(order, home)
-    elif server == EMBEDDED:
-        answer = _from_cache(order, home)
     else:
-        answer = _from_server(order, server, home) or _from_cache(order, home)
+        answer = _from_elsewhere(order, server, home)
     plan, report = answer or (_from_this_process if _can_search_here else _from_worker)(order, home)
     if report["cache"] == "miss":
         warn_of_outdated_pins(PlanCache(home), order.key, plan)
     log.info("graph %.12s: cache %s", order.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
+
+
+def _from_elsewhere(order: Order, server: str | None, home: Path) -> Answer | None:
+    """None if this process is to compile the graph."""
+    if server == EMBEDDED:
+        return _from_cache(order, home)
+    try:
+        if server is None:
+            return _from_cache(order, home) or _from_daemon(order, home)
+        return _from_server(order, server, home) or _from_cache(order, home)
+    except BadValueError as refusal:
+        from zyxc._team_server import is_required
+
+        if (server and is_required()) or _reads_back(order.graph):
+            raise
+        log.info("graph %.12s: compiling in this process, since %s", order.key.graph, refusal)
+        return _from_cache(order, home)
+
+
+def _reads_back(graph: Graph) -> bool:
+    """A size may be valid by the way that ops made it, where a server cannot prove that from its range."""
+    from zyxc.compiler.ir.graph_json import read_graph, write_graph
+
+    try:
+        read_graph(write_graph(graph))
+    except BadValueError as error:
+        return isinstance(error, TooLargeError)
+    return True
 
 
 def _from_cache(order: Order, home: Path) -> Answer | None:

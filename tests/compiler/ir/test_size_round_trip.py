@@ -6,14 +6,17 @@ import random
 from contextlib import suppress
 from itertools import product
 
+import numpy as np
 import pytest
+from service_harness import Shell
 
+import zyxc
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.gradient import gradients
-from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.graph_json import parse_graph, write_graph
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.ops.extents import always_at_least
@@ -83,3 +86,28 @@ def test_what_is_proved_of_a_size_holds_at_every_value():
             proved += 1
             assert min(value_of(size, point) for point in points) >= 0, size
     assert proved > 500
+
+
+def test_the_daemon_serves_sizes_with_remainders_and_a_size_that_it_cannot_prove_still_compiles(
+    tmp_path, monkeypatch
+):
+    def tail(x):
+        return x[x.shape[0] - x.shape[0] % 4 :] * 2
+
+    unprovable = canonicalize(random_graph(random.Random(748))).graph
+    with pytest.raises(BadInputError, match="may be negative"):
+        parse_graph(json.dumps(write_graph(unprovable)).encode())
+    names = [
+        tuple(f"{x}{n}" for n in range(len(part)))
+        for x, part in (("x", unprovable.inputs), ("y", unprovable.outputs))
+    ]
+    with Shell(tmp_path) as shell:
+        monkeypatch.setenv("ZYXC_HOME", str(shell.home))
+        monkeypatch.delenv("ZYXC_SERVER")
+        fast = zyxc.jit(tail, sizes={"x": [zyxc.Size("n", min=4, max=99)]}, budget=0, fallback=False)
+        for n in (5, 6, 7, 11):
+            assert np.array_equal(fast(np.arange(n * 1.0)), tail(np.arange(n * 1.0)))
+        assert len(fast.programs) == len(shell.sockets()) == 1
+        assert zyxc.compile(NamedGraph(unprovable, *names), budget=0).report["hash"] == structural_hash(
+            unprovable
+        )
