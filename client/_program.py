@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
 from zyxc.compiler.plan_file import Attachment, NamedInput, encode_in_parts
 from zyxc.runtime.executable import Executable, Prepared
+from zyxc.runtime.host import can_run
 from zyxc.runtime.memory import fixed_shape
 from zyxc.server.atomic_file import write_atomically
 
@@ -174,6 +175,25 @@ class Program:
             write_atomically(file, *parts)
         for array in attachment.weights.values():
             let_go(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As `save` with its weights, and `load`. But a plan that was made for another CPU stays so."""
+        from zyxc._load import unpickle  # Here, because that module imports this one.
+
+        target = self._plan.target
+        data = b"".join(encode_in_parts(self._plan, self._attachment))
+        for array in self._attachment.weights.values():
+            let_go(array)
+        return unpickle, (data, "cuda" in target.devices or can_run(target))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Nothing in a Program changes, so a copy shares its kernels and weights."""
+        return copy.copy(self)
 
     def __repr__(self) -> str:
         inputs = _list([name for name in self._inputs if name in self._unbound])
