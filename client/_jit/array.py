@@ -16,6 +16,7 @@ from zyxc._jit.array_value import ArrayValue
 from zyxc._jit.error_modes import require_quiet
 from zyxc._jit.memory import Memory, Origin
 from zyxc._jit.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
+from zyxc._jit.pytorch_tensors import check_method, check_promotion
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
 from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
@@ -141,6 +142,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         return apply(self.recorder, function, args, kwargs)
 
     def _call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        check_method(self.recorder.registers, name, args, kwargs)
         with refusing_errors():
             result = known.METHODS[name](self, *args, **kwargs)
         return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
@@ -258,6 +260,7 @@ def apply(
         result = function(*args, **kwargs)
     if any(type(leaf) is Tensor for leaf in leaves):
         return result
+    check_promotion(recorder.registers, function, arrays, result)
 
     sources = [array.memory for array in _possible_bases(function, given, arrays) if not array.is_scalar]
     is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)

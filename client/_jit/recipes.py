@@ -16,10 +16,11 @@ from zyxc._jit.memory import Memory, Origin
 from zyxc._jit.number import Number, has_sizes
 from zyxc._jit.numpy_functions import RESHAPES
 from zyxc._jit.purity import native_base
+from zyxc._jit.pytorch_tensors import has_pytorch_tensors
 from zyxc._jit.refusal import Untraceable
 from zyxc._jit.slots import MISSING, Access, contents, member, refill, writer
 from zyxc._jit.swap import Change
-from zyxc._jit.views import Step, follow, sizes_of
+from zyxc._jit.views import Reshape, Step, follow, is_reversal, sizes_of
 from zyxc._tensor.tensor import Tensor, adopt
 
 Recipe: TypeAlias = Callable[[Registers], Any]
@@ -48,7 +49,7 @@ class Recipes:
         self.steps: list[Recipe] = []
         self.kept: set[int] = set()
         """The ids of the values from slots that are returned or stored."""
-        self._first = first
+        self._first, self._slot_values = first, slot_values
         self._slots = {id(value): slot for slot, value in enumerate(slot_values)}
         self._registers: dict[int, int] = {}
         self._positions: dict[int, int] = {}
@@ -127,8 +128,9 @@ class Recipes:
     def _array(self, array: TracedArray) -> Recipe:
         memory, steps = array.memory, array.steps
         is_on_gpu = not memory.is_known and memory.content.device == "cuda"
-        if is_on_gpu and (steps or array.is_scalar):
-            # Only NumPy's views can be taken again, so it is a copy.
+        # PyTorch has no view that runs backwards, so its own flip is a copy too.
+        is_flip = any(map(is_reversal, steps)) and has_pytorch_tensors(self._slot_values)
+        if is_on_gpu and (array.is_scalar or is_flip):
             return self._from_output(array, array.as_tensor(), np.ndarray)
         if (slot := memory.slot) is not None:
             self.kept.add(id(memory))
@@ -137,7 +139,14 @@ class Recipes:
             return self._from_output(array, array.as_tensor(), np.generic)
         self.uses.update([memory, *memory.sources])
         is_seen = any(source.slot is not None or source in self._shared for source in memory.sources)
-        origin = memory.origin if is_seen and not (is_on_gpu or memory.writes) else None
+        origin = memory.origin if is_seen and not memory.writes else None
+        if origin is not None and is_on_gpu:
+            function, args, kwargs, _ = origin
+            if function not in RESHAPES or any(type(x) is str for x in (*args, *kwargs.values())):
+                raise Untraceable(
+                    f"it returns the view that {function.__name__} gives of an array on the GPU"
+                )
+            return self._view([Reshape(memory.content.shape), *steps], self.build(args[0]))
         if origin is None and memory not in self._shared:
             return self._values(array, follow(steps, memory.content))
         if id(memory) not in self._registers:

@@ -34,7 +34,8 @@ class Transpose:
     axes: tuple[int, ...]
 
     def __call__(self, parent: Any) -> Any:
-        return np.transpose(parent, self.axes)
+        """PyTorch has another name for it."""
+        return parent.permute(self.axes) if hasattr(parent, "permute") else np.transpose(parent, self.axes)
 
     def undo(self, parent: Tensor, value: Tensor) -> Tensor:
         return value.transpose(np.argsort(self.axes).tolist())
@@ -45,14 +46,14 @@ class Reshape:
     shape: tuple[int, ...]
 
     def __call__(self, parent: Any) -> Any:
-        return np.reshape(parent, self.shape)
+        return parent.reshape(self.shape)
 
     def undo(self, parent: Tensor, value: Tensor) -> Tensor:
         return value.reshape(parent.shape)
 
 
 Step: TypeAlias = Index | Transpose | Reshape
-"""It applies to NumPy's arrays and to Tensors alike."""
+"""It applies to NumPy's arrays, to Tensors, and to CuPy's and PyTorch's arrays alike."""
 
 
 def follow(steps: Sequence[Step], root: Any) -> Any:
@@ -69,6 +70,11 @@ def sizes_of(step: Step) -> Any:
 
 def follow_at_present(steps: Sequence[Step], root: Any) -> Any:
     return follow([type(step)(at_present(sizes_of(step))) for step in steps], root)
+
+
+def is_reversal(step: Step) -> bool:
+    slices = (part for part in step.index if type(part) is slice) if isinstance(step, Index) else ()
+    return any(at_present(part.step or 1) < 0 for part in slices)
 
 
 def keeps_dense(step: Step) -> bool:
