@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from service_harness import PATIENCE_SECONDS, Shell, assert_refused, small_graph
 
@@ -34,6 +36,16 @@ def test_a_search_needs_no_memfd_create_in_os(tmp_path, monkeypatch):
     monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
     program = zyxc.compile(small_graph(shape=(1,)), budget=0)
     assert program({"a": [5], "b": [2]})["y"].tolist() == [6]
+
+
+def test_jit_does_not_follow_the_function_that_python_3_14_keeps_for_annotations():
+    @dataclass
+    class Result:
+        total: object
+
+    namespace = dict(vars(Result))
+    Result.__annotate_func__ = lambda format: namespace
+    assert zyxc.jit(lambda x: Result(x.sum()), budget=0, fallback=False)(np.arange(4.0)).total == 6
 
 
 @pytest.fixture

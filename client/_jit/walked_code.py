@@ -14,6 +14,8 @@ from zyxc._jit.slots import Holder
 from zyxc._tensor.tensor import Tensor
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
+_ANNOTATORS = frozenset({"__annotate__", "__annotate_func__"})
+"""From Python 3.14, these compute annotations on demand. No operator calls them, and they hold their whole class."""
 _NEUTRAL_BASES = ("builtins", "abc", "typing", "types", "argparse", "enum", "_thread")
 """Classes of these modules read no attribute of an instance unasked."""
 _GETTERS = (operator.attrgetter, operator.methodcaller)
@@ -79,6 +81,8 @@ class WalkedCode:
         ):
             is_data = issubclass(type(value), _DATA) and not str(name).startswith("__")
             return self.is_reflective and (name in self.strings or is_data)
+        if name in _ANNOTATORS:
+            return False
         if name in _CONSTRUCTORS:
             return holder.is_constructed or self.is_reflective
         if isinstance(name, str) and name.startswith("__") and name.endswith("__"):
