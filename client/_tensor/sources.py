@@ -72,20 +72,34 @@ def check_recorded(output: Node, sources: Sequence[Node], start: int, escapes: C
     """Raises if `output` depends on a source in a way that the tape, which began at `start`, could not see."""
     oldest = min((source.serial for source in sources), default=output.serial)
     seen = reachable([output], lambda node: node.serial > max(start, oldest) and carries_gradient(node))
-    if unreached := [source for source in sources if source not in seen]:
-        _check_earlier_work([node for node in seen if oldest < node.serial <= start], unreached)
+    if leaves := [node for node in seen if oldest < node.serial <= start and node.version is None]:
+        used = _used(seen, start)
+        if unused := [source for source in sources if source not in used]:
+            _check_earlier_work(leaves, unused)
     for escape in escapes:
         if oldest <= escape.node and escape.time < output.serial and first_ancestor([escape.node], sources):
             _report(escape, seen)
 
 
+def _used(seen: set[Node], start: int) -> set[Node]:
+    """`seen`, but for parameters that meet no data there. A penalty on them must not hide a missing forward pass."""
+    parameters = {node for node in seen if node.version is not None and node.type.shape}
+    with_data: set[Node] = set()
+    for node in sorted(seen - parameters, key=lambda node: node.serial):
+        is_leaf = node.serial <= start or not node.args
+        if node.type.shape if is_leaf else not with_data.isdisjoint(node.args):
+            with_data.add(node)
+    operands = {x for node in with_data if node.serial > start for x in node.args if x.type.shape}
+    return (seen - parameters) | (seen & reachable(operands, lambda x: x.serial > start and x in seen))
+
+
 def _check_earlier_work(leaves: Collection[Node], sources: Sequence[Node]) -> None:
-    earlier = reachable([leaf for leaf in leaves if leaf.version is None], inherits)
+    earlier = reachable(leaves, inherits)
     for node in earlier:
         note_version(node.serial, node.version)
-    if earlier and (source := first_ancestor([node.serial for node in earlier], sources)):
+    if source := first_ancestor([node.serial for node in earlier], sources):
         raise BadValueError(
-            f"the output depends on a Tensor, {source.type}, only through ops that ran before the tape began, "
+            f"the output depends on a Tensor, {source.type}, through ops that ran before the tape began, "
             "which did not record them: move those ops into the `with` block, or cut the path with stop_gradient"
         )
 

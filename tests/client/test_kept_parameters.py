@@ -210,11 +210,23 @@ def test_a_forward_pass_before_the_tape_is_an_error(forward, is_stale):
         optim.SGD(model).step(kept)
     features = forward(model)
     with tape() as t:
-        for loss in (nn.mse_loss(features, Y), nn.mse_loss(head(features), Y)):
+        penalty = sum((parameter**2).sum() for parameter in model.parameters())
+        for loss in (
+            nn.mse_loss(features, Y),
+            nn.mse_loss(features, Y) + penalty,
+            nn.mse_loss(head(features), Y),
+        ):
             with pytest.raises(ValueError, match="ran before the tape began"):
                 t.gradient(loss, [*head.parameters(), *kept])
         assert t.gradient(loss, head.bias).numpy().any()
         assert not t.gradient(zyxc.stop_gradient(features).sum(), kept)[0].numpy().any()
+
+
+def test_targets_that_the_model_gave_before_the_tape_are_constants():
+    model = nn.Linear(3, 2)
+    targets = model(X) + 1
+    with tape() as t:
+        assert_allclose(t.gradient(nn.mse_loss(model(X), targets), model.bias), [-1, -1], rtol=1e-5)
 
 
 def test_under_jit_too_a_forward_pass_before_the_tape_is_an_error():
