@@ -1,7 +1,6 @@
 """Runs traces. One whose structure was seen before finds its executable here, and is not even lowered."""
 
 import math
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +24,7 @@ from zyxc.compiler.placement import choose_target
 from zyxc.compiler.target import Device
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.host import resolve_target
+from zyxc.server.forks import fork_safe_lock
 from zyxc.server.log import configure_log, log
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class _Table(Generic[T]):
         self._new_entry = new_entry
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._steps = 0
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def find(self, key: Hashable, steps: int) -> T:
         with self._lock:

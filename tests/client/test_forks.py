@@ -52,6 +52,7 @@ PLACES = {
     "tracing": ("__main__", "f"),
     "compiling": ("zyxc._plan_source", "obtain_plan"),
     "in a cached property": ("functools", "__get__"),
+    "in the table of Tensors' plans": ("zyxc._tensor.executables", "find"),
 }
 
 
