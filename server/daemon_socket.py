@@ -10,12 +10,15 @@ import os
 import socket
 import stat
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 
+from zyxc.runtime.limits import usable_cores, usable_memory
 from zyxc.server.digest import compiler_digest, source_digest
 from zyxc.server.forks import no_fork
 from zyxc.server.home import make_folder
@@ -27,6 +30,12 @@ NAME_LENGTH = 12
 MAX_LOG_BYTES = 1 << 20
 LOCK_SECONDS = 10
 UNSHARED_SETTINGS = ("ZYXC_THREADS", "ZYXC_TOKEN")
+INHERITED_SETTINGS = (
+    *("CUDA_", "CUBLAS", "CUPY_", "NVIDIA_"),  # Which GPU is the first, and how it computes.
+    *("LD_", "DYLD_", "GLIBC_TUNABLES", "MALLOC_", "LLVMLITE_"),  # Which libraries load, and how they behave.
+    "ZYXC_CACHE_SIZE",
+)
+"""How the names of such variables start."""
 
 
 def log_path(home: Path) -> Path:
@@ -38,12 +47,23 @@ def socket_path(home: Path) -> Path:
 
 
 def socket_name() -> str:
-    """Differs between builds of zyxc, so that a client never meets the daemon of another.
+    """Differs between builds of zyxc and between surroundings, so that a client meets only a daemon like itself."""
+    return _shorten(f"{compiler_digest()} {source_digest('zyxc.server')} {_surroundings()}") + ".sock"
 
-    A daemon can time kernels only on the cores that its first client had, so those count too.
-    """
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return _shorten(f"{compiler_digest()} {source_digest('zyxc.server')} {cores}") + ".sock"
+
+def _surroundings() -> list[object]:
+    """What a daemon has from its first client, and that decides what it can time, check and keep."""
+    return [
+        sorted(item for item in os.environ.items() if item[0].startswith(INHERITED_SETTINGS)),
+        sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
+        usable_cores(),
+        usable_memory(),
+        # A batch system gives each job its own GPU by a cgroup, and calls each of them 0.
+        sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*") if os.access(path, os.R_OK)),
+        os.uname().nodename,
+        os.path.realpath(sys.prefix),
+        PathFinder.find_spec("cupy") is not None,
+    ]
 
 
 def live_sockets(home: Path) -> list[Path]:

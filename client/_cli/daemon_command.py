@@ -51,7 +51,9 @@ def status() -> None:
     else:
         show("The daemon is not running.")
     if others := len(sockets) - (own in sockets):
-        show(f"Also running, for another build of zyxc or other cores: {spell_count(others, 'daemon')}.")
+        show(
+            f"Also running, for other builds of zyxc, cores, GPUs or settings: {spell_count(others, 'daemon')}."
+        )
 
 
 @app.command()
