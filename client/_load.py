@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import IO
 
-from zyxc._paths import as_path, file_error
+from zyxc._paths import as_path, naming_errors, open_file
 from zyxc._program import Program, program_of
 from zyxc._targets import working_targets
 from zyxc._weight_store import read_plan
@@ -34,11 +35,14 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def open_saved(file: Path, server: str | None, *, to_run: bool) -> Program:
+    with open_file(file) as stream:
+        return read_saved(stream, str(file), server, to_run=to_run)
+
+
+def read_saved(stream: IO[bytes], file: str, server: str | None, *, to_run: bool) -> Program:
     """A plan for another machine stays as it is, unless it is `to_run` and this machine has such devices."""
-    try:
-        plan, attachment = read_plan(file)
-    except (OSError, ValueError) as error:
-        raise file_error(file, error) from None
+    with naming_errors(file):
+        plan, attachment = read_plan(stream)
     return _open(plan, attachment, str(file), server, to_run)
 
 

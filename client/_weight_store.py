@@ -12,7 +12,6 @@ import stat
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -60,12 +59,7 @@ def put_away(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name: snapshot(array) for name, array in arrays.items()}
 
 
-def read_plan(path: Path) -> tuple[Plan | Recipe, Attachment | None]:
-    with path.open("rb") as file:
-        return _read_plan(file)
-
-
-def _read_plan(original: IO[bytes]) -> tuple[Plan | Recipe, Attachment | None]:
+def read_plan(original: IO[bytes]) -> tuple[Plan | Recipe, Attachment | None]:
     """The content of a plan file, or of a pipe. Of a large file's weights, only the pages that get used take memory.
 
     No more is read than the length that its start declares.

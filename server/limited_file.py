@@ -30,9 +30,8 @@ def as_regular_file(path: Path, limit: float) -> Iterator[Path]:
         _check_length(path.stat(), limit)
         yield path
         return
-    with tempfile.TemporaryFile() as copy:
-        with path.open("rb") as stream:
-            copy.write(read_limited(stream, limit))
+    with path.open("rb") as stream, tempfile.TemporaryFile() as copy:
+        copy.write(read_limited(stream, limit))
         copy.seek(0)
         yield Path(f"/dev/fd/{copy.fileno()}")
 

@@ -21,7 +21,7 @@ from zyxc._compile import (
     read_source,
 )
 from zyxc._graph import Graph
-from zyxc._load import open_saved
+from zyxc._load import read_saved
 from zyxc._paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._program import Program
 from zyxc._targets import resolve_targets
@@ -140,16 +140,14 @@ def load_or_compile(
         return compile_with_flags(read_source(source, sizes), target, server, numerics, budget)
     with _open_argument(source) as (place, stream):
         # A pipe can be opened only once, and may have yielded only one byte. No JSON starts with this one.
-        if not (
-            source.endswith(".zyxc") or (Path(source).is_file() and stream.peek(1).startswith(MAGIC[:1]))
-        ):
+        if not (source.endswith(".zyxc") or stream.peek(1).startswith(MAGIC[:1])):
             return compile_with_flags(_read_graph(place, stream, sizes), target, server, numerics, budget)
         if sizes:
             raise BadValueError(
                 "a saved plan keeps the ranges that it was compiled for: --size cannot set them"
             )
         options = Options(cast(Numerics, numerics), budget)
-        program = open_saved(Path(source), server, to_run=to_run)
+        program = read_saved(stream, place, server, to_run=to_run)
     _check_saved(program._plan, target, options)
     return program
 

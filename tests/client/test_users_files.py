@@ -164,7 +164,7 @@ def test_graphs_plans_and_arrays_come_through_pipes(pipe):
     )
     for result in (
         output_of(pipe(graph), pipe(both)),
-        output_of("plan.zyxc", f"a={pipe(a)}", pipe(save({"b": B}))),
+        output_of(pipe(plan), f"a={pipe(a)}", pipe(save({"b": B}))),
         zyxc.compile(pipe(graph), budget=0)({"a": A, "b": B})["y"],
         zyxc.load(pipe(plan))(nn.load_state(pipe(save({"a": A, "b": B}))))["y"],
     ):
