@@ -17,7 +17,7 @@ from torch._guards import TracingContext
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.runtime.capture import is_capturing
-from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients
+from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients, tie_custom_gradients
 from zyxc.torch._call import UnsupportedError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
@@ -53,6 +53,7 @@ def backend(
     settings = Settings.read(options or {})
     remove_idle_dropouts(module)
     keep_uncertain_resizes(module)
+    tie_custom_gradients(module)
     if not (problem := unfaithful_write(module)):
         try:
             return _CompiledGraph(module, example_inputs, settings).__call__

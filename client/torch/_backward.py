@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx
+from torch._functorch.autograd_function import autograd_function_apply
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -21,6 +22,37 @@ def may_miss_gradients(captured: fx.Graph) -> bool:
     ends = [*captured.find_nodes(op="placeholder"), *captured.output_node().all_input_nodes]
     has_subclasses = any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in ends)
     return not has_subclasses and not torch._dynamo.config.compiled_autograd
+
+
+def tie_custom_gradients(module: fx.GraphModule) -> None:
+    """Makes each gradient that an `autograd.Function` gives depend on each that it takes, in a graph of Dynamo's.
+
+    Eager mode runs such a backward whole or not at all, whatever use it makes of them.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=autograd_function_apply):
+        forward, backward = (getattr(module, str(body.target)) for body in node.all_input_nodes[:2])
+        count = len(forward.graph.output_node().args[0][0])
+        taken, output = backward.graph.find_nodes(op="placeholder")[:count], backward.graph.output_node()
+        for given in output.all_input_nodes:
+            if ignored := [x for x in taken if not _reaches(x, given)]:
+                with backward.graph.inserting_before(output):
+                    output.replace_input_with(given, backward.graph.call_function(_tied, (given, *ignored)))
+        backward.recompile()
+
+
+def _reaches(start: fx.Node, end: fx.Node) -> bool:
+    reached = {start}
+    for node in start.graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return end in reached
+
+
+def _tied(gradient: torch.Tensor, *others: Any) -> torch.Tensor:
+    for other in others:
+        if isinstance(other, torch.Tensor):
+            gradient = gradient - other.new_zeros((), dtype=gradient.dtype, device=gradient.device)
+    return gradient
 
 
 def report_missing_gradients(results: Iterable[Any], first_step: int) -> None:

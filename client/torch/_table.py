@@ -16,6 +16,7 @@ from zyxc.torch._random import RANDOM
 from zyxc.torch._recurrent import RECURRENT
 from zyxc.torch._reductions import REDUCTIONS
 from zyxc.torch._shapes import SHAPES
+from zyxc.torch._tensors import storages
 from zyxc.torch._transformers import TRANSFORMERS
 
 LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECURRENT | TRANSFORMERS | RANDOM
@@ -61,8 +62,7 @@ def _copying(rule: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(rule)
     def decompose(*args: Any, **kwargs: Any) -> Any:
         y = rule(*args, **kwargs)
-        tensors = (x for x in args if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor))
-        return y.clone() if any(torch._C._is_alias_of(x, y) for x in tensors) else y
+        return y.clone() if isinstance(y, torch.Tensor) and storages([y]) & storages(args) else y
 
     return decompose
 

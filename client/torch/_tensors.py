@@ -1,5 +1,6 @@
 """Tensors as a Program's arrays and back, over the same memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,12 @@ def storage_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     # An axis of size 1 may stand anywhere, so it stays where it is.
     moved = dict(zip(places, inward, strict=True))
     return tuple(moved.get(axis, axis) for axis in range(tensor.ndim))
+
+
+def storages(values: Iterable[object]) -> set[int]:
+    """What identifies the storages of the tensors among `values`, also of tensors without data."""
+    tensors = (x for x in values if isinstance(x, torch.Tensor) and torch._C._has_storage(x))
+    return {x.untyped_storage()._cdata for x in tensors}
 
 
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+from zyxc.torch._tensors import storages
+
 _DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 _IN_PLACE_OPERATORS = {operator.setitem} | {
     getattr(operator, f"i{name}")
@@ -71,7 +73,7 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 
 
 def _memory(node: fx.Node) -> set[int]:
-    return {x.untyped_storage()._cdata for x in _tensors(node) if torch._C._has_storage(x)}
+    return storages(_tensors(node))
 
 
 def _name(node: fx.Node) -> str:

@@ -70,7 +70,30 @@ def as_views(a, b):
     return y[1:], y[:2], (b * 2)[1:]
 
 
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        return a * 2, a > 0, b * 3
+
+    @staticmethod
+    def backward(ctx, g, _, h):
+        return g * 2, h * 3
+
+
+class AuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, loss):
+        return a * 1
+
+    @staticmethod
+    def backward(ctx, g):
+        return g, torch.ones(3)
+
+
 UNUSED_RESULTS = {
+    "half of a custom function": lambda a, b: Pair.apply(a, b),
+    "a custom function that ignores its gradient": lambda a, b: (a * 2, AuxiliaryLoss.apply(a, b)),
+    "beside such a function": lambda a, b: (AuxiliaryLoss.apply(a, b), b * 2),
     "an infinite derivative": lambda a, b: (a * 3, (a * b * 0).sqrt()),
     "a graph break": across_a_graph_break,
     "views": as_views,
