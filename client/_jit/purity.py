@@ -18,16 +18,18 @@ STREAMS = (io.IOBase.__mro__[1], socket.socket)
 """Not `io.IOBase` itself, which is abstract and so slow to test for."""
 
 _PURE_MODULES = frozenset(
-    """abc array ast base64 binascii bisect blake2 builtins cmath codecs collections collections_abc colorsys
-    contextlib copy copyreg dataclasses datetime decimal dis encodings enum fnmatch fractions functools genericpath
-    graphlib hashlib heapq inspect itertools json keyword linecache math md5 numbers opcode operator pathlib pickle
-    posixpath pprint random re reprlib sha1 sha2 sha256 sha3 sha512 sre statistics string struct textwrap token
-    tokenize types typing unicodedata weakref weakrefset zlib""".split()  # noqa: SIM905
+    """abc annotationlib array ast base64 binascii bisect blake2 builtins cmath codecs collections collections_abc
+    colorsys contextlib copy copyreg dataclasses datetime decimal dis encodings enum fnmatch fractions functools
+    genericpath graphlib hashlib heapq inspect itertools json keyword linecache math md5 numbers opcode operator pathlib
+    pickle posixpath pprint random re reprlib sha1 sha2 sha256 sha3 sha512 sre statistics string struct textwrap
+    token tokenize types typing unicodedata weakref weakrefset zlib""".split()  # noqa: SIM905
 )
 """Of the standard library, each with its native part, whose name starts with an underscore."""
 _WITH_STATEFUL_OBJECTS = ("blake2", "decimal", "hashlib", "md5", "pickle", "sha1", "sha2", "sha3", "zlib")
 """A hash, a context or a compressor that outlasts the call has state that the walk cannot see."""
-_WATCHED_MODULES = frozenset({"concurrent", "importlib", "logging", "queue", "threading", "warnings"})
+_WATCHED_MODULES = frozenset(
+    {"concurrent", "importlib", "logging", "queue", "threading", "warnings", "_py_warnings"}
+)
 """Their Python code affects a call only through functions that are refused, or that the key follows."""
 
 _PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.getsizeof", "sys.intern", "_thread.allocate_lock"})

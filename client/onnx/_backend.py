@@ -47,7 +47,7 @@ class Backend(base.Backend):
         if not cls.supports_device(device):
             raise BadValueError(f"the device must be 'CPU', not {describe(device)}")
         # ONNX's test runner passes its own settings, such as tolerances, along with these.
-        keywords = {"target": "cpu"} | {
+        keywords: dict[str, Any] = {"target": "cpu"} | {
             name: options[name] for name in ("target", "server", "numerics", "budget") if name in options
         }
         return PreparedModel(

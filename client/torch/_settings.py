@@ -33,9 +33,9 @@ class Settings:
                 raise BadTypeError(f"option {name!r} must be True or False, not {value!r}")
         settings = cls(**options)
         Options(settings.numerics, settings.budget)
-        if names := target_names(settings.target):
-            resolve_targets(names)
-        return replace(settings, target=names)
+        if targets := target_names(settings.target):
+            resolve_targets(targets)
+        return replace(settings, target=targets)
 
     def compile(self, graph: NamedGraph, is_on_gpu: bool = False) -> Program:
         targets = resolve_targets(self.target) if self.target else default_targets(is_on_gpu)
