@@ -70,9 +70,8 @@ def _persist(question: Callable[[], T], pauses: Iterable[float], patience: float
         try:
             return question()
         except PASSING as error:
-            if isinstance(error, SilenceError) and not (
-                is_required() and isinstance(error, ConnectTimeoutError)
-            ):
+            may_be_restarting = is_required() and isinstance(error, ConnectTimeoutError)
+            if isinstance(error, SilenceError) and not may_be_restarting:
                 raise
             first_failure = first_failure or time.monotonic()
             if time.monotonic() > first_failure + patience:

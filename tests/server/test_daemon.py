@@ -31,7 +31,7 @@ def start_stalled_compile(shell):
     stats = shell.stats()
     os.kill(stats["worker_pid"], signal.SIGSTOP)
     client = shell.start("compile", shell.write(small_graph()), "--budget", 0, "--json")
-    wait_until(lambda: shell.stats()["compiles"])
+    wait_until(lambda: shell.stats()["compiles"] > stats["compiles"])
     return client, stats
 
 
@@ -79,6 +79,7 @@ def test_a_killed_worker_is_replaced_and_its_job_tried_again(shell):
 
 
 def test_a_killed_daemon_takes_its_worker_along_and_its_client_starts_another(shell):
+    shell.compile(small_graph(scale=3))  # A worker that is suspended while it starts cannot ask to be ended.
     client, before = start_stalled_compile(shell)
     os.kill(before["pid"], signal.SIGKILL)
     if sys.platform != "linux":  # Elsewhere it has to notice for itself.
