@@ -16,7 +16,7 @@ from zyxc.compiler.ir.errors import Error, MissingExtraError, ServiceError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import Attachment, NamedInput, Recipe, decode_saved
+from zyxc.compiler.plan_file import Attachment, NamedInput, Recipe
 from zyxc.compiler.target import Target
 from zyxc.runtime.host import can_run, check_runnable, host_target
 from zyxc.server.log import configure_log, log
@@ -43,17 +43,6 @@ def read_saved(stream: IO[bytes], file: str, server: str | None, *, to_run: bool
     """A plan for another machine stays as it is, unless it is `to_run` and this machine has such devices."""
     with naming_errors(file):
         plan, attachment = read_plan(stream)
-    return _open(plan, attachment, str(file), server, to_run)
-
-
-def unpickle(data: bytes, to_run: bool) -> Program:
-    """Pickles name this function, so its name and parameters must stay."""
-    return _open(*decode_saved(data), "a pickled Program", None, to_run)
-
-
-def _open(
-    plan: Plan | Recipe, attachment: Attachment | None, source: str, server: str | None, to_run: bool
-) -> Program:
     attachment = attachment or _numbered(plan)
     if isinstance(plan, Plan) and (not to_run or can_run(plan.target) or not _targets_like(plan.target)):
         return program_of(plan, attachment)
@@ -63,10 +52,10 @@ def _open(
             plan = Recipe.of(plan)
         if not (targets := _targets_like(plan.target)):
             check_runnable(plan.target)  # It names what is missing.
-        _warn_once(f"{source} was made for {made_for}, so zyxc compiles it again. Save it here to avoid that")
+        _warn_once(f"{file} was made for {made_for}, so zyxc compiles it again. Save it here to avoid that")
         return _compile_again(plan, attachment, targets, server)
     except Error as error:
-        raise error.at(f"{source} was made for {made_for}, and cannot be compiled again") from None
+        raise error.at(f"{file} was made for {made_for}, and cannot be compiled again") from None
 
 
 def _targets_like(target: Target) -> tuple[Target, ...]:

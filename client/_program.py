@@ -24,9 +24,8 @@ from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
-from zyxc.compiler.plan_file import Attachment, NamedInput, encode_in_parts
+from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_in_parts
 from zyxc.runtime.executable import Executable, Prepared
-from zyxc.runtime.host import can_run
 from zyxc.runtime.memory import fixed_shape
 from zyxc.server.atomic_file import write_atomically
 
@@ -177,14 +176,11 @@ class Program:
             let_go(array)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As `save` with its weights, and `load`. But a plan that was made for another CPU stays so."""
-        from zyxc._load import unpickle  # Here, because that module imports this one.
-
-        target = self._plan.target
+        """What `save` would write, with the weights."""
         data = b"".join(encode_in_parts(self._plan, self._attachment))
         for array in self._attachment.weights.values():
             let_go(array)
-        return unpickle, (data, "cuda" in target.devices or can_run(target))
+        return _unpickle, (data,)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -284,6 +280,12 @@ class _GpuProgram(Program):
 
 def program_of(plan: Plan, attachment: Attachment) -> Program:
     return (_GpuProgram if "cuda" in plan.target.devices else Program)(plan, attachment)
+
+
+def _unpickle(data: bytes) -> Program:
+    plan, attachment = decode_plan(data)
+    assert attachment
+    return program_of(plan, attachment)
 
 
 def make_program(

@@ -12,8 +12,6 @@ import pytest
 from compiling import document
 
 import zyxc
-from zyxc import _load
-from zyxc.compiler.plan import CONVENTION
 
 W = np.arange(72, dtype=np.float32).reshape(6, 12)
 X = np.eye(3, 6, dtype=np.float32) + 1
@@ -85,13 +83,7 @@ def test_weights_that_wait_in_a_file_are_pickled_too():
 
 def test_a_plan_for_another_machine_stays_one():
     program = zyxc.compile(PRODUCT, target="cpu:aarch64", budget=0)
-    assert repr(pickle.loads(pickle.dumps(program))) == repr(program)
-
-
-def test_where_its_kernels_cannot_run_a_pickled_program_is_compiled_again(cases, monkeypatch, caplog):
-    program, inputs, expected = cases[1]
-    data = pickle.dumps(program)
-    monkeypatch.setattr("zyxc.compiler.plan_file.CONVENTION", CONVENTION + 1)
-    monkeypatch.setattr(_load, "_compile", lambda *args: monkeypatch.undo() or _load._compile(*args))
-    np.testing.assert_array_equal(pickle.loads(data)(inputs)["y"], expected)
-    assert "compiles it again" in caplog.text
+    twin = pickle.loads(pickle.dumps(program))
+    assert repr(twin) == repr(program)
+    with pytest.raises(zyxc.Error, match="compile it again here"):
+        twin({"x": X, "w": W})
