@@ -55,7 +55,7 @@ TargetFlag = Annotated[
     typer.Option(
         "--target",
         metavar="TARGET",
-        help="cpu, cpu:x86-64-v3, cpu:aarch64, cuda, cuda:sm_90 and so on. May repeat.  [default: every device]",
+        help="auto, cpu, cpu:aarch64, cuda, cuda:sm_90 and so on. May repeat.  [default: ZYXC_TARGET, or auto]",
     ),
 ]
 ServerFlag = Annotated[

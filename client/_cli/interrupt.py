@@ -9,7 +9,7 @@ from types import FrameType
 
 STATUS = 128 + signal.SIGINT
 GRACE_SECONDS = 1.0
-"""For the command to clean up. Python hears of a signal only once a kernel, LLVM or egglog has returned."""
+"""For the command to clean up. Python hears of a signal only once LLVM or egglog has returned."""
 
 
 class Interrupt:
