@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,10 +106,11 @@ class Program:
     def bind(self, weights: Mapping[str, Any]) -> Program:
         """A new Program that holds a snapshot of these frozen inputs, beside those bound before.
 
-        Entries that name no input are ignored, since a checkpoint often holds more than a graph uses.
+        Entries that name no input are ignored, since a checkpoint often holds more than a graph uses. They are
+        an error if they look meant for inputs that would keep their old values.
         """
         self._load()
-        require_mapping(weights, "weights")
+        self._refuse_misspelt(require_mapping(weights, "weights"))
         arrays = {}
         for name, spec in self._inputs.items():
             if name in weights:
@@ -236,6 +238,16 @@ class Program:
         frozen = {n: arrays[n] for n, spec in enumerate(self._plan.inputs) if spec.frozen}
         return self._load().prepare(frozen, let_go)
 
+    def _refuse_misspelt(self, weights: Mapping[str, Any]) -> None:
+        """An input that was never bound is missed in the call. One that was would silently stay as it is."""
+        kept = [name for name in self._attachment.weights if name in self._inputs and name not in weights]
+        unknown = [name for name in weights if name not in self._inputs] if kept else []
+        stems = {_stem(name) for name in kept}
+        for name in unknown:
+            is_alike = _stem(name) not in stems and difflib.get_close_matches(_stem(name), stems, cutoff=0.8)
+            if is_alike or len(unknown) == len(weights) or str(name).lower() in map(str.lower, kept):
+                raise self._unknown(name)
+
     def _unknown(self, name: object) -> Error:
         nearest = difflib.get_close_matches(str(name), self._inputs, n=1)
         hint = f"did you mean {nearest[0]!r}?" if nearest else f"the inputs are {_list(list(self._inputs))}"
@@ -263,7 +275,8 @@ class _GpuProgram(Program):
         self._on_cpu = {x.name for x in changing if x.position not in plan.gpu_inputs}
 
     def bind(self, weights: Mapping[str, Any]) -> Program:
-        names = (name for name in self._inputs if name in require_mapping(weights, "weights"))
+        self._refuse_misspelt(require_mapping(weights, "weights"))
+        names = (name for name in self._inputs if name in weights)
         return super().bind({name: self._gpu.weight_on_cpu(name, weights[name]) for name in names})
 
     def __call__(
@@ -323,6 +336,11 @@ def _load_as_written(plan: Plan, places: Mapping[int, str]) -> Executable:
     )  # Here, so that a saved plan starts without the cache and the reader.
 
     return load_as_written(plan, places)
+
+
+def _stem(name: object) -> str:
+    """Without its numbers, since another layer's weight is no misspelling."""
+    return re.sub(r"\d+", "", str(name))
 
 
 def _spec(name: str, type: TensorType, frozen: bool = False) -> ArraySpec:

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import document
 from hand_plans import checked_plan, copy_plan, floats, layer_plan
 
+import zyxc
 from zyxc._arrays import conform
 from zyxc._load import load
 from zyxc._program import make_program
@@ -225,3 +227,18 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path):
             use(tmp_path)
         with pytest.raises(BadTypeError, match="expected a path"):
             use(None)
+
+
+def test_binding_again_under_a_misspelt_name_is_an_error_and_spare_entries_are_not():
+    ones = np.ones(2, np.float32)
+    weights = {"layer.0.weight": ones, "layer.0.bias": ones}
+    bound = zyxc.compile(document(weights, [("y", "add", list(weights))], frozen=weights), budget=0).bind(
+        weights
+    )
+    for name in ("layer.0.wieght", "Layer.0.Weight", "model.layer.0.weight"):
+        with pytest.raises(ValueError, match=r"did you mean 'layer\.0\.weight'"):
+            bound.bind({name: 2 * ones, "layer.0.bias": ones})
+    with pytest.raises(ValueError, match="no input 'w'"):
+        bound.bind({"w": ones})
+    spare = {"layer.1.weight": ones, "step": 7}
+    assert bound.bind({"layer.0.bias": 2 * ones, **spare})()["y"].tolist() == [3, 3]
