@@ -1,5 +1,6 @@
 """An optimizing tensor compiler that runs as a service. This is also the array API namespace of `Tensor`."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,8 @@ _EXTRAS = ("onnx",)
 
 def _check_machine() -> None:
     """On Windows, the other modules would first fail on some function that it lacks."""
-    _import_module("zyxc.runtime.host").host_architecture()
+    if _sys.platform != "linux":  # On Linux, recording must not wait for the runtime to load.
+        _import_module("zyxc.runtime.host").host_architecture()
 
 
 if TYPE_CHECKING:
