@@ -140,9 +140,9 @@ def _from_server(order: Order, url: str, home: Path) -> Answer | None:
         return None if held is None else (held, {**held.report, "cache": "hit"})
     # A pinned copy is there only if this release cannot run it, and it is kept for one that can.
     if (plan := answer[0]) is not held and not (cache.is_pinned(key.id) and cache.path(key.id).exists()):
-        from zyxc.server.store import Store
+        from zyxc.server.store import LocalStore
 
-        Store(home).publish(key, StoredPlan(plan, encode_plan(plan)))
+        LocalStore(home).publish(key, StoredPlan(plan, encode_plan(plan)))
     return answer
 
 
@@ -180,12 +180,12 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
 def _from_this_process(order: Order, home: Path) -> Answer:
     order.progress("starting the compiler")
     from zyxc.server.search import search
-    from zyxc.server.store import Store
+    from zyxc.server.store import LocalStore
 
     with _searching:  # Searches that ran together would spoil each other's timings.
         if found := _from_cache(order, home):
             return found
-        store = Store(home)
+        store = LocalStore(home)
         reason = store.miss_reason(order.key, order.options.budget)
         old = store.cache.find(order.key, 0)
         stored = search(order.graph, order.key.target, order.options, store.database, order.progress, old)
@@ -196,12 +196,12 @@ def _from_this_process(order: Order, home: Path) -> Answer:
 def _from_worker(order: Order, home: Path) -> Answer:
     from zyxc.compiler.ir.graph_json import write_graph
     from zyxc.server.protocol import CompileRequest, write_request
-    from zyxc.server.runner import Runner
-    from zyxc.server.store import Store
+    from zyxc.server.runner import JobRunner
+    from zyxc.server.store import LocalStore
 
     request = write_request(CompileRequest(write_graph(order.graph), (order.key.target,), order.options))
-    store = Store(home)
-    with _searching, closing(Runner(store)) as runner:
+    store = LocalStore(home)
+    with _searching, closing(JobRunner(store)) as runner:
         reason = store.miss_reason(order.key, order.options.budget)
         plan = runner.search(order.key, order.options.budget, request, order.progress).plan
     return plan, {**plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}

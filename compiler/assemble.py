@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.memory import Lifetime, aligned, lay_out_arena
 from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step, Transfer
-from zyxc.compiler.runs import Itinerary, Move, Run, Use
+from zyxc.compiler.runs import ExecutionSchedule, Move, Run, Use
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device, opposite
@@ -24,7 +24,7 @@ class Assembly:
     call: Stage
 
 
-def assemble(egraph: EGraph, itinerary: Itinerary, catalogs: Mapping[Device, Catalog]) -> Assembly:
+def assemble(egraph: EGraph, itinerary: ExecutionSchedule, catalogs: Mapping[Device, Catalog]) -> Assembly:
     prepare, call, outputs = itinerary
     homes = {array: Address(Space.OUTPUT, j, 0) for j, array in enumerate(outputs) if array is not None}
     constants = _house_givens(egraph, [*prepare, *call], homes)

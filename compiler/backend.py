@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from zyxc.compiler.kernel.description import Kernel, Kind
-from zyxc.compiler.kernel.packing import Part
+from zyxc.compiler.kernel.packing import SubKernel
 from zyxc.compiler.plan import KernelCode
 
 
@@ -38,13 +38,13 @@ class Roofline:
 class Variant:
     """One way to run a kernel. If it has a `packer`, that runs in the prepare stage and makes its last input."""
 
-    main: Part
+    main: SubKernel
     schedule: Hashable
-    packer: Part | None = None
+    packer: SubKernel | None = None
 
     @classmethod
     def of(cls, kernel: Kernel, schedule: Hashable) -> Variant:
-        return cls(Part.whole(kernel), schedule)
+        return cls(SubKernel.whole(kernel), schedule)
 
 
 class UnfitError(Exception):
@@ -55,7 +55,7 @@ class UnfitError(Exception):
         self.code = code
 
 
-class Backend(Hashable, Protocol):
+class CodeGenerator(Hashable, Protocol):
     @property
     def roofline(self) -> Roofline: ...
 

@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
-from zyxc.compiler.backend import Backend
+from zyxc.compiler.backend import CodeGenerator
 from zyxc.compiler.cpu.backend import CpuBackend
 from zyxc.compiler.cuda.backend import CudaBackend
 from zyxc.compiler.target import Target
 
 
 @lru_cache(maxsize=16)
-def backend_for(target: Target) -> Backend:
+def backend_for(target: Target) -> CodeGenerator:
     return CpuBackend(target) if target.device == "cpu" else CudaBackend(target.architecture)

@@ -13,7 +13,7 @@ from itertools import accumulate, count
 
 from zyxc.compiler.kernel.description import Kind, Load
 from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Cover, Launch, copy_launch
+from zyxc.compiler.search.cover import Extraction, Launch, copy_launch
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device
 
@@ -24,8 +24,8 @@ MOST_COPYING_SHARE = 0.1
 
 
 def allow_donation(
-    cover: Cover, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
-) -> Cover:
+    cover: Extraction, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
+) -> Extraction:
     if not (donors := _donors(cover, egraph)):
         return cover
     checks = set(cover.outputs[len(cover.outputs) - check_count :])
@@ -60,10 +60,10 @@ def allow_donation(
                 outputs[outputs.index(array)] = copy = next(spare)
                 last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
                 copies.append(replace(last, device=launch.device))
-    return Cover(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
+    return Extraction(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
 
 
-def _donors(cover: Cover, egraph: EGraph) -> dict[int, int | None]:
+def _donors(cover: Extraction, egraph: EGraph) -> dict[int, int | None]:
     """For each output that may take an input's memory, the class of that input, or None if nothing reads it."""
     firsts = (eclass.nodes[0] for eclass in egraph.classes)
     input_classes = {node.attrs[0]: id for id, node in enumerate(firsts) if node.op == "input"}

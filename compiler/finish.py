@@ -15,7 +15,7 @@ from zyxc.compiler.options import Options
 from zyxc.compiler.placing.place import Placement
 from zyxc.compiler.placing.transfers import add_transfers
 from zyxc.compiler.plan import ACCURACY_GUARD, Plan
-from zyxc.compiler.reporting.explanation import Search, explain
+from zyxc.compiler.reporting.explanation import SearchState, explain
 from zyxc.compiler.reporting.report import steps_report
 from zyxc.compiler.runs import choose_runs
 from zyxc.compiler.search.candidate import Candidate
@@ -55,7 +55,7 @@ def finish_plan(
         **steps_report(itinerary, placement, site, verdicts),
     }
     if candidates is not None:
-        search = Search(graph, egraph, start.simplified, candidates)
+        search = SearchState(graph, egraph, start.simplified, candidates)
         report["explanation"] = explain(search, cover, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,

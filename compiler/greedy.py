@@ -4,9 +4,9 @@ from zyxc.compiler.finish import finish_plan
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.placing.place import lead_candidates, place
-from zyxc.compiler.placing.site import Site
+from zyxc.compiler.placing.site import Topology
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.search.cover import make_cover, wanted_outputs
+from zyxc.compiler.search.cover import make_extraction, wanted_outputs
 from zyxc.compiler.search.egraph import as_written
 from zyxc.compiler.search.select import select
 from zyxc.compiler.start import start_plan
@@ -15,12 +15,12 @@ from zyxc.compiler.target import Target
 
 def compile_greedily(graph: Graph, target: Target) -> Plan:
     """`graph` is canonical. No rule is applied, so the plan meets strict numerics."""
-    site = Site.of(graph, target)
+    site = Topology.of(graph, target)
     start = start_plan(graph, site)
     egraph = start.joined(as_written(start.simpler))
     lead, candidates = lead_candidates(egraph, site)
     selection = select(candidates, wanted_outputs(egraph), lambda kernel: kernel.estimate, passes=0)
-    cover = make_cover(egraph, selection, site.catalogs[lead].backend.roofline)
+    cover = make_extraction(egraph, selection, site.catalogs[lead].backend.roofline)
     return finish_plan(
         start, Options("strict", 0), egraph, place(egraph, cover, lead, site), {"rules": {}}, {}
     )

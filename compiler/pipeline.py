@@ -12,7 +12,7 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.placing.link import measure_link
 from zyxc.compiler.placing.place import lead_candidates, place
-from zyxc.compiler.placing.site import Site
+from zyxc.compiler.placing.site import Topology
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.reporting.report import search_report
 from zyxc.compiler.search.saturate import saturate
@@ -20,7 +20,7 @@ from zyxc.compiler.search.schedules import Meter
 from zyxc.compiler.search.tune import extract
 from zyxc.compiler.start import start_plan
 from zyxc.compiler.target import Device, Target, opposite
-from zyxc.compiler.timing import Checker, GpuInstruments, Stopwatch, TimingStore
+from zyxc.compiler.timing import Checker, GpuInstruments, Profiler, TimingStore
 
 TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""
@@ -37,7 +37,7 @@ def compile_graph(
     graph: Graph,
     target: Target,
     options: Options,
-    stopwatch: Stopwatch | None = None,
+    stopwatch: Profiler | None = None,
     timings: TimingStore | None = None,
     progress: Callable[[str], None] | None = None,
     checker: Checker | None = None,
@@ -49,7 +49,7 @@ def compile_graph(
     On a device without a stopwatch, or with no budget, all costs are estimates.
     """
     began, progress = time.monotonic(), progress or (lambda stage: None)
-    site = Site.of(graph, target, measure_link(gpu.transfers if options.budget else None, timings))
+    site = Topology.of(graph, target, measure_link(gpu.transfers if options.budget else None, timings))
 
     progress("saturating")
     start = start_plan(graph, site)
@@ -74,7 +74,7 @@ def _by_device(target: Target, own: T | None, beside: T | None) -> dict[Device, 
 
 
 def _meters(
-    stopwatches: Mapping[Device, Stopwatch], timings: TimingStore | None, budget: float, lead: Device
+    stopwatches: Mapping[Device, Profiler], timings: TimingStore | None, budget: float, lead: Device
 ) -> dict[Device, Meter]:
     shares = {lead: LEAD_SHARE, opposite(lead): 1 - LEAD_SHARE} if len(stopwatches) > 1 else {}
     return {

@@ -141,7 +141,7 @@ def encode_plan(plan: Plan, attachment: Attachment | None = None) -> bytes:
 
 def encode_in_parts(plan: Plan, attachment: Attachment | None) -> list[bytes | memoryview]:
     """The parts that hold weights are views, so writing them in turn takes no copy."""
-    writer = _Writer()
+    writer = _FileWriter()
     content = {
         "plan": write_plan(plan, writer.blob),
         "attachment": attachment and writer.attachment(attachment),
@@ -172,7 +172,7 @@ def decode_saved(
     With the `file_checksum` of a mapped file, their pages are not touched.
     """
     header_end = HEADER_START + _verify(data, checksum)
-    reader = _Reader(memoryview(data)[header_end + len(_padding(header_end)) :])
+    reader = _FileReader(memoryview(data)[header_end + len(_padding(header_end)) :])
     try:
         content = json.loads(data[HEADER_START:header_end])
         convention = typed(typed(content["plan"], dict).get("convention", 1), int)
@@ -225,7 +225,7 @@ def _padding(length: int) -> bytes:
     return bytes(-length % _BLOB_ALIGNMENT)
 
 
-class _Writer:
+class _FileWriter:
     """Gathers the blobs that the header points to, and turns an attachment into JSON."""
 
     def __init__(self) -> None:
@@ -256,7 +256,7 @@ class _Writer:
         return [offset, len(data)]
 
 
-class _Reader:
+class _FileReader:
     """Finds blobs, and reads the lasting part. A misfit raises a built-in error, which `decode_saved` words."""
 
     def __init__(self, blobs: memoryview) -> None:

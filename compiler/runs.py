@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.kernel.description import Operand
-from zyxc.compiler.search.catalog import Catalog, Entry
-from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.search.cover import Extraction, Launch
 from zyxc.compiler.target import Device
 
 
@@ -24,7 +24,7 @@ class Use(NamedTuple):
 class Run:
     """A launch, with the variant that runs it. One that packs weights for another has no `launch`."""
 
-    entry: Entry
+    entry: ScheduleCandidate
     inputs: tuple[Use, ...]
     outputs: tuple[int, ...]
     launch: Launch | None
@@ -54,7 +54,7 @@ class Move:
         return {self.target: self.nbytes}
 
 
-class Itinerary(NamedTuple):
+class ExecutionSchedule(NamedTuple):
     """All that each stage does, in order, and the array that becomes each output."""
 
     prepare: Sequence[Run | Move]
@@ -62,9 +62,9 @@ class Itinerary(NamedTuple):
     outputs: Sequence[int | None]
 
 
-def choose_runs(cover: Cover, catalogs: Mapping[Device, Catalog]) -> tuple[list[Run], list[Run]]:
+def choose_runs(cover: Extraction, catalogs: Mapping[Device, Catalog]) -> tuple[list[Run], list[Run]]:
     """The runs of the prepare stage, and those of a call."""
-    packed: dict[tuple[Entry, tuple[Use, ...], Device], int] = {}
+    packed: dict[tuple[ScheduleCandidate, tuple[Use, ...], Device], int] = {}
     spare = count(-1, -1)  # Packed arrays are numbered downwards, apart from those of the cover.
 
     def run(launch: Launch) -> Run:

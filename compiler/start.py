@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from zyxc.compiler.checks import add_checks
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.placing.pins import Pieces, cut_at_pins
-from zyxc.compiler.placing.site import Site
+from zyxc.compiler.placing.site import Topology
 from zyxc.compiler.plan import Check
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.simplify import simplify
@@ -15,7 +15,7 @@ from zyxc.compiler.simplify import simplify
 @dataclass(frozen=True)
 class Start:
     written: Graph
-    site: Site
+    site: Topology
     checks: tuple[Check, ...]
     pieces: Pieces
     simpler: Graph
@@ -28,7 +28,7 @@ class Start:
         return self.pieces.join(self.simpler, egraph)
 
 
-def start_plan(graph: Graph, site: Site) -> Start:
+def start_plan(graph: Graph, site: Topology) -> Start:
     checked, checks = add_checks(graph)
     pieces = cut_at_pins(checked, site.target)
     simpler, numbers = simplify(pieces.graph)

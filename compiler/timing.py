@@ -43,7 +43,7 @@ class Timing(NamedTuple):
         return self.microseconds * max(NOISE, self.spread)
 
 
-class Stopwatch(Protocol):
+class Profiler(Protocol):
     @property
     def hardware(self) -> str:
         """Names what timings are taken on. Timings under one name can be compared."""
@@ -58,7 +58,7 @@ class TimingStore(Protocol):
     def put(self, hardware: str, kernel: str, timing: Timing) -> None: ...
 
 
-class Runner(Protocol):
+class KernelRunner(Protocol):
     def allocate(self, count: int) -> Array:
         """Bytes that are aligned as a plan's outputs are."""
 
@@ -75,14 +75,14 @@ class Passes(Protocol):
 
 
 class Checker(NamedTuple):
-    runner: Runner
+    runner: KernelRunner
     passes: Passes
 
 
 class TransferWatch(Protocol):
     @property
     def hardware(self) -> str:
-        """As for a `Stopwatch`."""
+        """As for a `Profiler`."""
 
     def time_transfer(self, nbytes: int, to: Device) -> Timing | None:
         """One copy from the other device's memory, made as a plan makes it. None if there is no room for it."""
@@ -91,6 +91,6 @@ class TransferWatch(Protocol):
 class GpuInstruments(NamedTuple):
     """For a GPU beside a CPU. One that is the only target has the compile's own stopwatch and checker."""
 
-    stopwatch: Stopwatch | None = None
+    stopwatch: Profiler | None = None
     checker: Checker | None = None
     transfers: TransferWatch | None = None

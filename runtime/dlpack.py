@@ -32,7 +32,7 @@ class NotContiguousError(BadValueError):
     """Kernels cannot read the array as it lies."""
 
 
-class Tensor(NamedTuple):
+class DLTensor(NamedTuple):
     """A C-contiguous array on the first GPU."""
 
     capsule: object
@@ -80,7 +80,7 @@ def ask_for_capsule(producer: Any, stream: int) -> object:
         raise BadTypeError(f"this {type(producer).__name__} cannot be read through DLPack: {error}") from None
 
 
-def read_capsule(capsule: object) -> Tensor:
+def read_capsule(capsule: object) -> DLTensor:
     """The capsule keeps its name, so that its own destructor tells the producer when it is no longer used."""
     fields, flags = _open(capsule)
     if (fields.device_type, fields.device_id) not in (FIRST_GPU, (DLPACK_CUDA_MANAGED, 0)):
@@ -98,10 +98,10 @@ def read_capsule(capsule: object) -> Tensor:
             )
     if pointer % dtype.itemsize and 0 not in shape:
         raise BadValueError("an array on the GPU must be aligned to its elements")
-    return Tensor(capsule, pointer, dtype, shape, not flags & _READ_ONLY)
+    return DLTensor(capsule, pointer, dtype, shape, not flags & _READ_ONLY)
 
 
-def make_capsule(tensor: Tensor, max_version: tuple[int, int] | None) -> object:
+def make_capsule(tensor: DLTensor, max_version: tuple[int, int] | None) -> object:
     """NumPy makes it, over an address that it never reads, and the device and dtype are then put right.
 
     So the deleter is native code, which a consumer may call from any thread, and while Python exits.

@@ -20,7 +20,7 @@ from zyxc.runtime.host import check_runnable, host_threads
 from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
 from zyxc.runtime.native import Entry
-from zyxc.runtime.steps import ARENA, Launch, StepTable
+from zyxc.runtime.steps import ARENA, KernelCall, StepTable
 
 if TYPE_CHECKING:
     from zyxc.runtime.gpu_plan import GpuPlan
@@ -326,6 +326,6 @@ def _launches(
     steps: Sequence[Step | Transfer],
     kernels: Sequence[LoadedKernel],
     locate: Callable[[Address], tuple[int, Size]],
-) -> list[Launch]:
+) -> list[KernelCall]:
     """Of a plan that keeps to the CPU, and so has no transfers."""
-    return [Launch(kernels[x.kernel], list(map(locate, x.args))) for x in steps if isinstance(x, Step)]
+    return [KernelCall(kernels[x.kernel], list(map(locate, x.args))) for x in steps if isinstance(x, Step)]

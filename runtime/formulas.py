@@ -35,7 +35,7 @@ class Formulas:
     """`formulas`, whose symbols are all among `symbols`, as instructions for `formulas.ll`."""
 
     def __init__(self, formulas: Sequence[Size | Clamped], symbols: Sequence[Symbol]) -> None:
-        writer = _Writer(formulas, symbols)
+        writer = _Assembler(formulas, symbols)
         try:
             self._words = array("q", writer.words)
         except OverflowError:
@@ -59,7 +59,7 @@ def spans(lengths: Sequence[int]) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
-class _Writer:
+class _Assembler:
     """The words are the results, the symbols, and then numbers and parts. Methods give a word's position."""
 
     def __init__(self, formulas: Sequence[Size | Clamped], symbols: Sequence[Symbol]) -> None:

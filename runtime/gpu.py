@@ -12,7 +12,7 @@ STREAM = 1
 """DLPack's number for the legacy default stream, on which all work runs. It is PyTorch's and CuPy's default too."""
 
 
-class Memory(Protocol):
+class DeviceMemory(Protocol):
     """Bytes on a GPU, aligned to 256. They are released, in stream order, when this is no longer referenced."""
 
     @property
@@ -39,7 +39,7 @@ class Gpu(Protocol):
     def is_hardware(self) -> bool:
         """Only then is what `microseconds` gives a measurement."""
 
-    def allocate(self, nbytes: int) -> Memory: ...
+    def allocate(self, nbytes: int) -> DeviceMemory: ...
 
     def release_idle_memory(self) -> None:
         """Gives back to the driver what is kept for later allocations."""

@@ -125,7 +125,7 @@ class GpuArray:
         keeper = array if stream in (None, STREAM) else array.on_loan()
         dtype = DType.of(array.dtype)
         return dlpack.make_capsule(
-            dlpack.Tensor(keeper, array.pointer, dtype, array.shape, array.is_writable), max_version
+            dlpack.DLTensor(keeper, array.pointer, dtype, array.shape, array.is_writable), max_version
         )
 
 

@@ -74,11 +74,11 @@ class GpuStopwatch(RacingStopwatch):
         self._data = TrialData(0)
         self._gpu.release_idle_memory()
 
-    def _rival(self, trial: Trial) -> "_Rival":
-        return _Rival(self._gpu, trial, self._data)
+    def _rival(self, trial: Trial) -> "_GpuTrial":
+        return _GpuTrial(self._gpu, trial, self._data)
 
 
-class _Rival:
+class _GpuTrial:
     """Takes the samples of one trial. Its launches are replayed as a graph, as a plan's are."""
 
     def __init__(self, gpu: Gpu, trial: Trial, data: TrialData) -> None:

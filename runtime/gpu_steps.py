@@ -17,7 +17,7 @@ from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.gpu import Gpu
 from zyxc.runtime.gpu_array import GpuArray
 from zyxc.runtime.memory import aligned_bytes, as_bytes, with_headroom
-from zyxc.runtime.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, Launch, StepTable, task_count
+from zyxc.runtime.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, KernelCall, StepTable, task_count
 
 RUNS_BEFORE_RECORDING = 2
 """Making a CUDA graph costs many launches, so a call's addresses must first have shown that they repeat."""
@@ -192,7 +192,7 @@ class GpuSteps:
             buffer, offset = self._locate(address)
             return NUMBER if buffer == len(self._buffer_bytes) else buffer, offset
 
-        launches = [Launch(self._kernels[step.kernel], list(map(place, step.args))) for step in steps]
+        launches = [KernelCall(self._kernels[step.kernel], list(map(place, step.args))) for step in steps]
         table = StepTable(launches, self._buffer_bytes, self._threads, 0, self._symbols, self._in_place)
         if self._symbols:
             return lambda run: table.run_at(run.sizes, *run.arrays)

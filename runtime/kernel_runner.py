@@ -7,7 +7,7 @@ from zyxc.compiler.plan import KernelCode
 from zyxc.runtime.host import host_threads
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes
-from zyxc.runtime.steps import NUMBER, Launch, StepTable
+from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
 
 
 class CpuRunner:
@@ -18,5 +18,5 @@ class CpuRunner:
 
     def run(self, code: KernelCode, args: Sequence[Array], sizes: Sequence[int] = ()) -> None:
         places = [(position, 0) for position in range(len(args))] + [(NUMBER, value) for value in sizes]
-        launch = Launch(LoadedKernel(code), places)
+        launch = KernelCall(LoadedKernel(code), places)
         StepTable([launch], [arg.nbytes for arg in args], host_threads()).run(*args)

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import KernelCode
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Stopwatch, TimingStore, Trial, TrialBuffer
+from zyxc.compiler.timing import Profiler, TimingStore, Trial, TrialBuffer
 from zyxc.runtime.limits import last_level_cache_bytes
 from zyxc.runtime.loader import LOCK
 
@@ -46,7 +46,7 @@ class _Probe(NamedTuple):
     cold: bool = False
 
 
-def measure_peaks(target: Target, stopwatch: Stopwatch, store: TimingStore) -> Peaks | None:
+def measure_peaks(target: Target, stopwatch: Profiler, store: TimingStore) -> Peaks | None:
     """The probes are timed once for each hardware. None if there is no memory to run them."""
     lanes = _lanes(target)
     step_bytes = CHAINS * lanes * 4
@@ -71,7 +71,7 @@ def measure_peaks(target: Target, stopwatch: Stopwatch, store: TimingStore) -> P
     return Peaks(flops, cache, memory, last_level_cache_bytes())
 
 
-def rate_meter(target: Target, stopwatch: Stopwatch, footprint: int) -> Callable[[], tuple[float, ...]]:
+def rate_meter(target: Target, stopwatch: Profiler, footprint: int) -> Callable[[], tuple[float, ...]]:
     """A function that measures the peak FLOPs, and the bytes read from an array of `footprint` bytes.
 
     The array is read over and over, so it comes from whichever caches hold it. Rates are as in `Peaks`.

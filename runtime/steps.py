@@ -33,7 +33,7 @@ _WORKSPACE_BYTES = 6
 """The word of a table that holds the length of slot 0."""
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: LoadedKernel
     args: Sequence[tuple[int, Size]]
     """For each argument, the position of a buffer and an offset into it."""
@@ -52,7 +52,7 @@ class StepTable:
 
     def __init__(
         self,
-        launches: Sequence[Launch],
+        launches: Sequence[KernelCall],
         buffer_bytes: Sequence[Size],
         threads: int,
         arena_bytes: Size = 0,

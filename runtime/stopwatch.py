@@ -14,7 +14,7 @@ from zyxc.compiler.timing import Timing, Trial
 from zyxc.runtime.host import check_runnable, host_target
 from zyxc.runtime.limits import last_level_cache_bytes, usable_memory
 from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import NUMBER, Launch, StepTable
+from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
 from zyxc.runtime.trial_data import TrialData, lay_out
 
 SAMPLES = ((0.0005, 9), (0.001, 7), (0.005, 5), (0.25, 3), (math.inf, 1))
@@ -92,7 +92,7 @@ class CpuStopwatch(RacingStopwatch):
         return f"{target.architecture} {host_target().model} threads={target.threads} code={code}"
 
     def _rival(self, trial: Trial) -> Rival:
-        return _Rival(trial, self._data, self._threads)
+        return _CpuTrial(trial, self._data, self._threads)
 
 
 class _Burst:
@@ -112,7 +112,7 @@ class _Burst:
         places = [(list(footprint).index(block), start, strides[block]) for block, start in args]
         places += [(NUMBER, value, 0) for value in trial.sizes]
         launches = [
-            Launch(kernel, [(buffer, start + repeat * stride) for buffer, start, stride in places])
+            KernelCall(kernel, [(buffer, start + repeat * stride) for buffer, start, stride in places])
             for repeat in range(self._repeats)
         ]
         self._table = StepTable(launches, list(self._extents.values()), threads)
@@ -125,7 +125,7 @@ class _Burst:
         return (perf_counter() - start) / self._repeats
 
 
-class _Rival:
+class _CpuTrial:
     """Takes the samples of one trial."""
 
     def __init__(self, trial: Trial, data: TrialData, threads: int) -> None:

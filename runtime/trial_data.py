@@ -15,7 +15,7 @@ _PATTERN_ELEMENTS = 16411
 """A prime, so that no two rows are alike, and too long for a branch predictor to learn."""
 
 
-class Block(NamedTuple):
+class TrialMemory(NamedTuple):
     """Which block a buffer is carved from."""
 
     dtype: DType | None
@@ -26,15 +26,15 @@ class Block(NamedTuple):
 class Layout(NamedTuple):
     """Where one launch of a trial has its arguments."""
 
-    args: list[tuple[Block, int]]
-    footprint: dict[Block, int]
+    args: list[tuple[TrialMemory, int]]
+    footprint: dict[TrialMemory, int]
     """The bytes that it takes of each block."""
 
 
 def lay_out(trial: Trial) -> Layout:
     layout = Layout([], {})
     for number, buffer in enumerate(trial.inputs + trial.outputs):
-        block = Block(buffer.dtype if number < len(trial.inputs) else None, buffer.cold)
+        block = TrialMemory(buffer.dtype if number < len(trial.inputs) else None, buffer.cold)
         start = layout.footprint.get(block, 0)
         end = start + buffer.elements * buffer.dtype.itemsize
         layout.args.append((block, start))
@@ -49,8 +49,8 @@ class TrialData:
         """`move` takes a block to the device that it is for."""
         self._move = move
         self.cold_bytes = cold_bytes - cold_bytes % ALIGNMENT
-        self._blocks: dict[Block, Any] = {}
-        self._cursors: dict[Block, int] = {}
+        self._blocks: dict[TrialMemory, Any] = {}
+        self._cursors: dict[TrialMemory, int] = {}
 
     def bytes_needed(self, layouts: Sequence[Layout]) -> int:
         return sum(self._sizes(layouts).values())
@@ -66,7 +66,7 @@ class TrialData:
         for block in sizes.keys() - self._blocks.keys():
             self._blocks[block] = self._move(_filled(block.dtype, sizes[block]))
 
-    def take(self, block: Block, count: int) -> Any:
+    def take(self, block: TrialMemory, count: int) -> Any:
         """`count` bytes: the same each time from a hot block, and the least recently used from a cold one."""
         data, start = self._blocks[block], self._cursors.get(block, 0)
         if start + count > data.size:
@@ -75,8 +75,8 @@ class TrialData:
             self._cursors[block] = start + count
         return data[start : start + count]
 
-    def _sizes(self, layouts: Sequence[Layout]) -> dict[Block, int]:
-        sizes: dict[Block, int] = {}
+    def _sizes(self, layouts: Sequence[Layout]) -> dict[TrialMemory, int]:
+        sizes: dict[TrialMemory, int] = {}
         for layout in layouts:
             for block, count in layout.footprint.items():
                 sizes[block] = max(sizes.get(block, 0), count + self.cold_bytes * block.cold)

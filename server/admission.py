@@ -7,7 +7,7 @@ from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.placement import choose_target
 from zyxc.runtime.host import present_targets
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.protocol import CompileRequest, read_request, write_request
 
 
@@ -18,7 +18,7 @@ class Admitted(NamedTuple):
     """The canonical graph and its one target. None of the user's names is left in it."""
 
 
-def admit(body: bytes, limits: Limits) -> Admitted:
+def admit(body: bytes, limits: RequestLimits) -> Admitted:
     request = read_request(body)
     limits.check_request(request)
     graph = canonicalize(read_graph(request.graph, limits.check_primitives).graph).graph

@@ -39,13 +39,15 @@ def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
     from zyxc.server.app import make_app
     from zyxc.server.http_server import HttpServer
     from zyxc.server.intake import Intake
-    from zyxc.server.limits import Limits
+    from zyxc.server.limits import RequestLimits
     from zyxc.server.protocol import STOP
     from zyxc.server.service import Service
 
     service = Service.for_user(home, worker)
     # Its user could compile anything without it, so it refuses no graph for its size.
-    app = make_app(service, Intake(Limits(nodes=sys.maxsize, tensor_bytes=sys.maxsize, budget=math.inf)))
+    app = make_app(
+        service, Intake(RequestLimits(nodes=sys.maxsize, tensor_bytes=sys.maxsize, budget=math.inf))
+    )
     stop = threading.Event()
 
     @app.post(STOP, include_in_schema=False, status_code=204)

@@ -40,7 +40,7 @@ COMMIT;
 DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """A plan, as the index knows it."""
 
     key: CacheKey
@@ -61,14 +61,14 @@ class Database(SqlMeasurements):
             {**key.parts, "id": key.id, "budget": budget, "size": size, "now": time.time()},
         )
 
-    def plans(self, graph: str | None = None) -> list[Entry]:
+    def plans(self, graph: str | None = None) -> list[IndexEntry]:
         """The plans of one graph or of all, newest first."""
         rows = self._execute(
             "SELECT graph, target, numerics, compiler, budget, bytes, created FROM plans"
             f" {'' if graph is None else 'WHERE graph = :graph'} ORDER BY created DESC",
             {"graph": graph},
         )
-        return [Entry(CacheKey.from_parts(*row[:4]), *row[4:]) for row in rows]
+        return [IndexEntry(CacheKey.from_parts(*row[:4]), *row[4:]) for row in rows]
 
     def clear(self) -> None:
         self.path.unlink(missing_ok=True)

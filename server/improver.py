@@ -15,7 +15,7 @@ from zyxc.server.hardware import can_check_more, measures, this_machine
 from zyxc.server.log import log
 from zyxc.server.plan_cache import StoredPlan
 from zyxc.server.protocol import CompileRequest, write_request
-from zyxc.server.runner import CalledOffError, Runner
+from zyxc.server.runner import CalledOffError, JobRunner
 from zyxc.server.sql import StoreError
 from zyxc.server.team_store import MAX_FRUITLESS, TeamStore
 
@@ -39,7 +39,7 @@ class Policy(NamedTuple):
 class Improver:
     """Lists `runner` among the store's workers, and has it publish only what wins its contest."""
 
-    def __init__(self, store: TeamStore, runner: Runner, policy: Policy | None = None) -> None:
+    def __init__(self, store: TeamStore, runner: JobRunner, policy: Policy | None = None) -> None:
         self._store, self._runner, self._policy = store, runner, policy or Policy()
         self._examined: set[str] = set()
         self.machine = this_machine()

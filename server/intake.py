@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.admission import Admitted, admit
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.protocol import QueueFullError, UnavailableError
 from zyxc.server.reader import Reader, TooSlowError
 
@@ -25,7 +25,7 @@ MAX_LARGE_BYTES_HELD = 1 << 30
 class Intake:
     """Reads graphs in threads of this process, which suits a daemon: its clients take hits from the disk."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self._limits = limits
         self._bytes_held = 0
 
@@ -55,7 +55,7 @@ class Intake:
 class IsolatedIntake(Intake):
     """Reads small graphs in one process, and in another those that are large or turn out to be slow."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         super().__init__(limits)
         self._quick, self._patient = Reader(limits, QUICK_SECONDS), Reader(limits, PATIENT_SECONDS)
         self._threads = {reader: ThreadPoolExecutor(1) for reader in (self._quick, self._patient)}

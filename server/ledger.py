@@ -14,7 +14,7 @@ from zyxc.compiler.target import Target
 from zyxc.server.cache_key import target_from_text, target_text
 from zyxc.server.digest import compiler_digest
 from zyxc.server.log import log
-from zyxc.server.sql import Engine, Execute, StoreError
+from zyxc.server.sql import Execute, SqlEngine, StoreError
 
 FLUSH_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0
@@ -31,7 +31,7 @@ class Worker(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: SqlEngine) -> None:
         self._engine = engine
         self._counting, self._flushing = threading.Lock(), threading.RLock()
         self._counts: Counter[str] = Counter()

@@ -14,7 +14,7 @@ PRIMITIVES_EACH = 32
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     body_bytes: int = MAX_BODY_BYTES
     nodes: int = 1_000_000
     """Inputs count too. It holds for the graph as it is written, and as primitives."""

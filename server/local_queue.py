@@ -1,4 +1,4 @@
-"""The `Queue` of a single server: in memory, with one thread that takes the jobs to one `Runner`."""
+"""The `Queue` of a single server: in memory, with one thread that takes the jobs to one `JobRunner`."""
 
 import math
 import threading
@@ -11,7 +11,7 @@ from zyxc.compiler.ir.errors import Error
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.jobs import MAX_FINISHED_JOBS, MAX_WAITING_JOBS, Job
 from zyxc.server.protocol import Json, QueueFullError, UnavailableError
-from zyxc.server.runner import Runner
+from zyxc.server.runner import JobRunner
 
 IDLE_SECONDS = 1.0
 
@@ -25,7 +25,7 @@ class LocalQueue:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: JobRunner,
         when_idle: Callable[[Callable[[], bool]], object] | None = None,
         capacity: int = MAX_WAITING_JOBS,
         patience: float = math.inf,

@@ -26,7 +26,7 @@ class PlanFile(NamedTuple):
         return cls(hashlib.sha256(stored.data).hexdigest(), stored.data, text.encode())
 
 
-class Origin(NamedTuple):
+class PlanOrigin(NamedTuple):
     """How a plan came about."""
 
     rival: str | None = None
@@ -46,7 +46,7 @@ class PlanStore(Protocol):
 
     def read(self, id: str) -> PlanFile | None: ...
 
-    def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin) -> None: ...
+    def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None: ...
 
     def miss_reason(self, key: CacheKey, budget: float) -> str: ...
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from zyxc.compiler.ir.errors import Error, ServiceError, TooLargeError
 from zyxc.server.admission import Admitted, admit
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.protocol import UnavailableError, read_error, read_target, write_error
 from zyxc.server.worker_process import python_command
 
@@ -31,7 +31,7 @@ class TooSlowError(TooLargeError):
 class Reader:
     """Reads one request at a time, for at most `seconds` of CPU time. Its process starts when it is needed."""
 
-    def __init__(self, limits: Limits, seconds: float) -> None:
+    def __init__(self, limits: RequestLimits, seconds: float) -> None:
         self._limits, self._seconds = limits, seconds
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -71,7 +71,7 @@ class Reader:
             process.wait()
 
 
-def _answer(body: bytes, limits: Limits) -> list[bytes]:
+def _answer(body: bytes, limits: RequestLimits) -> list[bytes]:
     try:
         key, budget, request = admit(body, limits)
         return [json.dumps({**asdict(key), "budget": budget}).encode(), request]
@@ -93,7 +93,7 @@ def main() -> None:
         while True:
             body = pipe.recv_bytes()
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # Its signal ends the process.
-            for message in _answer(body, Limits(**json.loads(limits))):
+            for message in _answer(body, RequestLimits(**json.loads(limits))):
                 signal.setitimer(signal.ITIMER_PROF, 0)
                 pipe.send_bytes(message)
 

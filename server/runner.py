@@ -8,7 +8,7 @@ from zyxc.server.cache_key import CacheKey
 from zyxc.server.hardware import measures, this_machine
 from zyxc.server.log import log
 from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import Origin, PlanStore
+from zyxc.server.plan_store import PlanOrigin, PlanStore
 from zyxc.server.protocol import Json, UnavailableError, read_error
 from zyxc.server.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
 
@@ -19,7 +19,7 @@ class CalledOffError(UnavailableError):
     """The search was ended from outside, through no fault of its own."""
 
 
-class Runner:
+class JobRunner:
     """`run`, `search` and `close` are for one thread, which must last: a new worker process dies with it."""
 
     def __init__(
@@ -103,7 +103,7 @@ class Runner:
             raise ServiceError("the worker made a plan for another graph or target than it was given")
         seconds = time.monotonic() - started
         is_timed = budget > 0 and measures(this_machine(), key.target)
-        origin = Origin(rival.digest if rival else None, is_timed, 0 if is_idle_work else seconds)
+        origin = PlanOrigin(rival.digest if rival else None, is_timed, 0 if is_idle_work else seconds)
         self._store.publish(key, stored, origin)
         log.info(
             "graph %.12s compiled for %s in %.2f s",

@@ -12,7 +12,7 @@ from zyxc.compiler.pipeline import TUNING_SHARE, compile_graph
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Checker, GpuInstruments, Stopwatch
+from zyxc.compiler.timing import Checker, GpuInstruments, Profiler
 from zyxc.runtime.host import can_run, host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.runtime.peaks import measure_peaks
@@ -88,7 +88,7 @@ def _may_compete(old: Plan, new: Plan) -> bool:
 
 def _cpu_instruments(
     target: Target, options: Options, database: Measurements
-) -> tuple[Stopwatch | None, Checker | None]:
+) -> tuple[Profiler | None, Checker | None]:
     stopwatch = CpuStopwatch(target) if options.budget and measures(host_target(), target) else None
     passes = StoredPasses(database, compiler_digest(), target)
     return stopwatch, Checker(CpuRunner(), passes) if can_run(target) else None

@@ -13,7 +13,7 @@ from zyxc.server.app import make_app
 from zyxc.server.dashboard.routes import PUBLIC_PATHS, add_pages
 from zyxc.server.http_server import HttpServer
 from zyxc.server.intake import Intake, IsolatedIntake
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.listening import listen
 from zyxc.server.log import log
 from zyxc.server.metrics import Metrics, RecordRequests
@@ -27,7 +27,7 @@ def serve(
     port: int,
     tokens: Tokens | None,
     tls: ssl.SSLContext | None,
-    limits: Limits,
+    limits: RequestLimits,
     announce: Callable[[str, Service], None],
 ) -> None:
     """Calls `announce` with its URL and its service, and returns when it has been told to stop."""

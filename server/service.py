@@ -14,10 +14,10 @@ from zyxc.server.jobs import Job, Queue
 from zyxc.server.local_queue import LocalQueue
 from zyxc.server.plan_store import PlanFile, PlanStore
 from zyxc.server.protocol import ForbiddenError, Json, NotFoundError
-from zyxc.server.runner import Runner
-from zyxc.server.sql import Engine
+from zyxc.server.runner import JobRunner
+from zyxc.server.sql import SqlEngine
 from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.store import Store
+from zyxc.server.store import LocalStore
 from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
 from zyxc.server.worker_process import JobLimits, WorkerProcess
 
@@ -43,8 +43,8 @@ class Service:
     @classmethod
     def for_user(cls, home: Path, worker: WorkerProcess) -> "Service":
         """The daemon's. It keeps plans in the user's cache, and spends no time on them unasked."""
-        store = Store(home)
-        return cls(store, LocalQueue(Runner(store, worker), patience=DAEMON_PATIENCE_SECONDS))
+        store = LocalStore(home)
+        return cls(store, LocalQueue(JobRunner(store, worker), patience=DAEMON_PATIENCE_SECONDS))
 
     @classmethod
     def for_team(
@@ -52,7 +52,7 @@ class Service:
     ) -> "Service":
         """A server that needs nothing but its folder. Its first worker process dies with the calling thread."""
         store = TeamStore(SqliteEngine(home), max_bytes)
-        runner = Runner(store, limits=limits)
+        runner = JobRunner(store, limits=limits)
         return cls(store, LocalQueue(runner, Improver(store, runner).improve))
 
     def compile(self, admitted: Admitted, may_search: bool = True) -> Report | Job:
@@ -141,7 +141,7 @@ class Service:
         }
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> SqlEngine:
         return self._team_store().engine
 
     def check_store(self) -> None:

@@ -20,7 +20,7 @@ class Execute(Protocol):
         """The rows, as tuples. Empty for a statement that gives none."""
 
 
-class Engine(Protocol):
+class SqlEngine(Protocol):
     """Any thread may call it. Every fault of the database is a `StoreError`."""
 
     def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> list[Any]:
@@ -84,7 +84,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 
 
 def migrate(
-    engine: Engine, migrations: Sequence[Sequence[str]] = MIGRATIONS, table: str = "schema_version"
+    engine: SqlEngine, migrations: Sequence[Sequence[str]] = MIGRATIONS, table: str = "schema_version"
 ) -> None:
     """Brings the schema up to date, in one transaction. `table` is where its version is kept."""
     with engine.transaction() as execute:

@@ -5,15 +5,15 @@ from collections import Counter
 from pathlib import Path
 
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.database import Database, Entry
+from zyxc.server.database import Database, IndexEntry
 from zyxc.server.hardware import can_check_more
 from zyxc.server.plan_cache import PlanCache, StoredPlan
-from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
+from zyxc.server.plan_store import PlanFile, PlanOrigin, nearest_difference
 
 MAX_UNSAVED_PLANS = 8
 
 
-class Store:
+class LocalStore:
     def __init__(self, home: Path) -> None:
         self.cache = PlanCache(home)
         self.database = Database(home)
@@ -28,7 +28,7 @@ class Store:
     def read(self, id: str) -> PlanFile | None:
         return PlanFile.of(stored) if (stored := self._stored(id)) else None
 
-    def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin | None = None) -> None:
+    def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin | None = None) -> None:
         """If the disk will not take the plan, it stays in memory for those who are about to fetch it."""
         self._unsaved.pop(key.id, None)
         if self.cache.write(key.id, stored.data):
@@ -38,7 +38,7 @@ class Store:
             if len(self._unsaved) > MAX_UNSAVED_PLANS:
                 del self._unsaved[next(iter(self._unsaved))]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[IndexEntry]:
         return [entry for entry in self.database.plans() if self.cache.path(entry.key.id).exists()]
 
     def unlisted_pins(self) -> list[str]:

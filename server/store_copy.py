@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.server.home import make_folder
 from zyxc.server.log import log
-from zyxc.server.sql import Engine, Execute, migrate, schema_version
+from zyxc.server.sql import Execute, SqlEngine, migrate, schema_version
 from zyxc.server.sqlite_engine import SqliteEngine, store_path
 
 ROWS_AT_ONCE = 1000
@@ -94,7 +94,7 @@ class Copied:
     """Plans of which a version was left out."""
 
 
-def copy_store(source: Engine, target: Engine) -> Copied:
+def copy_store(source: SqlEngine, target: SqlEngine) -> Copied:
     """Only reads `source`, whatever its schema. Each plan is one transaction, and a second copy changes nothing."""
     has_ledger = schema_version(source.execute) > 1
     migrate(target)
@@ -117,7 +117,7 @@ def copy_store(source: Engine, target: Engine) -> Copied:
     return copied
 
 
-def warn_of_plans_left_behind(home: Path, engine: Engine) -> None:
+def warn_of_plans_left_behind(home: Path, engine: SqlEngine) -> None:
     """For a server that starts on `engine`, in a home where one may have run on the other kind of store."""
     mark, place = store_path(home).with_name("uses-database"), shlex.quote(str(home))
     if isinstance(engine, SqliteEngine):
@@ -145,7 +145,7 @@ def warn_of_plans_left_behind(home: Path, engine: Engine) -> None:
         )
 
 
-def _count_left_behind(home: Path, engine: Engine) -> tuple[int, int]:
+def _count_left_behind(home: Path, engine: SqlEngine) -> tuple[int, int]:
     if not store_path(home).exists():
         return 0, 0
     with closing(SqliteEngine(home, is_read_only=True)) as left:
@@ -193,7 +193,7 @@ def _merge(execute: Execute, theirs: _History, copied: Copied) -> None:
         copied.damaged.append(id)
 
 
-def _pages(source: Engine, table: str, key: str) -> Iterator[list[Any]]:
+def _pages(source: SqlEngine, table: str, key: str) -> Iterator[list[Any]]:
     statement = f"SELECT * FROM {table} WHERE ({key}) > (?, ?, ?) ORDER BY {key} LIMIT {ROWS_AT_ONCE}"
     last = "", "", ""
     while rows := source.execute(statement, last):

@@ -1,4 +1,4 @@
-"""A team's `PlanStore`, on any `Engine`: plans with their versions, uses and pins, under a size cap."""
+"""A team's `PlanStore`, on any `SqlEngine`: plans with their versions, uses and pins, under a size cap."""
 
 import hashlib
 import threading
@@ -16,9 +16,9 @@ from zyxc.server.ledger import Ledger
 from zyxc.server.log import log
 from zyxc.server.measurements import SqlMeasurements
 from zyxc.server.plan_cache import StoredPlan, is_plan_id
-from zyxc.server.plan_store import Origin, PlanFile, nearest_difference
+from zyxc.server.plan_store import PlanFile, PlanOrigin, nearest_difference
 from zyxc.server.protocol import NotFoundError
-from zyxc.server.sql import Engine, Execute, StoreError, migrate
+from zyxc.server.sql import Execute, SqlEngine, StoreError, migrate
 
 MAX_STORE_BYTES = 10 << 30
 MAX_MEMORY_BYTES = 32 << 20
@@ -48,7 +48,7 @@ class Listing(NamedTuple):
     pinned: bool
 
 
-class Version(NamedTuple):
+class PlanVersion(NamedTuple):
     version: int
     cost: str
     microseconds: float
@@ -59,7 +59,7 @@ class Version(NamedTuple):
 class TeamStore:
     """Any thread may call it, and any number of processes may share its database. It owns `engine`."""
 
-    def __init__(self, engine: Engine, max_bytes: int = MAX_STORE_BYTES) -> None:
+    def __init__(self, engine: SqlEngine, max_bytes: int = MAX_STORE_BYTES) -> None:
         try:
             migrate(engine)
         except BaseException:
@@ -88,7 +88,7 @@ class TeamStore:
     def read(self, id: str) -> PlanFile | None:
         return self._present(id, 0) if is_plan_id(id) else None
 
-    def publish(self, key: CacheKey, stored: StoredPlan, origin: Origin) -> None:
+    def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None:
         """Makes `stored` the present version, unless the present one has a right to stay."""
         self.ledger.flush()  # Eviction goes by the latest uses.
         id, budget = key.id, float(stored.plan.options.budget)
@@ -144,14 +144,14 @@ class TeamStore:
         )
         return [Listing._make((CacheKey.from_parts(*row[:4]), *row[4:-1], bool(row[-1]))) for row in rows]
 
-    def versions(self, id: str) -> list[Version]:
+    def versions(self, id: str) -> list[PlanVersion]:
         """The present version, and then its predecessor if it has one."""
         _require(self.engine.execute, id)
         rows = self.engine.execute(
             "SELECT version, cost, microseconds, created, digest FROM versions WHERE plan = ? ORDER BY version DESC",
             (id,),
         )
-        return [Version._make((*row, file)) for *row, digest in rows if (file := self._file(id, digest))]
+        return [PlanVersion._make((*row, file)) for *row, digest in rows if (file := self._file(id, digest))]
 
     def pin(self, id: str, is_pinned: bool = True) -> None:
         with self.engine.transaction() as execute:

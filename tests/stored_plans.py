@@ -12,14 +12,14 @@ from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.plan_file import encode_plan
 from zyxc.server.admission import admit
 from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import Origin
+from zyxc.server.plan_store import PlanOrigin
 
 
 def admitted(scale=2, budget=0, target="cpu"):
     body = {"graph": small_graph(scale=scale), "targets": [target], "options": {"budget": budget}}
-    return admit(json.dumps(body).encode(), Limits())
+    return admit(json.dumps(body).encode(), RequestLimits())
 
 
 @cache
@@ -50,7 +50,7 @@ def publish(store, key, code="first", budget=0, is_timed=False, seconds=0):
     """As the winner of a contest with the present version."""
     rival = store.find(key, 0)
     stored = variant(key, code, budget, "measured" if is_timed else "estimated")
-    store.publish(key, stored, Origin(rival and rival.digest, is_timed, seconds))
+    store.publish(key, stored, PlanOrigin(rival and rival.digest, is_timed, seconds))
     return stored
 
 

@@ -91,9 +91,9 @@ def roll_back(plan: PlanArgument, server: ServerFlag = None) -> None:
 @app.command("clear")
 def clear() -> None:
     """Remove every plan, pin and kernel timing from the cache here."""
-    from zyxc.server.store import Store
+    from zyxc.server.store import LocalStore
 
-    show(f"Removed {spell_count(Store(require_home(find_home())).clear(), 'plan')} and all timings.")
+    show(f"Removed {spell_count(LocalStore(require_home(find_home())).clear(), 'plan')} and all timings.")
     _tell_of_server("keeps all its plans")
 
 
@@ -120,9 +120,9 @@ def _connect(server: str | None) -> "Connection":
 
 def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
     if _is_here(server):
-        from zyxc.server.store import Store
+        from zyxc.server.store import LocalStore
 
-        store = Store(find_home())
+        store = LocalStore(find_home())
         graphs = {entry.key.id: entry.key.graph for entry in store.entries()}
         try:
             id = _find(text, dict.fromkeys(store.unlisted_pins(), "") | graphs, "the cache here")
@@ -153,9 +153,9 @@ def _find(text: str, graphs: Mapping[str, str], place: str) -> str:
 
 
 def _list_cache() -> None:
-    from zyxc.server.store import Store
+    from zyxc.server.store import LocalStore
 
-    store = Store(find_home())
+    store = LocalStore(find_home())
     files = {file.id: file for file in store.cache.kept()}
     listed = [(entry, files[entry.key.id]) for entry in store.entries() if entry.key.id in files]
     rows = [

@@ -47,7 +47,7 @@ def serve_command(
     """Run a team's server in the foreground, until SIGTERM or Ctrl-C."""
     _outlast_hangups()
     from zyxc.server.json_log import log_as_json
-    from zyxc.server.limits import Limits
+    from zyxc.server.limits import RequestLimits
     from zyxc.server.listening import load_tls
     from zyxc.server.serve import serve
     from zyxc.server.service import Service
@@ -56,7 +56,9 @@ def serve_command(
     from zyxc.server.worker_process import JobLimits
 
     tokens, tls = None if token_file is None else Tokens.read(token_file), load_tls(tls_cert, tls_key)
-    limits = Limits(_bytes("--max-body", max_body), max_nodes, _bytes("--max-tensor", max_tensor), max_budget)
+    limits = RequestLimits(
+        _bytes("--max-body", max_body), max_nodes, _bytes("--max-tensor", max_tensor), max_budget
+    )
     job_limits = JobLimits(job_seconds, _bytes("--job-memory", job_memory))
     store_bytes = _bytes("--max-store", max_store)
 

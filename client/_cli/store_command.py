@@ -11,7 +11,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.explain.spelling import spell_count
 
 if TYPE_CHECKING:
-    from zyxc.server.sql import Engine
+    from zyxc.server.sql import SqlEngine
 
 PLACE = "A postgresql:// URL, a server's ZYXC_HOME, or a store's SQLite file."
 
@@ -38,7 +38,7 @@ def copy(
     )
 
 
-def _open(place: str, *, is_source: bool) -> "Engine":
+def _open(place: str, *, is_source: bool) -> "SqlEngine":
     if "://" in place:
         from zyxc.server.fleet.postgres_engine import PostgresEngine
 

@@ -19,7 +19,7 @@ from zyxc._jit.number import Number, has_sizes, read_numbers, settle_sizes, size
 from zyxc._jit.pytorch_tensors import check_method, check_promotion
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here, refusing_errors
-from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
+from zyxc._jit.stand_in import Tracer, found_within, replace_within, unhide
 from zyxc._jit.views import (
     Step,
     function_step,
@@ -112,7 +112,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
     ) -> Any:
         if not self.is_live:
             return apply(self.recorder, function, args, kwargs)
-        if not all(issubclass(kind, StandIn | Tensor | np.ndarray) for kind in types):
+        if not all(issubclass(kind, Tracer | Tensor | np.ndarray) for kind in types):
             return NotImplemented
         _refuse_other_arrays((args, kwargs))
         if function in known.BY_TYPE:
@@ -238,9 +238,9 @@ def apply(
     """Calls a NumPy function on stand-ins: by NumPy if all their values are known, and else on Tensors."""
     args, kwargs = tuple(args), kwargs or {}
     leaves = found_within((args, kwargs))
-    if any(isinstance(leaf, StandIn) and not leaf.is_live for leaf in leaves):
+    if any(isinstance(leaf, Tracer) and not leaf.is_live for leaf in leaves):
         return apply(recorder, function, *unhide((args, kwargs)))
-    if not any(isinstance(leaf, StandIn) for leaf in leaves):
+    if not any(isinstance(leaf, Tracer) for leaf in leaves):
         return function(*args, **kwargs)
     arrays = [leaf for leaf in leaves if type(leaf) is TracedArray]
     if _all_known(leaves):
@@ -286,7 +286,7 @@ def apply(
 def _has_its_own_say(operand: object) -> bool:
     """NumPy's arrays leave a ufunc to an operand that overrides it."""
     kind = type(operand)
-    return hasattr(kind, "__array_ufunc__") and not issubclass(kind, StandIn | Tensor | np.ndarray)
+    return hasattr(kind, "__array_ufunc__") and not issubclass(kind, Tracer | Tensor | np.ndarray)
 
 
 def _refuse_other_arrays(operands: Any) -> None:

@@ -11,14 +11,14 @@ from zyxc._jit.memory import Memory
 from zyxc._jit.number import at_present, has_sizes
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import refuse_here
-from zyxc._jit.stand_in import StandIn
+from zyxc._jit.stand_in import Tracer
 from zyxc._jit.views import Step, follow, follow_at_present, ghost, sizes_of
 from zyxc._tensor.creation import asarray
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 
 
-class ArrayValue(StandIn):
+class ArrayValue(Tracer):
     """A view of a `Memory`, or a NumPy scalar. `isinstance` takes it for what it stands for.
 
     To read one boolean or integer is a branch, which each replay checks. To read other traced values ends the trace.

@@ -17,7 +17,7 @@ from zyxc._jit.number import read_numbers
 from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.refusal import Incomplete, Untraceable, noted, refuse_for, refuse_here, users_line
-from zyxc._jit.slots import MISSING, Access, Slot
+from zyxc._jit.slots import MISSING, Slot, SlotAccess
 from zyxc._jit.stand_in import found_within, unhide
 from zyxc._jit.swap import Swap
 
@@ -60,9 +60,9 @@ class NewCall(Incomplete):
         call, repeat = self._call, partial(_result_or_missing, self._call.make)
         label = f"{call.name}({', '.join(map(repr, (*call.args, *call.kwargs.values())))})"
         if call.owner is None:
-            slot, owner = Slot(-1, Access.CACHED, repeat, label), []
+            slot, owner = Slot(-1, SlotAccess.CACHED, repeat, label), []
         else:
-            slot = Slot(call.owner, Access.CACHED_FOR, repeat, f"{reach.slots[call.owner].label}.{label}")
+            slot = Slot(call.owner, SlotAccess.CACHED_FOR, repeat, f"{reach.slots[call.owner].label}.{label}")
             owner = [reach.values[call.owner]]
         if (self._entries or self._arrays) and self._is_read_by(_reach_within(call, owner, reach)):
             reason = f"it changes what the cached function {call.name} may read, and then calls that"
@@ -87,7 +87,9 @@ def _reach_within(call: _Call, owner: Sequence[Any], outer: Reach) -> Reach:
         nested = inner.values[slot]
         results = (outer.values[n] for (function, *_), n in outer.cached_calls.items() if function is nested)
         for root in (nested.__wrapped__, *results):
-            inner.walk_result((nested, id(root)), Slot(-1, Access.ROOT, root, inner.slots[slot].label), root)
+            inner.walk_result(
+                (nested, id(root)), Slot(-1, SlotAccess.ROOT, root, inner.slots[slot].label), root
+            )
     return inner
 
 

@@ -7,7 +7,7 @@ from zyxc._graph import Graph
 from zyxc._jit.key import Registers
 from zyxc._jit.kinds import Unwalked
 from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable, Unwatchable
-from zyxc._jit.specialise import Change, Specialisation, Specialiser, tracing_lock
+from zyxc._jit.specialise import KeyChange, Specialisation, Specialiser, tracing_lock
 from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadIndexError, BadInputError, Error
 from zyxc.server.log import configure_log, log
@@ -68,7 +68,9 @@ class Dispatcher(Unwalked):
             self._keep(found)
             return result
         registers = found.fit(args, kwargs)
-        if isinstance(registers, Change):  # Another thread changed the state, or has its own stand-ins in it.
+        if isinstance(
+            registers, KeyChange
+        ):  # Another thread changed the state, or has its own stand-ins in it.
             return self._function(*args, **kwargs)
         return self._run(found, registers, args, kwargs)
 
@@ -76,7 +78,7 @@ class Dispatcher(Unwalked):
         with tracing_lock:
             change = None
             for each in self._made:  # Another thread may have made it, or hidden the state for its own trace.
-                if not isinstance(fit := each.fit(args, kwargs), Change):
+                if not isinstance(fit := each.fit(args, kwargs), KeyChange):
                     return each
                 change = fit if change is None or fit.depth >= change.depth else change
             if change is not None:

@@ -13,7 +13,7 @@ from zyxc._arrays import sharing_memory
 from zyxc._jit.key import Registers
 from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Recipes
-from zyxc._jit.slots import ARGS, KWARGS, Access
+from zyxc._jit.slots import ARGS, KWARGS, SlotAccess
 from zyxc._jit.swap import Swap
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
@@ -114,7 +114,7 @@ class _DyingState:
         """Two slots may be one place, such as a global that is also reached as an attribute of its module."""
         place = self._reach.slots[slot]
         owner = self._reach.values[place.parent]
-        is_in_dict = place.access is Access.FIELD and not isinstance(owner, type)
+        is_in_dict = place.access is SlotAccess.FIELD and not isinstance(owner, type)
         return id(vars(owner) if is_in_dict else owner), place.key
 
 

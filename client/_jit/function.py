@@ -19,7 +19,7 @@ from zyxc._jit.naming import Namer
 from zyxc._jit.specialise import Specialiser, parameter_names, positional_parameters
 from zyxc._program import Program
 from zyxc._targets import resolve_targets
-from zyxc._tensor.node import Search, this_thread
+from zyxc._tensor.node import SearchSettings, this_thread
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
 
@@ -61,7 +61,9 @@ def jit(  # type: ignore[misc]
             once they change. With False, every shape gets a specialisation of its own.
     """
     target = tuple(target) if isinstance(target, Iterable) and not isinstance(target, str) else target
-    search = Search(() if target is None else resolve_targets(target), Options(numerics, budget), server)
+    search = SearchSettings(
+        () if target is None else resolve_targets(target), Options(numerics, budget), server
+    )
     static, given_up = (
         _listed("static_argnums", static_argnums, int),
         _listed("donate_argnums", donate_argnums, int),

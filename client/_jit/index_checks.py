@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from zyxc._tensor.node import Node
+from zyxc._tensor.node import LazyNode
 from zyxc._tensor.trace import walk
 
 _CHECKED = frozenset(
@@ -10,7 +10,7 @@ _CHECKED = frozenset(
 )
 
 
-def checked_operands(node: Node) -> tuple[Node, ...]:
+def checked_operands(node: LazyNode) -> tuple[LazyNode, ...]:
     """The arrays that may hold its indices or, for a power of integers, its exponents."""
     op = "" if node.signature is None else node.signature.op
     if op not in _CHECKED or (op == "pow" and node.type.dtype.kind != "i"):
@@ -18,7 +18,7 @@ def checked_operands(node: Node) -> tuple[Node, ...]:
     return tuple(x for x in node.args[op != "pow" :] if x.type.dtype.is_integer)
 
 
-def unchecked(indexing: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+def unchecked(indexing: Sequence[LazyNode], outputs: Sequence[LazyNode]) -> list[LazyNode]:
     """Those of `indexing` that must be outputs too. A gradient has copies of ops, which check the same."""
     if not indexing:
         return []
@@ -31,5 +31,5 @@ def unchecked(indexing: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     return found
 
 
-def _check(node: Node) -> Hashable:
+def _check(node: LazyNode) -> Hashable:
     return node.signature, checked_operands(node)

@@ -6,7 +6,7 @@ from zyxc._jit.key import Registers
 from zyxc._jit.recipes import Recipes
 from zyxc._jit.recorder import Recorder
 from zyxc._tensor.ancestry import inherits, note_call
-from zyxc._tensor.node import Node
+from zyxc._tensor.node import LazyNode
 from zyxc._tensor.sources import reachable
 from zyxc._tensor.tensor import Tensor
 from zyxc._tensor.versions import is_replaced, is_stepped, mark_replaced, parameter_of
@@ -24,7 +24,7 @@ def repeat_lineage(recorder: Recorder, recipes: Recipes) -> None:
 
 
 def _repeat_replacements(
-    traced: Registers, recipes: Recipes, slots: Mapping[Node, int], stored: list[Tensor]
+    traced: Registers, recipes: Recipes, slots: Mapping[LazyNode, int], stored: list[Tensor]
 ) -> None:
     successors = {parameter_of(x._node): x for x in stored if x._node.version and not is_replaced(x._node)}
     pairs: dict[bool, list[tuple[int, int]]] = {}
@@ -41,7 +41,7 @@ def _repeat_replacements(
         recipes.add(replace)
 
 
-def _repeat_ancestry(recipes: Recipes, slots: Mapping[Node, int], results: list[Tensor]) -> None:
+def _repeat_ancestry(recipes: Recipes, slots: Mapping[LazyNode, int], results: list[Tensor]) -> None:
     edges = []
     for result in results:
         nodes = reachable([result._node], inherits)
@@ -62,7 +62,7 @@ def _repeat_ancestry(recipes: Recipes, slots: Mapping[Node, int], results: list[
         recipes.add(note)
 
 
-def _guard_versions(recorder: Recorder, slots: Mapping[Node, int]) -> None:
+def _guard_versions(recorder: Recorder, slots: Mapping[LazyNode, int]) -> None:
     """A tape within the trace chose its sources by which Tensors are old versions of which others."""
     asked = [slots[node] for node in dict.fromkeys(recorder.tracer.scope.sources) if node in slots]
     every = list(slots.values())

@@ -17,7 +17,7 @@ from zyxc._jit.error_modes import require_quiet
 from zyxc._jit.naming import present
 from zyxc._jit.numpy_functions import TAKE_NUMBERS
 from zyxc._jit.recorder import Recorder, Register
-from zyxc._jit.stand_in import StandIn, found_within, replace_within, unhide
+from zyxc._jit.stand_in import Tracer, found_within, replace_within, unhide
 from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.creation import asarray
 from zyxc._tensor.dispatch import call_function
@@ -61,7 +61,7 @@ _READS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Number(StandIn):
+class Number(Tracer):
     __slots__ = ("_register", "expr", "label", "origins")
 
     def __init__(
@@ -155,7 +155,7 @@ class Number(StandIn):
             return getattr(ufunc, method)(*unhide(operands), **keywords)
         if method == "__call__" and not keywords and ufunc.nout == 1 and all(map(_is_number, operands)):
             return self._compute(ufunc, *operands)
-        if any(isinstance(other, StandIn) and type(other) is not Number for other in operands):
+        if any(isinstance(other, Tracer) and type(other) is not Number for other in operands):
             return NotImplemented
         has_tensor = any(type(other) is Tensor for other in operands)
         plain = (
@@ -165,7 +165,7 @@ class Number(StandIn):
         return getattr(ufunc, method)(*plain, **keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(issubclass(kind, StandIn) and kind is not Number for kind in types):
+        if any(issubclass(kind, Tracer) and kind is not Number for kind in types):
             return NotImplemented
         if self.is_live and function in TAKE_NUMBERS:
             if Tensor in types:
@@ -255,7 +255,7 @@ def read_numbers(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    is_other_stand_in = isinstance(value, StandIn) and not isinstance(value, Number)
+    is_other_stand_in = isinstance(value, Tracer) and not isinstance(value, Number)
     return isinstance(value, int | float | np.number | np.bool) and not is_other_stand_in
 
 
@@ -263,7 +263,7 @@ def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callabl
     def method(self: Number, other: Any) -> Any:
         if _is_number(other):
             return self._compute(function, *((other, self) if is_reflected else (self, other)))
-        if isinstance(other, StandIn) or (function in _SIGNS and type(other) in _UNLIKE_ANY_NUMBER):
+        if isinstance(other, Tracer) or (function in _SIGNS and type(other) in _UNLIKE_ANY_NUMBER):
             return NotImplemented
         own = self.as_tensor(other) if type(other) is Tensor and self.is_live else self.read()
         return function(other, own) if is_reflected else function(own, other)

@@ -17,8 +17,8 @@ from zyxc._jit.number import Number, has_sizes, settle_sizes
 from zyxc._jit.random_sources import GENERATORS, WatchedSource
 from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.refusal import refusing_errors
-from zyxc._jit.slots import MISSING, Access, Slot
-from zyxc._jit.stand_in import StandIn, found_within, unhide
+from zyxc._jit.slots import MISSING, Slot, SlotAccess
+from zyxc._jit.stand_in import Tracer, found_within, unhide
 from zyxc._tensor import creation as xp
 from zyxc._tensor.tensor import Tensor
 
@@ -49,7 +49,7 @@ def _create(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwar
 def _full(
     recorder: Recorder, function: Any, shape: Any, fill_value: Any, dtype: Any = None, **more: Any
 ) -> Any:
-    if not isinstance(fill_value, StandIn) or more:
+    if not isinstance(fill_value, Tracer) or more:
         return _create(recorder, function, shape, fill_value, dtype, **more)
     if dtype is None:
         dtype = (
@@ -105,7 +105,7 @@ class _NumPy(ModuleType):
 
 class _Type:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return args[0].__class__ if len(args) == 1 and isinstance(args[0], StandIn) else type(*args, **kwargs)
+        return args[0].__class__ if len(args) == 1 and isinstance(args[0], Tracer) else type(*args, **kwargs)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, type)
@@ -128,8 +128,8 @@ _STAND_INS = {
 
 
 def stand_in_for(slot: Slot, value: object) -> object | None:
-    if slot.access is Access.GLOBAL and slot.key in _BUILTINS and value is MISSING:
+    if slot.access is SlotAccess.GLOBAL and slot.key in _BUILTINS and value is MISSING:
         return _BUILTINS[slot.key]
-    if issubclass(type(value), GENERATORS) and slot.access is not Access.PART:
+    if issubclass(type(value), GENERATORS) and slot.access is not SlotAccess.PART:
         return WatchedSource(value)
     return _STAND_INS.get(id(value))

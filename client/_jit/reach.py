@@ -38,7 +38,7 @@ from zyxc._jit.naming import Naming
 from zyxc._jit.purity import is_unknown_native
 from zyxc._jit.random_sources import GENERATORS
 from zyxc._jit.refusal import Untraceable
-from zyxc._jit.slots import ARGS, KWARGS, MISSING, Access, Holder, Slot, contents, member
+from zyxc._jit.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
 from zyxc._jit.walked_code import WalkedCode, functions_of, has_library_base
 from zyxc._tensor.tensor import Tensor
 
@@ -94,10 +94,10 @@ class Reach:
 
     def walk_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Returns the slot of the function."""
-        self._add(-1, Access.ARGUMENTS, None, "the arguments", args)
-        self._add(-1, Access.KEYWORDS, None, "the keyword arguments", kwargs)
+        self._add(-1, SlotAccess.ARGUMENTS, None, "the arguments", args)
+        self._add(-1, SlotAccess.KEYWORDS, None, "the keyword arguments", kwargs)
         function_slot = self._root(self._function, getattr(self._function, "__name__", "the function"))
-        self._add(-1, Access.ERROR_MODES, None, "np.errstate", acting_modes())
+        self._add(-1, SlotAccess.ERROR_MODES, None, "np.errstate", acting_modes())
         self._walk()
         return function_slot
 
@@ -131,7 +131,7 @@ class Reach:
         """Whether the call may read this entry of a container or a namespace, even if there is none yet."""
         return any(
             key in holder.children
-            or (holder.access is not Access.GLOBAL and self.code.may_read(holder, owner, key, None))
+            or (holder.access is not SlotAccess.GLOBAL and self.code.may_read(holder, owner, key, None))
             for holder in self.holders
             if _storage(self.values[holder.slot]) is _storage(owner)
         )
@@ -158,7 +158,7 @@ class Reach:
                     self._visit(self._visited - 1)
             # Code that was found late may name attributes of objects that were found early.
             for holder in list(self._namespaces.values()):
-                if holder.access is Access.FIELD:
+                if holder.access is SlotAccess.FIELD:
                     self._add_fields(holder)
             if any(value is sys for value in self.values):
                 self._add_globals(vars(sys), self.code.settings_of_sys())
@@ -170,7 +170,7 @@ class Reach:
         distinct = [slot for slot in self._distinct if slot < length]
         return Key(self.slots[:length], with_named_sizes(guards, naming), distinct, tuple(naming.values))
 
-    def _add(self, parent: int, access: Access, key: object, label: str, value: object) -> int:
+    def _add(self, parent: int, access: SlotAccess, key: object, label: str, value: object) -> int:
         if len(self.slots) == MOST_SLOTS:
             self._visited = 0
             raise Untraceable(f"it reaches more than {MOST_SLOTS:,} values, such as {label}")
@@ -179,10 +179,10 @@ class Reach:
         return len(self.slots) - 1
 
     def _root(self, value: object, label: str) -> int:
-        return self._add(-1, Access.ROOT, value, label, value)
+        return self._add(-1, SlotAccess.ROOT, value, label, value)
 
     def _guard(self, slot: int, aspect: Aspect, expected: object) -> None:
-        if self.slots[slot].access is not Access.ROOT or aspect not in _FIXED_FOR_AN_OBJECT:
+        if self.slots[slot].access is not SlotAccess.ROOT or aspect not in _FIXED_FOR_AN_OBJECT:
             self._guards.append(Guard(slot, aspect, expected))
 
     def _visit(self, slot: int) -> None:
@@ -218,11 +218,11 @@ class Reach:
         elif parts := fixed_parts(kind):
             self._guard(slot, Aspect.TYPE, kind)
             for name in parts:
-                self._add(slot, Access.PART, name, label, getattr(value, name))
+                self._add(slot, SlotAccess.PART, name, label, getattr(value, name))
         elif is_native_method(value):
             self._guard(slot, Aspect.TYPE, kind)
             self._guard(slot, Aspect.NAME, value.__name__)
-            self._add(slot, Access.PART, "__self__", label, value.__self__)
+            self._add(slot, SlotAccess.PART, "__self__", label, value.__self__)
         elif issubclass(kind, tuple):
             self._guard(slot, Aspect.TYPE, kind)
             self._visit_items(slot, value)
@@ -236,13 +236,15 @@ class Reach:
     def _visit_arguments(self, slot: int, value: Any) -> None:
         if slot == KWARGS:
             self._guard(slot, *((Aspect.KEYS, [*value]) if value else (Aspect.LENGTH, 0)))
-            holder = self._holder(slot, Access.ITEM)
-            holder.children = {name: self._add(slot, Access.ITEM, name, name, value[name]) for name in value}
+            holder = self._holder(slot, SlotAccess.ITEM)
+            holder.children = {
+                name: self._add(slot, SlotAccess.ITEM, name, name, value[name]) for name in value
+            }
             return
         self._guard(slot, Aspect.LENGTH, len(value))
         for position, argument in enumerate(value):
             label = self._parameters[position] if position < len(self._parameters) else f"args[{position}]"
-            self._add(slot, Access.ITEM, position, label, argument)
+            self._add(slot, SlotAccess.ITEM, position, label, argument)
 
     def _visit_mutable(self, slot: int, value: Any) -> None:
         kind = type(value)
@@ -289,7 +291,7 @@ class Reach:
             self._guard(slot, Aspect.KEYS if are_names else Aspect.TYPED_KEYS, [*value])
         else:
             self._guard(slot, Aspect.LENGTH, len(value))
-        children = {} if isinstance(value, tuple) else self._holder(slot, Access.ITEM).children
+        children = {} if isinstance(value, tuple) else self._holder(slot, SlotAccess.ITEM).children
         label = self.slots[slot].label
         for key in value if is_keyed else ():
             self.code.meet(key)
@@ -297,8 +299,8 @@ class Reach:
                 self._root(key, f"a key of {label}")
         if isinstance(value, set):
             return
-        for key, item in contents(value, Access.ITEM, ()).items():
-            children[key] = self._add(slot, Access.ITEM, key, f"{label}[{key!r}]", item)
+        for key, item in contents(value, SlotAccess.ITEM, ()).items():
+            children[key] = self._add(slot, SlotAccess.ITEM, key, f"{label}[{key!r}]", item)
 
     def _visit_object(self, slot: int, value: Any) -> None:
         kind = type(value)
@@ -329,9 +331,9 @@ class Reach:
             zip(code.co_freevars, function.__closure__ or (), strict=True)
         ):
             if position == 0:
-                closure = self._add(slot, Access.PART, "__closure__", label, function.__closure__)
+                closure = self._add(slot, SlotAccess.PART, "__closure__", label, function.__closure__)
                 self._skipped.add(closure)
-            self._skipped.add(held := self._add(closure, Access.ITEM, position, name, cell))
+            self._skipped.add(held := self._add(closure, SlotAccess.ITEM, position, name, cell))
             self._visit_cell(held, cell, name)
         self.code.assigned |= names_in(code).assigned
         if not is_library_module(function.__globals__.get("__name__")):
@@ -361,12 +363,12 @@ class Reach:
     def _add_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
         if id(namespace) not in self._namespaces:
             self._skipped.add(slot := self._root(namespace, "globals"))
-            self._namespaces[id(namespace)] = self._holder(slot, Access.GLOBAL, is_whole=False)
+            self._namespaces[id(namespace)] = self._holder(slot, SlotAccess.GLOBAL, is_whole=False)
         holder = self._namespaces[id(namespace)]
         for name in names:
             if name not in holder.children:
                 value = namespace.get(name, MISSING)
-                holder.children[name] = self._add(holder.slot, Access.GLOBAL, name, name, value)
+                holder.children[name] = self._add(holder.slot, SlotAccess.GLOBAL, name, name, value)
 
     def _add_import(self, name: str, importer: dict[str, Any]) -> None:
         with suppress(ImportError):  # The function may not reach that line, or may handle the error.
@@ -379,13 +381,13 @@ class Reach:
                     self._root(import_module(each), each)
 
     def _add_members(self, slot: int, labels: dict[str, str]) -> None:
-        holder = self._holder(slot, Access.MEMBER)
+        holder = self._holder(slot, SlotAccess.MEMBER)
         for name, label in labels.items():
             holder.children[name] = self._add(
-                slot, Access.MEMBER, name, label, member(self.values[slot], name)
+                slot, SlotAccess.MEMBER, name, label, member(self.values[slot], name)
             )
 
-    def _holder(self, slot: int, access: Access, is_whole: bool = True) -> Holder:
+    def _holder(self, slot: int, access: SlotAccess, is_whole: bool = True) -> Holder:
         self.holders.append(Holder(slot, access, is_whole=is_whole))
         return self.holders[-1]
 
@@ -393,14 +395,14 @@ class Reach:
         value = self.values[slot]
         if id(value) not in self._namespaces:
             self._guard(slot, Aspect.ATTRIBUTES, [*vars(value)])
-            self._namespaces[id(value)] = self._holder(slot, Access.FIELD, is_whole)
+            self._namespaces[id(value)] = self._holder(slot, SlotAccess.FIELD, is_whole)
 
     def _add_fields(self, holder: Holder) -> None:
         owner = self.values[holder.slot]
-        for name, value in contents(owner, Access.FIELD, ()).items():
+        for name, value in contents(owner, SlotAccess.FIELD, ()).items():
             if name not in holder.children and self.code.may_read(holder, owner, name, value):
                 label = f"{self.slots[holder.slot].label}.{name}"
-                holder.children[name] = self._add(holder.slot, Access.FIELD, name, label, value)
+                holder.children[name] = self._add(holder.slot, SlotAccess.FIELD, name, label, value)
 
     def _is_written_by_user(self, kind: type) -> bool:
         return all(base is object or self.code.walks(base.__module__) for base in kind.__mro__)

@@ -18,7 +18,7 @@ from zyxc._jit.numpy_functions import RESHAPES
 from zyxc._jit.purity import native_base
 from zyxc._jit.pytorch_tensors import has_pytorch_tensors
 from zyxc._jit.refusal import Untraceable
-from zyxc._jit.slots import MISSING, Access, contents, member, refill, writer
+from zyxc._jit.slots import MISSING, SlotAccess, contents, member, refill, writer
 from zyxc._jit.swap import Change
 from zyxc._jit.views import Reshape, Step, follow, is_reversal, sizes_of
 from zyxc._tensor.tensor import Tensor, adopt
@@ -121,7 +121,7 @@ class Recipes:
                 return operator.itemgetter(*parts)
             return lambda registers: tuple.__new__(kind, [registers[part] for part in parts])
         if kind in (list, dict):
-            items = self._items(contents(value, Access.ITEM, ()))
+            items = self._items(contents(value, SlotAccess.ITEM, ()))
             return items if kind is dict else lambda registers: [*items(registers).values()]
         return self._object(value)
 
@@ -195,7 +195,7 @@ class Recipes:
         base = native_base(kind)
         if base not in (object, SimpleNamespace, *_CONTAINERS) or kind is object or hasattr(kind, "__del__"):
             raise Untraceable(f"it returns or stores a {kind.__name__}, which cannot be built again")
-        items = self._items(contents(value, Access.ITEM, ())) if base in _CONTAINERS else None
+        items = self._items(contents(value, SlotAccess.ITEM, ())) if base in _CONTAINERS else None
         fields = self._items(vars(value) if has_dict(value) else {})
         names = [*slot_names(kind), *(["default_factory"] if base is defaultdict else [])]
         members = self._items({name: each for name in names if (each := member(value, name)) is not MISSING})

@@ -13,8 +13,8 @@ from zyxc._jit.key import Registers, same
 from zyxc._jit.kinds import is_foreign_gpu_array
 from zyxc._jit.naming import Naming
 from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, unwatched, users_line
-from zyxc._tensor.executables import Runner
-from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.executables import CompiledGraph
+from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import dtype_of
 from zyxc._tensor.tensor import Tensor, wrap
@@ -44,7 +44,7 @@ class Source(NamedTuple):
     constant: Array | None = None
 
 
-class Feed:
+class InputFeed:
     """Gathers a graph's inputs from the registers, as arrays that kernels can read."""
 
     def __init__(self, sources: Sequence[Source], registers: Registers) -> None:
@@ -69,7 +69,7 @@ class Feed:
         return inputs
 
 
-class _Placeholder(Node):
+class _Placeholder(LazyNode):
     """It has no value within its trace. Another thread that finds it in an attribute sees the value."""
 
     __slots__ = ("_type", "_value")
@@ -92,7 +92,7 @@ class _Placeholder(Node):
 
     @data.setter
     def data(self, value: Array | None) -> None:
-        """`Node` starts by setting none."""
+        """`LazyNode` starts by setting none."""
 
 
 class _ThisThread(threading.local):
@@ -120,11 +120,11 @@ class Recorder:
         self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
         self.prelude: list[Check] = []
         self.has_writes = False
-        self.indexing: list[Node] = []
+        self.indexing: list[LazyNode] = []
         """The ops that an index or an exponent among their data can make fail."""
         self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor), slots)
         self.placeholders: dict[int, Tensor] = {}
-        self._sources: dict[Node, Source] = {}
+        self._sources: dict[LazyNode, Source] = {}
         self._decided: dict[object, Array] = {}
         self._required: set[int] = set()
 
@@ -219,7 +219,10 @@ class Recorder:
             if question not in self._decided:
                 if len(self._decided) == MOST_DECISIONS:
                     raise refuse_here(f"it branches on data more than {MOST_DECISIONS} times")
-                runner, feed = Runner(graph, None, ["cpu"]), Feed(self.sources(leaves), self.registers)
+                runner, feed = (
+                    CompiledGraph(graph, None, ["cpu"]),
+                    InputFeed(self.sources(leaves), self.registers),
+                )
                 sizes = [self.symbols[symbol] for symbol in runner.sizes]
 
                 def answer(registers: Registers) -> Array:

@@ -9,13 +9,13 @@ import numpy as np
 from zyxc._compile import compile_named
 from zyxc._jit.donation import can_give, is_alone, overlapping
 from zyxc._jit.key import Registers
-from zyxc._jit.recorder import Feed, Recorder, Source
+from zyxc._jit.recorder import InputFeed, Recorder, Source
 from zyxc._jit.refusal import Untraceable
-from zyxc._jit.trace import Trace
+from zyxc._jit.trace import FunctionTrace
 from zyxc._program import Program
 from zyxc._targets import default_targets
 from zyxc._tensor.executables import run_to_homes
-from zyxc._tensor.node import Node, Search
+from zyxc._tensor.node import LazyNode, SearchSettings
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
@@ -29,7 +29,9 @@ MOST_ENTRIES = 32
 class Replay:
     """Any number of threads may run it at once."""
 
-    def __init__(self, trace: Trace, recorder: Recorder, labels: Sequence[str], search: Search) -> None:
+    def __init__(
+        self, trace: FunctionTrace, recorder: Recorder, labels: Sequence[str], search: SearchSettings
+    ) -> None:
         """`labels` name the registers that are slots."""
         registers = recorder.registers
         self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
@@ -43,7 +45,7 @@ class Replay:
         private = {} if self.program is None else self.program._attachment.private_weights
         sources |= {name: Source(name, None, array) for name, array in private.items()}
         used = [sources[name] for name in sorted(by_position, key=by_position.__getitem__)]
-        self._feed = Feed(used, registers)
+        self._feed = InputFeed(used, registers)
         self._positions = {source.register: position for position, source in enumerate(used)}
         if self.program is not None:
             self._executable = self.program._load()
@@ -122,11 +124,11 @@ class Replay:
         for donation in given:
             if donation.counts is None:  # The caller still holds this Tensor, and must not see it change.
                 tensor = registers[donation.slot]
-                tensor._node = Node(tensor._node.type)
+                tensor._node = LazyNode(tensor._node.type)
         return outputs
 
 
-def finished_graph(trace: Trace) -> tuple[NamedGraph, dict[str, Array]]:
+def finished_graph(trace: FunctionTrace) -> tuple[NamedGraph, dict[str, Array]]:
     """The trace's graph with its donations and frozen inputs marked, and the values of those inputs."""
     named = trace.named
     donations = trace.writes | {donation.slot: donation.output for donation in trace.donations}
@@ -141,7 +143,7 @@ def finished_graph(trace: Trace) -> tuple[NamedGraph, dict[str, Array]]:
     return replace(named, graph=replace(named.graph, inputs=inputs)), constants
 
 
-def _compile(trace: Trace, search: Search, is_on_gpu: bool) -> Program:
+def _compile(trace: FunctionTrace, search: SearchSettings, is_on_gpu: bool) -> Program:
     named, constants = finished_graph(trace)
     targets = search.targets or default_targets(is_on_gpu)
     return compile_named(named, targets, search.options, search.server).bind(constants)

@@ -12,7 +12,7 @@ from zyxc._jit.number import Number, size_number
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.refusal import unwatched
 from zyxc._jit.stand_in import replace_within
-from zyxc._tensor.node import Node
+from zyxc._tensor.node import LazyNode
 from zyxc._tensor.ranges import revise_for
 from zyxc._tensor.record import record, record_as_given
 from zyxc._tensor.signature import SIZE_ATTRIBUTES, symbols_in
@@ -29,13 +29,13 @@ class SizedOps:
     def show(self, size: Size) -> Any:
         return size_number(self._recorder, size)
 
-    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> LazyNode:
         node = self._record(op, operands, attrs)
         if checked_operands(node):
             self._recorder.indexing.append(node)
         return node
 
-    def _record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+    def _record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> LazyNode:
         attrs = {
             name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
             for name, value in attrs.items()
@@ -50,14 +50,14 @@ class SizedOps:
         try:
             return record_as_given(op, operands, attrs)
         except Exception:  # Code that needs a number may fail in any way on an expression.
-            types = [x.type if isinstance(x, Node) else x for x in operands]
+            types = [x.type if isinstance(x, LazyNode) else x for x in operands]
             if not symbols_in((types, attrs)):
                 raise
             with unwatched():
                 revision = revise_for(op, types, attrs, naming.values)
             raise self._recorder.start_again(naming.revised(*revision)) from None
 
-    def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> Node | None:
+    def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> LazyNode | None:
         """Indexes by way of a gather, if two names together decide whether the key lies within the array.
 
         No ranges could keep `position + length` within a cache, unless they were needlessly narrow. So each

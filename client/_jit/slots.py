@@ -12,7 +12,7 @@ ARGS, KWARGS = 0, 1
 """The first two slots hold a call's arguments."""
 
 
-class Access(Enum):
+class SlotAccess(Enum):
     """How a slot is found from its parent. The value is the expression that reads it."""
 
     ARGUMENTS = "args"
@@ -37,7 +37,7 @@ class Access(Enum):
 class Slot:
     parent: int
     """The position of the slot that holds the parent. It comes before this one."""
-    access: Access
+    access: SlotAccess
     key: Any
     label: str
     """The slot as its user would write it: `self.layers[0].weight`."""
@@ -48,7 +48,7 @@ class Holder:
     """A container or a namespace that the function could change."""
 
     slot: int
-    access: Access
+    access: SlotAccess
     children: dict[Any, int] = field(default_factory=dict)
     """The slot of each key that the function may read."""
     is_whole: bool = True
@@ -64,24 +64,24 @@ def member(parent: object, name: str) -> Any:
         return MISSING
 
 
-def contents(holder: Any, access: Access, keys: Iterable[Any]) -> dict[Any, Any]:
+def contents(holder: Any, access: SlotAccess, keys: Iterable[Any]) -> dict[Any, Any]:
     """What `holder` holds now. `keys` matter where it cannot list its own, or has too many to watch."""
     match access:
-        case Access.ITEM:
+        case SlotAccess.ITEM:
             return dict(holder.items() if isinstance(holder, dict) else enumerate(holder))
-        case Access.FIELD:
+        case SlotAccess.FIELD:
             return dict(vars(holder))
-        case Access.GLOBAL:
+        case SlotAccess.GLOBAL:
             return {key: holder.get(key, MISSING) for key in keys}
         case _:
             return {key: member(holder, key) for key in keys}
 
 
-def writer(holder: object, access: Access) -> Callable[[Any, Any, Any], None]:
+def writer(holder: object, access: SlotAccess) -> Callable[[Any, Any, Any], None]:
     """A function of a holder like this one, a key and a value. It goes around the class's own hooks."""
-    if access is Access.FIELD:
+    if access is SlotAccess.FIELD:
         return _write_class_field if isinstance(holder, type) else _write_field
-    return _write_member if access is Access.MEMBER else _write_item
+    return _write_member if access is SlotAccess.MEMBER else _write_item
 
 
 def refill(holder: Any, items: dict[Any, Any]) -> None:

@@ -15,8 +15,8 @@ from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Check, Recorder
 from zyxc._jit.refusal import Disturbed, Incomplete, Untraceable, Unwatchable
 from zyxc._jit.replay import Replay, finished_graph
-from zyxc._jit.trace import Trace, start_recording, trace_call
-from zyxc._tensor.node import Search
+from zyxc._jit.trace import FunctionTrace, start_recording, trace_call
+from zyxc._tensor.node import SearchSettings
 from zyxc._tensor.ranges import MOST_REVISIONS
 from zyxc.server.forks import fork_safe_lock
 from zyxc.server.log import log
@@ -25,7 +25,7 @@ tracing_lock = fork_safe_lock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""
 
 
-class Change(NamedTuple):
+class KeyChange(NamedTuple):
     """Why a call does not fit a specialisation."""
 
     part: str
@@ -42,14 +42,14 @@ class Specialisation:
     replay: Replay | None
     refusal: Untraceable | None = None
 
-    def fit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Registers | Change:
+    def fit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Registers | KeyChange:
         found = self.match(args, kwargs)
         if isinstance(found, Miss):
             depth = len(self.key.slots) if found.guard is None else found.guard.slot
-            return Change(self.key.part(found), self.key.explain(found), depth)
+            return KeyChange(self.key.part(found), self.key.explain(found), depth)
         for depth, step in enumerate(self.prelude, len(self.key.slots)):
             if part := step(found):
-                return Change(part, f"{part} changed", depth)
+                return KeyChange(part, f"{part} changed", depth)
         return found
 
 
@@ -59,7 +59,7 @@ class _Attempt:
     function_slot: int = 0
     naming: Naming = field(default_factory=Naming)
     recorder: Recorder | None = None
-    trace: Trace | None = None
+    trace: FunctionTrace | None = None
     refusal: Untraceable | None = None
 
 
@@ -68,7 +68,7 @@ class Specialiser:
     """`static` and `given_up` hold positions and names of parameters."""
 
     function: Callable[..., Any]
-    search: Search
+    search: SearchSettings
     static: Collection[object]
     given_up: Collection[object]
     namer: Namer

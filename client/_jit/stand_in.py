@@ -10,7 +10,7 @@ from zyxc._jit.recorder import Recorder, current_recorder
 _NESTING = frozenset({list, tuple, dict, slice})
 
 
-class StandIn:
+class Tracer:
     """Takes a value's place in one trace.
 
     Another thread may come upon it in a global or an attribute. There it acts as the value that it hides.
@@ -56,4 +56,4 @@ def found_within(value: Any) -> list[Any]:
 
 def unhide(value: Any) -> Any:
     """`value` without the stand-ins of other traces."""
-    return replace_within(value, lambda x: x.hidden() if isinstance(x, StandIn) and not x.is_live else x)
+    return replace_within(value, lambda x: x.hidden() if isinstance(x, Tracer) and not x.is_live else x)

@@ -10,7 +10,7 @@ from typing import Any
 
 from zyxc._jit.key import same
 from zyxc._jit.reach import Reach
-from zyxc._jit.slots import MISSING, Access, Holder, contents, refill, writer
+from zyxc._jit.slots import MISSING, Holder, SlotAccess, contents, refill, writer
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Swap:
         self, holder: Holder, original: dict[Any, Any], given: dict[Any, Any], now: dict[Any, Any]
     ) -> None:
         owner = self._reach.values[holder.slot]
-        if holder.access is Access.ITEM and not _same_keys(now, given, owner):
+        if holder.access is SlotAccess.ITEM and not _same_keys(now, given, owner):
             self.changes.append(Change(holder, now, is_refill=True))
             refill(owner, original)
             return
@@ -96,7 +96,7 @@ class Swap:
         reach, owner = self._reach, self._reach.values[holder.slot]
         if isinstance(owner, CellType):
             key = reach.slots[holder.children[key]].label
-        elif holder.is_whole or (reach.code.is_reflective and holder.access is not Access.GLOBAL):
+        elif holder.is_whole or (reach.code.is_reflective and holder.access is not SlotAccess.GLOBAL):
             return True
         is_alone = self._began_alone and threading.active_count() == 1
         return key in reach.code.assigned or (is_alone and not isinstance(owner, ModuleType))

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trace:
+class FunctionTrace:
     named: NamedGraph
     sources: Sequence[Source]
     """One for each input of the graph."""
@@ -63,7 +63,9 @@ def start_recording(reach: Reach, naming: Naming) -> Recorder:
     return recorder
 
 
-def trace_call(reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]) -> Trace:
+def trace_call(
+    reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]
+) -> FunctionTrace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     with recorder, no_refusals():
         stand_ins = _stand_ins(reach, recorder)
@@ -118,7 +120,7 @@ def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:
 
 def _conclude(
     reach: Reach, swap: Swap, recorder: Recorder, result: Any, given_up: Collection[object]
-) -> Trace:
+) -> FunctionTrace:
     def build(shared: Collection[Memory]) -> tuple[Recipes, int]:
         recipes = Recipes(swap.values, len(recorder.registers), shared)
         register = recipes.build(result)
@@ -158,7 +160,7 @@ def _conclude(
     is_first = len(recipes.steps) == 1 and recipes.position_of(result) == 0
     is_one_array = is_first and recipes.outputs[0].kind is np.ndarray
     homes = [None if n in written_names else _home(output) for n, output in enumerate(recipes.outputs)]
-    return Trace(
+    return FunctionTrace(
         named, sources, recipes.steps, result_register, writes, donations, guards, is_one_array, homes
     )
 

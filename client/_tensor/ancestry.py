@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from zyxc._tensor.node import Node, Version
+from zyxc._tensor.node import LazyNode, Version
 
 MOST_EDGES, MOST_CALLS = 1 << 16, 32
 
@@ -22,14 +22,14 @@ _next_edge = itertools.count().__next__
 _CUTS = frozenset({"stop_gradient", "gradient", "gradients"})
 
 
-def inherits(node: Node) -> bool:
+def inherits(node: LazyNode) -> bool:
     """Whether it is a differentiable function of its arguments. A parameter or a gradient is a fresh start."""
     signature = node.signature
     is_fresh = signature is None or signature.op in _CUTS or node.version is not None
     return not is_fresh and node.type.dtype.is_float
 
 
-def note_computed(nodes: Iterable[Node]) -> None:
+def note_computed(nodes: Iterable[LazyNode]) -> None:
     for node in nodes:
         if node.data is None and inherits(node):
             for argument in node.args:
@@ -38,7 +38,7 @@ def note_computed(nodes: Iterable[Node]) -> None:
                     note_version(argument.serial, argument.version)
 
 
-def note_call(result: Node, arguments: list[tuple[int, Version | None]]) -> None:
+def note_call(result: LazyNode, arguments: list[tuple[int, Version | None]]) -> None:
     """For a jitted call, which has no time to write an edge for each of its arguments until a tape asks."""
     _calls.append((result.serial, arguments))
 
@@ -63,12 +63,12 @@ def _note_calls() -> None:
                 note_version(serial, version)
 
 
-def _name(node: Node) -> int:
+def _name(node: LazyNode) -> int:
     version = node.version
     return version.parameter.serial if version is not None and version.is_replaced else node.serial
 
 
-def first_ancestor(serials: Collection[int], candidates: Collection[Node]) -> Node | None:
+def first_ancestor(serials: Collection[int], candidates: Collection[LazyNode]) -> LazyNode | None:
     """The first of `candidates` that has one of these serial numbers, or from which such a node was computed."""
     _note_calls()
     results, arguments = np.frombuffer(_results, np.int64), np.frombuffer(_arguments, np.int64)

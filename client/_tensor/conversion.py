@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor.node import Node
+from zyxc._tensor.node import LazyNode
 from zyxc._tensor.record import data_node, dtype_of
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError, OutOfMemoryError
@@ -73,7 +73,7 @@ def check_device(device: object) -> Device | None:
     return "cuda"
 
 
-def gpu_node(x: Any, copy: bool) -> Node:
+def gpu_node(x: Any, copy: bool) -> LazyNode:
     """The node of another library's array on the GPU."""
     from zyxc._gpu_exchange import hold
 

@@ -7,19 +7,19 @@ their originals again.
 
 from collections.abc import Callable, Collection, Sequence
 
-from zyxc._tensor.node import Node, Scope
+from zyxc._tensor.node import LazyNode, Scope
 from zyxc._tensor.record import identity
 from zyxc._tensor.signature import intern
 from zyxc.compiler.ir.errors import BadValueError
 
 
-def carries_gradient(node: Node) -> bool:
+def carries_gradient(node: LazyNode) -> bool:
     return node.type.dtype.is_float and (node.signature is None or node.signature.op != "stop_gradient")
 
 
 def dependents(
-    roots: Sequence[Node], sources: Collection[Node], start: int, passes: Callable[[Node], bool]
-) -> list[Node]:
+    roots: Sequence[LazyNode], sources: Collection[LazyNode], start: int, passes: Callable[[LazyNode], bool]
+) -> list[LazyNode]:
     """The nodes on paths from `sources` to `roots`, in order, realised or not.
 
     A path leads only through nodes that were made after the serial `start`, and that `passes` accepts.
@@ -50,15 +50,15 @@ def dependents(
     return found
 
 
-def copy_of(node: Node, copies: dict[Node, Node], scope: Scope | None) -> Node:
+def copy_of(node: LazyNode, copies: dict[LazyNode, LazyNode], scope: Scope | None) -> LazyNode:
     """The same op on the copies of its arguments."""
     args = tuple([copies.get(x, x) for x in node.args])
-    copy = Node(node.type, node.signature, args, node.numbers, scope, node.device)
+    copy = LazyNode(node.type, node.signature, args, node.numbers, scope, node.device)
     copy.place, copy.origin = node.place, node.origin
     return copy
 
 
-def gradient_nodes(output: Node, wrt: Sequence[Node], start: int, scope: Scope) -> list[Node]:
+def gradient_nodes(output: LazyNode, wrt: Sequence[LazyNode], start: int, scope: Scope) -> list[LazyNode]:
     """The gradients of the sum of `output`, along the paths that were recorded after the serial `start`."""
     sources = dict.fromkeys(wrt)
     between = dependents([output], sources, start, carries_gradient)
@@ -72,11 +72,11 @@ def gradient_nodes(output: Node, wrt: Sequence[Node], start: int, scope: Scope) 
 
     args = (copies.get(output, output), *(copies[source] for source in sources))
     signature = intern("gradients", tuple(arg.type for arg in args), {}, output.type)
-    group = Node(output.type, signature, args, scope=scope)
+    group = LazyNode(output.type, signature, args, scope=scope)
     indices = {source: index for index, source in enumerate(sources)}
 
-    def gradient(x: Node) -> Node:
+    def gradient(x: LazyNode) -> LazyNode:
         picked = intern("gradient", (output.type,), {"index": indices[x]}, x.type)
-        return Node(x.type, picked, (group,), (), scope, x.device or output.device)
+        return LazyNode(x.type, picked, (group,), (), scope, x.device or output.device)
 
     return list(map(gradient, wrt))

@@ -12,10 +12,10 @@ from zyxc._conceal import conceal
 from zyxc._greedy import greedy_plan, load_as_written
 from zyxc._plan_source import obtain_plan
 from zyxc._targets import default_targets
-from zyxc._tensor.generalise import Pattern, generalise
-from zyxc._tensor.node import Node, Search
+from zyxc._tensor.generalise import SizePattern, generalise
+from zyxc._tensor.node import LazyNode, SearchSettings
 from zyxc._tensor.outline import outline
-from zyxc._tensor.signature import Number
+from zyxc._tensor.signature import NumberType
 from zyxc._tensor.trace import Trace, lower
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import Graph
@@ -40,13 +40,13 @@ EAGER_PATIENCE = 6
 T = TypeVar("T")
 
 
-class Runner:
+class CompiledGraph:
     """A graph, compiled and loaded. Without a `search`, its kernels are fused greedily.
 
     `homes` has the device of each output. Unless told, the graph runs on the GPU if an input or an output is there.
     """
 
-    def __init__(self, graph: Graph, search: Search | None, homes: Sequence[Device | None]) -> None:
+    def __init__(self, graph: Graph, search: SearchSettings | None, homes: Sequence[Device | None]) -> None:
         configure_log()
         canonical, private = conceal(graph)
         is_on_gpu = "cuda" in (*homes, *(spec.device for spec in graph.inputs))
@@ -79,10 +79,10 @@ def run_to_homes(
 
 
 @dataclass(frozen=True)
-class _Variant:
+class _CompiledTrace:
     """A structure's executable, for which some numbers are constants and the others inputs."""
 
-    runner: Runner
+    runner: CompiledGraph
     constants: dict[int, Scalar]
     lifted: dict[int, np.dtype[Any]]
     sizes: Sequence[int] = ()
@@ -118,8 +118,8 @@ class _Family:
 
     seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=MAX_SEEN))
     """The sizes of those that were compiled."""
-    general: list[tuple[Pattern, _Variant]] = field(default_factory=list)
-    last: _Variant | None = None
+    general: list[tuple[SizePattern, _CompiledTrace]] = field(default_factory=list)
+    last: _CompiledTrace | None = None
 
 
 class _Table(Generic[T]):
@@ -142,11 +142,11 @@ class _Table(Generic[T]):
             return entry[0]
 
 
-_table: _Table[list[_Variant]] = _Table(list)
+_table: _Table[list[_CompiledTrace]] = _Table(list)
 _families = _Table(_Family)
 
 
-def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
+def run(trace: Trace, outputs: Sequence[LazyNode], search: SearchSettings | None) -> list[Array]:
     """The values of `outputs`. Every leaf of the trace is data."""
     on_gpu = _on_gpu([*trace.leaves, *outputs])
     variants = _table.find((trace.key(outputs), search, on_gpu), len(trace.steps))
@@ -164,7 +164,7 @@ def run(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Ar
     return variant.run(trace)
 
 
-def _on_gpu(nodes: Sequence[Node]) -> tuple[bool, ...] | None:
+def _on_gpu(nodes: Sequence[LazyNode]) -> tuple[bool, ...] | None:
     """Which of them lie on the GPU, if any does."""
     for node in nodes:
         if node.device == "cuda":
@@ -173,8 +173,12 @@ def _on_gpu(nodes: Sequence[Node]) -> tuple[bool, ...] | None:
 
 
 def _with_named_sizes(
-    trace: Trace, outputs: Sequence[Node], search: Search | None, family: _Family, sizes: tuple[int, ...]
-) -> _Variant | None:
+    trace: Trace,
+    outputs: Sequence[LazyNode],
+    search: SearchSettings | None,
+    family: _Family,
+    sizes: tuple[int, ...],
+) -> _CompiledTrace | None:
     """A variant that serves the whole family as far as can be, if its sizes have changed."""
     for pattern, variant in reversed(family.general):
         if variant.serves(trace.numbers) and (values := pattern.solve(sizes)) is not None:
@@ -198,7 +202,9 @@ def _with_named_sizes(
     return variant.at(pattern.solve(sizes) or {})
 
 
-def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last: _Variant | None) -> _Variant:
+def _compile(
+    trace: Trace, outputs: Sequence[LazyNode], search: SearchSettings | None, last: _CompiledTrace | None
+) -> _CompiledTrace:
     """Once any number has changed all become inputs, since a second schedule may begin later.
 
     Only an exponent stays a constant until it changes itself: `x ** 2` is far cheaper than a power.
@@ -207,7 +213,7 @@ def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last:
     lifted: dict[int, np.dtype[Any]] = {}
     for position, (signature, operand) in enumerate(trace.places_of_numbers()):
         number, place = trace.numbers[position], signature.operands[operand]
-        assert isinstance(place, Number)
+        assert isinstance(place, NumberType)
         is_exponent = (signature.op, operand) == ("pow", 1)
         if last is None or (
             is_exponent and position in last.constants and _same(last.constants[position], number)
@@ -216,4 +222,6 @@ def _compile(trace: Trace, outputs: Sequence[Node], search: Search | None, last:
         else:
             lifted[position] = place.dtype.numpy
     graph, _, _ = lower(trace, outputs, lifted, hides=search is not None)
-    return _Variant(Runner(graph, search, [output.device for output in outputs]), constants, lifted)
+    return _CompiledTrace(
+        CompiledGraph(graph, search, [output.device for output in outputs]), constants, lifted
+    )

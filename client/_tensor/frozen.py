@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from zyxc._tensor.containers import flatten, flatten_with_structure
 from zyxc._tensor.conversion import to_array
 from zyxc._tensor.derivative import copy_of, dependents
-from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import data_node
 from zyxc._tensor.tensor import Tensor, adopt, as_tensor, tensor_of
@@ -16,7 +16,7 @@ from zyxc.compiler.ir.dtypes import Array, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 
 if TYPE_CHECKING:
-    from zyxc._tensor.executables import Runner
+    from zyxc._tensor.executables import CompiledGraph
 
 
 class Frozen:
@@ -26,15 +26,15 @@ class Frozen:
         self,
         inputs: Any,
         outputs: Any,
-        sources: Sequence[Node],
-        roots: Sequence[Node],
+        sources: Sequence[LazyNode],
+        roots: Sequence[LazyNode],
         start: int,
         scope: Scope,
     ) -> None:
         self._structure = flatten_with_structure(inputs)[1]
         self._rebuild = flatten(outputs)[1]
         self._search = scope.search
-        copies = {source: Node(source.type, device=source.device) for source in sources}
+        copies = {source: LazyNode(source.type, device=source.device) for source in sources}
         self._inputs = list(copies.values())
         self._body = []
         for node in dependents(roots, copies, start, lambda node: node not in copies):
@@ -55,13 +55,15 @@ class Frozen:
         return self._rebuild(map(adopt, runner(arrays + captured), self._homes))
 
     @cached_property
-    def _compiled(self) -> "tuple[Runner, list[Array]]":
-        from zyxc._tensor.executables import Runner
+    def _compiled(self) -> "tuple[CompiledGraph, list[Array]]":
+        from zyxc._tensor.executables import CompiledGraph
 
         graph, leaves, _ = lower(
             walk(self._outputs), self._outputs, first=self._inputs, hides=self._search is not None
         )
-        return Runner(graph, self._search, self._homes), list(map(value_of, leaves[len(self._inputs) :]))
+        return CompiledGraph(graph, self._search, self._homes), list(
+            map(value_of, leaves[len(self._inputs) :])
+        )
 
     def _array(self, position: int, value: Any) -> Array:
         if isinstance(value, Tensor):
@@ -69,7 +71,7 @@ class Frozen:
         array: Array = value_of(value._node if isinstance(value, Tensor) else self._node(position, value))
         return array
 
-    def _node(self, position: int, value: Any) -> Node:
+    def _node(self, position: int, value: Any) -> LazyNode:
         dtype = self._inputs[position].type.dtype if type(value) in (bool, int, float, list) else None
         try:
             if this_thread.scope is None and not (hasattr(value, "__zyxc_tensor__") or lies_on_gpu(value)):
@@ -81,7 +83,7 @@ class Frozen:
         self._check(position, node)
         return node
 
-    def _check(self, position: int, node: Node) -> None:
+    def _check(self, position: int, node: LazyNode) -> None:
         frozen = self._inputs[position]
         if node.device not in (None, device := frozen.device or "cpu"):
             raise BadValueError(f"input {position} was frozen on {device}, not {node.device}")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from zyxc._tensor.outline import map_sizes
 from zyxc._tensor.ranges import MOST_REVISIONS, SMALL_ARRAY, Revision, revise_for, usual_symbol
-from zyxc._tensor.signature import Number, Signature, lower_alone, symbols_in
+from zyxc._tensor.signature import NumberType, Signature, lower_alone, symbols_in
 from zyxc._tensor.trace import Trace
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
@@ -26,7 +26,7 @@ History: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Pattern:
+class SizePattern:
     """The sizes of a general trace, in the order of an outline."""
 
     sizes: Sequence[Size]
@@ -48,14 +48,16 @@ class Pattern:
         )
 
 
-def generalise(trace: Trace, seen: Sequence[Sequence[int]], patience: int) -> tuple[Trace, Pattern] | None:
+def generalise(
+    trace: Trace, seen: Sequence[Sequence[int]], patience: int
+) -> tuple[Trace, SizePattern] | None:
     """`seen` are the sizes of outlines, the last being this trace's. A size is named at its `patience`th value."""
     guess = _Guess(list(zip(*seen, strict=True)), patience)
     try:
         guess.name_leaves(trace)
         for _ in range(MOST_REVISIONS):
             if not isinstance(steps := guess.retype(trace), Revision):
-                pattern = Pattern(guess.sizes, {s: at for at, s in guess.origins()})
+                pattern = SizePattern(guess.sizes, {s: at for at, s in guess.origins()})
                 is_sound = pattern.origins and pattern.solve(seen[-1]) is not None
                 return (replace(trace, steps=steps), pattern) if is_sound else None
             guess.revise(steps)
@@ -111,7 +113,11 @@ class _Guess:
             attrs = map_sizes(signature.attrs, self._next_size)
             arrays = (types[position] for position in step[1:])
             operands = [
-                next(arrays) if isinstance(x, TensorType) else next(numbers) if isinstance(x, Number) else x
+                next(arrays)
+                if isinstance(x, TensorType)
+                else next(numbers)
+                if isinstance(x, NumberType)
+                else x
                 for x in signature.operands
             ]
             if signature.op == "gradient":

@@ -6,7 +6,7 @@ from typing import Any
 
 from zyxc._tensor.containers import flatten
 from zyxc._tensor.derivative import gradient_nodes
-from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.reading import read
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.record import identity
@@ -115,7 +115,7 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
     return positions
 
 
-def _source(leaf: object, scope: Scope) -> Node:
+def _source(leaf: object, scope: Scope) -> LazyNode:
     """A node of its own, so that the same Tensor in a closure, or in another argument, stays apart."""
     try:
         node = as_tensor(leaf)._node

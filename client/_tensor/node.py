@@ -27,7 +27,7 @@ MOST_ESCAPES = 128
 next_serial = itertools.count().__next__
 
 
-class Node:
+class LazyNode:
     """Data, a lazy application of an op, a placeholder (neither), or data with its history (both).
 
     Nodes refer to nodes and never to Tensors, so `handle` tells whether the user can still ask for one. Long
@@ -43,7 +43,7 @@ class Node:
         self,
         type: TensorType,
         signature: Signature | None = None,
-        args: tuple[Node, ...] = (),
+        args: tuple[LazyNode, ...] = (),
         numbers: tuple[Scalar, ...] = (),
         scope: Scope | None = None,
         device: Device | None = None,
@@ -133,7 +133,7 @@ class Handle:
     """The part of a Tensor that the layers below it see."""
 
     __slots__ = ("__weakref__", "_node")
-    _node: Node
+    _node: LazyNode
 
 
 class Escape(NamedTuple):
@@ -150,10 +150,10 @@ class History:
     """The realised nodes that keep their arguments. Tapes own it, and it lets go when the last one dies."""
 
     def __init__(self) -> None:
-        self._steps: dict[int, WeakSet[Node]] = {}
+        self._steps: dict[int, WeakSet[LazyNode]] = {}
         self.escapes: deque[Escape] = deque(maxlen=MOST_ESCAPES)
 
-    def remember(self, node: Node) -> None:
+    def remember(self, node: LazyNode) -> None:
         if (nodes := self._steps.get(node.step)) is None:
             nodes = self._steps[node.step] = WeakSet()
             if not this_thread.watched:  # A running grad is sure to need all of it.
@@ -178,7 +178,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSettings:
     """How a tape's graphs are compiled: the keywords of `zyxc.compile`."""
 
     targets: tuple[Target, ...]
@@ -193,7 +193,7 @@ class SizeHooks(Protocol):
     def show(self, size: Expr) -> Any:
         """What stands for the size in a Tensor's shape, and behaves as an int."""
 
-    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Node:
+    def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> LazyNode:
         """Records an op whose attributes may hold what `show` gave."""
 
 
@@ -201,7 +201,7 @@ class SizeHooks(Protocol):
 class Scope:
     """A stretch of one thread's work in which ops are lazy."""
 
-    search: Search | None = None
+    search: SearchSettings | None = None
     """None for greedy fusion."""
     history: ref[History] | None = None
     on_read: Callable[[Any, str], Array] | None = None
@@ -211,24 +211,24 @@ class Scope:
     sizes: SizeHooks | None = None
     caller: FrameType | None = None
     """While `jit` traces, the user's frame that made the call. Its literals are the trace's arguments."""
-    sources: list[Node] = field(default_factory=list)
+    sources: list[LazyNode] = field(default_factory=list)
     """While `jit` traces, what its tapes were asked to differentiate by."""
     at_once: bool = False
     recorded: list[ref[Handle]] = field(default_factory=list)
     """Among these are all its Tensors that are lazy and held."""
 
-    def waiting(self) -> list[Node]:
+    def waiting(self) -> list[LazyNode]:
         """Its lazy nodes that the user still holds, oldest first."""
         handles = [x for handle in self.recorded if (x := handle()) is not None and x._node.data is None]
         self.recorded = list(map(ref, handles))
         return [x._node for x in handles]
 
 
-class _ThisThread(threading.local):
+class _ThreadScopes(threading.local):
     scope: Scope | None = None
     """None in eager mode."""
-    watched: tuple[Node, ...] = ()
+    watched: tuple[LazyNode, ...] = ()
     """The arguments of the `grad` calls that are running."""
 
 
-this_thread = _ThisThread()
+this_thread = _ThreadScopes()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._tensor.node import Node
-from zyxc._tensor.signature import SIZE_ATTRIBUTES, Number, Signature, attribute_key
+from zyxc._tensor.node import LazyNode
+from zyxc._tensor.signature import SIZE_ATTRIBUTES, NumberType, Signature, attribute_key
 from zyxc._tensor.trace import Trace
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
@@ -19,7 +19,7 @@ class Outline(NamedTuple):
     """Step by step: a leaf's shape, or the sizes among an op's attributes and then the shape of its result."""
 
 
-def outline(trace: Trace, outputs: Sequence[Node]) -> Outline:
+def outline(trace: Trace, outputs: Sequence[LazyNode]) -> Outline:
     forms: list[Hashable] = []
     sizes: list[Any] = []
     for step in trace.steps:
@@ -54,7 +54,7 @@ def _outline_of(signature: Signature) -> Outline:
 
     attrs = map_sizes(signature.attrs, take)
     operands = tuple(
-        TensorType if isinstance(x, TensorType) else x if isinstance(x, Number) else attribute_key(x)
+        TensorType if isinstance(x, TensorType) else x if isinstance(x, NumberType) else attribute_key(x)
         for x in signature.operands
     )
     dtype, shape = signature.type

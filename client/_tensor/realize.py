@@ -7,7 +7,7 @@ from typing import Any
 from weakref import ref
 
 from zyxc._tensor.ancestry import note_computed
-from zyxc._tensor.node import Handle, Node, Scope, Search, next_serial
+from zyxc._tensor.node import Handle, LazyNode, Scope, SearchSettings, next_serial
 from zyxc._tensor.trace import Trace, walk
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError
@@ -19,7 +19,7 @@ NODE_BYTES = 256
 """About what a node itself takes."""
 
 
-def value_of(node: Node) -> Any:
+def value_of(node: LazyNode) -> Any:
     """The node's data, on its own device, computed as its own scope would have it."""
     if node.data is None:
         scope = node.scope
@@ -28,14 +28,14 @@ def value_of(node: Node) -> Any:
     return node.data
 
 
-def _with_siblings(node: Node, scope: Scope) -> list[Node]:
+def _with_siblings(node: LazyNode, scope: Scope) -> list[LazyNode]:
     """One backward pass gives many gradients, so a read that needs one of them keeps all that are held."""
     gradients = [x for x in scope.waiting() if x.signature is not None and x.signature.op == "gradient"]
     needed = walk([node]).positions if gradients else {}
     return [node, *(x for x in gradients if x.args and x.args[0] in needed)]
 
 
-def realize(nodes: Iterable[Node], scope: Scope | None) -> None:
+def realize(nodes: Iterable[LazyNode], scope: Scope | None) -> None:
     """Gives the nodes their data, with one graph."""
     if roots := [node for node in dict.fromkeys(nodes) if node.data is None]:
         search = None if scope is None or scope.at_once else scope.search
@@ -44,7 +44,7 @@ def realize(nodes: Iterable[Node], scope: Scope | None) -> None:
             _leftovers.note(scope)
 
 
-def evaluate(trace: Trace, outputs: Sequence[Node], search: Search | None) -> list[Array]:
+def evaluate(trace: Trace, outputs: Sequence[LazyNode], search: SearchSettings | None) -> list[Array]:
     from zyxc._tensor.executables import run  # Here, so that importing and recording load no runtime.
 
     if any(leaf.data is None for leaf in trace.leaves):
@@ -54,7 +54,7 @@ def evaluate(trace: Trace, outputs: Sequence[Node], search: Search | None) -> li
     return run(trace, outputs, search)
 
 
-def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
+def _realize(roots: list[LazyNode], search: SearchSettings | None, eager: bool) -> None:
     trace = walk(roots)
     asked = set(roots)
     if eager:
@@ -78,7 +78,7 @@ def _realize(roots: list[Node], search: Search | None, eager: bool) -> None:
         node.keep(array)
 
 
-def _carried(trace: Trace, scope: Scope | None) -> list[Node]:
+def _carried(trace: Trace, scope: Scope | None) -> list[LazyNode]:
     """The nodes that carry state from step to step without being asked for, as Adam's moments may.
 
     They show themselves by needing work that was done before, and from then on by following one another. Of
@@ -87,7 +87,7 @@ def _carried(trace: Trace, scope: Scope | None) -> list[Node]:
     if not any(node.stale for node in trace.positions):
         return []
     needed = set() if scope is None else set(walk(scope.waiting(), trace.positions.__contains__).leaves)
-    tainted: set[Node] = set()
+    tainted: set[LazyNode] = set()
     carried = []
     for node in trace.positions:
         if node.stale or (node.data is None and not tainted.isdisjoint(node.args)):

@@ -11,9 +11,9 @@ import numpy as np
 
 from zyxc._literals import running_literals
 from zyxc._tensor.ancestry import note_computed
-from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import realize, value_of
-from zyxc._tensor.signature import Number, attribute_key, intern, known, learn, number_key
+from zyxc._tensor.signature import NumberType, attribute_key, intern, known, learn, number_key
 from zyxc._tensor.trace import numbers_of
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.errors import BadValueError
@@ -40,39 +40,41 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
     return found
 
 
-def data_node(array: Any, device: Device | None = None) -> Node:
+def data_node(array: Any, device: Device | None = None) -> LazyNode:
     """A node that owns `array`, which lies on `device` and is C-contiguous, aligned and in native byte order."""
-    node = Node(TensorType(dtype_of(array.dtype), array.shape), None, (), (), None, device)
+    node = LazyNode(TensorType(dtype_of(array.dtype), array.shape), None, (), (), None, device)
     node.data = array
     return node
 
 
-def constant_node(array: Array) -> Node:
+def constant_node(array: Array) -> LazyNode:
     """As `data_node`, but while `jit` traces, a small array becomes part of the graph."""
     scope = this_thread.scope
     if scope is None or scope.on_read is None or array.size > MOST_INLINE_ELEMENTS:
         return data_node(array)
     type = TensorType(dtype_of(array.dtype), array.shape)
-    node = Node(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)
+    node = LazyNode(type, intern("array", (), {"data": array.tobytes()}, type), scope=scope)
     elements, literals = array.ravel().tolist(), _literals(users_frame(), scope)
     if any(literals[start : start + len(elements)] == elements for start in range(len(literals))):
         node.origin = None
     return node
 
 
-def record(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
+def record(op: str, operands: Sequence[LazyNode | Scalar | None], attrs: Mapping[str, Any]) -> LazyNode:
     scope = this_thread.scope
     if scope is not None and scope.sizes is not None:
         return scope.sizes.record(op, operands, attrs)
     return record_as_given(op, operands, attrs)
 
 
-def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Mapping[str, Any]) -> Node:
+def record_as_given(
+    op: str, operands: Sequence[LazyNode | Scalar | None], attrs: Mapping[str, Any]
+) -> LazyNode:
     parts: list[object] = [op]
     args = []
     device = None
     for x in operands:
-        if isinstance(x, Node):
+        if isinstance(x, LazyNode):
             args.append(x)
             if x.device is not device and x.device:
                 device = _common_device(op, operands) if device else x.device
@@ -84,20 +86,22 @@ def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Ma
         parts += map(attribute_key, attrs.values())
     key = tuple(parts)
     signature = known.get(key) or learn(
-        key, op, [x.type if isinstance(x, Node) else x for x in operands], attrs
+        key, op, [x.type if isinstance(x, LazyNode) else x for x in operands], attrs
     )
     numbers: Any = ()
     if signature.has_numbers:
-        numbers = tuple([x for x, at in zip(operands, signature.operands, strict=True) if type(at) is Number])
+        numbers = tuple(
+            [x for x, at in zip(operands, signature.operands, strict=True) if type(at) is NumberType]
+        )
 
     scope = this_thread.scope
-    node = Node(signature.type, signature, tuple(args), numbers, scope, device)
+    node = LazyNode(signature.type, signature, tuple(args), numbers, scope, device)
     if scope is None:
         _join_kernel(node, signature.heavy)
     elif scope.on_read is not None:
         frame = users_frame()
         node.place = None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        given = numbers_of(op, [x.type if isinstance(x, Node) else x for x in operands], attrs)
+        given = numbers_of(op, [x.type if isinstance(x, LazyNode) else x for x in operands], attrs)
         if given and all(map(_literals(frame, scope).__contains__, given)):
             node.origin = None
     else:
@@ -111,9 +115,9 @@ def record_as_given(op: str, operands: Sequence[Node | Scalar | None], attrs: Ma
     return node
 
 
-def _common_device(op: str, operands: Sequence[Node | Scalar | None]) -> Device:
+def _common_device(op: str, operands: Sequence[LazyNode | Scalar | None]) -> Device:
     """As in PyTorch, a scalar on the CPU may join an op on the GPU."""
-    nodes = [x for x in operands if isinstance(x, Node)]
+    nodes = [x for x in operands if isinstance(x, LazyNode)]
     if not any(x.device == "cuda" for x in nodes):
         return "cpu"
     if any(x.device == "cpu" and x.type.shape for x in nodes):
@@ -122,7 +126,7 @@ def _common_device(op: str, operands: Sequence[Node | Scalar | None]) -> Device:
     return "cuda"
 
 
-def record_move(source: Node, device: Device) -> Node:
+def record_move(source: LazyNode, device: Device) -> LazyNode:
     """The same value on another device. It moves at once, unless a tape or a trace has yet to compute it."""
     scope = this_thread.scope
     if scope is None and source.device:
@@ -134,7 +138,7 @@ def record_move(source: Node, device: Device) -> Node:
     return node
 
 
-def _join_kernel(node: Node, heavy: bool) -> None:
+def _join_kernel(node: LazyNode, heavy: bool) -> None:
     if _take_view(node):
         return
     waiting = [arg for arg in dict.fromkeys(node.args) if arg.data is None]
@@ -150,7 +154,7 @@ def _join_kernel(node: Node, heavy: bool) -> None:
         realize([node], None)
 
 
-def _take_view(node: Node) -> bool:
+def _take_view(node: LazyNode) -> bool:
     """Slices data with NumPy, so that each minibatch `x[i : i + n]` is an input and not a new graph."""
     signature = node.signature
     assert signature is not None
@@ -194,6 +198,6 @@ def _literals(frame: FrameType | None, scope: Scope) -> list[float]:
     return [] if frame is None or frame is scope.caller else running_literals(frame)
 
 
-def identity(node: Node, scope: Scope | None) -> Node:
+def identity(node: LazyNode, scope: Scope | None) -> LazyNode:
     """A new node with the same value, which a gradient can tell from the old."""
-    return Node(node.type, intern("watch", (node.type,), {}, node.type), (node,), (), scope, node.device)
+    return LazyNode(node.type, intern("watch", (node.type,), {}, node.type), (node,), (), scope, node.device)

@@ -34,13 +34,13 @@ SIZE_ATTRIBUTES = frozenset(
 """The attributes in which ops take named sizes."""
 
 
-class Number(NamedTuple):
+class NumberType(NamedTuple):
     """The place of a Python number that may be a constant or an input, in the dtype that it takes."""
 
     dtype: DType
 
 
-Operand: TypeAlias = TensorType | Number | Scalar | None
+Operand: TypeAlias = TensorType | NumberType | Scalar | None
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -110,7 +110,7 @@ def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[st
         if isinstance(number, int | float) and not _is_structure(op, number):
             dtype = _number_dtype(op, args, result)
             if dtype.is_float or (fits(number, dtype) and not isinstance(number, float)):
-                places[position] = Number(dtype)
+                places[position] = NumberType(dtype)
             else:
                 reusable = False  # It stays in the signature, where it cannot stand for others of its key.
     light = (Role.SOURCE, Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
@@ -158,10 +158,10 @@ def _number_dtype(op: str, args: Sequence[Any], result: Value) -> DType:
 def intern(
     op: str, operands: tuple[Operand, ...], attrs: Mapping[str, Any], type: TensorType, heavy: bool = False
 ) -> Signature:
-    places = tuple(x if isinstance(x, TensorType | Number) else attribute_key(x) for x in operands)
+    places = tuple(x if isinstance(x, TensorType | NumberType) else attribute_key(x) for x in operands)
     key = (op, places, tuple(attrs), attribute_key(tuple(attrs.values())), type)
     if (signature := _interned.get(key)) is None:
-        has_numbers = any(isinstance(x, Number) for x in operands)
+        has_numbers = any(isinstance(x, NumberType) for x in operands)
         signature = _interned[key] = Signature(op, operands, attrs, type, heavy, has_numbers)
     return signature
 

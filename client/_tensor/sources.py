@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 
 from zyxc._tensor.ancestry import first_ancestor, inherits, note_version
 from zyxc._tensor.derivative import carries_gradient, dependents
-from zyxc._tensor.node import Escape, Node, Parameter
+from zyxc._tensor.node import Escape, LazyNode, Parameter
 from zyxc._tensor.versions import is_replaced, is_stepped, parameter_of
 from zyxc.compiler.ir.errors import BadValueError
 
 
-def reachable(roots: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
+def reachable(roots: Collection[LazyNode], passes: Callable[[LazyNode], bool]) -> set[LazyNode]:
     """`roots`, and the arguments of each node found that `passes` accepts."""
     seen, stack = set(roots), list(roots)
     while stack:
@@ -23,21 +23,21 @@ def reachable(roots: Collection[Node], passes: Callable[[Node], bool]) -> set[No
     return seen
 
 
-def with_successors(output: Node, sources: Sequence[Node], start: int) -> list[Node]:
+def with_successors(output: LazyNode, sources: Sequence[LazyNode], start: int) -> list[LazyNode]:
     """`sources`, in which a parameter that was replaced gives way to the version that `output` was computed from."""
     if not any(map(is_replaced, sources)):
         return list(sources)
 
-    def passes(node: Node) -> bool:
+    def passes(node: LazyNode) -> bool:
         return node.serial > start and carries_gradient(node) and not is_stepped(node)
 
     seen, asked = reachable([output], passes), set(sources)
-    others: defaultdict[Parameter | None, list[Node]] = defaultdict(list)
+    others: defaultdict[Parameter | None, list[LazyNode]] = defaultdict(list)
     for node in seen - asked:
         if node.version is not None:
             others[parameter_of(node)].append(node)
 
-    def settle(source: Node) -> Node:
+    def settle(source: LazyNode) -> LazyNode:
         if not is_replaced(source) or not (versions := others[parameter_of(source)]):
             return source
         first, *later = sorted([*versions, *({source} & seen)], key=lambda node: node.serial)
@@ -56,7 +56,7 @@ def with_successors(output: Node, sources: Sequence[Node], start: int) -> list[N
     return list(map(settle, sources))
 
 
-def check_current(roots: Sequence[Node], inputs: Sequence[Node], start: int) -> None:
+def check_current(roots: Sequence[LazyNode], inputs: Sequence[LazyNode], start: int) -> None:
     """Raises if an input of `freeze` would be ignored, because the tape used a later version of it."""
     if any(map(is_replaced, inputs)):
         seen = reachable(roots, lambda node: node.serial > start)
@@ -68,7 +68,9 @@ def check_current(roots: Sequence[Node], inputs: Sequence[Node], start: int) -> 
             )
 
 
-def check_recorded(output: Node, sources: Sequence[Node], start: int, escapes: Collection[Escape]) -> None:
+def check_recorded(
+    output: LazyNode, sources: Sequence[LazyNode], start: int, escapes: Collection[Escape]
+) -> None:
     """Raises if `output` depends on a source in a way that the tape, which began at `start`, could not see."""
     oldest = min((source.serial for source in sources), default=output.serial)
     seen = reachable([output], lambda node: node.serial > max(start, oldest) and carries_gradient(node))
@@ -81,10 +83,10 @@ def check_recorded(output: Node, sources: Sequence[Node], start: int, escapes: C
             _report(escape, seen)
 
 
-def _used(seen: set[Node], start: int) -> set[Node]:
+def _used(seen: set[LazyNode], start: int) -> set[LazyNode]:
     """`seen`, but for parameters that meet no data there. A penalty on them must not hide a missing forward pass."""
     parameters = {node for node in seen if node.version is not None and node.type.shape}
-    with_data: set[Node] = set()
+    with_data: set[LazyNode] = set()
     for node in sorted(seen - parameters, key=lambda node: node.serial):
         is_leaf = node.serial <= start or not node.args
         if node.type.shape if is_leaf else not with_data.isdisjoint(node.args):
@@ -93,7 +95,7 @@ def _used(seen: set[Node], start: int) -> set[Node]:
     return (seen - parameters) | (seen & reachable(operands, lambda x: x.serial > start and x in seen))
 
 
-def _check_earlier_work(leaves: Collection[Node], sources: Sequence[Node]) -> None:
+def _check_earlier_work(leaves: Collection[LazyNode], sources: Sequence[LazyNode]) -> None:
     earlier = reachable(leaves, inherits)
     for node in earlier:
         note_version(node.serial, node.version)
@@ -104,7 +106,7 @@ def _check_earlier_work(leaves: Collection[Node], sources: Sequence[Node]) -> No
         )
 
 
-def _report(escape: Escape, seen: Collection[Node]) -> None:
+def _report(escape: Escape, seen: Collection[LazyNode]) -> None:
     """What NumPy made of the value cannot be followed, but it can only have come back as new data or a number."""
     advice = "If that is meant, pass it through stop_gradient, or read it with .numpy() or .item()"
     has_come_back = any(

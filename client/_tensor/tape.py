@@ -12,7 +12,7 @@ import numpy as np
 from zyxc._tensor.containers import flatten
 from zyxc._tensor.derivative import gradient_nodes
 from zyxc._tensor.frozen import Frozen
-from zyxc._tensor.node import History, Node, Scope, Search, next_serial, this_thread
+from zyxc._tensor.node import History, LazyNode, Scope, SearchSettings, next_serial, this_thread
 from zyxc._tensor.realize import realize
 from zyxc._tensor.record import runs_at_once
 from zyxc._tensor.sources import check_current, check_recorded, with_successors
@@ -22,7 +22,7 @@ from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.target import Target
 
 
-def open_scope(search: Search | None) -> tuple[Scope, History | None]:
+def open_scope(search: SearchSettings | None) -> tuple[Scope, History | None]:
     """A scope to enter, and the history that lasts while its owner holds it. Nested scopes share one."""
     outer = this_thread.scope
     if outer is not None and outer.on_read is not None:
@@ -46,7 +46,9 @@ class Tape:
         numerics: Numerics = "default",
         budget: float = 3.0,
     ) -> None:
-        self._search = Search(() if target is None else _targets(target), Options(numerics, budget), server)
+        self._search = SearchSettings(
+            () if target is None else _targets(target), Options(numerics, budget), server
+        )
         self._scope: Scope | None = None
         self._end: int | None = None
         self._realized = False
@@ -121,7 +123,7 @@ class Tape:
             raise BadValueError("this Tape has recorded nothing: use it as `with zyxc.Tape() as tape:`")
         return self._scope
 
-    def _recorded(self, node: Node) -> bool:
+    def _recorded(self, node: LazyNode) -> bool:
         if self._end is not None and node.serial > self._end:
             return node.scope is self._scope
         return node.serial > self._start and (node.scope is not None or node.signature is None)
@@ -133,7 +135,7 @@ def _targets(target: str | Iterable[str]) -> tuple[Target, ...]:
     return resolve_targets(target)
 
 
-def _nodes(values: Iterable[Any], what: str) -> list[Node]:
+def _nodes(values: Iterable[Any], what: str) -> list[LazyNode]:
     nodes = []
     for value in values:
         tensor = value.__zyxc_tensor__() if hasattr(value, "__zyxc_tensor__") else value
@@ -143,11 +145,11 @@ def _nodes(values: Iterable[Any], what: str) -> list[Node]:
     return nodes
 
 
-def check_output(output: Node) -> None:
+def check_output(output: LazyNode) -> None:
     if not output.type.dtype.is_float or output.type.shape:
         raise BadTypeError(f"only a floating scalar has a gradient, not {output.type}: sum it first")
 
 
-def check_source(source: Node) -> None:
+def check_source(source: LazyNode) -> None:
     if not source.type.dtype.is_float:
         raise BadTypeError(f"a gradient is taken with respect to floats, not {source.type}")

@@ -26,7 +26,7 @@ import numpy.typing as npt
 
 from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array, to_dtype
 from zyxc._tensor.indexing import encode_index
-from zyxc._tensor.node import Handle, Node, this_thread
+from zyxc._tensor.node import Handle, LazyNode, this_thread
 from zyxc._tensor.reading import is_differentiated, note_escape, read
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import constant_node, data_node, record, record_move
@@ -370,7 +370,7 @@ def _is_truth(index: object) -> bool:
     )
 
 
-def wrap(node: Node) -> Tensor:
+def wrap(node: LazyNode) -> Tensor:
     """The Tensor of a node that has none."""
     tensor = object.__new__(Tensor)
     tensor._node = node
@@ -381,7 +381,7 @@ def wrap(node: Node) -> Tensor:
     return tensor
 
 
-def tensor_of(node: Node) -> Tensor:
+def tensor_of(node: LazyNode) -> Tensor:
     tensor = node.handle and node.handle()
     return tensor if isinstance(tensor, Tensor) else wrap(node)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from zyxc._tensor.node import Node
-from zyxc._tensor.signature import Number, Signature
+from zyxc._tensor.node import LazyNode
+from zyxc._tensor.signature import NumberType, Signature
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Scalar, from_bytes
@@ -25,13 +25,13 @@ from zyxc.compiler.ir.sizes import fixed
 class Trace:
     """The nodes that some roots need, each after its arguments."""
 
-    positions: dict[Node, int] = field(default_factory=dict)
+    positions: dict[LazyNode, int] = field(default_factory=dict)
     steps: list[tuple[Any, ...]] = field(default_factory=list)
     """For a leaf, its type. Otherwise the signature, and then the positions of the arguments."""
-    leaves: list[Node] = field(default_factory=list)
+    leaves: list[LazyNode] = field(default_factory=list)
     numbers: list[Scalar] = field(default_factory=list)
 
-    def key(self, outputs: Sequence[Node]) -> Hashable:
+    def key(self, outputs: Sequence[LazyNode]) -> Hashable:
         """Equal for traces that differ only in their data and their numbers."""
         return tuple(self.steps), tuple(map(self.positions.__getitem__, outputs))
 
@@ -45,11 +45,11 @@ class Trace:
             (signature, position)
             for signature in signatures
             for position, operand in enumerate(signature.operands)
-            if isinstance(operand, Number)
+            if isinstance(operand, NumberType)
         ]
 
 
-def walk(roots: Sequence[Node], is_leaf: Callable[[Node], bool] | None = None) -> Trace:
+def walk(roots: Sequence[LazyNode], is_leaf: Callable[[LazyNode], bool] | None = None) -> Trace:
     """Leaves are data, placeholders, and what `is_leaf` picks."""
     trace = Trace()
     positions, steps = trace.positions, trace.steps
@@ -80,12 +80,12 @@ def walk(roots: Sequence[Node], is_leaf: Callable[[Node], bool] | None = None) -
 
 def lower(
     trace: Trace,
-    outputs: Sequence[Node],
+    outputs: Sequence[LazyNode],
     lifted: Collection[int] = (),
-    first: Sequence[Node] = (),
+    first: Sequence[LazyNode] = (),
     *,
     hides: bool,
-) -> tuple[Graph, list[Node], dict[int, str]]:
+) -> tuple[Graph, list[LazyNode], dict[int, str]]:
     """The graph, the nodes that are its first inputs, and the places of its nodes.
 
     The inputs are `first`, the other leaves, and then the numbers whose positions are in `lifted`. If the graph
@@ -103,7 +103,7 @@ def lower(
     numbers = enumerate(trace.numbers)
 
     def operand(place: object, arrays: Any) -> object:
-        if isinstance(place, Number):
+        if isinstance(place, NumberType):
             position, number = next(numbers)
             return builder.input(Input(TensorType(place.dtype, ()))) if position in lifted else number
         return next(arrays) if isinstance(place, TensorType) else place

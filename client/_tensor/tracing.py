@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
-from zyxc._tensor.node import Node, Scope, this_thread
+from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.record import users_frame
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc._tensor.trace import lower, walk
@@ -24,7 +24,7 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import Graph
 
 
-class Lowered(NamedTuple):
+class LoweredTensors(NamedTuple):
     graph: Graph
     inputs: list[Tensor]
     """One for each input of the graph."""
@@ -59,7 +59,7 @@ class Tracer:
         self.scope.recorded.clear()
         self.scope.caller = None
 
-    def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Lowered:
+    def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> LoweredTensors:
         """The graph of `outputs`, in which Python numbers and small arrays are private constants, or literals.
 
         Its inputs are `inputs`, used or not, and then the other leaves: placeholders, arrays past 64 elements,
@@ -70,9 +70,9 @@ class Tracer:
         trace = walk(roots, lambda node: node.scope is not self.scope or node in given)
         self._share_origins(trace.positions)
         graph, leaves, places = lower(trace, roots, first=first, hides=True)
-        return Lowered(graph, list(map(tensor_of, leaves)), places)
+        return LoweredTensors(graph, list(map(tensor_of, leaves)), places)
 
-    def _share_origins(self, nodes: Iterable[Node]) -> None:
+    def _share_origins(self, nodes: Iterable[LazyNode]) -> None:
         """Makes all uses of one float one private constant, so that `x / t` written twice is computed once.
 
         That goes by identity, since equality would show in the graph. Python makes equal ints one object, and

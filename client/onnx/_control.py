@@ -10,7 +10,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.ops.extents import axis_of, mismatch
 from zyxc.onnx._expansion import MOST_NODES
-from zyxc.onnx._site import Lowering, Site, known, op, scalar, unsupported, where
+from zyxc.onnx._site import Lowering, NodeContext, known, op, scalar, unsupported, where
 
 MOST_ITERATIONS = 4096
 MARGIN = 2
@@ -20,7 +20,7 @@ MARGIN = 2
 class _Forecast:
     """Takes each step to come for as small as the smallest so far, once two have shown that it is no exception."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: NodeContext) -> None:
         self._expansion = site.expansion
         self._count, self._least, self._steps = site.expansion.count, MOST_NODES, 0
 
@@ -32,7 +32,7 @@ class _Forecast:
 
 
 def if_(
-    site: Site, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+    site: NodeContext, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> list[Value]:
     if site.folder.peek(condition) is None:
         first = len(site.builder.nodes)
@@ -48,7 +48,7 @@ def if_(
 
 
 def loop(
-    site: Site,
+    site: NodeContext,
     trips: Value | None = None,
     condition: Value | None = None,
     *initial: Value,
@@ -83,7 +83,7 @@ def _has_one_answer(body: onnx.GraphProto) -> bool:
 
 
 def scan(
-    site: Site,
+    site: NodeContext,
     *inputs: Value,
     body: onnx.GraphProto,
     num_scan_inputs: int,

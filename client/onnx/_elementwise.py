@@ -12,8 +12,8 @@ from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._reductions import log_of_exponentials
 from zyxc.onnx._site import (
     Lowering,
+    NodeContext,
     Setting,
-    Site,
     add,
     direct,
     multiply,
@@ -47,31 +47,31 @@ _RENAMED = {
 }
 
 
-def div(site: Site, a: Value, b: Value) -> Value:
+def div(site: NodeContext, a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return op("divide", a, b)
     return op("floor_divide", a, b) if _are_counts(site, a, b) else truncated_quotient(op, a, b)
 
 
-def mod(site: Site, a: Value, b: Value, *, fmod: int = 0) -> Value:
+def mod(site: NodeContext, a: Value, b: Value, *, fmod: int = 0) -> Value:
     if not fmod or _are_counts(site, a, b):
         return op("remainder", a, b)
     return truncated_remainder(op, a, b, a.dtype)
 
 
-def _are_counts(site: Site, a: Value, b: Value) -> bool:
+def _are_counts(site: NodeContext, a: Value, b: Value) -> bool:
     """Then flooring is truncating, and a quotient of sizes stays an expression."""
     return not a.dtype.is_float and _is_never_negative(site, a) and _is_never_negative(site, b)
 
 
-def _is_never_negative(site: Site, x: Value) -> bool:
+def _is_never_negative(site: NodeContext, x: Value) -> bool:
     if x.dtype.kind == "u":
         return True
     known = site.folder.peek(x)
     return known is not None and all(always_at_least(size, 0) for size in known.reshape(-1).tolist())
 
 
-def pow_(site: Site, x: Value, exponent: Value) -> Value:
+def pow_(site: NodeContext, x: Value, exponent: Value) -> Value:
     if not x.dtype.is_float:
         if exponent.dtype.is_float:
             return op("pow", x.astype(DType.FLOAT64), exponent).astype(x.dtype)
@@ -88,30 +88,34 @@ def pow_(site: Site, x: Value, exponent: Value) -> Value:
         return op("pow", x, number)
 
 
-def log(site: Site, x: Value) -> Value:
+def log(site: NodeContext, x: Value) -> Value:
     if x.node.op == "sum" and (terms := site.builder.nodes[x.node.args[0]]).op == "exp":
         return log_of_exponentials(widened(site.builder.value(terms.args[0])), *x.node.attrs).astype(x.dtype)
     return op("log", x)
 
 
-def bit_shift(site: Site, x: Value, y: Value, *, direction: str) -> Value:
+def bit_shift(site: NodeContext, x: Value, y: Value, *, direction: str) -> Value:
     return op(f"bitwise_{one_of('direction', direction, 'LEFT', 'RIGHT').lower()}_shift", x, y)
 
 
-def cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(site: NodeContext, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` are for 8-bit floats alone."""
     return x.astype(dtype_of(to))
 
 
-def cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(
+    site: NodeContext, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
     return x.astype(like.dtype)
 
 
-def clip(site: Site, x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+def clip(
+    site: NodeContext, x: Value, min: Value | float | None = None, max: Value | float | None = None
+) -> Value:
     return op("clip", x, min, max)
 
 
-def is_inf(site: Site, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_inf(site: NodeContext, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
         return op("isinf", x)
     if detect_negative or detect_positive:
@@ -120,18 +124,23 @@ def is_inf(site: Site, x: Value, *, detect_negative: int = 1, detect_positive: i
 
 
 def dropout(
-    site: Site, x: Value, ratio: Setting | None = None, training_mode: Value | None = None, *, seed: int = 0
+    site: NodeContext,
+    x: Value,
+    ratio: Setting | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int = 0,
 ) -> list[Value]:
     if training_mode is not None and site.number(training_mode) and (ratio is None or site.number(ratio)):
         raise unsupported("random dropout in training mode")
     return [x, op("ones_like", x, dtype=DType.BOOL if site.version >= 10 else x.dtype)]
 
 
-def mean(site: Site, *inputs: Value) -> Value:
+def mean(site: NodeContext, *inputs: Value) -> Value:
     return (reduce(add, map(widened, inputs)) / len(inputs)).astype(inputs[0].dtype)
 
 
-def prelu(site: Site, x: Value, slope: Value) -> Value:
+def prelu(site: NodeContext, x: Value, slope: Value) -> Value:
     return where(x < 0, multiply(x, stretch(slope, x.shape)), x)
 
 
@@ -140,7 +149,7 @@ def _chained(name: str) -> Lowering:
 
 
 def _broadcasting(lowering: Lowering) -> Lowering:
-    def matched(site: Site, *inputs: Value, **attributes: object) -> Value | Sequence[Value] | None:
+    def matched(site: NodeContext, *inputs: Value, **attributes: object) -> Value | Sequence[Value] | None:
         site.ranges.match(*(x.shape for x in inputs))
         return lowering(site, *inputs, **attributes)
 

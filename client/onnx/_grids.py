@@ -6,14 +6,25 @@ from itertools import product
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.extents import mismatch
-from zyxc.onnx._site import Lowering, Site, add, multiply, one_of, op, positions, unsupported, where, widened
+from zyxc.onnx._site import (
+    Lowering,
+    NodeContext,
+    add,
+    multiply,
+    one_of,
+    op,
+    positions,
+    unsupported,
+    where,
+    widened,
+)
 
 MOST_AXES = 3
 """A point has 2 neighbours along each."""
 
 
 def grid_sample(
-    site: Site,
+    site: NodeContext,
     x: Value,
     grid: Value,
     *,

@@ -10,8 +10,8 @@ from zyxc.compiler.ir.ops.extents import axis_of, mismatch, stretch
 from zyxc.compiler.ir.sizes import product
 from zyxc.onnx._site import (
     Lowering,
+    NodeContext,
     Setting,
-    Site,
     add,
     along,
     known,
@@ -26,14 +26,14 @@ from zyxc.onnx._site import (
 )
 
 
-def gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(site: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.node.op == "private" and indices.type.elements == 1:
         # One position shapes the graph, as a slice's bounds do. As a plain constant it needs no check in each call.
         indices = site.builder.constant(site.folder.need(indices))
     return op("take", x, indices, axis=axis)
 
 
-def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(site: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     for other, size in enumerate(indices.shape[: x.ndim]):
         if other != axis:
@@ -41,7 +41,7 @@ def gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> V
     return op("take_along_axis", x, indices, axis=axis)
 
 
-def gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(site: NodeContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     coordinates = _coordinates(indices, x)
     if not 0 <= batch_dims < indices.ndim or x.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise mismatch(f"they do not share {batch_dims} batch axes", x, indices)
@@ -56,7 +56,7 @@ def _coordinates(indices: Value, x: Value) -> list[Value]:
 
 
 def scatter_elements(
-    site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    site: NodeContext, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     if indices.ndim != x.ndim or indices.shape != updates.shape:
         raise mismatch("the ranks or shapes differ", x, indices, updates)
@@ -65,7 +65,9 @@ def scatter_elements(
     return _write(x, coordinates, updates, reduction)
 
 
-def scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_nd(
+    site: NodeContext, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
     if coordinates := _coordinates(indices, x):
         return _write(x, coordinates, updates, reduction)
     # Without coordinates, each update is for the whole array.
@@ -91,7 +93,7 @@ def _write(x: Value, coordinates: Sequence[Value], updates: Value, reduction: st
 
 
 def tensor_scatter(
-    site: Site,
+    site: NodeContext,
     cache: Value,
     update: Value,
     starts: Value | None = None,
@@ -112,7 +114,7 @@ def tensor_scatter(
 
 
 def reverse_sequence(
-    site: Site, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+    site: NodeContext, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     times = positions(x, axis_of(time_axis, x.ndim))
     last = along(lengths, axis_of(batch_axis, x.ndim), x.ndim) - 1
@@ -121,7 +123,7 @@ def reverse_sequence(
 
 
 def top_k(
-    site: Site, x: Value, k: Setting, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    site: NodeContext, x: Value, k: Setting, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
     count, axis = only(site.sizes(k)), axis_of(axis, x.ndim)
     site.ranges.prefer(x.shape[axis], count)
@@ -132,7 +134,7 @@ def top_k(
 
 
 def max_unpool(
-    site: Site,
+    site: NodeContext,
     x: Value,
     indices: Value,
     output_shape: Value | None = None,

@@ -12,7 +12,7 @@ from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._reductions import extremum, log_of_exponentials
 from zyxc.onnx._site import (
     Lowering,
-    Site,
+    NodeContext,
     add,
     along,
     divide,
@@ -26,7 +26,7 @@ from zyxc.onnx._site import (
 )
 
 
-def matmul(site: Site, a: Value, b: Value) -> Value:
+def matmul(site: NodeContext, a: Value, b: Value) -> Value:
     if b.ndim < 2 or (weights := _guarded_softmax(site, a)) is None:
         return op("matmul", site.softmaxes.get(a.id, a), b)
     # The guard moves behind the product, so that attention fuses. A softmax is NaN in whole rows, and they
@@ -36,7 +36,7 @@ def matmul(site: Site, a: Value, b: Value) -> Value:
     return where(op("logical_and", op("isnan", y), is_finite), 0, y)
 
 
-def _guarded_softmax(site: Site, x: Value) -> Value | None:
+def _guarded_softmax(site: NodeContext, x: Value) -> Value | None:
     """`p`, if `x` is `where(isnan(p), 0, p)` for a softmax over rows, as in PyTorch's exported attention."""
     if x.node.op != "where" or x.ndim < 2:
         return None
@@ -54,7 +54,7 @@ def _guarded_softmax(site: Site, x: Value) -> Value | None:
 
 
 def gemm(
-    site: Site,
+    site: NodeContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -71,7 +71,7 @@ def gemm(
     return y.astype(a.dtype)
 
 
-def einsum(site: Site, *inputs: Value, equation: str) -> Value:
+def einsum(site: NodeContext, *inputs: Value, equation: str) -> Value:
     return op("einsum", *inputs, subscripts=equation).astype(inputs[0].dtype)
 
 
@@ -80,7 +80,7 @@ def _scaled(x: Value, factor: float) -> Value:
 
 
 def _along_an_axis(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
-    def lowering(site: Site, x: Value, *, axis: int | None = None) -> Value:
+    def lowering(site: NodeContext, x: Value, *, axis: int | None = None) -> Value:
         if site.version >= 13:
             return function(x, axis_of(-1 if axis is None else axis, x.ndim))
         # Before opset 13, the axis and all that follow it count as one.
@@ -94,7 +94,7 @@ def _joined_from(x: Value, axis: int) -> Value:
     return x.reshape((*x.shape[:axis], product(x.shape[axis:])))
 
 
-def softmax(site: Site, x: Value, *, axis: int | None = None) -> Value:
+def softmax(site: NodeContext, x: Value, *, axis: int | None = None) -> Value:
     def over(x: Value, axis: int) -> Value:
         fusable = op("softmax", x, axis=axis)
         y = fusable if x.dtype is x.dtype.widened or x.shape[axis] == 0 else _stepwise_softmax(x, axis)
@@ -133,7 +133,7 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 
 def layer_normalization(
-    site: Site,
+    site: NodeContext,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -152,7 +152,7 @@ def layer_normalization(
 
 
 def rms_normalization(
-    site: Site, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    site: NodeContext, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     return _normalized("rms_norm", x, axis_of(axis, x.ndim), epsilon, scale).astype(scale.dtype)
 
@@ -167,7 +167,7 @@ def _normalized(name: str, x: Value, axis: int, epsilon: float, *factors: Value 
 
 
 def batch_normalization(
-    site: Site,
+    site: NodeContext,
     x: Value,
     scale: Value,
     bias: Value,
@@ -199,12 +199,12 @@ def _affine(x: Value, scale: Value, bias: Value) -> Value:
 
 
 def instance_normalization(
-    site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+    site: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     return _affine(_normalized("layer_norm", widened(x), 2, epsilon), scale, bias).astype(x.dtype)
 
 
-def lp_normalization(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_normalization(site: NodeContext, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise BadValueError(f"'p' must be 1 or 2, not {p}")
     total = op("sum", op("pow", op("abs", widened(x)), p), axis=axis, keepdims=True)
@@ -213,7 +213,7 @@ def lp_normalization(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Val
 
 
 def lrn(
-    site: Site, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    site: NodeContext, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
     squares = op("pad", op("square", widened(x)), pad_width=widths)
@@ -222,7 +222,7 @@ def lrn(
 
 
 def attention(
-    site: Site,
+    site: NodeContext,
     query: Value,
     key: Value,
     value: Value,

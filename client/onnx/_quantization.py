@@ -6,12 +6,23 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.extents import axis_of, stretch
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._site import Lowering, Site, add, along, divide, multiply, op, reshaped, subtract, widened
+from zyxc.onnx._site import (
+    Lowering,
+    NodeContext,
+    add,
+    along,
+    divide,
+    multiply,
+    op,
+    reshaped,
+    subtract,
+    widened,
+)
 from zyxc.onnx._windows import conv
 
 
 def quantize_linear(
-    site: Site,
+    site: NodeContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -29,7 +40,7 @@ def quantize_linear(
 
 
 def dequantize_linear(
-    site: Site,
+    site: NodeContext,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -71,13 +82,13 @@ def _for_rows(parameter: Value) -> Value:
 
 
 def matmul_integer(
-    site: Site, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    site: NodeContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     return op("matmul", _centered(a, a_zero and _for_rows(a_zero)), _centered(b, b_zero))
 
 
 def qlinear_matmul(
-    site: Site,
+    site: NodeContext,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -92,13 +103,18 @@ def qlinear_matmul(
 
 
 def conv_integer(
-    site: Site, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **settings: Any
+    site: NodeContext,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    **settings: Any,
 ) -> Value:
     return conv(site, _centered(x, x_zero), _centered(w, w_zero and along(w_zero, 0, w.ndim)), **settings)
 
 
 def qlinear_conv(
-    site: Site,
+    site: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,

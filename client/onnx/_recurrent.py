@@ -9,7 +9,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.onnx._control import check_unrolled
 from zyxc.onnx._site import (
     Lowering,
-    Site,
+    NodeContext,
     add,
     along,
     known,
@@ -46,14 +46,16 @@ _Step = Callable[[_Cell, Value, Sequence[Value]], list[Value]]
 """From the projected input and the states, of which the first is the hidden one, to the next states."""
 
 
-def rnn(site: Site, *inputs: Value | None, **settings: Any) -> list[Value]:
+def rnn(site: NodeContext, *inputs: Value | None, **settings: Any) -> list[Value]:
     def step(cell: _Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
         return [cell.activations[0](add(projected, cell.recur(states[0])))]
 
     return _unroll(site, step, ["Tanh"], 1, *inputs, **settings)
 
 
-def gru(site: Site, *inputs: Value | None, linear_before_reset: int = 0, **settings: Any) -> list[Value]:
+def gru(
+    site: NodeContext, *inputs: Value | None, linear_before_reset: int = 0, **settings: Any
+) -> list[Value]:
     def step(cell: _Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
         [hidden], (gate, squash), (z, r, h) = states, cell.activations, _gates(projected, 3)
         update, reset = (
@@ -65,7 +67,7 @@ def gru(site: Site, *inputs: Value | None, linear_before_reset: int = 0, **setti
     return _unroll(site, step, ["Sigmoid", "Tanh"], 1, *inputs, **settings)
 
 
-def lstm(site: Site, *inputs: Value | None, input_forget: int = 0, **settings: Any) -> list[Value]:
+def lstm(site: NodeContext, *inputs: Value | None, input_forget: int = 0, **settings: Any) -> list[Value]:
     def step(cell: _Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
         def peeping(total: Value, number: int, memory: Value) -> Value:
             if cell.peepholes is None:
@@ -87,7 +89,7 @@ def _gates(x: Value, count: int) -> list[Value]:
 
 
 def _unroll(
-    site: Site,
+    site: NodeContext,
     step: _Step,
     usual_activations: Sequence[str],
     state_count: int,

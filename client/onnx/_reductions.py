@@ -6,7 +6,7 @@ from functools import partial
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of
-from zyxc.onnx._site import Lowering, Setting, Site, op, subtract, widened
+from zyxc.onnx._site import Lowering, NodeContext, Setting, op, subtract, widened
 
 _Reduce = Callable[[Value, tuple[int, ...]], Value]
 """Reduces these axes to size 1, in any dtype."""
@@ -14,7 +14,12 @@ _Reduce = Callable[[Value, tuple[int, ...]], Value]
 
 def _reduction(reduce: _Reduce) -> Lowering:
     def lowering(
-        site: Site, x: Value, axes: Setting | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        site: NodeContext,
+        x: Value,
+        axes: Setting | None = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
     ) -> Value:
         listed = () if axes is None else tuple(site.numbers(axes))
         chosen = axes_of(listed if listed or noop_with_empty_axes else None, x.ndim)
@@ -44,7 +49,7 @@ def extremum(name: str, x: Value, axes: tuple[int, ...]) -> Value:
 
 def _position(name: str) -> Lowering:
     def lowering(
-        site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+        site: NodeContext, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Value:
         axis = axis_of(axis, x.ndim)
         if not select_last_index:
@@ -56,7 +61,7 @@ def _position(name: str) -> Lowering:
 
 
 def _cumulative(name: str) -> Lowering:
-    def lowering(site: Site, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    def lowering(site: NodeContext, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
         along = axis_of(site.number(axis), x.ndim)
         flipped = [along] if reverse else []
         y = op(name, op("flip", x, axis=flipped), axis=along, dtype=x.dtype, include_initial=bool(exclusive))

@@ -14,8 +14,8 @@ from zyxc.compiler.ir.ops.extents import axes_of
 from zyxc.compiler.ir.sizes import Expr, Size, with_axis
 from zyxc.onnx._site import (
     Lowering,
+    NodeContext,
     Setting,
-    Site,
     along,
     known,
     multiply,
@@ -105,7 +105,7 @@ class _Method:
 
 
 def resize(
-    site: Site,
+    site: NodeContext,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -134,7 +134,7 @@ def resize(
     return (op("round", y) if x.dtype.is_integer else y).astype(x.dtype)
 
 
-def upsample(site: Site, x: Value, scales: Setting, *, mode: str = "nearest") -> Value:
+def upsample(site: NodeContext, x: Value, scales: Setting, *, mode: str = "nearest") -> Value:
     y, method = x, _Method(mode, "asymmetric", "floor")
     for axis, (length, scale) in enumerate(_from_scales(x.shape, site.numbers(scales))):
         if scale < 1:

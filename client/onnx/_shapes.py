@@ -15,8 +15,8 @@ from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product, with_axis
 from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._site import (
     Lowering,
+    NodeContext,
     Setting,
-    Site,
     add,
     known,
     multiply,
@@ -31,7 +31,7 @@ from zyxc.onnx._site import (
 )
 
 
-def constant(site: Site, **attributes: object) -> Value:
+def constant(site: NodeContext, **attributes: object) -> Value:
     """The forms other than a tensor, which the translator reads as it does an initialiser."""
     [(name, value)] = attributes.items()
     if not name.startswith(("value_int", "value_float")):
@@ -39,17 +39,17 @@ def constant(site: Site, **attributes: object) -> Value:
     return site.make("constant", value=value, dtype="int64" if "int" in name else "float32")
 
 
-def constant_of_shape(site: Site, shape: Value, *, value: Array | None = None) -> Value:
+def constant_of_shape(site: NodeContext, shape: Value, *, value: Array | None = None) -> Value:
     element = np.zeros((), np.float32) if value is None else value.reshape(())
     return op("broadcast_to", site.builder.constant(element), shape=site.sizes(shape))
 
 
-def eye_like(site: Site, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+def eye_like(site: NodeContext, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     rows, columns = x.shape
     return site.make("eye", n_rows=rows, n_cols=columns, k=k, dtype=dtype_of(dtype) if dtype else x.dtype)
 
 
-def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def range_(site: NodeContext, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, stop, step = only(site.sizes(start)), only(site.sizes(limit)), site.number(delta)
     if step == 0:
         raise BadValueError("the step must not be 0")
@@ -63,7 +63,7 @@ def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: 
     return add(steps, widened(scalar(start))).astype(start.dtype)
 
 
-def reshape(site: Site, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
+def reshape(site: NodeContext, x: Value, shape: Setting, *, allowzero: int = 0) -> Value:
     sizes = site.sizes(shape)
     sizes = [x.shape[a] if size == 0 and not allowzero else size for a, size in enumerate(sizes)]
     if -1 not in sizes:
@@ -71,28 +71,28 @@ def reshape(site: Site, x: Value, shape: Setting, *, allowzero: int = 0) -> Valu
     return reshaped(x, *sizes)
 
 
-def flatten(site: Site, x: Value, *, axis: int = 1) -> Value:
+def flatten(site: NodeContext, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return reshaped(x, product(x.shape[:axis]), product(x.shape[axis:]))
 
 
-def squeeze(site: Site, x: Value, axes: Setting | None = None) -> Value:
+def squeeze(site: NodeContext, x: Value, axes: Setting | None = None) -> Value:
     if axes is None:
         # Whether a named size is 1 decides the rank.
         return reshaped(x, *(n for n in x.shape if n == 0 or _is_above_one(site, n)))
     return op("squeeze", x, axis=site.numbers(axes))
 
 
-def _is_above_one(site: Site, size: Size) -> bool:
+def _is_above_one(site: NodeContext, size: Size) -> bool:
     answer = site.ranges.at_least(size, 2)
     return known(size) > 1 if answer is None else answer
 
 
-def transpose(site: Site, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(site: NodeContext, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return op("permute_dims", x, axes=list(reversed(range(x.ndim))) if perm is None else perm)
 
 
-def expand(site: Site, x: Value, shape: Value) -> Value:
+def expand(site: NodeContext, x: Value, shape: Value) -> Value:
     sizes = check_sizes(tuple(site.sizes(shape)))
     site.ranges.match(x.shape, sizes)
     if (both := broadcast_shapes(x.shape, sizes)) is None:
@@ -100,14 +100,14 @@ def expand(site: Site, x: Value, shape: Value) -> Value:
     return x.broadcast_to(both)
 
 
-def tile(site: Site, x: Value, repeats: Value) -> Value:
+def tile(site: NodeContext, x: Value, repeats: Value) -> Value:
     if len(counts := site.sizes(repeats)) != x.ndim:
         raise BadValueError(f"{x.type} needs {x.ndim} counts, not {len(counts)}")
     return op("tile", x, repetitions=counts)
 
 
 def slice_(
-    site: Site,
+    site: NodeContext,
     x: Value,
     starts: Setting,
     ends: Setting,
@@ -131,7 +131,12 @@ def slice_(
 
 
 def split(
-    site: Site, x: Value, split: Setting | None = None, *, axis: int = 0, num_outputs: int | None = None
+    site: NodeContext,
+    x: Value,
+    split: Setting | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
 ) -> list[Value]:
     extent = x.shape[axis := axis_of(axis, x.ndim)]
     lengths = [] if split is None else site.sizes(split)
@@ -151,7 +156,7 @@ def split(
 
 
 def pad(
-    site: Site,
+    site: NodeContext,
     x: Value,
     pads: Setting,
     value: Value | float | None = None,
@@ -195,14 +200,14 @@ def _folded_into(places: Value, extent: Value, mode: str) -> Value:
     return op("minimum", phase, op("subtract", last * 2, phase))
 
 
-def trilu(site: Site, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def trilu(site: NodeContext, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     *_, rows, columns = x.shape
     diagonals = op("subtract", x.iota(columns), reshaped(x.iota(rows), rows, 1))
     keeps = op("greater_equal" if upper else "less_equal", diagonals, 0 if k is None else scalar(k))
     return where(keeps, x, x.like(0))
 
 
-def depth_to_space(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(site: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     depth, block = channels // _block(blocksize) ** 2, (blocksize, blocksize)
     if one_of("mode", mode, "DCR", "CRD") == "DCR":
@@ -212,7 +217,7 @@ def depth_to_space(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -
     return reshaped(x, batch, depth, height * blocksize, width * blocksize)
 
 
-def space_to_depth(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(site: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     rows, columns = height // _block(blocksize), width // blocksize
     x = reshaped(x, batch, channels, rows, blocksize, columns, blocksize)
@@ -226,7 +231,7 @@ def _block(size: int) -> int:
     return size
 
 
-def one_hot(site: Site, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(site: NodeContext, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     count = only(site.sizes(depth))
     count, axis = int(count) if isinstance(count, float) else count, axis_of(axis, indices.ndim + 1)
     classes = op("expand_dims", op("astype", indices, dtype="int64"), axis=axis)

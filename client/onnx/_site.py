@@ -1,6 +1,6 @@
 """What the lowering of one ONNX node works with.
 
-A lowering is a function of a `Site`, the node's inputs by position, and its attributes by keyword. One that
+A lowering is a function of a `NodeContext`, the node's inputs by position, and its attributes by keyword. One that
 was an attribute in older opsets and is an input now is a single parameter. It returns its outputs, or None to
 have the body of the op's schema expanded instead.
 """
@@ -28,7 +28,7 @@ Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | None]
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeContext:
     builder: Builder
     folder: Folder
     ranges: Ranges

@@ -14,7 +14,7 @@ from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
 from zyxc.compiler.ir.sizes import Shape, Symbol, typical
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
-from zyxc.onnx._translate import Translation, required_inputs, specialise, translate
+from zyxc.onnx._translate import ModelTranslation, required_inputs, specialise, translate
 from zyxc.server.forks import fork_safe_lock
 
 MOST_PROGRAMS = 64
@@ -29,7 +29,7 @@ class _Specialisation(NamedTuple):
     values: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, translation: Translation, arrays: Mapping[str, Array]) -> "_Specialisation":
+    def of(cls, translation: ModelTranslation, arrays: Mapping[str, Array]) -> "_Specialisation":
         named = translation.graph._named
         specs = zip(named.input_names, named.graph.inputs, strict=True)
         shapes = {name: spec.type.shape for name, spec in specs if name in arrays}

@@ -28,7 +28,7 @@ from zyxc.onnx._folding import Folder, UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
 from zyxc.onnx._schemas import check_node, function_body
-from zyxc.onnx._site import Site, unsupported
+from zyxc.onnx._site import NodeContext, unsupported
 from zyxc.onnx._structure import (
     Opsets,
     check_model,
@@ -45,7 +45,7 @@ from zyxc.onnx._table import LOWERINGS
 _signature = cache(inspect.signature)
 
 
-class Translation(NamedTuple):
+class ModelTranslation(NamedTuple):
     graph: Graph
     """With the model's weights as its constants."""
     relied_on: frozenset[str]
@@ -73,7 +73,7 @@ def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
         raise error.at(str(path)) from None
 
 
-def translate_once(model: Model, sizes: SizeChoices) -> Translation:
+def translate_once(model: Model, sizes: SizeChoices) -> ModelTranslation:
     """Without a call's inputs. The error is an `UnknownError` if to know them would help."""
     inputs = required_inputs(model.proto.graph)
     named = Ranges.of(inputs, sizes).sizes
@@ -98,7 +98,9 @@ def _may_translate(model: Model, sizes: SizeChoices) -> bool:
     return True
 
 
-def translate(model: Model, sizes: SizeChoices, arrays: Mapping[str, Array] | None = None) -> Translation:
+def translate(
+    model: Model, sizes: SizeChoices, arrays: Mapping[str, Array] | None = None
+) -> ModelTranslation:
     """For every call whose symbolic dimensions lie within their ranges. It may rely on `arrays`' values."""
     inputs, arrays = required_inputs(model.proto.graph), arrays or {}
     ranges = Ranges.of(inputs, sizes)
@@ -111,7 +113,7 @@ def translate(model: Model, sizes: SizeChoices, arrays: Mapping[str, Array] | No
             ranges = ranges.narrowed(narrowing)
 
 
-def specialise(model: Model, arrays: Mapping[str, Array]) -> Translation:
+def specialise(model: Model, arrays: Mapping[str, Array]) -> ModelTranslation:
     """For inputs of just these shapes."""
     return _Translator(model, Ranges({}), arrays).translate({name: _type_of(x) for name, x in arrays.items()})
 
@@ -131,7 +133,7 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _GraphScope:
     values: ChainMap[str, Value]
     opsets: Opsets
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
@@ -162,23 +164,23 @@ class _Translator:
         """By the identity of the tensor, so that all the steps of a loop share it."""
         self._folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
 
-    def translate(self, types: Mapping[str, TensorType]) -> Translation:
+    def translate(self, types: Mapping[str, TensorType]) -> ModelTranslation:
         graph = self._model.proto.graph
         output_names = [str(output.name) for output in graph.output]
         values = {name: self._input(name, Input(type)) for name, type in types.items()}
-        scope = _Scope(ChainMap(values), opsets_of(self._model.proto.opset_import))
+        scope = _GraphScope(ChainMap(values), opsets_of(self._model.proto.opset_import))
         outputs = dict(zip(output_names, self._graph(graph, scope), strict=True))
         finished = self._builder.finish(list(outputs.values()))
         named = NamedGraph(finished, tuple(self._names), tuple(outputs), self._places)
         relied_on = frozenset(self._folder.relied_on & types.keys())
-        return Translation(Graph(named, self._weights), relied_on, self._ranges.branching)
+        return ModelTranslation(Graph(named, self._weights), relied_on, self._ranges.branching)
 
     def _input(self, name: str, spec: Input) -> Value:
         check_limits(spec.type)
         self._names.append(str(name))
         return self._builder.input(spec)
 
-    def _tensor(self, name: str, tensor: onnx.TensorProto, is_initialiser: bool, scope: _Scope) -> Value:
+    def _tensor(self, name: str, tensor: onnx.TensorProto, is_initialiser: bool, scope: _GraphScope) -> Value:
         array = self._model.read(tensor)
         if array.size <= MOST_INLINE_ELEMENTS:
             # A bias starts at 0 and a zero point may be 1 by chance. Such a model must share its successor's plan.
@@ -192,7 +194,7 @@ class _Translator:
         self._weights[name] = array
         return self._input(name, Input(_type_of(array), frozen=True))
 
-    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
+    def _graph(self, graph: onnx.GraphProto, scope: _GraphScope) -> list[Value]:
         if graph.sparse_initializer:
             raise unsupported("a sparse initialiser")
         for tensor in graph.initializer:
@@ -201,13 +203,13 @@ class _Translator:
         self._nodes(graph.node, scope)
         return [scope.find(output.name) for output in graph.output]
 
-    def _subgraph(self, outer: _Scope, graph: onnx.GraphProto, args: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, outer: _GraphScope, graph: onnx.GraphProto, args: Sequence[Value]) -> list[Value]:
         if len(args) != len(graph.input):
             raise BadValueError(f"its subgraph takes {counted(len(graph.input), 'input')}, not {len(args)}")
         values = outer.values.new_child({x.name: arg for x, arg in zip(graph.input, args, strict=True)})
         return self._graph(graph, replace(outer, values=values, depth=outer.depth + 1))
 
-    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _GraphScope) -> None:
         self._expansion.add(max(len(nodes), 1))
         if scope.depth > DEEPEST_NESTING:
             raise _NestingError
@@ -225,7 +227,7 @@ class _Translator:
             if not scope.depth:
                 self._places.update(dict.fromkeys(range(first, len(self._builder.nodes)), place))
 
-    def _outputs(self, node: onnx.NodeProto, scope: _Scope) -> dict[str, Value]:
+    def _outputs(self, node: onnx.NodeProto, scope: _GraphScope) -> dict[str, Value]:
         wanted = max((position + 1 for position, name in enumerate(node.output) if name), default=0)
         results = self._apply(node, wanted, scope)
         outputs = {name: x for name, x in zip(node.output, results, strict=False) if name and x is not None}
@@ -235,7 +237,7 @@ class _Translator:
             check_limits(outputs[name].type)
         return outputs
 
-    def _apply(self, node: onnx.NodeProto, wanted: int, scope: _Scope) -> Sequence[Value | None]:
+    def _apply(self, node: onnx.NodeProto, wanted: int, scope: _GraphScope) -> Sequence[Value | None]:
         inputs = [scope.find(name) if name and name not in scope.absent else None for name in node.input]
         attributes = _resolve(node.attribute, scope.attributes)
         if (function := find_function(node, self._functions)) is not None:
@@ -248,7 +250,7 @@ class _Translator:
             return [self._tensor(node.output[0], attributes["value"].t, False, scope)]
         if has_lowering(schema):
             run = partial(self._subgraph, scope)
-            site = Site(
+            site = NodeContext(
                 self._builder,
                 self._folder,
                 self._ranges,
@@ -265,7 +267,11 @@ class _Translator:
         return self._call(body, inputs, attributes, replace(scope, is_standard=True))
 
     def _lower(
-        self, name: str, site: Site, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+        self,
+        name: str,
+        site: NodeContext,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
     ) -> Sequence[Value] | None:
         keywords = {key: self._attribute(attribute) for key, attribute in attributes.items()}
         try:
@@ -298,10 +304,10 @@ class _Translator:
         function: onnx.FunctionProto,
         inputs: Sequence[Value | None],
         attributes: Mapping[str, AttributeProto],
-        outer: _Scope,
+        outer: _GraphScope,
     ) -> list[Value | None]:
         values = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
-        scope = _Scope(
+        scope = _GraphScope(
             ChainMap(values),
             {**outer.opsets, **opsets_of(function.opset_import)},
             {**{default.name: default for default in function.attribute_proto}, **attributes},

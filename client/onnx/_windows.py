@@ -16,7 +16,7 @@ from zyxc.compiler.ir.sizes import Shape, Size, ceil_div, product
 from zyxc.onnx._reductions import extremum
 from zyxc.onnx._site import (
     Lowering,
-    Site,
+    NodeContext,
     add,
     along,
     divide,
@@ -76,13 +76,13 @@ class _Geometry:
         axes = zip(self.widths, self.strides, self.spans, strict=True)
         return replace(self, widths=[(a, min(known(b) + step, reach) - 1) for (a, b), step, reach in axes])
 
-    def pad(self, site: Site, x: Value, fill: Scalar = 0) -> Value:
+    def pad(self, site: NodeContext, x: Value, fill: Scalar = 0) -> Value:
         x = op("pad", x, pad_width=[(0, 0), (0, 0), *self.widths], value=fill)
         for extent, reach in zip(x.shape[2:], self.spans, strict=True):
             site.ranges.prefer(extent, reach)
         return x
 
-    def windows(self, site: Site, x: Value, fill: Scalar = 0) -> Value:
+    def windows(self, site: NodeContext, x: Value, fill: Scalar = 0) -> Value:
         unpadded = [(0, 0)] * len(self.kernel)
         return patches(self.pad(site, x, fill), Geometry(self.kernel, self.strides, self.dilations, unpadded))
 
@@ -96,7 +96,7 @@ def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
 
 
 def conv(
-    site: Site,
+    site: NodeContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -111,7 +111,7 @@ def conv(
 
 
 def conv_transpose(
-    site: Site,
+    site: NodeContext,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -146,7 +146,7 @@ def _pool_geometries(x: Value, ceil_mode: int = 0, **settings: Any) -> tuple[_Ge
     return geometry, geometry.rounded_up() if rounds_up else geometry
 
 
-def max_pool(site: Site, x: Value, *, storage_order: int = 0, **settings: Any) -> list[Value]:
+def max_pool(site: NodeContext, x: Value, *, storage_order: int = 0, **settings: Any) -> list[Value]:
     _, geometry = _pool_geometries(x, **settings)
     windows = geometry.windows(site, x, x.dtype.lowest)
     if site.outputs == 1:
@@ -160,7 +160,7 @@ def max_pool(site: Site, x: Value, *, storage_order: int = 0, **settings: Any) -
     return [geometry.reduce("max", windows), _column_major(site, first, x.shape) if storage_order else first]
 
 
-def _column_major(site: Site, index: Value, shape: Shape) -> Value:
+def _column_major(site: NodeContext, index: Value, shape: Shape) -> Value:
     """Renumbers a row-major index within its plane. The planes keep their order."""
     sides = [site.make("size", value=side) for side in shape[2:]]
     within = index.like(0)
@@ -170,7 +170,7 @@ def _column_major(site: Site, index: Value, shape: Shape) -> Value:
     return add(multiply(index, site.make("size", value=product(shape[2:]))), within)
 
 
-def average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **settings: Any) -> Value:
+def average_pool(site: NodeContext, x: Value, *, count_include_pad: int = 0, **settings: Any) -> Value:
     written, geometry = _pool_geometries(x, **settings)
     totals = geometry.reduce("sum", geometry.windows(site, widened(x)))
     # The elements that count are found by pooling ones.
@@ -192,7 +192,7 @@ def average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **settings
     return divide(totals, geometry.reduce("sum", geometry.windows(site, ones))).astype(x.dtype)
 
 
-def lp_pool(site: Site, x: Value, *, p: float = 2, **settings: Any) -> Value:
+def lp_pool(site: NodeContext, x: Value, *, p: float = 2, **settings: Any) -> Value:
     _, geometry = _pool_geometries(x, **settings)
     powers = geometry.windows(site, op("pow", op("abs", widened(x)), p))
     return op("pow", geometry.reduce("sum", powers), 1 / p).astype(x.dtype)
@@ -202,7 +202,7 @@ def _whole_planes(name: str, x: Value) -> Value:
     return op(name, x, axis=list(range(2, x.ndim)), keepdims=True)
 
 
-def global_lp_pool(site: Site, x: Value, *, p: float = 2) -> Value:
+def global_lp_pool(site: NodeContext, x: Value, *, p: float = 2) -> Value:
     return op("pow", _whole_planes("sum", op("pow", op("abs", widened(x)), p)), 1 / p).astype(x.dtype)
 
 

@@ -18,7 +18,7 @@ from torch._guards import TracingContext
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.runtime.capture import is_capturing
 from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients, tie_custom_gradients
-from zyxc.torch._call import UnsupportedError
+from zyxc.torch._call import UnsupportedOpError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
 from zyxc.torch._numbers import mark_literals, traced_literals
@@ -117,7 +117,7 @@ class _CompiledGraph:
         division = partition(module.graph)
         if lacking := ", ".join(division.lacking):
             if not self._settings.fallback:
-                raise UnsupportedError(f"fallback is off, and zyxc lacks these ops: {lacking}")
+                raise UnsupportedOpError(f"fallback is off, and zyxc lacks these ops: {lacking}")
             warnings.warn(f"zyxc lacks these ops, so they run in PyTorch: {lacking}", stacklevel=1)
         return _assemble(module, division, weights, self._settings).forward
 

@@ -28,7 +28,7 @@ _NUMBERS: dict[type, Scalar] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymB
 _PLAIN_PROMOTION = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
 
 
-class UnsupportedError(BadValueError):
+class UnsupportedOpError(BadValueError):
     """zyxc lacks an op, or this use of it."""
 
 
@@ -114,7 +114,7 @@ class Call:
 
 def require(condition: object, lacking: str) -> None:
     if not condition:
-        raise UnsupportedError(lacking)
+        raise UnsupportedOpError(lacking)
 
 
 def aten(names: str, lowering: Lowering) -> Table:

@@ -16,7 +16,7 @@ from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops.indexing import take
 from zyxc.compiler.ir.ops.shapes import concat
-from zyxc.torch._call import Call, Fault, UnsupportedError, require
+from zyxc.torch._call import Call, Fault, UnsupportedOpError, require
 from zyxc.torch._numbers import has_private_numbers
 from zyxc.torch._sizes import Sizes, to_size
 from zyxc.torch._table import find_lowering
@@ -114,7 +114,7 @@ class Translation:
     def _lower(self, node: fx.Node) -> Value | list[Value | None]:
         lowering = find_lowering(node.target)
         if lowering is None:
-            raise UnsupportedError("")
+            raise UnsupportedOpError("")
         expected = example(node)
         is_single = not isinstance(expected, list | tuple)
         types = [None if x is None else self._type(x) for x in ([expected] if is_single else expected)]
@@ -125,7 +125,7 @@ class Translation:
         try:
             _signature(lowering).bind(call, *args, **kwargs)
         except TypeError:
-            raise UnsupportedError("these arguments") from None
+            raise UnsupportedOpError("these arguments") from None
         sizes = {x: self._argument(x) for x in node.all_input_nodes if x not in self._values}
         with self._builder.hiding(has_private_numbers(node, sizes)):
             results = lowering(call, *args, **kwargs)
@@ -141,7 +141,7 @@ class Translation:
         if isinstance(value, torch.SymInt):
             return TensorType(DType.INT64, ())
         if not isinstance(value, torch.Tensor):
-            raise UnsupportedError(f"a value of type {type(value).__name__}")
+            raise UnsupportedOpError(f"a value of type {type(value).__name__}")
         require(str(value.device) in ("cpu", "cuda", "cuda:0"), f"a tensor on {value.device}")
         require(value.layout is torch.strided and not value.is_nested, "a sparse or nested tensor")
         require(value.dtype in DTYPES, str(value.dtype))
@@ -156,7 +156,7 @@ class Translation:
 def _checked(x: Value | None, type: TensorType) -> Value:
     """Holds a result to the type that PyTorch gives it. Half precision is rounded here, once."""
     if x is None:
-        raise UnsupportedError("a result that only its gradient needs")
+        raise UnsupportedOpError("a result that only its gradient needs")
     require(
         x.type in (type, (type.dtype.widened, type.shape)), f"a result of {type}, where zyxc has {x.type}"
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.torch._call import Call, Table, UnsupportedError, require
+from zyxc.torch._call import Call, Table, UnsupportedOpError, require
 
 _LSTM = 2
 """The op's `mode`."""
@@ -17,7 +17,7 @@ def _unrolled(c: Call, operands: list[Value], reverse: bool, mode: int, has_bias
     length, batch, _ = x.shape
     require(mode == _LSTM, "a cell other than an LSTM's")
     if not isinstance(length, int):
-        raise UnsupportedError("a named number of steps")
+        raise UnsupportedOpError("a named number of steps")
     width = from_hidden.shape[1]
     hidden, cell = (state.reshape((1, batch, width)) for state in (hidden, cell))
     driven = c("matmul", x, from_input.permute((1, 0)))

@@ -18,7 +18,7 @@ from zyxc._paths import as_path, file_error
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph_json import write_graph
-from zyxc.torch._call import UnsupportedError
+from zyxc.torch._call import UnsupportedOpError
 from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._partition import partition, traced_size
 from zyxc.torch._resizing import has_uncertain_resize
@@ -46,14 +46,14 @@ def save(
     destination = as_path(folder)
     exported = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     if has_uncertain_resize(exported.graph):
-        raise UnsupportedError(
+        raise UnsupportedOpError(
             "the values of a resize depend on which kernel PyTorch picks: resize floats, and give the new size"
         )
     if writes_in_place(exported.graph_module):
         with exported.graph_module._set_replace_hook(exported.graph_signature.get_replace_hook()):
             remove_idle_dropouts(exported.graph_module)
         if problem := unfaithful_write(exported.graph_module):
-            raise UnsupportedError(f"the module cannot be saved, because {problem}")
+            raise UnsupportedOpError(f"the module cannot be saved, because {problem}")
     document, weights = _translate(exported.run_decompositions(dict(decompositions())))
     try:
         destination.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def _translate(exported: ExportedProgram) -> tuple[dict[str, Any], dict[str, Arr
     """The content of the graph.json, and the weights."""
     division = partition(exported.graph)
     if division.lacking:
-        raise UnsupportedError(f"zyxc lacks these ops: {', '.join(division.lacking)}")
+        raise UnsupportedOpError(f"zyxc lacks these ops: {', '.join(division.lacking)}")
     sizes = {}
     for symbol, (node, axis) in division.sources.items():
         size, name = traced_size((node, axis)), node.name if axis is None else f"{node.name}_{axis}"
@@ -86,12 +86,12 @@ def _translate(exported: ExportedProgram) -> tuple[dict[str, Any], dict[str, Arr
         try:
             translation.add(node)
         except BadInputError as error:
-            raise UnsupportedError(
+            raise UnsupportedOpError(
                 f"{node.target} cannot be saved: {str(error) or 'zyxc lacks it'}"
             ) from None
     named = translation.finish_with_checks(outputs)
     if SEED in named.input_names:
-        raise UnsupportedError("the module draws random numbers; call its eval() first")
+        raise UnsupportedOpError("the module draws random numbers; call its eval() first")
     # The checks are outputs only until their nodes have those names, which a call's error then quotes.
     document = write_graph(named.graph, named.input_names, named.output_names)
     return document | {"outputs": list(outputs)}, weights
@@ -101,7 +101,7 @@ def _outputs(exported: ExportedProgram) -> Iterator[tuple[str, fx.Node]]:
     """The tensors that the module returns, each named for its place in the result."""
     for spec in exported.graph_signature.output_specs:
         if spec.kind is not OutputKind.USER_OUTPUT:
-            raise UnsupportedError(f"the module writes to {spec.target!r}; call its eval() first")
+            raise UnsupportedOpError(f"the module writes to {spec.target!r}; call its eval() first")
     result = tree_unflatten(exported.graph.output_node().args[0], exported.call_spec.out_spec)
     taken = {node.name for node in exported.graph.find_nodes(op="placeholder")}
     for path, node in tree_flatten_with_path(result)[0]:

@@ -21,10 +21,10 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol, fixed, value_of
-from zyxc.compiler.search.catalog import Catalog, Entry
-from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.search.cover import Extraction, Launch
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Checker, Runner
+from zyxc.compiler.timing import Checker, KernelRunner
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000
@@ -52,7 +52,9 @@ class _WrongKernelError(Exception):
     pass
 
 
-def verify(cover: Cover, catalogs: Mapping[Device, Catalog], checkers: Mapping[Device, Checker]) -> Verdicts:
+def verify(
+    cover: Extraction, catalogs: Mapping[Device, Catalog], checkers: Mapping[Device, Checker]
+) -> Verdicts:
     """Takes the variants that fail out of their catalog, so that each kernel's best is one that did not.
 
     A kernel on a device that has no checker stays unchecked.
@@ -80,13 +82,13 @@ def verify(cover: Cover, catalogs: Mapping[Device, Catalog], checkers: Mapping[D
     return verdicts
 
 
-def _parts(entry: Entry, catalog: Catalog) -> list[Entry]:
+def _parts(entry: ScheduleCandidate, catalog: Catalog) -> list[ScheduleCandidate]:
     """What runs for a variant, in order."""
     packer = entry.variant.packer
     return [catalog.rivals(packer.kernel).best, entry] if packer else [entry]
 
 
-def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) -> bool:
+def _passes(launch: Launch, entry: ScheduleCandidate, catalog: Catalog, checker: Checker) -> bool:
     """False if nothing could be told."""
     key = "+".join(part.digest for part in _parts(entry, catalog))
     if key in checker.passes:
@@ -101,7 +103,11 @@ def _passes(launch: Launch, entry: Entry, catalog: Catalog, checker: Checker) ->
 
 
 def _agrees(
-    launch: Launch, entry: Entry, sizes: Mapping[Symbol, int], catalog: Catalog, runner: Runner
+    launch: Launch,
+    entry: ScheduleCandidate,
+    sizes: Mapping[Symbol, int],
+    catalog: Catalog,
+    runner: KernelRunner,
 ) -> bool:
     group = substitute_sizes(launch.group, sizes)
     types = (*(spec.type for spec in group.inputs), *group.output_types)
@@ -132,11 +138,11 @@ def _agrees(
 
 def _run(
     group: Graph,
-    entry: Entry,
+    entry: ScheduleCandidate,
     inputs: Sequence[Array],
     sizes: Mapping[Symbol, int],
     catalog: Catalog,
-    runner: Runner,
+    runner: KernelRunner,
 ) -> list[Array]:
     sources, variant = catalog.lowered(group)[0].sources, entry.variant
     operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
@@ -147,7 +153,11 @@ def _run(
 
 
 def _launch(
-    entry: Entry, inputs: Sequence[Array], sizes: Mapping[Symbol, int], catalog: Catalog, runner: Runner
+    entry: ScheduleCandidate,
+    inputs: Sequence[Array],
+    sizes: Mapping[Symbol, int],
+    catalog: Catalog,
+    runner: KernelRunner,
 ) -> list[Array]:
     operands, code = entry.variant.main.kernel.outputs, catalog.code(entry).at(sizes)
     values = [sizes[symbol] for symbol in entry.variant.main.kernel.sizes]

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.drain import Drain
-from zyxc.compiler.cuda.feed import Feed
+from zyxc.compiler.cuda.drain import Epilogue
+from zyxc.compiler.cuda.feed import OperandLoader
 from zyxc.compiler.cuda.point import Point, unit_indices
 from zyxc.compiler.cuda.staging import Span
 from zyxc.compiler.cuda.tiles import THREAD, Matrix, TensorTile, Tile, unrolled
@@ -152,7 +152,7 @@ class _Sweep:
 
     def drain(self, product: Product, stores: Sequence[Store], by_row: dict[int, str] | None = None) -> None:
         tile, room = self.schedule.result_tile, self.schedule.shared_bytes(self.parts)
-        drain = Drain(
+        drain = Epilogue(
             self.kernel, tile, self.dtype, self.kept.loop, self.features.loop, product.total, stores, room
         )
         drain.run(self.point, self.results[product], self.kept, self.features, self.memory, by_row)
@@ -175,7 +175,7 @@ class _Sweep:
         return sums
 
     def _copy(self, id: int, lines: Span, steps: Span, matrix: Matrix) -> None:
-        feed = Feed(self.kernel, id, lines.loop, steps.loop)
+        feed = OperandLoader(self.kernel, id, lines.loop, steps.loop)
         feed.copy(self.point, lines, steps, matrix, self.tile.threads)
 
 

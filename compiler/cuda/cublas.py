@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zyxc.compiler.backend import Variant
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative, stride
 from zyxc.compiler.kernel.description import Kernel, Loops
-from zyxc.compiler.kernel.packing import Part
+from zyxc.compiler.kernel.packing import SubKernel
 from zyxc.compiler.kernel.work import volume
 from zyxc.compiler.plan import Gemm, KernelCode
 
@@ -70,7 +70,7 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     values = tuple(loads.get(id, value) for id, value in enumerate(kernel.values))
     operands = (left.operand, right.operand)
     main = replace(kernel, inputs=tuple(kernel.inputs[operand] for operand in operands), values=values)
-    return Variant(Part(main, operands), CublasSchedule(gemm))
+    return Variant(SubKernel(main, operands), CublasSchedule(gemm))
 
 
 def _layout(index: Size, batch: Loops, rows: Symbol, columns: Symbol) -> _Layout | None:

@@ -22,7 +22,7 @@ from zyxc.compiler.kernel.description import Kernel, Store
 
 
 @dataclass(frozen=True)
-class Drain:
+class Epilogue:
     kernel: Kernel
     tile: Tile
     dtype: DType

@@ -23,7 +23,7 @@ _LOADS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
-class Feed:
+class OperandLoader:
     """How a value, which is an operand of a product, fills a matrix."""
 
     kernel: Kernel

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda.drain import Drain
-from zyxc.compiler.cuda.feed import Feed
+from zyxc.compiler.cuda.drain import Epilogue
+from zyxc.compiler.cuda.feed import OperandLoader
 from zyxc.compiler.cuda.point import Point, unit_indices
 from zyxc.compiler.cuda.staging import Span
 from zyxc.compiler.cuda.tiles import Matrix, Tile
@@ -47,7 +47,7 @@ class MatmulSchedule:
     def generate(self, w: Writer) -> None:
         kernel, parts, tile = w.kernel, w.kernel.contraction, self.tile
         dtype, room = self.left.dtype.widened, 2 * self.slab_bytes
-        drain = Drain(kernel, tile, dtype, parts.rows, parts.columns, parts.total, kernel.stores, room)
+        drain = Epilogue(kernel, tile, dtype, parts.rows, parts.columns, parts.total, kernel.stores, room)
         memory = w.shared("unsigned char", 1, max(room, drain.nbytes))
         band = index_symbol("band", ceil_div(parts.rows.extent, tile.rows))
         panel = index_symbol("panel", ceil_div(parts.columns.extent, tile.columns))
@@ -101,7 +101,7 @@ class MatmulSchedule:
             w.line(f"{source}[{i}][{j}] = 0;")
 
 
-def feeds(kernel: Kernel) -> tuple[Feed, Feed]:
+def feeds(kernel: Kernel) -> tuple[OperandLoader, OperandLoader]:
     parts = kernel.contraction
-    left = Feed(kernel, parts.left, parts.rows, parts.depth)
-    return left, Feed(kernel, parts.right, parts.columns, parts.depth)
+    left = OperandLoader(kernel, parts.left, parts.rows, parts.depth)
+    return left, OperandLoader(kernel, parts.right, parts.columns, parts.depth)

@@ -43,7 +43,7 @@ class ReductionSchedule:
 
     def generate(self, w: Writer) -> None:
         with self.teams.seat(w, self.outer, self.lanes // self.inner_lanes) as seat:
-            row = _Row(w, self, seat)
+            row = _RowPasses(w, self, seat)
             for each, kept in zip(w.kernel.passes, kept_values(w.kernel), strict=True):
                 if each.loops:
                     row.sweep(each, kept if self.holds else [])
@@ -70,7 +70,7 @@ class _Step(NamedTuple):
     is_inside: str | None = None
 
 
-class _Row:
+class _RowPasses:
     def __init__(self, w: Writer, schedule: ReductionSchedule, seat: Seat) -> None:
         self._w, self._schedule, self._seat = w, schedule, seat
         self._results = seat.vector

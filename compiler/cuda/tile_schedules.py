@@ -16,7 +16,7 @@ from zyxc.compiler.cuda.writer import MOST_SHARED_BYTES, WARP, Schedule
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel
-from zyxc.compiler.kernel.packing import Part, can_pack, pack_right
+from zyxc.compiler.kernel.packing import SubKernel, can_pack, pack_right
 from zyxc.compiler.kernel.shares import even_share, power_of_two
 from zyxc.compiler.kernel.work import points
 
@@ -43,7 +43,7 @@ _S = TypeVar("_S")
 
 def contraction_variants(kernel: Kernel, architecture: str) -> list[Variant]:
     """cuBLAS comes last, so that only a timing can choose it."""
-    packer, main = None, Part.whole(kernel)
+    packer, main = None, SubKernel.whole(kernel)
     if can_pack(kernel) and not feeds(kernel)[1].is_plain:
         packer, main = pack_right(kernel, power_of_two(_planned(kernel.contraction.columns), _SHAPES[0][1]))
     variants = [Variant(main, each, packer) for each in _contraction_schedules(main.kernel, architecture)]

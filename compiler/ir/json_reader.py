@@ -57,7 +57,7 @@ class _Fields:
         return value
 
 
-class _Step(NamedTuple):
+class _WrittenNode(NamedTuple):
     """A node as the document has it."""
 
     op: str
@@ -82,18 +82,18 @@ def read_graph(document: object, check_count: CountCheck = lambda written, count
         inputs, nodes = (top.optional(key, _to_list) or () for key in ("inputs", "nodes"))
     except BadInputError as error:
         raise error.at("the graph") from None
-    reader = _Reader({name: _read_size(name, entry) for name, entry in sizes.items()}, outputs)
+    reader = _GraphReader({name: _read_size(name, entry) for name, entry in sizes.items()}, outputs)
     _read_each("input", inputs, reader.declare_input)
     _read_each("node", nodes, reader.declare_node)
     return reader.build(check_count)
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, sizes: NamedSizes, outputs: Mapping[str, int]) -> None:
         self.sizes, self.outputs = sizes, outputs
         self.builder = Builder()
         self.input_names: list[str] = []
-        self.steps: dict[str, _Step] = {}
+        self.steps: dict[str, _WrittenNode] = {}
         self.values: dict[str, Value] = {}
         self.places: dict[int, str] = {}
 
@@ -120,7 +120,7 @@ class _Reader:
             raise BadValueError("it has several results, so attribute 'index' must choose one")
         fields.optional("source", to_text)
         args = fields.optional("args", _to_list) or ()
-        self.steps[name] = _Step(op, args, attrs, fields.optional("device", DEVICE_WORDS.read), place)
+        self.steps[name] = _WrittenNode(op, args, attrs, fields.optional("device", DEVICE_WORDS.read), place)
 
     def build(self, check_count: CountCheck) -> NamedGraph:
         written = len(self.input_names) + sum(1 + len(step.args) for step in self.steps.values())
@@ -180,7 +180,7 @@ class _Reader:
                     on_path.add(arg)
                     path.append((arg, iter(self.steps[arg].args)))
 
-    def _apply(self, step: _Step) -> Value:
+    def _apply(self, step: _WrittenNode) -> Value:
         args = [self.values[arg] if isinstance(arg, str) else arg for arg in step.args]
         first = len(self.builder.nodes)
         self.builder.device = step.device

@@ -4,14 +4,22 @@ import math
 
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative
-from zyxc.compiler.kernel.description import Apply, Attention, Position, Product, Reduce, Softmax, arguments
-from zyxc.compiler.kernel.frames import Frame
+from zyxc.compiler.kernel.description import (
+    Apply,
+    Attention,
+    Position,
+    Product,
+    Reduce,
+    SoftmaxValues,
+    arguments,
+)
+from zyxc.compiler.kernel.frames import IterationDomain
 from zyxc.compiler.kernel.masks import Masks
 from zyxc.compiler.kernel.values import Values
 
 
 def forward(
-    values: Values, tile: Frame, features: Symbol, score: int, weighted: int
+    values: Values, tile: IterationDomain, features: Symbol, score: int, weighted: int
 ) -> tuple[int, Attention]:
     """The value of `softmax(score) @ weighted`, and the parts. `tile` is the frame of the scores."""
     *_, rows, columns = tile.outer
@@ -19,7 +27,7 @@ def forward(
     masked = Masks(values, [product.total for product in scores]).is_minus_infinity(score)
     highest = values.add(Reduce(dtype, "max", score, (columns,)))
     weight = values.apply("exp", values.apply("subtract", score, highest))
-    softmax = Softmax(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
+    softmax = SoftmaxValues(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
     weighted, headroom = _with_headroom(values, weighted, columns.extent)
     result = _product(values, weight, weighted, columns)
     parts = Attention(rows, columns, tile.inner[0], features, scores, (result,), softmax, masked)
@@ -63,7 +71,7 @@ def guarded(values: Values, parts: Attention, result: int) -> int:
     return values.apply("where", is_hidden, values.number(0, dtype), result)
 
 
-def backward(values: Values, tile: Frame, *operands: int) -> Attention:
+def backward(values: Values, tile: IterationDomain, *operands: int) -> Attention:
     """The operands are the values of `attend_back`'s arguments."""
     (*_, rows, columns), [depth], (p, ds, g, q, k) = tile.outer, tile.inner, operands
     scores = _products(values)

@@ -164,7 +164,7 @@ class Product(NamedTuple):
     over: Symbol
 
 
-class Softmax(NamedTuple):
+class SoftmaxValues(NamedTuple):
     """The values of a score, the highest in its row, and the row's sum of `exp(score - highest)`."""
 
     score: int
@@ -181,7 +181,7 @@ class Attention(NamedTuple):
     features: Symbol
     scores: tuple[Product, ...]
     results: tuple[Product, ...]
-    softmax: Softmax | None
+    softmax: SoftmaxValues | None
     """In the forward kernel. The backward one reads the highest scores and the totals from memory."""
     masked: int | None
     """A value that needs no score, and is true only where the score adds nothing to any result."""

@@ -21,7 +21,7 @@ _WIDTHS = range(2, 513)
 _ALONG_AN_AXIS = {Role.SCATTER: Kind.SCATTER, Role.SCAN: Kind.SCAN, Role.SORT: Kind.SORT}
 
 
-class Frame(NamedTuple):
+class IterationDomain(NamedTuple):
     kind: Kind
     outer: Loops
     inner: Loops
@@ -54,7 +54,9 @@ def interleave(kept: Shape, axes: Sequence[int], placed: Shape) -> Shape:
     return tuple(replacements.get(axis, entry) for axis, entry in enumerate(kept))
 
 
-def frame_of(node: Node, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]) -> Frame | None:
+def domain_of(
+    node: Node, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+) -> IterationDomain | None:
     """The frame of a node, if it has one, from the frames and shapes of its arguments."""
     if (frame := _frame_of(node.op, node.attrs, node.type.shape, frames, shapes)) is False:
         raise UnfusibleError(node.op)
@@ -63,8 +65,8 @@ def frame_of(node: Node, frames: tuple[Frame | None, ...], shapes: tuple[Shape, 
 
 @lru_cache(maxsize=1 << 13)
 def _frame_of(
-    op: str, attrs: Attrs, shape: Shape, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]
-) -> Frame | Literal[False] | None:
+    op: str, attrs: Attrs, shape: Shape, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+) -> IterationDomain | Literal[False] | None:
     """False stands for `UnfusibleError`, which the cache would not keep."""
     if PRIMITIVES[op].role is Role.ATTENTION:
         return _attention(op, attrs, frames, shapes) or False
@@ -76,8 +78,8 @@ def _frame_of(
 
 
 def _attention(
-    op: str, attrs: Attrs, frames: tuple[Frame | None, ...], shapes: tuple[Shape, ...]
-) -> Frame | None:
+    op: str, attrs: Attrs, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+) -> IterationDomain | None:
     """The scores must be a matmul's, in its own rows and columns, and the other operands narrow."""
     scored = 1 if op == "attend" else 2
     scores = frames[0]
@@ -90,32 +92,42 @@ def _attention(
     if scores.at[-2:] != (rows.expr, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
         return None
     if op == "attend_back":
-        return Frame(Kind.ATTENTION, tuple(batch), (), (), is_final=True) if depth == features else None
+        return (
+            IterationDomain(Kind.ATTENTION, tuple(batch), (), (), is_final=True)
+            if depth == features
+            else None
+        )
     along = index_symbol("j", features)
     at, [form] = (*scores.at[:-1], along.expr), attrs
-    return Frame(Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=form == WITH_TOTALS)
+    return IterationDomain(
+        Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=form == WITH_TOTALS
+    )
 
 
-def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> Frame | None:
+def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> IterationDomain | None:
     """The frame of a node whose arguments have none. `operand` is the shape of the first."""
     role = PRIMITIVES[op].role
     if role is Role.REDUCTION:
         outer, index = loops_over("i", shape)
-        return Frame(Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs[0]))[0], index)
+        return IterationDomain(
+            Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs[0]))[0], index
+        )
     if role is Role.CONTRACTION:
         batch, index = loops_over("i", shape[:-2])
         tile = (index_symbol("m", shape[-2]), index_symbol("n", shape[-1]))
         index += tuple(0 if loop.extent == 1 else loop.expr for loop in tile)
-        return Frame(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
+        return IterationDomain(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
     if role in _ALONG_AN_AXIS:
         outer, index = loops_over("i", interleave(shape, attrs, (1,)))
         inner, along = loops_over("k", (shape[attrs[0]],))
         at = interleave(index, attrs, along)
-        return Frame(_ALONG_AN_AXIS[role], outer, inner, at, in_row=True, is_final=role is not Role.SCAN)
+        return IterationDomain(
+            _ALONG_AN_AXIS[role], outer, inner, at, in_row=True, is_final=role is not Role.SCAN
+        )
     return None
 
 
-def _follow(frame: Frame, op: str, attrs: Attrs, operand: Shape) -> Frame | None:
+def _follow(frame: IterationDomain, op: str, attrs: Attrs, operand: Shape) -> IterationDomain | None:
     """The frame of a node that has an argument of shape `operand` in `frame`, if it can have one."""
     if frame.is_final:
         return None

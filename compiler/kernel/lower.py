@@ -36,12 +36,12 @@ from zyxc.compiler.kernel.description import (
     in_doubt,
     is_never_inside,
 )
-from zyxc.compiler.kernel.frames import Frame, frame_of, interleave, loops_over, reshape_index
+from zyxc.compiler.kernel.frames import IterationDomain, domain_of, interleave, loops_over, reshape_index
 from zyxc.compiler.kernel.loops import normalize_loops
 from zyxc.compiler.kernel.values import Values
 
 
-class Source(NamedTuple):
+class InputSlice(NamedTuple):
     """Where a kernel's input starts: `offset` elements into the group's input at `position`."""
 
     position: int
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 @dataclass(frozen=True)
 class Lowered:
     kernel: Kernel
-    sources: tuple[Source, ...]
+    sources: tuple[InputSlice, ...]
 
 
 class _Place(NamedTuple):
@@ -64,7 +64,7 @@ class _Place(NamedTuple):
     """If each element is asked for exactly once: the inner loops that this takes."""
 
     @classmethod
-    def of(cls, frame: Frame) -> _Place:
+    def of(cls, frame: IterationDomain) -> _Place:
         return cls(frame.at, covering=frame.inner if frame.in_row else ())
 
 
@@ -77,23 +77,23 @@ def lower(group: Graph) -> Lowered:
 class _Lowering:
     def __init__(self, group: Graph) -> None:
         self.group = group
-        self.sources: dict[Source, int] = {}
+        self.sources: dict[InputSlice, int] = {}
         self._inputs: list[Operand] = []
         self._values = Values()
         self._elements: dict[tuple[int, _Place], int] = {}
         self._stores: dict[int, Store] = {}
-        self._frames: list[Frame | None] = []
+        self._frames: list[IterationDomain | None] = []
         self._tiles: Attention | None = None
         for node in group.nodes:
             frames = tuple(self._frames[arg] for arg in node.args)
-            self._frames.append(frame_of(node, frames, tuple(map(self._shape, node.args))))
+            self._frames.append(domain_of(node, frames, tuple(map(self._shape, node.args))))
 
     def kernel(self) -> Kernel:
-        frames: list[Frame] = []
+        frames: list[IterationDomain] = []
         for output, id in enumerate(self.group.outputs):
             if output not in self._stores or not frames:
                 outer, index = loops_over("i", self._shape(id))
-                frames.append(frame := self._frames[id] or Frame(Kind.MAP, outer, (), index))
+                frames.append(frame := self._frames[id] or IterationDomain(Kind.MAP, outer, (), index))
                 if frame.kind is Kind.ATTENTION and frame.is_final:
                     return self._finished(frame, self._bundle(self.group.nodes[id], frame))
                 self._element(id, _Place.of(frame))
@@ -102,7 +102,7 @@ class _Lowering:
             stores.append(self._scatter(self.group.nodes[self.group.outputs[0]], frames[0]))
         return self._finished(frames[0], stores)
 
-    def _finished(self, frame: Frame, stores: list[Store]) -> Kernel:
+    def _finished(self, frame: IterationDomain, stores: list[Store]) -> Kernel:
         outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
         inputs, values = tuple(self._inputs), tuple(self._values.all)
         return Kernel(frame.kind, inputs, outputs, frame.outer, values, tuple(stores), self._tiles)
@@ -123,7 +123,7 @@ class _Lowering:
                 self._stores.setdefault(output, store)
         return self._elements[id, place]
 
-    def _compute(self, node: Node, place: _Place, frame: Frame | None) -> int:
+    def _compute(self, node: Node, place: _Place, frame: IterationDomain | None) -> int:
         role = PRIMITIVES[node.op].role
         if role is Role.SOURCE:
             return self._source(node, place)
@@ -154,7 +154,7 @@ class _Lowering:
         # A slice's offset goes to the step, so that slices which differ only in it share a kernel.
         offset = constant_term(index)
         offset = offset if offset > 0 and never_negative(index - offset) else 0
-        operand = self.sources.setdefault(Source(node.attrs[0], offset), len(self.sources))
+        operand = self.sources.setdefault(InputSlice(node.attrs[0], offset), len(self.sources))
         if operand == len(self._inputs):
             self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.attrs[0]].frozen))
         self._note_reach(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
@@ -232,7 +232,7 @@ class _Lowering:
         margins = (*place.margins, *in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
         return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), margins))
 
-    def _scatter(self, node: Node, frame: Frame) -> Store:
+    def _scatter(self, node: Node, frame: IterationDomain) -> Store:
         (_, indices, updates), [axis] = node.args, node.attrs
         loops, index = loops_over("j", self._shape(indices))
         found = self._look_up(indices, _Place(index), node.type.shape[axis])
@@ -240,14 +240,14 @@ class _Lowering:
         target = flatten(interleave(frame.at, [axis], (found,)), node.type.shape)
         return Store(0, target, update, loops, scatter=node.op)
 
-    def _reduce(self, node: Node, frame: Frame) -> int:
+    def _reduce(self, node: Node, frame: IterationDomain) -> int:
         index = interleave(frame.at, node.attrs[0], tuple(loop.expr for loop in frame.inner))
         arg = self._element(node.args[0], _Place(index, covering=frame.inner))
         dtype = node.type.dtype
         total = Reduce(dtype.widened, node.op, self._values.widen(arg), frame.inner)
         return self._values.cast(self._values.add(total), dtype)
 
-    def _running(self, node: Node, frame: Frame) -> int:
+    def _running(self, node: Node, frame: IterationDomain) -> int:
         arg, dtype = self._element(node.args[0], _Place(frame.at)), node.type.dtype
         if node.op == "argsort":
             return self._values.add(Reduce(dtype, node.op, arg, frame.inner, running=True))
@@ -257,7 +257,7 @@ class _Lowering:
         total = Reduce(wide, op, self._values.cast(arg, wide), frame.inner, running=True)
         return self._values.cast(self._values.add(total), dtype)
 
-    def _matmul(self, node: Node, frame: Frame) -> int:
+    def _matmul(self, node: Node, frame: IterationDomain) -> int:
         *batch, row, column = frame.at
         step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
         # Attention does all its arithmetic in one dtype, which may be wider than that of its scores' matmul.
@@ -269,7 +269,7 @@ class _Lowering:
         )
         return self._values.cast(self._values.sum_of_products(left, right, frame.inner[0]), node.type.dtype)
 
-    def _attend(self, node: Node, frame: Frame) -> int:
+    def _attend(self, node: Node, frame: IterationDomain) -> int:
         scores, values = node.args
         tile = self._frames[scores]
         assert tile
@@ -278,7 +278,7 @@ class _Lowering:
         result, self._tiles = attention.forward(self._values, tile, frame.inner[-1], score, weighted)
         return attention.guarded(self._values, self._tiles, result) if node.attrs[0] == GUARDED else result
 
-    def _bundle(self, node: Node, frame: Frame) -> list[Store]:
+    def _bundle(self, node: Node, frame: IterationDomain) -> list[Store]:
         """The stores of three arrays, end to end."""
         tile = self._frames[node.args[0]]
         assert tile

@@ -10,14 +10,14 @@ from zyxc.compiler.kernel.shares import is_ragged
 
 
 @dataclass(frozen=True)
-class Part:
+class SubKernel:
     """A kernel cut from another, and the positions there of the inputs that it still reads."""
 
     kernel: Kernel
     operands: tuple[int, ...]
 
     @classmethod
-    def whole(cls, kernel: Kernel) -> Part:
+    def whole(cls, kernel: Kernel) -> SubKernel:
         return cls(kernel, tuple(range(len(kernel.inputs))))
 
 
@@ -31,7 +31,7 @@ def can_pack(kernel: Kernel) -> bool:
     return is_fixed and bool(loads) and all(kernel.inputs[load.operand].frozen for load in loads)
 
 
-def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[Part, Part]:
+def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[SubKernel, SubKernel]:
     """A map that writes panels of `columns` columns, and the contraction with those as its last input.
 
     A row of a panel holds `steps` steps of the depth, side by side for each column. They must divide the depth.
@@ -83,7 +83,7 @@ def _reading_right(kernel: Kernel, operand: Operand, index: Size) -> Kernel:
     return replace(kernel, inputs=(*kernel.inputs, operand), values=tuple(values), stores=stores)
 
 
-def _pruned(kernel: Kernel) -> Part:
+def _pruned(kernel: Kernel) -> SubKernel:
     live = kernel.cone(store.value for store in kernel.stores)
     numbers = {id: number for number, id in enumerate(live)}
     operands = sorted({kernel.loads[id].operand for id in live if id in kernel.loads})
@@ -91,7 +91,7 @@ def _pruned(kernel: Kernel) -> Part:
     values = [replace(v, operand=operands.index(v.operand)) if isinstance(v, Load) else v for v in values]
     stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)
     inputs = tuple(kernel.inputs[operand] for operand in operands)
-    return Part(replace(kernel, inputs=inputs, values=tuple(values), stores=stores), tuple(operands))
+    return SubKernel(replace(kernel, inputs=inputs, values=tuple(values), stores=stores), tuple(operands))
 
 
 def _renumbered(value: Value, numbers: dict[int, int]) -> Value:

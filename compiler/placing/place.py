@@ -13,9 +13,9 @@ from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.placing.assignment import Datum, Problem, Task, assign
 from zyxc.compiler.placing.repricing import reprice
-from zyxc.compiler.placing.site import Site
+from zyxc.compiler.placing.site import Topology
 from zyxc.compiler.search.candidate import PREPARE_WEIGHT, Candidate, estimated
-from zyxc.compiler.search.cover import Cover, Launch, make_cover, wanted_outputs
+from zyxc.compiler.search.cover import Extraction, Launch, make_extraction, wanted_outputs
 from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.schedules import Meter, ScheduleTuner
@@ -46,7 +46,7 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    cover: Cover
+    cover: Extraction
     lead: Device
     """The device for which the kernels were fused."""
     decisions: Mapping[tuple[int, ...], Decision] = field(default_factory=dict)
@@ -55,14 +55,14 @@ class Placement:
     """How many times a kernel went on the other device's stopwatch."""
 
 
-def lead_candidates(egraph: EGraph, site: Site) -> tuple[Device, list[list[Candidate]]]:
+def lead_candidates(egraph: EGraph, site: Topology) -> tuple[Device, list[list[Candidate]]]:
     """The device that a rough plan gives most of the work, and the candidate kernels that suit it."""
     rooflines = {device: catalog.backend.roofline for device, catalog in site.catalogs.items()}
     if not site.target.gpu:
         return site.target.device, enumerate_candidates(egraph, rooflines[site.target.device])
     candidates = enumerate_candidates(egraph, rooflines["cuda"])
     rough = select(candidates, wanted_outputs(egraph), estimated, passes=0)
-    placer = _Placer(egraph, make_cover(egraph, rough, rooflines["cuda"]), "cuda", site)
+    placer = _Placer(egraph, make_extraction(egraph, rough, rooflines["cuda"]), "cuda", site)
     work: dict[Device, float] = {"cpu": 0, "cuda": 0}
     problem = placer.problem()
     for task, device in zip(problem.tasks, assign(problem, site.gpu_room, seconds=0), strict=True):
@@ -76,9 +76,9 @@ def lead_candidates(egraph: EGraph, site: Site) -> tuple[Device, list[list[Candi
 
 def place(
     egraph: EGraph,
-    cover: Cover,
+    cover: Extraction,
     lead: Device,
-    site: Site,
+    site: Topology,
     meter: Meter | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Placement:
@@ -116,13 +116,13 @@ def _on(device: Device, launch: Launch) -> Launch:
     return replace(launch, device=device)
 
 
-def _with(cover: Cover, launches: Sequence[Launch]) -> Cover:
+def _with(cover: Extraction, launches: Sequence[Launch]) -> Extraction:
     first = len(cover.prepare)
-    return Cover(tuple(launches[:first]), tuple(launches[first:]), cover.outputs)
+    return Extraction(tuple(launches[:first]), tuple(launches[first:]), cover.outputs)
 
 
 class _Placer:
-    def __init__(self, egraph: EGraph, cover: Cover, lead: Device, site: Site) -> None:
+    def __init__(self, egraph: EGraph, cover: Extraction, lead: Device, site: Topology) -> None:
         self._egraph, self._cover, self._site = egraph, cover, site
         other = opposite(lead)
 

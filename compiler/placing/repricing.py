@@ -2,7 +2,7 @@
 
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.kernel.frames import Frame, frame_of
+from zyxc.compiler.kernel.frames import IterationDomain, domain_of
 from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.egraph import EGraph, as_written
 
@@ -11,10 +11,10 @@ def reprice(group: Graph, roofline: Roofline) -> float | None:
     """Microseconds, or None if the device has no code for such a kernel."""
     egraph = as_written(group)
     members = {id: eclass.nodes[0] for id, eclass in enumerate(egraph.classes) if not eclass.is_given}
-    frames: dict[int, Frame] = {}
+    frames: dict[int, IterationDomain] = {}
     for id, node in members.items():
         shapes = tuple(egraph.classes[arg].type.shape for arg in node.args)
-        if frame := frame_of(node, tuple(map(frames.get, node.args)), shapes):
+        if frame := domain_of(node, tuple(map(frames.get, node.args)), shapes):
             frames[id] = frame
     if any(frame.kind not in roofline.kinds for frame in frames.values()):
         return None

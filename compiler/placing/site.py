@@ -23,14 +23,14 @@ class Homes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class Topology:
     target: Target
     catalogs: Mapping[Device, Catalog]
     homes: Homes
     link: Link
 
     @classmethod
-    def of(cls, graph: Graph, target: Target, link: Link = ASSUMED_LINK) -> "Site":
+    def of(cls, graph: Graph, target: Target, link: Link = ASSUMED_LINK) -> "Topology":
         catalogs = {device: Catalog(backend_for(target.on(device))) for device in target.devices}
         return cls(target, catalogs, _find_homes(graph, target), link)
 

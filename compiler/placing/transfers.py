@@ -7,17 +7,17 @@ from dataclasses import replace
 from itertools import count
 
 from zyxc.compiler.ir.sizes import Size
-from zyxc.compiler.placing.site import Site
-from zyxc.compiler.runs import Itinerary, Move, Run
+from zyxc.compiler.placing.site import Topology
+from zyxc.compiler.runs import ExecutionSchedule, Move, Run
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device, opposite
 
 
 def add_transfers(
-    egraph: EGraph, prepare: Sequence[Run], call: Sequence[Run], outputs: Sequence[int | None], site: Site
-) -> Itinerary:
+    egraph: EGraph, prepare: Sequence[Run], call: Sequence[Run], outputs: Sequence[int | None], site: Topology
+) -> ExecutionSchedule:
     if site.target.devices == ("cpu",):
-        return Itinerary(prepare, call, outputs)
+        return ExecutionSchedule(prepare, call, outputs)
     checks = outputs[len(site.homes.outputs) :]
     router = _Router(egraph, [*prepare, *call], site.homes.inputs, checks)
     early = [*router.route(prepare), *router.move_weights()]
@@ -30,7 +30,7 @@ def add_transfers(
             if array not in router.copies or position in donated:
                 late.append(router.move(array))
             results[position] = router.copies[array]
-    return Itinerary(early, late, results)
+    return ExecutionSchedule(early, late, results)
 
 
 class _Router:

@@ -12,7 +12,7 @@ from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.search.candidate import Candidate, Selection, estimated
 from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Cover, Launch, make_cover
+from zyxc.compiler.search.cover import Extraction, Launch, make_extraction
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.select import total_cost
 from zyxc.compiler.target import Device
@@ -54,7 +54,7 @@ class Alternatives:
         self,
         egraph: EGraph,
         candidates: Sequence[Sequence[Candidate]],
-        cover: Cover,
+        cover: Extraction,
         catalog: Catalog,
         lead: Device,
     ) -> None:
@@ -114,7 +114,7 @@ class Alternatives:
             return None
         new, old = min(changes, key=lambda change: total_cost(change[0], estimated) - _estimate(change[1]))
         outputs = tuple(array for array in launch.outputs if array in new)
-        launches = make_cover(
+        launches = make_extraction(
             replace(self._egraph, outputs=outputs), new, self._catalog.backend.roofline
         ).call
         ops = tuple(tuple(_ops(each.group.nodes)) for each in launches)

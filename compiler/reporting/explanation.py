@@ -18,7 +18,7 @@ from zyxc.compiler.reporting.traffic import Traffic, traffic
 from zyxc.compiler.runs import Run
 from zyxc.compiler.search.candidate import Candidate
 from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Cover, Launch
+from zyxc.compiler.search.cover import Extraction, Launch
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device
 
@@ -29,7 +29,7 @@ MOST_COMPARED = 256
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchState:
     """What a search knew, beyond the cover that it chose."""
 
     graph: Graph
@@ -40,8 +40,8 @@ class Search:
 
 
 def explain(
-    search: Search,
-    cover: Cover,
+    search: SearchState,
+    cover: Extraction,
     prepare: Sequence[Run],
     call: Sequence[Run],
     catalogs: Mapping[Device, Catalog],
@@ -98,7 +98,7 @@ def _members(launch: Launch, classes: dict[Any, int], pin: Device | None) -> lis
 
 
 def _written_nodes(
-    search: Search, runs: Sequence[Run], members: Sequence[Sequence[tuple[int, Node]]]
+    search: SearchState, runs: Sequence[Run], members: Sequence[Sequence[tuple[int, Node]]]
 ) -> list[list[int]]:
     """For each run, the nodes of the graph that it stands for.
 

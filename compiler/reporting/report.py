@@ -12,8 +12,8 @@ from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.placing.link import Link
 from zyxc.compiler.placing.place import Decision, Placement
-from zyxc.compiler.placing.site import Site
-from zyxc.compiler.runs import Itinerary, Move, Run
+from zyxc.compiler.placing.site import Topology
+from zyxc.compiler.runs import ExecutionSchedule, Move, Run
 from zyxc.compiler.search.catalog import Catalog
 from zyxc.compiler.search.egraph import EGraph
 
@@ -36,7 +36,7 @@ def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dic
 
 
 def steps_report(
-    itinerary: Itinerary, placement: Placement, site: Site, verdicts: Verdicts
+    itinerary: ExecutionSchedule, placement: Placement, site: Topology, verdicts: Verdicts
 ) -> dict[str, Any]:
     launches: dict[str, list[dict[str, Any]]] = {"prepare": [], "call": []}
     transfers = []

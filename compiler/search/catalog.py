@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import chain
 from math import inf
 
-from zyxc.compiler.backend import Backend, UnfitError, Variant
+from zyxc.compiler.backend import CodeGenerator, UnfitError, Variant
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.kernel.description import Kernel
@@ -21,7 +21,7 @@ KEPT_KERNELS = 1024
 
 
 @dataclass(eq=False)
-class Entry:
+class ScheduleCandidate:
     """One variant of a kernel."""
 
     variant: Variant
@@ -34,54 +34,54 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Rivals:
+class ScheduleCandidates:
     """The variants of one kernel, and the one that a plan would use."""
 
-    entries: list[Entry]
-    best: Entry
+    entries: list[ScheduleCandidate]
+    best: ScheduleCandidate
 
-    def fastest(self) -> Entry:
+    def fastest(self) -> ScheduleCandidate:
         """By the timings so far, or else the first."""
         return min(self.entries, key=lambda entry: entry.timing.microseconds if entry.timing else inf)
 
 
 class Catalog:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: CodeGenerator) -> None:
         self.backend = backend
-        self._lowered: dict[Graph, tuple[Lowered, Rivals]] = {}
-        self._rivals: dict[Kernel, Rivals] = {}
-        self._entries: dict[str, Entry] = {}
+        self._lowered: dict[Graph, tuple[Lowered, ScheduleCandidates]] = {}
+        self._rivals: dict[Kernel, ScheduleCandidates] = {}
+        self._entries: dict[str, ScheduleCandidate] = {}
 
-    def lowered(self, group: Graph) -> tuple[Lowered, Rivals]:
+    def lowered(self, group: Graph) -> tuple[Lowered, ScheduleCandidates]:
         if (known := self._lowered.get(group)) is None:
             lowered = lower(group)
             known = self._lowered[group] = lowered, self.rivals(lowered.kernel)
         return known
 
-    def rivals(self, kernel: Kernel) -> Rivals:
+    def rivals(self, kernel: Kernel) -> ScheduleCandidates:
         if kernel not in self._rivals:
             entries = [self._entry(variant) for variant in self.backend.variants(kernel)]
-            self._rivals[kernel] = Rivals(entries, entries[0])
+            self._rivals[kernel] = ScheduleCandidates(entries, entries[0])
         return self._rivals[kernel]
 
     def timing(self, group: Graph) -> Timing | None:
         """That of the group's best variant. Asking lowers nothing."""
         return known[1].best.timing if (known := self._lowered.get(group)) else None
 
-    def code(self, entry: Entry) -> KernelCode:
+    def code(self, entry: ScheduleCandidate) -> KernelCode:
         if not self.fits(entry):
             raise ServiceError(f"no {entry.variant.main.kernel.kind} kernel fits the device: {entry.unfit}")
         assert entry.code
         return entry.code
 
-    def fits(self, entry: Entry) -> bool:
+    def fits(self, entry: ScheduleCandidate) -> bool:
         """Only building it tells."""
         if entry.code is None and entry.unfit is None:
             built = _build(self.backend, entry.variant, entry.digest)
             entry.code, entry.unfit = (None, built) if isinstance(built, UnfitError) else (built, None)
         return entry.code is not None
 
-    def best(self, rivals: Rivals) -> Entry:
+    def best(self, rivals: ScheduleCandidates) -> ScheduleCandidate:
         """Their best, which gives way to the next if it does not fit. If none does, one that runs will do."""
         if not self.fits(rivals.best):
             last_resorts = (entry for entry in reversed(rivals.entries) if entry.unfit and entry.unfit.code)
@@ -90,15 +90,15 @@ class Catalog:
                 rivals.best.code = rivals.best.unfit.code
         return rivals.best
 
-    def _entry(self, variant: Variant) -> Entry:
+    def _entry(self, variant: Variant) -> ScheduleCandidate:
         """Variants that differ only in which operands they are given share their code and their timing."""
         digest = hashlib.sha256(repr((variant.main.kernel, variant.schedule)).encode()).hexdigest()
-        same = self._entries.setdefault(digest, Entry(variant, digest))
-        return same if same.variant == variant else Entry(variant, digest, same.code, same.timing)
+        same = self._entries.setdefault(digest, ScheduleCandidate(variant, digest))
+        return same if same.variant == variant else ScheduleCandidate(variant, digest, same.code, same.timing)
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
-def _build(backend: Backend, variant: Variant, digest: str) -> KernelCode | UnfitError:
+def _build(backend: CodeGenerator, variant: Variant, digest: str) -> KernelCode | UnfitError:
     try:
         return backend.build(variant, f"{variant.main.kernel.kind}_{digest[:10]}")
     except UnfitError as unfit:

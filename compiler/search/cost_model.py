@@ -36,7 +36,7 @@ _ATTENTION_ROWS = 96
 """In a block of scores."""
 
 
-class _Reader(Enum):
+class _Consumer(Enum):
     LOOP = auto()
     LEFT = auto()
     """A matmul's left operand."""
@@ -50,7 +50,7 @@ class _Use(NamedTuple):
 
     views: int
     """Stands for the views on the way. Only whether two are equal matters."""
-    reader: _Reader
+    reader: _Consumer
 
 
 class Estimate(NamedTuple):
@@ -66,20 +66,20 @@ def estimate(
     root = max(members)
     # For each class, how many of its elements are read in each way.
     uses: defaultdict[int, dict[_Use, float]] = defaultdict(dict)
-    uses[root][_Use(0, _Reader.LOOP)] = _elements(members[root].type)
+    uses[root][_Use(0, _Consumer.LOOP)] = _elements(members[root].type)
     ops = flops = 0.0
     values = 0
     for id in sorted(members, reverse=True):
         node = members[id]
         own = uses.pop(id)
         if id in framed:
-            own = {_Use(0, _Reader.LOOP): _elements(node.type)}
+            own = {_Use(0, _Consumer.LOOP): _elements(node.type)}
         values += len(own)
         if values > MAX_VALUES:
             return None
         for use, count in own.items():
             # A map can go block by block, and turn what it reads as a matmul turns its right operand.
-            reader = _Reader.RIGHT if node.op == "permute_dims" and not framed else use.reader
+            reader = _Consumer.RIGHT if node.op == "permute_dims" and not framed else use.reader
             ops += count * _price(egraph, node, reader, members, roofline.lanes)
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
@@ -173,10 +173,10 @@ def _width(type: TensorType) -> float:
     return max(type.dtype.itemsize, 4) / 4
 
 
-def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, Node], lanes: int) -> float:
+def _price(egraph: EGraph, node: Node, reader: _Consumer, members: Mapping[int, Node], lanes: int) -> float:
     """Instructions for each element of `node` that is computed."""
     role = PRIMITIVES[node.op].role
-    if reader is _Reader.PREPARED or role is Role.SOURCE:
+    if reader is _Consumer.PREPARED or role is Role.SOURCE:
         return 0
     if role is Role.REDUCTION:
         return _elements(egraph.classes[node.args[0]].type) / _elements(node.type) * 2
@@ -193,15 +193,15 @@ def _price(egraph: EGraph, node: Node, reader: _Reader, members: Mapping[int, No
     if role is Role.GATHER:
         return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
     if node.op == "permute_dims" and moves_last_axis(node) and not _is_windows(node.args[0], members):
-        return {_Reader.LOOP: gather, _Reader.LEFT: 2, _Reader.RIGHT: _TURNING_OPS}[reader]
+        return {_Consumer.LOOP: gather, _Consumer.LEFT: 2, _Consumer.RIGHT: _TURNING_OPS}[reader]
     is_free = node.op in ("permute_dims", "slice", "part", "windows", "broadcast_to") or (
-        node.op == "reshape" and (reader is not _Reader.RIGHT or node.args[0] not in members)
+        node.op == "reshape" and (reader is not _Consumer.RIGHT or node.args[0] not in members)
     )
     # Comparing two counters, as a causal mask does, is less work than fetching the answer.
     is_free |= node.type.dtype is DType.BOOL and all(_is_counter(arg, members) for arg in node.args)
     if is_free:
         return 0
-    return op_cost(node.op) * _width(node.type) + (_PACKING_OPS if reader is not _Reader.LOOP else 0)
+    return op_cost(node.op) * _width(node.type) + (_PACKING_OPS if reader is not _Consumer.LOOP else 0)
 
 
 def _is_counter(id: int, members: Mapping[int, Node]) -> bool:
@@ -225,12 +225,12 @@ def _passed_on(
     if role is Role.CONTRACTION:
         if position == 0:
             # Each thread that has a share of the columns reads the left operand for itself.
-            return _Use(1, _Reader.LEFT), 2 * _elements(arg.type)
-        return _Use(2, _Reader.PREPARED if arg.frozen else _Reader.RIGHT), _elements(arg.type)
+            return _Use(1, _Consumer.LEFT), 2 * _elements(arg.type)
+        return _Use(2, _Consumer.PREPARED if arg.frozen else _Consumer.RIGHT), _elements(arg.type)
     if role is Role.ATTENTION:
-        return _Use(2, _Reader.RIGHT), _elements(arg.type)
+        return _Use(2, _Consumer.RIGHT), _elements(arg.type)
     if role in (Role.REDUCTION, Role.SCATTER, Role.SCAN, Role.SORT):
-        return _Use(position, _Reader.LOOP), _elements(arg.type)
+        return _Use(position, _Consumer.LOOP), _elements(arg.type)
     # What is the same all along the last axis is computed once for it, but as a scalar.
     is_stretched = node.op == "broadcast_to" and arg.type.shape[-1] != node.type.shape[-1]
     if is_stretched:

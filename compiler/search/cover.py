@@ -9,7 +9,7 @@ from itertools import count
 from zyxc.compiler.backend import Roofline
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
 from zyxc.compiler.ir.sizes import product
-from zyxc.compiler.kernel.lower import Source
+from zyxc.compiler.kernel.lower import InputSlice
 from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.candidate import Candidate, Selection
 from zyxc.compiler.search.egraph import EGraph
@@ -33,13 +33,13 @@ class Launch:
     is_guard: bool = False
     """Whether it works for the accuracy guard."""
 
-    def start(self, source: Source) -> int:
+    def start(self, source: InputSlice) -> int:
         """How many elements into its array a kernel's input starts."""
         return self.offsets.get(source.position, 0) + source.offset
 
 
 @dataclass(frozen=True)
-class Cover:
+class Extraction:
     prepare: tuple[Launch, ...]
     call: tuple[Launch, ...]
     outputs: tuple[int | None, ...]
@@ -63,7 +63,7 @@ def in_running_order(egraph: EGraph, selection: Selection) -> Iterator[Candidate
     return postorder(producers(egraph.outputs), lambda kernel: producers(sorted(kernel.leaves)))
 
 
-def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cover:
+def make_extraction(egraph: EGraph, selection: Selection, roofline: Roofline) -> Extraction:
     classes, spare = egraph.classes, count(len(egraph.classes))
     prepare: list[Launch] = []
     call: list[Launch] = []
@@ -89,7 +89,7 @@ def make_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cove
         else:
             results.append(id)
             taken.add(id)
-    return Cover(tuple(prepare), tuple(call), tuple(results))
+    return Extraction(tuple(prepare), tuple(call), tuple(results))
 
 
 def _group(

@@ -20,7 +20,7 @@ from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.kernel.description import Kind
-from zyxc.compiler.kernel.frames import Frame, UnfusibleError, frame_of
+from zyxc.compiler.kernel.frames import IterationDomain, UnfusibleError, domain_of
 from zyxc.compiler.search import cost_model
 from zyxc.compiler.search.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
 from zyxc.compiler.search.cost_model import Estimate
@@ -43,7 +43,7 @@ class _Cut:
     leaves: frozenset[int]
     signature: int
     estimate: Estimate
-    frame: Frame | None = None
+    frame: IterationDomain | None = None
     framed: frozenset[int] = _EMPTY
     """The members that have frames."""
     shared: frozenset[int] = _EMPTY
@@ -168,7 +168,7 @@ class _Enumerator:
         cuts = []
         for parts in product(*ways):
             try:
-                frame = frame_of(node, tuple([parts[place].frame for place in places]), shapes)
+                frame = domain_of(node, tuple([parts[place].frame for place in places]), shapes)
             except UnfusibleError:
                 continue
             if cut := self._join(id, node, label, frame, parts):
@@ -196,7 +196,7 @@ class _Enumerator:
         return [cut for cut in self._cuts[arg] if is_scores and cut.matmuls]
 
     def _join(
-        self, id: int, node: Node, label: int, frame: Frame | None, parts: Sequence[_Cut]
+        self, id: int, node: Node, label: int, frame: IterationDomain | None, parts: Sequence[_Cut]
     ) -> _Cut | None:
         """The cut that computes `node` from `parts`, if a back end could have a kernel for it."""
         role = PRIMITIVES[node.op].role
@@ -297,7 +297,7 @@ class _Enumerator:
             )
 
 
-def _joinable_loops(frame: Frame | None, shape: Shape) -> Hashable:
+def _joinable_loops(frame: IterationDomain | None, shape: Shape) -> Hashable:
     """Only maps and kernels of rows can be joined with their siblings."""
     if frame is None:
         return shape

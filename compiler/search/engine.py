@@ -38,7 +38,7 @@ os.register_at_fork(after_in_child=_never_free_idle)
 
 
 @contextmanager
-def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
+def load(graph: Graph, sources: Iterable[str]) -> Iterator[EgglogEngine]:
     """An engine that holds `graph` and the rules of `sources`, until the block ends."""
     sources = tuple(sources)
     idle = vars(_idle)  # Both entries are taken out while the engine is in use.
@@ -48,7 +48,7 @@ def load(graph: Graph, sources: Iterable[str]) -> Iterator[Engine]:
             _execute(idle["egraph"], source)
     egraph = idle.pop("egraph")
     _execute(egraph, "(push)")
-    yield Engine(egraph, graph)
+    yield EgglogEngine(egraph, graph)
     # After an error its state is unknown, so it is kept only on this path.
     _execute(egraph, "(pop)")
     idle.update(egraph=egraph, sources=sources)
@@ -70,7 +70,7 @@ def _as_file(text: str) -> Iterator[str]:
             yield named.name
 
 
-class Engine:
+class EgglogEngine:
     def __init__(self, egraph: bindings.EGraph, graph: Graph) -> None:
         self._egraph, self._graph = egraph, graph
         self._execute = partial(_execute, egraph)

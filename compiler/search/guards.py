@@ -17,7 +17,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Graph, Input, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.search.candidate import Selection, estimated
-from zyxc.compiler.search.cover import Cover, Launch, in_running_order, make_cover
+from zyxc.compiler.search.cover import Extraction, Launch, in_running_order, make_extraction
 from zyxc.compiler.search.cuts import enumerate_candidates
 from zyxc.compiler.search.egraph import EGraph, as_written
 from zyxc.compiler.search.magnitudes import (
@@ -32,9 +32,9 @@ from zyxc.compiler.search.select import select
 from zyxc.compiler.search.walk import postorder
 
 
-def guarded_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> Cover:
-    """As `make_cover`, with the guard after its outputs if it needs one."""
-    cover = make_cover(egraph, selection, roofline)
+def guarded_extraction(egraph: EGraph, selection: Selection, roofline: Roofline) -> Extraction:
+    """As `make_extraction`, with the guard after its outputs if it needs one."""
+    cover = make_extraction(egraph, selection, roofline)
     if egraph.regrouped.isdisjoint(term for kernel in selection.values() for term in kernel.members.items()):
         return cover
     chosen = _Chosen(egraph, selection)
@@ -45,7 +45,7 @@ def guarded_cover(egraph: EGraph, selection: Selection, roofline: Roofline) -> C
     spare = max(len(egraph.classes), *(max(launch.outputs) + 1 for launch in cover.launches))
     guard = _compile(graph, arrays, spare, roofline)
     call = _interleaved(cover.call, guard.call, {id for id in arrays if egraph.classes[id].frozen})
-    return Cover(cover.prepare + guard.prepare, call, cover.outputs + guard.outputs)
+    return Extraction(cover.prepare + guard.prepare, call, cover.outputs + guard.outputs)
 
 
 class _Chosen:
@@ -152,7 +152,7 @@ def _attends(terms: Iterable[Node]) -> bool:
     return any(PRIMITIVES[term.op].role is Role.ATTENTION for term in terms)
 
 
-def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline) -> Cover:
+def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline) -> Extraction:
     """The launches of a graph whose inputs are `arrays`. Its own arrays are numbered from `spare`."""
     egraph = as_written(graph)
     # Only sums are worth storing. A class with several users would look paid for, however large it is.
@@ -162,7 +162,7 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
     )
     egraph = replace(egraph, users=tuple(users))
     candidates = enumerate_candidates(egraph, roofline)
-    cover = make_cover(egraph, select(candidates, egraph.outputs, estimated), roofline)
+    cover = make_extraction(egraph, select(candidates, egraph.outputs, estimated), roofline)
 
     def array(id: int) -> int:
         node: Node | None = egraph.classes[id].nodes[0] if id < len(egraph.classes) else None
@@ -173,7 +173,7 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
         return replace(launch, inputs=inputs, outputs=outputs, signature=None, is_guard=True)
 
     prepare, call = (tuple(map(renumbered, stage)) for stage in (cover.prepare, cover.call))
-    return Cover(prepare, call, tuple(array(id) for id in cover.outputs if id is not None))
+    return Extraction(prepare, call, tuple(array(id) for id in cover.outputs if id is not None))
 
 
 def _interleaved(

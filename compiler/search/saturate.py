@@ -10,7 +10,7 @@ from zyxc import rules
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.search.egraph import EGraph, order_classes
-from zyxc.compiler.search.engine import Engine, load
+from zyxc.compiler.search.engine import EgglogEngine, load
 
 
 class Stop(StrEnum):
@@ -21,7 +21,7 @@ class Stop(StrEnum):
 
 
 @dataclass(frozen=True)
-class Limits:
+class SaturationLimits:
     iterations: int = 64
     """A slice moves one op toward the inputs in each."""
     growth: float = 2.0
@@ -44,12 +44,15 @@ _FAITHFUL = {"strict": ("exact",), "default": ("exact", "reordering")}
 
 
 def saturate(
-    graph: Graph, numerics: Numerics, files: Sequence[str] = rules.FILES, limits: Limits | None = None
+    graph: Graph,
+    numerics: Numerics,
+    files: Sequence[str] = rules.FILES,
+    limits: SaturationLimits | None = None,
 ) -> tuple[EGraph, Saturation]:
     """The rules that regroup come last, so that the terms which depend on them can be told from the others."""
     for may_regroup in (numerics == "default", False):
         with load(graph, map(rules.source, files)) as engine:
-            run = _Run(engine, limits or Limits())
+            run = _Scheduler(engine, limits or SaturationLimits())
             stop = run.until_saturated(_FAITHFUL[numerics])
             if may_regroup and stop is Stop.SATURATED:
                 classes = engine.mark()
@@ -65,8 +68,8 @@ def saturate(
     return order_classes(graph, contents), report
 
 
-class _Run:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
+class _Scheduler:
+    def __init__(self, engine: EgglogEngine, limits: SaturationLimits) -> None:
         self._engine, self._limits = engine, limits
         self._most_terms = limits.growth * engine.term_count() + limits.spare_nodes
         self._deadline = time.monotonic() + limits.seconds

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.description import Kind, Load
-from zyxc.compiler.search.catalog import Catalog, Entry, Rivals
+from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate, ScheduleCandidates
 from zyxc.compiler.search.cover import Launch
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.timer import Timer
-from zyxc.compiler.timing import Stopwatch, TimingStore
+from zyxc.compiler.timing import Profiler, TimingStore
 
 CACHE_BYTES = 24 << 20
 """Weights that together take more are timed cold."""
@@ -23,7 +23,7 @@ _RUNS_TO_TIME = 3
 
 @dataclass(frozen=True)
 class Meter:
-    stopwatch: Stopwatch
+    stopwatch: Profiler
     store: TimingStore | None
     budget: float
 
@@ -39,8 +39,8 @@ class ScheduleTuner:
     ) -> None:
         self._egraph, self._catalog, self._progress = egraph, catalog, progress
         self._start, self._budget = time.monotonic(), meter.budget
-        self._by_signature: dict[int, Rivals] = {}
-        self._estimates: dict[Rivals, float] = {}
+        self._by_signature: dict[int, ScheduleCandidates] = {}
+        self._estimates: dict[ScheduleCandidates, float] = {}
         self.attend_to(launches)
         is_cold = self._weight_bytes(launches) > CACHE_BYTES
         self.timer = Timer(catalog, meter.stopwatch, meter.store, cold=is_cold)
@@ -59,9 +59,9 @@ class ScheduleTuner:
             self._progress(f"trying schedules for kernel {done + 1} of {len(by_share)}")
             self._choose_schedule(kernel)
 
-    def _count(self, launches: Sequence[Launch]) -> Counter[Rivals]:
+    def _count(self, launches: Sequence[Launch]) -> Counter[ScheduleCandidates]:
         """How often each kernel is launched."""
-        counts: Counter[Rivals] = Counter()
+        counts: Counter[ScheduleCandidates] = Counter()
         for launch in launches:
             kernel = self._catalog.lowered(launch.group)[1]
             counts[kernel] += 1
@@ -95,18 +95,18 @@ class ScheduleTuner:
         read.update(id for launch in launches for id in self._unfrozen_weights(launch).values())
         return sum(typical(classes[id].type.nbytes) for id in read)
 
-    def _microseconds(self, kernel: Rivals) -> float:
+    def _microseconds(self, kernel: ScheduleCandidates) -> float:
         return kernel.best.timing.microseconds if kernel.best.timing else self._estimates[kernel]
 
-    def _by_share(self) -> list[Rivals]:
+    def _by_share(self) -> list[ScheduleCandidates]:
         return sorted(self._launches, key=lambda kernel: -self._launches[kernel] * self._microseconds(kernel))
 
-    def _has_time(self, share: float, kernels: Sequence[Rivals] = ()) -> bool:
+    def _has_time(self, share: float, kernels: Sequence[ScheduleCandidates] = ()) -> bool:
         """Whether running these a few times would end within that share of the budget."""
         expected = _RUNS_TO_TIME * sum(map(self._microseconds, kernels)) / 1e6
         return time.monotonic() + expected < self._start + share * self._budget
 
-    def _choose_schedule(self, kernel: Rivals) -> None:
+    def _choose_schedule(self, kernel: ScheduleCandidates) -> None:
         is_known = self.timer.recall(kernel.entries)
         if not is_known:
             if not self._has_time(1.0, [kernel] * len(kernel.entries)):
@@ -120,7 +120,9 @@ class ScheduleTuner:
                 kernel.best = fastest
 
 
-def is_faster(new: Mapping[Entry, int], old: Mapping[Entry, int], margin: float = 1) -> bool:
+def is_faster(
+    new: Mapping[ScheduleCandidate, int], old: Mapping[ScheduleCandidate, int], margin: float = 1
+) -> bool:
     """Whether the launches in `new` take less time than those in `old`, by more than the noise."""
     gain = noise = 0.0
     for sign, launches in ((-1, new), (1, old)):

@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 
 from zyxc.compiler.ir.sizes import symbols, typical
-from zyxc.compiler.search.catalog import Catalog, Entry
-from zyxc.compiler.timing import Stopwatch, TimingStore, Trial, TrialBuffer
+from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.timing import Profiler, TimingStore, Trial, TrialBuffer
 
 
 class Timer:
     def __init__(
-        self, catalog: Catalog, stopwatch: Stopwatch, store: TimingStore | None, *, cold: bool
+        self, catalog: Catalog, stopwatch: Profiler, store: TimingStore | None, *, cold: bool
     ) -> None:
         """`cold` says whether the plan's weights are too large to stay in cache from call to call."""
         self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
         self.timed = 0
 
-    def recall(self, entries: Sequence[Entry]) -> bool:
+    def recall(self, entries: Sequence[ScheduleCandidate]) -> bool:
         """Whether all have timings, once the store has been asked for those that lack one."""
         for entry in entries:
             if entry.timing is None and self._store is not None:
                 entry.timing = self._store.get(self._stopwatch.hardware, self._key(entry))
         return all(entry.timing for entry in entries)
 
-    def race(self, entries: Sequence[Entry]) -> None:
+    def race(self, entries: Sequence[ScheduleCandidate]) -> None:
         """Times all that fit, afresh and in turns, so that their timings can be compared."""
         entries = list(filter(self._catalog.fits, entries))
         timings = self._stopwatch.time([self._trial(entry) for entry in entries])
@@ -32,14 +32,14 @@ class Timer:
             if timing and self._store is not None:
                 self._store.put(self._stopwatch.hardware, self._key(entry), timing)
 
-    def _key(self, entry: Entry) -> str:
+    def _key(self, entry: ScheduleCandidate) -> str:
         return f"{entry.digest}-cold" if any(self._coldness(entry)) else entry.digest
 
-    def _coldness(self, entry: Entry) -> list[bool]:
+    def _coldness(self, entry: ScheduleCandidate) -> list[bool]:
         inputs = entry.variant.main.kernel.inputs
         return [self._cold and (operand.frozen or n in entry.weights) for n, operand in enumerate(inputs)]
 
-    def _trial(self, entry: Entry) -> Trial:
+    def _trial(self, entry: ScheduleCandidate) -> Trial:
         kernel = entry.variant.main.kernel
         inputs = tuple(
             TrialBuffer(operand.dtype, typical(operand.elements), is_cold)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from zyxc.compiler.search.candidate import Candidate, Selection, estimated
-from zyxc.compiler.search.catalog import Catalog, Entry
-from zyxc.compiler.search.cover import Cover, wanted_outputs
+from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.search.cover import Extraction, wanted_outputs
 from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.search.first_choice import first_choices
-from zyxc.compiler.search.guards import guarded_cover
+from zyxc.compiler.search.guards import guarded_extraction
 from zyxc.compiler.search.schedules import Meter, ScheduleTuner, is_faster
 from zyxc.compiler.search.select import select
 from zyxc.compiler.timing import NOISE
@@ -45,11 +45,11 @@ def extract(
     catalog: Catalog,
     meter: Meter | None,
     progress: Callable[[str], None],
-) -> tuple[Cover, Tuning]:
+) -> tuple[Extraction, Tuning]:
     """The cheapest cover found. The catalog is left with the best variant of each kernel, and its timing."""
     selection, *rivals = first_choices(egraph, candidates, catalog.backend.roofline)
     if meter is None:
-        return guarded_cover(egraph, selection, catalog.backend.roofline), Tuning()
+        return guarded_extraction(egraph, selection, catalog.backend.roofline), Tuning()
     return _Tuner(egraph, candidates, catalog, meter, progress, selection).run(rivals)
 
 
@@ -64,10 +64,10 @@ class _Tuner(ScheduleTuner):
         selection: Selection,
     ) -> None:
         self._candidates, self._selection = candidates, selection
-        self._cover = guarded_cover(egraph, selection, catalog.backend.roofline)
+        self._cover = guarded_extraction(egraph, selection, catalog.backend.roofline)
         super().__init__(egraph, catalog, meter, progress, self._cover.call)
 
-    def run(self, rivals: Sequence[Selection]) -> tuple[Cover, Tuning]:
+    def run(self, rivals: Sequence[Selection]) -> tuple[Extraction, Tuning]:
         self.time_kernels()
         for rival in rivals:
             self._try(rival, margin=1)
@@ -113,7 +113,7 @@ class _Tuner(ScheduleTuner):
         return is_new
 
     def _try(self, selection: Selection, margin: float) -> None:
-        cover = guarded_cover(self._egraph, selection, self._catalog.backend.roofline)
+        cover = guarded_extraction(self._egraph, selection, self._catalog.backend.roofline)
         launches = self._count(cover.call)
         gained, lost = launches - self._launches, self._launches - launches
         if not self._has_time(1.0, [*gained, *lost]):
@@ -122,7 +122,9 @@ class _Tuner(ScheduleTuner):
         if self._wins(new, old, margin):
             self._selection, self._cover, self._launches = selection, cover, launches
 
-    def _wins(self, new: Mapping[Entry, int], old: Mapping[Entry, int], margin: float) -> bool:
+    def _wins(
+        self, new: Mapping[ScheduleCandidate, int], old: Mapping[ScheduleCandidate, int], margin: float
+    ) -> bool:
         entries = [*new, *old]
         if self.timer.recall(entries) and not is_faster(new, old, margin):
             return False

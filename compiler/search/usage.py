@@ -18,7 +18,7 @@ _LINEAR_READERS = ("sum", "matmul")
 _COSTLESS = ("reshape", "permute_dims", "slice")
 
 
-class _Selection(NamedTuple):
+class _Demand(NamedTuple):
     """A slice or a take, as it bears on an array that it comes from."""
 
     node: int
@@ -44,7 +44,7 @@ def shared_nodes(graph: Graph) -> set[int]:
 def whole_nodes(graph: Graph) -> set[int]:
     """The nodes of which it saves nothing to compute only a part: most is needed, or it is in memory anyway."""
     whole = set(graph.outputs)
-    needs: dict[int, set[_Selection]] = {}
+    needs: dict[int, set[_Demand]] = {}
     for id in reversed(range(len(graph.nodes))):
         node, need = graph.nodes[id], needs.pop(id, set())
         if len(need) > MOST_SELECTIONS or sum(selection.share for selection in need) > MOST_SELECTED:
@@ -55,7 +55,7 @@ def whole_nodes(graph: Graph) -> set[int]:
             if node.op in ("slice", "take") and position == 0:
                 axis = node.attrs[0]
                 share = typical(node.type.elements) / max(typical(graph.nodes[arg].type.elements), 1)
-                needs.setdefault(arg, set()).add(_Selection(id, share, axis, shape[axis]))
+                needs.setdefault(arg, set()).add(_Demand(id, share, axis, shape[axis]))
             elif need and {selection.node for selection in passed} == {selection.node for selection in need}:
                 needs.setdefault(arg, set()).update(passed)
             else:
@@ -68,13 +68,13 @@ def whole_nodes(graph: Graph) -> set[int]:
     return whole | given
 
 
-def _passed_on(need: set[_Selection], node: Node, position: int, shape: Shape) -> Iterator[_Selection]:
+def _passed_on(need: set[_Demand], node: Node, position: int, shape: Shape) -> Iterator[_Demand]:
     for selection in need:
         if (axis := _source_axis(selection, node, position, shape)) is not None:
             yield selection._replace(axis=axis)
 
 
-def _source_axis(selection: _Selection, node: Node, position: int, shape: Shape) -> int | None:
+def _source_axis(selection: _Demand, node: Node, position: int, shape: Shape) -> int | None:
     """The axis of an argument, of this shape, that a selection of `node` selects from, if there is one."""
     axis, result = selection.axis, node.type.shape
     match node.op:
@@ -92,7 +92,7 @@ def _source_axis(selection: _Selection, node: Node, position: int, shape: Shape)
     return axis if len(shape) == len(result) and shape[axis] == result[axis] else None
 
 
-def _reshaped_axis(selection: _Selection, result: Shape, shape: Shape) -> int | None:
+def _reshaped_axis(selection: _Demand, result: Shape, shape: Shape) -> int | None:
     def stretch(sizes: Shape, axis: int) -> tuple[int, int]:
         return prod(map(typical, sizes[:axis])), prod(map(typical, sizes[: axis + 1]))
 

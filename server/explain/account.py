@@ -23,7 +23,7 @@ class Neighbour:
 
 
 @dataclass
-class Kernel:
+class KernelAccount:
     """A distinct kernel. Its figures are for one launch."""
 
     name: str
@@ -52,7 +52,7 @@ class Kernel:
 
 
 @dataclass
-class Launch:
+class LaunchAccount:
     kernel: str
     nodes: list[str]
     inputs: list[str]
@@ -76,9 +76,9 @@ class Account:
     contest: Json | None
     roofline: Json | None
     check_failures: list[Json]
-    kernels: list[Kernel]
+    kernels: list[KernelAccount]
     """Those of a call and then those of the prepare stage, the dearest first."""
-    launches: list[Launch]
+    launches: list[LaunchAccount]
     transfers: list[Json]
     link: Json | None
     fused_for: str | None
@@ -107,12 +107,12 @@ def make_account(
             return ["the accuracy guard"]
         return named(sorted([*known["nodes"], *results.intersection(known["views"])]))
 
-    launches: list[Launch] = []
+    launches: list[LaunchAccount] = []
     neighbours: dict[tuple[str, str, str], Neighbour] = {}
     for entry, known in zip(report["kernels"], explanation["launches"], strict=True):
         name, reads = entry["name"], [writer for writer, _ in known["reads"]]
         written = [outputs[position] for position in known["outputs"]]
-        launches.append(Launch(name, computed(entry, known), named(known["inputs"]), reads, written))
+        launches.append(LaunchAccount(name, computed(entry, known), named(known["inputs"]), reads, written))
         kernels["call", name].nodes += launches[-1].nodes
         for writer, number in known["reads"]:
             if number is not None:
@@ -149,11 +149,11 @@ def make_nameless_account(plan: Plan) -> Account:
     return make_account(plan.report, {}, outputs, size_ranges(plan.sizes))
 
 
-def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel]:
+def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], KernelAccount]:
     """By stage and name."""
     # Of two devices, the report has the first one's roofline.
     rooflines = {report["target"].partition(":")[0]: report.get("roofline")}
-    kernels: dict[tuple[str, str], Kernel] = {}
+    kernels: dict[tuple[str, str], KernelAccount] = {}
     for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
         for entry in entries:
             if (key := (stage, entry["name"])) not in kernels:
@@ -165,8 +165,8 @@ def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel
     return kernels
 
 
-def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> Kernel:
-    kernel = Kernel(
+def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> KernelAccount:
+    kernel = KernelAccount(
         stage=stage,
         **{key: entry[key] for key in ("name", "device", "ops", "schedule", "microseconds", "cost", "check")},
         **{key: known[key] for key in ("flops", "bytes", "runners_up")},

@@ -10,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from zyxc.server.explain.account import Account, Kernel, Launch
+from zyxc.server.explain.account import Account, KernelAccount, LaunchAccount
 from zyxc.server.explain.markup import Markup, tag
 from zyxc.server.explain.spelling import printable, spell_time
 from zyxc.server.explain.wording import abridged
@@ -77,7 +77,7 @@ def omissions(account: Account) -> list[str]:
     return notes
 
 
-def _lanes(launches: Sequence[Launch]) -> Mapping[int, int]:
+def _lanes(launches: Sequence[LaunchAccount]) -> Mapping[int, int]:
     """A lane for each launch that a later one than the next reads, while lanes last. Short ones lie inside."""
     last = {w: reader for reader, launch in enumerate(launches) for w in launch.reads if w != reader - 1}
     lanes: dict[int, int] = {}
@@ -88,7 +88,7 @@ def _lanes(launches: Sequence[Launch]) -> Mapping[int, int]:
     return lanes
 
 
-def _box(launch: Launch, kernel: Kernel, share: float) -> tuple[list[Markup], int]:
+def _box(launch: LaunchAccount, kernel: KernelAccount, share: float) -> tuple[list[Markup], int]:
     """The content of a launch's box, and its height. `share` is its time over the longest launch's."""
     chips = [
         *(_Chip(text, "input") for text in abridged(launch.inputs, MOST_CHIPS // 4)),

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 from itertools import groupby
 
-from zyxc.server.explain.account import Account, Kernel
+from zyxc.server.explain.account import Account, KernelAccount
 from zyxc.server.explain.drawing import draw_graph, omissions
 from zyxc.server.explain.markup import Markup, tag
 from zyxc.server.explain.plot import can_plot, plot_roofline
@@ -77,11 +77,11 @@ def _facts(facts: Iterable[tuple[str, str]]) -> Markup:
     )
 
 
-def _name(kernel: Kernel, colour: Callable[[str], str]) -> Markup:
+def _name(kernel: KernelAccount, colour: Callable[[str], str]) -> Markup:
     return tag("a", kernel.name, href=f"#{kernel.stage}-{kernel.name}", class_=f"key {colour(kernel.name)}")
 
 
-def _table(kernels: Sequence[Kernel], account: Account, colour: Callable[[str], str]) -> Markup:
+def _table(kernels: Sequence[KernelAccount], account: Account, colour: Callable[[str], str]) -> Markup:
     def row(kind: str, cells: Sequence[str]) -> Markup:
         aligned = ("number" if column in NUMERIC_COLUMNS else "word" for column in COLUMNS)
         return tag("tr", (tag(kind, cell, class_=each) for cell, each in zip(cells, aligned, strict=True)))
@@ -97,7 +97,9 @@ def _graph(account: Account, colour: Callable[[str], str]) -> list[Markup]:
     return [_notes([legend, *omissions(account)]), draw_graph(account, colour)]
 
 
-def _roofline(account: Account, kernels: Sequence[Kernel], colour: Callable[[str], str]) -> list[Markup]:
+def _roofline(
+    account: Account, kernels: Sequence[KernelAccount], colour: Callable[[str], str]
+) -> list[Markup]:
     if account.roofline is None:
         return [_notes(["Nothing was measured, so there is no roofline to plot."])]
     plotted = [kernel for kernel in kernels if kernel.bound and can_plot(kernel)]
@@ -109,7 +111,7 @@ def _roofline(account: Account, kernels: Sequence[Kernel], colour: Callable[[str
     return [_notes(notes), plot_roofline(account.roofline, plotted, colour)]
 
 
-def _card(kernel: Kernel, colour: Callable[[str], str]) -> Markup:
+def _card(kernel: KernelAccount, colour: Callable[[str], str]) -> Markup:
     heading = tag("h3", _name(kernel, colour), " at bind" * (kernel.stage == "prepare"))
     return tag(
         "article", heading, _facts(kernel_facts(kernel, MOST_NODES)), id=f"{kernel.stage}-{kernel.name}"

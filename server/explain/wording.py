@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from zyxc.server.explain.account import Account, Json, Kernel, Neighbour
+from zyxc.server.explain.account import Account, Json, KernelAccount, Neighbour
 from zyxc.server.explain.spelling import (
     MISS_REASONS,
     spell_bytes,
@@ -63,7 +63,7 @@ def plan_facts(account: Account) -> list[tuple[str, str]]:
     return facts + [("Rejected", "{kernel}: {fault}".format_map(each)) for each in account.check_failures]
 
 
-def kernel_row(kernel: Kernel, account: Account) -> tuple[str, ...]:
+def kernel_row(kernel: KernelAccount, account: Account) -> tuple[str, ...]:
     """The cells under `COLUMNS`."""
     is_called = kernel.stage == "call" and account.predicted_microseconds
     return (
@@ -79,7 +79,7 @@ def kernel_row(kernel: Kernel, account: Account) -> tuple[str, ...]:
     )
 
 
-def kernel_facts(kernel: Kernel, most_nodes: int) -> list[tuple[str, str]]:
+def kernel_facts(kernel: KernelAccount, most_nodes: int) -> list[tuple[str, str]]:
     """A label may have several lines."""
     facts = [("Ops", ", ".join(dict.fromkeys(kernel.ops)))]
     facts += [("Nodes", node) for node in abridged(kernel.nodes, most_nodes)]

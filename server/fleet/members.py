@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.fleet.schema import migrate_queue
 from zyxc.server.fleet.shared_queue import SharedQueue
-from zyxc.server.fleet.taker import Taker
+from zyxc.server.fleet.taker import QueueConsumer
 from zyxc.server.hardware import hardware_name
 from zyxc.server.improver import Improver
-from zyxc.server.runner import Runner
+from zyxc.server.runner import JobRunner
 from zyxc.server.service import Service
 from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
 from zyxc.server.worker_process import JobLimits
@@ -31,7 +31,7 @@ def work(url: str, limits: JobLimits, announce: Callable[[str], None]) -> None:
     with ExitStack() as stack:
         engine, store, runner = _join(stack, url, MAX_STORE_BYTES, limits)
         improver = Improver(store, runner)
-        taker = Taker(engine, store, runner, improver)
+        taker = QueueConsumer(engine, store, runner, improver)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: taker.stop())
         announce(hardware_name(improver.machine))
@@ -42,8 +42,8 @@ def work(url: str, limits: JobLimits, announce: Callable[[str], None]) -> None:
 
 def _join(
     stack: ExitStack, url: str, max_bytes: int, limits: JobLimits | None
-) -> tuple[PostgresEngine, TeamStore, Runner]:
+) -> tuple[PostgresEngine, TeamStore, JobRunner]:
     engine = PostgresEngine(url)
     store = stack.enter_context(closing(TeamStore(engine, max_bytes)))
     migrate_queue(engine)
-    return engine, store, stack.enter_context(closing(Runner(store, limits=limits)))
+    return engine, store, stack.enter_context(closing(JobRunner(store, limits=limits)))

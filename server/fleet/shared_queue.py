@@ -8,10 +8,10 @@ from zyxc.compiler.ir.errors import Error
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.fleet.board import Board
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.fleet.taker import Taker
+from zyxc.server.fleet.taker import QueueConsumer
 from zyxc.server.jobs import MAX_WAITING_JOBS, Job
 from zyxc.server.protocol import Json, UnavailableError
-from zyxc.server.runner import Runner
+from zyxc.server.runner import JobRunner
 from zyxc.server.sql import StoreError
 from zyxc.server.team_store import TeamStore
 
@@ -24,11 +24,11 @@ class SharedQueue:
     """`runner` is for the jobs that come while the fleet has no worker."""
 
     def __init__(
-        self, engine: PostgresEngine, store: TeamStore, runner: Runner, capacity: int = MAX_WAITING_JOBS
+        self, engine: PostgresEngine, store: TeamStore, runner: JobRunner, capacity: int = MAX_WAITING_JOBS
     ) -> None:
         self._board, self._runner, self._capacity = Board(engine), runner, capacity
         self._board.set_store_cap(store.max_bytes)
-        self._taker = Taker(engine, store, runner)
+        self._taker = QueueConsumer(engine, store, runner)
         self._changed = threading.Condition()
         self._followed: dict[str, Job] = {}
         """The open jobs that somebody here has asked about."""

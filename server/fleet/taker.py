@@ -18,7 +18,7 @@ from zyxc.server.fleet.tickets import Tickets
 from zyxc.server.improver import Improver
 from zyxc.server.log import log
 from zyxc.server.protocol import Json, UnavailableError, read_request, write_request
-from zyxc.server.runner import Runner
+from zyxc.server.runner import JobRunner
 from zyxc.server.sql import StoreError
 from zyxc.server.team_store import TeamStore
 
@@ -27,11 +27,11 @@ IDLE_SECONDS = 1.0
 WATCH_SECONDS = 0.2
 
 
-class Taker:
+class QueueConsumer:
     """Without an `improver` it is a server's, which stands in when there is no worker, and times nothing."""
 
     def __init__(
-        self, engine: PostgresEngine, store: TeamStore, runner: Runner, improver: Improver | None = None
+        self, engine: PostgresEngine, store: TeamStore, runner: JobRunner, improver: Improver | None = None
     ) -> None:
         self._engine, self._board, self._store = engine, Board(engine), store
         self._runner, self._improver = runner, improver

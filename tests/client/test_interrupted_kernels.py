@@ -15,7 +15,7 @@ from hand_plans import kernel
 
 import zyxc
 from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import Launch, StepTable
+from zyxc.runtime.steps import KernelCall, StepTable
 
 SMALL = 1000
 
@@ -140,7 +140,7 @@ def test_ctrl_c_leaves_the_arrays_of_a_long_call_in_place_as_they_were():
 def test_a_stage_that_has_begun_to_write_in_place_writes_everything():
     pause = kernel("call i32 @usleep(i32 50000)", 0, chunk=8, declarations="declare i32 @usleep(i32)")
     mark = LoadedKernel(kernel("store i8 1, ptr %a0", 1))
-    launches = [Launch(mark, [(0, 0)]), Launch(LoadedKernel(pause), []), Launch(mark, [(0, 1)])]
+    launches = [KernelCall(mark, [(0, 0)]), KernelCall(LoadedKernel(pause), []), KernelCall(mark, [(0, 1)])]
     marks = np.zeros(2, np.uint8)
     with sending(after=0.02), pytest.raises(KeyboardInterrupt):
         StepTable(launches, [2], 1, in_place={0}).run(marks)

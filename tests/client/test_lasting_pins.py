@@ -25,7 +25,7 @@ from zyxc.server.admission import Admitted
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.improver import Improver
 from zyxc.server.plan_cache import PlanCache, StoredPlan
-from zyxc.server.plan_store import Origin
+from zyxc.server.plan_store import PlanOrigin
 from zyxc.server.service import Service
 from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.team_store import TeamStore
@@ -161,7 +161,7 @@ def test_an_idle_worker_checks_a_plan_that_its_maker_could_not(tmp_path):
         plan = decode_plan(variant(key).data)[0]
         plan = replace(plan, report=plan.report | {"checked_on": devices})
         rival = store.find(key, 0)
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), Origin(rival and rival.digest))
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(rival and rival.digest))
 
     with closing(TeamStore(SqliteEngine(tmp_path))) as store:
         checked_on(key_of("a"), "cpu")

@@ -21,7 +21,7 @@ from zyxc.compiler.plan_file import encode_plan
 from zyxc.server import digest
 from zyxc.server.cache_key import CacheKey
 from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import Origin
+from zyxc.server.plan_store import PlanOrigin
 from zyxc.server.sqlite_engine import SqliteEngine
 from zyxc.server.team_store import TeamStore
 
@@ -202,7 +202,7 @@ def publish_successor(home, report):
         launches = [{**launch, "schedule": "a better one"} for launch in plan.report["kernels"]]
         plan = replace(plan, kernels=kernels, report={**plan.report, "kernels": launches})
         key = CacheKey(plan.hash, plan.target, plan.options.numerics)
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), Origin(rival=report["digest"]))
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(rival=report["digest"]))
 
 
 def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, monkeypatch):

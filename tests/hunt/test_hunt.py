@@ -21,7 +21,7 @@ from zyxc.compiler import assemble
 from zyxc.compiler.cpu.point import Point
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.search import catalog, tune
-from zyxc.compiler.search.cover import make_cover
+from zyxc.compiler.search.cover import make_extraction
 
 SEEDS = range(160)
 """About a minute of one core."""
@@ -94,7 +94,7 @@ def early_reuse():
 
 
 def no_guard():
-    return patch.object(tune, "guarded_cover", make_cover)
+    return patch.object(tune, "guarded_cover", make_extraction)
 
 
 def wrong_derivative():

@@ -16,7 +16,7 @@ from zyxc.compiler import pipeline
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.unmarking import without_markers
 from zyxc.compiler.options import Options
-from zyxc.compiler.search.saturate import Limits, saturate
+from zyxc.compiler.search.saturate import SaturationLimits, saturate
 from zyxc.compiler.simplify import simplify
 from zyxc.runtime.host import resolve_target
 
@@ -192,7 +192,7 @@ def test_a_linear_recurrence_does_not_far_overshoot_the_limit(step):
             h = step(h, g.input(8, 8), w)
         return h.slice(axis=0, stop=1), h.sum()
 
-    graph, limits = sketched(unrolled), Limits()
+    graph, limits = sketched(unrolled), SaturationLimits()
     assert saturate(graph, "default")[1].nodes < 3 * (limits.growth * len(graph.nodes) + limits.spare_nodes)
 
 

@@ -13,7 +13,7 @@ from zyxc.compiler.ir.errors import BadIndexError
 from zyxc.compiler.plan import Check
 from zyxc.runtime.executable import Executable
 from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import Launch, StepTable
+from zyxc.runtime.steps import KernelCall, StepTable
 
 X = np.arange(4, dtype=np.float32)
 UNFIT = {
@@ -30,7 +30,7 @@ def entry_of(plan, inputs):
 
 
 def doubler(make_result):
-    launch = Launch(LoadedKernel(elementwise("fadd float %x0, %x0", 1, chunk=4)), [(0, 0), (1, 0)])
+    launch = KernelCall(LoadedKernel(elementwise("fadd float %x0, %x0", 1, chunk=4)), [(0, 0), (1, 0)])
     return StepTable([launch], [16, 16], 1).entry([0], [make_result])
 
 

@@ -14,7 +14,7 @@ from zyxc.runtime.executable import Executable
 from zyxc.runtime.formulas import Clamped, Formulas
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import LARGE_BYTES, MOST_SLACK, varying_allocator
-from zyxc.runtime.steps import NUMBER, Launch, StepTable
+from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
 
 A, B = Symbol("a", 0, 2**40, 8), Symbol("b", 1, 2**40, 8)
 MARK = """
@@ -47,7 +47,9 @@ def test_a_size_past_64_bits_is_a_memory_error():
 @pytest.mark.parametrize(("size", "launched"), [(0, 1), (1, 1), (3, 3), (9, 5)])
 def test_a_kernel_gets_its_sizes_and_a_clamped_number_of_tasks(size, launched):
     code = replace(kernel(MARK, 2), tasks=A.expr, most_tasks=5)
-    table = StepTable([Launch(LoadedKernel(code), [(0, 0), (NUMBER, 2 * A.expr - 1)])], [80], 2, symbols=[A])
+    table = StepTable(
+        [KernelCall(LoadedKernel(code), [(0, 0), (NUMBER, 2 * A.expr - 1)])], [80], 2, symbols=[A]
+    )
     marks = np.zeros(10, np.int64)
     table.run_at([size], marks)
     assert marks.tolist() == [2 * size - 1] * launched + [0] * (10 - launched)

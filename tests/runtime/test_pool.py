@@ -14,7 +14,7 @@ from hand_plans import elementwise, kernel
 
 from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.native import native_source
-from zyxc.runtime.steps import Launch, StepTable
+from zyxc.runtime.steps import KernelCall, StepTable
 
 COUNT = """%count = getelementptr i64, ptr %a0, i64 %i
 atomicrmw add ptr %count, i64 1 monotonic"""
@@ -48,7 +48,8 @@ def test_every_task_of_every_step_runs_exactly_once(threads):
     kernels = {tasks: LoadedKernel(kernel(COUNT, 1, tasks)) for tasks in set(task_counts)}
     starts = np.cumsum([0, *task_counts]).tolist()
     launches = [
-        Launch(kernels[tasks], [(0, 8 * start)]) for tasks, start in zip(task_counts, starts, strict=False)
+        KernelCall(kernels[tasks], [(0, 8 * start)])
+        for tasks, start in zip(task_counts, starts, strict=False)
     ]
     counts = np.zeros(starts[-1], np.int64)
     table = StepTable(launches, [counts.nbytes], threads)
@@ -63,7 +64,7 @@ def test_a_step_sees_all_that_the_step_before_wrote(threads):
     length = tasks * chunk
     add = LoadedKernel(elementwise("add i64 %x0, %x1", 2, tasks, chunk, "i64"))
     # The second operand lies half an array on, so each task reads what another thread wrote.
-    launches = [Launch(add, [(n % 2, 0), (n % 2, 4 * length), (1 - n % 2, 0)]) for n in range(steps)]
+    launches = [KernelCall(add, [(n % 2, 0), (n % 2, 4 * length), (1 - n % 2, 0)]) for n in range(steps)]
     buffers = np.random.default_rng(0).integers(1 << 40, size=(2, 2 * length))
     expected = buffers.copy()
     table = StepTable(launches, [16 * length] * 2, threads)
@@ -78,7 +79,7 @@ def test_a_step_sees_all_that_the_step_before_wrote(threads):
 @pytest.mark.parametrize("threads", [2, 5])
 def test_workers_come_whether_spinning_or_asleep_and_each_has_its_own_scratch(threads):
     code = kernel(MEET.format(threads=threads), 2, threads, scratch_bytes=100, declarations=MEETING)
-    table = StepTable([Launch(LoadedKernel(code), [(0, 0), (1, 0)])], [8, 8 * threads], threads)
+    table = StepTable([KernelCall(LoadedKernel(code), [(0, 0), (1, 0)])], [8, 8 * threads], threads)
     for pause in np.linspace(0, 0.001, 40):
         time.sleep(pause)
         scratch = np.zeros(threads, np.int64)

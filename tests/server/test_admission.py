@@ -13,7 +13,7 @@ from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.runtime.host import resolve_target
 from zyxc.server import intake
 from zyxc.server.admission import admit
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 from zyxc.server.protocol import QueueFullError
 from zyxc.server.reader import Reader, TooSlowError
 
@@ -51,7 +51,7 @@ def nested(depth):
 )
 def test_a_request_past_a_limit_is_refused_by_its_name(request_body, limit):
     with pytest.raises(TooLargeError, match=limit):
-        admit(request_body, Limits(nodes=50))
+        admit(request_body, RequestLimits(nodes=50))
 
 
 def test_a_short_body_that_expands_hugely_is_refused_long_before_the_limit_on_nodes():
@@ -60,7 +60,7 @@ def test_a_short_body_that_expands_hugely_is_refused_long_before_the_limit_on_no
     for node in graph["nodes"]:
         node["attrs"] = {"n": 1024}
     with pytest.raises(TooLargeError, match="limit of 50,000 nodes, and 32 more for each"):
-        admit(body(graph), Limits())
+        admit(body(graph), RequestLimits())
 
 
 def test_the_body_of_a_cancelled_request_counts_until_it_has_been_read(monkeypatch):
@@ -91,18 +91,18 @@ def test_the_body_of_a_cancelled_request_counts_until_it_has_been_read(monkeypat
         await asyncio.gather(*taker._readings.values())
         assert await taker.take(request(b"b")) == 2 << 20
 
-    with closing(intake.IsolatedIntake(Limits())) as taker:
+    with closing(intake.IsolatedIntake(RequestLimits())) as taker:
         asyncio.run(scenario(taker))
 
 
 def test_a_request_at_the_limits_is_admitted():
     graph = chain(49) | {"meta": nested(127)}
-    assert admit(body(graph, options={"budget": 600}), Limits(nodes=50, tensor_bytes=16)).budget == 600
+    assert admit(body(graph, options={"budget": 600}), RequestLimits(nodes=50, tensor_bytes=16)).budget == 600
 
 
 def test_the_weights_of_a_70b_model_are_within_the_limits_even_when_stacked():
     graph = small_graph(shape=(80, 8192, 28672))
-    assert json.loads(admit(body(graph), Limits()).request)["graph"]["inputs"][0]["shape"] == [
+    assert json.loads(admit(body(graph), RequestLimits()).request)["graph"]["inputs"][0]["shape"] == [
         80,
         8192,
         28672,
@@ -116,28 +116,28 @@ def test_no_text_of_a_graph_reaches_its_key_or_its_worker():
         graph["nodes"][1] |= {"name": f"y{text}", "source": text}
         return body(graph | {"outputs": [f"y{text}"], "meta": text})
 
-    assert admit(written_with(TEXT), Limits()) == admit(written_with("plain"), Limits())
+    assert admit(written_with(TEXT), RequestLimits()) == admit(written_with("plain"), RequestLimits())
 
 
 @pytest.mark.parametrize("field", ["device", "architecture", "system", "features", "model", "threads", "gpu"])
 def test_a_target_takes_only_words_that_zyxc_knows(field):
     target = asdict(resolve_target("cpu:x86-64-v3")) | {field: [TEXT] if field == "features" else TEXT}
     with pytest.raises(BadValueError, match="target"):
-        admit(body(small_graph(), targets=[target]), Limits())
+        admit(body(small_graph(), targets=[target]), RequestLimits())
 
 
 @pytest.mark.parametrize("key", ["rules", "timings", "kernels", "plan"])
 def test_a_request_carries_nothing_but_a_graph_its_targets_and_options(key):
     for request in (body(small_graph(), **{key: TEXT}), body(small_graph() | {key: TEXT})):
         with pytest.raises(BadValueError, match="unknown key"):
-            admit(request, Limits())
+            admit(request, RequestLimits())
 
 
 def test_a_reader_that_runs_out_of_time_says_so_and_is_replaced():
-    reader = Reader(Limits(), seconds=0.3)
+    reader = Reader(RequestLimits(), seconds=0.3)
     try:
         with pytest.raises(TooSlowError, match=r"limit of 0\.3 seconds"):
             reader.admit(body(chain(100_000, op="softmax")))
-        assert reader.admit(body(small_graph())) == admit(body(small_graph()), Limits())
+        assert reader.admit(body(small_graph())) == admit(body(small_graph()), RequestLimits())
     finally:
         reader.stop()

@@ -12,7 +12,7 @@ from zyxc.compiler.timing import Timing
 from zyxc.runtime.host import host_target
 from zyxc.runtime.kernel_runner import CpuRunner
 from zyxc.server import search
-from zyxc.server.store import Store
+from zyxc.server.store import LocalStore
 
 X = np.random.default_rng(0).standard_normal((256, 512), np.float32)
 SOFTMAX = document({"x": X}, [("y", "softmax", ["x"])])
@@ -120,7 +120,7 @@ def test_a_plan_whose_made_up_indices_are_out_of_range_is_not_timed_whole():
 
 def searched(tmp_path, budget, old=None):
     graph = canonicalize(read_graph(SOFTMAX).graph).graph
-    database = Store(tmp_path).database
+    database = LocalStore(tmp_path).database
     return search.search(graph, host_target(), Options(budget=budget), database, print, old).plan
 
 

@@ -23,7 +23,7 @@ from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.fleet.schema import migrate_queue
 from zyxc.server.fleet.shared_queue import SharedQueue
 from zyxc.server.fleet.stations import Station
-from zyxc.server.fleet.taker import Taker
+from zyxc.server.fleet.taker import QueueConsumer
 from zyxc.server.protocol import QueueFullError
 from zyxc.server.runner import MAX_ATTEMPTS, CalledOffError
 from zyxc.server.sql import StoreError
@@ -200,7 +200,7 @@ def test_a_request_never_joins_a_job_that_ended_before_its_server_noticed(engine
 def test_a_worker_evicts_by_the_servers_cap(engine, board):
     board.set_store_cap(12345)
     with closing(TeamStore(engine)) as store, ThreadPoolExecutor(1) as pool:
-        taker = Taker(engine, store, BlockedRunner())
+        taker = QueueConsumer(engine, store, BlockedRunner())
         running = pool.submit(taker.run)
         try:
             wait_until(lambda: store.max_bytes == 12345)

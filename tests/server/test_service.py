@@ -25,9 +25,9 @@ from zyxc.server.hardware import hardware_name, measures
 from zyxc.server.improver import Improver
 from zyxc.server.local_queue import LocalQueue
 from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import Origin
+from zyxc.server.plan_store import PlanOrigin
 from zyxc.server.protocol import ForbiddenError, QueueFullError, UnavailableError, status_of
-from zyxc.server.runner import MAX_ATTEMPTS, Runner
+from zyxc.server.runner import MAX_ATTEMPTS, JobRunner
 from zyxc.server.service import Service
 from zyxc.server.sql import StoreError
 from zyxc.server.sqlite_engine import SqliteEngine
@@ -92,7 +92,7 @@ def test_a_damaged_plan_is_compiled_again(service, home):
     key = replace(request.key, numerics="strict")
     request = request._replace(key=key, request=request.request.replace(b'"default"', b'"strict"'))
     with closing(TeamStore(SqliteEngine(home))) as store:
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), Origin())
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin())
         store.engine.execute("UPDATE versions SET data = zeroblob(bytes) WHERE plan = ?", (key.id,))
     report = report_of(service, service.compile(request))
     assert (report["miss_reason"], service.stats()["damaged"]) == ("file", 1)
@@ -162,7 +162,7 @@ def test_a_job_past_a_limit_fails_at_once_with_that_limit_and_its_worker_ends(tm
 
 def test_a_full_queue_takes_only_requests_that_share_a_job_and_a_stop_answers_all(tmp_path):
     store = TeamStore(SqliteEngine(tmp_path))
-    with closing(Service(store, LocalQueue(Runner(store), capacity=1))) as service:
+    with closing(Service(store, LocalQueue(JobRunner(store), capacity=1))) as service:
         worker = suspend_worker(service)
         running = service.compile(admitted(scale=2, budget=1))
         wait_until(lambda: running.state == "running")
@@ -178,7 +178,7 @@ def test_a_full_queue_takes_only_requests_that_share_a_job_and_a_stop_answers_al
 
 def test_a_job_that_is_still_asked_about_keeps_its_turn(tmp_path):
     store = TeamStore(SqliteEngine(tmp_path))
-    with closing(Service(store, LocalQueue(Runner(store), patience=0))) as service:
+    with closing(Service(store, LocalQueue(JobRunner(store), patience=0))) as service:
         first = service.compile(admitted(scale=2))
         first.awaited_until += PATIENCE_SECONDS
         second = service.compile(admitted(scale=3))
@@ -190,8 +190,8 @@ def test_an_estimated_plan_is_measured_once_a_worker_matches_but_jobs_go_first(t
     monkeypatch.setattr(local_queue, "IDLE_SECONDS", 0.01)
     key, store = admitted().key, TeamStore(SqliteEngine(tmp_path))
     plan = replace(real_plan(), options=replace(real_plan().options, budget=60))
-    store.publish(key, StoredPlan(plan, encode_plan(plan)), Origin(is_timed=False))
-    runner = Runner(store)
+    store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(is_timed=False))
+    runner = JobRunner(store)
     os.kill(runner.pid, signal.SIGSTOP)
     with closing(Service(store, LocalQueue(runner, Improver(store, runner).improve))) as service:
         wait_until(lambda: [worker["state"] for worker in service.stats()["workers"]] == ["improving"])

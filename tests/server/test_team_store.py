@@ -15,7 +15,7 @@ from zyxc.server import improver, ledger
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.hardware import this_machine
 from zyxc.server.improver import Improver, Policy
-from zyxc.server.plan_store import Origin
+from zyxc.server.plan_store import PlanOrigin
 from zyxc.server.protocol import NotFoundError, read_request
 from zyxc.server.runner import CalledOffError
 from zyxc.server.sql import MIGRATIONS, StoreError, migrate
@@ -88,7 +88,7 @@ def test_a_plan_that_did_not_race_the_present_version_is_dropped(store, key):
     publish(store, key)
     raced = store.find(key, 0).digest
     publish(store, key, "second", 1, is_timed=True)
-    store.publish(key, variant(key, "late", 2), Origin(raced, is_timed=True))
+    store.publish(key, variant(key, "late", 2), PlanOrigin(raced, is_timed=True))
     assert codes(store, key) == ["second", "first"]
 
 
@@ -208,7 +208,7 @@ def test_servers_that_publish_and_count_together_lose_nothing(open_store):
 
     def work(number):
         store, key = stores[number % 2], keys[number // 2]
-        store.publish(key, variant(key), Origin())
+        store.publish(key, variant(key), PlanOrigin())
         use(store, key, 3)
 
     with ThreadPoolExecutor(8) as pool:
@@ -332,7 +332,7 @@ def test_idle_search_ends_after_two_that_find_nothing(store, key, monkeypatch, s
 
 
 def test_a_search_that_could_afford_nothing_is_not_the_last(store, key, monkeypatch):
-    store.publish(key, variant(key, microseconds=5e6), Origin())
+    store.publish(key, variant(key, microseconds=5e6), PlanOrigin())
     use(store, key, 5)
     assert ScriptedRunner(store, monkeypatch, share=0.1).exhaust() == [("a", 3), ("a", 12)]
 

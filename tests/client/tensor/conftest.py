@@ -13,7 +13,7 @@ def work(monkeypatch):
     counts = Counter()
     counts.graphs = []
 
-    class Counting(executables.Runner):
+    class Counting(executables.CompiledGraph):
         def __init__(self, graph, search, homes):
             counts["greedy" if search is None else "searched"] += 1
             counts.graphs.append(graph)

@@ -20,7 +20,7 @@ from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.json_spellings import DTYPE_WORDS, OP_WORDS
 from zyxc.compiler.ir.ops import OPS
 from zyxc.server.admission import admit
-from zyxc.server.limits import Limits
+from zyxc.server.limits import RequestLimits
 
 CLEAN = """{
 "version": 1,
@@ -72,7 +72,7 @@ def read(request, tmp_path, monkeypatch):
         return hash_of(read_graph_argument("-", {})._named)
 
     def from_request(text, encoding="utf-8"):
-        return admit(f'{{"targets": ["cpu"], "graph": {text}}}'.encode(encoding), Limits()).key.graph
+        return admit(f'{{"targets": ["cpu"], "graph": {text}}}'.encode(encoding), RequestLimits()).key.graph
 
     return {"path": from_path, "standard input": from_standard_input, "server": from_request}[request.param]
 

@@ -9,7 +9,7 @@ from compiling import SAMPLES, MadeUpStopwatch, compile_document, document, erro
 
 from zyxc import rules
 from zyxc.compiler import pipeline
-from zyxc.compiler.search.saturate import Limits, saturate
+from zyxc.compiler.search.saturate import SaturationLimits, saturate
 
 
 def sample(name):
@@ -132,10 +132,10 @@ def test_what_was_not_timed_is_called_estimated():
 @pytest.mark.parametrize(
     ("limits", "stop"),
     [
-        (Limits(), "saturated"),
-        (Limits(iterations=1), "iteration limit"),
-        (Limits(growth=1, spare_nodes=0), "node limit"),
-        (Limits(seconds=0), "time limit"),
+        (SaturationLimits(), "saturated"),
+        (SaturationLimits(iterations=1), "iteration limit"),
+        (SaturationLimits(growth=1, spare_nodes=0), "node limit"),
+        (SaturationLimits(seconds=0), "time limit"),
     ],
 )
 def test_a_limit_is_reported_and_still_gives_a_right_plan(monkeypatch, limits, stop):
