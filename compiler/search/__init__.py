@@ -1,1 +1,0 @@
-"""The search for the cheapest plan: saturation, candidates, selection and measurement."""
