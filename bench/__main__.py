@@ -9,28 +9,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench import (
+from bench.harness import machine, page, table
+from bench.harness.chart import race_chart
+from bench.harness.race import race
+from bench.harness.result import Result
+from bench.studies import (
     ablation,
-    catalogue,
     decode,
     growth,
-    machine,
     matmul,
     memory,
-    models,
     named_sizes,
     neighbour,
     overheads,
-    page,
     scale,
     server,
     startup,
-    table,
 )
-from bench.chart import race_chart
-from bench.race import race
-from bench.result import Result
-from bench.workload import RUNNERS
+from bench.workloads import catalogue, models
+from bench.workloads.workload import RUNNERS
 
 ROUNDS = 9
 

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
-    "Graph": "zyxc._graph",
-    "Program": "zyxc._program",
+    "Graph": "zyxc._api.graph",
+    "Program": "zyxc._api.program",
     "Size": "zyxc._jit.declared",
-    "Tape": "zyxc._tensor.tape",
+    "Tape": "zyxc._tensor.autodiff.tape",
     "Tensor": "zyxc._tensor.tensor",
-    "__version__": "zyxc.server.version",
-    "compile": "zyxc._compile",
-    "grad": "zyxc._tensor.grad",
+    "__version__": "zyxc.server.system.version",
+    "compile": "zyxc._api.compile",
+    "grad": "zyxc._tensor.autodiff.grad",
     "jit": "zyxc._jit.function",
-    "load": "zyxc._load",
-    "stop_gradient": "zyxc._tensor.grad",
-    "value_and_grad": "zyxc._tensor.grad",
+    "load": "zyxc._api.load",
+    "stop_gradient": "zyxc._tensor.autodiff.grad",
+    "value_and_grad": "zyxc._tensor.autodiff.grad",
 }
 _FAMILIES = ("creation", "elementwise", "reductions", "manipulation", "networks", "data_types")
-"""The modules of `zyxc._tensor` whose `__all__` make up the array namespace."""
+"""The modules of `zyxc._array_api` whose `__all__` make up the array namespace."""
 _NAMESPACES = ("nn", "optim", "random")
 _EXTRAS = ("onnx",)
 """Namespaces that need an extra, and so stay out of `import *`."""
@@ -29,29 +29,29 @@ _EXTRAS = ("onnx",)
 def _check_machine() -> None:
     """On Windows, the other modules would first fail on some function that it lacks."""
     if _sys.platform != "linux":  # On Linux, recording must not wait for the runtime to load.
-        _import_module("zyxc.runtime.host").host_architecture()
+        _import_module("zyxc.runtime.host.targets").host_architecture()
 
 
 if TYPE_CHECKING:
-    from zyxc._compile import compile as compile
-    from zyxc._graph import Graph as Graph
+    from zyxc._api.compile import compile as compile
+    from zyxc._api.graph import Graph as Graph
+    from zyxc._api.load import load as load
+    from zyxc._api.program import Program as Program
+    from zyxc._array_api.creation import *  # noqa: F403
+    from zyxc._array_api.data_types import *  # noqa: F403
+    from zyxc._array_api.elementwise import *  # noqa: F403
+    from zyxc._array_api.manipulation import *  # noqa: F403
+    from zyxc._array_api.networks import *  # noqa: F403
+    from zyxc._array_api.reductions import *  # noqa: F403
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
-    from zyxc._load import load as load
-    from zyxc._program import Program as Program
-    from zyxc._tensor.creation import *  # noqa: F403
-    from zyxc._tensor.data_types import *  # noqa: F403
-    from zyxc._tensor.elementwise import *  # noqa: F403
-    from zyxc._tensor.grad import grad as grad
-    from zyxc._tensor.grad import stop_gradient as stop_gradient
-    from zyxc._tensor.grad import value_and_grad as value_and_grad
-    from zyxc._tensor.manipulation import *  # noqa: F403
-    from zyxc._tensor.networks import *  # noqa: F403
-    from zyxc._tensor.reductions import *  # noqa: F403
-    from zyxc._tensor.tape import Tape as Tape
+    from zyxc._tensor.autodiff.grad import grad as grad
+    from zyxc._tensor.autodiff.grad import stop_gradient as stop_gradient
+    from zyxc._tensor.autodiff.grad import value_and_grad as value_and_grad
+    from zyxc._tensor.autodiff.tape import Tape as Tape
     from zyxc._tensor.tensor import Tensor as Tensor
     from zyxc.compiler.ir.errors import Error as Error
-    from zyxc.server.version import __version__ as __version__
+    from zyxc.server.system.version import __version__ as __version__
 else:
     # Names load on first use, so that a process pays only for the parts that it needs.
     def __getattr__(name):
@@ -72,7 +72,7 @@ else:
         return sorted([*_MODULES, *_NAMESPACES, *(name for x in _families() for name in x.__all__)])
 
     def _families():
-        return (_import_module(f"zyxc._tensor.{family}") for family in _FAMILIES)
+        return (_import_module(f"zyxc._array_api.{family}") for family in _FAMILIES)
 
 
 del TYPE_CHECKING

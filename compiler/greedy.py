@@ -1,15 +1,15 @@
 """Compiles without a search, for eager mode: no e-graph, no timing, and each array takes its best kernel at once."""
 
-from zyxc.compiler.finish import finish_plan
+from zyxc.compiler.assemble.finish import finish_plan
+from zyxc.compiler.egraph.egraph import as_written
+from zyxc.compiler.extract.extraction import make_extraction, wanted_outputs
+from zyxc.compiler.extract.select import select
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
-from zyxc.compiler.placing.place import lead_candidates, place
-from zyxc.compiler.placing.site import Topology
+from zyxc.compiler.passes.preprocess import start_plan
+from zyxc.compiler.placement.place import lead_candidates, place
+from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.search.cover import make_extraction, wanted_outputs
-from zyxc.compiler.search.egraph import as_written
-from zyxc.compiler.search.select import select
-from zyxc.compiler.start import start_plan
 from zyxc.compiler.target import Target
 
 

@@ -6,21 +6,21 @@ from dataclasses import replace
 from typing import TypeVar
 
 from zyxc import rules
-from zyxc.compiler.finish import finish_plan
+from zyxc.compiler.assemble.finish import finish_plan
+from zyxc.compiler.autotune.fusion_tuner import extract
+from zyxc.compiler.autotune.schedule_tuner import Meter
+from zyxc.compiler.egraph.saturate import saturate
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
-from zyxc.compiler.placing.link import measure_link
-from zyxc.compiler.placing.place import lead_candidates, place
-from zyxc.compiler.placing.site import Topology
+from zyxc.compiler.passes.preprocess import start_plan
+from zyxc.compiler.placement.link import measure_link
+from zyxc.compiler.placement.place import lead_candidates, place
+from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.reporting.report import search_report
-from zyxc.compiler.search.saturate import saturate
-from zyxc.compiler.search.schedules import Meter
-from zyxc.compiler.search.tune import extract
-from zyxc.compiler.start import start_plan
+from zyxc.compiler.profiler import Checker, GpuInstruments, Profiler, TimingStore
+from zyxc.compiler.report.summary import search_report
 from zyxc.compiler.target import Device, Target, opposite
-from zyxc.compiler.timing import Checker, GpuInstruments, Profiler, TimingStore
 
 TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""

@@ -2,7 +2,7 @@
 
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.plan import Address, Plan, Space
-from zyxc.runtime.steps import ARENA, NUMBER
+from zyxc.runtime.native.steps import ARENA, NUMBER
 
 _CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
 _CHECK_BYTES = 8

@@ -14,17 +14,17 @@ from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.plan import Address, Plan, Space, Stage, Step, Transfer
 from zyxc.runtime import buffers
-from zyxc.runtime.call_layout import CallLayout
 from zyxc.runtime.check_results import InaccurateError, Limits, up_to_checks, verify_checks
-from zyxc.runtime.host import check_runnable, host_threads
-from zyxc.runtime.loader import LoadedKernel, release_llvm_pages
+from zyxc.runtime.host.targets import check_runnable, host_threads
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
-from zyxc.runtime.native import Entry
-from zyxc.runtime.steps import ARENA, KernelCall, StepTable
+from zyxc.runtime.native.library import Entry
+from zyxc.runtime.native.loader import LoadedKernel, release_llvm_pages
+from zyxc.runtime.native.steps import ARENA, KernelCall, StepTable
+from zyxc.runtime.shapes.call_layout import CallLayout
 
 if TYPE_CHECKING:
-    from zyxc.runtime.gpu_plan import GpuPlan
-    from zyxc.runtime.gpu_steps import GpuSteps
+    from zyxc.runtime.cuda.plan import GpuPlan
+    from zyxc.runtime.cuda.steps import GpuSteps
 
 _PIECE_BYTES = 2 << 20
 """The prepare stage pauses whenever it has read this many bytes of weights."""
@@ -289,7 +289,7 @@ def _gpu_part(plan: Plan) -> GpuPlan | None:
         return None
     if not (plan.gpu_inputs or plan.gpu_outputs or any(at.device == "cuda" for at in addresses)):
         return None
-    from zyxc.runtime.gpu_plan import GpuPlan
+    from zyxc.runtime.cuda.plan import GpuPlan
 
     return GpuPlan(plan)
 

@@ -9,16 +9,16 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from zyxc.server import protocol
-from zyxc.server.app import make_app
+from zyxc.server.auth.tokens import Tokens
 from zyxc.server.dashboard.routes import PUBLIC_PATHS, add_pages
-from zyxc.server.http_server import HttpServer
-from zyxc.server.intake import Intake, IsolatedIntake
-from zyxc.server.limits import RequestLimits
-from zyxc.server.listening import listen
-from zyxc.server.log import log
-from zyxc.server.metrics import Metrics, RecordRequests
+from zyxc.server.http.app import make_app
+from zyxc.server.http.listening import listen
+from zyxc.server.http.metrics import Metrics, RecordRequests
+from zyxc.server.http.uvicorn_server import HttpServer
+from zyxc.server.jobs.intake import Intake, IsolatedIntake
+from zyxc.server.protocol.limits import RequestLimits
 from zyxc.server.service import Service
-from zyxc.server.tokens import Tokens
+from zyxc.server.system.log import log
 
 
 def serve(

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.admission import Admitted
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.hardware import hardware_name
-from zyxc.server.improver import Improver
-from zyxc.server.jobs import Job, Queue
-from zyxc.server.local_queue import LocalQueue
-from zyxc.server.plan_store import PlanFile, PlanStore
+from zyxc.server.jobs.admission import Admitted
+from zyxc.server.jobs.hardware import hardware_name
+from zyxc.server.jobs.improver import Improver
+from zyxc.server.jobs.local_queue import LocalQueue
+from zyxc.server.jobs.queue import Job, Queue
+from zyxc.server.jobs.runner import JobRunner
+from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
 from zyxc.server.protocol import ForbiddenError, Json, NotFoundError
-from zyxc.server.runner import JobRunner
-from zyxc.server.sql import SqlEngine
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.store import LocalStore
-from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
-from zyxc.server.worker_process import JobLimits, WorkerProcess
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanFile, PlanStore
+from zyxc.server.store.local import LocalStore
+from zyxc.server.store.sql import SqlEngine
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import MAX_STORE_BYTES, TeamStore
 
 COUNTS = ("compiles", "failures", "hits", "misses", "idle_searches", "improvements", "damaged")
 DAEMON_PATIENCE_SECONDS = 2.0

@@ -11,20 +11,20 @@ import numpy as np
 from emulated import EmulatedExecutable
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 
-from zyxc._conceal import conceal
-from zyxc._program import make_program
-from zyxc.compiler.cuda import nvrtc
+from zyxc._api.program import make_program
+from zyxc._privacy.conceal import conceal
+from zyxc.compiler.autotune import catalog
+from zyxc.compiler.backends.cuda import nvrtc
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir import reference
 from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.compiler.search import catalog
-from zyxc.compiler.timing import Timing
+from zyxc.compiler.profiler import Timing
+from zyxc.runtime.cuda.device import standing_in
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.host import can_run, resolve_target, stand_in_gpus
+from zyxc.runtime.host.targets import can_run, resolve_target, stand_in_gpus
 
 SAMPLES = Path(__file__).parents[1] / "bench" / "graphs"
 BACK_ENDS = ["cpu", "cuda:sm_90"]

@@ -7,7 +7,7 @@ import pytest
 
 from bench.gpu.schedules import favouring
 from zyxc.compiler.ir.errors import DeviceError
-from zyxc.runtime.gpu import current_gpu
+from zyxc.runtime.cuda.device import current_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from compiling import compile_document
 
-from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.backends.cpu.backend import CpuBackend
 
 
 def compile_choosing(choose, graph, target="cpu"):

@@ -13,9 +13,10 @@ import numpy as np
 
 from zyxc.compiler.ir.sizes import round_up
 from zyxc.compiler.plan import ALIGNMENT
-from zyxc.runtime import executable, steps
-from zyxc.runtime.formulas import Formulas
-from zyxc.runtime.native import native_source
+from zyxc.runtime import executable
+from zyxc.runtime.native import steps
+from zyxc.runtime.native.library import native_source
+from zyxc.runtime.shapes.formulas import Formulas
 
 ROOT = Path("/usr/aarch64-linux-gnu")
 """Where Debian's libc6-arm64-cross puts the C library."""

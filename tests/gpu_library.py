@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from zyxc.runtime.gpu import current_gpu
+from zyxc.runtime.cuda.device import current_gpu
 
 events = []
 """("export", stream) when an array is asked for, and ("import", stream) when one is taken."""

@@ -8,12 +8,13 @@ from typing import Literal, get_args, get_origin
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.json_reader import VERSION
-from zyxc.compiler.ir.json_spellings import DEVICE_WORDS
-from zyxc.compiler.ir.ops import OPS, attributes, find_op
-from zyxc.compiler.ir.ops.attributes import NON_FINITE, SIZE_OPERATORS, alternatives
-from zyxc.compiler.ir.ops.extents import MAX_RANK
+from zyxc.compiler.ir.graph_json.reader import VERSION
+from zyxc.compiler.ir.graph_json.spellings import DEVICE_WORDS
+from zyxc.compiler.ir.ops import OPS, find_op
 from zyxc.compiler.ir.sizes import Shape, Size
+from zyxc.compiler.ir.typecheck import attributes
+from zyxc.compiler.ir.typecheck.attributes import NON_FINITE, SIZE_OPERATORS, alternatives
+from zyxc.compiler.ir.typecheck.extents import MAX_RANK
 
 PUBLISHED = Path(__file__).parents[1] / "docs/graph.schema.json"
 BOOLEAN, INTEGER, NUMBER, STRING, NULL = (

@@ -7,8 +7,8 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Address, KernelCode, Plan, Space, Stage, Step
-from zyxc.runtime.host import host_target
-from zyxc.runtime.loader import build_object
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.native.loader import build_object
 
 
 def floats(*shape):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from zyxc.server.daemon_socket import live_sockets
+from zyxc.server.daemon.launcher import live_sockets
 
 PATIENCE_SECONDS = 120
 COMMAND = [sys.executable, "-P", "-m", "zyxc"]

@@ -9,12 +9,12 @@ from service_harness import small_graph
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.compiler.plan_file import encode_plan
-from zyxc.server.admission import admit
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import RequestLimits
-from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import PlanOrigin
+from zyxc.compiler.plan.file import encode_plan
+from zyxc.server.jobs.admission import admit
+from zyxc.server.protocol.limits import RequestLimits
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanOrigin
+from zyxc.server.store.plan_cache import StoredPlan
 
 
 def admitted(scale=2, budget=0, target="cpu"):

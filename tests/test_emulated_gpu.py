@@ -8,7 +8,7 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu, KernelFault
 import zyxc
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import Gemm, KernelCode
-from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.cuda.device import standing_in
 
 THREADS = 128
 NEIGHBOUR = "__shared__ int s[128]; s[t] = x[t]; {} y[t] = s[{}];"

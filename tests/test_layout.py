@@ -12,10 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 
-GROUND_FLOOR = tuple(
-    f"zyxc.compiler.{name}"
-    for name in ("ir", "options", "plan", "plan_file", "plan_json", "plan_validation", "target", "timing")
-)
+GROUND_FLOOR = tuple(f"zyxc.compiler.{name}" for name in ("ir", "options", "plan", "profiler", "target"))
 MAY_IMPORT = {
     "zyxc.rules": (),
     "zyxc.compiler": ("zyxc.rules",),
@@ -24,11 +21,11 @@ MAY_IMPORT = {
 }
 LIGHT = (
     "zyxc.runtime",
-    "zyxc.compiler.cpu",
-    "zyxc.compiler.cuda",
+    "zyxc.compiler.backends.cpu",
+    "zyxc.compiler.backends.cuda",
     "zyxc.compiler.kernel",
-    "zyxc.server.cache_key",
-    "zyxc.server.plan_cache",
+    "zyxc.server.store.cache_key",
+    "zyxc.server.store.plan_cache",
     "zyxc.server.protocol",
 )
 HEAVY = {"egglog", "fastapi", "pydantic", "torch"}

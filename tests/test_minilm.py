@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from bench.catalogue import GRAPHS
-from bench.graph import Graph
 from bench.runners import with_numpy
+from bench.workloads.catalogue import GRAPHS
+from bench.workloads.graph import Graph
 
 pytestmark = pytest.mark.models
 

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 import zyxc
 from bench.gpu.cases import CASES
 from bench.gpu.race import PEERS, TOLERANCE, WORKLOADS, Standing, race
-from bench.table import markdown, milliseconds
-from zyxc._load import open_saved
-from zyxc.runtime.gpu import Gpu, current_gpu
+from bench.harness.table import markdown, milliseconds
+from zyxc._api.load import open_saved
+from zyxc.runtime.cuda.device import Gpu, current_gpu
 
 ROUNDS = 9
 LEGEND = """Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster.

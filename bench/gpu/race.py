@@ -8,9 +8,9 @@ from time import perf_counter
 from typing import Any
 
 import zyxc
-from bench.graph import Graph
-from bench.timing import turns
-from zyxc.runtime.gpu import Gpu
+from bench.harness.timing import turns
+from bench.workloads.graph import Graph
+from zyxc.runtime.cuda.device import Gpu
 
 MEMORY_BOUND = {path.stem: path for path in sorted(Path(__file__).with_name("graphs").glob("*.json"))}
 """Each reads an array far larger than any GPU's cache."""

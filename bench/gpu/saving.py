@@ -9,12 +9,12 @@ import zyxc
 from bench.gpu.cases import CASES
 from bench.gpu.race import WORKLOADS
 from bench.gpu.schedules import under_each_schedule
-from zyxc._conceal import conceal
-from zyxc._program import make_program
+from zyxc._api.program import make_program
+from zyxc._privacy.conceal import conceal
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.runtime.host import resolve_target
+from zyxc.runtime.host.targets import resolve_target
 
 
 def save(folder: Path, name: str, target: str) -> None:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from zyxc import Program
-from zyxc.compiler.backend import Variant
-from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cuda.backend import CudaBackend
+from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.kernel.description import Kernel
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-from bench.result import Result, lead
+from bench.harness.result import Result, lead
 
 # Each has a contrast of about 4 with both white and near black, so the chart needs no background.
 _INK, _GAIN, _LOSS, _SHARE = "#737b85", "#2f7bd9", "#cf5a1b", "#24905a"

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import machine
-from bench.checking import RunnerError
-from bench.timing import time_calls, time_turn
+from bench.harness import machine
+from bench.harness.checking import RunnerError
+from bench.harness.timing import time_calls, time_turn
 
-SET_UP = "bench.catalogue:set_up"
+SET_UP = "bench.workloads.catalogue:set_up"
 SETTLING_CALLS = 10
 """Made before any turn. A heap grows for several calls, and each of those pays for fresh pages."""
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from bench.workload import thread_count
+from bench.workloads.workload import thread_count
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LIBRARIES = ("zyxc", "numpy", "torch", "jax", "onnxruntime", "transformers")
 
 _HANDICAPS = (

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bench import catalogue
-from bench.checking import RunnerError, check
-from bench.contender import Arena
-from bench.result import Result
-from bench.roofline import Gauge, compiled_work
-from bench.timing import turns
+from bench.harness.checking import RunnerError, check
+from bench.harness.contender import Arena
+from bench.harness.result import Result
+from bench.harness.roofline import Gauge, compiled_work
+from bench.harness.timing import turns
+from bench.workloads import catalogue
 
 
 def race(name: str, runners: Sequence[str], rounds: int, turn_seconds: float) -> dict[str, Result]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # A peer's process must not load the compiler.
-    from bench.roofline import Roofline
+    from bench.harness.roofline import Roofline
 
 
 @dataclass

@@ -4,17 +4,17 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.timing import time_calls
-from bench.workload import thread_count
+from bench.harness.timing import time_calls
+from bench.workloads.workload import thread_count
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.plan import Plan, Space
-from zyxc.compiler.plan_file import decode_plan
-from zyxc.compiler.reporting.traffic import traffic
-from zyxc.runtime.host import host_target
-from zyxc.runtime.peaks import rate_meter
-from zyxc.runtime.stopwatch import CpuStopwatch
-from zyxc.server.plan_cache import PlanCache
+from zyxc.compiler.plan.file import decode_plan
+from zyxc.compiler.report.traffic import traffic
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.roofline import rate_meter
+from zyxc.server.store.plan_cache import PlanCache
 
 
 @dataclass(frozen=True)

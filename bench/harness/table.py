@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bench.result import Result, lead, timed
+from bench.harness.result import Result, lead, timed
 
 LEGEND = "Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster."
 _EXCESSES = {

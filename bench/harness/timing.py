@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from time import perf_counter
 from typing import TypeVar
 
-from bench.workload import Call
+from bench.workloads.workload import Call
 
 FEWEST_CALLS = 3
 WARM_UP_SHARE = 0.25

@@ -11,7 +11,7 @@ import torch._inductor.config
 import transformers
 from torch import Tensor, nn
 
-from bench.workload import Call, thread_count
+from bench.workloads.workload import Call, thread_count
 
 TOKENS = 128
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bench import training_tasks as tasks
-from bench.training_tasks import Task
-from bench.workload import Call
+from bench.workloads import training_tasks as tasks
+from bench.workloads.training_tasks import Task
+from bench.workloads.workload import Call
 
 Weights: TypeAlias = Mapping[str, Array]
 

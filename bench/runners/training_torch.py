@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench import training_tasks as tasks
-from bench.training_tasks import Task
-from bench.workload import Call
+from bench.workloads import training_tasks as tasks
+from bench.workloads.training_tasks import Task
+from bench.workloads.workload import Call
 
 Weights: TypeAlias = Mapping[str, Tensor]
 Update: TypeAlias = Callable[[], object]

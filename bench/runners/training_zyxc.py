@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import zyxc
-from bench import training_tasks as tasks
-from bench.training_tasks import Task
-from bench.workload import Call
+from bench.workloads import training_tasks as tasks
+from bench.workloads.training_tasks import Task
+from bench.workloads.workload import Call
 from zyxc import Tensor, nn, optim
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
-from bench.workload import Call
+from bench.workloads.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
+from bench.workloads.workload import Call
 
 
 def jitted(graph: Graph, inputs: Arrays) -> Call:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from bench.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
-from bench.workload import Call
+from bench.workloads.graph import NUMPY_OPS, Arrays, Graph, Ops, slice_axis
+from bench.workloads.workload import Call
 
 Array: TypeAlias = NDArray[Any]
 

@@ -9,9 +9,9 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from bench.graph import Arrays, Graph
 from bench.runners import with_numpy
-from bench.workload import Call, thread_count
+from bench.workloads.graph import Arrays, Graph
+from bench.workloads.workload import Call, thread_count
 
 OPSET = helper.make_opsetid("", 20)
 """The first with Gelu."""

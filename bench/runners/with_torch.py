@@ -9,8 +9,8 @@ import torch._inductor.config
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from bench.graph import Arrays, Graph, Ops, slice_axis
-from bench.workload import Call
+from bench.workloads.graph import Arrays, Graph, Ops, slice_axis
+from bench.workloads.workload import Call
 
 
 def eager(graph: Graph, inputs: Arrays) -> Call:

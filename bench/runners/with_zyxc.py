@@ -1,8 +1,8 @@
 """Runs a graph in zyxc, with the default options."""
 
 import zyxc
-from bench.graph import Arrays, Graph
-from bench.workload import Call
+from bench.workloads.graph import Arrays, Graph
+from bench.workloads.workload import Call
 
 
 def compiled(graph: Graph, inputs: Arrays) -> Call:

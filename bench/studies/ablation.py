@@ -9,15 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from bench import catalogue, machine, table
-from bench.checking import RunnerError, check
-from bench.graph import Arrays
-from bench.result import Result
-from bench.timing import time_turn, turns
-from bench.workload import Call
+from bench.harness import machine, table
+from bench.harness.checking import RunnerError, check
+from bench.harness.result import Result
+from bench.harness.timing import time_turn, turns
+from bench.workloads import catalogue
+from bench.workloads.graph import Arrays
+from bench.workloads.workload import Call
 from zyxc import rules
-from zyxc._conceal import conceal
-from zyxc._program import make_program
+from zyxc._api.program import make_program
+from zyxc._privacy.conceal import conceal
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import read_graph
@@ -25,9 +26,9 @@ from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import host_target
-from zyxc.server.database import Database
-from zyxc.server.search import search
+from zyxc.runtime.host.targets import host_target
+from zyxc.server.jobs.search import search
+from zyxc.server.store.local_index import Database
 
 Results: TypeAlias = Mapping[str, Result]
 

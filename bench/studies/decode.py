@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors import safe_open
 
-from bench import table
-from bench.checking import RunnerError
-from bench.contender import Arena
-from bench.timing import turns
-from bench.workload import Call
+from bench.harness import table
+from bench.harness.checking import RunnerError
+from bench.harness.contender import Arena
+from bench.harness.timing import turns
+from bench.workloads.workload import Call
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = "The history of the city of Paris begins"

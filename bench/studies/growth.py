@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import zyxc
-from bench import machine, table
+from bench.harness import machine, table
 
 Work = Callable[[], object]
 WIDTH = 512
@@ -136,7 +136,7 @@ def run(job: Callable[[int, Path], Work], size: int) -> Run:
     print(f"{job.__doc__}, {size:,}", file=sys.stderr)
     with machine.scratch_folder() as folder:
         settings = {"ZYXC_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", "bench.growth", job.__name__, str(size), str(folder)]
+        command = [sys.executable, "-m", "bench.studies.growth", job.__name__, str(size), str(folder)]
         answer = subprocess.check_output(command, env=machine.embedded(folder / "home") | settings)
     return Run(str(job.__doc__), size, *json.loads(answer))
 

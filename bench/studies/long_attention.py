@@ -1,7 +1,7 @@
 """The two programs of the attention benchmark. One saves a plan, and the other calls it and watches its memory.
 
-python -m bench.long_attention PLAN forward|both LENGTH
-python -m bench.long_attention PLAN
+python -m bench.studies.long_attention PLAN forward|both LENGTH
+python -m bench.studies.long_attention PLAN
 """
 
 import inspect
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import zyxc
-from bench.checking import check
-from bench.machine import status_bytes
-from bench.timing import FEWEST_CALLS, time_calls
+from bench.harness.checking import check
+from bench.harness.machine import status_bytes
+from bench.harness.timing import FEWEST_CALLS, time_calls
 
 HEADS, HEAD_WIDTH = 8, 64
 SECONDS = 0.3

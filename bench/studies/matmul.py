@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import catalogue, table
-from bench.checking import RunnerError, check
-from bench.contender import Arena
-from bench.graph import Graph
-from bench.result import Result, timed
-from bench.roofline import Gauge, Work
-from bench.timing import turns
-from bench.workload import Call
+from bench.harness import table
+from bench.harness.checking import RunnerError, check
+from bench.harness.contender import Arena
+from bench.harness.result import Result, timed
+from bench.harness.roofline import Gauge, Work
+from bench.harness.timing import turns
+from bench.workloads import catalogue
+from bench.workloads.graph import Graph
+from bench.workloads.workload import Call
 
 RUNNERS = ("numpy", "torch", "jax", "onnxruntime", "zyxc")
 """zyxc tunes by timing, so it sets up last and alone."""

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bench import machine, table
-from bench.checking import RunnerError, check
-from bench.workload import thread_count
+from bench.harness import machine, table
+from bench.harness.checking import RunnerError, check
+from bench.workloads.workload import thread_count
 
 CALLS = 5
 TOLERANCE = 1e-4

@@ -9,13 +9,13 @@ from unittest.mock import patch
 import numpy as np
 
 import zyxc
-from bench.catalogue import GRAPHS
-from bench.checking import check
-from bench.machine import scratch_folder
-from bench.timing import time_turn, turns
-from bench.workload import Call
+from bench.harness.checking import check
+from bench.harness.machine import scratch_folder
+from bench.harness.timing import time_turn, turns
+from bench.workloads.catalogue import GRAPHS
+from bench.workloads.workload import Call
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.runtime.random_inputs import make_up_inputs
+from zyxc.runtime.profiling.random_inputs import make_up_inputs
 
 Document = dict[str, Any]
 Length = int | str

@@ -13,10 +13,11 @@ from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
-from bench import catalogue, machine, table
-from bench.checking import check
-from bench.contender import Contender
-from bench.timing import turns
+from bench.harness import machine, table
+from bench.harness.checking import check
+from bench.harness.contender import Contender
+from bench.harness.timing import turns
+from bench.workloads import catalogue
 
 NAMES = ("mlp", "softmax", "minilm", "mlp_step")
 THREADS = ("1", "2")

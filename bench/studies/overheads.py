@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import machine
+from bench.harness import machine
 
 Figures: TypeAlias = Mapping[str, Mapping[str, float]]
 """Seconds, by measure and then by library."""

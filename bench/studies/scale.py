@@ -11,8 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench import machine, startup, table
-from bench.training import transformer_step_graph
+from bench.harness import machine, table
+from bench.studies import startup
+from bench.workloads.training import transformer_step_graph
 
 RNN_BATCH, RNN_WIDTH, RNN_NODES_A_STEP = 8, 64, 5
 LENGTHS = (1024, 10240)
@@ -88,7 +89,7 @@ def time_attention(passes: str, length: int) -> Attention:
     print(f"attention, {passes}, at {length}", file=sys.stderr)
     with TemporaryDirectory(prefix="zyxc-bench-") as folder:
         environment = machine.environment(Path(folder)) | {"ZYXC_SERVER": "embedded"}
-        command = [sys.executable, "-m", "bench.long_attention", str(Path(folder, "plan.zyxc"))]
+        command = [sys.executable, "-m", "bench.studies.long_attention", str(Path(folder, "plan.zyxc"))]
         subprocess.run([*command, passes, str(length)], env=environment, check=True)
         times, extra_bytes = json.loads(subprocess.check_output(command, env=environment))
     return Attention(passes, length, statistics.median(times), extra_bytes)

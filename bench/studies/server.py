@@ -17,9 +17,9 @@ import httpx
 import numpy as np
 import psutil
 
-from bench import machine, table
-from bench.load import PATIENCE_SECONDS, get_repeatedly
-from bench.startup import ZYXC
+from bench.harness import machine, table
+from bench.harness.load import PATIENCE_SECONDS, get_repeatedly
+from bench.studies.startup import ZYXC
 
 CLIENTS = 16
 BATCHES = 20

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import psutil
 from safetensors.numpy import save_file
 
-from bench import machine
-from bench.graph import Graph
+from bench.harness import machine
+from bench.workloads.graph import Graph
 
 COLD_RUNS = 3
 WARM_RUNS = 3

@@ -7,12 +7,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from bench import machine, models, programs, training_tasks
-from bench.graph import Arrays, Graph
-from bench.training import step_with_inputs, training_workload
-from bench.workload import Call, Workload
+from bench.harness import machine
+from bench.workloads import models, programs, training_tasks
+from bench.workloads.graph import Arrays, Graph
+from bench.workloads.training import step_with_inputs, training_workload
+from bench.workloads.workload import Call, Workload
 
-GRAPHS = Path(__file__).with_name("graphs")
+GRAPHS = Path(__file__).parents[1] / "graphs"
 
 # Named and not imported, so that a process loads only the one library that it runs.
 GRAPH_RUNNERS = {

@@ -7,8 +7,8 @@ from functools import partial
 from pkgutil import resolve_name
 from time import perf_counter
 
-from bench import machine, table
-from bench.workload import Call, Workload
+from bench.harness import machine, table
+from bench.workloads.workload import Call, Workload
 
 NAMES = ("hf_minilm", "hf_distilgpt2", "hf_smollm2", "hf_resnet50", "hf_vit", "hf_whisper")
 RACED = ("hf_minilm", "hf_distilgpt2", "hf_resnet50")

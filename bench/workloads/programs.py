@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from bench.workload import RUNNERS, Call, Workload
+from bench.workloads.workload import RUNNERS, Call, Workload
 
 
 def linear_attention(xp: Recorder) -> Array:

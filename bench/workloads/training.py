@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import zyxc
-from bench import training_tasks
-from bench.graph import Arrays
-from bench.training_tasks import Task
-from bench.workload import Call, Workload
+from bench.workloads import training_tasks
+from bench.workloads.graph import Arrays
+from bench.workloads.training_tasks import Task
+from bench.workloads.workload import Call, Workload
 
 STEPS_BEFORE_CHECK = 3
 """The loss that is checked comes after these, so it is right only if their gradients and updates were."""

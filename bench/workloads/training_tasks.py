@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.graph import Arrays
+from bench.workloads.graph import Arrays
 
 T = TypeVar("T")
 

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
-from zyxc._conceal import conceal
-from zyxc._graph import Graph
-from zyxc._paths import MAX_GRAPH_BYTES, MAX_ONNX_BYTES, read_file
-from zyxc._plan_source import obtain_plan
-from zyxc._program import Program, make_program, program_of
-from zyxc._targets import resolve_targets, target_names
+from zyxc._api.graph import Graph
+from zyxc._api.paths import MAX_GRAPH_BYTES, MAX_ONNX_BYTES, read_file
+from zyxc._api.program import Program, make_program, program_of
+from zyxc._api.targets import resolve_targets, target_names
+from zyxc._plans.source import obtain_plan
+from zyxc._privacy.conceal import conceal
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, DeviceError, Error
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
 from zyxc.compiler.options import Numerics, Options
-from zyxc.compiler.placement import choose_target
+from zyxc.compiler.placement.targets import choose_target
 from zyxc.compiler.target import Target
-from zyxc.server.log import configure_log
+from zyxc.server.system.log import configure_log
 
 GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
 Sizes: TypeAlias = Mapping[str, int | Sequence[int]]

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from zyxc.compiler.ir.dtypes import lies_on_gpu
-from zyxc.runtime.dlpack import NotContiguousError
+from zyxc.runtime.cuda.array import AnyArray, GpuArray, on_cpu, on_gpu
+from zyxc.runtime.cuda.device import current_gpu
+from zyxc.runtime.cuda.dlpack import NotContiguousError
 from zyxc.runtime.executable import Executable, Prepared
-from zyxc.runtime.gpu import current_gpu
-from zyxc.runtime.gpu_array import AnyArray, GpuArray, on_cpu, on_gpu
 
 Home: TypeAlias = Literal["cpu", "cuda", "caller"] | None
 """Where a result goes. The caller's is its library if it gave an array on the GPU. None is the CPU too."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._arrays import ON_THE_WRONG_DEVICE, conform
-from zyxc._gpu_exchange import Exchange, borrow
+from zyxc._api.arrays import ON_THE_WRONG_DEVICE, conform
+from zyxc._api.gpu_exchange import Exchange, borrow
 from zyxc.compiler.ir.dtypes import lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
-from zyxc.runtime.gpu_array import GpuArray
+from zyxc.runtime.cuda.array import GpuArray
 
 
 def call(

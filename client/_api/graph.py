@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from zyxc._paths import as_path, naming_errors
+from zyxc._api.paths import as_path, naming_errors
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.graph_json import write_graph
-from zyxc.server.atomic_file import write_atomically
+from zyxc.server.system.atomic_file import write_atomically
 
 
 class Graph:

@@ -7,19 +7,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO
 
-from zyxc._paths import as_path, naming_errors, open_file
-from zyxc._program import Program, program_of
-from zyxc._targets import working_targets
-from zyxc._weight_store import read_plan
+from zyxc._api.paths import as_path, naming_errors, open_file
+from zyxc._api.program import Program, program_of
+from zyxc._api.targets import working_targets
+from zyxc._api.weight_store import read_plan
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash, substitute_sizes
 from zyxc.compiler.ir.errors import Error, MissingExtraError, ServiceError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import Attachment, NamedInput, Recipe
+from zyxc.compiler.plan.file import Attachment, NamedInput, Recipe
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import can_run, check_runnable, host_target
-from zyxc.server.log import configure_log, log
+from zyxc.runtime.host.targets import can_run, check_runnable, host_target
+from zyxc.server.system.log import configure_log, log
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -84,14 +84,14 @@ def _compile_again(
 def _compile(named: NamedGraph, targets: tuple[Target, ...], options: Options, server: str | None) -> Program:
     """A machine that only runs saved plans may lack what the compiler imports."""
     try:
-        from zyxc._compile import compile_named  # Here, so that a plan that runs waits for no compiler.
-        from zyxc._plan_source import chosen_server
+        from zyxc._api.compile import compile_named  # Here, so that a plan that runs waits for no compiler.
+        from zyxc._plans.source import chosen_server
 
         try:
             return compile_named(named, targets, options, server)
         except ServiceError:
             if chosen_server(server) is None:  # The daemon knows only that its worker ended.
-                import_module("zyxc.server.search")
+                import_module("zyxc.server.jobs.search")
             raise
     except ImportError as error:
         raise MissingExtraError(

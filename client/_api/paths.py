@@ -7,7 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
-from zyxc.server.limited_file import read_limited
+from zyxc.server.system.limited_file import read_limited
 
 MAX_GRAPH_BYTES = 512 << 20
 MAX_ONNX_BYTES = 2 << 30

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from zyxc._arrays import conform, sharing_memory
-from zyxc._named_sizes import SizeFinder
-from zyxc._paths import as_path, naming_errors
-from zyxc._weight_store import let_go, put_away, snapshot
+from zyxc._api.arrays import conform, sharing_memory
+from zyxc._api.named_sizes import SizeFinder
+from zyxc._api.paths import as_path, naming_errors
+from zyxc._api.weight_store import let_go, put_away, snapshot
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
@@ -25,10 +25,10 @@ from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
-from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_in_parts
+from zyxc.compiler.plan.file import Attachment, NamedInput, decode_plan, encode_in_parts
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import fixed_shape
-from zyxc.server.atomic_file import write_atomically
+from zyxc.server.system.atomic_file import write_atomically
 
 _MOST_NAMES_SHOWN = 5
 
@@ -267,10 +267,10 @@ class _GpuProgram(Program):
     """One whose plan is for a GPU. Its results lie on the GPU if any input of the call does."""
 
     def __init__(self, plan: Plan, attachment: Attachment) -> None:
-        from zyxc import _gpu_program  # Here, so that a plan for the CPU loads nothing of the GPU's.
+        from zyxc._api import gpu_program  # Here, so that a plan for the CPU loads nothing of the GPU's.
 
         super().__init__(plan, attachment)
-        self._gpu, self._conform = _gpu_program, _gpu_program.conform_anywhere
+        self._gpu, self._conform = gpu_program, gpu_program.conform_anywhere
         changing = (x for x in attachment.inputs if not x.frozen and x.position is not None)
         self._on_cpu = {x.name for x in changing if x.position not in plan.gpu_inputs}
 
@@ -331,7 +331,7 @@ def make_program(
 
 
 def _load_as_written(plan: Plan, places: Mapping[int, str]) -> Executable:
-    from zyxc._greedy import (
+    from zyxc._plans.greedy import (
         load_as_written,
     )  # Here, so that a saved plan starts without the cache and the reader.
 

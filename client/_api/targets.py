@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.errors import BadTypeError, Error
 from zyxc.compiler.target import Target
-from zyxc.runtime import host
-from zyxc.server.log import log
+from zyxc.runtime.host import targets
+from zyxc.server.system.log import log
 
 TargetNames: TypeAlias = str | Iterable[str] | None
 
@@ -30,8 +30,8 @@ def default_targets(is_on_gpu: bool) -> tuple[Target, ...]:
     """
     chosen = _from_environment()
     if is_on_gpu and not any(target.device == "cuda" for target in chosen):
-        return (host.resolve_target("cuda"),)
-    return chosen or (host.host_target(),)
+        return (targets.resolve_target("cuda"),)
+    return chosen or (targets.host_target(),)
 
 
 def target_names(target: TargetNames) -> tuple[str, ...]:
@@ -44,7 +44,7 @@ def target_names(target: TargetNames) -> tuple[str, ...]:
 
 
 def working_targets() -> tuple[Target, ...]:
-    cpu, *gpus = host.present_targets()
+    cpu, *gpus = targets.present_targets()
     if gpus and (obstacle := gpu_obstacle(gpus[0])):
         log.info("the GPU is left out, since %s", obstacle)
         return (cpu,)
@@ -53,15 +53,17 @@ def working_targets() -> tuple[Target, ...]:
 
 def gpu_obstacle(gpu: Target) -> str | None:
     """Why zyxc cannot use a GPU that the driver reports, if it cannot. It takes none of the GPU's memory."""
-    if host.stand_in_gpus:
+    if targets.stand_in_gpus:
         return None
-    from zyxc.compiler.cuda import nvrtc  # Here, so that a machine with no GPU loads nothing of CUDA's.
+    from zyxc.compiler.backends.cuda import (
+        nvrtc,  # Here, so that a machine with no GPU loads nothing of CUDA's.
+    )
 
     if (toolkit := nvrtc.toolkit()) is None:
         return "NVRTC is missing: install zyxc[cuda]"
     if gpu.architecture not in toolkit.architectures:
         return f"NVRTC {toolkit.major} builds no code for {gpu.architecture}"
-    if (driver := host.driver_major()) < toolkit.major:
+    if (driver := targets.driver_major()) < toolkit.major:
         return f"NVIDIA's driver is for CUDA {driver}, and NVRTC needs one for CUDA {toolkit.major}"
     try:
         import_module("cupy")
@@ -71,7 +73,7 @@ def gpu_obstacle(gpu: Target) -> str | None:
 
 
 def _resolve(names: Iterable[str]) -> tuple[Target, ...]:
-    groups = (working_targets() if name == AUTO else [host.resolve_target(name)] for name in names)
+    groups = (working_targets() if name == AUTO else [targets.resolve_target(name)] for name in names)
     return tuple(target for group in groups for target in group)
 
 

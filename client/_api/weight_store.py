@@ -20,7 +20,7 @@ from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import TooLargeError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.plan import ALIGNMENT, Plan
-from zyxc.compiler.plan_file import (
+from zyxc.compiler.plan.file import (
     HEADER_START,
     Attachment,
     Recipe,
@@ -29,9 +29,9 @@ from zyxc.compiler.plan_file import (
     decode_saved,
     file_checksum,
 )
-from zyxc.runtime.limits import usable_memory
+from zyxc.runtime.host.limits import usable_memory
 from zyxc.runtime.memory import aligned_array
-from zyxc.server.home import find_home
+from zyxc.server.system.home import find_home
 
 FEWEST_FILED_BYTES = 16 << 20
 """Less is not worth a file descriptor."""

@@ -13,9 +13,9 @@ from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.ops import promotion
-from zyxc.compiler.ir.ops.extents import MAX_RANK
-from zyxc.compiler.ir.ops.messages import unknown
+from zyxc.compiler.ir.typecheck import promotion
+from zyxc.compiler.ir.typecheck.extents import MAX_RANK
+from zyxc.compiler.ir.typecheck.messages import unknown
 
 __all__ = [
     "__array_api_version__",
@@ -160,7 +160,9 @@ class NamespaceInfo:
         return "cpu"
 
     def devices(self) -> list[str]:
-        from zyxc.runtime.host import present_targets  # Here, so that importing Tensor loads no runtime.
+        from zyxc.runtime.host.targets import (
+            present_targets,  # Here, so that importing Tensor loads no runtime.
+        )
 
         return [target.device for target in present_targets()]
 

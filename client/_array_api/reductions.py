@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from zyxc._array_api.elementwise import named
 from zyxc._tensor.conversion import optional_dtype
-from zyxc._tensor.elementwise import named
 from zyxc._tensor.tensor import Axes, DTypeLike, Tensor, TensorLike, apply
 
 __all__ = [

@@ -6,7 +6,7 @@ from zyxc import _check_machine
 from zyxc._cli.interrupt import STATUS, Interrupt
 from zyxc._cli.terminal import tell
 from zyxc.compiler.ir.errors import BadInputError, Error
-from zyxc.server.log import configure_log, log
+from zyxc.server.system.log import configure_log, log
 
 
 def main() -> None:

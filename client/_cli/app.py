@@ -30,7 +30,7 @@ app.add_typer(store_command.app, name="store")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from zyxc.server.version import __version__
+        from zyxc.server.system.version import __version__
 
         show(f"zyxc {__version__}")
         raise typer.Exit

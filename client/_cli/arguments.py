@@ -11,8 +11,7 @@ from typing import Annotated, cast
 
 import typer
 
-from zyxc._cli.terminal import progress_display
-from zyxc._compile import (
+from zyxc._api.compile import (
     Sizes,
     bind_constants,
     compile_named,
@@ -20,17 +19,18 @@ from zyxc._compile import (
     parse_graph_at,
     read_source,
 )
-from zyxc._graph import Graph
-from zyxc._load import read_saved
-from zyxc._paths import MAX_GRAPH_BYTES, naming_errors, open_file
-from zyxc._program import Program
-from zyxc._targets import resolve_targets
+from zyxc._api.graph import Graph
+from zyxc._api.load import read_saved
+from zyxc._api.paths import MAX_GRAPH_BYTES, naming_errors, open_file
+from zyxc._api.program import Program
+from zyxc._api.targets import resolve_targets
+from zyxc._cli.terminal import progress_display
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import MAGIC
-from zyxc.server.atomic_file import replaced_file
-from zyxc.server.limited_file import read_limited
+from zyxc.compiler.plan.file import MAGIC
+from zyxc.server.system.atomic_file import replaced_file
+from zyxc.server.system.limited_file import read_limited
 
 DEFAULTS = Options()
 FORMAT_SUFFIXES = frozenset(

@@ -12,11 +12,11 @@ from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
-from zyxc._paths import refuse_lfs_pointer
+from zyxc._api.paths import refuse_lfs_pointer
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error
-from zyxc.server.atomic_file import replacing
-from zyxc.server.limited_file import as_regular_file
+from zyxc.server.system.atomic_file import replacing
+from zyxc.server.system.limited_file import as_regular_file
 
 
 class Expected(NamedTuple):

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from zyxc._cli.terminal import show, show_table, tell
-from zyxc._plan_source import EMBEDDED, chosen_server
+from zyxc._plans.source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.digest import compiler_digest
 from zyxc.server.explain.spelling import spell_bytes, spell_count, spell_time
-from zyxc.server.home import find_home, require_home
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.system.home import find_home, require_home
 
 if TYPE_CHECKING:
-    from zyxc._connection import Connection
+    from zyxc._plans.connection import Connection
 
 SHORT_ID = 12
 
@@ -91,7 +91,7 @@ def roll_back(plan: PlanArgument, server: ServerFlag = None) -> None:
 @app.command("clear")
 def clear() -> None:
     """Remove every plan, pin and kernel timing from the cache here."""
-    from zyxc.server.store import LocalStore
+    from zyxc.server.store.local import LocalStore
 
     show(f"Removed {spell_count(LocalStore(require_home(find_home())).clear(), 'plan')} and all timings.")
     _tell_of_server("keeps all its plans")
@@ -110,7 +110,7 @@ def _tell_of_server(what: str) -> None:
 
 
 def _connect(server: str | None) -> "Connection":
-    from zyxc._connection import Connection
+    from zyxc._plans.connection import Connection
 
     url = chosen_server(server)
     if url is None or url == EMBEDDED:
@@ -120,7 +120,7 @@ def _connect(server: str | None) -> "Connection":
 
 def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
     if _is_here(server):
-        from zyxc.server.store import LocalStore
+        from zyxc.server.store.local import LocalStore
 
         store = LocalStore(find_home())
         graphs = {entry.key.id: entry.key.graph for entry in store.entries()}
@@ -153,7 +153,7 @@ def _find(text: str, graphs: Mapping[str, str], place: str) -> str:
 
 
 def _list_cache() -> None:
-    from zyxc.server.store import LocalStore
+    from zyxc.server.store.local import LocalStore
 
     store = LocalStore(find_home())
     files = {file.id: file for file in store.cache.kept()}

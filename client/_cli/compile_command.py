@@ -20,7 +20,7 @@ from zyxc._cli.arguments import (
 )
 from zyxc._cli.summary import show_summary
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.atomic_file import write_atomically
+from zyxc.server.system.atomic_file import write_atomically
 
 SOURCE_SUFFIXES = {"cpu": ".ll", "cuda": ".cu"}
 

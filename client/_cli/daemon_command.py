@@ -11,7 +11,7 @@ import typer
 from zyxc._cli.terminal import show
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.server.explain.spelling import spell_count
-from zyxc.server.home import find_home
+from zyxc.server.system.home import find_home
 
 EXIT_SECONDS = 15
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 @app.command()
 def start() -> None:
     """Start the daemon, unless it is running. Any compile does this too."""
-    from zyxc.server.daemon_socket import ensure_daemon, log_path
+    from zyxc.server.daemon.launcher import ensure_daemon, log_path
 
     home = find_home()
     try:
@@ -38,7 +38,7 @@ def start() -> None:
 @app.command()
 def status() -> None:
     """Say whether the daemon is running, and what it has done."""
-    from zyxc.server.daemon_socket import live_sockets, log_path, socket_path
+    from zyxc.server.daemon.launcher import live_sockets, log_path, socket_path
 
     home = find_home()
     own, sockets = socket_path(home), live_sockets(home)
@@ -59,8 +59,8 @@ def status() -> None:
 @app.command()
 def stop() -> None:
     """Stop the daemon, and any that other builds of zyxc have started on the same cache."""
-    from zyxc._connection import Connection
-    from zyxc.server.daemon_socket import live_sockets
+    from zyxc._plans.connection import Connection
+    from zyxc.server.daemon.launcher import live_sockets
 
     home = find_home()
     sockets = live_sockets(home)
@@ -78,7 +78,7 @@ def stop() -> None:
 
 
 def _stats(address: Path) -> dict[str, Any]:
-    from zyxc._connection import Connection
+    from zyxc._plans.connection import Connection
 
     with Connection.to_daemon(address) as connection:
         return connection.stats()

@@ -8,16 +8,16 @@ from importlib.util import find_spec
 import numpy as np
 import typer
 
+from zyxc._api.compile import compile
+from zyxc._api.targets import gpu_obstacle
 from zyxc._cli.terminal import show
-from zyxc._compile import compile
-from zyxc._plan_source import EMBEDDED, chosen_server
-from zyxc._targets import gpu_obstacle
+from zyxc._plans.source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import Error
-from zyxc.runtime.host import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
-from zyxc.server.digest import COMPILER_LIBRARIES, library_version
+from zyxc.runtime.host.targets import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
 from zyxc.server.explain.spelling import spell_bytes, spell_count
-from zyxc.server.home import find_home, make_folder
-from zyxc.server.plan_cache import PlanCache
+from zyxc.server.store.digest import COMPILER_LIBRARIES, library_version
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.system.home import find_home, make_folder
 
 TRIAL_KERNEL = 'extern "C" __global__ void trial() {}'
 TRIAL_LENGTH = 100
@@ -56,7 +56,7 @@ def doctor_command() -> None:
 
 
 def _versions() -> str:
-    from zyxc.server.version import __version__
+    from zyxc.server.system.version import __version__
 
     libraries = [f"{name} {library_version(name)}" for name in ("numpy", *COMPILER_LIBRARIES)]
     return ", ".join([f"zyxc {__version__}", f"Python {platform.python_version()}", *libraries])
@@ -74,7 +74,7 @@ def _gpu() -> str:
 
 
 def _nvrtc() -> str:
-    from zyxc.compiler.cuda import nvrtc
+    from zyxc.compiler.backends.cuda import nvrtc
 
     if nvrtc.build(TRIAL_KERNEL, "trial", "sm_80").cubin:
         return "builds CUDA kernels, which needs no GPU"
@@ -99,8 +99,8 @@ def _cache() -> str:
 
 
 def _server() -> str:
-    from zyxc._connection import Connection
-    from zyxc.server.daemon_socket import ensure_daemon
+    from zyxc._plans.connection import Connection
+    from zyxc.server.daemon.launcher import ensure_daemon
 
     server = chosen_server(None)
     if server == EMBEDDED:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from zyxc._api.paths import naming_errors
 from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
@@ -21,11 +22,10 @@ from zyxc._cli.arguments import (
     read_sizes,
 )
 from zyxc._cli.terminal import show, show_table
-from zyxc._paths import naming_errors
-from zyxc.server.atomic_file import write_atomically
 from zyxc.server.explain.account import Account, make_account
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
+from zyxc.server.system.atomic_file import write_atomically
 
 MOST_KERNELS = 20
 MOST_NODES = 8

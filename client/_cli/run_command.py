@@ -9,6 +9,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from zyxc._api.compile import compile_onnx, is_onnx
+from zyxc._api.program import ArraySpec, Program
 from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
@@ -31,13 +33,11 @@ from zyxc._cli.array_files import (
     write_outputs,
 )
 from zyxc._cli.terminal import show_table, tell
-from zyxc._compile import compile_onnx, is_onnx
-from zyxc._program import ArraySpec, Program
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.graph_json import parse_graph
-from zyxc.runtime.random_inputs import make_up_inputs
+from zyxc.runtime.profiling.random_inputs import make_up_inputs
 
 VALUES_SHOWN = 4
 

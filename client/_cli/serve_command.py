@@ -10,7 +10,7 @@ import typer
 
 from zyxc._cli.terminal import tell
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.home import find_home
+from zyxc.server.system.home import find_home
 
 DEFAULT_PORT = 8750
 
@@ -46,14 +46,14 @@ def serve_command(
 ) -> None:
     """Run a team's server in the foreground, until SIGTERM or Ctrl-C."""
     _outlast_hangups()
-    from zyxc.server.json_log import log_as_json
-    from zyxc.server.limits import RequestLimits
-    from zyxc.server.listening import load_tls
+    from zyxc.server.auth.tokens import Tokens
+    from zyxc.server.http.listening import load_tls
+    from zyxc.server.jobs.worker_process import JobLimits
+    from zyxc.server.protocol.limits import RequestLimits
     from zyxc.server.serve import serve
     from zyxc.server.service import Service
-    from zyxc.server.store_copy import warn_of_plans_left_behind
-    from zyxc.server.tokens import Tokens
-    from zyxc.server.worker_process import JobLimits
+    from zyxc.server.store.copy import warn_of_plans_left_behind
+    from zyxc.server.system.json_log import log_as_json
 
     tokens, tls = None if token_file is None else Tokens.read(token_file), load_tls(tls_cert, tls_key)
     limits = RequestLimits(
@@ -85,8 +85,8 @@ def worker_command(
     """Compile and measure for a fleet on this machine's hardware, until SIGTERM or Ctrl-C."""
     _outlast_hangups()
     from zyxc.server.fleet.members import work
-    from zyxc.server.json_log import log_as_json
-    from zyxc.server.worker_process import JobLimits
+    from zyxc.server.jobs.worker_process import JobLimits
+    from zyxc.server.system.json_log import log_as_json
 
     limits = JobLimits(job_seconds, _bytes("--job-memory", job_memory))
     log_as_json()

@@ -11,7 +11,7 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.explain.spelling import spell_count
 
 if TYPE_CHECKING:
-    from zyxc.server.sql import SqlEngine
+    from zyxc.server.store.sql import SqlEngine
 
 PLACE = "A postgresql:// URL, a server's ZYXC_HOME, or a store's SQLite file."
 
@@ -24,7 +24,7 @@ def copy(
     target: Annotated[str, typer.Argument(metavar="TO", help=PLACE)],
 ) -> None:
     """Copy one store's plans, versions, pins and timings into another. It is safe to repeat."""
-    from zyxc.server.store_copy import copy_store
+    from zyxc.server.store.copy import copy_store
 
     with closing(_open(source, is_source=True)) as origin, closing(_open(target, is_source=False)) as goal:
         copied = copy_store(origin, goal)
@@ -43,7 +43,7 @@ def _open(place: str, *, is_source: bool) -> "SqlEngine":
         from zyxc.server.fleet.postgres_engine import PostgresEngine
 
         return PostgresEngine(place)
-    from zyxc.server.sqlite_engine import SqliteEngine, store_path
+    from zyxc.server.store.sqlite_engine import SqliteEngine, store_path
 
     path = Path(place).expanduser()
     if (path / store_path(path).name).is_file():  # It is the folder `store` itself.

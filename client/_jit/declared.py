@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from zyxc._jit.slots import ARGS, KWARGS, Slot
+from zyxc._jit.guards.slots import ARGS, KWARGS, Slot
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 MOST_SIZE = 1 << 62

@@ -3,14 +3,14 @@
 import warnings
 from typing import Any
 
-from zyxc._graph import Graph
-from zyxc._jit.key import Registers
-from zyxc._jit.kinds import Unwalked
-from zyxc._jit.refusal import Disturbed, FallbackWarning, TraceError, Untraceable, Unwatchable
+from zyxc._api.graph import Graph
+from zyxc._api.program import Program
+from zyxc._jit.fallback import Disturbed, FallbackWarning, TraceError, Untraceable, Unwatchable
+from zyxc._jit.guards.key import Registers
+from zyxc._jit.guards.kinds import Unwalked
 from zyxc._jit.specialise import KeyChange, Specialisation, Specialiser, tracing_lock
-from zyxc._program import Program
 from zyxc.compiler.ir.errors import BadIndexError, BadInputError, Error
-from zyxc.server.log import configure_log, log
+from zyxc.server.system.log import configure_log, log
 
 MOST_SPECIALISATIONS = 16
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._arrays import sharing_memory
-from zyxc._jit.key import Registers
-from zyxc._jit.reach import Reach
+from zyxc._api.arrays import sharing_memory
+from zyxc._jit.guards.key import Registers
+from zyxc._jit.guards.slots import ARGS, KWARGS, SlotAccess
+from zyxc._jit.guards.state_walk import Reach
 from zyxc._jit.recipes import Recipes
-from zyxc._jit.slots import ARGS, KWARGS, SlotAccess
-from zyxc._jit.swap import Swap
+from zyxc._jit.tracers.swap import Swap
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.runtime.memory import _Lease

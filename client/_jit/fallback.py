@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType, MethodType
 from typing import Any
 
-from zyxc._jit.code import is_library_file
+from zyxc._jit.guards.code import is_library_file
 from zyxc.compiler.ir.errors import BadTypeError
 
 
@@ -91,7 +91,7 @@ def no_refusals() -> Iterator[None]:
 def unwatched() -> Iterator[None]:
     """For zyxc's own work in the middle of a trace, which the watch on calls would slow down."""
     watch = sys.getprofile()
-    was_watching = type(watch) is MethodType and watch.__module__ == "zyxc._jit.side_effects"
+    was_watching = type(watch) is MethodType and watch.__module__ == "zyxc._jit.guards.side_effects"
     if was_watching:
         sys.setprofile(None)
     try:

@@ -11,14 +11,14 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
-from zyxc._graph import Graph
+from zyxc._api.graph import Graph
+from zyxc._api.program import Program
+from zyxc._api.targets import resolve_targets
 from zyxc._jit.declared import Declarations, Sizes
 from zyxc._jit.dispatcher import Dispatcher
-from zyxc._jit.kinds import Unwalked
+from zyxc._jit.guards.kinds import Unwalked
 from zyxc._jit.naming import Namer
 from zyxc._jit.specialise import Specialiser, parameter_names, positional_parameters
-from zyxc._program import Program
-from zyxc._targets import resolve_targets
 from zyxc._tensor.node import SearchSettings, this_thread
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options

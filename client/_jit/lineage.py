@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from zyxc._jit.key import Registers
+from zyxc._jit.guards.key import Registers
 from zyxc._jit.recipes import Recipes
 from zyxc._jit.recorder import Recorder
-from zyxc._tensor.ancestry import inherits, note_call
+from zyxc._tensor.autodiff.ancestry import inherits, note_call
+from zyxc._tensor.autodiff.sources import reachable
+from zyxc._tensor.autodiff.versions import is_replaced, is_stepped, mark_replaced, parameter_of
 from zyxc._tensor.node import LazyNode
-from zyxc._tensor.sources import reachable
 from zyxc._tensor.tensor import Tensor
-from zyxc._tensor.versions import is_replaced, is_stepped, mark_replaced, parameter_of
 
 
 def repeat_lineage(recorder: Recorder, recipes: Recipes) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from zyxc._jit.declared import Declarations, Size
-from zyxc._jit.kinds import is_array
-from zyxc._jit.slots import Slot
-from zyxc._tensor.ranges import usual_symbol
+from zyxc._jit.guards.kinds import is_array
+from zyxc._jit.guards.slots import Slot
+from zyxc._shapes.ranges import usual_symbol
 from zyxc.compiler.ir import sizes as ir
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Expr, Symbol, fixed, substitute, value_of

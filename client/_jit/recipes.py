@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from zyxc._jit.array import TracedArray
-from zyxc._jit.key import Registers
-from zyxc._jit.kinds import STATIC, has_dict, slot_names
-from zyxc._jit.memory import Memory, Origin
-from zyxc._jit.number import Number, has_sizes
-from zyxc._jit.numpy_functions import RESHAPES
-from zyxc._jit.purity import native_base
-from zyxc._jit.pytorch_tensors import has_pytorch_tensors
-from zyxc._jit.refusal import Untraceable
-from zyxc._jit.slots import MISSING, SlotAccess, contents, member, refill, writer
-from zyxc._jit.swap import Change
-from zyxc._jit.views import Reshape, Step, follow, is_reversal, sizes_of
+from zyxc._jit.fallback import Untraceable
+from zyxc._jit.guards.key import Registers
+from zyxc._jit.guards.kinds import STATIC, has_dict, slot_names
+from zyxc._jit.guards.purity import native_base
+from zyxc._jit.guards.slots import MISSING, SlotAccess, contents, member, refill, writer
+from zyxc._jit.tracers.array import TracedArray
+from zyxc._jit.tracers.memory import Memory, Origin
+from zyxc._jit.tracers.number import Number, has_sizes
+from zyxc._jit.tracers.pytorch_tensors import has_pytorch_tensors
+from zyxc._jit.tracers.swap import Change
+from zyxc._jit.tracers.views import Reshape, Step, follow, is_reversal, sizes_of
+from zyxc._numpy.semantics import RESHAPES
 from zyxc._tensor.tensor import Tensor, adopt
 
 Recipe: TypeAlias = Callable[[Registers], Any]

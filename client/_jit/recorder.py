@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from zyxc._jit.key import Registers, same
-from zyxc._jit.kinds import is_foreign_gpu_array
+from zyxc._jit.fallback import TraceError, Untraceable, refuse_here, refusing_errors, unwatched, users_line
+from zyxc._jit.guards.key import Registers, same
+from zyxc._jit.guards.kinds import is_foreign_gpu_array
 from zyxc._jit.naming import Naming
-from zyxc._jit.refusal import TraceError, Untraceable, refuse_here, refusing_errors, unwatched, users_line
 from zyxc._tensor.executables import CompiledGraph
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
@@ -143,7 +143,7 @@ class Recorder:
         if type(value) is Tensor:
             array, device = value_of(value._node), value._node.device
         elif is_foreign_gpu_array(value):
-            from zyxc._gpu_exchange import borrow  # Here, so that work on the CPU never loads it.
+            from zyxc._api.gpu_exchange import borrow  # Here, so that work on the CPU never loads it.
 
             with unwatched(), refusing_errors():
                 array, device = borrow(value), "cuda"

@@ -6,21 +6,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from zyxc._compile import compile_named
+from zyxc._api.compile import compile_named
+from zyxc._api.program import Program
+from zyxc._api.targets import default_targets
 from zyxc._jit.donation import can_give, is_alone, overlapping
-from zyxc._jit.key import Registers
+from zyxc._jit.fallback import Untraceable
+from zyxc._jit.guards.key import Registers
 from zyxc._jit.recorder import InputFeed, Recorder, Source
-from zyxc._jit.refusal import Untraceable
 from zyxc._jit.trace import FunctionTrace
-from zyxc._program import Program
-from zyxc._targets import default_targets
 from zyxc._tensor.executables import run_to_homes
 from zyxc._tensor.node import LazyNode, SearchSettings
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.runtime.executable import Prepared
-from zyxc.runtime.native import Entry
+from zyxc.runtime.native.library import Entry
 
 MOST_ENTRIES = 32
 """The first values of a program's named sizes get a native entry each. Later ones are worked out in each call."""

@@ -7,17 +7,17 @@ not, the trace ends, and starts again with a naming under which it does.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from zyxc._jit.fallback import unwatched
 from zyxc._jit.index_checks import checked_operands
-from zyxc._jit.number import Number, size_number
 from zyxc._jit.recorder import Recorder
-from zyxc._jit.refusal import unwatched
-from zyxc._jit.stand_in import replace_within
+from zyxc._jit.tracers.number import Number, size_number
+from zyxc._jit.tracers.tracer import replace_within
+from zyxc._shapes.ranges import revise_for
 from zyxc._tensor.node import LazyNode
-from zyxc._tensor.ranges import revise_for
 from zyxc._tensor.record import record, record_as_given
 from zyxc._tensor.signature import SIZE_ATTRIBUTES, symbols_in
-from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.sizes import Size, symbols
+from zyxc.compiler.ir.typecheck.extents import always_at_least
 
 _WHOLE_AXIS = ("slice", None, None, None)
 

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from zyxc._graph import Graph
-from zyxc._jit.cached_calls import again_after_a_miss
-from zyxc._jit.key import Key, Matcher, Miss, Registers, make_matcher, same
-from zyxc._jit.kinds import is_array
+from zyxc._api.graph import Graph
+from zyxc._jit.fallback import Disturbed, Incomplete, Untraceable, Unwatchable
+from zyxc._jit.guards.cached_calls import again_after_a_miss
+from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
+from zyxc._jit.guards.kinds import is_array
+from zyxc._jit.guards.state_walk import Reach
 from zyxc._jit.naming import Namer, Naming
-from zyxc._jit.reach import Reach
 from zyxc._jit.recorder import Check, Recorder
-from zyxc._jit.refusal import Disturbed, Incomplete, Untraceable, Unwatchable
 from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import FunctionTrace, start_recording, trace_call
+from zyxc._shapes.ranges import MOST_REVISIONS
 from zyxc._tensor.node import SearchSettings
-from zyxc._tensor.ranges import MOST_REVISIONS
-from zyxc.server.forks import fork_safe_lock
-from zyxc.server.log import log
+from zyxc.server.system.forks import fork_safe_lock
+from zyxc.server.system.log import log
 
 tracing_lock = fork_safe_lock()
 """Two traces may reach the same state, and neither must meet the other's stand-ins."""

@@ -8,34 +8,34 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zyxc._jit.array import TracedArray
-from zyxc._jit.cached_calls import cached_stand_in
 from zyxc._jit.donation import Donation, plan_donations
-from zyxc._jit.error_modes import keeping_settings
+from zyxc._jit.fallback import Disturbed, Untraceable, no_refusals, refuse_for
+from zyxc._jit.guards.cached_calls import cached_stand_in
+from zyxc._jit.guards.error_modes import keeping_settings
+from zyxc._jit.guards.key import Aspect, Guard
+from zyxc._jit.guards.kinds import is_array, is_foreign_gpu_array
+from zyxc._jit.guards.random_sources import no_draws
+from zyxc._jit.guards.side_effects import Watch
+from zyxc._jit.guards.slots import ARGS, KWARGS
+from zyxc._jit.guards.state_walk import Reach
 from zyxc._jit.index_checks import unchecked
-from zyxc._jit.key import Aspect, Guard
-from zyxc._jit.kinds import is_array, is_foreign_gpu_array
 from zyxc._jit.lineage import repeat_lineage
-from zyxc._jit.memory import Memory
-from zyxc._jit.module_table import stand_ins_for_modules
 from zyxc._jit.naming import Naming, Place
-from zyxc._jit.number import Number
-from zyxc._jit.numpy_module import stand_in_for
-from zyxc._jit.opaque import Opaque
-from zyxc._jit.random_sources import no_draws
-from zyxc._jit.reach import Reach
 from zyxc._jit.recipes import Output, Recipe, Recipes
 from zyxc._jit.recorder import Recorder, Register, Source
-from zyxc._jit.refusal import Disturbed, Untraceable, no_refusals, refuse_for
-from zyxc._jit.side_effects import Watch
 from zyxc._jit.sized_ops import SizedOps
-from zyxc._jit.slots import ARGS, KWARGS
-from zyxc._jit.swap import Swap
+from zyxc._jit.tracers.array import TracedArray
+from zyxc._jit.tracers.memory import Memory
+from zyxc._jit.tracers.module_table import stand_ins_for_modules
+from zyxc._jit.tracers.number import Number
+from zyxc._jit.tracers.opaque import Opaque
+from zyxc._jit.tracers.swap import Swap
+from zyxc._numpy.module import stand_in_for
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc.compiler.ir.graph import NamedGraph
 
 if TYPE_CHECKING:
-    from zyxc._gpu_exchange import Home
+    from zyxc._api.gpu_exchange import Home
 
 
 @dataclass(frozen=True)

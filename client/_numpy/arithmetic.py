@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._array_api.data_types import finfo
 from zyxc._composites import round_to_decimals
+from zyxc._numpy.shapes import diagonal, ravel
 from zyxc._tensor.conversion import optional_dtype
-from zyxc._tensor.data_types import finfo
-from zyxc._tensor.numpy_shapes import diagonal, ravel
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of
+from zyxc.compiler.ir.typecheck.extents import axis_of
 
 
 def is_float(x: Tensor) -> bool:

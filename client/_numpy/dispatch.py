@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor import numpy_arithmetic, numpy_series, numpy_shapes, numpy_statistics
-from zyxc._tensor.numpy_ufuncs import METHODS
+from zyxc._numpy import arithmetic, series, shapes, statistics
+from zyxc._numpy.ufuncs import METHODS
 from zyxc._tensor.reading import is_differentiated, note_escape
 from zyxc._tensor.tensor import Tensor
 from zyxc._tensor.tracing import is_tracing
@@ -19,10 +19,10 @@ from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadTypeError, Error
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    **numpy_shapes.FUNCTIONS,
-    **numpy_arithmetic.FUNCTIONS,
-    **numpy_series.FUNCTIONS,
-    **numpy_statistics.FUNCTIONS,
+    **shapes.FUNCTIONS,
+    **arithmetic.FUNCTIONS,
+    **series.FUNCTIONS,
+    **statistics.FUNCTIONS,
 }
 
 _DEFAULTS = {

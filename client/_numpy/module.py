@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.array import TracedArray, apply, known_array, stacked
-from zyxc._jit.memory import Memory
-from zyxc._jit.number import Number, has_sizes, settle_sizes
-from zyxc._jit.random_sources import GENERATORS, WatchedSource
+from zyxc._array_api import creation as xp
+from zyxc._jit.fallback import refusing_errors
+from zyxc._jit.guards.random_sources import GENERATORS, WatchedSource
+from zyxc._jit.guards.slots import MISSING, Slot, SlotAccess
 from zyxc._jit.recorder import Recorder, current_recorder
-from zyxc._jit.refusal import refusing_errors
-from zyxc._jit.slots import MISSING, Slot, SlotAccess
-from zyxc._jit.stand_in import Tracer, found_within, unhide
-from zyxc._tensor import creation as xp
+from zyxc._jit.tracers.array import TracedArray, apply, known_array, stacked
+from zyxc._jit.tracers.memory import Memory
+from zyxc._jit.tracers.number import Number, has_sizes, settle_sizes
+from zyxc._jit.tracers.tracer import Tracer, found_within, unhide
 from zyxc._tensor.tensor import Tensor
 
 _CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")

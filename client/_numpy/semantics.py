@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zyxc._jit.refusal import refuse_here
+from zyxc._jit.fallback import refuse_here
 
 Function = Callable[..., Any]
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor import creation, networks
-from zyxc._tensor.numpy_arithmetic import inexact, is_float
-from zyxc._tensor.numpy_shapes import along
+from zyxc._array_api import creation, networks
+from zyxc._numpy.arithmetic import inexact, is_float
+from zyxc._numpy.shapes import along
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of
+from zyxc.compiler.ir.typecheck.extents import axis_of
 
 MAX_SLICED_WINDOW = 16
 """A window up to this wide is made of slices, which fuse with their readers. A wider one is gathered."""

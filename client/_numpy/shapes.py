@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor import creation, manipulation
+from zyxc._array_api import creation, manipulation
+from zyxc._array_api.data_types import result_type
 from zyxc._tensor.conversion import optional_dtype
-from zyxc._tensor.data_types import result_type
 from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of
+from zyxc.compiler.ir.typecheck.extents import axis_of
 
 
 def along(x: Tensor, axis: int, index: Any) -> Tensor:

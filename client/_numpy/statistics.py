@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._tensor.numpy_arithmetic import inexact, is_float, widened
-from zyxc._tensor.numpy_shapes import diagonal, ravel
+from zyxc._numpy.arithmetic import inexact, is_float, widened
+from zyxc._numpy.shapes import diagonal, ravel
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 

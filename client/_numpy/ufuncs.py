@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._numpy.arithmetic import is_float
 from zyxc._tensor.conversion import optional_dtype, to_dtype
-from zyxc._tensor.numpy_arithmetic import is_float
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 

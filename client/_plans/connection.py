@@ -8,17 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from zyxc._credentials import Token, read_token, tls_context, warn_if_exposed
-from zyxc._deadline import Allowance, Watchdog
-from zyxc._httpx import httpx
+from zyxc._plans.credentials import Token, read_token, tls_context, warn_if_exposed
+from zyxc._plans.deadline import Allowance, Watchdog
+from zyxc._plans.light_httpx import httpx
 from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import decode_plan
+from zyxc.compiler.plan.file import decode_plan
 from zyxc.server import protocol
-from zyxc.server.cache_key import CacheKey
 from zyxc.server.protocol import (
     CompileRequest,
     ForbiddenError,
@@ -29,6 +28,7 @@ from zyxc.server.protocol import (
     UnauthorizedError,
     UnavailableError,
 )
+from zyxc.server.store.cache_key import CacheKey
 
 POLL_SECONDS = 0.25
 """How long the server holds a question about a job. It answers at once when the job ends."""

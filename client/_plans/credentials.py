@@ -7,11 +7,11 @@ from collections.abc import Generator
 from functools import cache
 from pathlib import Path
 
-from zyxc._httpx import httpx
+from zyxc._plans.light_httpx import httpx
 from zyxc.compiler.ir.errors import ServiceError, TooLargeError
-from zyxc.server.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
-from zyxc.server.log import log
 from zyxc.server.protocol import UnauthorizedError, is_loopback
+from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
+from zyxc.server.system.log import log
 
 _warned_of: set[str] = set()
 

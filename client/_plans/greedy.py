@@ -6,14 +6,14 @@ from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import encode_plan
+from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.target import Target
 from zyxc.runtime.executable import Executable
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.digest import compiler_digest
-from zyxc.server.home import find_home
-from zyxc.server.log import log
-from zyxc.server.plan_cache import PlanCache
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.system.home import find_home
+from zyxc.server.system.log import log
 
 
 def greedy_plan(graph: Graph, target: Target) -> Plan:

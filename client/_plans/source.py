@@ -19,13 +19,13 @@ from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import encode_plan
+from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.target import Target
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.home import find_home, warn_unwritable
-from zyxc.server.log import log
-from zyxc.server.pins import find_pinned, warn_of_outdated_pins
-from zyxc.server.plan_cache import PlanCache, StoredPlan
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.pins import find_pinned, warn_of_outdated_pins
+from zyxc.server.store.plan_cache import PlanCache, StoredPlan
+from zyxc.server.system.home import find_home, warn_unwritable
+from zyxc.server.system.log import log
 
 Answer: TypeAlias = tuple[Plan, dict[str, Any]]
 """A plan, and the report of the request for it."""
@@ -90,7 +90,7 @@ def _from_elsewhere(order: Order, server: str | None, home: Path) -> Answer | No
             return _from_cache(order, home) or _from_daemon(order, home)
         return _from_server(order, server, home) or _from_cache(order, home)
     except BadValueError as refusal:
-        from zyxc._team_server import is_required
+        from zyxc._plans.team_server import is_required
 
         if (server and is_required()) or _reads_back(order.graph):
             raise
@@ -121,8 +121,8 @@ def _hit(id: str, plan: Plan) -> Answer:
 
 def _from_server(order: Order, url: str, home: Path) -> Answer | None:
     """None if the server cannot help, and the cache holds no plan of the server's either."""
-    from zyxc._connection import Connection
-    from zyxc._team_server import ask_server
+    from zyxc._plans.connection import Connection
+    from zyxc._plans.team_server import ask_server
 
     cache, budget = PlanCache(home), order.options.budget
     with Connection.to_url(url) as connection:
@@ -140,14 +140,14 @@ def _from_server(order: Order, url: str, home: Path) -> Answer | None:
         return None if held is None else (held, {**held.report, "cache": "hit"})
     # A pinned copy is there only if this release cannot run it, and it is kept for one that can.
     if (plan := answer[0]) is not held and not (cache.is_pinned(key.id) and cache.path(key.id).exists()):
-        from zyxc.server.store import LocalStore
+        from zyxc.server.store.local import LocalStore
 
         LocalStore(home).publish(key, StoredPlan(plan, encode_plan(plan)))
     return answer
 
 
 def _from_daemon(order: Order, home: Path) -> Answer | None:
-    from zyxc.server.daemon_socket import ensure_daemon
+    from zyxc.server.daemon.launcher import ensure_daemon
     from zyxc.server.protocol import NotFoundError, UnavailableError
 
     if home in _homes_without_daemon:
@@ -157,7 +157,7 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
         time.sleep(attempt * RETRY_SECONDS)
         try:
             address = ensure_daemon(home)
-            from zyxc._connection import Connection, ReplacedError  # While the daemon starts.
+            from zyxc._plans.connection import Connection, ReplacedError  # While the daemon starts.
 
             with Connection.to_daemon(address) as connection, suppress(ReplacedError):
                 connection.check_health()
@@ -179,8 +179,8 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
 
 def _from_this_process(order: Order, home: Path) -> Answer:
     order.progress("starting the compiler")
-    from zyxc.server.search import search
-    from zyxc.server.store import LocalStore
+    from zyxc.server.jobs.search import search
+    from zyxc.server.store.local import LocalStore
 
     with _searching:  # Searches that ran together would spoil each other's timings.
         if found := _from_cache(order, home):
@@ -195,9 +195,9 @@ def _from_this_process(order: Order, home: Path) -> Answer:
 
 def _from_worker(order: Order, home: Path) -> Answer:
     from zyxc.compiler.ir.graph_json import write_graph
+    from zyxc.server.jobs.runner import JobRunner
     from zyxc.server.protocol import CompileRequest, write_request
-    from zyxc.server.runner import JobRunner
-    from zyxc.server.store import LocalStore
+    from zyxc.server.store.local import LocalStore
 
     request = write_request(CompileRequest(write_graph(order.graph), (order.key.target,), order.options))
     store = LocalStore(home)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import TypeVar
 
-from zyxc._connection import Connection, ConnectTimeoutError, ReadOnlyError, ReplacedError, SilenceError
+from zyxc._plans.connection import Connection, ConnectTimeoutError, ReadOnlyError, ReplacedError, SilenceError
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.log import log
 from zyxc.server.protocol import NotFoundError, QueueFullError, UnavailableError
+from zyxc.server.system.log import log
 
 PAUSES = (0.1, 0.3, 0.6, 1.0)
 """The seconds before each further attempt, which together outlast a hiccup."""

@@ -22,7 +22,7 @@ from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.unmarking import unmark
 
-_KEEP_A_SCALAR = ("reshape", "permute_dims", "broadcast_to", "slice", "windows")
+A_SCALAR = ("reshape", "permute_dims", "broadcast_to", "slice", "windows")
 
 
 class Concealed(NamedTuple):
@@ -95,7 +95,7 @@ def _fold(nodes: Sequence[Node]) -> dict[int, _Known]:
 
 def _evaluate(node: Node, types: Sequence[TensorType], args: Sequence[_Known]) -> _Known | None:
     repeats = all(arg.array.ndim == 0 for arg in args)
-    if repeats and node.op in _KEEP_A_SCALAR:
+    if repeats and node.op in A_SCALAR:
         return args[0]
     if repeats and PRIMITIVES[node.op].role is Role.ELEMENTWISE:
         arrays = [arg.array.reshape(1) for arg in args]

@@ -67,7 +67,7 @@ def check_device(device: object) -> Device | None:
         return None if device is None else "cpu"
     if name not in ("cuda", "cuda:0"):
         raise BadValueError(f"a Tensor lives on the device 'cpu' or 'cuda', not {device!r}")
-    from zyxc.runtime.gpu import current_gpu  # Here, so that the CPU's Tensors never load it.
+    from zyxc.runtime.cuda.device import current_gpu  # Here, so that the CPU's Tensors never load it.
 
     current_gpu()
     return "cuda"
@@ -75,6 +75,6 @@ def check_device(device: object) -> Device | None:
 
 def gpu_node(x: Any, copy: bool) -> LazyNode:
     """The node of another library's array on the GPU."""
-    from zyxc._gpu_exchange import hold
+    from zyxc._api.gpu_exchange import hold
 
     return data_node(hold(x, copy), "cuda")

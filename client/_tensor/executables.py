@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from zyxc._conceal import conceal
-from zyxc._greedy import greedy_plan, load_as_written
-from zyxc._plan_source import obtain_plan
-from zyxc._targets import default_targets
+from zyxc._api.targets import default_targets
+from zyxc._plans.greedy import greedy_plan, load_as_written
+from zyxc._plans.source import obtain_plan
+from zyxc._privacy.conceal import conceal
 from zyxc._tensor.generalise import SizePattern, generalise
 from zyxc._tensor.node import LazyNode, SearchSettings
 from zyxc._tensor.outline import outline
@@ -20,15 +20,15 @@ from zyxc._tensor.trace import Trace, lower
 from zyxc.compiler.ir.dtypes import Array, Scalar
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol
-from zyxc.compiler.placement import choose_target
+from zyxc.compiler.placement.targets import choose_target
 from zyxc.compiler.target import Device
 from zyxc.runtime.executable import Executable, Prepared
-from zyxc.runtime.host import resolve_target
-from zyxc.server.forks import fork_safe_lock
-from zyxc.server.log import configure_log, log
+from zyxc.runtime.host.targets import resolve_target
+from zyxc.server.system.forks import fork_safe_lock
+from zyxc.server.system.log import configure_log, log
 
 if TYPE_CHECKING:
-    from zyxc._gpu_exchange import Home
+    from zyxc._api.gpu_exchange import Home
 
 MAX_STRUCTURES = 1024
 MAX_STEPS = 100_000
@@ -73,7 +73,7 @@ def run_to_homes(
     """`executable.run`, with each output at its home."""
     if not (is_on_gpu or executable.uses_gpu):
         return executable.run
-    from zyxc._gpu_exchange import GpuCall  # Here, so that work on the CPU never loads it.
+    from zyxc._api.gpu_exchange import GpuCall  # Here, so that work on the CPU never loads it.
 
     return GpuCall(executable, homes).run
 

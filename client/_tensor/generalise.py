@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any, TypeAlias
 
+from zyxc._shapes.ranges import MOST_REVISIONS, SMALL_ARRAY, Revision, revise_for, usual_symbol
 from zyxc._tensor.outline import map_sizes
-from zyxc._tensor.ranges import MOST_REVISIONS, SMALL_ARRAY, Revision, revise_for, usual_symbol
 from zyxc._tensor.signature import NumberType, Signature, lower_alone, symbols_in
 from zyxc._tensor.trace import Trace
 from zyxc.compiler.ir.errors import BadValueError

@@ -83,7 +83,7 @@ class LazyNode:
         self.device = device
         if self.data is not None and (device == "cuda") == (type(self.data) is np.ndarray):
             # Here, so that the CPU's Tensors never load it.
-            from zyxc.runtime.gpu_array import on_cpu, on_gpu
+            from zyxc.runtime.cuda.array import on_cpu, on_gpu
 
             self.data = on_gpu(self.data) if device == "cuda" else on_cpu(self.data)
 

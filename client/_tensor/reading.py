@@ -1,7 +1,7 @@
 """Gives a Tensor's value to Python, and tells whether doing so would lose a gradient."""
 
-from zyxc._tensor.ancestry import note_version
-from zyxc._tensor.derivative import carries_gradient, dependents
+from zyxc._tensor.autodiff.ancestry import note_version
+from zyxc._tensor.autodiff.derivative import carries_gradient, dependents
 from zyxc._tensor.node import Escape, Handle, next_serial, this_thread
 from zyxc._tensor.realize import evaluate, value_of
 from zyxc._tensor.trace import walk

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import ref
 
-from zyxc._tensor.ancestry import note_computed
+from zyxc._tensor.autodiff.ancestry import note_computed
 from zyxc._tensor.node import Handle, LazyNode, Scope, SearchSettings, next_serial
 from zyxc._tensor.trace import Trace, walk
 from zyxc.compiler.ir.dtypes import Array

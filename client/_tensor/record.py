@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._literals import running_literals
-from zyxc._tensor.ancestry import note_computed
+from zyxc._privacy.literals import running_literals
+from zyxc._tensor.autodiff.ancestry import note_computed
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.signature import NumberType, attribute_key, intern, known, learn, number_key

@@ -10,13 +10,13 @@ import numpy as np
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.gradient import without_markers
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.ops.messages import describe
-from zyxc.compiler.ir.ops.promotion import fits, result_type
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
+from zyxc.compiler.ir.typecheck.messages import describe
+from zyxc.compiler.ir.typecheck.promotion import fits, result_type
+from zyxc.compiler.transforms.gradient import without_markers
 
 MAX_KNOWN = 1 << 14
 

@@ -79,7 +79,7 @@ def _numpy_method(name: str) -> Callable[..., Any]:
 
 def _dispatch() -> ModuleType:
     # NumPy's functions are written in terms of Tensor, and load when the first is called.
-    return sys.modules.get("zyxc._tensor.dispatch") or import_module("zyxc._tensor.dispatch")
+    return sys.modules.get("zyxc._numpy.dispatch") or import_module("zyxc._numpy.dispatch")
 
 
 class Tensor(Handle):

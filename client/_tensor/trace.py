@@ -14,11 +14,11 @@ from zyxc._tensor.signature import NumberType, Signature
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Scalar, from_bytes
-from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
-from zyxc.compiler.ir.ops.promotion import as_array
 from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.typecheck.promotion import as_array
+from zyxc.compiler.transforms.gradient import gradients, without_markers
 
 
 @dataclass(slots=True)

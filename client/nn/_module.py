@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 import zyxc as xp
 from zyxc import Tensor
-from zyxc._tensor.versions import is_built_on_old_version, mark_current, mark_replaced
+from zyxc._tensor.autodiff.versions import is_built_on_old_version, mark_current, mark_replaced
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._state import FilePath, conform, converted, load_state, save_state
 from zyxc.random import default_generator

@@ -12,7 +12,7 @@ import zyxc as xp
 from zyxc import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error, TooLargeError
-from zyxc.server.limited_file import as_regular_file
+from zyxc.server.system.limited_file import as_regular_file
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

@@ -12,11 +12,11 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from zyxc import _compile
-from zyxc._paths import MAX_ONNX_BYTES, read_file
+from zyxc._api import compile as api
+from zyxc._api.paths import MAX_ONNX_BYTES, read_file
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError, Error
-from zyxc.compiler.ir.ops.messages import counted, describe
+from zyxc.compiler.ir.typecheck.messages import counted, describe
 from zyxc.onnx._model_file import ELEMENT_TYPES, Model
 from zyxc.onnx._ranges import SizeChoices
 from zyxc.onnx._specialisations import Compile, Specialisations
@@ -50,9 +50,7 @@ class Backend(base.Backend):
         keywords: dict[str, Any] = {"target": "cpu"} | {
             name: options[name] for name in ("target", "server", "numerics", "budget") if name in options
         }
-        return PreparedModel(
-            _as_model(model), options.get("sizes") or {}, partial(_compile.compile, **keywords)
-        )
+        return PreparedModel(_as_model(model), options.get("sizes") or {}, partial(api.compile, **keywords))
 
     @classmethod
     def run_node(

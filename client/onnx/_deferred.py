@@ -10,11 +10,11 @@ from typing import Any
 
 import onnx
 
-from zyxc._program import ArraySpec, Program, require_mapping
+from zyxc._api.program import ArraySpec, Program, require_mapping
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS
-from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of

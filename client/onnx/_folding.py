@@ -13,10 +13,10 @@ from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Node, expressions
-from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import Expr, Size, fixed, symbols
+from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.onnx._ranges import Ranges
 
 MOST_FOLDED_ELEMENTS = 1 << 16

@@ -12,10 +12,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-from zyxc._paths import refuse_lfs_pointer
+from zyxc._api.paths import refuse_lfs_pointer
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
-from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.typecheck.messages import describe
 
 DTYPES: dict[int, DType] = {
     TensorProto.BOOL: DType.BOOL,

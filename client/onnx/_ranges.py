@@ -14,9 +14,9 @@ import onnx
 
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.extents import always_at_least
-from zyxc.compiler.ir.ops.messages import describe, unknown
 from zyxc.compiler.ir.sizes import Shape, Size, Symbol, fixed, substitute, symbols, typical
+from zyxc.compiler.ir.typecheck.extents import always_at_least
+from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.onnx._model_file import dtype_of
 
 SizeChoices: TypeAlias = Mapping[str, int | Sequence[int]]

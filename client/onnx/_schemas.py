@@ -9,7 +9,7 @@ from onnx.defs import OpSchema
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.ops.messages import counted, unknown
+from zyxc.compiler.ir.typecheck.messages import counted, unknown
 from zyxc.onnx._model_file import ELEMENT_TYPES
 
 

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
-from zyxc._arrays import conform
-from zyxc._graph import Graph
-from zyxc._program import Program
+from zyxc._api.arrays import conform
+from zyxc._api.graph import Graph
+from zyxc._api.program import Program
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
-from zyxc.compiler.ir.ops.messages import describe, unknown
 from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
 from zyxc.compiler.ir.sizes import Shape, Symbol, typical
+from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._translate import ModelTranslation, required_inputs, specialise, translate
-from zyxc.server.forks import fork_safe_lock
+from zyxc.server.system.forks import fork_safe_lock
 
 MOST_PROGRAMS = 64
 MOST_WEIGHT_BYTES = 2**30

@@ -11,8 +11,8 @@ import onnx
 from onnx.defs import OpSchema, SchemaError
 
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.messages import counted, describe
-from zyxc.onnx._table import LOWERINGS
+from zyxc.compiler.ir.typecheck.messages import counted, describe
+from zyxc.onnx._ops.table import LOWERINGS
 
 NEWEST_OPSET = 29
 """An op that changed after this may mean something that its lowering does not."""

@@ -14,21 +14,22 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from zyxc._graph import Graph
+from zyxc._api.graph import Graph
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error, TooLargeError
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
-from zyxc.compiler.ir.ops.extents import check_limits
-from zyxc.compiler.ir.ops.messages import counted, describe
 from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.typecheck.extents import check_limits
+from zyxc.compiler.ir.typecheck.messages import counted, describe
 from zyxc.onnx._expansion import DEEPEST_NESTING, Expansion
 from zyxc.onnx._folding import Folder, UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
+from zyxc.onnx._ops.context import NodeContext, unsupported
+from zyxc.onnx._ops.table import LOWERINGS
 from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
 from zyxc.onnx._schemas import check_node, function_body
-from zyxc.onnx._site import NodeContext, unsupported
 from zyxc.onnx._structure import (
     Opsets,
     check_model,
@@ -40,7 +41,6 @@ from zyxc.onnx._structure import (
     opsets_of,
     place_of,
 )
-from zyxc.onnx._table import LOWERINGS
 
 _signature = cache(inspect.signature)
 

@@ -16,17 +16,17 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.runtime.capture import is_capturing
+from zyxc.runtime.cuda.capture import is_capturing
 from zyxc.torch._backward import Backward, may_miss_gradients, report_missing_gradients, tie_custom_gradients
-from zyxc.torch._call import UnsupportedOpError
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._lowering import example
 from zyxc.torch._numbers import mark_literals, traced_literals
+from zyxc.torch._ops.context import UnsupportedOpError
+from zyxc.torch._ops.resizing import keep_uncertain_resizes
+from zyxc.torch._ops.table import decompositions
 from zyxc.torch._overlap import WrittenInputs
 from zyxc.torch._partition import Part, Partition, partition
-from zyxc.torch._resizing import keep_uncertain_resizes
 from zyxc.torch._settings import Settings
-from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import is_on_gpu, storage_order
 from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
 from zyxc.torch._weights import is_worth_freezing

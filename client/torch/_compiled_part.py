@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import fx
 
-from zyxc._program import Program
+from zyxc._api.program import Program
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
-from zyxc.torch._call import Fault
 from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._numbers import structural_arguments
+from zyxc.torch._ops.context import Fault
 from zyxc.torch._partition import Part, Sources, traced_size
 from zyxc.torch._settings import Settings
 from zyxc.torch._sizes import named_number, named_size, symbols_in

@@ -16,10 +16,10 @@ from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, TensorType
 from zyxc.compiler.ir.ops.indexing import take
 from zyxc.compiler.ir.ops.shapes import concat
-from zyxc.torch._call import Call, Fault, UnsupportedOpError, require
 from zyxc.torch._numbers import has_private_numbers
+from zyxc.torch._ops.context import Call, Fault, UnsupportedOpError, require
+from zyxc.torch._ops.table import find_lowering
 from zyxc.torch._sizes import Sizes, to_size
-from zyxc.torch._table import find_lowering
 from zyxc.torch._tensors import DTYPES, inverse, is_on_gpu, to_array
 
 SEED = "random seed"

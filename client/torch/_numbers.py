@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from zyxc._literals import literals_in
+from zyxc._privacy.literals import literals_in
 from zyxc.compiler.ir.coarse import is_coarse_number
 
 Literals: TypeAlias = Mapping[tuple[str, int], Collection[float]]

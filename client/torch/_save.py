@@ -13,17 +13,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
-from zyxc._graph import save_document
-from zyxc._paths import as_path, file_error
+from zyxc._api.graph import save_document
+from zyxc._api.paths import as_path, file_error
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph_json import write_graph
-from zyxc.torch._call import UnsupportedOpError
 from zyxc.torch._lowering import SEED, Translation, example
+from zyxc.torch._ops.context import UnsupportedOpError
+from zyxc.torch._ops.resizing import has_uncertain_resize
+from zyxc.torch._ops.table import decompositions
 from zyxc.torch._partition import partition, traced_size
-from zyxc.torch._resizing import has_uncertain_resize
 from zyxc.torch._sizes import named_size
-from zyxc.torch._table import decompositions
 from zyxc.torch._tensors import to_array
 from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from zyxc._compile import compile_named
-from zyxc._program import Program
-from zyxc._targets import default_targets, resolve_targets, target_names
+from zyxc._api.compile import compile_named
+from zyxc._api.program import Program
+from zyxc._api.targets import default_targets, resolve_targets, target_names
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import NamedGraph
-from zyxc.compiler.ir.ops.messages import unknown
+from zyxc.compiler.ir.typecheck.messages import unknown
 from zyxc.compiler.options import Numerics, Options
 
 

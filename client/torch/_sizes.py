@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import clamp
 from zyxc.compiler.ir.sizes import Size, Symbol
+from zyxc.compiler.ir.typecheck.extents import clamp
 
 Sizes: TypeAlias = Mapping[sympy.Symbol, Size]
 """What each of PyTorch's symbols stands for: a named size or a number."""

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from zyxc._program import Program
+from zyxc._api.program import Program
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.torch._lowering import example
 from zyxc.torch._tensors import is_on_gpu, to_array

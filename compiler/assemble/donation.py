@@ -11,10 +11,10 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, count
 
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.extraction import Extraction, Launch, copy_launch
 from zyxc.compiler.kernel.description import Kind, Load
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Extraction, Launch, copy_launch
-from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device
 
 MOST_UNSTOPPABLE_MICROSECONDS = 100_000

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
+from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.extract.extraction import Extraction, Launch
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.kernel.description import Operand
-from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
-from zyxc.compiler.search.cover import Extraction, Launch
 from zyxc.compiler.target import Device
 
 

@@ -4,25 +4,25 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zyxc.compiler.assemble import assemble
-from zyxc.compiler.checking.verify import verify
-from zyxc.compiler.checks import nonempty_axes
-from zyxc.compiler.donation import allow_donation
+from zyxc.compiler.assemble.donation import allow_donation
+from zyxc.compiler.assemble.execution_schedule import choose_runs
+from zyxc.compiler.assemble.stages import assemble
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.candidate import Candidate
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
-from zyxc.compiler.placing.place import Placement
-from zyxc.compiler.placing.transfers import add_transfers
+from zyxc.compiler.passes.bounds_checks import nonempty_axes
+from zyxc.compiler.passes.preprocess import Start
+from zyxc.compiler.placement.place import Placement
+from zyxc.compiler.placement.transfers import add_transfers
 from zyxc.compiler.plan import ACCURACY_GUARD, Plan
-from zyxc.compiler.reporting.explanation import SearchState, explain
-from zyxc.compiler.reporting.report import steps_report
-from zyxc.compiler.runs import choose_runs
-from zyxc.compiler.search.candidate import Candidate
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.start import Start
+from zyxc.compiler.profiler import Checker
+from zyxc.compiler.report.explanation import SearchState, explain
+from zyxc.compiler.report.summary import steps_report
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Checker
+from zyxc.compiler.verify.kernels import verify
 
 
 def finish_plan(

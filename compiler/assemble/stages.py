@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from zyxc.compiler.assemble.buffer_assignment import Lifetime, aligned, lay_out_arena
+from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run, Use
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.sizes import Size, fixed
-from zyxc.compiler.memory import Lifetime, aligned, lay_out_arena
 from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step, Transfer
-from zyxc.compiler.runs import ExecutionSchedule, Move, Run, Use
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.egraph import EGraph
 from zyxc.compiler.target import Device, opposite
 
 

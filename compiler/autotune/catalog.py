@@ -8,13 +8,13 @@ from functools import lru_cache
 from itertools import chain
 from math import inf
 
-from zyxc.compiler.backend import CodeGenerator, UnfitError, Variant
+from zyxc.compiler.backends.interface import CodeGenerator, UnfitError, Variant
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.lower import Lowered, lower
 from zyxc.compiler.plan import KernelCode
-from zyxc.compiler.timing import Timing
+from zyxc.compiler.profiler import Timing
 
 KEPT_KERNELS = 1024
 """Built kernels outlive their compile, for later ones in the same process."""

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from zyxc.compiler.search.candidate import Candidate, Selection, estimated
-from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
-from zyxc.compiler.search.cover import Extraction, wanted_outputs
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.first_choice import first_choices
-from zyxc.compiler.search.guards import guarded_extraction
-from zyxc.compiler.search.schedules import Meter, ScheduleTuner, is_faster
-from zyxc.compiler.search.select import select
-from zyxc.compiler.timing import NOISE
+from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.autotune.schedule_tuner import Meter, ScheduleTuner, is_faster
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.accuracy_guard import guarded_extraction
+from zyxc.compiler.extract.candidate import Candidate, Selection, estimated
+from zyxc.compiler.extract.extraction import Extraction, wanted_outputs
+from zyxc.compiler.extract.initial import first_choices
+from zyxc.compiler.extract.select import select
+from zyxc.compiler.profiler import NOISE
 
 FUSION_MARGIN = 2
 """Other fusions must gain this many times the noise, since the model already weighed them and said no."""

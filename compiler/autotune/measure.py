@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate
 from zyxc.compiler.ir.sizes import symbols, typical
-from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
-from zyxc.compiler.timing import Profiler, TimingStore, Trial, TrialBuffer
+from zyxc.compiler.profiler import Profiler, TimingStore, Trial, TrialBuffer
 
 
 class Timer:

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate, ScheduleCandidates
+from zyxc.compiler.autotune.measure import Timer
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.extraction import Launch
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.description import Kind, Load
-from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate, ScheduleCandidates
-from zyxc.compiler.search.cover import Launch
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.timer import Timer
-from zyxc.compiler.timing import Profiler, TimingStore
+from zyxc.compiler.profiler import Profiler, TimingStore
 
 CACHE_BYTES = 24 << 20
 """Weights that together take more are timed cold."""

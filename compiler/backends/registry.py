@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from zyxc.compiler.backend import CodeGenerator
-from zyxc.compiler.cpu.backend import CpuBackend
-from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cpu.backend import CpuBackend
+from zyxc.compiler.backends.cuda.backend import CudaBackend
+from zyxc.compiler.backends.interface import CodeGenerator
 from zyxc.compiler.target import Target
 
 

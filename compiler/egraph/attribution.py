@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from zyxc import rules
+from zyxc.compiler.egraph.egraph import Term
+from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.search.egraph import Term
-from zyxc.compiler.search.terms import CONSTRUCTORS, Field
 
 
 def recording(source: str) -> str:

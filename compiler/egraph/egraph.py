@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
-from zyxc.compiler.search.walk import postorder
+from zyxc.compiler.ir.walk import postorder
 from zyxc.compiler.target import Device
 
 GIVEN = ("input", "constant")

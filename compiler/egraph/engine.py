@@ -14,12 +14,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from zyxc.compiler.egraph.attribution import find_makers, recording
+from zyxc.compiler.egraph.egglog_import import bindings
+from zyxc.compiler.egraph.egraph import Contents, Term
+from zyxc.compiler.egraph.loading import Tables, loader_rules
+from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, from_term
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.search.attribution import find_makers, recording
-from zyxc.compiler.search.egglog_import import bindings
-from zyxc.compiler.search.egraph import Contents, Term
-from zyxc.compiler.search.loading import Tables, loader_rules
-from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, from_term
 
 MAX_ANALYSIS_ROUNDS = 64
 """A fact moves one node in a round. Without a bound, a long chain of views would cost a round for each."""

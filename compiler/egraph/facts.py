@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from zyxc.compiler.egraph.forms import Forms
+from zyxc.compiler.egraph.terms import spell
+from zyxc.compiler.egraph.usage import shared_nodes, whole_nodes
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives.views import zero_padded_axis
 from zyxc.compiler.ir.sizes import Size, typical
-from zyxc.compiler.search.forms import Forms
-from zyxc.compiler.search.terms import spell
-from zyxc.compiler.search.usage import shared_nodes, whole_nodes
 
 Fact: TypeAlias = tuple[str, tuple[object, ...]]
 """A table's name, and a row of it."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from zyxc.compiler.egraph.filter_order import in_filter_order
+from zyxc.compiler.egraph.splitting import in_parts
+from zyxc.compiler.egraph.winograd import winograd
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.search.filter_order import in_filter_order
-from zyxc.compiler.search.splitting import in_parts
-from zyxc.compiler.search.winograd import winograd
 
 
 class Forms(NamedTuple):

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from zyxc.compiler.egraph.facts import TABLES, graph_facts
+from zyxc.compiler.egraph.forms import other_forms
+from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, to_term
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Shape, bounds, typical
-from zyxc.compiler.search.facts import TABLES, graph_facts
-from zyxc.compiler.search.forms import other_forms
-from zyxc.compiler.search.terms import CONSTRUCTORS, Field, SideTable, to_term
 
 _LOADER = """
 (ruleset load-lists)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from zyxc import rules
+from zyxc.compiler.egraph.egraph import EGraph, order_classes
+from zyxc.compiler.egraph.engine import EgglogEngine, load
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Numerics
-from zyxc.compiler.search.egraph import EGraph, order_classes
-from zyxc.compiler.search.engine import EgglogEngine, load
 
 
 class Stop(StrEnum):

@@ -11,16 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from zyxc.compiler.backend import Roofline
-from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Graph, Input, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.search.candidate import Selection, estimated
-from zyxc.compiler.search.cover import Extraction, Launch, in_running_order, make_extraction
-from zyxc.compiler.search.cuts import enumerate_candidates
-from zyxc.compiler.search.egraph import EGraph, as_written
-from zyxc.compiler.search.magnitudes import (
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph.egraph import EGraph, as_written
+from zyxc.compiler.extract.candidate import Selection, estimated
+from zyxc.compiler.extract.cuts import enumerate_candidates
+from zyxc.compiler.extract.extraction import Extraction, Launch, in_running_order, make_extraction
+from zyxc.compiler.extract.magnitudes import (
     ARITHMETIC,
     has_magnitude,
     is_inaccurate,
@@ -28,8 +24,12 @@ from zyxc.compiler.search.magnitudes import (
     own_magnitude,
     terms_of,
 )
-from zyxc.compiler.search.select import select
-from zyxc.compiler.search.walk import postorder
+from zyxc.compiler.extract.select import select
+from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Graph, Input, Node
+from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.walk import postorder
 
 
 def guarded_extraction(egraph: EGraph, selection: Selection, roofline: Roofline) -> Extraction:

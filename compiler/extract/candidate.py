@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.graph import Node
-from zyxc.compiler.search.egraph import EGraph
 
 MAX_MEMBERS = 64
 MAX_LEAVES = 24

@@ -8,7 +8,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import TypeAlias
 
-from zyxc.compiler.search.candidate import Candidate, Selection
+from zyxc.compiler.extract.candidate import Candidate, Selection
 
 Way: TypeAlias = tuple[float, set[int], Candidate]
 """A kernel's cost, its leaves that are not given, and the kernel."""

@@ -11,16 +11,16 @@ from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from zyxc.compiler.backend import Roofline
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph import splitting
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.magnitudes import ARITHMETIC
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.primitives.views import moves_last_axis
 from zyxc.compiler.ir.sizes import Size, round_up, typical
 from zyxc.compiler.kernel.work import op_cost
-from zyxc.compiler.search import splitting
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.magnitudes import ARITHMETIC
 
 MAX_VALUES = 192
 """A node read through several views is computed for each. This bounds the code that comes of it."""

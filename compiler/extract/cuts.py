@@ -15,17 +15,17 @@ from functools import lru_cache
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from zyxc.compiler.backend import Roofline
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract import cost_model
+from zyxc.compiler.extract.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
+from zyxc.compiler.extract.cost_model import Estimate
+from zyxc.compiler.extract.magnitudes import has_magnitude
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.kernel.description import Kind
-from zyxc.compiler.kernel.frames import IterationDomain, UnfusibleError, domain_of
-from zyxc.compiler.search import cost_model
-from zyxc.compiler.search.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
-from zyxc.compiler.search.cost_model import Estimate
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.magnitudes import has_magnitude
+from zyxc.compiler.kernel.domains import IterationDomain, UnfusibleError, domain_of
 
 MAX_CUTS = 6
 MAX_MERGES = 5

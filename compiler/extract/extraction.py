@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from zyxc.compiler.backend import Roofline
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract import cost_model
+from zyxc.compiler.extract.candidate import Candidate, Selection
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
 from zyxc.compiler.ir.sizes import product
+from zyxc.compiler.ir.walk import postorder
 from zyxc.compiler.kernel.lower import InputSlice
-from zyxc.compiler.search import cost_model
-from zyxc.compiler.search.candidate import Candidate, Selection
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.walk import postorder
 from zyxc.compiler.target import Device
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from zyxc.compiler.backend import Roofline
-from zyxc.compiler.ir.sizes import typical
-from zyxc.compiler.search.candidate import (
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.candidate import (
     MAX_LEAVES,
     MAX_MEMBERS,
     Candidate,
@@ -13,10 +13,10 @@ from zyxc.compiler.search.candidate import (
     estimated,
     is_orderable,
 )
-from zyxc.compiler.search.choices import Choices
-from zyxc.compiler.search.cover import wanted_outputs
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import improve, merge_kernels, select, total_cost
+from zyxc.compiler.extract.choices import Choices
+from zyxc.compiler.extract.extraction import wanted_outputs
+from zyxc.compiler.extract.select import improve, merge_kernels, select, total_cost
+from zyxc.compiler.ir.sizes import typical
 
 FAVOUR = 0.1
 """In one start, a tiled attention kernel costs only this share of its estimate."""

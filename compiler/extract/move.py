@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from math import inf
 
-from zyxc.compiler.search.candidate import Candidate, Selection
-from zyxc.compiler.search.choices import Choices, Way
+from zyxc.compiler.extract.candidate import Candidate, Selection
+from zyxc.compiler.extract.choices import Choices, Way
 
 TORN_DEPTH = 3
 REBUILT_DEPTH = 5

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from zyxc.compiler.search.candidate import Candidate, Selection
-from zyxc.compiler.search.choices import Choices
-from zyxc.compiler.search.move import rebuild
+from zyxc.compiler.extract.candidate import Candidate, Selection
+from zyxc.compiler.extract.choices import Choices
+from zyxc.compiler.extract.move import rebuild
 
 MAX_PASSES = 8
 MAX_READERS = 8

@@ -13,7 +13,7 @@ from zyxc.compiler.kernel.description import (
     SoftmaxValues,
     arguments,
 )
-from zyxc.compiler.kernel.frames import IterationDomain
+from zyxc.compiler.kernel.domains import IterationDomain
 from zyxc.compiler.kernel.masks import Masks
 from zyxc.compiler.kernel.values import Values
 

@@ -36,7 +36,7 @@ from zyxc.compiler.kernel.description import (
     in_doubt,
     is_never_inside,
 )
-from zyxc.compiler.kernel.frames import IterationDomain, domain_of, interleave, loops_over, reshape_index
+from zyxc.compiler.kernel.domains import IterationDomain, domain_of, interleave, loops_over, reshape_index
 from zyxc.compiler.kernel.loops import normalize_loops
 from zyxc.compiler.kernel.values import Values
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zyxc.compiler.checks import add_checks
+from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.placing.pins import Pieces, cut_at_pins
-from zyxc.compiler.placing.site import Topology
+from zyxc.compiler.passes.bounds_checks import add_checks
+from zyxc.compiler.passes.simplify import simplify
+from zyxc.compiler.placement.pins import Pieces, cut_at_pins
+from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.plan import Check
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.simplify import simplify
 
 
 @dataclass(frozen=True)

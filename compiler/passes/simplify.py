@@ -16,9 +16,9 @@ from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import bounds
-from zyxc.compiler.transposes import cancel_transposes
+from zyxc.compiler.passes.transposes import cancel_transposes
 
-_KEEP_A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
+A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
 
 
 def simplify(graph: Graph) -> tuple[Graph, list[int | None]]:
@@ -108,7 +108,7 @@ def _widen(node: Node, args: Sequence[Value]) -> Value | None:
 
 def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     """`node` as a constant, if its arguments are constants."""
-    if node.op in _KEEP_A_FILL and args[0].node.op == "fill":
+    if node.op in A_FILL and args[0].node.op == "fill":
         return builder.fill(node.type, args[0].node.attrs[1])
     if node.op in ("input", "iota", "fill") or any(arg.node.op not in ("constant", "fill") for arg in args):
         return None

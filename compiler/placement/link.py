@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from zyxc.compiler.profiler import Timing, TimingStore, TransferWatch
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Timing, TimingStore, TransferWatch
 
 SMALL_BYTES = 8
 LARGE_BYTES = 16 << 20

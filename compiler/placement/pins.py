@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from zyxc.compiler.egraph.egraph import Contents, EGraph, Term, order_classes
 from zyxc.compiler.ir.graph import Graph, Input, Node
-from zyxc.compiler.search.egraph import Contents, EGraph, Term, order_classes
 from zyxc.compiler.target import Device, Target
 
 

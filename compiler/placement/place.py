@@ -8,18 +8,18 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
+from zyxc.compiler.autotune.schedule_tuner import Meter, ScheduleTuner
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.candidate import PREPARE_WEIGHT, Candidate, estimated
+from zyxc.compiler.extract.cuts import enumerate_candidates
+from zyxc.compiler.extract.extraction import Extraction, Launch, make_extraction, wanted_outputs
+from zyxc.compiler.extract.select import select
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.sizes import typical
-from zyxc.compiler.placing.assignment import Datum, Problem, Task, assign
-from zyxc.compiler.placing.repricing import reprice
-from zyxc.compiler.placing.site import Topology
-from zyxc.compiler.search.candidate import PREPARE_WEIGHT, Candidate, estimated
-from zyxc.compiler.search.cover import Extraction, Launch, make_extraction, wanted_outputs
-from zyxc.compiler.search.cuts import enumerate_candidates
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.schedules import Meter, ScheduleTuner
-from zyxc.compiler.search.select import select
+from zyxc.compiler.placement.assignment import Datum, Problem, Task, assign
+from zyxc.compiler.placement.repricing import reprice
+from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.target import Device, opposite
 
 _Ways: TypeAlias = dict[Device, Launch]

@@ -1,10 +1,10 @@
 """Estimates the time of a kernel on a device other than the one for which it was fused."""
 
-from zyxc.compiler.backend import Roofline
+from zyxc.compiler.backends.interface import Roofline
+from zyxc.compiler.egraph.egraph import EGraph, as_written
+from zyxc.compiler.extract import cost_model
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.kernel.frames import IterationDomain, domain_of
-from zyxc.compiler.search import cost_model
-from zyxc.compiler.search.egraph import EGraph, as_written
+from zyxc.compiler.kernel.domains import IterationDomain, domain_of
 
 
 def reprice(group: Graph, roofline: Roofline) -> float | None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, cast
 
-from zyxc.compiler.backends import backend_for
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.backends.registry import backend_for
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.placing.link import ASSUMED_LINK, Link
-from zyxc.compiler.search.catalog import Catalog
+from zyxc.compiler.placement.link import ASSUMED_LINK, Link
 from zyxc.compiler.target import Device, Target
 
 USABLE_MEMORY = 0.9

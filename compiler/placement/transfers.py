@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
+from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run
+from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.sizes import Size
-from zyxc.compiler.placing.site import Topology
-from zyxc.compiler.runs import ExecutionSchedule, Move, Run
-from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.target import Device, opposite
 
 

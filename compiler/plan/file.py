@@ -48,7 +48,7 @@ from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, could_be, symbols
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import CONVENTION, Plan
-from zyxc.compiler.plan_json import (
+from zyxc.compiler.plan.serialization import (
     read_options,
     read_plan,
     read_symbol,

@@ -26,7 +26,7 @@ from zyxc.compiler.plan import (
     Step,
     Transfer,
 )
-from zyxc.compiler.plan_validation import validate_plan
+from zyxc.compiler.plan.validation import validate_plan
 from zyxc.compiler.target import Device, Target
 
 _OPERATORS = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}

@@ -8,13 +8,13 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.candidate import Candidate, Selection, estimated
+from zyxc.compiler.extract.extraction import Extraction, Launch, make_extraction
+from zyxc.compiler.extract.select import total_cost
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
-from zyxc.compiler.search.candidate import Candidate, Selection, estimated
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Extraction, Launch, make_extraction
-from zyxc.compiler.search.egraph import EGraph
-from zyxc.compiler.search.select import total_cost
 from zyxc.compiler.target import Device
 
 MOST_KERNELS = 4

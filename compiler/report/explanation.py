@@ -10,16 +10,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from zyxc.compiler.assemble.execution_schedule import Run
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.candidate import Candidate
+from zyxc.compiler.extract.extraction import Extraction, Launch
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.kernel.work import nbytes
-from zyxc.compiler.reporting.alternatives import Alternative, Alternatives
-from zyxc.compiler.reporting.traffic import Traffic, traffic
-from zyxc.compiler.runs import Run
-from zyxc.compiler.search.candidate import Candidate
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import Extraction, Launch
-from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.report.alternatives import Alternative, Alternatives
+from zyxc.compiler.report.traffic import Traffic, traffic
 from zyxc.compiler.target import Device
 
 MOST_NAMESAKES = 8

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from zyxc.compiler.checking.verify import Verdicts
+from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import nbytes
-from zyxc.compiler.placing.link import Link
-from zyxc.compiler.placing.place import Decision, Placement
-from zyxc.compiler.placing.site import Topology
-from zyxc.compiler.runs import ExecutionSchedule, Move, Run
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.egraph import EGraph
+from zyxc.compiler.placement.link import Link
+from zyxc.compiler.placement.place import Decision, Placement
+from zyxc.compiler.placement.topology import Topology
+from zyxc.compiler.verify.kernels import Verdicts
 
 if TYPE_CHECKING:  # Eager mode writes reports too, and must not load egglog.
-    from zyxc.compiler.search.saturate import Saturation
-    from zyxc.compiler.search.tune import Tuning
+    from zyxc.compiler.autotune.fusion_tuner import Tuning
+    from zyxc.compiler.egraph.saturate import Saturation
 
 
 def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from zyxc.compiler.checking.unbundle import unbundle
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.verify.unbundle import unbundle
 
 _NO_ARITHMETIC = ("astype", "where")
 

@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zyxc.compiler.checking.bounds import Bounds
-from zyxc.compiler.checking.sampling import Index, OutOfReachError, Sampler
-from zyxc.compiler.checking.trials import Draw, draw_inputs, sample_outputs, trial_sizes
-from zyxc.compiler.checking.unbundle import unbundle
+from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate
+from zyxc.compiler.extract.extraction import Extraction, Launch
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol, fixed, value_of
-from zyxc.compiler.search.catalog import Catalog, ScheduleCandidate
-from zyxc.compiler.search.cover import Extraction, Launch
+from zyxc.compiler.profiler import Checker, KernelRunner
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Checker, KernelRunner
+from zyxc.compiler.verify.intervals import Bounds
+from zyxc.compiler.verify.sampling import Index, OutOfReachError, Sampler
+from zyxc.compiler.verify.trials import Draw, draw_inputs, sample_outputs, trial_sizes
+from zyxc.compiler.verify.unbundle import unbundle
 
 MOST_BYTES = 256 << 20
 MOST_MICROSECONDS = 250_000

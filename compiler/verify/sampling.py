@@ -9,14 +9,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from zyxc.compiler.checking import bounds
-from zyxc.compiler.checking.bounds import Bounds
 from zyxc.compiler.ir.dtypes import Array, from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.ops.extents import MAX_RANK
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.typecheck.extents import MAX_RANK
+from zyxc.compiler.verify import intervals
+from zyxc.compiler.verify.intervals import Bounds
 
 Index: TypeAlias = tuple[Array, ...]
 """Positions along each axis. They broadcast together, so a grid of elements stays as cheap as its sides."""
@@ -69,7 +69,7 @@ class Sampler:
                 return Bounds.exactly(whole[index], dtype)
             case Role.ELEMENTWISE:
                 args = [self.at(arg, index) for arg in node.args]
-                return bounds.elementwise(node, args, self._nodes[node.args[-1]].type.dtype)
+                return intervals.elementwise(node, args, self._nodes[node.args[-1]].type.dtype)
             case Role.VIEW:
                 return self._view(node, index)
             case Role.GATHER:
@@ -114,7 +114,7 @@ class Sampler:
         is_inside = np.asarray(True)
         for asked, found in zip(index, nearest, strict=True):
             is_inside = is_inside & (asked == found)
-        return bounds.choose(is_inside, self.at(id, nearest), outside)
+        return intervals.choose(is_inside, self.at(id, nearest), outside)
 
     def _look_up(self, id: int, index: Index, length: int) -> tuple[Array, Array]:
         """The positions that a node's elements name, and whether each is known and in range."""
@@ -149,13 +149,13 @@ class Sampler:
         lines, dtype = self._lines(node.args[0], index, node.attrs[0]), node.type.dtype
         match node.op:
             case "sum":
-                return bounds.total(lines, dtype)
+                return intervals.total(lines, dtype)
             case "prod":
-                return bounds.total_product(lines, dtype)
+                return intervals.total_product(lines, dtype)
             case "max" | "min":
-                return bounds.extreme(node.op, lines, dtype)
+                return intervals.extreme(node.op, lines, dtype)
             case "argmax" | "argmin":
-                return bounds.extreme_position(node.op, lines)
+                return intervals.extreme_position(node.op, lines)
         raise OutOfReachError
 
     def _matmul(self, node: Node, index: Index) -> Bounds:
@@ -163,16 +163,16 @@ class Sampler:
         [step], _ = self._sweep(index, self._shape(left)[-1:])
         factors = self.at(left, (*batch, row, step)), self.at(right, (*batch, step, column))
         first, second = (_stretched(x, _extent((x.low, step))) for x in factors)
-        return bounds.dot(first, second, node.type.dtype)
+        return intervals.dot(first, second, node.type.dtype)
 
     def _along(self, node: Node, index: Index) -> Bounds:
         axis, dtype = node.attrs[0], node.type.dtype
         lines = self._lines(node.args[0], index, [axis])
         match node.op:
             case "cumulative_sum":
-                results = bounds.total(lines, dtype, running=True)
+                results = intervals.total(lines, dtype, running=True)
             case "cumulative_prod":
-                results = bounds.total_product(lines, dtype, running=True)
+                results = intervals.total_product(lines, dtype, running=True)
             case "argsort":
                 results = Bounds.exactly(np.argsort(lines.low, axis=0, kind="stable"), dtype)
                 results = results.only_where(lines.is_exact.all(axis=0), dtype)
@@ -187,10 +187,10 @@ class Sampler:
         lands = np.broadcast_to(found == index[axis], shape)
         start = _stretched(self.at(x, index), (1, *shape[1:]))
         moved = self.at(updates, (*index[:axis], *sweep, *index[axis + 1 :]))
-        moved = bounds.choose(lands, moved, Bounds.exactly(_FIRST, dtype))
+        moved = intervals.choose(lands, moved, Bounds.exactly(_FIRST, dtype))
         terms = Bounds(np.concatenate((start.low, moved.low)), np.concatenate((start.high, moved.high)))
         if node.op == "scatter_add":
-            return bounds.total(terms, dtype).only_where(is_valid.all(), dtype)
+            return intervals.total(terms, dtype).only_where(is_valid.all(), dtype)
         last = np.where(lands.any(axis=0), len(lands) - lands[::-1].argmax(axis=0), 0)
         return terms.map(lambda each: _pick(each, last)).only_where(is_valid.all(), dtype)
 

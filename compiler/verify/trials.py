@@ -7,13 +7,13 @@ from math import prod
 
 import numpy as np
 
-from zyxc.compiler.checking.bounds import GRAIN
-from zyxc.compiler.checking.sampling import Index
 from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
+from zyxc.compiler.verify.intervals import GRAIN
+from zyxc.compiler.verify.sampling import Index
 
 MOST_POINTS = 4096
 """Of each output. One with no more elements than this is compared whole."""

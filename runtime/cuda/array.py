@@ -14,9 +14,9 @@ from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.sizes import fixed
-from zyxc.runtime import dlpack
-from zyxc.runtime.capture import CAPTURING, is_capturing
-from zyxc.runtime.gpu import STREAM, Gpu, current_gpu
+from zyxc.runtime.cuda import dlpack
+from zyxc.runtime.cuda.capture import CAPTURING, is_capturing
+from zyxc.runtime.cuda.device import STREAM, Gpu, current_gpu
 from zyxc.runtime.memory import aligned_array, as_bytes
 
 _NO_ORDERING = -1

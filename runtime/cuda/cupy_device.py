@@ -13,7 +13,7 @@ from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import DeviceError, OutOfMemoryError
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.plan import Gemm, KernelCode
-from zyxc.runtime.host import NO_CUPY, NO_GPU, driver_gpu
+from zyxc.runtime.host.targets import NO_CUPY, NO_GPU, driver_gpu
 from zyxc.runtime.memory import as_bytes
 
 STAGING_BYTES = 4 << 20

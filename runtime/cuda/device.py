@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.plan import Gemm, KernelCode
-from zyxc.runtime.host import stand_in_gpus
+from zyxc.runtime.host.targets import stand_in_gpus
 
 STREAM = 1
 """DLPack's number for the legacy default stream, on which all work runs. It is PyTorch's and CuPy's default too."""
@@ -79,7 +79,7 @@ def current_gpu() -> Gpu:
     if stand_in_gpus:
         stand_in: Gpu = stand_in_gpus[-1]
         return stand_in
-    from zyxc.runtime.cupy_gpu import open_gpu
+    from zyxc.runtime.cuda.cupy_device import open_gpu
 
     return open_gpu()
 

@@ -7,9 +7,9 @@ from typing import Any
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.plan import Plan, Space
-from zyxc.runtime.gpu import current_gpu
-from zyxc.runtime.gpu_array import AnyArray, GpuArray, gpu_allocator, on_cpu, on_gpu
-from zyxc.runtime.gpu_steps import GpuSteps, Twin, load_kernels
+from zyxc.runtime.cuda.array import AnyArray, GpuArray, gpu_allocator, on_cpu, on_gpu
+from zyxc.runtime.cuda.device import current_gpu
+from zyxc.runtime.cuda.steps import GpuSteps, Twin, load_kernels
 
 
 class GpuPlan:

@@ -13,11 +13,11 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.compiler.plan import Address, KernelCode, Stage, Step, Transfer
-from zyxc.runtime.formulas import Clamped, Formulas
-from zyxc.runtime.gpu import Gpu
-from zyxc.runtime.gpu_array import GpuArray
+from zyxc.runtime.cuda.array import GpuArray
+from zyxc.runtime.cuda.device import Gpu
 from zyxc.runtime.memory import aligned_bytes, as_bytes, with_headroom
-from zyxc.runtime.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, KernelCall, StepTable, task_count
+from zyxc.runtime.native.steps import ARENA, IDLE_WORKSPACES, NUMBER, UNFIT, KernelCall, StepTable, task_count
+from zyxc.runtime.shapes.formulas import Clamped, Formulas
 
 RUNS_BEFORE_RECORDING = 2
 """Making a CUDA graph costs many launches, so a call's addresses must first have shown that they repeat."""

@@ -2,8 +2,8 @@
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.target import Target
-from zyxc.runtime.cpu_models import FEATURES, MODELS
-from zyxc.runtime.host import CUDA_ARCHITECTURE, LONGEST_GPU_NAME, MAX_THREADS, SYSTEMS
+from zyxc.runtime.host.cpu_models import FEATURES, MODELS
+from zyxc.runtime.host.targets import CUDA_ARCHITECTURE, LONGEST_GPU_NAME, MAX_THREADS, SYSTEMS
 
 
 def validate_target(target: Target) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.target import Target
-from zyxc.runtime.cpu_models import FEATURES, MODELS, X86_LEVELS, safe_model
-from zyxc.runtime.limits import usable_cores
+from zyxc.runtime.host.cpu_models import FEATURES, MODELS, X86_LEVELS, safe_model
+from zyxc.runtime.host.limits import usable_cores
 
 MAX_THREADS = 1024
 SYSTEMS = ("linux", "darwin")

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from zyxc.runtime.host import host_architecture
-from zyxc.runtime.loader import LOCK, Library, build_object
+from zyxc.runtime.host.targets import host_architecture
+from zyxc.runtime.native.loader import LOCK, Library, build_object
 
 StageRunner: TypeAlias = Callable[[int, list[Any], int], int]
 Entry: TypeAlias = Callable[[list[Any]], list[Any] | None]

@@ -11,10 +11,10 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Size, Symbol, round_up
 from zyxc.compiler.plan import ALIGNMENT, KernelCode
-from zyxc.runtime.formulas import Clamped, Formulas
-from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import aligned_bytes, with_headroom
-from zyxc.runtime.native import Entry, make_entry, stage_runner, thread_pool
+from zyxc.runtime.native.library import Entry, make_entry, stage_runner, thread_pool
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.shapes.formulas import Clamped, Formulas
 
 ARENA = -1
 """In place of a buffer's position: memory that the table provides for the length of one run."""

@@ -9,13 +9,13 @@ from typing import Protocol
 
 from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.profiler import Timing, Trial
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Timing, Trial
-from zyxc.runtime.host import check_runnable, host_target
-from zyxc.runtime.limits import last_level_cache_bytes, usable_memory
-from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
-from zyxc.runtime.trial_data import TrialData, lay_out
+from zyxc.runtime.host.limits import last_level_cache_bytes, usable_memory
+from zyxc.runtime.host.targets import check_runnable, host_target
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import NUMBER, KernelCall, StepTable
+from zyxc.runtime.profiling.trial_data import TrialData, lay_out
 
 SAMPLES = ((0.0005, 9), (0.001, 7), (0.005, 5), (0.25, 3), (math.inf, 1))
 """A kernel whose launch takes less than so many seconds gets so many samples."""

@@ -10,13 +10,13 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import DeviceError
 from zyxc.compiler.plan import ALIGNMENT, KernelCode
+from zyxc.compiler.profiler import Timing, Trial
 from zyxc.compiler.target import Device
-from zyxc.compiler.timing import Timing, Trial
-from zyxc.runtime.gpu import Gpu
-from zyxc.runtime.gpu_array import GpuArray
-from zyxc.runtime.gpu_steps import extents_of, load_kernels
+from zyxc.runtime.cuda.array import GpuArray
+from zyxc.runtime.cuda.device import Gpu
+from zyxc.runtime.cuda.steps import extents_of, load_kernels
 from zyxc.runtime.memory import aligned_bytes
-from zyxc.runtime.stopwatch import (
+from zyxc.runtime.profiling.cpu import (
     MEMORY_SHARE,
     MOST_COLD_BYTES,
     MOST_REPEATS,
@@ -25,7 +25,7 @@ from zyxc.runtime.stopwatch import (
     samples_for,
     summarize,
 )
-from zyxc.runtime.trial_data import TrialData, lay_out
+from zyxc.runtime.profiling.trial_data import TrialData, lay_out
 
 TRANSFER_SAMPLES = 7
 

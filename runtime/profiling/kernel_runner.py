@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.plan import KernelCode
-from zyxc.runtime.host import host_threads
-from zyxc.runtime.loader import LoadedKernel
+from zyxc.runtime.host.targets import host_threads
 from zyxc.runtime.memory import aligned_bytes
-from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import NUMBER, KernelCall, StepTable
 
 
 class CpuRunner:

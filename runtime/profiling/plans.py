@@ -9,11 +9,11 @@ from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.timing import Timing
+from zyxc.compiler.profiler import Timing
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.limits import usable_memory
-from zyxc.runtime.random_inputs import make_up_inputs
-from zyxc.runtime.stopwatch import MEMORY_SHARE, SAMPLE_SECONDS, summarize
+from zyxc.runtime.host.limits import usable_memory
+from zyxc.runtime.profiling.cpu import MEMORY_SHARE, SAMPLE_SECONDS, summarize
+from zyxc.runtime.profiling.random_inputs import make_up_inputs
 
 FEWEST_SAMPLES = 3
 MOST_SAMPLES = 15
@@ -73,8 +73,8 @@ def _where_they_live(inputs: list[Array], plans: Sequence[Plan]) -> tuple[list[A
     """The inputs, and what waits for the work that a call has only queued."""
     if "cuda" not in plans[0].target.devices:
         return inputs, lambda: None
-    from zyxc.runtime.gpu import current_gpu
-    from zyxc.runtime.gpu_array import on_gpu
+    from zyxc.runtime.cuda.array import on_gpu
+    from zyxc.runtime.cuda.device import current_gpu
 
     specs, gpu = plans[0].inputs, current_gpu()
     changing = {n for n in plans[0].gpu_inputs if not specs[n].frozen}

@@ -7,10 +7,10 @@ import llvmlite.binding as llvm
 
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import KernelCode
+from zyxc.compiler.profiler import Profiler, TimingStore, Trial, TrialBuffer
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Profiler, TimingStore, Trial, TrialBuffer
-from zyxc.runtime.limits import last_level_cache_bytes
-from zyxc.runtime.loader import LOCK
+from zyxc.runtime.host.limits import last_level_cache_bytes
+from zyxc.runtime.native.loader import LOCK
 
 CHAINS = 12
 """Independent sums: enough to hide the latency of a multiply and add, and few enough for 16 registers."""

@@ -8,7 +8,7 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.sizes import round_up
 from zyxc.compiler.plan import ALIGNMENT
-from zyxc.compiler.timing import Trial
+from zyxc.compiler.profiler import Trial
 from zyxc.runtime.memory import aligned_bytes
 
 _PATTERN_ELEMENTS = 16411

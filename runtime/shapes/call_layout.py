@@ -7,9 +7,9 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.plan import Plan
 from zyxc.runtime.check_results import Limits, refuse_empty_axes
-from zyxc.runtime.formulas import Formulas, spans
 from zyxc.runtime.memory import varying_allocator
-from zyxc.runtime.size_solver import SizeSolver
+from zyxc.runtime.shapes.formulas import Formulas, spans
+from zyxc.runtime.shapes.size_solver import SizeSolver
 
 
 class CallLayout:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import OutOfMemoryError
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol
-from zyxc.runtime.native import calculator
+from zyxc.runtime.native.library import calculator
 
 _TOO_LARGE = "out of memory: the plan needs more than 64 bits can address"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.size_solving import Shapes, solve_sizes
 from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, fixed
-from zyxc.runtime.formulas import Formulas, spans
+from zyxc.runtime.shapes.formulas import Formulas, spans
 
 
 class _Shortcut(NamedTuple):

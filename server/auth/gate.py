@@ -8,10 +8,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zyxc.compiler.ir.errors import Error
 from zyxc.server import protocol
-from zyxc.server.loopback import refuse_foreign_pages
+from zyxc.server.auth.loopback import refuse_foreign_pages
+from zyxc.server.auth.tokens import Right, Tokens
+from zyxc.server.http.responses import error_response
 from zyxc.server.protocol import ForbiddenError, ProtocolError, UnauthorizedError
-from zyxc.server.responses import error_response
-from zyxc.server.tokens import Right, Tokens
 
 _RIGHT = "zyxc.right"
 _READING = ("GET", "HEAD")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
-from zyxc.server.limited_file import MAX_CREDENTIAL_BYTES, read_limited
-from zyxc.server.log import log
 from zyxc.server.protocol import UnavailableError
+from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, read_limited
+from zyxc.server.system.log import log
 
 Right: TypeAlias = Literal["read", "write"]
 

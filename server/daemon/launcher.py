@@ -18,11 +18,11 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from zyxc.runtime.limits import usable_cores, usable_memory
-from zyxc.server.digest import compiler_digest, source_digest
-from zyxc.server.forks import no_fork
-from zyxc.server.home import make_folder
-from zyxc.server.worker_process import python_command
+from zyxc.runtime.host.limits import usable_cores, usable_memory
+from zyxc.server.jobs.worker_process import python_command
+from zyxc.server.store.digest import compiler_digest, source_digest
+from zyxc.server.system.forks import no_fork
+from zyxc.server.system.home import make_folder
 
 IDLE_SECONDS = 600.0
 MAX_SOCKET_PATH_BYTES = 100
@@ -119,7 +119,7 @@ def _spawn(home: Path, listener: socket.socket, idle_seconds: float) -> None:
     with log.open("wb" if log.exists() and log.stat().st_size > MAX_LOG_BYTES else "ab") as output:
         # This returns at once, since the daemon forks to be no child of its client.
         subprocess.run(
-            python_command("zyxc.server.daemon", listener.fileno(), home, idle_seconds),
+            python_command("zyxc.server.daemon.main", listener.fileno(), home, idle_seconds),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -8,9 +8,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from zyxc.server.daemon_socket import lock_sockets, log_path, socket_name
-from zyxc.server.log import configure_log, log
-from zyxc.server.worker_process import WorkerProcess
+from zyxc.server.daemon.launcher import lock_sockets, log_path, socket_name
+from zyxc.server.jobs.worker_process import WorkerProcess
+from zyxc.server.system.log import configure_log, log
 
 
 class Landmark:
@@ -36,11 +36,11 @@ def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
     worker = WorkerProcess()
 
     # These take most of a second, which the worker spends on its own imports.
-    from zyxc.server.app import make_app
-    from zyxc.server.http_server import HttpServer
-    from zyxc.server.intake import Intake
-    from zyxc.server.limits import RequestLimits
+    from zyxc.server.http.app import make_app
+    from zyxc.server.http.uvicorn_server import HttpServer
+    from zyxc.server.jobs.intake import Intake
     from zyxc.server.protocol import STOP
+    from zyxc.server.protocol.limits import RequestLimits
     from zyxc.server.service import Service
 
     service = Service.for_user(home, worker)

@@ -14,14 +14,14 @@ from functools import partial
 from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import Error, ServiceError
-from zyxc.server.cache_key import CacheKey, target_from_text, target_text
 from zyxc.server.fleet.postgres_engine import Connection, PostgresEngine, execute_on
-from zyxc.server.fleet.stations import Station, choose_station
+from zyxc.server.fleet.queues import Station, choose_station
 from zyxc.server.fleet.tickets import Tickets
-from zyxc.server.jobs import MAX_FINISHED_JOBS, Job
-from zyxc.server.log import log
+from zyxc.server.jobs.queue import MAX_FINISHED_JOBS, Job
+from zyxc.server.jobs.runner import MAX_ATTEMPTS
 from zyxc.server.protocol import Json, QueueFullError, UnavailableError, read_error, write_error
-from zyxc.server.runner import MAX_ATTEMPTS
+from zyxc.server.store.cache_key import CacheKey, target_from_text, target_text
+from zyxc.server.system.log import log
 
 STALLED_SECONDS = 10.0
 """A taker without a heartbeat for this long, by the database's clock, is given up for dead."""

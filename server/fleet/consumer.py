@@ -10,17 +10,17 @@ import psycopg
 
 from zyxc.compiler.ir.errors import Error, ServiceError
 from zyxc.compiler.options import Options
-from zyxc.server.digest import compiler_digest, read_compiler_digest
 from zyxc.server.fleet.board import STALLED_SECONDS, Attempt, Board
 from zyxc.server.fleet.postgres_engine import Connection, PostgresEngine
-from zyxc.server.fleet.stations import Station
+from zyxc.server.fleet.queues import Station
 from zyxc.server.fleet.tickets import Tickets
-from zyxc.server.improver import Improver
-from zyxc.server.log import log
+from zyxc.server.jobs.improver import Improver
+from zyxc.server.jobs.runner import JobRunner
 from zyxc.server.protocol import Json, UnavailableError, read_request, write_request
-from zyxc.server.runner import JobRunner
-from zyxc.server.sql import StoreError
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store.digest import compiler_digest, read_compiler_digest
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.team import TeamStore
+from zyxc.server.system.log import log
 
 HEARTBEAT_SECONDS = 2.0
 IDLE_SECONDS = 1.0

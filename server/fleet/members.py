@@ -5,16 +5,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+from zyxc.server.fleet.consumer import QueueConsumer
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.fleet.schema import migrate_queue
 from zyxc.server.fleet.shared_queue import SharedQueue
-from zyxc.server.fleet.taker import QueueConsumer
-from zyxc.server.hardware import hardware_name
-from zyxc.server.improver import Improver
-from zyxc.server.runner import JobRunner
+from zyxc.server.jobs.hardware import hardware_name
+from zyxc.server.jobs.improver import Improver
+from zyxc.server.jobs.runner import JobRunner
+from zyxc.server.jobs.worker_process import JobLimits
 from zyxc.server.service import Service
-from zyxc.server.team_store import MAX_STORE_BYTES, TeamStore
-from zyxc.server.worker_process import JobLimits
+from zyxc.server.store.team import MAX_STORE_BYTES, TeamStore
 
 
 def open_server(url: str, max_bytes: int = MAX_STORE_BYTES, limits: JobLimits | None = None) -> Service:

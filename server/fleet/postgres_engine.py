@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.sql import Execute, StoreError
+from zyxc.server.store.sql import Execute, StoreError
 
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from zyxc.compiler.target import Target
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.hardware import measures
+from zyxc.server.jobs.hardware import measures
+from zyxc.server.store.cache_key import CacheKey
 
 
 class Station(NamedTuple):

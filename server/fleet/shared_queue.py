@@ -5,15 +5,15 @@ import threading
 from contextlib import suppress
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.cache_key import CacheKey
 from zyxc.server.fleet.board import Board
+from zyxc.server.fleet.consumer import QueueConsumer
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.fleet.taker import QueueConsumer
-from zyxc.server.jobs import MAX_WAITING_JOBS, Job
+from zyxc.server.jobs.queue import MAX_WAITING_JOBS, Job
+from zyxc.server.jobs.runner import JobRunner
 from zyxc.server.protocol import Json, UnavailableError
-from zyxc.server.runner import JobRunner
-from zyxc.server.sql import StoreError
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.team import TeamStore
 
 POLL_SECONDS = 0.05
 OUTAGE_SECONDS = 30.0

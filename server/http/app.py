@@ -14,18 +14,19 @@ from starlette.exceptions import HTTPException
 
 from zyxc.compiler.ir.errors import BadValueError, Error, ServiceError
 from zyxc.compiler.options import Numerics
-from zyxc.server import openapi, protocol
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.gate import Gate, may_write
-from zyxc.server.health import Health
-from zyxc.server.intake import Intake
-from zyxc.server.jobs import Job
-from zyxc.server.openapi import answers
+from zyxc.server import protocol
+from zyxc.server.auth.gate import Gate, may_write
+from zyxc.server.auth.tokens import Tokens
+from zyxc.server.http import openapi
+from zyxc.server.http.health import Health
+from zyxc.server.http.openapi import answers
+from zyxc.server.http.responses import error_response, tagged_response
+from zyxc.server.jobs.intake import Intake
+from zyxc.server.jobs.queue import Job
 from zyxc.server.protocol import NotFoundError
-from zyxc.server.responses import error_response, tagged_response
 from zyxc.server.service import Report, Service
-from zyxc.server.tokens import Tokens
-from zyxc.server.version import __version__
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.system.version import __version__
 
 PLAN = protocol.PLANS + "/{id}"
 JSON = "application/json"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from starlette.concurrency import run_in_threadpool
 
-from zyxc.server.log import log
 from zyxc.server.protocol import UnavailableError
+from zyxc.server.system.log import log
 
 PATIENCE_SECONDS = 5
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from zyxc.compiler.ir.errors import BadValueError, ServiceError, TooLargeError
-from zyxc.server.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
 from zyxc.server.protocol import is_loopback
+from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
 
 
 def listen(host: str, port: int, *, has_tokens: bool) -> socket.socket:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
-from zyxc.compiler.placement import choose_target
-from zyxc.runtime.host import present_targets
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import RequestLimits
+from zyxc.compiler.placement.targets import choose_target
+from zyxc.runtime.host.targets import present_targets
 from zyxc.server.protocol import CompileRequest, read_request, write_request
+from zyxc.server.protocol.limits import RequestLimits
+from zyxc.server.store.cache_key import CacheKey
 
 
 class Admitted(NamedTuple):

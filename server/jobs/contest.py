@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.reporting.report import call_microseconds
-from zyxc.compiler.timing import Timing
+from zyxc.compiler.profiler import Timing
+from zyxc.compiler.report.summary import call_microseconds
 
 Race: TypeAlias = Callable[[Sequence[Plan]], Sequence[Timing] | None]
 """Times whole plans in turns, if they can be run."""

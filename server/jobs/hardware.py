@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from zyxc.compiler.target import Target
-from zyxc.runtime.cpu_models import MODELS
-from zyxc.runtime.host import can_run, host_target, present_targets
-from zyxc.runtime.limits import usable_cores
+from zyxc.runtime.host.cpu_models import MODELS
+from zyxc.runtime.host.limits import usable_cores
+from zyxc.runtime.host.targets import can_run, host_target, present_targets
 
 
 def this_machine() -> Target:

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import Error
 from zyxc.compiler.options import Options
-from zyxc.server.cache_key import CacheKey, target_from_text
-from zyxc.server.digest import compiler_digest
-from zyxc.server.hardware import can_check_more, measures, this_machine
-from zyxc.server.log import log
-from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.jobs.hardware import can_check_more, measures, this_machine
+from zyxc.server.jobs.runner import CalledOffError, JobRunner
 from zyxc.server.protocol import CompileRequest, write_request
-from zyxc.server.runner import CalledOffError, JobRunner
-from zyxc.server.sql import StoreError
-from zyxc.server.team_store import MAX_FRUITLESS, TeamStore
+from zyxc.server.store.cache_key import CacheKey, target_from_text
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.team import MAX_FRUITLESS, TeamStore
+from zyxc.server.system.log import log
 
 GROWTH = 4
 AMPLE_CALLS = 100

@@ -9,10 +9,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.admission import Admitted, admit
-from zyxc.server.limits import RequestLimits
+from zyxc.server.jobs.admission import Admitted, admit
+from zyxc.server.jobs.reader import Reader, TooSlowError
 from zyxc.server.protocol import QueueFullError, UnavailableError
-from zyxc.server.reader import Reader, TooSlowError
+from zyxc.server.protocol.limits import RequestLimits
 
 SMALL_BODY_BYTES = 1 << 20
 QUICK_SECONDS = 3

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.jobs import MAX_FINISHED_JOBS, MAX_WAITING_JOBS, Job
+from zyxc.server.jobs.queue import MAX_FINISHED_JOBS, MAX_WAITING_JOBS, Job
+from zyxc.server.jobs.runner import JobRunner
 from zyxc.server.protocol import Json, QueueFullError, UnavailableError
-from zyxc.server.runner import JobRunner
+from zyxc.server.store.cache_key import CacheKey
 
 IDLE_SECONDS = 1.0
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.cache_key import CacheKey
 from zyxc.server.protocol import Json
+from zyxc.server.store.cache_key import CacheKey
 
 MAX_WAITING_JOBS = 64
 MAX_FINISHED_JOBS = 256

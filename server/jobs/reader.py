@@ -15,11 +15,11 @@ from dataclasses import asdict
 from multiprocessing.connection import Connection, Pipe
 
 from zyxc.compiler.ir.errors import Error, ServiceError, TooLargeError
-from zyxc.server.admission import Admitted, admit
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.limits import RequestLimits
+from zyxc.server.jobs.admission import Admitted, admit
+from zyxc.server.jobs.worker_process import python_command
 from zyxc.server.protocol import UnavailableError, read_error, read_target, write_error
-from zyxc.server.worker_process import python_command
+from zyxc.server.protocol.limits import RequestLimits
+from zyxc.server.store.cache_key import CacheKey
 
 MAX_MEMORY_BYTES = 8 << 30
 
@@ -41,7 +41,7 @@ class Reader:
             with theirs:
                 limits = json.dumps(asdict(self._limits))
                 self._process = subprocess.Popen(
-                    python_command("zyxc.server.reader", theirs.fileno(), limits, self._seconds),
+                    python_command("zyxc.server.jobs.reader", theirs.fileno(), limits, self._seconds),
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},

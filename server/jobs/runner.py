@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 
 from zyxc.compiler.ir.errors import Error, ServiceError
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.hardware import measures, this_machine
-from zyxc.server.log import log
-from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import PlanOrigin, PlanStore
+from zyxc.server.jobs.hardware import measures, this_machine
+from zyxc.server.jobs.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
 from zyxc.server.protocol import Json, UnavailableError, read_error
-from zyxc.server.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanOrigin, PlanStore
+from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.system.log import log
 
 MAX_ATTEMPTS = 3
 

@@ -10,20 +10,20 @@ from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import TUNING_SHARE, compile_graph
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import encode_plan
+from zyxc.compiler.plan.file import encode_plan
+from zyxc.compiler.profiler import Checker, GpuInstruments, Profiler
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Checker, GpuInstruments, Profiler
-from zyxc.runtime.host import can_run, host_target
-from zyxc.runtime.kernel_runner import CpuRunner
-from zyxc.runtime.peaks import measure_peaks
-from zyxc.runtime.plan_race import least_seconds, race
-from zyxc.runtime.stopwatch import CpuStopwatch
-from zyxc.server.contest import contest, run_alike, with_actual
-from zyxc.server.digest import compiler_digest
-from zyxc.server.hardware import measures
-from zyxc.server.log import log
-from zyxc.server.measurements import Measurements, StoredPasses, StoredTimings
-from zyxc.server.plan_cache import StoredPlan
+from zyxc.runtime.host.targets import can_run, host_target
+from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
+from zyxc.runtime.profiling.plans import least_seconds, race
+from zyxc.runtime.profiling.roofline import measure_peaks
+from zyxc.server.jobs.contest import contest, run_alike, with_actual
+from zyxc.server.jobs.hardware import measures
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.measurements import Measurements, StoredPasses, StoredTimings
+from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.system.log import log
 
 
 def search(
@@ -101,8 +101,8 @@ def _gpu_instruments(target: Target, options: Options, database: Measurements) -
         yield GpuInstruments()
         return
     # Here, so that a compile for the CPU loads nothing of the GPU's.
-    from zyxc.runtime.gpu import current_gpu
-    from zyxc.runtime.gpu_instruments import GpuRunner, GpuStopwatch
+    from zyxc.runtime.cuda.device import current_gpu
+    from zyxc.runtime.profiling.cuda import GpuRunner, GpuStopwatch
 
     gpu = current_gpu()
     checker = Checker(GpuRunner(gpu), StoredPasses(database, compiler_digest(), target))

@@ -18,12 +18,12 @@ from typing import Any
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import Error, ServiceError
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.plan_file import decode_plan
-from zyxc.compiler.timing import Timing
-from zyxc.server.digest import compiler_digest, read_compiler_digest
-from zyxc.server.log import configure_log, log
+from zyxc.compiler.plan.file import decode_plan
+from zyxc.compiler.profiler import Timing
+from zyxc.server.jobs.search import search
 from zyxc.server.protocol import Json, UnavailableError, read_request, write_error
-from zyxc.server.search import search
+from zyxc.server.store.digest import compiler_digest, read_compiler_digest
+from zyxc.server.system.log import configure_log, log
 
 PR_SET_PDEATHSIG = 1
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from zyxc.compiler.ir.errors import ServiceError
 
 if TYPE_CHECKING:
-    from zyxc.server.measurements import Measurements
+    from zyxc.server.store.measurements import Measurements
 
 WATCH_SECONDS = 0.1
 MAX_RESTING_BYTES = 1 << 30
@@ -62,7 +62,7 @@ class WorkerProcess:
         environment.pop("ZYXC_THREADS", None)
         with theirs:
             self._process = subprocess.Popen(
-                python_command("zyxc.server.worker", os.getpid(), theirs.fileno()),
+                python_command("zyxc.server.jobs.worker", os.getpid(), theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,

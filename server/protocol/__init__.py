@@ -27,11 +27,11 @@ from zyxc.compiler.ir.errors import (
     ServiceError,
     TooLargeError,
 )
-from zyxc.compiler.ir.json_text import decode_json
+from zyxc.compiler.ir.graph_json.text import decode_json
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Target
-from zyxc.runtime.host import resolve_target
-from zyxc.runtime.target_validation import validate_target
+from zyxc.runtime.host.target_validation import validate_target
+from zyxc.runtime.host.targets import resolve_target
 
 Json: TypeAlias = dict[str, Any]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import Recipe
+from zyxc.compiler.plan.file import Recipe
 from zyxc.compiler.target import Target
-from zyxc.server.digest import compiler_digest
+from zyxc.server.store.digest import compiler_digest
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.server.home import make_folder
-from zyxc.server.log import log
-from zyxc.server.sql import Execute, SqlEngine, migrate, schema_version
-from zyxc.server.sqlite_engine import SqliteEngine, store_path
+from zyxc.server.store.sql import Execute, SqlEngine, migrate, schema_version
+from zyxc.server.store.sqlite_engine import SqliteEngine, store_path
+from zyxc.server.system.home import make_folder
+from zyxc.server.system.log import log
 
 ROWS_AT_ONCE = 1000
 """Servers on the target wait for each transaction."""

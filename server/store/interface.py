@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.measurements import Measurements
-from zyxc.server.plan_cache import StoredPlan
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.measurements import Measurements
+from zyxc.server.store.plan_cache import StoredPlan
 
 
 class PlanFile(NamedTuple):

@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from zyxc.compiler.target import Target
-from zyxc.server.cache_key import target_from_text, target_text
-from zyxc.server.digest import compiler_digest
-from zyxc.server.log import log
-from zyxc.server.sql import Execute, SqlEngine, StoreError
+from zyxc.server.store.cache_key import target_from_text, target_text
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.sql import Execute, SqlEngine, StoreError
+from zyxc.server.system.log import log
 
 FLUSH_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0

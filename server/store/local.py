@@ -4,11 +4,11 @@ import threading
 from collections import Counter
 from pathlib import Path
 
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.database import Database, IndexEntry
-from zyxc.server.hardware import can_check_more
-from zyxc.server.plan_cache import PlanCache, StoredPlan
-from zyxc.server.plan_store import PlanFile, PlanOrigin, nearest_difference
+from zyxc.server.jobs.hardware import can_check_more
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanFile, PlanOrigin, nearest_difference
+from zyxc.server.store.local_index import Database, IndexEntry
+from zyxc.server.store.plan_cache import PlanCache, StoredPlan
 
 MAX_UNSAVED_PLANS = 8
 

@@ -10,11 +10,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.forks import no_fork
-from zyxc.server.home import make_folder
-from zyxc.server.log import log
-from zyxc.server.measurements import SqlMeasurements
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.measurements import SqlMeasurements
+from zyxc.server.system.forks import no_fork
+from zyxc.server.system.home import make_folder
+from zyxc.server.system.log import log
 
 SCHEMA_VERSION = 2
 SCHEMA = f"""

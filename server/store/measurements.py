@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from zyxc.compiler.profiler import Timing
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Timing
 
 
 class Measurements(Protocol):

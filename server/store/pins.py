@@ -6,10 +6,10 @@ from functools import cache
 
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import decode_saved
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.log import log
-from zyxc.server.plan_cache import PlanCache
+from zyxc.compiler.plan.file import decode_saved
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.system.log import log
 
 
 def find_pinned(plans: PlanCache, key: CacheKey) -> tuple[str, Plan] | None:

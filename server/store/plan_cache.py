@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan_file import decode_plan
-from zyxc.server.atomic_file import write_atomically
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.digest import compiler_digest
-from zyxc.server.eviction import Kept, choose_evicted
-from zyxc.server.hardware import can_check_more
-from zyxc.server.home import make_folder, warn_unwritable
-from zyxc.server.log import log
+from zyxc.compiler.plan.file import decode_plan
+from zyxc.server.jobs.hardware import can_check_more
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.eviction import Kept, choose_evicted
+from zyxc.server.system.atomic_file import write_atomically
+from zyxc.server.system.home import make_folder, warn_unwritable
+from zyxc.server.system.log import log
 
 DEFAULT_SIZE = "1GiB"
 SLACK_PARTS = 64

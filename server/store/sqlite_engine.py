@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from zyxc.server.database import DAMAGE_CODES
-from zyxc.server.home import make_folder
-from zyxc.server.sql import Execute, StoreError
+from zyxc.server.store.local_index import DAMAGE_CODES
+from zyxc.server.store.sql import Execute, StoreError
+from zyxc.server.system.home import make_folder
 
 LOCK_SECONDS = 30
 SETTINGS = """

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.eviction import Kept, choose_evicted
-from zyxc.server.ledger import Ledger
-from zyxc.server.log import log
-from zyxc.server.measurements import SqlMeasurements
-from zyxc.server.plan_cache import StoredPlan, is_plan_id
-from zyxc.server.plan_store import PlanFile, PlanOrigin, nearest_difference
 from zyxc.server.protocol import NotFoundError
-from zyxc.server.sql import Execute, SqlEngine, StoreError, migrate
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.eviction import Kept, choose_evicted
+from zyxc.server.store.interface import PlanFile, PlanOrigin, nearest_difference
+from zyxc.server.store.ledger import Ledger
+from zyxc.server.store.measurements import SqlMeasurements
+from zyxc.server.store.plan_cache import StoredPlan, is_plan_id
+from zyxc.server.store.sql import Execute, SqlEngine, StoreError, migrate
+from zyxc.server.system.log import log
 
 MAX_STORE_BYTES = 10 << 30
 MAX_MEMORY_BYTES = 32 << 20

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from zyxc.server.log import log
+from zyxc.server.system.log import log
 
 NO_HOME = Path(os.devnull, "zyxc")
 """The home of a user who has none, as in many containers. Nothing can be found or made there."""

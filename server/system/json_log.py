@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from zyxc.server.log import configure_log, log
+from zyxc.server.system.log import configure_log, log
 
 FLUSH_SECONDS = 0.05
 MAX_WAITING_LINES = 4096

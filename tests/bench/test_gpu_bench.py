@@ -13,8 +13,8 @@ from emulated_gpu import EmulatedGpu
 from bench.gpu.__main__ import main, standings_table
 from bench.gpu.cases import CASES
 from bench.gpu.race import WORKLOADS, Standing, time_in_turns
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.host import driver_gpu
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host.targets import driver_gpu
 
 ROOT = Path(__file__).parents[2]
 NAMES = ["rows", "matmul_bfloat16", "relu_sum"]
@@ -25,7 +25,7 @@ sys.modules.update(dict.fromkeys(absent.split()))
 sys.path.append("tests")
 from emulated_gpu import EmulatedGpu
 from bench.gpu.__main__ import main
-from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.cuda.device import standing_in
 with standing_in(EmulatedGpu()):
     sys.exit(main(sys.argv[1:]))
 """

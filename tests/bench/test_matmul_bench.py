@@ -1,7 +1,7 @@
 """The benchmark of matmuls races each product, and reports what it timed."""
 
-from bench import matmul
-from bench.result import Result
+from bench.harness.result import Result
+from bench.studies import matmul
 
 
 def test_one_process_for_each_runner_serves_all_products():

@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
-from bench import machine, memory, neighbour
+from bench.harness import machine
+from bench.studies import memory, neighbour
 
 
 def test_the_peak_counts_memory_that_was_freed_and_not_that_of_the_parent():
-    code = "from bench.memory import _peak_bytes as peak; print(peak()); b'x' * int(2e8); print(peak())"
+    code = (
+        "from bench.studies.memory import _peak_bytes as peak; print(peak()); b'x' * int(2e8); print(peak())"
+    )
     ballast = b"x" * int(2e8)
     before, after = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=machine.ROOT).split())
     assert before < len(ballast) < after

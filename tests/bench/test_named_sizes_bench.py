@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import named_sizes
+from bench.studies import named_sizes
 from zyxc.compiler.ir.graph_json import read_graph
 
 

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import __main__ as command
-from bench import machine, page
-from bench.chart import race_chart
-from bench.result import Result
-from bench.roofline import Roofline, Work
+from bench.harness import machine, page
+from bench.harness.chart import race_chart
+from bench.harness.result import Result
+from bench.harness.roofline import Roofline, Work
 
 PAGE = (
     "# Title\n\n<!-- bench: a -->\nold a\n<!-- end -->\n\nProse.\n\n<!-- bench: b -->\nold b\n<!-- end -->\n"

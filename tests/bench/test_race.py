@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from bench import machine, table
-from bench.checking import RunnerError, check
-from bench.contender import Contender
-from bench.race import race
-from bench.result import Result
+from bench.harness import machine, table
+from bench.harness.checking import RunnerError, check
+from bench.harness.contender import Contender
+from bench.harness.race import race
+from bench.harness.result import Result
 
 
 def write_graph(folder, op):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from compiling import compile_document, document
 
-from bench import table
-from bench.result import Result
-from bench.roofline import Roofline, Work, work_of
+from bench.harness import table
+from bench.harness.result import Result
+from bench.harness.roofline import Roofline, Work, work_of
 
 
 def work(shapes, nodes, frozen=(), **others):

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from bench import catalogue
-from bench.graph import Graph
 from bench.runners import with_numpy
+from bench.workloads import catalogue
+from bench.workloads.graph import Graph
 
 INPUTS = [
     {"name": "ids", "dtype": "int64", "shape": [2, 3]},

@@ -5,8 +5,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from bench import catalogue, server
-from bench.load import get_repeatedly
+from bench.harness.load import get_repeatedly
+from bench.studies import server
+from bench.workloads import catalogue
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from bench import catalogue, startup
-from bench.startup import Usage
+from bench.studies import startup
+from bench.studies.startup import Usage
+from bench.workloads import catalogue
 
 
 def test_memory_is_summed_over_descendants_each_once():
@@ -16,7 +17,7 @@ def test_memory_is_summed_over_descendants_each_once():
 
 @pytest.mark.slow
 def test_a_cold_compile_counts_the_daemon_and_its_worker(tmp_path):
-    code = "import psutil, zyxc._cli.app, zyxc._compile; print(psutil.Process().memory_info().rss)"
+    code = "import psutil, zyxc._cli.app, zyxc._api.compile; print(psutil.Process().memory_info().rss)"
     client_bytes = int(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
     figures = startup.measure(catalogue.GRAPHS / "mlp.json", cold_runs=1)
     assert figures.cold_bytes > 2 * client_bytes

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from compiling import SAMPLES, error, evaluate
 
-from bench import ablation, catalogue, growth, scale
+from bench.studies import ablation, growth, scale
+from bench.workloads import catalogue
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph
-from zyxc.runtime.host import host_target
+from zyxc.runtime.host.targets import host_target
 
 
 def plan_of(sample, column):

@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bench import catalogue, overheads, training, training_tasks
-from bench.checking import RunnerError, check
-from bench.race import race
+from bench.harness.checking import RunnerError, check
+from bench.harness.race import race
 from bench.runners import training_torch
+from bench.studies import overheads
+from bench.workloads import catalogue, training, training_tasks
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import zyxc
 from zyxc._cli.app import app
-from zyxc.server.plan_cache import PlanCache
+from zyxc.server.store.plan_cache import PlanCache
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 from op_cases import op_cases
 
-from zyxc._conceal import conceal
+from zyxc._privacy.conceal import conceal
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.dtypes import DType

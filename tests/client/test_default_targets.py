@@ -13,9 +13,9 @@ from emulated_gpu import EmulatedGpu
 from service_harness import small_graph
 
 import zyxc
-from zyxc.compiler.cuda import nvrtc
-from zyxc.runtime import host
-from zyxc.runtime.gpu import standing_in
+from zyxc.compiler.backends.cuda import nvrtc
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host import targets
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
 
@@ -44,11 +44,11 @@ def driver(monkeypatch, tmp_path):
     monkeypatch.setattr(
         ctypes, "CDLL", lambda name, *a, **k: driver if name == "libcuda.so.1" else load(name, *a, **k)
     )
-    monkeypatch.setattr(host, "_has_cupy", lambda: True)
+    monkeypatch.setattr(targets, "_has_cupy", lambda: True)
     monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
-    host.driver_gpu.cache_clear()
+    targets.driver_gpu.cache_clear()
     yield driver
-    host.driver_gpu.cache_clear()
+    targets.driver_gpu.cache_clear()
 
 
 def test_work_on_the_cpus_arrays_never_starts_cuda(driver, tmp_path):
@@ -79,7 +79,7 @@ def test_a_gpu_that_zyxc_cannot_use_is_left_out(driver, fault, monkeypatch):
 
 
 def test_a_gpu_that_zyxc_can_use_is_not_left_out(driver, monkeypatch):
-    from zyxc._targets import resolve_targets
+    from zyxc._api.targets import resolve_targets
 
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace())
     assert [target.architecture for target in resolve_targets(None)[1:]] == ["sm_90"]

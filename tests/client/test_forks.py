@@ -50,7 +50,7 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 PLACES = {
     "tracing": ("__main__", "f"),
-    "compiling": ("zyxc._plan_source", "obtain_plan"),
+    "compiling": ("zyxc._plans.source", "obtain_plan"),
     "in a cached property": ("functools", "__get__"),
     "in the table of Tensors' plans": ("zyxc._tensor.executables", "find"),
 }
@@ -71,7 +71,9 @@ def test_the_child_neither_hangs_nor_keeps_the_other_threads_trace(place):
     fork_at(*PLACES[place])
 
 
-@pytest.mark.parametrize("place", [("zyxc._connection", "<module>"), ("zyxc.server.daemon_socket", "_spawn")])
+@pytest.mark.parametrize(
+    "place", [("zyxc._plans.connection", "<module>"), ("zyxc.server.daemon.launcher", "_spawn")]
+)
 def test_the_child_reaches_a_daemon_that_the_other_thread_was_starting(place, tmp_path, monkeypatch):
     monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
     monkeypatch.delenv("ZYXC_SERVER")

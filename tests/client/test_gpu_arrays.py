@@ -10,9 +10,10 @@ from compiling import document, without_nvrtc
 from emulated_gpu import EmulatedGpu
 
 import zyxc
-from zyxc._jit.refusal import FallbackWarning
-from zyxc.runtime import cupy_gpu, host
-from zyxc.runtime.gpu import standing_in
+from zyxc._jit.fallback import FallbackWarning
+from zyxc.runtime.cuda import cupy_device
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host import targets
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((2, 4, 20), np.float32)
@@ -262,9 +263,9 @@ def test_without_a_gpu_nothing_runs_on_the_cpu_instead(run):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(zyxc.Error, match="no CUDA GPU was found"):
         for module in ("host", "gpu"):
             patch.setattr(f"zyxc.runtime.{module}.stand_in_gpus", [])
-        for module in (host, cupy_gpu):
+        for module in (targets, cupy_device):
             patch.setattr(module, "driver_gpu", lambda: None)
-        patch.setattr(cupy_gpu, "open_gpu", cupy_gpu.open_gpu.__wrapped__)
+        patch.setattr(cupy_device, "open_gpu", cupy_device.open_gpu.__wrapped__)
         run()
 
 

@@ -11,7 +11,7 @@ from compiling import document, without_nvrtc
 from emulated_gpu import EmulatedGpu
 
 import zyxc
-from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.cuda.device import standing_in
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 SQUARE = document({"x": X}, [("y", "multiply", ["x", "x"])])

@@ -11,7 +11,7 @@ from service_harness import small_graph
 from typer.testing import CliRunner
 
 import zyxc
-from zyxc._arrays import sharing_memory
+from zyxc._api.arrays import sharing_memory
 from zyxc._cli.app import app
 
 A = np.arange(15, dtype=np.float32).reshape(3, 5)

@@ -68,9 +68,9 @@ def assert_ended_cleanly(shell, result):
 @pytest.mark.parametrize(
     "place",
     [
-        "zyxc._compile:parse_graph:converted",
-        "zyxc._compile:conceal:swallowed",
-        "zyxc.runtime.stopwatch:summarize:raised",
+        "zyxc._api.compile:parse_graph:converted",
+        "zyxc._api.compile:conceal:swallowed",
+        "zyxc.runtime.profiling.cpu:summarize:raised",
         "numpy.lib.format:write_array:raised",
     ],
 )

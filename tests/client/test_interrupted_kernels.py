@@ -14,8 +14,8 @@ import torch
 from hand_plans import kernel
 
 import zyxc
-from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import KernelCall, StepTable
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import KernelCall, StepTable
 
 SMALL = 1000
 

@@ -17,18 +17,18 @@ from typer.testing import CliRunner
 
 import zyxc
 from zyxc._cli.app import app
-from zyxc.compiler.plan_file import decode_plan, encode_plan
-from zyxc.runtime import host
-from zyxc.runtime.gpu import standing_in
-from zyxc.server import pins
-from zyxc.server.admission import Admitted
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.improver import Improver
-from zyxc.server.plan_cache import PlanCache, StoredPlan
-from zyxc.server.plan_store import PlanOrigin
+from zyxc.compiler.plan.file import decode_plan, encode_plan
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host import targets
+from zyxc.server.jobs.admission import Admitted
+from zyxc.server.jobs.improver import Improver
 from zyxc.server.service import Service
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store import pins
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanOrigin
+from zyxc.server.store.plan_cache import PlanCache, StoredPlan
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5) ** 2
 OLD = "0" * 64
@@ -78,7 +78,7 @@ def test_a_pinned_plan_of_the_first_release_serves_its_graph(plans, monkeypatch)
     monkeypatch.setenv("ZYXC_THREADS", "2")
     program = zyxc.compile(VERSION_1 / "graph.json", target="cpu:x86-64-v2", numerics="strict")
     assert (program.report["cache"], program.report["plan"]) == ("hit", id)
-    if host.host_architecture() == "x86_64":
+    if targets.host_architecture() == "x86_64":
         assert_computes(lambda tokens: program.bind(WEIGHTS)({"tokens": tokens}))
 
 
@@ -110,7 +110,7 @@ def test_a_pin_is_told_of_if_a_new_release_may_have_changed_its_graph(plans, cap
 def test_a_pin_here_holds_whatever_the_server(plans, monkeypatch):
     id = compiled().report["plan"]
     plans.pin(id, True)
-    monkeypatch.setattr("zyxc._connection.Connection.to_url", Mock(side_effect=AssertionError))
+    monkeypatch.setattr("zyxc._plans.connection.Connection.to_url", Mock(side_effect=AssertionError))
     assert compiled(server="http://localhost").report["plan"] == id
 
 
@@ -141,7 +141,7 @@ def test_a_pin_on_a_server_outlasts_its_upgrade(tmp_path):
 
 
 def test_an_unchecked_cuda_plan_is_checked_once_there_is_a_gpu(monkeypatch):
-    monkeypatch.setattr(host, "driver_gpu", lambda: None)
+    monkeypatch.setattr(targets, "driver_gpu", lambda: None)
     gpu = EmulatedGpu()
     target = f"cuda:{gpu.architecture}"
     reports = [compiled(target=target).report for _ in range(2)]

@@ -10,15 +10,15 @@ from compiling import document
 from hand_plans import checked_plan, copy_plan, floats, layer_plan
 
 import zyxc
-from zyxc._arrays import conform
-from zyxc._load import load
-from zyxc._program import make_program
+from zyxc._api.arrays import conform
+from zyxc._api.load import load
+from zyxc._api.program import make_program
 from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, DeviceError
 from zyxc.compiler.ir.graph import Graph, Input, NamedGraph, TensorType
 from zyxc.compiler.plan import Check
-from zyxc.compiler.plan_file import encode_plan
+from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.target import Target
 
 X, W, B, OTHER = np.random.default_rng(0).standard_normal((4, 5, 7), np.float32)

@@ -22,11 +22,12 @@ import trustme
 from service_harness import small_graph
 
 import zyxc
-from zyxc import _connection, _credentials, _team_server
-from zyxc._connection import Connection
-from zyxc.compiler.plan_file import decode_plan, encode_plan
-from zyxc.server.home import find_home
-from zyxc.server.plan_cache import PlanCache
+from zyxc._plans import connection as _connection
+from zyxc._plans import credentials, team_server
+from zyxc._plans.connection import Connection
+from zyxc.compiler.plan.file import decode_plan, encode_plan
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.system.home import find_home
 
 TOKEN = "t0ken-of-the-team"
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5) ** 2
@@ -98,10 +99,10 @@ def file():
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
     """The test starts with no memory of any server, and takes no time over its pauses."""
-    monkeypatch.setattr(_team_server, "_outages", {})
-    monkeypatch.setattr(_team_server, "_announced", set())
-    monkeypatch.setattr(_team_server, "PAUSES", (0, 0))
-    monkeypatch.setattr(_credentials, "_warned_of", set())
+    monkeypatch.setattr(team_server, "_outages", {})
+    monkeypatch.setattr(team_server, "_announced", set())
+    monkeypatch.setattr(team_server, "PAUSES", (0, 0))
+    monkeypatch.setattr(credentials, "_warned_of", set())
     monkeypatch.setenv("ZYXC_TOKEN", TOKEN)
 
 
@@ -244,7 +245,7 @@ def test_a_client_that_requires_its_server_outlasts_a_restart_of_half_a_minute(s
         server.script = [HANG_UP] * (clock.now < 30)
 
     monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
-    monkeypatch.setattr(_team_server, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    monkeypatch.setattr(team_server, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     server.script = [HANG_UP]
     assert mark_from(server.url) == "the server's"
 
@@ -326,7 +327,7 @@ def test_a_silent_server_is_asked_once_in_an_outage(server, monkeypatch):
 
 def test_a_setting_makes_a_server_that_is_down_an_error_that_names_it(monkeypatch):
     monkeypatch.setenv("ZYXC_REQUIRE_SERVER", "1")
-    monkeypatch.setattr(_team_server, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(team_server, "RESTART_SECONDS", 0)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"

@@ -17,13 +17,13 @@ from wiretap import decodings, relay_to
 
 import zyxc
 from zyxc._cli.app import app
-from zyxc.compiler.plan_file import encode_plan
-from zyxc.server import digest
-from zyxc.server.cache_key import CacheKey
-from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import PlanOrigin
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.compiler.plan.file import encode_plan
+from zyxc.server.store import digest
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.interface import PlanOrigin
+from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 WRITER, READER = "token-of-a-writer", "token-of-a-reader"
 SECRET = "tamarind"

@@ -22,10 +22,10 @@ from typer.testing import CliRunner
 import zyxc
 from zyxc import nn
 from zyxc._cli.app import app
-from zyxc._connection import Connection
-from zyxc.server import limited_file
-from zyxc.server.listening import load_tls
-from zyxc.server.tokens import Tokens
+from zyxc._plans.connection import Connection
+from zyxc.server.auth.tokens import Tokens
+from zyxc.server.http.listening import load_tls
+from zyxc.server.system import limited_file
 
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5) ** 2
 Y = (A - B) * 2

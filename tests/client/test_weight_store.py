@@ -11,12 +11,12 @@ import pytest
 from hand_plans import layer_plan
 
 import zyxc
-from zyxc import _weight_store
-from zyxc.compiler.plan_file import encode_plan
+from zyxc._api import weight_store
+from zyxc.compiler.plan.file import encode_plan
 
 ROWS, COLUMNS = 1100, 4096
 X, W, B = np.random.default_rng(0).standard_normal((3, ROWS, COLUMNS), np.float32)
-assert W.nbytes > _weight_store.FEWEST_FILED_BYTES
+assert W.nbytes > weight_store.FEWEST_FILED_BYTES
 
 
 @pytest.fixture

@@ -11,19 +11,19 @@ from typer.testing import CliRunner
 import zyxc
 from zyxc._cli.app import app
 from zyxc.compiler.plan import CONVENTION
-from zyxc.compiler.plan_file import decode_plan
+from zyxc.compiler.plan.file import decode_plan
 from zyxc.compiler.target import Target
-from zyxc.runtime import host
-from zyxc.runtime.cpu_models import FEATURES
+from zyxc.runtime.host import targets
+from zyxc.runtime.host.cpu_models import FEATURES
 
 
 def on_another_architecture(header):
-    architecture = "aarch64" if host.host_architecture() == "x86_64" else "x86_64"
+    architecture = "aarch64" if targets.host_architecture() == "x86_64" else "x86_64"
     header["plan"]["target"] = asdict(Target("cpu", architecture, sys.platform))
 
 
 def with_a_missing_feature(header):
-    here = host.host_target()
+    here = targets.host_target()
     header["plan"]["target"] = asdict(replace(here, features=(*FEATURES[here.architecture], "future")))
 
 
@@ -56,7 +56,7 @@ def test_a_plan_is_compiled_again_with_one_warning_until_it_is_saved_here(change
     zyxc.load(path).save(tmp_path / "new.zyxc", weights=True)
     program = zyxc.load(tmp_path / "new.zyxc")
     assert_computes(lambda tokens: program({"tokens": tokens}))
-    assert (program.report["numerics"], program.report["target"]) == ("strict", str(host.host_target()))
+    assert (program.report["numerics"], program.report["target"]) == ("strict", str(targets.host_target()))
     [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert warning.startswith(f"{path} was made for ")
 
@@ -75,7 +75,7 @@ def test_no_cache_or_server_takes_kernels_of_another_convention(saved):
 
 @pytest.mark.parametrize("changes", [(for_cuda,), (for_cuda, of_another_convention)], ids=["this", "another"])
 def test_a_cuda_plan_of_any_convention_needs_a_gpu(changes, saved, monkeypatch):
-    monkeypatch.setattr(host, "driver_gpu", lambda: None)
+    monkeypatch.setattr(targets, "driver_gpu", lambda: None)
     with pytest.raises(zyxc.Error, match="no CUDA GPU was found"):
         zyxc.load(saved(*changes))({"tokens": [0]})
 
@@ -83,7 +83,7 @@ def test_a_cuda_plan_of_any_convention_needs_a_gpu(changes, saved, monkeypatch):
 def test_a_missing_dependency_of_the_compiler_is_named(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("ZYXC_HOME", str(tmp_path / "empty"))
     monkeypatch.setitem(sys.modules, "egglog", None)
-    monkeypatch.setattr("zyxc.server.search.search", lambda *args: __import__("egglog"))
+    monkeypatch.setattr("zyxc.server.jobs.search.search", lambda *args: __import__("egglog"))
     with pytest.raises(zyxc.Error, match="cannot be compiled again: the compiler needs egglog"):
         zyxc.load(saved(on_another_architecture))
 

@@ -8,10 +8,10 @@ import pytest
 from saved_files import VERSION_1, join_plan, sealed, split_plan
 
 import zyxc
-from zyxc._load import _as_written
-from zyxc._program import program_of
+from zyxc._api.load import _as_written
+from zyxc._api.program import program_of
 from zyxc.compiler.plan import CONVENTION
-from zyxc.compiler.plan_file import Recipe, decode_saved
+from zyxc.compiler.plan.file import Recipe, decode_saved
 
 DATA = (VERSION_1 / "x86_64.zyxc").read_bytes()
 ROUNDS = 300

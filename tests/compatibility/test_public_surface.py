@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import typer
 
 import zyxc
+from zyxc._api.program import ArraySpec
 from zyxc._cli.app import app
-from zyxc._program import ArraySpec
 from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._backend import PreparedModel
 from zyxc.server.serve import make_team_app

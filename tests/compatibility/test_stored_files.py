@@ -10,8 +10,8 @@ from saved_files import VERSION_1, WEIGHTS, assert_computes, ramp
 
 import zyxc
 from zyxc import nn, optim
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 DIGESTS = {
     2: "3a1548725406bfe98917db46c1ec4e066eb6defeee25ba8d5f30bf6558c5fe06",

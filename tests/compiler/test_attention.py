@@ -10,10 +10,10 @@ from compiling import compile_document, document, error, evaluate, random_stopwa
 import zyxc
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.ops import apply_op
+from zyxc.compiler.transforms.gradient import gradients, without_markers
 
 ROW = {"axis": -1, "keepdims": True}
 SCORES = [("kt", "matrix_transpose", ["k"]), ("s", "matmul", ["q", "kt"])]

@@ -5,8 +5,8 @@ from compiling import ARM, AVX2, compile_document
 from op_cases import op_cases
 
 from zyxc.compiler.ir.ops import OPS
-from zyxc.compiler.timing import Checker
-from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.compiler.profiler import Checker
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
 
 SHARES = 8
 

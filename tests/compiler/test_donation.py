@@ -7,11 +7,11 @@ from emulated_gpu import EmulatedGpu
 from hunt.generator import random_case, with_donations
 from hunt.ways import optimised
 
-from zyxc.compiler.cpu.backend import CpuBackend
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.placing import site
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.gpu_array import GpuArray
+from zyxc.compiler.backends.cpu.backend import CpuBackend
+from zyxc.compiler.backends.cpu.core import Core
+from zyxc.compiler.placement import topology
+from zyxc.runtime.cuda.array import GpuArray
+from zyxc.runtime.cuda.device import standing_in
 
 UPDATES = {
     "a map": [("y", "add", ["x", 1]), ("z", "multiply", ["x", 2])],
@@ -83,7 +83,7 @@ def test_random_graphs_with_every_donation_that_fits(seed):
 def test_streaming_stores_take_a_donated_array_at_any_alignment(monkeypatch):
     """Only vectors that fill a cache line are streamed. On a CPU that has none, LLVM splits them."""
     monkeypatch.setattr(Core, "of", lambda target: Core(64, 32, target.threads))
-    monkeypatch.setattr(site, "backend_for", CpuBackend)
+    monkeypatch.setattr(topology, "backend_for", CpuBackend)
     x = np.zeros(2**21 + 1, np.float32)[1:]
     graph = document({"x": x}, [("y", "add", ["x", 1])])
     graph["inputs"][0]["donate"] = "y"

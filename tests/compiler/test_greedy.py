@@ -7,11 +7,11 @@ import pytest
 from compiling import SAMPLES
 from hunt.generator import random_case
 
-from zyxc._program import make_program
+from zyxc._api.program import make_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph
-from zyxc.runtime.host import host_target
+from zyxc.runtime.host.targets import host_target
 
 
 @pytest.mark.parametrize("seed", range(1000, 1030))

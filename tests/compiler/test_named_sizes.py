@@ -9,12 +9,12 @@ import pytest
 from compiling import ARM, BACK_ENDS, compile_document, error, evaluate, random_stopwatch
 from named_size_cases import CASES, DIFFERENTIATED
 
-from bench.named_sizes import minilm
+from bench.studies.named_sizes import minilm
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, named_sizes
-from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
-from zyxc.runtime.random_inputs import make_up_inputs
+from zyxc.compiler.transforms.gradient import gradients, without_markers
+from zyxc.runtime.profiling.random_inputs import make_up_inputs
 
 AWKWARD = (
     0,

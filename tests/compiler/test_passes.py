@@ -7,13 +7,13 @@ import pytest
 from compiling import document, run
 from hunt.generator import random_case
 
-from zyxc.compiler.checks import add_checks
+from zyxc.compiler.assemble.buffer_assignment import Lifetime, lay_out_arena
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate
-from zyxc.compiler.memory import Lifetime, lay_out_arena
-from zyxc.compiler.simplify import simplify
+from zyxc.compiler.passes.bounds_checks import add_checks
+from zyxc.compiler.passes.simplify import simplify
 
 
 def assert_invariants(graph):

@@ -18,9 +18,9 @@ from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, ceil_div
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Address, Check, Gemm, KernelCode, Nonempty, Plan, Space, Stage, Step, Transfer
-from zyxc.compiler.plan_file import Attachment, NamedInput, decode_plan, encode_plan
+from zyxc.compiler.plan.file import Attachment, NamedInput, decode_plan, encode_plan
 from zyxc.compiler.target import Target
-from zyxc.server.atomic_file import write_atomically
+from zyxc.server.system.atomic_file import write_atomically
 
 LENGTH = Symbol("length", 1, 512, 128).expr
 BATCH = Symbol("batch", 1, 64, 8).expr

@@ -9,7 +9,7 @@ from compiling import document, error
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.unmarking import without_markers
-from zyxc.compiler.simplify import simplify
+from zyxc.compiler.passes.simplify import simplify
 
 SHAPES = [(2, 3, 4, 6), (1, 5, 4, 4), (4, 1, 6, 2), (3, 4, 1, 1)]
 

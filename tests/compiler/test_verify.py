@@ -9,10 +9,10 @@ from hunt.generator import random_case
 from named_size_cases import CASES
 
 import zyxc
-from zyxc._conceal import conceal
-from zyxc._program import make_program
+from zyxc._api.program import make_program
+from zyxc._privacy.conceal import conceal
 from zyxc.compiler import pipeline
-from zyxc.compiler.cpu.backend import CpuBackend
+from zyxc.compiler.backends.cpu.backend import CpuBackend
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import ServiceError
@@ -20,10 +20,10 @@ from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.sizes import index_symbol
 from zyxc.compiler.kernel.description import Constant, Kind
 from zyxc.compiler.options import Options
-from zyxc.compiler.placing import site
-from zyxc.compiler.timing import Checker
-from zyxc.runtime.host import host_target
-from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.compiler.placement import topology
+from zyxc.compiler.profiler import Checker
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 
@@ -176,7 +176,7 @@ class FaultyBackend(CpuBackend):
 
 
 def plant(monkeypatch, fault, is_hit=lambda backend, variant: True):
-    monkeypatch.setattr(site, "backend_for", lambda target: FaultyBackend(target, fault, is_hit))
+    monkeypatch.setattr(topology, "backend_for", lambda target: FaultyBackend(target, fault, is_hit))
 
 
 SCALED = ("y", "multiply", ["s", 0.3])

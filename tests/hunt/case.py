@@ -12,7 +12,7 @@ from zyxc.compiler.ir.canonical import named_sizes, substitute_sizes
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.ir.ops.literals import read_elements, write_elements
+from zyxc.compiler.ir.typecheck.literals import read_elements, write_elements
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from hunt.case import Case
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.transforms.gradient import gradients
 
 STEP = 1e-6
 TOLERANCE = 1e-4

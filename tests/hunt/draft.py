@@ -14,7 +14,7 @@ from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
-from zyxc.compiler.ir.json_writer import write_size
+from zyxc.compiler.ir.graph_json.writer import write_size
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.sizes import Expr, Symbol, bounds, substitute
 

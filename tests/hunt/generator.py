@@ -9,8 +9,8 @@ from hunt.moves import MOVES
 from hunt.operands import operand
 from hunt.oracle import Undecidable
 from hunt.rule_cases import rule_case
-from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.transforms.gradient import gradients
 
 MOST_OUTPUTS = 4
 MOST_TRIES = 60

@@ -12,12 +12,12 @@ from functools import cached_property, reduce
 import ml_dtypes
 import numpy as np
 
-from zyxc.compiler.checking import bounds
-from zyxc.compiler.checking.bounds import Bounds
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
+from zyxc.compiler.verify import intervals as bounds
+from zyxc.compiler.verify.intervals import Bounds
 
 LONGEST_RUN = 512
 """Of additions whose roundings can pile up."""

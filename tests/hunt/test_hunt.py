@@ -17,11 +17,11 @@ from hunt.generator import random_case
 from hunt.trial import Sandbox, case_for, case_of, run_trial, smallest_case, ways_for
 from hunt.ways import CPUS, WAYS
 from zyxc import rules
-from zyxc.compiler import assemble
-from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.assemble import stages
+from zyxc.compiler.autotune import catalog, fusion_tuner
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.extract.extraction import make_extraction
 from zyxc.compiler.ir.primitives import PRIMITIVES
-from zyxc.compiler.search import catalog, tune
-from zyxc.compiler.search.cover import make_extraction
 
 SEEDS = range(160)
 """About a minute of one core."""
@@ -83,18 +83,18 @@ def short_tail():
 
 def early_reuse():
     """An array's memory is given away one step before its last reader."""
-    lay_out = assemble.lay_out_arena
+    lay_out = stages.lay_out_arena
 
     def early(lifetimes):
         return lay_out(
             {n: life._replace(last=max(life.first, life.last - 1)) for n, life in lifetimes.items()}
         )
 
-    return patch.object(assemble, "lay_out_arena", early)
+    return patch.object(stages, "lay_out_arena", early)
 
 
 def no_guard():
-    return patch.object(tune, "guarded_cover", make_extraction)
+    return patch.object(fusion_tuner, "guarded_cover", make_extraction)
 
 
 def wrong_derivative():

@@ -16,22 +16,22 @@ from hunt.case import with_sizes
 from hunt.conditioning import hold_to_the_written_form
 from hunt.derivatives import check_derivatives
 from hunt.meaning import check_meaning
-from zyxc._program import make_program
+from zyxc._api.program import make_program
 from zyxc._tensor.tensor import apply
+from zyxc.compiler.autotune import fusion_tuner
+from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.extract.extraction import wanted_outputs
+from zyxc.compiler.extract.select import select
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.sizes import round_up
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.compiler.plan_file import decode_plan, encode_plan
-from zyxc.compiler.search import tune
-from zyxc.compiler.search.catalog import Catalog
-from zyxc.compiler.search.cover import wanted_outputs
-from zyxc.compiler.search.select import select
+from zyxc.compiler.plan.file import decode_plan, encode_plan
+from zyxc.compiler.profiler import Checker
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Checker
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.host import can_run, host_target, resolve_target
-from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host.targets import can_run, host_target, resolve_target
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
 
 LEVELS = [f"cpu:x86-64{level}" for level in ("", "-v2", "-v3", "-v3", "-v4")]
 REWRITING = (0.3, 1e-4)
@@ -119,7 +119,7 @@ def _gpu(seed):
 @contextmanager
 def _choosing_at_random(seed, bias=None):
     """A choice follows from the seed and what kind of thing is chosen, so that it stays while a case shrinks."""
-    first_choices, rivals = tune.first_choices, Catalog.rivals
+    first_choices, rivals = fusion_tuner.first_choices, Catalog.rivals
     spread, favour = bias or random.Random(f"costs{seed}").choice(BIASES)
 
     def any_choice(egraph, candidates, roofline):
@@ -138,7 +138,10 @@ def _choosing_at_random(seed, bias=None):
         found.best = random.Random(f"{seed}{kernel.kind}{len(found.entries)}").choice(found.entries)
         return found
 
-    with patch.object(tune, "first_choices", any_choice), patch.object(Catalog, "rivals", any_schedule):
+    with (
+        patch.object(fusion_tuner, "first_choices", any_choice),
+        patch.object(Catalog, "rivals", any_schedule),
+    ):
         yield
 
 

@@ -11,6 +11,7 @@ from functools import cache, partialmethod
 import numpy as np
 
 from zyxc import rules
+from zyxc.compiler.egraph.engine import load
 from zyxc.compiler.ir.builder import Builder, infer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Input, Node, TensorType
@@ -18,8 +19,7 @@ from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.unmarking import without_markers
-from zyxc.compiler.search.engine import load
-from zyxc.compiler.simplify import fold
+from zyxc.compiler.passes.simplify import fold
 
 CASES = defaultdict(list)
 ROUNDS = 4

@@ -7,7 +7,7 @@ from tests.rules.harness import Sketch, without
 from zyxc import rules
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.runtime.host import resolve_target
+from zyxc.runtime.host.targets import resolve_target
 
 
 def heads(g):

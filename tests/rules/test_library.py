@@ -8,17 +8,17 @@ import pytest
 from compiling import SAMPLES, compile_document, document, error, evaluate
 from service_harness import Shell
 
-from bench import programs
-from bench.graph import Graph
+from bench.workloads import programs
+from bench.workloads.graph import Graph
 from tests.rules.harness import Sketch, without
 from zyxc import rules
 from zyxc.compiler import pipeline
+from zyxc.compiler.egraph.saturate import SaturationLimits, saturate
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.unmarking import without_markers
 from zyxc.compiler.options import Options
-from zyxc.compiler.search.saturate import SaturationLimits, saturate
-from zyxc.compiler.simplify import simplify
-from zyxc.runtime.host import resolve_target
+from zyxc.compiler.passes.simplify import simplify
+from zyxc.runtime.host.targets import resolve_target
 
 
 def report(graph):

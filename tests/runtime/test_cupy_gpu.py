@@ -16,9 +16,9 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import DeviceError, OutOfMemoryError
 from zyxc.compiler.plan import Gemm, KernelCode
 from zyxc.compiler.target import Target
-from zyxc.runtime import cupy_gpu
-from zyxc.runtime.cupy_gpu import STAGING_BYTES, CupyGpu
-from zyxc.runtime.gpu_array import GpuArray
+from zyxc.runtime.cuda import cupy_device
+from zyxc.runtime.cuda.array import GpuArray
+from zyxc.runtime.cuda.cupy_device import STAGING_BYTES, CupyGpu
 
 FLOATS = {0: DType.FLOAT32, 1: DType.FLOAT64, 2: DType.FLOAT16, 14: DType.BFLOAT16}
 
@@ -263,10 +263,10 @@ def test_each_failure_names_its_cause(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "_process", 0)
     with pytest.raises(DeviceError, match="fork"):
         gpu.wait()
-    monkeypatch.setattr(cupy_gpu, "driver_gpu", lambda: Target("cuda", "sm_90"))
+    monkeypatch.setattr(cupy_device, "driver_gpu", lambda: Target("cuda", "sm_90"))
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(DeviceError, match=r"needs CuPy: install zyxc\[cuda\]"):
-        cupy_gpu.open_gpu.__wrapped__()
+        cupy_device.open_gpu.__wrapped__()
 
 
 @pytest.mark.parametrize("function", ["create", "setMathMode", "gemmStridedBatchedEx"])

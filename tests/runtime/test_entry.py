@@ -12,8 +12,8 @@ from hand_plans import checked_plan, elementwise, layer_plan, sum_plan
 from zyxc.compiler.ir.errors import BadIndexError
 from zyxc.compiler.plan import Check
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.steps import KernelCall, StepTable
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import KernelCall, StepTable
 
 X = np.arange(4, dtype=np.float32)
 UNFIT = {

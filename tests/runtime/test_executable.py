@@ -14,8 +14,8 @@ from zyxc.compiler.ir.errors import BadIndexError, BadValueError, DeviceError, E
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.plan import Check, Stage, Step
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.loader import release_llvm_pages
 from zyxc.runtime.memory import IDLE_BLOCKS, output_allocator
+from zyxc.runtime.native.loader import release_llvm_pages
 
 LARGE = 1 << 15
 

@@ -11,10 +11,10 @@ from named_size_cases import CASES
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.formulas import Clamped, Formulas
-from zyxc.runtime.loader import LoadedKernel
 from zyxc.runtime.memory import LARGE_BYTES, MOST_SLACK, varying_allocator
-from zyxc.runtime.steps import NUMBER, KernelCall, StepTable
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import NUMBER, KernelCall, StepTable
+from zyxc.runtime.shapes.formulas import Clamped, Formulas
 
 A, B = Symbol("a", 0, 2**40, 8), Symbol("b", 1, 2**40, 8)
 MARK = """

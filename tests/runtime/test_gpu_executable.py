@@ -14,14 +14,14 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.ir.graph import Input
 from zyxc.compiler.plan import Address, Gemm, KernelCode, Space, Stage, Step, Transfer
+from zyxc.compiler.profiler import Trial, TrialBuffer
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Trial, TrialBuffer
-from zyxc.runtime import host
+from zyxc.runtime.cuda.array import GpuArray
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.steps import RUNS_BEFORE_RECORDING
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.gpu_array import GpuArray
-from zyxc.runtime.gpu_instruments import GpuRunner, GpuStopwatch
-from zyxc.runtime.gpu_steps import RUNS_BEFORE_RECORDING
+from zyxc.runtime.host import targets
+from zyxc.runtime.profiling.cuda import GpuRunner, GpuStopwatch
 
 N, SM_90 = 64, Target("cuda", "sm_90")
 BYTES = 4 * N
@@ -52,7 +52,7 @@ def far(space, position=0, offset=0):
 
 
 def plan_of(inputs, kernels, call, **fields):
-    target = host.host_target().beside(SM_90)
+    target = targets.host_target().beside(SM_90)
     return replace(make_plan(inputs, [floats(N)], kernels, [], target=target, **fields), call=call)
 
 
@@ -159,24 +159,24 @@ def test_an_array_of_another_size_never_reaches_a_kernel(gpu):
     ("name", "runs"), [("sm_80", True), ("sm_90a", True), ("sm_80a", False), ("sm_100", False)]
 )
 def test_a_gpu_runs_its_own_plans_and_portable_older_ones(gpu, name, runs):
-    assert host.can_run(Target("cuda", name)) is runs
+    assert targets.can_run(Target("cuda", name)) is runs
 
 
 def test_the_default_targets_are_the_devices_that_can_run_plans(monkeypatch):
-    monkeypatch.setattr(host, "driver_gpu", lambda: SM_90)
-    monkeypatch.setattr(host, "_has_cupy", lambda: True)
-    assert host.present_targets() == (host.host_target(), SM_90)
-    monkeypatch.setattr(host, "_has_cupy", lambda: False)
-    assert host.present_targets() == (host.host_target(),)
+    monkeypatch.setattr(targets, "driver_gpu", lambda: SM_90)
+    monkeypatch.setattr(targets, "_has_cupy", lambda: True)
+    assert targets.present_targets() == (targets.host_target(), SM_90)
+    monkeypatch.setattr(targets, "_has_cupy", lambda: False)
+    assert targets.present_targets() == (targets.host_target(),)
     with pytest.raises(DeviceError, match="needs CuPy"):
         Executable(resident_plan())
-    monkeypatch.setattr(host, "driver_gpu", lambda: None)
+    monkeypatch.setattr(targets, "driver_gpu", lambda: None)
     with pytest.raises(DeviceError, match="no CUDA GPU"):
         Executable(resident_plan())
 
 
 def test_a_plan_for_both_devices_that_keeps_to_the_cpu_has_the_native_entry(gpu):
-    executable = Executable(replace(sum_plan(2, 32), target=host.host_target().beside(SM_90)))
+    executable = Executable(replace(sum_plan(2, 32), target=targets.host_target().beside(SM_90)))
     np.testing.assert_array_equal(executable.entry(executable.prepare({}), [0, 1])([X, W]), [X + W])
 
 

@@ -10,11 +10,11 @@ from hand_plans import sum_plan
 
 from zyxc.compiler.ir.errors import BadValueError, DeviceError
 from zyxc.compiler.target import Target
-from zyxc.runtime import host, limits
-from zyxc.runtime.cpu_models import FEATURES, MODELS, X86_LEVELS, safe_model
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.host import can_run, check_runnable, host_target, resolve_target
-from zyxc.runtime.target_validation import validate_target
+from zyxc.runtime.host import limits, targets
+from zyxc.runtime.host.cpu_models import FEATURES, MODELS, X86_LEVELS, safe_model
+from zyxc.runtime.host.target_validation import validate_target
+from zyxc.runtime.host.targets import can_run, check_runnable, host_target, resolve_target
 
 NAMES = ["cpu", "cpu:x86-64", "cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:x86-64-v4", "cpu:aarch64", "cuda:sm_90"]
 
@@ -22,7 +22,7 @@ NAMES = ["cpu", "cpu:x86-64", "cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:x86-64-v4",
 @pytest.fixture
 def old_cpu(monkeypatch):
     target = resolve_target("cpu:x86-64-v2")
-    monkeypatch.setattr(host, "_host_cpu", lambda: target)
+    monkeypatch.setattr(targets, "_host_cpu", lambda: target)
 
 
 def test_the_host_can_run_its_own_target():

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from hand_plans import elementwise, kernel
 
-from zyxc.runtime.loader import LoadedKernel
-from zyxc.runtime.native import native_source
-from zyxc.runtime.steps import KernelCall, StepTable
+from zyxc.runtime.native.library import native_source
+from zyxc.runtime.native.loader import LoadedKernel
+from zyxc.runtime.native.steps import KernelCall, StepTable
 
 COUNT = """%count = getelementptr i64, ptr %a0, i64 %i
 atomicrmw add ptr %count, i64 1 monotonic"""

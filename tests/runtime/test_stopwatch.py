@@ -7,11 +7,11 @@ import pytest
 from hand_plans import elementwise
 
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.timing import Trial, TrialBuffer
-from zyxc.runtime import stopwatch
-from zyxc.runtime.host import host_target
-from zyxc.runtime.stopwatch import CpuStopwatch
-from zyxc.runtime.trial_data import TrialData, lay_out
+from zyxc.compiler.profiler import Trial, TrialBuffer
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.profiling import cpu
+from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.trial_data import TrialData, lay_out
 
 
 def trial(dtype=DType.FLOAT32, elements=1024, cold=False):
@@ -38,14 +38,14 @@ def test_each_trial_gets_a_timing_unless_it_is_too_large():
 
 
 def test_rivals_that_fit_only_apart_are_all_timed(monkeypatch):
-    monkeypatch.setattr(stopwatch, "usable_memory", lambda: 8 * 7 << 20)
+    monkeypatch.setattr(cpu, "usable_memory", lambda: 8 * 7 << 20)
     trials = [trial(dtype, 1 << 19) for dtype in (DType.FLOAT32, DType.INT32, DType.UINT32)]
     assert None not in CpuStopwatch(host_target()).time(trials)
 
 
 @pytest.mark.parametrize(("seconds", "samples"), [(0.0004, 9), (0.003, 5), (0.02, 3), (2, 1)])
 def test_a_slower_kernel_gets_fewer_samples(monkeypatch, seconds, samples):
-    monkeypatch.setattr(stopwatch, "perf_counter", itertools.count(0, seconds).__next__)
+    monkeypatch.setattr(cpu, "perf_counter", itertools.count(0, seconds).__next__)
     [timing] = CpuStopwatch(host_target()).time([trial()])
     assert timing == pytest.approx((seconds * 1e6, 0, samples))
 

@@ -23,8 +23,8 @@ from schemathesis.specs.openapi import checks
 from service_harness import COMMAND, PATIENCE_SECONDS, Shell, assert_refused, small_graph, wait_until
 
 import zyxc
-from zyxc.compiler.plan_file import decode_plan
-from zyxc.server.listening import listen, load_tls
+from zyxc.compiler.plan.file import decode_plan
+from zyxc.server.http.listening import listen, load_tls
 from zyxc.server.serve import make_team_app
 
 WRITER, READER = "writer-s3cret", "reader-s3cret"

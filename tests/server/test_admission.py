@@ -10,12 +10,12 @@ from service_harness import small_graph
 from starlette.requests import Request
 
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
-from zyxc.runtime.host import resolve_target
-from zyxc.server import intake
-from zyxc.server.admission import admit
-from zyxc.server.limits import RequestLimits
+from zyxc.runtime.host.targets import resolve_target
+from zyxc.server.jobs import intake
+from zyxc.server.jobs.admission import admit
+from zyxc.server.jobs.reader import Reader, TooSlowError
 from zyxc.server.protocol import QueueFullError
-from zyxc.server.reader import Reader, TooSlowError
+from zyxc.server.protocol.limits import RequestLimits
 
 TEXT = '*/ \\"\')(panic "x"); DROP TABLE plans; -- <script>'
 

@@ -8,11 +8,11 @@ import zyxc
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
-from zyxc.compiler.timing import Timing
-from zyxc.runtime.host import host_target
-from zyxc.runtime.kernel_runner import CpuRunner
-from zyxc.server import search
-from zyxc.server.store import LocalStore
+from zyxc.compiler.profiler import Timing
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
+from zyxc.server.jobs import search
+from zyxc.server.store.local import LocalStore
 
 X = np.random.default_rng(0).standard_normal((256, 512), np.float32)
 SOFTMAX = document({"x": X}, [("y", "softmax", ["x"])])

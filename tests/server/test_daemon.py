@@ -16,7 +16,7 @@ import zyxc.compiler
 import zyxc.rules
 import zyxc.runtime
 import zyxc.server
-from zyxc.server.daemon_socket import ensure_daemon, socket_path
+from zyxc.server.daemon.launcher import ensure_daemon, socket_path
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 from service_harness import Shell, small_graph
 
-from zyxc.server.daemon_socket import socket_name
+from zyxc.server.daemon.launcher import socket_name
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from postgres_harness import PASSWORD, execute, silence
 from service_harness import COMMAND, PATIENCE_SECONDS, Shell, has_ended, small_graph, wait_until
 
 import zyxc
-from zyxc.compiler.plan_file import decode_plan
+from zyxc.compiler.plan.file import decode_plan
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.host import host_architecture
-from zyxc.server.runner import MAX_ATTEMPTS
+from zyxc.runtime.host.targets import host_architecture
+from zyxc.server.jobs.runner import MAX_ATTEMPTS
 
 KEPT = 1.5
 """The scale of the graph whose plan is stored before any fault."""
@@ -46,7 +46,9 @@ class Member:
         def find():
             with suppress(psutil.Error):
                 children = psutil.Process(self.process.pid).children()
-                return next((child for child in children if "zyxc.server.worker" in child.cmdline()), None)
+                return next(
+                    (child for child in children if "zyxc.server.jobs.worker" in child.cmdline()), None
+                )
 
         return wait_until(find)
 

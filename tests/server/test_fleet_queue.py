@@ -14,20 +14,20 @@ from procrastinate.schema import SchemaManager
 from service_harness import PATIENCE_SECONDS, assert_refused, wait_until
 
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
-from zyxc.runtime.host import resolve_target
-from zyxc.server.cache_key import CacheKey
+from zyxc.runtime.host.targets import resolve_target
 from zyxc.server.fleet import board as board_module
 from zyxc.server.fleet import shared_queue
 from zyxc.server.fleet.board import Board
+from zyxc.server.fleet.consumer import QueueConsumer
 from zyxc.server.fleet.postgres_engine import PostgresEngine
+from zyxc.server.fleet.queues import Station
 from zyxc.server.fleet.schema import migrate_queue
 from zyxc.server.fleet.shared_queue import SharedQueue
-from zyxc.server.fleet.stations import Station
-from zyxc.server.fleet.taker import QueueConsumer
+from zyxc.server.jobs.runner import MAX_ATTEMPTS, CalledOffError
 from zyxc.server.protocol import QueueFullError
-from zyxc.server.runner import MAX_ATTEMPTS, CalledOffError
-from zyxc.server.sql import StoreError
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.team import TeamStore
 
 X86, ARM = resolve_target("cpu:x86-64-v3"), resolve_target("cpu:aarch64")
 SERVERS, X86_WORKERS, ARM_WORKERS = (Station("ours", machine) for machine in (None, X86, ARM))

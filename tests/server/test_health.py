@@ -11,13 +11,13 @@ import pytest
 from postgres_harness import execute
 from stored_plans import key_of, publish
 
-from zyxc.server import health
-from zyxc.server.app import make_app
 from zyxc.server.fleet.postgres_engine import PostgresEngine
+from zyxc.server.http import health
+from zyxc.server.http.app import make_app
 from zyxc.server.service import Service
-from zyxc.server.sql import StoreError
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 
 def ask(store, times=1):

@@ -13,7 +13,7 @@ import pytest
 from service_harness import PATIENCE_SECONDS, Shell, assert_refused, has_ended, small_graph, wait_until
 
 import zyxc
-from zyxc.compiler.plan_file import decode_plan
+from zyxc.compiler.plan.file import decode_plan
 from zyxc.server.protocol import MAX_BODY_BYTES
 
 

@@ -15,24 +15,25 @@ from service_harness import PATIENCE_SECONDS, has_ended, wait_until
 from stored_plans import admitted, codes, key_of, publish, real_plan
 
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.compiler.plan_file import decode_plan, encode_plan
+from zyxc.compiler.plan.file import decode_plan, encode_plan
 from zyxc.compiler.target import Target
-from zyxc.runtime.cpu_models import MODELS
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.host import resolve_target
-from zyxc.server import local_queue, sqlite_engine
-from zyxc.server.hardware import hardware_name, measures
-from zyxc.server.improver import Improver
-from zyxc.server.local_queue import LocalQueue
-from zyxc.server.plan_cache import StoredPlan
-from zyxc.server.plan_store import PlanOrigin
+from zyxc.runtime.host.cpu_models import MODELS
+from zyxc.runtime.host.targets import resolve_target
+from zyxc.server.jobs import local_queue
+from zyxc.server.jobs.hardware import hardware_name, measures
+from zyxc.server.jobs.improver import Improver
+from zyxc.server.jobs.local_queue import LocalQueue
+from zyxc.server.jobs.runner import MAX_ATTEMPTS, JobRunner
+from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
 from zyxc.server.protocol import ForbiddenError, QueueFullError, UnavailableError, status_of
-from zyxc.server.runner import MAX_ATTEMPTS, JobRunner
 from zyxc.server.service import Service
-from zyxc.server.sql import StoreError
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
-from zyxc.server.worker_process import JobLimits, WorkerProcess
+from zyxc.server.store import sqlite_engine
+from zyxc.server.store.interface import PlanOrigin
+from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.sql import StoreError
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 
 @pytest.fixture(scope="module")

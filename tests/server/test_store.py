@@ -9,10 +9,10 @@ import pytest
 from service_harness import small_graph
 
 import zyxc
-from zyxc.compiler.timing import Timing
-from zyxc.server.database import SCHEMA_VERSION, Database
-from zyxc.server.measurements import StoredTimings
-from zyxc.server.plan_cache import PlanCache
+from zyxc.compiler.profiler import Timing
+from zyxc.server.store.local_index import SCHEMA_VERSION, Database
+from zyxc.server.store.measurements import StoredTimings
+from zyxc.server.store.plan_cache import PlanCache
 
 TIMING = Timing(12.5, 0.04, 9)
 

@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 
 import zyxc
 from zyxc._cli.app import app
-from zyxc.compiler.timing import Timing
-from zyxc.server import store_copy
+from zyxc.compiler.profiler import Timing
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.sql import MIGRATIONS, migrate
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store import copy as store_copy
+from zyxc.server.store.sql import MIGRATIONS, migrate
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 TABLES = ("plans", "versions", "rolled_back", "timings", "passes", "counts")
 A, B = key_of("a"), key_of("b")

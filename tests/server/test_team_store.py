@@ -10,17 +10,18 @@ import pytest
 from stored_plans import codes, key_of, publish, variant
 
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
-from zyxc.compiler.timing import Timing
-from zyxc.server import improver, ledger
+from zyxc.compiler.profiler import Timing
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.hardware import this_machine
-from zyxc.server.improver import Improver, Policy
-from zyxc.server.plan_store import PlanOrigin
+from zyxc.server.jobs import improver
+from zyxc.server.jobs.hardware import this_machine
+from zyxc.server.jobs.improver import Improver, Policy
+from zyxc.server.jobs.runner import CalledOffError
 from zyxc.server.protocol import NotFoundError, read_request
-from zyxc.server.runner import CalledOffError
-from zyxc.server.sql import MIGRATIONS, StoreError, migrate
-from zyxc.server.sqlite_engine import SqliteEngine
-from zyxc.server.team_store import TeamStore
+from zyxc.server.store import ledger
+from zyxc.server.store.interface import PlanOrigin
+from zyxc.server.store.sql import MIGRATIONS, StoreError, migrate
+from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.team import TeamStore
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

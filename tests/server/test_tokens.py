@@ -3,7 +3,7 @@
 import pytest
 
 import zyxc
-from zyxc.server.tokens import Tokens
+from zyxc.server.auth.tokens import Tokens
 
 TEXT = "# The team, and José\n\nAda+1/x==\n  ci#7\tREAD  # nightly\n\t\n#retired\nAda+1/x==\nlast read"
 

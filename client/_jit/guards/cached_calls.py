@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._jit.key import Matcher, Miss, Registers
-from zyxc._jit.kinds import STATIC
-from zyxc._jit.number import read_numbers
-from zyxc._jit.reach import Reach
+from zyxc._jit.fallback import Incomplete, Untraceable, noted, refuse_for, refuse_here, users_line
+from zyxc._jit.guards.key import Matcher, Miss, Registers
+from zyxc._jit.guards.kinds import STATIC
+from zyxc._jit.guards.slots import MISSING, Slot, SlotAccess
+from zyxc._jit.guards.state_walk import Reach
 from zyxc._jit.recorder import Recorder, current_recorder
-from zyxc._jit.refusal import Incomplete, Untraceable, noted, refuse_for, refuse_here, users_line
-from zyxc._jit.slots import MISSING, Slot, SlotAccess
-from zyxc._jit.stand_in import found_within, unhide
-from zyxc._jit.swap import Swap
+from zyxc._jit.tracers.number import read_numbers
+from zyxc._jit.tracers.swap import Swap
+from zyxc._jit.tracers.tracer import found_within, unhide
 
 MOST_CACHED_CALLS = 64
 """Each costs a trace up to its place."""

@@ -26,7 +26,7 @@ _REFLECTIVE_ATTRIBUTES = frozenset(
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _OWN_FOLDERS = (
-    Path(__file__).parents[1],
+    Path(__file__).parents[2],
     *(Path(package.__path__[0]) for package in (zyxc.compiler, zyxc.runtime, zyxc.server)),
 )
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
-from zyxc._jit.refusal import Untraceable, refuse_here
+from zyxc._jit.fallback import Untraceable, refuse_here
 
 T = TypeVar("T")
 MOST_SETTINGS = 64

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from zyxc._jit.error_modes import acting_modes, current_settings, known_modes
+from zyxc._jit.guards.error_modes import acting_modes, current_settings, known_modes
+from zyxc._jit.guards.slots import MISSING, Slot, member
 from zyxc._jit.naming import Naming
-from zyxc._jit.slots import MISSING, Slot, member
 from zyxc.compiler.ir.dtypes import lies_on_gpu
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols

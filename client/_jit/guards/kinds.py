@@ -29,8 +29,8 @@ from weakref import ProxyType, ReferenceType
 
 import numpy as np
 
-from zyxc._jit.code import is_library_module
-from zyxc._jit.slots import member
+from zyxc._jit.guards.code import is_library_module
+from zyxc._jit.guards.slots import member
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import DType, lies_on_gpu
 

@@ -11,7 +11,7 @@ from functools import cache
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from zyxc._jit.code import PURE_PACKAGES, is_library_module, package_of
+from zyxc._jit.guards.code import PURE_PACKAGES, is_library_module, package_of
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 STREAMS = (io.IOBase.__mro__[1], socket.socket)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.refusal import Untraceable, refuse_here
+from zyxc._jit.fallback import Untraceable, refuse_here
 from zyxc._tensor.tracing import is_tracing
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)

@@ -10,17 +10,17 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from zyxc._jit.code import is_library_module, package_of
-from zyxc._jit.module_table import require_module
-from zyxc._jit.purity import (
+from zyxc._jit.fallback import Incomplete, Unwatchable, noted, refuse_here, users_line
+from zyxc._jit.guards.code import is_library_module, package_of
+from zyxc._jit.guards.purity import (
     IMPURE_PYTHON,
     is_impure_function,
     is_pure_function,
     is_pure_module,
     is_watched_module,
 )
-from zyxc._jit.reach import Reach
-from zyxc._jit.refusal import Incomplete, Unwatchable, noted, refuse_here, users_line
+from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.tracers.module_table import require_module
 from zyxc.compiler.ir.collector import without_cycle_collection
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _MACHINERY = (
     "zyxc.runtime",
     "zyxc.server",
     "zyxc._tensor.executables",
-    "zyxc._gpu_exchange",
+    "zyxc._api.gpu_exchange",
 )
 """These never call the user's code, so what they call is zyxc's affair."""
 

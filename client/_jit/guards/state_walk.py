@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
-from zyxc._jit.error_modes import acting_modes
-from zyxc._jit.key import Aspect, Guard, Key, with_named_sizes
-from zyxc._jit.kinds import (
+from zyxc._jit.fallback import Untraceable
+from zyxc._jit.guards.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.guards.error_modes import acting_modes
+from zyxc._jit.guards.key import Aspect, Guard, Key, with_named_sizes
+from zyxc._jit.guards.kinds import (
     CONTAINERS,
     STATIC,
     can_be_input,
@@ -34,12 +35,11 @@ from zyxc._jit.kinds import (
     is_trusted,
     slot_names,
 )
+from zyxc._jit.guards.purity import is_unknown_native
+from zyxc._jit.guards.random_sources import GENERATORS
+from zyxc._jit.guards.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
+from zyxc._jit.guards.walked_code import WalkedCode, functions_of, has_library_base
 from zyxc._jit.naming import Naming
-from zyxc._jit.purity import is_unknown_native
-from zyxc._jit.random_sources import GENERATORS
-from zyxc._jit.refusal import Untraceable
-from zyxc._jit.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
-from zyxc._jit.walked_code import WalkedCode, functions_of, has_library_base
 from zyxc._tensor.tensor import Tensor
 
 MOST_SLOTS = 50_000

@@ -9,8 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.code import Names, fields_in, is_installed_module, is_library_module, names_in, package_of
-from zyxc._jit.slots import Holder
+from zyxc._jit.guards.code import (
+    Names,
+    fields_in,
+    is_installed_module,
+    is_library_module,
+    names_in,
+    package_of,
+)
+from zyxc._jit.guards.slots import Holder
 from zyxc._tensor.tensor import Tensor
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})

@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zyxc._jit import numpy_functions as known
-from zyxc._jit.array_value import ArrayValue
-from zyxc._jit.error_modes import require_quiet
-from zyxc._jit.memory import Memory, Origin
-from zyxc._jit.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
-from zyxc._jit.pytorch_tensors import check_method, check_promotion
+from zyxc._array_api.creation import asarray
+from zyxc._array_api.elementwise import where
+from zyxc._array_api.manipulation import broadcast_to
+from zyxc._jit.fallback import refuse_here, refusing_errors
+from zyxc._jit.guards.error_modes import require_quiet
 from zyxc._jit.recorder import Recorder
-from zyxc._jit.refusal import refuse_here, refusing_errors
-from zyxc._jit.stand_in import Tracer, found_within, replace_within, unhide
-from zyxc._jit.views import (
+from zyxc._jit.tracers.array_value import ArrayValue
+from zyxc._jit.tracers.memory import Memory, Origin
+from zyxc._jit.tracers.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
+from zyxc._jit.tracers.pytorch_tensors import check_method, check_promotion
+from zyxc._jit.tracers.tracer import Tracer, found_within, replace_within, unhide
+from zyxc._jit.tracers.views import (
     Step,
     function_step,
     ghost,
@@ -29,9 +31,7 @@ from zyxc._jit.views import (
     keeps_dense,
     sizes_of,
 )
-from zyxc._tensor.creation import asarray
-from zyxc._tensor.elementwise import where
-from zyxc._tensor.manipulation import broadcast_to
+from zyxc._numpy import semantics as known
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 

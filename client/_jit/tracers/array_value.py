@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.memory import Memory
-from zyxc._jit.number import at_present, has_sizes
+from zyxc._array_api.creation import asarray
+from zyxc._jit.fallback import refuse_here
 from zyxc._jit.recorder import Recorder
-from zyxc._jit.refusal import refuse_here
-from zyxc._jit.stand_in import Tracer
-from zyxc._jit.views import Step, follow, follow_at_present, ghost, sizes_of
-from zyxc._tensor.creation import asarray
+from zyxc._jit.tracers.memory import Memory
+from zyxc._jit.tracers.number import at_present, has_sizes
+from zyxc._jit.tracers.tracer import Tracer
+from zyxc._jit.tracers.views import Step, follow, follow_at_present, ghost, sizes_of
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._jit.refusal import refuse_here
-from zyxc._jit.views import Step, follow
-from zyxc._tensor.creation import asarray
+from zyxc._array_api.creation import asarray
+from zyxc._jit.fallback import refuse_here
+from zyxc._jit.tracers.views import Step, follow
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 

@@ -6,8 +6,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from zyxc._jit.reach import Reach
-from zyxc._jit.refusal import Incomplete, noted, refuse_here, users_line
+from zyxc._jit.fallback import Incomplete, noted, refuse_here, users_line
+from zyxc._jit.guards.state_walk import Reach
 from zyxc._tensor.tracing import is_tracing
 
 

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.error_modes import require_quiet
+from zyxc._array_api.creation import asarray
+from zyxc._jit.guards.error_modes import require_quiet
 from zyxc._jit.naming import present
-from zyxc._jit.numpy_functions import TAKE_NUMBERS
 from zyxc._jit.recorder import Recorder, Register
-from zyxc._jit.stand_in import Tracer, found_within, replace_within, unhide
+from zyxc._jit.tracers.tracer import Tracer, found_within, replace_within, unhide
+from zyxc._numpy.dispatch import call_function
+from zyxc._numpy.semantics import TAKE_NUMBERS
 from zyxc._tensor.conversion import to_dtype
-from zyxc._tensor.creation import asarray
-from zyxc._tensor.dispatch import call_function
 from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.tensor import Tensor, apply
-from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.sizes import Expr, Size, bounds
+from zyxc.compiler.ir.typecheck.extents import always_at_least
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from zyxc._jit.refusal import refuse_here
+from zyxc._jit.fallback import refuse_here
 from zyxc._tensor.tracing import is_tracing
 
 

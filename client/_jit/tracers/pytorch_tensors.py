@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.kinds import is_foreign_gpu_array
-from zyxc._jit.refusal import refuse_here
+from zyxc._jit.fallback import refuse_here
+from zyxc._jit.guards.kinds import is_foreign_gpu_array
 
 _NUMPYS_KEYWORDS = frozenset({"ddof", "keepdims", "initial", "where", "kind"})
 _ALWAYS_DIFFER = frozenset({"nonzero", "repeat", "sort", "std", "var"})

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from zyxc._jit.number import Number, at_present
-from zyxc._jit.numpy_functions import RESHAPES, TRANSPOSES, UNIT_AXES
-from zyxc._jit.stand_in import replace_within
+from zyxc._jit.tracers.number import Number, at_present
+from zyxc._jit.tracers.tracer import replace_within
+from zyxc._numpy.semantics import RESHAPES, TRANSPOSES, UNIT_AXES
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 

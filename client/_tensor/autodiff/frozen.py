@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from zyxc._tensor.autodiff.derivative import copy_of, dependents
 from zyxc._tensor.containers import flatten, flatten_with_structure
 from zyxc._tensor.conversion import to_array
-from zyxc._tensor.derivative import copy_of, dependents
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import data_node

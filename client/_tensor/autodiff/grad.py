@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+from zyxc._tensor.autodiff.derivative import gradient_nodes
+from zyxc._tensor.autodiff.tape import check_output, check_source, open_scope
 from zyxc._tensor.containers import flatten
-from zyxc._tensor.derivative import gradient_nodes
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.reading import read
 from zyxc._tensor.realize import realize, value_of
 from zyxc._tensor.record import identity
-from zyxc._tensor.tape import check_output, check_source, open_scope
 from zyxc._tensor.tensor import Tensor, apply, as_tensor, wrap
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 

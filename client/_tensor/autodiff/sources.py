@@ -4,10 +4,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from zyxc._tensor.ancestry import first_ancestor, inherits, note_version
-from zyxc._tensor.derivative import carries_gradient, dependents
+from zyxc._tensor.autodiff.ancestry import first_ancestor, inherits, note_version
+from zyxc._tensor.autodiff.derivative import carries_gradient, dependents
+from zyxc._tensor.autodiff.versions import is_replaced, is_stepped, parameter_of
 from zyxc._tensor.node import Escape, LazyNode, Parameter
-from zyxc._tensor.versions import is_replaced, is_stepped, parameter_of
 from zyxc.compiler.ir.errors import BadValueError
 
 

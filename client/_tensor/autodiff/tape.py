@@ -9,13 +9,13 @@ from weakref import ref
 
 import numpy as np
 
+from zyxc._tensor.autodiff.derivative import gradient_nodes
+from zyxc._tensor.autodiff.frozen import Frozen
+from zyxc._tensor.autodiff.sources import check_current, check_recorded, with_successors
 from zyxc._tensor.containers import flatten
-from zyxc._tensor.derivative import gradient_nodes
-from zyxc._tensor.frozen import Frozen
 from zyxc._tensor.node import History, LazyNode, Scope, SearchSettings, next_serial, this_thread
 from zyxc._tensor.realize import realize
 from zyxc._tensor.record import runs_at_once
-from zyxc._tensor.sources import check_current, check_recorded, with_successors
 from zyxc._tensor.tensor import Tensor, wrap
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
@@ -130,7 +130,7 @@ class Tape:
 
 
 def _targets(target: str | Iterable[str]) -> tuple[Target, ...]:
-    from zyxc._targets import resolve_targets  # Here, so that importing Tape loads no runtime.
+    from zyxc._api.targets import resolve_targets  # Here, so that importing Tape loads no runtime.
 
     return resolve_targets(target)
 

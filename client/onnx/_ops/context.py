@@ -16,8 +16,8 @@ import onnx
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.ops.attributes import to_word
 from zyxc.compiler.ir.sizes import Expr, Size, with_axis
+from zyxc.compiler.ir.typecheck.attributes import to_word
 from zyxc.onnx._expansion import Expansion
 from zyxc.onnx._folding import Folder, varying
 from zyxc.onnx._ranges import Ranges

@@ -8,9 +8,9 @@ import onnx
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.ops.extents import axis_of, mismatch
+from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch
 from zyxc.onnx._expansion import MOST_NODES
-from zyxc.onnx._site import Lowering, NodeContext, known, op, scalar, unsupported, where
+from zyxc.onnx._ops.context import Lowering, NodeContext, known, op, scalar, unsupported, where
 
 MOST_ITERATIONS = 4096
 MARGIN = 2

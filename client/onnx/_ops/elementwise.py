@@ -7,10 +7,9 @@ from functools import reduce, wraps
 from zyxc._composites import truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.extents import always_at_least, stretch
+from zyxc.compiler.ir.typecheck.extents import always_at_least, stretch
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._reductions import log_of_exponentials
-from zyxc.onnx._site import (
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     Setting,
@@ -23,6 +22,7 @@ from zyxc.onnx._site import (
     where,
     widened,
 )
+from zyxc.onnx._ops.reductions import log_of_exponentials
 
 _SAME_NAME = (
     *("Abs", "Acos", "Acosh", "Add", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Equal"),

@@ -5,8 +5,8 @@ from itertools import product
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.extents import mismatch
-from zyxc.onnx._site import (
+from zyxc.compiler.ir.typecheck.extents import mismatch
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,

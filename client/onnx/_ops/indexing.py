@@ -6,9 +6,9 @@ from zyxc._composites import scatter_extremes
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axis_of, mismatch, stretch
 from zyxc.compiler.ir.sizes import product
-from zyxc.onnx._site import (
+from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch, stretch
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     Setting,

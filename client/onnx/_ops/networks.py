@@ -6,11 +6,10 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import always_at_least, axis_of, stretch
 from zyxc.compiler.ir.sizes import Size, product
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, stretch
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._reductions import extremum, log_of_exponentials
-from zyxc.onnx._site import (
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,
@@ -24,6 +23,7 @@ from zyxc.onnx._site import (
     where,
     widened,
 )
+from zyxc.onnx._ops.reductions import extremum, log_of_exponentials
 
 
 def matmul(site: NodeContext, a: Value, b: Value) -> Value:

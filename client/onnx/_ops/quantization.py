@@ -4,9 +4,9 @@ from typing import Any
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.extents import axis_of, stretch
+from zyxc.compiler.ir.typecheck.extents import axis_of, stretch
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._site import (
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,
@@ -18,7 +18,7 @@ from zyxc.onnx._site import (
     subtract,
     widened,
 )
-from zyxc.onnx._windows import conv
+from zyxc.onnx._ops.windows import conv
 
 
 def quantize_linear(

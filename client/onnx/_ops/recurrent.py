@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.onnx._control import check_unrolled
-from zyxc.onnx._site import (
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,
@@ -20,6 +19,7 @@ from zyxc.onnx._site import (
     where,
     widened,
 )
+from zyxc.onnx._ops.control import check_unrolled
 
 _Activation = Callable[[Value], Value]
 

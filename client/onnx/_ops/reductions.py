@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of
-from zyxc.onnx._site import Lowering, NodeContext, Setting, op, subtract, widened
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of
+from zyxc.onnx._ops.context import Lowering, NodeContext, Setting, op, subtract, widened
 
 _Reduce = Callable[[Value, tuple[int, ...]], Value]
 """Reduces these axes to size 1, in any dtype."""

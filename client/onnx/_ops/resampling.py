@@ -10,9 +10,9 @@ import numpy as np
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.extents import axes_of
 from zyxc.compiler.ir.sizes import Expr, Size, with_axis
-from zyxc.onnx._site import (
+from zyxc.compiler.ir.typecheck.extents import axes_of
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     Setting,

@@ -9,11 +9,17 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import check_sizes
-from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of, broadcast_shapes, range_length
 from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product, with_axis
+from zyxc.compiler.ir.typecheck.attributes import check_sizes
+from zyxc.compiler.ir.typecheck.extents import (
+    always_at_least,
+    axes_of,
+    axis_of,
+    broadcast_shapes,
+    range_length,
+)
 from zyxc.onnx._model_file import dtype_of
-from zyxc.onnx._site import (
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     Setting,

@@ -9,12 +9,11 @@ from typing import Any
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
-from zyxc.compiler.ir.ops.attributes import Integers
-from zyxc.compiler.ir.ops.extents import clamp, mismatch
 from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, span
 from zyxc.compiler.ir.sizes import Shape, Size, ceil_div, product
-from zyxc.onnx._reductions import extremum
-from zyxc.onnx._site import (
+from zyxc.compiler.ir.typecheck.attributes import Integers
+from zyxc.compiler.ir.typecheck.extents import clamp, mismatch
+from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,
@@ -29,6 +28,7 @@ from zyxc.onnx._site import (
     where,
     widened,
 )
+from zyxc.onnx._ops.reductions import extremum
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

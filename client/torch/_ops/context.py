@@ -11,11 +11,11 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar, convert
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
-from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.ops.promotion import size_as_number
 from zyxc.compiler.ir.sizes import Expr, Shape
+from zyxc.compiler.ir.typecheck.promotion import size_as_number
+from zyxc.compiler.transforms.gradient import gradients
 from zyxc.torch._tensors import DTYPES
 
 Operand: TypeAlias = Value | Scalar | Expr

@@ -10,8 +10,8 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.sizes import Size, bounds, product, with_axis
-from zyxc.torch._call import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
-from zyxc.torch._pointwise import scaled
+from zyxc.torch._ops.context import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
+from zyxc.torch._ops.pointwise import scaled
 from zyxc.torch._tensors import storage_order
 
 _NEGATIVE_INDEX = Fault(BadIndexError, "an index is negative")

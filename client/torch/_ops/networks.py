@@ -11,8 +11,8 @@ from zyxc.compiler.ir.ops.attention import scores_and_values
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.nn import softmax_gradient
 from zyxc.compiler.ir.sizes import Size, product
-from zyxc.torch._call import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
-from zyxc.torch._pointwise import scaled
+from zyxc.torch._ops.context import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
+from zyxc.torch._ops.pointwise import scaled
 
 
 def _add_product(c: Call, bias: Value, x: Value, y: Value, *, beta: float = 1, alpha: float = 1) -> Value:

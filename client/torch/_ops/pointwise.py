@@ -4,7 +4,7 @@ from zyxc._composites import round_to_decimals, truncated_quotient, truncated_re
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.torch._call import Call, Fault, Lowering, Operand, Table, aten, same_name
+from zyxc.torch._ops.context import Call, Fault, Lowering, Operand, Table, aten, same_name
 
 _DIVISION_BY_ZERO = Fault(BadValueError, "an integer is divided by 0")
 

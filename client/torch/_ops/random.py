@@ -5,7 +5,7 @@ import math
 from zyxc._composites import SIGNIFICANT_BITS
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.torch._call import Call, Operand, Table, aten, require
+from zyxc.torch._ops.context import Call, Operand, Table, aten, require
 
 
 def _bits(c: Call, generator: object = None) -> Value:

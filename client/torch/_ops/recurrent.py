@@ -3,7 +3,7 @@
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.torch._call import Call, Table, UnsupportedOpError, require
+from zyxc.torch._ops.context import Call, Table, UnsupportedOpError, require
 
 _LSTM = 2
 """The op's `mode`."""

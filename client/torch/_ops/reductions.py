@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.extents import axes_of
 from zyxc.compiler.ir.ops.reductions import average, center
 from zyxc.compiler.ir.sizes import Size, bounds, product
-from zyxc.torch._call import Call, Lowering, Table, aten, require, same_name, with_an_axis
+from zyxc.compiler.ir.typecheck.extents import axes_of
+from zyxc.torch._ops.context import Call, Lowering, Table, aten, require, same_name, with_an_axis
 from zyxc.torch._tensors import is_on_gpu
 
 Dims: TypeAlias = int | Sequence[int] | None

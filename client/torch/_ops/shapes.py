@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.extents import clamp
 from zyxc.compiler.ir.sizes import Size, with_axis
-from zyxc.torch._call import Call, Lowering, Operand, Table, aten, same_name
+from zyxc.compiler.ir.typecheck.extents import clamp
+from zyxc.torch._ops.context import Call, Lowering, Operand, Table, aten, same_name
 
 
 def _full(c: Call, number: Operand) -> Value:

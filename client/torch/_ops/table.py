@@ -8,16 +8,16 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 
-from zyxc.torch._call import Lowering, Table
-from zyxc.torch._indexing import INDEXING
-from zyxc.torch._networks import NETWORKS
-from zyxc.torch._pointwise import POINTWISE
-from zyxc.torch._random import RANDOM
-from zyxc.torch._recurrent import RECURRENT
-from zyxc.torch._reductions import REDUCTIONS
-from zyxc.torch._shapes import SHAPES
+from zyxc.torch._ops.context import Lowering, Table
+from zyxc.torch._ops.indexing import INDEXING
+from zyxc.torch._ops.networks import NETWORKS
+from zyxc.torch._ops.pointwise import POINTWISE
+from zyxc.torch._ops.random import RANDOM
+from zyxc.torch._ops.recurrent import RECURRENT
+from zyxc.torch._ops.reductions import REDUCTIONS
+from zyxc.torch._ops.shapes import SHAPES
+from zyxc.torch._ops.transformers import TRANSFORMERS
 from zyxc.torch._tensors import storages
-from zyxc.torch._transformers import TRANSFORMERS
 
 LOWERINGS: Table = POINTWISE | REDUCTIONS | SHAPES | INDEXING | NETWORKS | RECURRENT | TRANSFORMERS | RANDOM
 

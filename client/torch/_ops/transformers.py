@@ -3,7 +3,7 @@
 import math
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.torch._call import Call, Table
+from zyxc.torch._ops.context import Call, Table
 
 _KEY_PADDING = 1
 """The `mask_type` of a mask over a batch's keys. The other types broadcast as they are."""

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu import arithmetic, elementary
-from zyxc.compiler.cpu.accumulators import Accumulator
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, Tile, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, Tile, multiply_tile, pack
+from zyxc.compiler.backends.cpu.emit.accumulators import Accumulator
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.math import arithmetic, elementary
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up
 from zyxc.compiler.kernel.description import Kernel, Product
 

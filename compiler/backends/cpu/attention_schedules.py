@@ -2,10 +2,10 @@
 
 from math import lcm
 
-from zyxc.compiler.cpu.attention_kernel import AttentionSchedule, unit_grid
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.tile_model import fitting_tiles, tuned_for
-from zyxc.compiler.cpu.tiles import Tile
+from zyxc.compiler.backends.cpu.attention_kernel import AttentionSchedule, unit_grid
+from zyxc.compiler.backends.cpu.contraction.tile_model import fitting_tiles, tuned_for
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile
+from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.ir.sizes import fixed, product, round_up
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import even_share

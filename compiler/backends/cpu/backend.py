@@ -6,21 +6,21 @@ from functools import cached_property
 
 import llvmlite.binding as llvm
 
-from zyxc.compiler.backend import Roofline, Variant
-from zyxc.compiler.cpu.attention_kernel import AttentionSchedule
-from zyxc.compiler.cpu.attention_schedules import attention_schedules
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.dot_kernel import DotSchedule
-from zyxc.compiler.cpu.emitter import Function
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.cpu.loop_schedules import loop_schedules
-from zyxc.compiler.cpu.map_schedules import map_schedules
-from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
-from zyxc.compiler.cpu.matmul_schedules import contraction_schedules
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Scratch
-from zyxc.compiler.cpu.sort_kernel import NetworkSchedule, RadixSchedule, sort_schedules
-from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule
+from zyxc.compiler.backends.cpu.attention_kernel import AttentionSchedule
+from zyxc.compiler.backends.cpu.attention_schedules import attention_schedules
+from zyxc.compiler.backends.cpu.contraction.dot_kernel import DotSchedule
+from zyxc.compiler.backends.cpu.contraction.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.backends.cpu.contraction.schedules import contraction_schedules
+from zyxc.compiler.backends.cpu.core import Core
+from zyxc.compiler.backends.cpu.emit.emitter import Function
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Scratch
+from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
+from zyxc.compiler.backends.cpu.loop_schedules import loop_schedules
+from zyxc.compiler.backends.cpu.map_schedules import map_schedules
+from zyxc.compiler.backends.cpu.sort_kernel import NetworkSchedule, RadixSchedule, sort_schedules
+from zyxc.compiler.backends.cpu.transpose_kernel import TransposeSchedule
+from zyxc.compiler.backends.interface import Roofline, Variant
 from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.kernel.packing import pack_right
 from zyxc.compiler.plan import KernelCode

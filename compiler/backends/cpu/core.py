@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.tasks import ONE_TASK, Tasks
+from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK, Tasks
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds
 from zyxc.compiler.kernel.shares import power_of_two

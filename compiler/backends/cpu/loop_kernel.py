@@ -10,14 +10,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from zyxc.compiler.cpu.access import plain_stride
-from zyxc.compiler.cpu.accumulators import PassAccumulators
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.nests import MAX_RUN, MOST_TAPS, Nests, State
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.turning import TurnedRows, load_by_steps, short_step
+from zyxc.compiler.backends.cpu.emit.access import plain_stride
+from zyxc.compiler.backends.cpu.emit.accumulators import PassAccumulators
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.nests import MAX_RUN, MOST_TAPS, Nests, State
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.emit.transpose import TurnedRows, load_by_steps, short_step
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Pass
 from zyxc.compiler.kernel.pieces import pieces

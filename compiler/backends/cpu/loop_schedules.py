@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.access import gathers, is_scattered
-from zyxc.compiler.cpu.core import Core, fitted
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, unit_grid, with_inner
-from zyxc.compiler.cpu.tasks import ONE_TASK
-from zyxc.compiler.cpu.turning import is_interleaved, short_step, turned_loads, turned_stores
+from zyxc.compiler.backends.cpu.core import Core, fitted
+from zyxc.compiler.backends.cpu.emit.access import gathers, is_scattered
+from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK
+from zyxc.compiler.backends.cpu.emit.transpose import is_interleaved, short_step, turned_loads, turned_stores
+from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, unit_grid, with_inner
 from zyxc.compiler.ir.sizes import (
     Size,
     Symbol,

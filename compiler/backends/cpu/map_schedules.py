@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from zyxc.compiler.cpu.access import is_scattered, plain_stride
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.cpu.loop_schedules import STREAMING_BYTES, TURN_PRICE, loop_schedules
-from zyxc.compiler.cpu.transpose_kernel import TransposeSchedule, unit_grid
+from zyxc.compiler.backends.cpu.core import Core
+from zyxc.compiler.backends.cpu.emit.access import is_scattered, plain_stride
+from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
+from zyxc.compiler.backends.cpu.loop_schedules import STREAMING_BYTES, TURN_PRICE, loop_schedules
+from zyxc.compiler.backends.cpu.transpose_kernel import TransposeSchedule, unit_grid
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, product, stride, typical
 from zyxc.compiler.kernel.description import Kernel

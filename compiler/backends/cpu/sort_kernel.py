@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.core import Core, fitted
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.core import Core, fitted
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, typical
 from zyxc.compiler.kernel.description import Kernel

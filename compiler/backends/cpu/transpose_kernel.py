@@ -5,10 +5,10 @@ Those operands are transposed in registers on their way to scratch memory, so ea
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div
 from zyxc.compiler.kernel.description import Kernel
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from zyxc.compiler.backend import Roofline, UnfitError, Variant
-from zyxc.compiler.cuda import nvrtc
-from zyxc.compiler.cuda.cublas import CublasSchedule
-from zyxc.compiler.cuda.map_kernel import map_schedules
-from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
-from zyxc.compiler.cuda.scan_kernel import scan_schedules
-from zyxc.compiler.cuda.scatter_kernel import scatter_schedules
-from zyxc.compiler.cuda.sort_kernel import sort_schedules
-from zyxc.compiler.cuda.tile_schedules import attention_variants, contraction_variants
-from zyxc.compiler.cuda.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
+from zyxc.compiler.backends.cuda import nvrtc
+from zyxc.compiler.backends.cuda.contraction.cublas import CublasSchedule
+from zyxc.compiler.backends.cuda.contraction.schedules import attention_variants, contraction_variants
+from zyxc.compiler.backends.cuda.emit.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
+from zyxc.compiler.backends.cuda.map_kernel import map_schedules
+from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
+from zyxc.compiler.backends.cuda.scan_kernel import scan_schedules
+from zyxc.compiler.backends.cuda.scatter_kernel import scatter_schedules
+from zyxc.compiler.backends.cuda.sort_kernel import sort_schedules
+from zyxc.compiler.backends.interface import Roofline, UnfitError, Variant
 from zyxc.compiler.kernel.description import Kernel, Kind
 from zyxc.compiler.plan import KernelCode
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda.access import in_memory_order, runs_along, widest_lanes
-from zyxc.compiler.cuda.point import Point, unit_indices, unit_vectors, units
-from zyxc.compiler.cuda.writer import WARP, Schedule, Writer
+from zyxc.compiler.backends.cuda.emit.access import in_memory_order, runs_along, widest_lanes
+from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices, unit_vectors, units
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Schedule, Writer
 from zyxc.compiler.ir.sizes import Symbol, ceil_div, index_symbol, typical
 from zyxc.compiler.kernel.description import Kernel, Loops
 from zyxc.compiler.kernel.shares import is_ragged

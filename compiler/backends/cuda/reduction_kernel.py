@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zyxc.compiler.cuda.accumulators import Accumulator, merge_team
-from zyxc.compiler.cuda.point import Vector, unit_indices, units
-from zyxc.compiler.cuda.teams import Seat, Teams
-from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.backends.cuda.emit.accumulators import Accumulator, merge_team
+from zyxc.compiler.backends.cuda.emit.point import Vector, unit_indices, units
+from zyxc.compiler.backends.cuda.emit.teams import Seat, Teams
+from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.sizes import bounds, ceil_div, fixed
 from zyxc.compiler.kernel.description import Kernel, Loops, Pass
 from zyxc.compiler.kernel.shares import is_ragged

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from zyxc.compiler.cuda.access import bytes_along, in_memory_order, whole_lanes, widest_lanes
-from zyxc.compiler.cuda.reduction_kernel import ReductionSchedule, kept_values
-from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams
-from zyxc.compiler.cuda.writer import WARP
+from zyxc.compiler.backends.cuda.emit.access import bytes_along, in_memory_order, whole_lanes, widest_lanes
+from zyxc.compiler.backends.cuda.emit.teams import BUSY_THREADS, SMALL_BLOCK, Teams
+from zyxc.compiler.backends.cuda.emit.writer import WARP
+from zyxc.compiler.backends.cuda.reduction_kernel import ReductionSchedule, kept_values
 from zyxc.compiler.ir.sizes import ceil_div
 from zyxc.compiler.kernel.description import Kernel, Loops
 from zyxc.compiler.kernel.shares import is_ragged, power_of_two

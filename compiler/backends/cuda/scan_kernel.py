@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import bytes_along, in_memory_order, whole_lanes
-from zyxc.compiler.cuda.accumulators import combine, identity
-from zyxc.compiler.cuda.point import unit_indices, units
-from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK, Teams
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.access import bytes_along, in_memory_order, whole_lanes
+from zyxc.compiler.backends.cuda.emit.accumulators import combine, identity
+from zyxc.compiler.backends.cuda.emit.point import unit_indices, units
+from zyxc.compiler.backends.cuda.emit.teams import BUSY_THREADS, SMALL_BLOCK, Teams
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.kernel.description import Kernel, Loops, Reduce
 from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import runs_along, whole_lanes
-from zyxc.compiler.cuda.point import Point, Vector, unit_indices, units
-from zyxc.compiler.cuda.teams import BUSY_THREADS, SMALL_BLOCK
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.access import runs_along, whole_lanes
+from zyxc.compiler.backends.cuda.emit.point import Point, Vector, unit_indices, units
+from zyxc.compiler.backends.cuda.emit.teams import BUSY_THREADS, SMALL_BLOCK
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.sizes import ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel, Lookup, Store
 from zyxc.compiler.kernel.shares import power_of_two

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.point import unit_indices
-from zyxc.compiler.cuda.teams import Teams
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.point import unit_indices
+from zyxc.compiler.backends.cuda.emit.teams import Teams
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import power_of_two

@@ -9,9 +9,10 @@ from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
-from zyxc.compiler.ir.json_spellings import DEVICE_WORDS, DTYPE_WORDS, OP_WORDS
+from zyxc.compiler.ir.graph_json.spellings import DEVICE_WORDS, DTYPE_WORDS, OP_WORDS
 from zyxc.compiler.ir.ops import apply_op, find_op
-from zyxc.compiler.ir.ops.attributes import (
+from zyxc.compiler.ir.sizes import Expr, Shape, Symbol
+from zyxc.compiler.ir.typecheck.attributes import (
     SIZE_OPERATORS,
     NamedSizes,
     check_sizes,
@@ -22,9 +23,8 @@ from zyxc.compiler.ir.ops.attributes import (
     to_text,
     wrong_type,
 )
-from zyxc.compiler.ir.ops.extents import MAX_BYTES, check_limits
-from zyxc.compiler.ir.ops.messages import LONGEST_QUOTE, describe, suggestion, unknown
-from zyxc.compiler.ir.sizes import Expr, Shape, Symbol
+from zyxc.compiler.ir.typecheck.extents import MAX_BYTES, check_limits
+from zyxc.compiler.ir.typecheck.messages import LONGEST_QUOTE, describe, suggestion, unknown
 
 VERSION = 1
 CYCLE_MEMBERS_SHOWN = 12

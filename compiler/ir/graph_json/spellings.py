@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError
 from zyxc.compiler.ir.ops import OPS
-from zyxc.compiler.ir.ops.attributes import to_text
-from zyxc.compiler.ir.ops.messages import describe, unknown
+from zyxc.compiler.ir.typecheck.attributes import to_text
+from zyxc.compiler.ir.typecheck.messages import describe, unknown
 
 
 class Vocabulary:

@@ -6,7 +6,7 @@ from typing import Any
 
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
-from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.typecheck.messages import describe
 
 _BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
 _TRAILING_COMMA = re.compile(r",\s*[\]}]")

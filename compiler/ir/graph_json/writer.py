@@ -11,11 +11,11 @@ from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
-from zyxc.compiler.ir.json_reader import VERSION
-from zyxc.compiler.ir.ops.extents import slice_bounds
-from zyxc.compiler.ir.ops.literals import write_elements
-from zyxc.compiler.ir.ops.messages import describe
+from zyxc.compiler.ir.graph_json.reader import VERSION
 from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, divisions, fixed, terms
+from zyxc.compiler.ir.typecheck.extents import slice_bounds
+from zyxc.compiler.ir.typecheck.literals import write_elements
+from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.ir.unmarking import without_markers
 
 Json: TypeAlias = dict[str, Any]

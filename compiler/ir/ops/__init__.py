@@ -23,12 +23,12 @@ from zyxc.compiler.ir.ops import (
     shapes,
     windowing,
 )
-from zyxc.compiler.ir.ops.attributes import NamedSizes
 from zyxc.compiler.ir.ops.elementwise import binary, floating, rounding
-from zyxc.compiler.ir.ops.extents import check_limits
-from zyxc.compiler.ir.ops.messages import unknown
-from zyxc.compiler.ir.ops.promotion import float_type, number_type, quotient_type
-from zyxc.compiler.ir.ops.schema import Op, Result, Schema, schema_of
+from zyxc.compiler.ir.typecheck.attributes import NamedSizes
+from zyxc.compiler.ir.typecheck.extents import check_limits
+from zyxc.compiler.ir.typecheck.messages import unknown
+from zyxc.compiler.ir.typecheck.promotion import float_type, number_type, quotient_type
+from zyxc.compiler.ir.typecheck.schema import Op, Result, Schema, schema_of
 
 OPS: dict[str, Op] = {
     "arange": creation.arange,

@@ -7,13 +7,13 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.elementwise import widen
-from zyxc.compiler.ir.ops.extents import mismatch, stretch
 from zyxc.compiler.ir.ops.indexing import repeat
 from zyxc.compiler.ir.ops.linear_algebra import matmul
 from zyxc.compiler.ir.ops.logic import less_equal, where
 from zyxc.compiler.ir.ops.nn import rsqrt, softmax
-from zyxc.compiler.ir.ops.promotion import float_type, size_as_array
 from zyxc.compiler.ir.ops.shapes import matrix_transpose
+from zyxc.compiler.ir.typecheck.extents import mismatch, stretch
+from zyxc.compiler.ir.typecheck.promotion import float_type, size_as_array
 
 
 def scaled_dot_product_attention(

@@ -8,10 +8,7 @@ from collections.abc import Callable
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import Integers, Padding
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
-from zyxc.compiler.ir.ops.extents import always_at_least, mismatch
-from zyxc.compiler.ir.ops.promotion import require, result_type
 from zyxc.compiler.ir.ops.shapes import matrix_transpose
 from zyxc.compiler.ir.ops.windowing import (
     Geometry,
@@ -23,6 +20,9 @@ from zyxc.compiler.ir.ops.windowing import (
 )
 from zyxc.compiler.ir.primitives.views import add_windows
 from zyxc.compiler.ir.sizes import Shape, Size, fixed, product, typical
+from zyxc.compiler.ir.typecheck.attributes import Integers, Padding
+from zyxc.compiler.ir.typecheck.extents import always_at_least, mismatch
+from zyxc.compiler.ir.typecheck.promotion import require, result_type
 
 LEAST_CHANNELS = 8
 """With fewer channels in a result, vectors are better filled with its positions."""

@@ -9,14 +9,14 @@ from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import check_sizes
 from zyxc.compiler.ir.ops.elementwise import Binary
-from zyxc.compiler.ir.ops.extents import range_length
-from zyxc.compiler.ir.ops.literals import read_element, read_elements
 from zyxc.compiler.ir.ops.logic import equal, where
-from zyxc.compiler.ir.ops.promotion import as_array, as_element, require, size_as_array, size_as_number
 from zyxc.compiler.ir.ops.shapes import require_matrices
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, with_axis
+from zyxc.compiler.ir.typecheck.attributes import check_sizes
+from zyxc.compiler.ir.typecheck.extents import range_length
+from zyxc.compiler.ir.typecheck.literals import read_element, read_elements
+from zyxc.compiler.ir.typecheck.promotion import as_array, as_element, require, size_as_array, size_as_number
 
 
 def positions(builder: Builder, shape: Shape, axis: int) -> Value:

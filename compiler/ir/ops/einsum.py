@@ -10,12 +10,12 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
-from zyxc.compiler.ir.ops.extents import mismatch
 from zyxc.compiler.ir.ops.linear_algebra import matmul
-from zyxc.compiler.ir.ops.messages import counted, describe
-from zyxc.compiler.ir.ops.promotion import result_type, size_as_array
 from zyxc.compiler.ir.ops.reductions import sum_
 from zyxc.compiler.ir.sizes import Size, product, typical
+from zyxc.compiler.ir.typecheck.extents import mismatch
+from zyxc.compiler.ir.typecheck.messages import counted, describe
+from zyxc.compiler.ir.typecheck.promotion import result_type, size_as_array
 
 MAX_OPERANDS = 64
 """NumPy's limit. Choosing the order takes cubic time."""

@@ -8,10 +8,17 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.coarse import COARSE_EXPONENTS, is_coarse_number
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import Operand
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
-from zyxc.compiler.ir.ops.promotion import as_element, float_type, number_type, require, result_type, unify
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER
+from zyxc.compiler.ir.typecheck.attributes import Operand
+from zyxc.compiler.ir.typecheck.promotion import (
+    as_element,
+    float_type,
+    number_type,
+    require,
+    result_type,
+    unify,
+)
 
 Unary: TypeAlias = Callable[[Value], Value]
 Binary: TypeAlias = Callable[[Operand, Operand], Value]

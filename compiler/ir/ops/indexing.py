@@ -8,11 +8,15 @@ from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, multiply, subtract
-from zyxc.compiler.ir.ops.extents import (
+from zyxc.compiler.ir.ops.logic import equal, isnan, logical_not, not_equal, where
+from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
+from zyxc.compiler.ir.primitives import index_problem
+from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
+from zyxc.compiler.ir.typecheck.attributes import Integers, Operand, check_sizes
+from zyxc.compiler.ir.typecheck.extents import (
     always_at_least,
     axis_of,
     broadcast_shapes,
@@ -20,11 +24,7 @@ from zyxc.compiler.ir.ops.extents import (
     mismatch,
     stretch,
 )
-from zyxc.compiler.ir.ops.logic import equal, isnan, logical_not, not_equal, where
-from zyxc.compiler.ir.ops.promotion import as_array, require, result_type, size_as_array
-from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
-from zyxc.compiler.ir.primitives import index_problem
-from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
+from zyxc.compiler.ir.typecheck.promotion import as_array, require, result_type, size_as_array
 
 MOST_LISTED_REPEATS = 1024
 """Counts that differ become a constant with an index for each element that they make, if those are so few."""

@@ -12,14 +12,14 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Key, Operand
 from zyxc.compiler.ir.ops.elementwise import add, multiply
-from zyxc.compiler.ir.ops.extents import always_at_least, broadcast_shapes, slice_bounds, stretch
 from zyxc.compiler.ir.ops.indexing import scatter, scatter_add, take
-from zyxc.compiler.ir.ops.messages import counted
-from zyxc.compiler.ir.ops.promotion import as_array, result_type, size_as_array
 from zyxc.compiler.ir.primitives.views import unpermute, unslice
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, bounds, product
+from zyxc.compiler.ir.typecheck.attributes import Key, Operand
+from zyxc.compiler.ir.typecheck.extents import always_at_least, broadcast_shapes, slice_bounds, stretch
+from zyxc.compiler.ir.typecheck.messages import counted
+from zyxc.compiler.ir.typecheck.promotion import as_array, result_type, size_as_array
 
 _Cut = tuple[Size, int, Size]
 """The start, step and length of a slice."""

@@ -3,13 +3,13 @@
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import Contracted
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
-from zyxc.compiler.ir.ops.extents import axes_of, axis_of, broadcast_shapes, mismatch
-from zyxc.compiler.ir.ops.promotion import result_type
 from zyxc.compiler.ir.ops.reductions import sum_
 from zyxc.compiler.ir.ops.shapes import moveaxis
 from zyxc.compiler.ir.sizes import product
+from zyxc.compiler.ir.typecheck.attributes import Contracted
+from zyxc.compiler.ir.typecheck.extents import axes_of, axis_of, broadcast_shapes, mismatch
+from zyxc.compiler.ir.typecheck.promotion import result_type
 
 
 def matmul(x1: Value, x2: Value, /) -> Value:

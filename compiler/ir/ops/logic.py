@@ -7,10 +7,10 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Operand
 from zyxc.compiler.ir.ops.elementwise import Binary
-from zyxc.compiler.ir.ops.extents import common_shape
-from zyxc.compiler.ir.ops.promotion import as_array, fits, require, result_type, unify
+from zyxc.compiler.ir.typecheck.attributes import Operand
+from zyxc.compiler.ir.typecheck.extents import common_shape
+from zyxc.compiler.ir.typecheck.promotion import as_array, fits, require, result_type, unify
 
 
 def _everywhere(x: Value, truth: bool) -> Value:

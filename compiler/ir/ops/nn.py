@@ -10,14 +10,14 @@ from typing import Literal
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.ops.attributes import Integers, Operand, check_sizes
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
-from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of, broadcast_shapes, mismatch
 from zyxc.compiler.ir.ops.logic import equal, isfinite
-from zyxc.compiler.ir.ops.promotion import as_array, float_type
 from zyxc.compiler.ir.ops.reductions import average, center, drop_axes, reduce
 from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.typecheck.attributes import Integers, Operand, check_sizes
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of, broadcast_shapes, mismatch
+from zyxc.compiler.ir.typecheck.promotion import as_array, float_type
 
 GELU_CUBIC = 0.044715
 """From Hendrycks and Gimpel's approximation."""

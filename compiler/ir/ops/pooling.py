@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Integers
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, widen
-from zyxc.compiler.ir.ops.extents import MAX_BYTES, always_at_least, mismatch
 from zyxc.compiler.ir.ops.logic import equal, where
-from zyxc.compiler.ir.ops.promotion import quotient_type
 from zyxc.compiler.ir.ops.reductions import average, reduce
 from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, require_channels, span
 from zyxc.compiler.ir.sizes import ceil_div, product, with_axis
+from zyxc.compiler.ir.typecheck.attributes import Integers
+from zyxc.compiler.ir.typecheck.extents import MAX_BYTES, always_at_least, mismatch
+from zyxc.compiler.ir.typecheck.promotion import quotient_type
 
 
 def _geometry(

@@ -7,9 +7,9 @@ generator gives each stream a seed of its own.
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
-from zyxc.compiler.ir.ops.attributes import check_sizes
-from zyxc.compiler.ir.ops.extents import check_shape_limits
 from zyxc.compiler.ir.sizes import Shape, product
+from zyxc.compiler.ir.typecheck.attributes import check_sizes
+from zyxc.compiler.ir.typecheck.extents import check_shape_limits
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.ops.attributes import Integers
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
-from zyxc.compiler.ir.ops.extents import always_at_least, axes_of, axis_of
 from zyxc.compiler.ir.ops.logic import logical_not
-from zyxc.compiler.ir.ops.promotion import as_array, quotient_type, size_as_array, total_type
 from zyxc.compiler.ir.sizes import Size, product
+from zyxc.compiler.ir.typecheck.attributes import Integers
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of
+from zyxc.compiler.ir.typecheck.promotion import as_array, quotient_type, size_as_array, total_type
 
 
 def reduce(primitive: str, x: Value, axes: Integers) -> Value:

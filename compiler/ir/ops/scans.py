@@ -5,9 +5,9 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.elementwise import subtract
-from zyxc.compiler.ir.ops.extents import axis_of, mismatch
 from zyxc.compiler.ir.ops.indexing import take_along_axis
-from zyxc.compiler.ir.ops.promotion import size_as_array, total_type
+from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch
+from zyxc.compiler.ir.typecheck.promotion import size_as_array, total_type
 
 
 def cumulative(primitive: str, initial: int) -> Callable[..., Value]:

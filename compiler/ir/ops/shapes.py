@@ -7,8 +7,9 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Integers, Widths, check_sizes
-from zyxc.compiler.ir.ops.extents import (
+from zyxc.compiler.ir.sizes import Shape, Size, product, with_axis
+from zyxc.compiler.ir.typecheck.attributes import Integers, Widths, check_sizes
+from zyxc.compiler.ir.typecheck.extents import (
     axes_of,
     axis_of,
     check_shape_limits,
@@ -17,11 +18,10 @@ from zyxc.compiler.ir.ops.extents import (
     slice_bounds,
     stretch,
 )
-from zyxc.compiler.ir.ops.literals import read_element
-from zyxc.compiler.ir.ops.messages import counted
-from zyxc.compiler.ir.ops.promotion import result_type
-from zyxc.compiler.ir.ops.schema import Result
-from zyxc.compiler.ir.sizes import Shape, Size, product, with_axis
+from zyxc.compiler.ir.typecheck.literals import read_element
+from zyxc.compiler.ir.typecheck.messages import counted
+from zyxc.compiler.ir.typecheck.promotion import result_type
+from zyxc.compiler.ir.typecheck.schema import Result
 
 
 def flatten(x: Value) -> Value:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Scalar
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import Integers
-from zyxc.compiler.ir.ops.extents import always_at_least, axis_of, mismatch
-from zyxc.compiler.ir.ops.messages import counted
 from zyxc.compiler.ir.ops.shapes import pad
+from zyxc.compiler.ir.typecheck.attributes import Integers
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, mismatch
+from zyxc.compiler.ir.typecheck.messages import counted
 
 
 def span(size: int, dilation: int) -> int:

@@ -10,9 +10,9 @@ import numpy as np
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError, TooLargeError
-from zyxc.compiler.ir.ops.extents import MAX_SIZE_DEPTH, always_at_least
-from zyxc.compiler.ir.ops.messages import describe, unknown
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, terms
+from zyxc.compiler.ir.typecheck.extents import MAX_SIZE_DEPTH, always_at_least
+from zyxc.compiler.ir.typecheck.messages import describe, unknown
 
 Operand: TypeAlias = Value | Scalar
 """An array, or a Python number that takes the dtype of the arrays beside it."""

@@ -8,10 +8,10 @@ import numpy as np
 
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.attributes import to_scalar
-from zyxc.compiler.ir.ops.extents import MAX_RANK
-from zyxc.compiler.ir.ops.messages import describe
-from zyxc.compiler.ir.ops.promotion import as_element, default_type, result_type
+from zyxc.compiler.ir.typecheck.attributes import to_scalar
+from zyxc.compiler.ir.typecheck.extents import MAX_RANK
+from zyxc.compiler.ir.typecheck.messages import describe
+from zyxc.compiler.ir.typecheck.promotion import as_element, default_type, result_type
 
 _BITS = re.compile("0x[0-9a-fA-F]+")
 

@@ -9,10 +9,10 @@ from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import Operand, to_float
-from zyxc.compiler.ir.ops.extents import common_shape
-from zyxc.compiler.ir.ops.messages import describe
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, terms
+from zyxc.compiler.ir.typecheck.attributes import Operand, to_float
+from zyxc.compiler.ir.typecheck.extents import common_shape
+from zyxc.compiler.ir.typecheck.messages import describe
 
 
 @cache

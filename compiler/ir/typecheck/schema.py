@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.ops.attributes import (
+from zyxc.compiler.ir.typecheck.attributes import (
     Converter,
     NamedSizes,
     Operand,
@@ -23,8 +23,8 @@ from zyxc.compiler.ir.ops.attributes import (
     converter,
     wrong_type,
 )
-from zyxc.compiler.ir.ops.messages import counted, unknown
-from zyxc.compiler.ir.ops.promotion import as_array
+from zyxc.compiler.ir.typecheck.messages import counted, unknown
+from zyxc.compiler.ir.typecheck.promotion import as_array
 
 Result: TypeAlias = Value | tuple[Value, ...]
 Op: TypeAlias = Callable[..., Result]

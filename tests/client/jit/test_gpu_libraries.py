@@ -8,8 +8,8 @@ from compiling import without_nvrtc
 from emulated_gpu import EmulatedGpu
 
 import zyxc
-from zyxc._jit.refusal import FallbackWarning
-from zyxc.runtime.gpu import standing_in
+from zyxc._jit.fallback import FallbackWarning
+from zyxc.runtime.cuda.device import standing_in
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import zyxc
-from zyxc._compile import read_source
+from zyxc._api.compile import read_source
 from zyxc.compiler.ir.errors import BadInputError
 
 WEIGHT = np.arange(100, dtype=np.float32)

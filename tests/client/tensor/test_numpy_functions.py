@@ -5,8 +5,8 @@ import pytest
 import scipy.special
 
 import zyxc
-from zyxc._tensor.dispatch import FUNCTIONS
-from zyxc._tensor.numpy_ufuncs import UFUNCS
+from zyxc._numpy.dispatch import FUNCTIONS
+from zyxc._numpy.ufuncs import UFUNCS
 from zyxc._tensor.tracing import Tracer
 from zyxc._tensor.unsupported import UnsupportedError
 

@@ -207,7 +207,7 @@ def test_eager_mode_needs_no_e_graph_no_daemon_and_no_compiler_when_warm(tmp_pat
         subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split() for _ in range(2)
     )
     assert cold[0] == warm[0] == b"12"
-    assert not {b"egglog", b"httpx", b"zyxc.server.daemon_socket"} & set(cold)
+    assert not {b"egglog", b"httpx", b"zyxc.server.daemon.launcher"} & set(cold)
     assert b"zyxc.compiler.greedy" in set(cold) - set(warm)
 
 

@@ -11,8 +11,8 @@ from emulated_gpu import EmulatedGpu
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from zyxc.runtime import dlpack
-from zyxc.runtime.gpu import standing_in
+from zyxc.runtime.cuda import dlpack
+from zyxc.runtime.cuda.device import standing_in
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._partition import Part, partition
 from zyxc.torch._settings import Settings

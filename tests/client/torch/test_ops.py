@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch_checks import assert_close, assert_matches_eager, compiled
 
-from zyxc.torch._table import decompositions, find_lowering
+from zyxc.torch._ops.table import decompositions, find_lowering
 
 RUN_IN_PYTORCH = {"_fft_c2r", "_fft_r2c", "nonzero", "resize_"}
 COMPUTE_NOTHING = {"_local_scalar_dense", "as_strided"}

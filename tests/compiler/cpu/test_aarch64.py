@@ -6,7 +6,7 @@ import numpy as np
 from compiling import ARM, document, error, evaluate
 from cpu_schedules import each_schedule
 
-from zyxc.compiler.cpu import backend
+from zyxc.compiler.backends.cpu import backend
 from zyxc.compiler.kernel.description import Kind
 
 SHAPES = {"a": (37, 129), "b": (129, 53), "weights": (129, 43), "row": (1, 129), "turned": (45, 129)}

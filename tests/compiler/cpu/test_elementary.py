@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from compiling import ARM, AVX2, run
 
-from zyxc.runtime.host import can_run, resolve_target
+from zyxc.runtime.host.targets import can_run, resolve_target
 
 TARGETS = ["cpu", "cpu:x86-64" if can_run(resolve_target("cpu:x86-64")) else ARM]
 NAMES = ["exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos", "tan"]

@@ -6,9 +6,9 @@ from compiling import MadeUpStopwatch, compile_document, document
 from cpu_schedules import compile_choosing
 from ml_dtypes import bfloat16
 
-from zyxc.compiler.cpu.core import Core
+from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.kernel.description import Kind
-from zyxc.runtime.host import host_target
+from zyxc.runtime.host.targets import host_target
 
 PLAIN = [("y", "matmul", ["a", "b"])]
 LINEAR = [("t", "matrix_transpose", ["b"]), ("p", "matmul", ["a", "t"]), ("y", "subtract", ["p", "c"])]

@@ -7,7 +7,8 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from named_size_cases import Case
 
 from bench.gpu.schedules import under_each_schedule
-from zyxc.compiler.cuda import backend, writer
+from zyxc.compiler.backends.cuda import backend
+from zyxc.compiler.backends.cuda.emit import writer
 
 
 def each_schedule(graph):

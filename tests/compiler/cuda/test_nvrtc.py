@@ -12,15 +12,15 @@ from hunt.generator import random_case
 from op_cases import op_cases
 
 import zyxc
-from zyxc.compiler.backend import Variant
-from zyxc.compiler.cuda import nvrtc
-from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cuda import nvrtc
+from zyxc.compiler.backends.cuda.backend import CudaBackend
+from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.runtime.host import resolve_target
-from zyxc.server import digest
+from zyxc.runtime.host.targets import resolve_target
+from zyxc.server.store import digest
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 VECTOR_LOAD = r"ld\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)"

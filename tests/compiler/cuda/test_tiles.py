@@ -11,16 +11,17 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from ml_dtypes import bfloat16
 
 import zyxc
-from zyxc.compiler.cuda import nvrtc, tile_schedules
-from zyxc.compiler.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cuda import nvrtc
+from zyxc.compiler.backends.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cuda.contraction import schedules as tile_schedules
+from zyxc.compiler.extract import cost_model
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.ops import apply_op
 from zyxc.compiler.kernel.description import Kind
-from zyxc.compiler.search import cost_model
+from zyxc.compiler.transforms.gradient import gradients, without_markers
 
 TARGET = "cuda:sm_90"
 PLAIN = [("y", "matmul", ["a", "b"])]

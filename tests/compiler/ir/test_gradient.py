@@ -13,12 +13,12 @@ from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.gradient import gradients, without_markers
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
 from zyxc.compiler.ir.primitives import ATTENTION, MARKERS, PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.transforms.gradient import gradients, without_markers
 
 NEVER_FLOAT_TO_FLOAT = {
     *("all", "any", "argmax", "argmin", "argsort", "count_nonzero", "searchsorted", "one_hot", "random_bits"),

@@ -12,15 +12,15 @@ import pytest
 from service_harness import small_graph
 
 import zyxc
+from zyxc._api.compile import read_source
 from zyxc._cli.arguments import read_graph_argument
-from zyxc._compile import read_source
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.ir.json_spellings import DTYPE_WORDS, OP_WORDS
+from zyxc.compiler.ir.graph_json.spellings import DTYPE_WORDS, OP_WORDS
 from zyxc.compiler.ir.ops import OPS
-from zyxc.server.admission import admit
-from zyxc.server.limits import RequestLimits
+from zyxc.server.jobs.admission import admit
+from zyxc.server.protocol.limits import RequestLimits
 
 CLEAN = """{
 "version": 1,

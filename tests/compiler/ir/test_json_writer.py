@@ -16,10 +16,10 @@ from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph, write_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
-from zyxc.compiler.ir.ops.attributes import to_dtype
 from zyxc.compiler.ir.primitives import ATTENTION, PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.sizes import Symbol
+from zyxc.compiler.ir.typecheck.attributes import to_dtype
 
 SAMPLES = sorted((Path(__file__).parents[3] / "bench/graphs").glob("*.json"))
 

@@ -9,11 +9,11 @@ from op_case import sample
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.sizes import Expr, substitute
+from zyxc.compiler.transforms.gradient import gradients
 
 HIGHEST = 9
 

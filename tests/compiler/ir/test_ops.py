@@ -21,10 +21,10 @@ from op_cases import (
 
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.gradient import without_markers
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
 from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.transforms.gradient import without_markers
 
 ERRORS = (OverflowError, IndexError, TypeError, ValueError)
 SCALARS = (True, 0, 3, -1, 300, 2**63, -(2**70), 10**400, 2.5, -0.0, 1e300, float("nan"))

@@ -15,12 +15,12 @@ from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.gradient import gradients
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.graph_json import parse_graph, write_graph
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.sizes import Symbol, value_of
+from zyxc.compiler.ir.typecheck.extents import always_at_least
+from zyxc.compiler.transforms.gradient import gradients
 
 OPERATORS = [operator.add, operator.sub, operator.mul, *[operator.floordiv, operator.mod] * 2]
 

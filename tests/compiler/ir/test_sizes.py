@@ -8,7 +8,6 @@ import random
 import numpy as np
 import pytest
 
-from zyxc.compiler.ir.ops.extents import always_at_least
 from zyxc.compiler.ir.sizes import (
     Quotient,
     Symbol,
@@ -25,6 +24,7 @@ from zyxc.compiler.ir.sizes import (
     typical,
     unflatten,
 )
+from zyxc.compiler.ir.typecheck.extents import always_at_least
 
 N, M = Symbol("n", 1, 4, 2), Symbol("m", 2, 3, 3)
 n, m = N.expr, M.expr

@@ -6,7 +6,7 @@ from math import inf
 
 import pytest
 
-from zyxc.compiler.placing.assignment import Datum, Problem, Task, assign
+from zyxc.compiler.placement.assignment import Datum, Problem, Task, assign
 
 DEVICES = ("cpu", "cuda")
 

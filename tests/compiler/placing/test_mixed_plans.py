@@ -12,20 +12,20 @@ from emulated_gpu import EmulatedGpu
 from hunt.generator import random_case
 
 import zyxc
-from zyxc._program import make_program
+from zyxc._api.program import make_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.compiler.placement import choose_target
+from zyxc.compiler.placement.targets import choose_target
 from zyxc.compiler.plan import Transfer
-from zyxc.compiler.plan_file import decode_plan, encode_plan
+from zyxc.compiler.plan.file import decode_plan, encode_plan
+from zyxc.compiler.profiler import Checker, GpuInstruments, Timing
 from zyxc.compiler.target import Target
-from zyxc.compiler.timing import Checker, GpuInstruments, Timing
-from zyxc.runtime.gpu import standing_in
-from zyxc.runtime.host import host_target
-from zyxc.runtime.kernel_runner import CpuRunner
+from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.host.targets import host_target
+from zyxc.runtime.profiling.kernel_runner import CpuRunner
 from zyxc.server.explain.account import make_account
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.wording import kernel_facts, plan_facts

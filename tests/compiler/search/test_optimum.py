@@ -9,18 +9,18 @@ import highspy
 import pytest
 from compiling import SAMPLES
 
-from bench.training import transformer_step_graph
-from zyxc.compiler.backends import backend_for
-from zyxc.compiler.checks import add_checks
+from bench.workloads.training import transformer_step_graph
+from zyxc.compiler.backends.registry import backend_for
+from zyxc.compiler.egraph.saturate import saturate
+from zyxc.compiler.extract.candidate import estimated
+from zyxc.compiler.extract.cuts import enumerate_candidates
+from zyxc.compiler.extract.extraction import wanted_outputs
+from zyxc.compiler.extract.initial import first_choices
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph
-from zyxc.compiler.search.candidate import estimated
-from zyxc.compiler.search.cover import wanted_outputs
-from zyxc.compiler.search.cuts import enumerate_candidates
-from zyxc.compiler.search.first_choice import first_choices
-from zyxc.compiler.search.saturate import saturate
-from zyxc.compiler.simplify import simplify
-from zyxc.runtime.host import resolve_target
+from zyxc.compiler.passes.bounds_checks import add_checks
+from zyxc.compiler.passes.simplify import simplify
+from zyxc.runtime.host.targets import resolve_target
 
 NOISE = 0.3
 ROOFLINE = backend_for(replace(resolve_target("cpu:x86-64-v3"), threads=2)).roofline

@@ -9,7 +9,7 @@ from compiling import SAMPLES, MadeUpStopwatch, compile_document, document, erro
 
 from zyxc import rules
 from zyxc.compiler import pipeline
-from zyxc.compiler.search.saturate import SaturationLimits, saturate
+from zyxc.compiler.egraph.saturate import SaturationLimits, saturate
 
 
 def sample(name):

@@ -9,14 +9,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import product
 
-from zyxc.compiler.cpu.elementary import multiply_add
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.lookahead import Lookahead
-from zyxc.compiler.cpu.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, unit_grid
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.contraction.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, unit_grid
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.scratch import Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.math.elementary import multiply_add
 from zyxc.compiler.ir.sizes import bounds, round_up, typical
 from zyxc.compiler.kernel.shares import is_ragged
 

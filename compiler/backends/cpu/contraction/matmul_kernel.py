@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import plain_stride, run_length
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.lookahead import Lookahead
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tasks import Tasks, each_unit
-from zyxc.compiler.cpu.tiles import Span, Tile, finish, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, Tile, finish, multiply_tile, pack
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.access import plain_stride, run_length
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
 from zyxc.compiler.kernel.description import Contraction, Kernel
 

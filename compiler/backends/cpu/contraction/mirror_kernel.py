@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from math import lcm
 
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.lookahead import Lookahead
-from zyxc.compiler.cpu.matmul_kernel import Block, TileGenerator, TileSchedule
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tiles import Span, finish, transposed
+from zyxc.compiler.backends.cpu.contraction.matmul_kernel import Block, TileGenerator, TileSchedule
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, transposed
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.kernel.description import Contraction, Kernel
 
 

@@ -8,12 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from zyxc.compiler.cpu.elementary import multiply_add
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.matmul_kernel import Block, Feed, Fetch, TileGenerator, TileSchedule
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tiles import Span, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.matmul_kernel import (
+    Block,
+    Feed,
+    Fetch,
+    TileGenerator,
+    TileSchedule,
+)
+from zyxc.compiler.backends.cpu.contraction.tiles import Span, multiply_tile, pack
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.math.elementary import multiply_add
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from math import inf, isqrt, lcm
 
-from zyxc.compiler.cpu import matmul_kernel
-from zyxc.compiler.cpu.access import gathers, plain_index, plain_stride, run_length
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.dot_kernel import DotSchedule
-from zyxc.compiler.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.cpu.loop_schedules import loop_schedules
-from zyxc.compiler.cpu.matmul_kernel import Feed, TileSchedule
-from zyxc.compiler.cpu.mirror_kernel import MirrorSchedule
-from zyxc.compiler.cpu.pair_kernel import PairSchedule
-from zyxc.compiler.cpu.tile_model import best_tiles, tuned_for
-from zyxc.compiler.cpu.tiles import Tile
+from zyxc.compiler.backends.cpu.contraction import matmul_kernel
+from zyxc.compiler.backends.cpu.contraction.dot_kernel import DotSchedule
+from zyxc.compiler.backends.cpu.contraction.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.backends.cpu.contraction.mirror_kernel import MirrorSchedule
+from zyxc.compiler.backends.cpu.contraction.pair_kernel import PairSchedule
+from zyxc.compiler.backends.cpu.contraction.tile_model import best_tiles, tuned_for
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile
+from zyxc.compiler.backends.cpu.core import Core
+from zyxc.compiler.backends.cpu.emit.access import gathers, plain_index, plain_stride, run_length
+from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
+from zyxc.compiler.backends.cpu.loop_schedules import loop_schedules
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel

@@ -1,7 +1,7 @@
 """Ranks the tiles that fit a core's registers, by a model of the cycles that they take."""
 
-from zyxc.compiler.cpu.core import Core
-from zyxc.compiler.cpu.tiles import Tile
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile
+from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, round_up, typical
 
 CLOSE_ENOUGH = 1.1

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.access import gathers
-from zyxc.compiler.cpu.elementary import multiply_add
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix
+from zyxc.compiler.backends.cpu.emit.access import gathers
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix
+from zyxc.compiler.backends.cpu.math.elementary import multiply_add
 from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div
 from zyxc.compiler.kernel.shares import is_ragged
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu import arithmetic, numbers
-from zyxc.compiler.cpu.emitter import Function, Reg
-from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.emitter import Function, Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.math import arithmetic
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.primitives import reduction_identity
 from zyxc.compiler.ir.sizes import bounds

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.turning import MOST_INTERLEAVED
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.transpose import MOST_INTERLEAVED
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, ceil_div, fixed
 from zyxc.compiler.kernel.description import Kind, Loops

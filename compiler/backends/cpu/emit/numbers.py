@@ -5,7 +5,7 @@ A bool is an `i1` in a register. A half-precision value is a `float` that it can
 
 import numpy as np
 
-from zyxc.compiler.cpu.emitter import Function, Reg
+from zyxc.compiler.backends.cpu.emit.emitter import Function, Reg
 from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes, integer_between
 
 

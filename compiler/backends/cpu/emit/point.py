@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import groupby
 
-from zyxc.compiler.cpu import arithmetic, numbers
-from zyxc.compiler.cpu.emitter import Function, Reg, hoisting_order
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.emitter import Function, Reg, hoisting_order
+from zyxc.compiler.backends.cpu.math import arithmetic
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import (
     Atom,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zyxc.compiler.cpu.access import plain_stride
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.tiles import Span
+from zyxc.compiler.backends.cpu.contraction.tiles import Span
+from zyxc.compiler.backends.cpu.emit.access import plain_stride
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.ir.sizes import ceil_div, typical
 from zyxc.compiler.plan import ALIGNMENT
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.emitter import Reg, hoisting_order
-from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.emitter import Reg, hoisting_order
+from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, ceil_div, round_up
 from zyxc.compiler.plan import ALIGNMENT

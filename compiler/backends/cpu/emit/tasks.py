@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.ir.sizes import Size, product, typical
 
 

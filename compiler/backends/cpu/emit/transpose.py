@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from zyxc.compiler.cpu import numbers
-from zyxc.compiler.cpu.access import is_scattered, plain_stride
-from zyxc.compiler.cpu.emitter import Reg
-from zyxc.compiler.cpu.point import Point
-from zyxc.compiler.cpu.scratch import Matrix, Scratch
-from zyxc.compiler.cpu.tiles import transposed
+from zyxc.compiler.backends.cpu.contraction.tiles import transposed
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.access import is_scattered, plain_stride
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up, stride
 from zyxc.compiler.kernel.description import Kernel, Load, Store

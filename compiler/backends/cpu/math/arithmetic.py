@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from zyxc.compiler.cpu import elementary, hyperbolic, numbers, trigonometry
-from zyxc.compiler.cpu.emitter import Reg, aligned
+from zyxc.compiler.backends.cpu.emit import numbers
+from zyxc.compiler.backends.cpu.emit.emitter import Reg, aligned
+from zyxc.compiler.backends.cpu.math import elementary, hyperbolic, trigonometry
 from zyxc.compiler.ir.dtypes import DType
 
 _NEVER_ROUND = ("where", "negative", "abs", "maximum", "minimum", "copysign", "nextafter")

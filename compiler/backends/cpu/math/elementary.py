@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zyxc.compiler.cpu.emitter import Operand, Reg, aligned
+from zyxc.compiler.backends.cpu.emit.emitter import Operand, Reg, aligned
 
 
 class _Format(NamedTuple):

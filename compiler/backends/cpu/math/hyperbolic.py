@@ -2,8 +2,8 @@
 
 import math
 
-from zyxc.compiler.cpu.elementary import exp, expm1, log, log1p
-from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.math.elementary import exp, expm1, log, log1p
 
 _FAR = 40.0
 """From here on, exp(-x) is nothing beside exp(x)."""

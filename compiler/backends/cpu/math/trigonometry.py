@@ -3,8 +3,8 @@
 import math
 from fractions import Fraction
 
-from zyxc.compiler.cpu.elementary import library, multiply_add, polynomial
-from zyxc.compiler.cpu.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.math.elementary import library, multiply_add, polynomial
 
 _LARGEST = 2.0**20
 """Beyond this, a multiple of a piece of pi / 2 is not exact, and the C library takes over."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from zyxc.compiler.backend import Variant
+from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative, stride
 from zyxc.compiler.kernel.description import Kernel, Loops
 from zyxc.compiler.kernel.packing import SubKernel

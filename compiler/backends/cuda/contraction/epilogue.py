@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from zyxc.compiler.cuda.access import Access, runs_along
-from zyxc.compiler.cuda.expressions import pack_type
-from zyxc.compiler.cuda.point import Point
-from zyxc.compiler.cuda.staging import Span, place_in, staged_lanes
-from zyxc.compiler.cuda.tiles import THREAD, Matrix, Tile, unrolled
-from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in, staged_lanes
+from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, Tile, unrolled
+from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
+from zyxc.compiler.backends.cuda.emit.expressions import pack_type
+from zyxc.compiler.backends.cuda.emit.point import Point
+from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.kernel.description import Kernel, Store

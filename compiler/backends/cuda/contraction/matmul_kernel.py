@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zyxc.compiler.cuda.drain import Epilogue
-from zyxc.compiler.cuda.feed import OperandLoader
-from zyxc.compiler.cuda.point import Point, unit_indices
-from zyxc.compiler.cuda.staging import Span
-from zyxc.compiler.cuda.tiles import Matrix, Tile
-from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.backends.cuda.contraction.epilogue import Epilogue
+from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
+from zyxc.compiler.backends.cuda.contraction.staging import Span
+from zyxc.compiler.backends.cuda.contraction.tiles import Matrix, Tile
+from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices
+from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import ceil_div, index_symbol, never_negative
 from zyxc.compiler.kernel.description import Kernel

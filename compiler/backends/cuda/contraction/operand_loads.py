@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from zyxc.compiler.cuda.access import Access, runs_along
-from zyxc.compiler.cuda.expressions import memory_type, pack_type, to_memory
-from zyxc.compiler.cuda.point import Point, Vector
-from zyxc.compiler.cuda.staging import Span, place_in, staged_lanes
-from zyxc.compiler.cuda.tiles import THREAD, Matrix
+from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in, staged_lanes
+from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix
+from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
+from zyxc.compiler.backends.cuda.emit.expressions import memory_type, pack_type, to_memory
+from zyxc.compiler.backends.cuda.emit.point import Point, Vector
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, stride
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from zyxc.compiler.backend import Variant
-from zyxc.compiler.cuda.access import PACK_BYTES
-from zyxc.compiler.cuda.attention_kernel import AttentionSchedule
-from zyxc.compiler.cuda.cublas import cublas_variant
-from zyxc.compiler.cuda.feed import common_half
-from zyxc.compiler.cuda.matmul_kernel import MatmulSchedule, feeds
-from zyxc.compiler.cuda.reduction_schedules import reduction_schedules
-from zyxc.compiler.cuda.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
-from zyxc.compiler.cuda.writer import MOST_SHARED_BYTES, WARP, Schedule
+from zyxc.compiler.backends.cuda.attention_kernel import AttentionSchedule
+from zyxc.compiler.backends.cuda.contraction.cublas import cublas_variant
+from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, feeds
+from zyxc.compiler.backends.cuda.contraction.operand_loads import common_half
+from zyxc.compiler.backends.cuda.contraction.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
+from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
+from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
+from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel

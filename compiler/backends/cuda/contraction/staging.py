@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zyxc.compiler.cuda.access import PACK_BYTES, Access, packing
-from zyxc.compiler.cuda.tiles import Matrix
-from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.backends.cuda.contraction.tiles import Matrix
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, Access, packing
+from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.kernel.description import Kernel

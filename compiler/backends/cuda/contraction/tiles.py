@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
-from zyxc.compiler.cuda.access import PACK_BYTES
-from zyxc.compiler.cuda.expressions import memory_type, pack_type
-from zyxc.compiler.cuda.tile_helpers import TILE_HELPERS
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.contraction.tensor_cores import TILE_HELPERS
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
+from zyxc.compiler.backends.cuda.emit.expressions import memory_type, pack_type
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import ceil_div, round_up
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.teams import Seat, Teams
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.teams import Seat, Teams
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.primitives import reduction_identity
 from zyxc.compiler.kernel.description import COMBINERS, Reduce

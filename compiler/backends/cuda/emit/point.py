@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.access import PACK_BYTES, Access, packing
-from zyxc.compiler.cuda.writer import Writer
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, Access, packing
+from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, product
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Load, Lookup, Loops, Position, Store

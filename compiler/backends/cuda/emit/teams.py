@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zyxc.compiler.cuda.point import Point, Vector, unit_indices, units
-from zyxc.compiler.cuda.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit.point import Point, Vector, unit_indices, units
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.sizes import ceil_div
 from zyxc.compiler.kernel.description import Loops
 

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Protocol
 
-from zyxc.compiler.cuda import expressions
-from zyxc.compiler.cuda.prelude import HELPERS, prelude
+from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.prelude import HELPERS, prelude
 from zyxc.compiler.ir.sizes import (
     Expr,
     Size,

@@ -1,0 +1,1 @@
+"""Measurements other than the race, one in each file."""

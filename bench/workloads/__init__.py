@@ -1,0 +1,1 @@
+"""The programs and models that are raced."""

@@ -1,0 +1,1 @@
+"""`compile`, `load` and the `Program` that they give."""

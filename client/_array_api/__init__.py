@@ -1,0 +1,1 @@
+"""The functions of the `zyxc` namespace, on Tensors."""

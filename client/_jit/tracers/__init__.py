@@ -1,0 +1,1 @@
+"""The tracers, which a function sees in the place of arrays, numbers and modules."""

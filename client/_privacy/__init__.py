@@ -1,0 +1,1 @@
+"""Keeps users' numbers out of the graphs that are hashed and sent."""

@@ -1,0 +1,1 @@
+"""The shape environment, through which every front end names sizes."""

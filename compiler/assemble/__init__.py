@@ -1,0 +1,1 @@
+"""Makes a plan of the chosen kernels: their order, their buffers, and donation."""

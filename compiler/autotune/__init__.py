@@ -1,0 +1,1 @@
+"""Autotuning: replaces the cost model's estimates with measurements, for fusions and for schedules."""

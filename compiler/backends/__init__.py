@@ -1,0 +1,1 @@
+"""The back ends, which turn a kernel's description into machine code."""

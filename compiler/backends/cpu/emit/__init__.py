@@ -1,0 +1,1 @@
+"""The parts from which the generators write LLVM IR: registers, loops, loads, stores and tasks."""

@@ -1,0 +1,1 @@
+"""The elementwise primitives on whole vectors."""

@@ -1,0 +1,1 @@
+"""Matmuls and convolutions, and the tiles that attention shares with them."""

@@ -1,0 +1,1 @@
+"""The parts from which the generators write CUDA C++: scopes, expressions, loads, stores and teams of threads."""

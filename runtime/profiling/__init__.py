@@ -1,0 +1,1 @@
+"""Times and runs kernels and plans for the compiler, on made-up data."""

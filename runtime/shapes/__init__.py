@@ -1,0 +1,1 @@
+"""Works out named sizes in each call."""
