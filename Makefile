@@ -6,7 +6,7 @@
 #   make test-torch-models   run six published models through torch.compile
 #   make test-opinfo   run PyTorch's OpInfo database through torch.compile
 #   make test-onnx     run ONNX's node tests, and print the counts
-#   make hunt          look for miscompiles in 20,000 random graphs
+#   make fuzz          look for miscompiles in 20,000 random graphs
 #   make lint          check style, formatting and types
 #   make bench         race zyxc against its peers
 #   make gpu           on an NVIDIA GPU: check every kind of kernel, and race PyTorch
@@ -21,7 +21,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 TYPED := build/typed
 
-.PHONY: demo test test-models test-torch-models test-opinfo test-onnx hunt lint bench gpu
+.PHONY: demo test test-models test-torch-models test-opinfo test-onnx fuzz lint bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -43,8 +43,8 @@ test-opinfo: $(VENV)/.installed-dev
 test-onnx: $(VENV)/.installed-dev
 	$(BIN)/python tests/client/onnx/node_suite.py $(ARGS)
 
-hunt: $(VENV)/.installed-dev
-	PYTHONPATH=tests $(BIN)/python -m hunt $(ARGS)
+fuzz: $(VENV)/.installed-dev
+	PYTHONPATH=tests:tests/support $(BIN)/python -m fuzzer $(ARGS)
 
 # mypy cannot follow pyproject.toml's map from folders to packages, so it reads links in the installed shape.
 lint: $(VENV)/.installed-dev

@@ -22,7 +22,7 @@ ON_A_BARE_MACHINE = """
 import sys
 absent = "egglog fastapi pydantic uvicorn httpx typer rich ml_dtypes optree platformdirs safetensors scipy psutil"
 sys.modules.update(dict.fromkeys(absent.split()))
-sys.path.append("tests")
+sys.path.append("tests/support")
 from emulated_gpu import EmulatedGpu
 from bench.gpu.__main__ import main
 from zyxc.runtime.cuda.device import standing_in

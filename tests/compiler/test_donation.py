@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, compile_document, document, evaluate
 from emulated_gpu import EmulatedGpu
-from hunt.generator import random_case, with_donations
-from hunt.ways import optimised
+from fuzzer.generator import random_case, with_donations
+from fuzzer.ways import optimised
 
 from zyxc.compiler.backends.cpu.backend import CpuBackend
 from zyxc.compiler.backends.cpu.core import Core

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from compiling import SAMPLES
-from hunt.generator import random_case
+from fuzzer.generator import random_case
 
 from zyxc._api.program import make_program
 from zyxc.compiler.greedy import compile_greedily

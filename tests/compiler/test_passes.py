@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from compiling import document, run
-from hunt.generator import random_case
+from fuzzer.generator import random_case
 
 from zyxc.compiler.assemble.buffer_assignment import Lifetime, lay_out_arena
 from zyxc.compiler.ir.canonical import canonicalize

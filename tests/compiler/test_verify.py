@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import document, evaluate, random_stopwatch
-from hunt.generator import random_case
+from fuzzer.generator import random_case
 from named_size_cases import CASES
 
 import zyxc

@@ -1,1 +1,1 @@
-"""Hunts for miscompiles in random graphs. `make hunt` runs it at length, and test_hunt.py briefly."""
+"""Hunts for miscompiles in random graphs. `make fuzz` runs it at length, and test_hunt.py briefly."""

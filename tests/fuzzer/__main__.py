@@ -1,4 +1,4 @@
-"""The long hunt. It shrinks each failure, and writes it to a file that tests/hunt/found/ can take as it is."""
+"""A long run of the fuzzer. It shrinks each failure, and writes it to a file that tests/fuzzer/found/ can take as it is."""
 
 import argparse
 import json
@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from hunt.trial import Sandbox, smallest_case, ways_for
-from hunt.ways import WAYS
+from fuzzer.trial import Sandbox, smallest_case, ways_for
+from fuzzer.ways import WAYS
 from zyxc import rules
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops import OPS
@@ -21,16 +21,16 @@ PROGRESS_PERIOD = 500
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="make hunt", description=__doc__)
+    parser = argparse.ArgumentParser(prog="make fuzz", description=__doc__)
     parser.add_argument("--graphs", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
     parser.add_argument("--way", action="append", choices=WAYS, help="run every graph this way; may repeat")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--out", type=Path, default=Path("build/hunt"), help="the folder for failures")
+    parser.add_argument("--out", type=Path, default=Path("build/fuzzer"), help="the folder for failures")
     return parser.parse_args()
 
 
-class Hunt:
+class Campaign:
     def __init__(self, arguments):
         self._arguments, self._lock = arguments, threading.Lock()
         self._seeds = iter(range(arguments.first, arguments.first + arguments.graphs))
@@ -80,19 +80,19 @@ class Hunt:
 
 def main():
     arguments = parse_arguments()
-    hunt = Hunt(arguments)
+    campaign = Campaign(arguments)
     with (
-        tempfile.TemporaryDirectory(prefix="zyxc-hunt-") as home,
+        tempfile.TemporaryDirectory(prefix="zyxc-fuzzer-") as home,
         ThreadPoolExecutor(arguments.jobs) as threads,
     ):
         os.environ.update(ZYXC_HOME=home, ZYXC_SERVER="embedded", OMP_NUM_THREADS="1")
         try:
-            for job in [threads.submit(hunt.work) for _ in range(arguments.jobs)]:
+            for job in [threads.submit(campaign.work) for _ in range(arguments.jobs)]:
                 job.result()
         finally:
-            hunt.stop()
-            print(*hunt.summary(), sep="\n")
-    sys.exit(bool(hunt.failures))
+            campaign.stop()
+            print(*campaign.summary(), sep="\n")
+    sys.exit(bool(campaign.failures))
 
 
 if __name__ == "__main__":

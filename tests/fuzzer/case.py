@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from compiling import evaluate
 
-from hunt.oracle import Oracle, Undecidable
+from fuzzer.oracle import Oracle, Undecidable
 from zyxc.compiler.ir.canonical import named_sizes, substitute_sizes
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError

@@ -5,9 +5,9 @@ The graphs are the cases alone. Any further op could magnify a rounding, which e
 
 import numpy as np
 
-from hunt.case import Call, Case
-from hunt.oracle import Oracle
-from hunt.rule_cases import CASES
+from fuzzer.case import Call, Case
+from fuzzer.oracle import Oracle
+from fuzzer.rule_cases import CASES
 from tests.rules.harness import Sketch
 from zyxc import rules
 from zyxc.compiler.ir.canonical import canonicalize

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from numpy.linalg import norm
 
-from hunt.case import Case
+from fuzzer.case import Case
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError

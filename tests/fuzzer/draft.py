@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
-from hunt.case import Call
-from hunt.oracle import Oracle, Undecidable
-from hunt.values import STYLES, draw
+from fuzzer.case import Call
+from fuzzer.oracle import Oracle, Undecidable
+from fuzzer.values import STYLES, draw
 from tests.rules.harness import Array
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import substitute_sizes

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from hunt.case import Case, pruned
-from hunt.draft import Draft, Refused
-from hunt.moves import MOVES
-from hunt.operands import operand
-from hunt.oracle import Undecidable
-from hunt.rule_cases import rule_case
+from fuzzer.case import Case, pruned
+from fuzzer.draft import Draft, Refused
+from fuzzer.moves import MOVES
+from fuzzer.operands import operand
+from fuzzer.oracle import Undecidable
+from fuzzer.rule_cases import rule_case
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.transforms.gradient import gradients
 

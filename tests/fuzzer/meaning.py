@@ -9,7 +9,7 @@ import numpy as np
 from compiling import evaluate
 from op_case import FLOATS, one_op, widened
 
-from hunt.case import with_sizes
+from fuzzer.case import with_sizes
 from zyxc.compiler.ir.errors import BadInputError
 
 ROUNDINGS = 64

@@ -5,7 +5,7 @@ from string import ascii_lowercase
 from op_case import DTYPES, FLOATS
 from op_cases import APPROXIMATE_BINARY, BINARY, ELEMENTARY, UNARY
 
-from hunt.operands import axes, axis, like, partner, places, ranked, some, two
+from fuzzer.operands import axes, axis, like, partner, places, ranked, some, two
 from zyxc.compiler.ir.sizes import Expr, bounds, product
 
 MOVES = {}

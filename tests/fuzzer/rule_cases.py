@@ -3,9 +3,9 @@
 from contextlib import suppress
 from importlib import import_module
 
-from hunt.draft import Refused
-from hunt.moves import arithmetic, cast, choice, creation, rearrangement, transpose, unary
-from hunt.operands import like
+from fuzzer.draft import Refused
+from fuzzer.moves import arithmetic, cast, choice, creation, rearrangement, transpose, unary
+from fuzzer.operands import like
 from tests.rules.harness import CASES
 from zyxc.compiler.ir.errors import BadInputError
 

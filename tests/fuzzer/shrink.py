@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from compiling import evaluate
 
-from hunt.case import Call, pruned, with_sizes
+from fuzzer.case import Call, pruned, with_sizes
 from zyxc.compiler.ir.errors import BadInputError
 
 MOST_ATTEMPTS = 400

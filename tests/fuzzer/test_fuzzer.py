@@ -1,4 +1,4 @@
-"""A short hunt, the smallest case of each fault that a long one has found, and that the hunt can find faults."""
+"""A short run of the fuzzer, the smallest case of each fault that a long one has found, and that it can find faults."""
 
 import json
 import os
@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from compiling import document
 
-from hunt.case import Call, Case
-from hunt.generator import random_case
-from hunt.trial import Sandbox, case_for, case_of, run_trial, smallest_case, ways_for
-from hunt.ways import CPUS, WAYS
+from fuzzer.case import Call, Case
+from fuzzer.generator import random_case
+from fuzzer.trial import Sandbox, case_for, case_of, run_trial, smallest_case, ways_for
+from fuzzer.ways import CPUS, WAYS
 from zyxc import rules
 from zyxc.compiler.assemble import stages
 from zyxc.compiler.autotune import catalog, fusion_tuner
@@ -40,12 +40,12 @@ def test_a_random_graph_runs_right(seed):
 @pytest.mark.parametrize("cpu", sorted(set(CPUS)))
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_a_fault_that_was_found_stays_mended(path, cpu, monkeypatch):
-    monkeypatch.setattr("hunt.ways.CPUS", [cpu])  # Which one a seed draws depends on the machine.
+    monkeypatch.setattr("fuzzer.ways.CPUS", [cpu])  # Which one a seed draws depends on the machine.
     saved = json.loads(path.read_text())
     WAYS[saved["way"]](Case.from_json(saved), saved["seed"])
 
 
-def test_the_short_hunt_takes_every_way():
+def test_the_short_run_takes_every_way():
     assert {way for seed in SEEDS for way in ways_for(seed)} == set(WAYS)
 
 
@@ -113,7 +113,7 @@ def wrong_derivative():
     ],
 )
 def test_a_planted_fault_is_caught(plant, way, first):
-    """Few graphs sum a broadcast. To save time, the hunt for the rule starts near one, and compiles only those."""
+    """Few graphs sum a broadcast. To save time, the search for the rule starts near one, and compiles only those."""
 
     def may_show_it(seed):
         nodes = case_of(seed).named.graph.nodes
@@ -143,7 +143,7 @@ class Fatal(dict):
         return os._exit, (1,)
 
 
-def test_a_crash_is_a_finding_and_the_hunt_goes_on():
+def test_a_crash_is_a_finding_and_the_fuzzer_goes_on():
     with closing(Sandbox()) as sandbox:
         assert sandbox.run_trial("derivatives", 0, Case(Fatal(), ())).fault == "crash"
         assert sandbox.run_trial("derivatives", 0).fault is None

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from multiprocessing import get_context
 
-from hunt.conditioning import conditioned_case
-from hunt.generator import random_case
-from hunt.shrink import shrink
-from hunt.ways import WAYS
+from fuzzer.conditioning import conditioned_case
+from fuzzer.generator import random_case
+from fuzzer.shrink import shrink
+from fuzzer.ways import WAYS
 
 SECONDS_A_TRIAL = 300
 TRIALS_A_PROCESS = 1500

@@ -12,10 +12,10 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from emulated_kernels import forbid
 
 import zyxc
-from hunt.case import with_sizes
-from hunt.conditioning import hold_to_the_written_form
-from hunt.derivatives import check_derivatives
-from hunt.meaning import check_meaning
+from fuzzer.case import with_sizes
+from fuzzer.conditioning import hold_to_the_written_form
+from fuzzer.derivatives import check_derivatives
+from fuzzer.meaning import check_meaning
 from zyxc._api.program import make_program
 from zyxc._tensor.tensor import apply
 from zyxc.compiler.autotune import fusion_tuner

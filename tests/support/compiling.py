@@ -26,7 +26,7 @@ from zyxc.runtime.cuda.device import standing_in
 from zyxc.runtime.executable import Executable
 from zyxc.runtime.host.targets import can_run, resolve_target, stand_in_gpus
 
-SAMPLES = Path(__file__).parents[1] / "bench" / "graphs"
+SAMPLES = Path(__file__).parents[2] / "bench" / "graphs"
 BACK_ENDS = ["cpu", "cuda:sm_90"]
 AVX2 = "cpu:x86-64-v3" if can_run(resolve_target("cpu:x86-64-v3")) else "cpu"
 """A machine that cannot run this level gives its turn to its own."""

@@ -16,7 +16,7 @@ from zyxc.compiler.ir.typecheck import attributes
 from zyxc.compiler.ir.typecheck.attributes import NON_FINITE, SIZE_OPERATORS, alternatives
 from zyxc.compiler.ir.typecheck.extents import MAX_RANK
 
-PUBLISHED = Path(__file__).parents[1] / "docs/graph.schema.json"
+PUBLISHED = Path(__file__).parents[2] / "docs/graph.schema.json"
 BOOLEAN, INTEGER, NUMBER, STRING, NULL = (
     {"type": name} for name in ("boolean", "integer", "number", "string", "null")
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-VERSION_1 = Path(__file__).parent / "compatibility" / "version_1"
+VERSION_1 = Path(__file__).parents[1] / "compatibility" / "version_1"
 
 
 def ramp(*shape):

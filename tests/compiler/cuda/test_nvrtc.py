@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 from compiling import SAMPLES, document
-from hunt.generator import random_case
+from fuzzer.generator import random_case
 from op_cases import op_cases
 
 import zyxc

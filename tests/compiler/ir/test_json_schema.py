@@ -20,7 +20,7 @@ VALIDATOR = jsonschema_rs.validator_for(SCHEMA)
 
 
 def test_schema_is_in_step_with_the_table_of_ops():
-    assert graph_schema() == SCHEMA, "run `python tests/graph_schema.py`"
+    assert graph_schema() == SCHEMA, "run `python tests/support/graph_schema.py`"
     assert jsonschema_rs.meta.is_valid(SCHEMA)
 
 

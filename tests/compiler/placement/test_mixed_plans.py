@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from compiling import MadeUpStopwatch, document, error, evaluate, without_nvrtc
 from emulated_gpu import EmulatedGpu
-from hunt.generator import random_case
+from fuzzer.generator import random_case
 
 import zyxc
 from zyxc._api.program import make_program
