@@ -20,7 +20,7 @@ def compile_greedily(graph: Graph, target: Target) -> Plan:
     egraph = start.joined(as_written(start.simpler))
     lead, candidates = lead_candidates(egraph, site)
     selection = select(candidates, wanted_outputs(egraph), lambda kernel: kernel.estimate, passes=0)
-    cover = make_extraction(egraph, selection, site.catalogs[lead].backend.roofline)
+    extraction = make_extraction(egraph, selection, site.catalogs[lead].backend.roofline)
     return finish_plan(
-        start, Options("strict", 0), egraph, place(egraph, cover, lead, site), {"rules": {}}, {}
+        start, Options("strict", 0), egraph, place(egraph, extraction, lead, site), {"rules": {}}, {}
     )

@@ -37,16 +37,16 @@ def compile_graph(
     graph: Graph,
     target: Target,
     options: Options,
-    stopwatch: Profiler | None = None,
+    profiler: Profiler | None = None,
     timings: TimingStore | None = None,
     progress: Callable[[str], None] | None = None,
     checker: Checker | None = None,
     rule_files: Sequence[str] = rules.FILES,
     gpu: GpuInstruments = _NO_INSTRUMENTS,
 ) -> Plan:
-    """`graph` is canonical. `stopwatch` and `checker` are for the target's own device, and `gpu` for one beside it.
+    """`graph` is canonical. `profiler` and `checker` are for the target's own device, and `gpu` for one beside it.
 
-    On a device without a stopwatch, or with no budget, all costs are estimates.
+    On a device without a profiler, or with no budget, all costs are estimates.
     """
     began, progress = time.monotonic(), progress or (lambda stage: None)
     site = Topology.of(graph, target, measure_link(gpu.transfers if options.budget else None, timings))
@@ -58,9 +58,9 @@ def compile_graph(
 
     progress("finding kernels")
     lead, candidates = lead_candidates(egraph, site)
-    meters = _meters(_by_device(target, stopwatch, gpu.stopwatch), timings, options.budget, lead)
-    cover, tuning = extract(egraph, candidates, site.catalogs[lead], meters.get(lead), progress)
-    placement = place(egraph, cover, lead, site, meters.get(opposite(lead)), progress)
+    meters = _meters(_by_device(target, profiler, gpu.profiler), timings, options.budget, lead)
+    extraction, tuning = extract(egraph, candidates, site.catalogs[lead], meters.get(lead), progress)
+    placement = place(egraph, extraction, lead, site, meters.get(opposite(lead)), progress)
 
     progress("building and checking kernels")
     report = search_report(egraph, saturation, replace(tuning, timed=tuning.timed + placement.timed))
@@ -74,11 +74,11 @@ def _by_device(target: Target, own: T | None, beside: T | None) -> dict[Device, 
 
 
 def _meters(
-    stopwatches: Mapping[Device, Profiler], timings: TimingStore | None, budget: float, lead: Device
+    profilers: Mapping[Device, Profiler], timings: TimingStore | None, budget: float, lead: Device
 ) -> dict[Device, Meter]:
-    shares = {lead: LEAD_SHARE, opposite(lead): 1 - LEAD_SHARE} if len(stopwatches) > 1 else {}
+    shares = {lead: LEAD_SHARE, opposite(lead): 1 - LEAD_SHARE} if len(profilers) > 1 else {}
     return {
-        device: Meter(stopwatch, timings, TUNING_SHARE * budget * shares.get(device, 1))
-        for device, stopwatch in stopwatches.items()
+        device: Meter(profiler, timings, TUNING_SHARE * budget * shares.get(device, 1))
+        for device, profiler in profilers.items()
         if budget
     }

@@ -89,8 +89,8 @@ class TransferWatch(Protocol):
 
 
 class GpuInstruments(NamedTuple):
-    """For a GPU beside a CPU. One that is the only target has the compile's own stopwatch and checker."""
+    """For a GPU beside a CPU. One that is the only target has the compile's own profiler and checker."""
 
-    stopwatch: Profiler | None = None
+    profiler: Profiler | None = None
     checker: Checker | None = None
     transfers: TransferWatch | None = None

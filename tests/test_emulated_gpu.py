@@ -8,7 +8,7 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu, KernelFault
 import zyxc
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import Gemm, KernelCode
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 
 THREADS = 128
 NEIGHBOUR = "__shared__ int s[128]; s[t] = x[t]; {} y[t] = s[{}];"
@@ -208,7 +208,7 @@ def test_its_timings_never_count_as_measured(target, tmp_path, monkeypatch):
     monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
     graph = document({"x": X}, [("y", "negative", ["x"])])
     graph["nodes"][0]["device"] = "cuda"
-    with standing_in(EmulatedGpu()), without_nvrtc():
+    with emulating(EmulatedGpu()), without_nvrtc():
         program = zyxc.compile(graph, target=target, budget=0.2)
         np.testing.assert_array_equal(program({"x": X})["y"], -X)
     assert [(kernel["device"], kernel["cost"]) for kernel in program.report["kernels"]] == [

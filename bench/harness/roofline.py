@@ -12,7 +12,7 @@ from zyxc.compiler.plan import Plan, Space
 from zyxc.compiler.plan.file import decode_plan
 from zyxc.compiler.report.traffic import traffic
 from zyxc.runtime.host.targets import host_target
-from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.cpu import CpuProfiler
 from zyxc.runtime.profiling.roofline import rate_meter
 from zyxc.server.store.plan_cache import PlanCache
 
@@ -48,7 +48,7 @@ class Gauge:
 
     def __init__(self, work: Work) -> None:
         target = replace(host_target(), threads=thread_count())
-        self._measure = rate_meter(target, CpuStopwatch(target), work.footprint)
+        self._measure = rate_meter(target, CpuProfiler(target), work.footprint)
         self._work = work
         self._rates: list[tuple[float, ...]] = []
 

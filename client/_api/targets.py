@@ -53,7 +53,7 @@ def working_targets() -> tuple[Target, ...]:
 
 def gpu_obstacle(gpu: Target) -> str | None:
     """Why zyxc cannot use a GPU that the driver reports, if it cannot. It takes none of the GPU's memory."""
-    if targets.stand_in_gpus:
+    if targets.emulated_gpus:
         return None
     from zyxc.compiler.backends.cuda import (
         nvrtc,  # Here, so that a machine with no GPU loads nothing of CUDA's.

@@ -2,7 +2,7 @@
 
 A call that no specialisation fits goes through these stages:
 
-    reach -> key -> stand-ins -> swap them in -> run the function -> swap them out -> graph, recipes -> replay
+    reach -> key -> tracers -> swap them in -> run the function -> swap them out -> graph, recipes -> replay
 
 `dispatcher.py` holds the specialisations, and `trace.py` reads as that line does.
 """

@@ -70,7 +70,7 @@ class Dispatcher(Unwalked):
         registers = found.fit(args, kwargs)
         if isinstance(
             registers, KeyChange
-        ):  # Another thread changed the state, or has its own stand-ins in it.
+        ):  # Another thread changed the state, or has its own tracers in it.
             return self._function(*args, **kwargs)
         return self._run(found, registers, args, kwargs)
 

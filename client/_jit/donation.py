@@ -38,12 +38,12 @@ def plan_donations(
     state = _DyingState(reach, swap, recipes.kept)
     donations = []
     for slot in reach.leaves:
-        value, stand_in = reach.values[slot], swap.values[slot]
-        if type(value) not in (Tensor, np.ndarray) or id(stand_in) in recipes.kept:
+        value, tracer = reach.values[slot], swap.values[slot]
+        if type(value) not in (Tensor, np.ndarray) or id(tracer) in recipes.kept:
             continue
-        if type(value) is np.ndarray and (stand_in.memory.writes or id(stand_in.memory) in recipes.kept):
+        if type(value) is np.ndarray and (tracer.memory.writes or id(tracer.memory) in recipes.kept):
             continue
-        wanted = type(value), (stand_in if type(value) is Tensor else stand_in.as_tensor())._node.type
+        wanted = type(value), (tracer if type(value) is Tensor else tracer.as_tensor())._node.type
         if _argument_of(reach, slot) in given_up:
             output, counts = next((position for position in free if free[position] == wanted), None), None
         elif type(value) is Tensor and slot in state.dead:

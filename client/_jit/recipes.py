@@ -224,7 +224,7 @@ class Recipes:
 
 
 def _static_key(key: Any) -> Any:
-    """A stand-in that served as a key was hashed, which held the specialisation to its value."""
+    """A tracer that served as a key was hashed, which held the specialisation to its value."""
     if type(key) is TracedArray:
         raise Untraceable("it uses a traced value as the key of a dict")
     if type(key) is tuple:

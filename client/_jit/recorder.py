@@ -107,7 +107,7 @@ def current_recorder() -> Recorder | None:
 
 
 class Recorder:
-    """`slots` are the traced call's values. `as_array` makes the stand-in for a NumPy array of a Tensor."""
+    """`slots` are the traced call's values. `as_array` makes the tracer for a NumPy array of a Tensor."""
 
     def __init__(
         self, slots: Sequence[Any], naming: Naming, as_array: Callable[[Recorder, Tensor], object]

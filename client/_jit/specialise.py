@@ -22,7 +22,7 @@ from zyxc.server.system.forks import fork_safe_lock
 from zyxc.server.system.log import log
 
 tracing_lock = fork_safe_lock()
-"""Two traces may reach the same state, and neither must meet the other's stand-ins."""
+"""Two traces may reach the same state, and neither must meet the other's tracers."""
 
 
 class KeyChange(NamedTuple):
@@ -88,7 +88,7 @@ class Specialiser:
             reach = attempt.reach
             has_numbers = not all(is_array(reach.values[slot]) for slot in reach.leaves)
             if attempt.refusal is not None and has_numbers:
-                # The stand-in for a number may be what failed. If not, its key spares later calls a trace.
+                # The tracer for a number may be what failed. If not, its key spares later calls a trace.
                 plain = self._attempt(args, kwargs, lambda label, value: False, learn=False)
                 attempt = plain if plain.refusal is None else attempt
         return self._finish(attempt)

@@ -1,4 +1,4 @@
-"""Runs a function on stand-ins, and gives the graph and the recipes that repeat the call."""
+"""Runs a function on tracers, and gives the graph and the recipes that repeat the call."""
 
 import sys
 from collections import Counter
@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc._jit.donation import Donation, plan_donations
 from zyxc._jit.fallback import Disturbed, Untraceable, no_refusals, refuse_for
-from zyxc._jit.guards.cached_calls import cached_stand_in
+from zyxc._jit.guards.cached_calls import cached_tracer
 from zyxc._jit.guards.error_modes import keeping_settings
 from zyxc._jit.guards.key import Aspect, Guard
 from zyxc._jit.guards.kinds import is_array, is_foreign_gpu_array
@@ -26,11 +26,11 @@ from zyxc._jit.recorder import Recorder, Register, Source
 from zyxc._jit.sized_ops import SizedOps
 from zyxc._jit.tracers.array import TracedArray
 from zyxc._jit.tracers.memory import Memory
-from zyxc._jit.tracers.module_table import stand_ins_for_modules
+from zyxc._jit.tracers.module_table import tracers_for_modules
 from zyxc._jit.tracers.number import Number
 from zyxc._jit.tracers.opaque import Opaque
 from zyxc._jit.tracers.swap import Swap
-from zyxc._numpy.module import stand_in_for
+from zyxc._numpy.module import tracer_for
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc.compiler.ir.graph import NamedGraph
 
@@ -68,10 +68,10 @@ def trace_call(
 ) -> FunctionTrace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     with recorder, no_refusals():
-        stand_ins = _stand_ins(reach, recorder)
+        tracers = _tracers(reach, recorder)
         for slot in reach.cached_functions:
-            stand_ins[slot] = cached_stand_in(reach.values[slot], reach, recorder, lambda: swap)
-        swap: Swap = Swap(reach, stand_ins)
+            tracers[slot] = cached_tracer(reach.values[slot], reach, recorder, lambda: swap)
+        swap: Swap = Swap(reach, tracers)
         watch = Watch(reach, recorder.prelude)
 
         def call() -> Any:
@@ -87,31 +87,31 @@ def trace_call(
             raise refuse_for(error) from error
 
 
-def _stand_ins(reach: Reach, recorder: Recorder) -> dict[int, object]:
-    by_id = stand_ins_for_modules(reach, recorder.prelude)
+def _tracers(reach: Reach, recorder: Recorder) -> dict[int, object]:
+    by_id = tracers_for_modules(reach, recorder.prelude)
     by_id |= {id(reach.values[n]): Opaque(reach.values[n], reach.slots[n].label) for n in reach.natives[::-1]}
     # A module that is imported meanwhile would keep what it found in `sys.modules`.
     tables = {n for n, value in enumerate(reach.values) if value is sys.modules and reach.slots[n].parent < 0}
-    stand_ins: dict[int, object] = {}
+    tracers: dict[int, object] = {}
     for n, (place, value) in enumerate(zip(reach.slots, reach.values, strict=True)):
-        stand_in = by_id[id(value)] if id(value) in by_id else stand_in_for(place, value)
-        if stand_in is not None and tables.isdisjoint((n, place.parent)):
-            stand_ins[n] = stand_in
+        tracer = by_id[id(value)] if id(value) in by_id else tracer_for(place, value)
+        if tracer is not None and tables.isdisjoint((n, place.parent)):
+            tracers[n] = tracer
     for slot in reach.leaves:
         value, label = reach.values[slot], reach.slots[slot].label
         if type(value) is Tensor:
-            stand_ins[slot] = recorder.placeholder(slot, label)
+            tracers[slot] = recorder.placeholder(slot, label)
         elif is_array(value):
             memory = Memory(recorder.placeholder(slot, label), slot=slot)
             is_dense = type(value) is np.ndarray and value.flags.c_contiguous
-            stand_ins[slot] = TracedArray(recorder, memory, (), is_dense)
+            tracers[slot] = TracedArray(recorder, memory, (), is_dense)
         elif slot in recorder.naming.pinned:
             recorder.require(slot, f"the value of {label}")
         else:
             size = recorder.naming.sizes.get(Place(slot, None))
             origins = [(slot, label)] if slot in recorder.naming.unnamed else []
-            stand_ins[slot] = Number(recorder, Register(slot), label, size, origins)
-    return stand_ins
+            tracers[slot] = Number(recorder, Register(slot), label, size, origins)
+    return tracers
 
 
 def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:

@@ -92,7 +92,7 @@ def array_function(
 
 
 def _is_foreign(kind: type, protocol: str) -> bool:
-    """Whether it is another library's array, or jit's stand-in for one, which should have its own say."""
+    """Whether it is another library's array, or jit's tracer for one, which should have its own say."""
     return kind is not Tensor and not issubclass(kind, np.ndarray) and hasattr(kind, protocol)
 
 

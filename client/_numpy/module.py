@@ -1,4 +1,4 @@
-"""Stand-ins for the `numpy` module, `type` and `len`, which no protocol lets a traced array answer.
+"""Tracers for the `numpy` module, `type` and `len`, which no protocol lets a traced array answer.
 
 With them `np.asarray(x)` stays traced, and `np.zeros(n)` makes an array that traced values can be stored in.
 """
@@ -81,13 +81,13 @@ def _convert(recorder: Recorder, function: Any, value: Any, dtype: Any = None, *
 
 def _in_trace(traced: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def tracer(*args: Any, **kwargs: Any) -> Any:
         recorder = current_recorder()
         if recorder is None or any(type(x) is Tensor for x in found_within(args)):
             return function(*unhide(args), **unhide(kwargs))
         return traced(recorder, function, *args, **kwargs)
 
-    return stand_in
+    return tracer
 
 
 _FUNCTIONS = {
@@ -100,7 +100,7 @@ _FUNCTIONS = {
 class _NumPy(ModuleType):
     def __getattr__(self, name: str) -> Any:
         value = getattr(np, name)
-        return _STAND_INS.get(id(value), value)
+        return _TRACERS.get(id(value), value)
 
 
 class _Type:
@@ -120,16 +120,16 @@ def _len(value: Any, /) -> Any:
 
 
 _BUILTINS = {"type": _Type(), "len": _len}
-_STAND_INS = {
+_TRACERS = {
     id(np): _NumPy("numpy"),
     **{id(module): WatchedSource(module) for module in (np.random, random)},
     **{id(getattr(np, name)): each for name, each in _FUNCTIONS.items()},
 }
 
 
-def stand_in_for(slot: Slot, value: object) -> object | None:
+def tracer_for(slot: Slot, value: object) -> object | None:
     if slot.access is SlotAccess.GLOBAL and slot.key in _BUILTINS and value is MISSING:
         return _BUILTINS[slot.key]
     if issubclass(type(value), GENERATORS) and slot.access is not SlotAccess.PART:
         return WatchedSource(value)
-    return _STAND_INS.get(id(value))
+    return _TRACERS.get(id(value))

@@ -57,7 +57,7 @@ def _classify(item: Any, convert: Callable[[Any], Handle]) -> object:
 
 
 def stands_for_size(x: Any) -> bool:
-    """Whether it is jit's stand-in for an int, which an op's attributes may hold as a named size."""
+    """Whether it is jit's tracer for an int, which an op's attributes may hold as a named size."""
     return hasattr(type(x), "__zyxc_size__") and bool(x.__zyxc_size__())
 
 

@@ -24,14 +24,14 @@ MOST_COPYING_SHARE = 0.1
 
 
 def allow_donation(
-    cover: Extraction, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
+    extraction: Extraction, egraph: EGraph, check_count: int, catalogs: Mapping[Device, Catalog]
 ) -> Extraction:
-    if not (donors := _donors(cover, egraph)):
-        return cover
-    checks = set(cover.outputs[len(cover.outputs) - check_count :])
-    checkers = {step for step, launch in enumerate(cover.call) if checks.intersection(launch.outputs)}
+    if not (donors := _donors(extraction, egraph)):
+        return extraction
+    checks = set(extraction.outputs[len(extraction.outputs) - check_count :])
+    checkers = {step for step, launch in enumerate(extraction.call) if checks.intersection(launch.outputs)}
     readers: defaultdict[int | None, set[int]] = defaultdict(set)
-    for step, launch in enumerate(cover.call):
+    for step, launch in enumerate(extraction.call):
         for array in launch.inputs:
             readers[array].add(step)
 
@@ -40,17 +40,17 @@ def allow_donation(
         return checkers | (readers[donors[array]] - {step})
 
     waits: dict[int, set[int]] = {}
-    for step, launch in enumerate(cover.call):
+    for step, launch in enumerate(extraction.call):
         for array in donors.keys() & launch.outputs:
             waits.setdefault(step, set()).update(awaited(step, array) - {step})
 
-    order = _reordered(cover.call, waits)
+    order = _reordered(extraction.call, waits)
     turns = {step: turn for turn, step in enumerate(order)}
-    early = _too_early([cover.call[step] for step in order], donors, catalogs)
-    spare = count(max(len(egraph.classes), *(max(launch.outputs) for launch in cover.call)) + 1)
-    outputs, copies = list(cover.outputs), []
+    early = _too_early([extraction.call[step] for step in order], donors, catalogs)
+    spare = count(max(len(egraph.classes), *(max(launch.outputs) for launch in extraction.call)) + 1)
+    outputs, copies = list(extraction.outputs), []
     for step in waits:
-        launch = cover.call[step]
+        launch = extraction.call[step]
         catalog = catalogs[launch.device]
         for position, array in enumerate(launch.outputs):
             if array not in donors:
@@ -60,17 +60,19 @@ def allow_donation(
                 outputs[outputs.index(array)] = copy = next(spare)
                 last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)
                 copies.append(replace(last, device=launch.device))
-    return Extraction(cover.prepare, (*(cover.call[step] for step in order), *copies), tuple(outputs))
+    return Extraction(
+        extraction.prepare, (*(extraction.call[step] for step in order), *copies), tuple(outputs)
+    )
 
 
-def _donors(cover: Extraction, egraph: EGraph) -> dict[int, int | None]:
+def _donors(extraction: Extraction, egraph: EGraph) -> dict[int, int | None]:
     """For each output that may take an input's memory, the class of that input, or None if nothing reads it."""
     firsts = (eclass.nodes[0] for eclass in egraph.classes)
     input_classes = {node.attrs[0]: id for id, node in enumerate(firsts) if node.op == "input"}
     return {
         array: input_classes.get(position)
         for position, spec in enumerate(egraph.inputs)
-        if spec.donate is not None and (array := cover.outputs[spec.donate]) is not None
+        if spec.donate is not None and (array := extraction.outputs[spec.donate]) is not None
     }
 
 

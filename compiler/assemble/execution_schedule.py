@@ -1,4 +1,4 @@
-"""Gives each launch of a cover the variant that runs it, and adds the runs that pack weights for those."""
+"""Gives each launch of an extraction the variant that runs it, and adds the runs that pack weights for those."""
 
 from __future__ import annotations
 
@@ -62,10 +62,10 @@ class ExecutionSchedule(NamedTuple):
     outputs: Sequence[int | None]
 
 
-def choose_runs(cover: Extraction, catalogs: Mapping[Device, Catalog]) -> tuple[list[Run], list[Run]]:
+def choose_runs(extraction: Extraction, catalogs: Mapping[Device, Catalog]) -> tuple[list[Run], list[Run]]:
     """The runs of the prepare stage, and those of a call."""
     packed: dict[tuple[ScheduleCandidate, tuple[Use, ...], Device], int] = {}
-    spare = count(-1, -1)  # Packed arrays are numbered downwards, apart from those of the cover.
+    spare = count(-1, -1)  # Packed arrays are numbered downwards, apart from those of the extraction.
 
     def run(launch: Launch) -> Run:
         catalog = catalogs[launch.device]
@@ -87,7 +87,10 @@ def choose_runs(cover: Extraction, catalogs: Mapping[Device, Catalog]) -> tuple[
         inputs = tuple(uses[i] for i in variant.main.operands)
         return Run(rivals.best, inputs, launch.outputs, launch, launch.device)
 
-    prepare, call = [run(launch) for launch in cover.prepare], [run(launch) for launch in cover.call]
+    prepare, call = (
+        [run(launch) for launch in extraction.prepare],
+        [run(launch) for launch in extraction.call],
+    )
     packers = [Run(entry, uses, (array,), None, device) for (entry, uses, device), array in packed.items()]
     return _one_weight_at_a_time(prepare + packers), call
 

@@ -36,14 +36,14 @@ def finish_plan(
 ) -> Plan:
     """Without the `candidates` that a search chose from, the report has no explanation."""
     graph, site, checks = start.written, start.site, start.checks
-    if len(placement.cover.outputs) > len(egraph.outputs):
+    if len(placement.extraction.outputs) > len(egraph.outputs):
         checks += (ACCURACY_GUARD,)
     target, catalogs = site.target, site.catalogs
-    cover = allow_donation(placement.cover, egraph, len(checks), catalogs)
-    verdicts = verify(cover, catalogs, checkers)
-    runs = choose_runs(cover, catalogs)
-    itinerary = add_transfers(egraph, *runs, cover.outputs, site)
-    assembly = assemble(egraph, itinerary, catalogs)
+    extraction = allow_donation(placement.extraction, egraph, len(checks), catalogs)
+    verdicts = verify(extraction, catalogs, checkers)
+    runs = choose_runs(extraction, catalogs)
+    execution_schedule = add_transfers(egraph, *runs, extraction.outputs, site)
+    assembly = assemble(egraph, execution_schedule, catalogs)
     graph_hash = structural_hash(graph)
     report = {
         "hash": graph_hash,
@@ -52,11 +52,11 @@ def finish_plan(
         "budget": options.budget,
         "arena_bytes": typical(assembly.call.arena_bytes) + typical(assembly.call.gpu_arena_bytes),
         **search_report,
-        **steps_report(itinerary, placement, site, verdicts),
+        **steps_report(execution_schedule, placement, site, verdicts),
     }
     if candidates is not None:
         search = SearchState(graph, egraph, start.simplified, candidates)
-        report["explanation"] = explain(search, cover, *runs, catalogs, placement.lead)
+        report["explanation"] = explain(search, extraction, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,
         graph=json.dumps(write_graph(graph), separators=(",", ":")),

@@ -1,4 +1,4 @@
-"""Builds the kernels of an itinerary, and gives every array that they touch an address."""
+"""Builds the kernels of an execution schedule, and gives every array that they touch an address."""
 
 from __future__ import annotations
 
@@ -24,8 +24,10 @@ class Assembly:
     call: Stage
 
 
-def assemble(egraph: EGraph, itinerary: ExecutionSchedule, catalogs: Mapping[Device, Catalog]) -> Assembly:
-    prepare, call, outputs = itinerary
+def assemble(
+    egraph: EGraph, execution_schedule: ExecutionSchedule, catalogs: Mapping[Device, Catalog]
+) -> Assembly:
+    prepare, call, outputs = execution_schedule
     homes = {array: Address(Space.OUTPUT, j, 0) for j, array in enumerate(outputs) if array is not None}
     constants = _house_givens(egraph, [*prepare, *call], homes)
     prepared_bytes = _house_prepared(prepare, call, homes)

@@ -36,7 +36,7 @@ _LEAST_TELLING = 10
 class Tuning:
     rounds: int = 0
     timed: int = 0
-    """How many times a kernel went on the stopwatch."""
+    """How many times a kernel went on the profiler."""
 
 
 def extract(
@@ -46,7 +46,7 @@ def extract(
     meter: Meter | None,
     progress: Callable[[str], None],
 ) -> tuple[Extraction, Tuning]:
-    """The cheapest cover found. The catalog is left with the best variant of each kernel, and its timing."""
+    """The cheapest extraction found. The catalog is left with the best variant of each kernel, and its timing."""
     selection, *rivals = first_choices(egraph, candidates, catalog.backend.roofline)
     if meter is None:
         return guarded_extraction(egraph, selection, catalog.backend.roofline), Tuning()
@@ -64,8 +64,8 @@ class _Tuner(ScheduleTuner):
         selection: Selection,
     ) -> None:
         self._candidates, self._selection = candidates, selection
-        self._cover = guarded_extraction(egraph, selection, catalog.backend.roofline)
-        super().__init__(egraph, catalog, meter, progress, self._cover.call)
+        self._extraction = guarded_extraction(egraph, selection, catalog.backend.roofline)
+        super().__init__(egraph, catalog, meter, progress, self._extraction.call)
 
     def run(self, rivals: Sequence[Selection]) -> tuple[Extraction, Tuning]:
         self.time_kernels()
@@ -81,7 +81,7 @@ class _Tuner(ScheduleTuner):
             if rounds:
                 self._challenge(_UNTRUSTED)
         self.choose_schedules()
-        return self._cover, Tuning(rounds, self.timer.timed)
+        return self._extraction, Tuning(rounds, self.timer.timed)
 
     def _optimism(self) -> float:
         """The factor that keeps the model's estimates below this machine's timings."""
@@ -113,14 +113,14 @@ class _Tuner(ScheduleTuner):
         return is_new
 
     def _try(self, selection: Selection, margin: float) -> None:
-        cover = guarded_extraction(self._egraph, selection, self._catalog.backend.roofline)
-        launches = self._count(cover.call)
+        extraction = guarded_extraction(self._egraph, selection, self._catalog.backend.roofline)
+        launches = self._count(extraction.call)
         gained, lost = launches - self._launches, self._launches - launches
         if not self._has_time(1.0, [*gained, *lost]):
             return
         new, old = ({self._catalog.best(kernel): n for kernel, n in side.items()} for side in (gained, lost))
         if self._wins(new, old, margin):
-            self._selection, self._cover, self._launches = selection, cover, launches
+            self._selection, self._extraction, self._launches = selection, extraction, launches
 
     def _wins(
         self, new: Mapping[ScheduleCandidate, int], old: Mapping[ScheduleCandidate, int], margin: float

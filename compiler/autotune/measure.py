@@ -1,4 +1,4 @@
-"""Gives the entries of a catalog their timings, from the store or from the stopwatch."""
+"""Gives the entries of a catalog their timings, from the store or from the profiler."""
 
 from collections.abc import Sequence
 
@@ -9,28 +9,28 @@ from zyxc.compiler.profiler import Profiler, TimingStore, Trial, TrialBuffer
 
 class Timer:
     def __init__(
-        self, catalog: Catalog, stopwatch: Profiler, store: TimingStore | None, *, cold: bool
+        self, catalog: Catalog, profiler: Profiler, store: TimingStore | None, *, cold: bool
     ) -> None:
         """`cold` says whether the plan's weights are too large to stay in cache from call to call."""
-        self._catalog, self._stopwatch, self._store, self._cold = catalog, stopwatch, store, cold
+        self._catalog, self._profiler, self._store, self._cold = catalog, profiler, store, cold
         self.timed = 0
 
     def recall(self, entries: Sequence[ScheduleCandidate]) -> bool:
         """Whether all have timings, once the store has been asked for those that lack one."""
         for entry in entries:
             if entry.timing is None and self._store is not None:
-                entry.timing = self._store.get(self._stopwatch.hardware, self._key(entry))
+                entry.timing = self._store.get(self._profiler.hardware, self._key(entry))
         return all(entry.timing for entry in entries)
 
     def race(self, entries: Sequence[ScheduleCandidate]) -> None:
         """Times all that fit, afresh and in turns, so that their timings can be compared."""
         entries = list(filter(self._catalog.fits, entries))
-        timings = self._stopwatch.time([self._trial(entry) for entry in entries])
+        timings = self._profiler.time([self._trial(entry) for entry in entries])
         for entry, timing in zip(entries, timings, strict=True):
             entry.timing = timing
             self.timed += 1
             if timing and self._store is not None:
-                self._store.put(self._stopwatch.hardware, self._key(entry), timing)
+                self._store.put(self._profiler.hardware, self._key(entry), timing)
 
     def _key(self, entry: ScheduleCandidate) -> str:
         return f"{entry.digest}-cold" if any(self._coldness(entry)) else entry.digest

@@ -18,12 +18,12 @@ from zyxc.compiler.profiler import Profiler, TimingStore
 CACHE_BYTES = 24 << 20
 """Weights that together take more are timed cold."""
 _RUNS_TO_TIME = 3
-"""About how often the stopwatch runs a slow kernel."""
+"""About how often the profiler runs a slow kernel."""
 
 
 @dataclass(frozen=True)
 class Meter:
-    stopwatch: Profiler
+    profiler: Profiler
     store: TimingStore | None
     budget: float
 
@@ -43,7 +43,7 @@ class ScheduleTuner:
         self._estimates: dict[ScheduleCandidates, float] = {}
         self.attend_to(launches)
         is_cold = self._weight_bytes(launches) > CACHE_BYTES
-        self.timer = Timer(catalog, meter.stopwatch, meter.store, cold=is_cold)
+        self.timer = Timer(catalog, meter.profiler, meter.store, cold=is_cold)
 
     def attend_to(self, launches: Sequence[Launch]) -> None:
         self._launches = self._count(launches)

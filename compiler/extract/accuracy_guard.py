@@ -34,18 +34,18 @@ from zyxc.compiler.ir.walk import postorder
 
 def guarded_extraction(egraph: EGraph, selection: Selection, roofline: Roofline) -> Extraction:
     """As `make_extraction`, with the guard after its outputs if it needs one."""
-    cover = make_extraction(egraph, selection, roofline)
+    extraction = make_extraction(egraph, selection, roofline)
     if egraph.regrouped.isdisjoint(term for kernel in selection.values() for term in kernel.members.items()):
-        return cover
+        return extraction
     chosen = _Chosen(egraph, selection)
     if not (failures := [failure for root in sorted(chosen.roots) if (failure := chosen.failure(root))]):
-        return cover
+        return extraction
     tripped = reduce(lambda a, b: a.apply("bitwise_or", b), failures).astype(DType.UINT64)
     graph, arrays = chosen.cut_out(tripped)
-    spare = max(len(egraph.classes), *(max(launch.outputs) + 1 for launch in cover.launches))
+    spare = max(len(egraph.classes), *(max(launch.outputs) + 1 for launch in extraction.launches))
     guard = _compile(graph, arrays, spare, roofline)
-    call = _interleaved(cover.call, guard.call, {id for id in arrays if egraph.classes[id].frozen})
-    return Extraction(cover.prepare + guard.prepare, call, cover.outputs + guard.outputs)
+    call = _interleaved(extraction.call, guard.call, {id for id in arrays if egraph.classes[id].frozen})
+    return Extraction(extraction.prepare + guard.prepare, call, extraction.outputs + guard.outputs)
 
 
 class _Chosen:
@@ -162,7 +162,7 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
     )
     egraph = replace(egraph, users=tuple(users))
     candidates = enumerate_candidates(egraph, roofline)
-    cover = make_extraction(egraph, select(candidates, egraph.outputs, estimated), roofline)
+    extraction = make_extraction(egraph, select(candidates, egraph.outputs, estimated), roofline)
 
     def array(id: int) -> int:
         node: Node | None = egraph.classes[id].nodes[0] if id < len(egraph.classes) else None
@@ -172,8 +172,8 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
         inputs, outputs = (tuple(map(array, ids)) for ids in (launch.inputs, launch.outputs))
         return replace(launch, inputs=inputs, outputs=outputs, signature=None, is_guard=True)
 
-    prepare, call = (tuple(map(renumbered, stage)) for stage in (cover.prepare, cover.call))
-    return Extraction(prepare, call, tuple(array(id) for id in cover.outputs if id is not None))
+    prepare, call = (tuple(map(renumbered, stage)) for stage in (extraction.prepare, extraction.call))
+    return Extraction(prepare, call, tuple(array(id) for id in extraction.outputs if id is not None))
 
 
 def _interleaved(

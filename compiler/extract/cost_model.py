@@ -60,7 +60,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    egraph: EGraph, members: Mapping[int, Node], framed: Collection[int], roofline: Roofline
+    egraph: EGraph, members: Mapping[int, Node], in_domain: Collection[int], roofline: Roofline
 ) -> Estimate | None:
     """For the kernel that stores the last of `members`, or None if it would be too large."""
     root = max(members)
@@ -72,14 +72,14 @@ def estimate(
     for id in sorted(members, reverse=True):
         node = members[id]
         own = uses.pop(id)
-        if id in framed:
+        if id in in_domain:
             own = {_Use(0, _Consumer.LOOP): _elements(node.type)}
         values += len(own)
         if values > MAX_VALUES:
             return None
         for use, count in own.items():
             # A map can go block by block, and turn what it reads as a matmul turns its right operand.
-            reader = _Consumer.RIGHT if node.op == "permute_dims" and not framed else use.reader
+            reader = _Consumer.RIGHT if node.op == "permute_dims" and not in_domain else use.reader
             ops += count * _price(egraph, node, reader, members, roofline.lanes)
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
@@ -93,13 +93,13 @@ def estimate(
         if typical(type.nbytes) <= roofline.cache_bytes:  # Reading it again is as good as free.
             nbytes = min(nbytes, typical(type.nbytes))
         moved, waiting = moved + nbytes, waiting + _moving_time(nbytes, roofline)
-    if any(members[id].op == "permute_dims" and moves_last_axis(members[id]) for id in framed):
+    if any(members[id].op == "permute_dims" and moves_last_axis(members[id]) for id in in_domain):
         # What follows a transposed result meets its other operands out of order too.
         scattered = sum(egraph.classes[leaf].type.shape == members[root].type.shape for leaf in uses)
         ops += 2 * scattered * _elements(members[root].type) * _GATHER_OPS * roofline.lanes
     times = (waiting, flops / roofline.flops + ops / roofline.ops)
     # Memory and arithmetic overlap, but never so well that the lesser is free.
-    busy = min((_busy_share(egraph, members[id], roofline) for id in framed), default=1.0)
+    busy = min((_busy_share(egraph, members[id], roofline) for id in in_domain), default=1.0)
     return Estimate(roofline.launch_microseconds + (max(times) + min(times) / 2) / busy, moved)
 
 

@@ -43,9 +43,9 @@ class _Cut:
     leaves: frozenset[int]
     signature: int
     estimate: Estimate
-    frame: IterationDomain | None = None
-    framed: frozenset[int] = _EMPTY
-    """The members that have frames."""
+    domain: IterationDomain | None = None
+    in_domain: frozenset[int] = _EMPTY
+    """The members that have domains."""
     shared: frozenset[int] = _EMPTY
     """The members that have several users, or are outputs."""
     storable: frozenset[int] = _EMPTY
@@ -151,7 +151,7 @@ class _Enumerator:
             cheap = _IN_PLACE | ({"pad", "astype"} if self._roofline.half_speedup > 1 else {"pad"})
             ways = [[cut for cut in ways[0] if _has_only(cut, cheap)]]
         if self._is_guarded(id, node):
-            ways = [[cut for cut in way if cut.frame is None] for way in ways]
+            ways = [[cut for cut in way if cut.domain is None] for way in ways]
         cuts = self._joins(id, node, label, ways)
         if not cuts and self._unreachable.isdisjoint(args):
             return self._joins(id, node, label, [[self._as_leaf[arg]] for arg in args])
@@ -168,10 +168,10 @@ class _Enumerator:
         cuts = []
         for parts in product(*ways):
             try:
-                frame = domain_of(node, tuple([parts[place].frame for place in places]), shapes)
+                domain = domain_of(node, tuple([parts[place].domain for place in places]), shapes)
             except UnfusibleError:
                 continue
-            if cut := self._join(id, node, label, frame, parts):
+            if cut := self._join(id, node, label, domain, parts):
                 cuts.append(cut)
         return cuts
 
@@ -184,11 +184,11 @@ class _Enumerator:
         ways = [
             cut
             for cut in self._cuts[arg]
-            if (inline if cut.frame is None else epilogue or (row and cut.frame.kind is Kind.ROW))
-            and not (cut.frame and self._is_guarded(arg, cut.members[arg]))
+            if (inline if cut.domain is None else epilogue or (row and cut.domain.kind is Kind.ROW))
+            and not (cut.domain and self._is_guarded(arg, cut.members[arg]))
         ]
         is_free = any(len(cut.members) == 1 and cut.members[arg].op in _NEVER_STORED for cut in ways)
-        is_free &= len(self._egraph.classes[arg].nodes) == 1 or not any(cut.frame for cut in self._cuts[arg])
+        is_free &= len(self._egraph.classes[arg].nodes) == 1 or not any(cut.domain for cut in self._cuts[arg])
         return ways if is_free or arg in self._unreachable else [self._as_leaf[arg], *ways]
 
     def _ways_to_attend(self, arg: int, reader: int) -> list[_Cut]:
@@ -196,12 +196,17 @@ class _Enumerator:
         return [cut for cut in self._cuts[arg] if is_scores and cut.matmuls]
 
     def _join(
-        self, id: int, node: Node, label: int, frame: IterationDomain | None, parts: Sequence[_Cut]
+        self, id: int, node: Node, label: int, domain: IterationDomain | None, parts: Sequence[_Cut]
     ) -> _Cut | None:
         """The cut that computes `node` from `parts`, if a back end could have a kernel for it."""
         role = PRIMITIVES[node.op].role
         first, *others = parts or [_NOTHING]
-        members, leaves, framed, matmuls = dict(first.members), first.leaves, first.framed, first.matmuls
+        members, leaves, in_domain, matmuls = (
+            dict(first.members),
+            first.leaves,
+            first.in_domain,
+            first.matmuls,
+        )
         shared, storable = first.shared, first.storable
         for part in others:
             leaves |= part.leaves
@@ -211,14 +216,18 @@ class _Enumerator:
                 if members[both] is not part.members[both]:
                     return None
             # Only rows, and the tiles of attention, can hold two results that each took a loop.
-            is_second = framed and part.frame and framed.isdisjoint(part.framed)
-            if is_second and part.frame and part.frame.kind not in (Kind.ROW, Kind.CONTRACTION):
+            is_second = in_domain and part.domain and in_domain.isdisjoint(part.in_domain)
+            if is_second and part.domain and part.domain.kind not in (Kind.ROW, Kind.CONTRACTION):
                 return None
             members |= part.members
-            framed, matmuls = framed | part.framed, matmuls | part.matmuls
+            in_domain, matmuls = in_domain | part.in_domain, matmuls | part.matmuls
             shared, storable = shared | part.shared, storable | part.storable
         too_many = len(members) >= MAX_MEMBERS or len(leaves) > MAX_LEAVES or len(matmuls) > 2
-        if too_many or not leaves.isdisjoint(framed) or (frame and frame.kind not in self._roofline.kinds):
+        if (
+            too_many
+            or not leaves.isdisjoint(in_domain)
+            or (domain and domain.kind not in self._roofline.kinds)
+        ):
             return None
         if role is Role.ATTENTION:
             # It sums the scores in its own dtype, which would round wider floats, and integers.
@@ -228,7 +237,7 @@ class _Enumerator:
             matmuls = storable = _EMPTY
         elif len(matmuls) > 1 and (id, id, "tile") not in self._egraph.fusible:
             return None
-        elif not (framed or _reads_each_element_once(node)):
+        elif not (in_domain or _reads_each_element_once(node)):
             storable = _EMPTY
         if self._is_shared[id] and node.op not in _NEVER_STORED:
             shared, storable = shared | {id}, storable | {id}
@@ -239,19 +248,29 @@ class _Enumerator:
         )
         if merges > MAX_MERGES:
             return None
-        leaves, framed = leaves.difference(members), framed | {id} if frame else framed
+        leaves, in_domain = leaves.difference(members), in_domain | {id} if domain else in_domain
         matmuls = matmuls | {id} if role is Role.CONTRACTION else matmuls
 
         signature = self._sign((label, len(members), len(leaves), *(part.signature for part in parts)))
         if signature not in self._estimates:
-            self._estimates[signature] = cost_model.estimate(self._egraph, members, framed, self._roofline)
+            self._estimates[signature] = cost_model.estimate(self._egraph, members, in_domain, self._roofline)
         if (estimate := self._estimates[signature]) is None:
             return None
         guarding = sum(part.guarding for part in parts)
         if self._is_guarded(id, node):
             guarding += cost_model.guarding_time(self._egraph, node, self._roofline)
         return _Cut(
-            members, leaves, signature, estimate, frame, framed, shared, storable, matmuls, merges, guarding
+            members,
+            leaves,
+            signature,
+            estimate,
+            domain,
+            in_domain,
+            shared,
+            storable,
+            matmuls,
+            merges,
+            guarding,
         )
 
     def _score(self, id: int, cut: _Cut, weight: float) -> _Score:
@@ -279,7 +298,7 @@ class _Enumerator:
     def _with_outputs(self, id: int, cut: _Cut, weight: float) -> Iterator[Candidate]:
         """The cut as it is, and storing the members that are wanted elsewhere too."""
         classes, users = self._egraph.classes, self._users
-        loops = _joinable_loops(cut.frame, classes[id].type.shape)
+        loops = _joinable_loops(cut.domain, classes[id].type.shape)
         alone = Candidate(
             cut.members, cut.leaves, (id,), cut.signature, *cut.estimate, loops, weight, cut.guarding
         )
@@ -297,11 +316,11 @@ class _Enumerator:
             )
 
 
-def _joinable_loops(frame: IterationDomain | None, shape: Shape) -> Hashable:
+def _joinable_loops(domain: IterationDomain | None, shape: Shape) -> Hashable:
     """Only maps and kernels of rows can be joined with their siblings."""
-    if frame is None:
+    if domain is None:
         return shape
-    return frame[:3] if frame.kind is Kind.ROW else None
+    return domain[:3] if domain.kind is Kind.ROW else None
 
 
 def _reads_each_element_once(node: Node) -> bool:
@@ -319,13 +338,15 @@ def _keep(id: int, scores: dict[_Cut, _Score], *, in_tile: bool) -> list[_Cut]:
     if len(ranked) <= 2:
         return ranked
     # Of cuts that offer their readers the same, only the best can be the one that a hope comes true for.
-    distinct = _first_of_each(ranked, lambda cut: (cut.members[id].args, cut.frame, cut.matmuls, cut.shared))
+    distinct = _first_of_each(ranked, lambda cut: (cut.members[id].args, cut.domain, cut.matmuls, cut.shared))
     hopeful = sorted(distinct, key=lambda cut: scores[cut].hopeful)
-    # A frame decides what can join later, so each keeps its best by both scores.
-    of_frames = {best for order in (ranked, hopeful) for best in _first_of_each(order, lambda cut: cut.frame)}
-    by_frame = sorted(of_frames, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
+    # A domain decides what can join later, so each keeps its best by both scores.
+    of_domains = {
+        best for order in (ranked, hopeful) for best in _first_of_each(order, lambda cut: cut.domain)
+    }
+    by_domain = sorted(of_domains, key=lambda cut: (scores[cut].hopeful, ranked.index(cut)))
     smallest = min(ranked, key=lambda cut: len(cut.members))
-    kept = list(dict.fromkeys([ranked[0], smallest, *by_frame, *hopeful]))[:MAX_CUTS]
+    kept = list(dict.fromkeys([ranked[0], smallest, *by_domain, *hopeful]))[:MAX_CUTS]
     # A matmul reads through these views for nothing, and would have to copy an operand that is any more.
     kept += [cut for cut in ranked if _has_only(cut, _IN_PLACE)][:1]
     if in_tile:  # Attention wants, for each set of matmuls, the cut that reads the least.

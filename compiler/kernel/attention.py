@@ -21,7 +21,7 @@ from zyxc.compiler.kernel.values import Values
 def forward(
     values: Values, tile: IterationDomain, features: Symbol, score: int, weighted: int
 ) -> tuple[int, Attention]:
-    """The value of `softmax(score) @ weighted`, and the parts. `tile` is the frame of the scores."""
+    """The value of `softmax(score) @ weighted`, and the parts. `tile` is the domain of the scores."""
     *_, rows, columns = tile.outer
     scores, dtype = _products(values), values.all[score].dtype
     masked = Masks(values, [product.total for product in scores]).is_minus_infinity(score)

@@ -59,20 +59,20 @@ class Position:
 
 @dataclass(frozen=True)
 class Inside:
-    """Whether none of `margins` is negative."""
+    """Whether all of `predicates` hold. A bounds predicate is an expression, which holds where it is not negative."""
 
-    margins: tuple[Size, ...]
+    predicates: tuple[Size, ...]
     dtype: DType = DType.BOOL
 
 
 @dataclass(frozen=True)
 class Load:
-    """An element of an input. Where one of `margins` is negative nothing may be read, and any value will do."""
+    """An element of an input. Where one of `predicates` is negative nothing may be read, and any value will do."""
 
     dtype: DType
     operand: int
     index: Size
-    margins: tuple[Size, ...] = ()
+    predicates: tuple[Size, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class Kernel:
 
     @property
     def expressions(self) -> list[Size]:
-        """Every index and margin."""
+        """Every index and predicate."""
         of_values = [index for value in self.values for index in indices(value)]
         return of_values + [store.index for store in self.stores]
 
@@ -316,9 +316,9 @@ class Kernel:
                 case Position():
                     return replace(old, index=index(old.index))
                 case Inside():
-                    return replace(old, margins=tuple(map(index, old.margins)))
+                    return replace(old, predicates=tuple(map(index, old.predicates)))
                 case Load():
-                    return replace(old, index=index(old.index), margins=tuple(map(index, old.margins)))
+                    return replace(old, index=index(old.index), predicates=tuple(map(index, old.predicates)))
                 case Reduce():
                     return replace(old, loops=nest(old.loops))
             return old
@@ -343,16 +343,16 @@ def indices(value: Value) -> tuple[Size, ...]:
         case Position():
             return (value.index,)
         case Inside():
-            return value.margins
+            return value.predicates
         case Load():
-            return (value.index, *value.margins)
+            return (value.index, *value.predicates)
     return ()
 
 
-def in_doubt(margins: tuple[Size, ...]) -> tuple[Size, ...]:
-    """The margins that may be negative."""
-    return tuple(margin for margin in margins if not never_negative(margin))
+def in_doubt(predicates: tuple[Size, ...]) -> tuple[Size, ...]:
+    """The predicates that may be negative."""
+    return tuple(predicate for predicate in predicates if not never_negative(predicate))
 
 
-def is_never_inside(margins: tuple[Size, ...]) -> bool:
-    return any(never_negative(-1 - margin) for margin in margins)
+def is_never_inside(predicates: tuple[Size, ...]) -> bool:
+    return any(never_negative(-1 - predicate) for predicate in predicates)

@@ -1,7 +1,7 @@
 """Follows the result of a reduction or a matmul through the nodes that share its kernel.
 
 Most nodes can be computed at any index that is asked of them. These cannot: each element exists at one point
-of the kernel's loops. A frame says which, and a node can join the kernel only if it has a frame too.
+of the kernel's loops. An iteration domain says which, and a node can join the kernel only if it has one too.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class IterationDomain(NamedTuple):
 
 
 class UnfusibleError(Exception):
-    """A node cannot share a kernel with arguments in these frames."""
+    """A node cannot share a kernel with arguments in these domains."""
 
 
 def loops_over(prefix: str, shape: Shape) -> tuple[Loops, Shape]:
@@ -55,37 +55,41 @@ def interleave(kept: Shape, axes: Sequence[int], placed: Shape) -> Shape:
 
 
 def domain_of(
-    node: Node, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+    node: Node, domains: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
 ) -> IterationDomain | None:
-    """The frame of a node, if it has one, from the frames and shapes of its arguments."""
-    if (frame := _frame_of(node.op, node.attrs, node.type.shape, frames, shapes)) is False:
+    """The domain of a node, if it has one, from the domains and shapes of its arguments."""
+    if (domain := _domain_of(node.op, node.attrs, node.type.shape, domains, shapes)) is False:
         raise UnfusibleError(node.op)
-    return frame
+    return domain
 
 
 @lru_cache(maxsize=1 << 13)
-def _frame_of(
-    op: str, attrs: Attrs, shape: Shape, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+def _domain_of(
+    op: str,
+    attrs: Attrs,
+    shape: Shape,
+    domains: tuple[IterationDomain | None, ...],
+    shapes: tuple[Shape, ...],
 ) -> IterationDomain | Literal[False] | None:
     """False stands for `UnfusibleError`, which the cache would not keep."""
     if PRIMITIVES[op].role is Role.ATTENTION:
-        return _attention(op, attrs, frames, shapes) or False
-    framed = {frame: operand for frame, operand in zip(frames, shapes, strict=True) if frame}
-    if not framed:
+        return _attention(op, attrs, domains, shapes) or False
+    in_domain = {domain: operand for domain, operand in zip(domains, shapes, strict=True) if domain}
+    if not in_domain:
         return _start(op, attrs, shapes[0], shape) if shapes else None
-    [(frame, operand), *others] = framed.items()
-    return False if others else _follow(frame, op, attrs, operand) or False
+    [(domain, operand), *others] = in_domain.items()
+    return False if others else _follow(domain, op, attrs, operand) or False
 
 
 def _attention(
-    op: str, attrs: Attrs, frames: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+    op: str, attrs: Attrs, domains: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
 ) -> IterationDomain | None:
     """The scores must be a matmul's, in its own rows and columns, and the other operands narrow."""
     scored = 1 if op == "attend" else 2
-    scores = frames[0]
+    scores = domains[0]
     if not scores or scores.kind is not Kind.CONTRACTION:
         return None
-    if set(frames[:scored]) != {scores} or any(frames[scored:]):
+    if set(domains[:scored]) != {scores} or any(domains[scored:]):
         return None
     *batch, rows, columns = scores.outer
     depth, features = scores.inner[0].extent, shapes[-1][-1]
@@ -105,7 +109,7 @@ def _attention(
 
 
 def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> IterationDomain | None:
-    """The frame of a node whose arguments have none. `operand` is the shape of the first."""
+    """The domain of a node whose arguments have none. `operand` is the shape of the first."""
     role = PRIMITIVES[op].role
     if role is Role.REDUCTION:
         outer, index = loops_over("i", shape)
@@ -127,26 +131,26 @@ def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> IterationDoma
     return None
 
 
-def _follow(frame: IterationDomain, op: str, attrs: Attrs, operand: Shape) -> IterationDomain | None:
-    """The frame of a node that has an argument of shape `operand` in `frame`, if it can have one."""
-    if frame.is_final:
+def _follow(domain: IterationDomain, op: str, attrs: Attrs, operand: Shape) -> IterationDomain | None:
+    """The domain of a node that has an argument of shape `operand` in `domain`, if it can have one."""
+    if domain.is_final:
         return None
     role = PRIMITIVES[op].role
     if role is Role.ELEMENTWISE:
-        return frame
+        return domain
     if op == "reshape":
-        return frame._replace(at=reshape_index(frame.at, operand, attrs[0]))
+        return domain._replace(at=reshape_index(domain.at, operand, attrs[0]))
     if op == "permute_dims":
-        return frame._replace(at=tuple(frame.at[axis] for axis in attrs[0]))
-    if frame.kind is not Kind.ROW:
+        return domain._replace(at=tuple(domain.at[axis] for axis in attrs[0]))
+    if domain.kind is not Kind.ROW:
         return None
-    row = tuple(loop.expr for loop in frame.inner)
-    if op == "broadcast_to" and not frame.in_row:
+    row = tuple(loop.expr for loop in domain.inner)
+    if op == "broadcast_to" and not domain.in_row:
         axes = [axis for axis, extent in enumerate(attrs[0]) if extent != operand[axis]]
-        if [attrs[0][axis] for axis in axes] == [loop.extent for loop in frame.inner]:
-            return frame._replace(at=interleave(frame.at, axes, row), in_row=True)
-    if role is Role.REDUCTION and tuple(frame.at[axis] for axis in attrs[0]) == row:
-        return frame._replace(at=interleave(frame.at, attrs[0], (0,) * len(row)), in_row=False)
+        if [attrs[0][axis] for axis in axes] == [loop.extent for loop in domain.inner]:
+            return domain._replace(at=interleave(domain.at, axes, row), in_row=True)
+    if role is Role.REDUCTION and tuple(domain.at[axis] for axis in attrs[0]) == row:
+        return domain._replace(at=interleave(domain.at, attrs[0], (0,) * len(row)), in_row=False)
     return None
 
 

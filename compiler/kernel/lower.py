@@ -58,14 +58,14 @@ class _Place(NamedTuple):
     """An element of an array that is asked for."""
 
     at: Shape
-    margins: tuple[Size, ...] = ()
+    predicates: tuple[Size, ...] = ()
     """If one is negative, `at` is outside the array and its value will not be used."""
     covering: Loops | None = None
     """If each element is asked for exactly once: the inner loops that this takes."""
 
     @classmethod
-    def of(cls, frame: IterationDomain) -> _Place:
-        return cls(frame.at, covering=frame.inner if frame.in_row else ())
+    def of(cls, domain: IterationDomain) -> _Place:
+        return cls(domain.at, covering=domain.inner if domain.in_row else ())
 
 
 def lower(group: Graph) -> Lowered:
@@ -82,48 +82,48 @@ class _Lowering:
         self._values = Values()
         self._elements: dict[tuple[int, _Place], int] = {}
         self._stores: dict[int, Store] = {}
-        self._frames: list[IterationDomain | None] = []
+        self._domains: list[IterationDomain | None] = []
         self._tiles: Attention | None = None
         for node in group.nodes:
-            frames = tuple(self._frames[arg] for arg in node.args)
-            self._frames.append(domain_of(node, frames, tuple(map(self._shape, node.args))))
+            domains = tuple(self._domains[arg] for arg in node.args)
+            self._domains.append(domain_of(node, domains, tuple(map(self._shape, node.args))))
 
     def kernel(self) -> Kernel:
-        frames: list[IterationDomain] = []
+        domains: list[IterationDomain] = []
         for output, id in enumerate(self.group.outputs):
-            if output not in self._stores or not frames:
+            if output not in self._stores or not domains:
                 outer, index = loops_over("i", self._shape(id))
-                frames.append(frame := self._frames[id] or IterationDomain(Kind.MAP, outer, (), index))
-                if frame.kind is Kind.ATTENTION and frame.is_final:
-                    return self._finished(frame, self._bundle(self.group.nodes[id], frame))
-                self._element(id, _Place.of(frame))
+                domains.append(domain := self._domains[id] or IterationDomain(Kind.MAP, outer, (), index))
+                if domain.kind is Kind.ATTENTION and domain.is_final:
+                    return self._finished(domain, self._bundle(self.group.nodes[id], domain))
+                self._element(id, _Place.of(domain))
         stores = [self._stores[output] for output in range(len(self.group.outputs))]
-        if frames[0].kind is Kind.SCATTER:
-            stores.append(self._scatter(self.group.nodes[self.group.outputs[0]], frames[0]))
-        return self._finished(frames[0], stores)
+        if domains[0].kind is Kind.SCATTER:
+            stores.append(self._scatter(self.group.nodes[self.group.outputs[0]], domains[0]))
+        return self._finished(domains[0], stores)
 
-    def _finished(self, frame: IterationDomain, stores: list[Store]) -> Kernel:
+    def _finished(self, domain: IterationDomain, stores: list[Store]) -> Kernel:
         outputs = tuple(Operand(type.dtype, type.elements) for type in self.group.output_types)
         inputs, values = tuple(self._inputs), tuple(self._values.all)
-        return Kernel(frame.kind, inputs, outputs, frame.outer, values, tuple(stores), self._tiles)
+        return Kernel(domain.kind, inputs, outputs, domain.outer, values, tuple(stores), self._tiles)
 
     def _shape(self, id: int) -> Shape:
         return self.group.nodes[id].type.shape
 
     def _element(self, id: int, place: _Place) -> int:
         """The value of one element of a node. The recursion is no deeper than the group is large."""
-        if frame := self._frames[id]:
-            place = _Place.of(frame)
+        if domain := self._domains[id]:
+            place = _Place.of(domain)
         if (id, place) not in self._elements:
             node = self.group.nodes[id]
-            value = self._elements[id, place] = self._compute(node, place, frame)
+            value = self._elements[id, place] = self._compute(node, place, domain)
             if place.covering is not None and id in self.group.outputs:
                 output = self.group.outputs.index(id)
                 store = Store(output, flatten(place.at, node.type.shape), value, place.covering)
                 self._stores.setdefault(output, store)
         return self._elements[id, place]
 
-    def _compute(self, node: Node, place: _Place, frame: IterationDomain | None) -> int:
+    def _compute(self, node: Node, place: _Place, domain: IterationDomain | None) -> int:
         role = PRIMITIVES[node.op].role
         if role is Role.SOURCE:
             return self._source(node, place)
@@ -136,14 +136,14 @@ class _Lowering:
             return self._view(node, place)
         if role is Role.GATHER:
             return self._take(node, place)
-        assert frame
+        assert domain
         if role is Role.SCATTER:
             return self._element(node.args[0], _Place(place.at))
         if role is Role.ATTENTION:
-            return self._attend(node, frame)
+            return self._attend(node, domain)
         if role in (Role.SCAN, Role.SORT):
-            return self._running(node, frame)
-        return self._reduce(node, frame) if role is Role.REDUCTION else self._matmul(node, frame)
+            return self._running(node, domain)
+        return self._reduce(node, domain) if role is Role.REDUCTION else self._matmul(node, domain)
 
     def _source(self, node: Node, place: _Place) -> int:
         if node.op == "fill":
@@ -158,7 +158,7 @@ class _Lowering:
         if operand == len(self._inputs):
             self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.attrs[0]].frozen))
         self._note_reach(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
-        return self._values.add(Load(node.type.dtype, operand, index - offset, place.margins))
+        return self._values.add(Load(node.type.dtype, operand, index - offset, place.predicates))
 
     def _note_reach(self, operand: int, reach: Size, limit: Size) -> None:
         """Notes how far a load may reach. Where named sizes leave that in doubt, it is the array's end, `limit`."""
@@ -177,24 +177,24 @@ class _Lowering:
                 return self._element(x, place._replace(at=interleave(index, node.attrs[0], index)))
             case "broadcast_to":
                 index = tuple(0 if extent == 1 else i for i, extent in zip(index, shape, strict=True))
-                return self._element(x, _Place(index, place.margins))
+                return self._element(x, _Place(index, place.predicates))
             case "slice":
                 axis, start, step, _ = node.attrs
                 index = interleave(index, [axis], (start + step * index[axis],))
-                return self._element(x, _Place(index, place.margins))
+                return self._element(x, _Place(index, place.predicates))
             case "part":
                 position = part_start(*node.attrs) + flatten(index, node.type.shape)
-                return self._element(x, _Place((position,), place.margins))
+                return self._element(x, _Place((position,), place.predicates))
             case "windows":
                 axis, _, step, dilation = node.attrs
                 index = interleave(index[:-1], [axis], (step * index[axis] + dilation * index[-1],))
-                return self._element(x, _Place(index, place.margins))
+                return self._element(x, _Place(index, place.predicates))
             case "pad":
                 index = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
-                margins = (*index, *(extent - 1 - i for i, extent in zip(index, shape, strict=True)))
+                predicates = (*index, *(extent - 1 - i for i, extent in zip(index, shape, strict=True)))
                 border = self._values.add(Constant(node.type.dtype, node.attrs[1]))
-                inside = self._within(x, index, place, margins)
-                return self._choose(node.type.dtype, margins, inside, border)
+                inside = self._within(x, index, place, predicates)
+                return self._choose(node.type.dtype, predicates, inside, border)
         return self._concat(node, place)
 
     def _concat(self, node: Node, place: _Place) -> int:
@@ -204,19 +204,19 @@ class _Lowering:
         second = self._within(y, interleave(index, [axis], (beyond,)), place, (beyond,))
         return self._choose(node.type.dtype, (beyond,), second, first)
 
-    def _within(self, id: int, index: Shape, place: _Place, margins: tuple[Size, ...]) -> int:
-        """An element that is only wanted where no margin is negative."""
-        if is_never_inside(margins):
+    def _within(self, id: int, index: Shape, place: _Place, predicates: tuple[Size, ...]) -> int:
+        """An element that is only wanted where no predicate is negative."""
+        if is_never_inside(predicates):
             dtype = self.group.nodes[id].type.dtype
             return self._values.add(Constant(dtype, bytes(dtype.itemsize)))
-        return self._element(id, _Place(index, (*place.margins, *in_doubt(margins))))
+        return self._element(id, _Place(index, (*place.predicates, *in_doubt(predicates))))
 
-    def _choose(self, dtype: DType, margins: tuple[Size, ...], inside: int, outside: int) -> int:
-        if is_never_inside(margins):
+    def _choose(self, dtype: DType, predicates: tuple[Size, ...], inside: int, outside: int) -> int:
+        if is_never_inside(predicates):
             return outside
-        if not in_doubt(margins):
+        if not in_doubt(predicates):
             return inside
-        is_inside = self._values.add(Inside(in_doubt(margins)))
+        is_inside = self._values.add(Inside(in_doubt(predicates)))
         return self._values.add(Apply(dtype, "where", (is_inside, inside, outside)))
 
     def _look_up(self, id: int, place: _Place, extent: Size) -> Size:
@@ -228,38 +228,38 @@ class _Lowering:
     def _take(self, node: Node, place: _Place) -> int:
         (x, indices), [axis] = node.args, node.attrs
         end = axis + len(self._shape(indices))
-        found = self._look_up(indices, _Place(place.at[axis:end], place.margins), self._shape(x)[axis])
-        margins = (*place.margins, *in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
-        return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), margins))
+        found = self._look_up(indices, _Place(place.at[axis:end], place.predicates), self._shape(x)[axis])
+        predicates = (*place.predicates, *in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
+        return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), predicates))
 
-    def _scatter(self, node: Node, frame: IterationDomain) -> Store:
+    def _scatter(self, node: Node, domain: IterationDomain) -> Store:
         (_, indices, updates), [axis] = node.args, node.attrs
         loops, index = loops_over("j", self._shape(indices))
         found = self._look_up(indices, _Place(index), node.type.shape[axis])
-        update = self._element(updates, _Place((*frame.at[:axis], *index, *frame.at[axis + 1 :])))
-        target = flatten(interleave(frame.at, [axis], (found,)), node.type.shape)
+        update = self._element(updates, _Place((*domain.at[:axis], *index, *domain.at[axis + 1 :])))
+        target = flatten(interleave(domain.at, [axis], (found,)), node.type.shape)
         return Store(0, target, update, loops, scatter=node.op)
 
-    def _reduce(self, node: Node, frame: IterationDomain) -> int:
-        index = interleave(frame.at, node.attrs[0], tuple(loop.expr for loop in frame.inner))
-        arg = self._element(node.args[0], _Place(index, covering=frame.inner))
+    def _reduce(self, node: Node, domain: IterationDomain) -> int:
+        index = interleave(domain.at, node.attrs[0], tuple(loop.expr for loop in domain.inner))
+        arg = self._element(node.args[0], _Place(index, covering=domain.inner))
         dtype = node.type.dtype
-        total = Reduce(dtype.widened, node.op, self._values.widen(arg), frame.inner)
+        total = Reduce(dtype.widened, node.op, self._values.widen(arg), domain.inner)
         return self._values.cast(self._values.add(total), dtype)
 
-    def _running(self, node: Node, frame: IterationDomain) -> int:
-        arg, dtype = self._element(node.args[0], _Place(frame.at)), node.type.dtype
+    def _running(self, node: Node, domain: IterationDomain) -> int:
+        arg, dtype = self._element(node.args[0], _Place(domain.at)), node.type.dtype
         if node.op == "argsort":
-            return self._values.add(Reduce(dtype, node.op, arg, frame.inner, running=True))
+            return self._values.add(Reduce(dtype, node.op, arg, domain.inner, running=True))
         # Each sum is a result, so none can be left to a second level of accumulators.
         wide = DType.FLOAT64 if dtype.is_float else dtype
         op = node.op.removeprefix("cumulative_")
-        total = Reduce(wide, op, self._values.cast(arg, wide), frame.inner, running=True)
+        total = Reduce(wide, op, self._values.cast(arg, wide), domain.inner, running=True)
         return self._values.cast(self._values.add(total), dtype)
 
-    def _matmul(self, node: Node, frame: IterationDomain) -> int:
-        *batch, row, column = frame.at
-        step = 0 if frame.inner[0].extent == 1 else frame.inner[0].expr
+    def _matmul(self, node: Node, domain: IterationDomain) -> int:
+        *batch, row, column = domain.at
+        step = 0 if domain.inner[0].extent == 1 else domain.inner[0].expr
         # Attention does all its arithmetic in one dtype, which may be wider than that of its scores' matmul.
         attending = (n.type.dtype for n in self.group.nodes if PRIMITIVES[n.op].role is Role.ATTENTION)
         wide = next(attending, node.type.dtype.widened)
@@ -267,28 +267,28 @@ class _Lowering:
             self._values.cast(self._element(arg, _Place((*batch, *index))), wide)
             for arg, index in zip(node.args, [(row, step), (step, column)], strict=True)
         )
-        return self._values.cast(self._values.sum_of_products(left, right, frame.inner[0]), node.type.dtype)
+        return self._values.cast(self._values.sum_of_products(left, right, domain.inner[0]), node.type.dtype)
 
-    def _attend(self, node: Node, frame: IterationDomain) -> int:
+    def _attend(self, node: Node, domain: IterationDomain) -> int:
         scores, values = node.args
-        tile = self._frames[scores]
+        tile = self._domains[scores]
         assert tile
-        weighted = self._element(values, _Place((*tile.at[:-2], tile.at[-1], frame.at[-1])))
+        weighted = self._element(values, _Place((*tile.at[:-2], tile.at[-1], domain.at[-1])))
         score = self._element(scores, _Place(tile.at))
-        result, self._tiles = attention.forward(self._values, tile, frame.inner[-1], score, weighted)
+        result, self._tiles = attention.forward(self._values, tile, domain.inner[-1], score, weighted)
         return attention.guarded(self._values, self._tiles, result) if node.attrs[0] == GUARDED else result
 
-    def _bundle(self, node: Node, frame: IterationDomain) -> list[Store]:
+    def _bundle(self, node: Node, domain: IterationDomain) -> list[Store]:
         """The stores of three arrays, end to end."""
-        tile = self._frames[node.args[0]]
+        tile = self._domains[node.args[0]]
         assert tile
         (*batch, row, column), (*_, rows, columns), [depth] = tile.at, tile.outer, tile.inner
         parts: list[tuple[int, Shape, Shape, Loops]]
         if node.op == "attend":
-            result, shape = self._attend(node, frame), self._shape(node.args[0])[:-1]
+            result, shape = self._attend(node, domain), self._shape(node.args[0])[:-1]
             assert self._tiles and self._tiles.softmax
-            parts = [(result, frame.at, (*shape, frame.inner[-1].extent), frame.inner)]
-            parts += [(value, frame.at[:-1], shape, (rows,)) for value in self._tiles.softmax[1:]]
+            parts = [(result, domain.at, (*shape, domain.inner[-1].extent), domain.inner)]
+            parts += [(value, domain.at[:-1], shape, (rows,)) for value in self._tiles.softmax[1:]]
         else:
             by_row, by_column = (*batch, row, depth.expr), (*batch, column, depth.expr)
             places = zip(node.args, (tile.at, tile.at, by_row, by_row, by_column), strict=True)

@@ -51,8 +51,8 @@ def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[SubKernel,
     packed = Operand(dtype, product(shape), frozen=True)
 
     column, step = panel.expr * columns + lane.expr // steps, row.expr * steps + lane.expr % steps
-    margins = (parts.columns.high - column,) if is_ragged(parts.columns, columns) else ()
-    values = _guarded(kernel, margins).reindexed({parts.columns: column, parts.depth: step}, {}).values
+    predicates = (parts.columns.high - column,) if is_ragged(parts.columns, columns) else ()
+    values = _guarded(kernel, predicates).reindexed({parts.columns: column, parts.depth: step}, {}).values
     store = Store(0, flatten(tuple(loop.expr for loop in loops), shape), source)
     packer = Kernel(Kind.MAP, kernel.inputs, (packed,), loops, values, (store,))
 
@@ -61,9 +61,11 @@ def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[SubKernel,
     return _pruned(packer), _pruned(_reading_right(kernel, packed, flatten(place, shape)))
 
 
-def _guarded(kernel: Kernel, margins: tuple[Size, ...]) -> Kernel:
-    """The kernel with these margins added to all its loads."""
-    values = (replace(v, margins=v.margins + margins) if isinstance(v, Load) else v for v in kernel.values)
+def _guarded(kernel: Kernel, predicates: tuple[Size, ...]) -> Kernel:
+    """The kernel with these predicates added to all its loads."""
+    values = (
+        replace(v, predicates=v.predicates + predicates) if isinstance(v, Load) else v for v in kernel.values
+    )
     return replace(kernel, values=tuple(values))
 
 

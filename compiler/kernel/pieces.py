@@ -9,11 +9,11 @@ from zyxc.compiler.kernel.description import Apply, Inside, Kernel, Load, Value,
 
 
 def borders(kernel: Kernel, loop: Symbol) -> tuple[int, ...]:
-    """The steps at which a margin that depends on `loop` alone changes its sign."""
+    """The steps at which a predicate that depends on `loop` alone changes its sign."""
     found = set()
-    for margin in (m for value in kernel.values if isinstance(value, Inside) for m in value.margins):
-        step, start = stride(margin, loop), constant_term(margin)
-        if step in (1, -1) and margin == loop.expr * step + start:
+    for predicate in (m for value in kernel.values if isinstance(value, Inside) for m in value.predicates):
+        step, start = stride(predicate, loop), constant_term(predicate)
+        if step in (1, -1) and predicate == loop.expr * step + start:
             found.add(-start if step == 1 else start + 1)
     return tuple(sorted(at for at in found if at > 0 and never_negative(loop.extent - 1 - at)))
 
@@ -32,13 +32,13 @@ def pieces(kernel: Kernel, loop: Symbol) -> Iterator[tuple[Kernel, Symbol]]:
 def _settled(value: Value, earlier: list[Value]) -> Value:
     """The value without the tests whose outcome is the same all through a piece."""
     match value:
-        case Load(margins=margins):
-            return replace(value, margins=in_doubt(margins))
+        case Load(predicates=predicates):
+            return replace(value, predicates=in_doubt(predicates))
         case Apply(op="where", args=(condition, inside, outside)):
             if not isinstance(test := earlier[condition], Inside):
                 return value
-            if not in_doubt(test.margins):
+            if not in_doubt(test.predicates):
                 return earlier[inside]
-            if is_never_inside(test.margins):
+            if is_never_inside(test.predicates):
                 return earlier[outside]
     return value

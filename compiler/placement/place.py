@@ -46,13 +46,13 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    cover: Extraction
+    extraction: Extraction
     lead: Device
     """The device for which the kernels were fused."""
     decisions: Mapping[tuple[int, ...], Decision] = field(default_factory=dict)
     """For each launch, by its outputs, if there were two devices to choose from."""
     timed: int = 0
-    """How many times a kernel went on the other device's stopwatch."""
+    """How many times a kernel went on the other device's profiler."""
 
 
 def lead_candidates(egraph: EGraph, site: Topology) -> tuple[Device, list[list[Candidate]]]:
@@ -76,19 +76,19 @@ def lead_candidates(egraph: EGraph, site: Topology) -> tuple[Device, list[list[C
 
 def place(
     egraph: EGraph,
-    cover: Extraction,
+    extraction: Extraction,
     lead: Device,
     site: Topology,
     meter: Meter | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Placement:
-    """`cover` was extracted for `lead`, and `meter` is for the other device."""
+    """`extraction` was made for `lead`, and `meter` is for the other device."""
     if not site.target.gpu:
         if lead != "cpu":
-            cover = _with(cover, [_on(lead, launch) for launch in cover.launches])
-        return Placement(cover, lead)
+            extraction = _with(extraction, [_on(lead, launch) for launch in extraction.launches])
+        return Placement(extraction, lead)
     progress("placing kernels")
-    placer, other = _Placer(egraph, cover, lead, site), opposite(lead)
+    placer, other = _Placer(egraph, extraction, lead, site), opposite(lead)
     tuner = meter and ScheduleTuner(egraph, site.catalogs[other], meter, progress, placer.calls_on(other))
     if tuner:
         tuner.time_kernels()
@@ -101,7 +101,7 @@ def place(
     devices = wishes = assign(problem)
     if problem.gpu_bytes(wishes) > site.gpu_room:
         devices = assign(problem, site.gpu_room)
-    placed = _with(cover, [ways[device] for ways, device in zip(placer.ways, devices, strict=True)])
+    placed = _with(extraction, [ways[device] for ways, device in zip(placer.ways, devices, strict=True)])
     if tuner:
         tuner.attend_to([launch for launch in placed.call if launch.device == other])
         tuner.choose_schedules()
@@ -116,36 +116,38 @@ def _on(device: Device, launch: Launch) -> Launch:
     return replace(launch, device=device)
 
 
-def _with(cover: Extraction, launches: Sequence[Launch]) -> Extraction:
-    first = len(cover.prepare)
-    return Extraction(tuple(launches[:first]), tuple(launches[first:]), cover.outputs)
+def _with(extraction: Extraction, launches: Sequence[Launch]) -> Extraction:
+    first = len(extraction.prepare)
+    return Extraction(tuple(launches[:first]), tuple(launches[first:]), extraction.outputs)
 
 
 class _Placer:
-    def __init__(self, egraph: EGraph, cover: Extraction, lead: Device, site: Topology) -> None:
-        self._egraph, self._cover, self._site = egraph, cover, site
+    def __init__(self, egraph: EGraph, extraction: Extraction, lead: Device, site: Topology) -> None:
+        self._egraph, self._extraction, self._site = egraph, extraction, site
         other = opposite(lead)
 
         @cache
         def elsewhere(group: Graph) -> float | None:
             return reprice(group, site.catalogs[other].backend.roofline)
 
-        self.ways: list[_Ways] = [{lead: _on(lead, launch)} for launch in cover.launches]
-        for ways, launch in zip(self.ways, cover.launches, strict=True):
+        self.ways: list[_Ways] = [{lead: _on(lead, launch)} for launch in extraction.launches]
+        for ways, launch in zip(self.ways, extraction.launches, strict=True):
             if (estimate := elsewhere(launch.group)) is not None:
                 ways[other] = replace(launch, device=other, estimate=estimate)
 
     def calls_on(self, device: Device) -> list[Launch]:
         """The launches of a call that could end up on a device."""
         return [
-            ways[device] for ways in self.ways[len(self._cover.prepare) :] if device in self._allowed(ways)
+            ways[device]
+            for ways in self.ways[len(self._extraction.prepare) :]
+            if device in self._allowed(ways)
         ]
 
     def problem(self) -> Problem:
         """What the prepare stage does counts for little, moving frozen arrays included."""
-        cover, site, classes = self._cover, self._site, self._egraph.classes
-        wanted = {array: site.destination(j) for j, array in enumerate(cover.outputs)}
-        called = {array for launch in cover.call for array in launch.inputs}
+        extraction, site, classes = self._extraction, self._site, self._egraph.classes
+        wanted = {array: site.destination(j) for j, array in enumerate(extraction.outputs)}
+        called = {array for launch in extraction.call for array in launch.inputs}
         data: dict[int, Datum] = {}
 
         def add(array: int, type: TensorType, is_frozen: bool, home: Device | None = None) -> None:
@@ -154,18 +156,18 @@ class _Placer:
             data[array] = Datum(nbytes, moving, home, wanted.get(array), is_frozen and array in called)
 
         tasks = []
-        for turn, (launch, ways) in enumerate(zip(cover.launches, self.ways, strict=True)):
+        for turn, (launch, ways) in enumerate(zip(extraction.launches, self.ways, strict=True)):
             for array in launch.inputs:
                 if array not in data and (node := classes[array].nodes[0]).op == "input":
                     add(array, node.type, classes[array].frozen, site.homes.inputs[node.attrs[0]])
-            is_prepared = turn < len(cover.prepare)
+            is_prepared = turn < len(extraction.prepare)
             for array, type in zip(launch.outputs, launch.group.output_types, strict=True):
                 add(array, type, is_prepared)
             weight = PREPARE_WEIGHT if is_prepared else 1
             times = {device: weight * self._cost(ways[device]).microseconds for device in self._allowed(ways)}
             # Each device has a copy of the constants, so they never move.
             tasks.append(Task(times, tuple(x for x in launch.inputs if x in data), launch.outputs))
-        return Problem(tasks, data, len(cover.prepare))
+        return Problem(tasks, data, len(extraction.prepare))
 
     def decision(self, ways: _Ways, device: Device, wish: Device) -> Decision:
         """`wish` is where the launch would run if the GPU had room for everything."""

@@ -11,12 +11,12 @@ def reprice(group: Graph, roofline: Roofline) -> float | None:
     """Microseconds, or None if the device has no code for such a kernel."""
     egraph = as_written(group)
     members = {id: eclass.nodes[0] for id, eclass in enumerate(egraph.classes) if not eclass.is_given}
-    frames: dict[int, IterationDomain] = {}
+    domains: dict[int, IterationDomain] = {}
     for id, node in members.items():
         shapes = tuple(egraph.classes[arg].type.shape for arg in node.args)
-        if frame := domain_of(node, tuple(map(frames.get, node.args)), shapes):
-            frames[id] = frame
-    if any(frame.kind not in roofline.kinds for frame in frames.values()):
+        if domain := domain_of(node, tuple(map(domains.get, node.args)), shapes):
+            domains[id] = domain
+    if any(domain.kind not in roofline.kinds for domain in domains.values()):
         return None
     total = roofline.launch_microseconds
     for output in egraph.outputs:
@@ -27,7 +27,7 @@ def reprice(group: Graph, roofline: Roofline) -> float | None:
             total += storing
         else:
             cone = _cone(egraph, output)
-            estimate = cost_model.estimate(egraph, cone, frames.keys() & cone, roofline)
+            estimate = cost_model.estimate(egraph, cone, domains.keys() & cone, roofline)
             total += estimate.microseconds - roofline.launch_microseconds if estimate else storing
     return total
 

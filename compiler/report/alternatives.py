@@ -54,14 +54,14 @@ class Alternatives:
         self,
         egraph: EGraph,
         candidates: Sequence[Sequence[Candidate]],
-        cover: Extraction,
+        extraction: Extraction,
         catalog: Catalog,
         lead: Device,
     ) -> None:
         self._egraph, self._candidates, self._catalog, self._lead = egraph, candidates, catalog, lead
-        self._writers = {array: launch for launch in cover.call for array in launch.outputs}
-        self._readers: Counter[int | None] = Counter(cover.outputs)
-        self._readers.update(array for launch in cover.call for array in launch.inputs)
+        self._writers = {array: launch for launch in extraction.call for array in launch.outputs}
+        self._readers: Counter[int | None] = Counter(extraction.outputs)
+        self._readers.update(array for launch in extraction.call for array in launch.inputs)
 
     def has_several_readers(self, array: int) -> bool:
         return self._readers[array] > 1

@@ -30,7 +30,7 @@ MOST_COMPARED = 256
 
 @dataclass(frozen=True)
 class SearchState:
-    """What a search knew, beyond the cover that it chose."""
+    """What a search knew, beyond the extraction that it chose."""
 
     graph: Graph
     egraph: EGraph
@@ -41,7 +41,7 @@ class SearchState:
 
 def explain(
     search: SearchState,
-    cover: Extraction,
+    extraction: Extraction,
     prepare: Sequence[Run],
     call: Sequence[Run],
     catalogs: Mapping[Device, Catalog],
@@ -55,13 +55,17 @@ def explain(
     members = [_members(run.launch, classes, pins.get(run.outputs[0])) if run.launch else [] for run in runs]
     rewrites = Counter(rule for each in members for term in each for rule in egraph.rewrites.get(term, ()))
     nodes = [_sorted_out(search.graph, ids) for ids in _written_nodes(search, runs, members)]
-    comparer = _Comparer(Alternatives(egraph, search.candidates, cover, catalogs[lead], lead), call, catalogs)
+    comparer = _Comparer(
+        Alternatives(egraph, search.candidates, extraction, catalogs[lead], lead), call, catalogs
+    )
     given = {
         egraph.written[new]: id
         for id, (node, new) in enumerate(zip(search.graph.nodes, search.simplified, strict=False))
         if node.op == "input" and new is not None
     }
-    outputs = {array: position for position, array in enumerate(cover.outputs[: len(search.graph.outputs)])}
+    outputs = {
+        array: position for position, array in enumerate(extraction.outputs[: len(search.graph.outputs)])
+    }
     launches = [
         {
             **nodes[number],

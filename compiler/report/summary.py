@@ -36,11 +36,11 @@ def search_report(egraph: EGraph, saturation: Saturation, tuning: Tuning) -> dic
 
 
 def steps_report(
-    itinerary: ExecutionSchedule, placement: Placement, site: Topology, verdicts: Verdicts
+    execution_schedule: ExecutionSchedule, placement: Placement, site: Topology, verdicts: Verdicts
 ) -> dict[str, Any]:
     launches: dict[str, list[dict[str, Any]]] = {"prepare": [], "call": []}
     transfers = []
-    for stage, works in (("prepare", itinerary.prepare), ("call", itinerary.call)):
+    for stage, works in (("prepare", execution_schedule.prepare), ("call", execution_schedule.call)):
         for work in works:
             if isinstance(work, Move):
                 transfers.append(

@@ -53,14 +53,14 @@ class _WrongKernelError(Exception):
 
 
 def verify(
-    cover: Extraction, catalogs: Mapping[Device, Catalog], checkers: Mapping[Device, Checker]
+    extraction: Extraction, catalogs: Mapping[Device, Catalog], checkers: Mapping[Device, Checker]
 ) -> Verdicts:
     """Takes the variants that fail out of their catalog, so that each kernel's best is one that did not.
 
     A kernel on a device that has no checker stays unchecked.
     """
     verdicts, seen = Verdicts(), set()
-    for launch in (launch for launch in cover.launches if launch.device in checkers):
+    for launch in (launch for launch in extraction.launches if launch.device in checkers):
         catalog, checker = catalogs[launch.device], checkers[launch.device]
         rivals = catalog.lowered(launch.group)[1]
         while (entry := catalog.best(rivals)) not in seen:

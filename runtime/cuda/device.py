@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.plan import Gemm, KernelCode
-from zyxc.runtime.host.targets import stand_in_gpus
+from zyxc.runtime.host.targets import emulated_gpus
 
 STREAM = 1
 """DLPack's number for the legacy default stream, on which all work runs. It is PyTorch's and CuPy's default too."""
@@ -76,8 +76,8 @@ class Gpu(Protocol):
 
 def current_gpu() -> Gpu:
     """Raises a `DeviceError` that says what is missing, if there is none."""
-    if stand_in_gpus:
-        stand_in: Gpu = stand_in_gpus[-1]
+    if emulated_gpus:
+        stand_in: Gpu = emulated_gpus[-1]
         return stand_in
     from zyxc.runtime.cuda.cupy_device import open_gpu
 
@@ -85,10 +85,10 @@ def current_gpu() -> Gpu:
 
 
 @contextmanager
-def standing_in(gpu: Gpu) -> Iterator[None]:
+def emulating(gpu: Gpu) -> Iterator[None]:
     """Makes `gpu` this process's GPU, for tests."""
-    stand_in_gpus.append(gpu)
+    emulated_gpus.append(gpu)
     try:
         yield
     finally:
-        stand_in_gpus.pop()
+        emulated_gpus.pop()

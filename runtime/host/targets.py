@@ -23,8 +23,8 @@ LONGEST_GPU_NAME = 256
 NO_GPU = "no CUDA GPU was found: NVIDIA's driver is missing, or sees no device"
 NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
 
-stand_in_gpus: list[Any] = []
-"""The last is this process's GPU, in place of a real one. `gpu.standing_in` fills it."""
+emulated_gpus: list[Any] = []
+"""The last is this process's GPU, in place of a real one. `gpu.emulating` fills it."""
 
 _DRIVER = "libcuda.so.1"
 _CPU_NAMES = {**{level: ("x86_64", level) for level in X86_LEVELS}, "aarch64": ("aarch64", "generic")}
@@ -38,15 +38,15 @@ def host_target() -> Target:
 
 def gpu_target() -> Target | None:
     """This machine's first GPU, if it has one."""
-    if not stand_in_gpus:
+    if not emulated_gpus:
         return driver_gpu()
-    gpu = stand_in_gpus[-1]
+    gpu = emulated_gpus[-1]
     return Target("cuda", gpu.architecture, gpu_model=gpu.name, gpu_bytes=gpu.memory_bytes)
 
 
 def present_targets() -> tuple[Target, ...]:
     """The CPU, and the GPU if there is one and CuPy is installed. Looking for it starts CUDA."""
-    gpu = gpu_target() if stand_in_gpus or _has_cupy() else None
+    gpu = gpu_target() if emulated_gpus or _has_cupy() else None
     return (host_target(),) if gpu is None else (host_target(), gpu)
 
 
@@ -118,7 +118,7 @@ def _gpu_obstacle(architecture: str) -> str | None:
     """A newer GPU runs a plan from its PTX, unless the architecture's name has a suffix."""
     if (gpu := gpu_target()) is None:
         return f"the plan is for cuda:{architecture}, and {NO_GPU}. Compile it for the target cpu"
-    if not (stand_in_gpus or _has_cupy()):
+    if not (emulated_gpus or _has_cupy()):
         return NO_CUPY
     needed, present = (CUDA_ARCHITECTURE.fullmatch(name) for name in (architecture, gpu.architecture))
     if needed and present:

@@ -37,7 +37,7 @@ class Rival(Protocol):
     def take_sample(self) -> None: ...
 
 
-class RacingStopwatch(ABC):
+class RacingProfiler(ABC):
     """Times as many trials in turns as fit `memory_bytes` together, on any device."""
 
     def __init__(self, data: TrialData, memory_bytes: int, threads: int) -> None:
@@ -75,8 +75,8 @@ class RacingStopwatch(ABC):
         return [summarize(rival.samples) for rival in rivals]
 
 
-class CpuStopwatch(RacingStopwatch):
-    """A `Stopwatch` for kernels built for `target`, on the target's number of threads."""
+class CpuProfiler(RacingProfiler):
+    """A `Profiler` for kernels built for `target`, on the target's number of threads."""
 
     def __init__(self, target: Target) -> None:
         check_runnable(target)

@@ -1,4 +1,4 @@
-"""What the compiler gets of the GPU: a stopwatch for kernels and transfers, and a runner for its checks."""
+"""What the compiler gets of the GPU: a profiler for kernels and transfers, and a runner for its checks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ from zyxc.runtime.profiling.cpu import (
     MOST_COLD_BYTES,
     MOST_REPEATS,
     SAMPLE_SECONDS,
-    RacingStopwatch,
+    RacingProfiler,
     samples_for,
     summarize,
 )
@@ -30,8 +30,8 @@ from zyxc.runtime.profiling.trial_data import TrialData, lay_out
 TRANSFER_SAMPLES = 7
 
 
-class GpuStopwatch(RacingStopwatch):
-    """A `Stopwatch` and a `TransferWatch`. Only hardware has one, so nothing else is ever called measured."""
+class GpuProfiler(RacingProfiler):
+    """A `Profiler` and a `TransferWatch`. Only hardware has one, so nothing else is ever called measured."""
 
     def __init__(self, gpu: Gpu) -> None:
         if not gpu.is_hardware:

@@ -46,7 +46,7 @@ class _Probe(NamedTuple):
     cold: bool = False
 
 
-def measure_peaks(target: Target, stopwatch: Profiler, store: TimingStore) -> Peaks | None:
+def measure_peaks(target: Target, profiler: Profiler, store: TimingStore) -> Peaks | None:
     """The probes are timed once for each hardware. None if there is no memory to run them."""
     lanes = _lanes(target)
     step_bytes = CHAINS * lanes * 4
@@ -56,14 +56,14 @@ def measure_peaks(target: Target, stopwatch: Profiler, store: TimingStore) -> Pe
         _Probe("peak_cache", streamed // step_bytes, CACHED_BYTES, streamed),
         _Probe("peak_memory", UNCACHED_BYTES // step_bytes, UNCACHED_BYTES, UNCACHED_BYTES, cold=True),
     ]
-    timings = [store.get(stopwatch.hardware, probe.name) for probe in probes]
+    timings = [store.get(profiler.hardware, probe.name) for probe in probes]
     if not all(timings):
         trials = [_trial(probe, target, lanes) for probe in probes]
-        races = [stopwatch.time(trials) for _ in range(RACES)]
+        races = [profiler.time(trials) for _ in range(RACES)]
         timings = [min(filter(None, results), default=None) for results in zip(*races, strict=True)]
         for probe, timing in zip(probes, timings, strict=True):
             if timing:
-                store.put(stopwatch.hardware, probe.name, timing)
+                store.put(profiler.hardware, probe.name, timing)
     rates = [p.work * target.threads / t.microseconds for p, t in zip(probes, timings, strict=True) if t]
     if len(rates) < len(probes):
         return None
@@ -71,7 +71,7 @@ def measure_peaks(target: Target, stopwatch: Profiler, store: TimingStore) -> Pe
     return Peaks(flops, cache, memory, last_level_cache_bytes())
 
 
-def rate_meter(target: Target, stopwatch: Profiler, footprint: int) -> Callable[[], tuple[float, ...]]:
+def rate_meter(target: Target, profiler: Profiler, footprint: int) -> Callable[[], tuple[float, ...]]:
     """A function that measures the peak FLOPs, and the bytes read from an array of `footprint` bytes.
 
     The array is read over and over, so it comes from whichever caches hold it. Rates are as in `Peaks`.
@@ -85,7 +85,7 @@ def rate_meter(target: Target, stopwatch: Profiler, footprint: int) -> Callable[
     trials = [_trial(probe, target, lanes) for probe in probes]
 
     def measure() -> tuple[float, ...]:
-        timings = zip(probes, stopwatch.time(trials), strict=True)
+        timings = zip(probes, profiler.time(trials), strict=True)
         rates = tuple(p.work * target.threads / t.microseconds for p, t in timings if t)
         return rates if len(rates) == len(probes) else ()
 

@@ -14,7 +14,7 @@ from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.profiler import Checker, GpuInstruments, Profiler
 from zyxc.compiler.target import Target
 from zyxc.runtime.host.targets import can_run, host_target
-from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.cpu import CpuProfiler
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
 from zyxc.runtime.profiling.plans import least_seconds, race
 from zyxc.runtime.profiling.roofline import measure_peaks
@@ -52,26 +52,26 @@ def _best_plan(
     end = time.monotonic() + options.budget
     timings = StoredTimings(database, compiler_digest())
     if target.device == "cpu":
-        stopwatch, checker = _cpu_instruments(target.on("cpu"), options, database)
+        profiler, checker = _cpu_instruments(target.on("cpu"), options, database)
     else:
-        stopwatch, checker = gpu.stopwatch, gpu.checker
+        profiler, checker = gpu.profiler, gpu.checker
     checked_on = {device for device, each in ((target.device, checker), ("cuda", gpu.checker)) if each}
     if old and checked_on < _checked_on(old):  # Kernels that cannot be checked here must not replace those.
         return replace(old, options=options, report=old.report | {"budget": options.budget})
-    plan = compile_graph(graph, target, options, stopwatch, timings, progress, checker, gpu=gpu)
+    plan = compile_graph(graph, target, options, profiler, timings, progress, checker, gpu=gpu)
     plan = replace(plan, report=plan.report | {"checked_on": sorted(checked_on)})
     for failure in plan.report["check_failures"]:
         log.warning("kernel %(kernel)s failed its check and is not used: %(fault)s", failure)
-    if stopwatch and (gpu.stopwatch or not target.gpu):
+    if profiler and (gpu.profiler or not target.gpu):
         progress("timing the whole plan")
         seconds = (1 - TUNING_SHARE) * options.budget
         is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
         if old and _may_compete(old, plan) and not run_alike(old, plan):
-            timing_of = partial(timings.latest, stopwatch.hardware)
+            timing_of = partial(timings.latest, profiler.hardware)
             plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
         elif is_affordable and (whole := race(graph, [plan], seconds / 2)):
             plan = with_actual(plan, whole[0])
-        if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), stopwatch, timings)):
+        if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), profiler, timings)):
             plan = replace(plan, report=plan.report | {"roofline": peaks._asdict()})
     return plan
 
@@ -89,9 +89,9 @@ def _may_compete(old: Plan, new: Plan) -> bool:
 def _cpu_instruments(
     target: Target, options: Options, database: Measurements
 ) -> tuple[Profiler | None, Checker | None]:
-    stopwatch = CpuStopwatch(target) if options.budget and measures(host_target(), target) else None
+    profiler = CpuProfiler(target) if options.budget and measures(host_target(), target) else None
     passes = StoredPasses(database, compiler_digest(), target)
-    return stopwatch, Checker(CpuRunner(), passes) if can_run(target) else None
+    return profiler, Checker(CpuRunner(), passes) if can_run(target) else None
 
 
 @contextmanager
@@ -102,11 +102,11 @@ def _gpu_instruments(target: Target, options: Options, database: Measurements) -
         return
     # Here, so that a compile for the CPU loads nothing of the GPU's.
     from zyxc.runtime.cuda.device import current_gpu
-    from zyxc.runtime.profiling.cuda import GpuRunner, GpuStopwatch
+    from zyxc.runtime.profiling.cuda import GpuProfiler, GpuRunner
 
     gpu = current_gpu()
     checker = Checker(GpuRunner(gpu), StoredPasses(database, compiler_digest(), target))
     is_alike = target.architecture == gpu.architecture and target.gpu_model in ("", gpu.name)
     is_timed = options.budget and gpu.is_hardware and is_alike
-    with closing(GpuStopwatch(gpu)) if is_timed else nullcontext() as stopwatch:
-        yield GpuInstruments(stopwatch, checker, stopwatch)
+    with closing(GpuProfiler(gpu)) if is_timed else nullcontext() as profiler:
+        yield GpuInstruments(profiler, checker, profiler)

@@ -13,7 +13,7 @@ from emulated_gpu import EmulatedGpu
 from bench.gpu.__main__ import main, standings_table
 from bench.gpu.cases import CASES
 from bench.gpu.race import WORKLOADS, Standing, time_in_turns
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host.targets import driver_gpu
 
 ROOT = Path(__file__).parents[2]
@@ -25,8 +25,8 @@ sys.modules.update(dict.fromkeys(absent.split()))
 sys.path.append("tests/support")
 from emulated_gpu import EmulatedGpu
 from bench.gpu.__main__ import main
-from zyxc.runtime.cuda.device import standing_in
-with standing_in(EmulatedGpu()):
+from zyxc.runtime.cuda.device import emulating
+with emulating(EmulatedGpu()):
     sys.exit(main(sys.argv[1:]))
 """
 
@@ -50,7 +50,7 @@ def test_saved_plans_are_checked_where_the_compiler_is_missing(plans):
 
 
 def test_a_race_on_the_emulator_is_checked_but_not_timed(plans, capsys):
-    with standing_in(EmulatedGpu()):
+    with emulating(EmulatedGpu()):
         assert main(["--plans", plans, "relu_sum"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"\| relu_sum \| +right \| +no (\| +- ){4}\|", printed)
@@ -63,7 +63,7 @@ def test_no_case_shares_its_folder_of_plans_with_a_workload():
 
 def test_a_wrong_result_is_named_and_fails_the_command(plans, monkeypatch, capsys):
     monkeypatch.setitem(CASES, "rows", replace(CASES["rows"], oracle=lambda x: x))
-    with standing_in(EmulatedGpu()):
+    with emulating(EmulatedGpu()):
         assert main(["--plans", plans, "rows"]) == 1
     assert "0.zyxc is WRONG by" in capsys.readouterr().out
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from compiling import compile_document, document, error, evaluate, random_stopwatch
+from compiling import compile_document, document, error, evaluate, random_profiler
 
 import zyxc
 from zyxc.compiler.ir.builder import Builder
@@ -87,7 +87,7 @@ def test_each_spelling_is_one_tiled_kernel(spelling):
 def test_any_size_under_any_timings(m, n, d, dtype, target):
     inputs = arrays(m, n, d, dtype)
     graph = document(inputs, SPELLINGS["additive mask"])
-    program = compile_document(graph, target, random_stopwatch(m))
+    program = compile_document(graph, target, random_profiler(m))
     assert error(program(inputs)["y"], evaluate(graph, inputs)["y"]) < 30 * np.finfo(dtype).eps
 
 

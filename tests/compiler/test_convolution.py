@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from compiling import compile_document, document, error, random_stopwatch
+from compiling import compile_document, document, error, random_profiler
 from torch.nn import functional
 
 SHAPES = {"x": (1, 64, 20, 20), "a": (64, 64, 3, 3), "b": (64, 1, 3, 3), "c": (24, 64, 3, 3), "bias": (64,)}
@@ -32,7 +32,7 @@ def expected(inputs):
 @pytest.mark.parametrize("seed", range(2))
 def test_any_plan_of_a_network_is_right(seed, frozen):
     inputs = arrays()
-    program = compile_document(document(inputs, NODES, frozen=frozen), stopwatch=random_stopwatch(seed))
+    program = compile_document(document(inputs, NODES, frozen=frozen), profiler=random_profiler(seed))
     assert error(program(inputs)["y"], expected(inputs)) < 1e-6
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import MadeUpStopwatch, compile_document, document, evaluate
+from compiling import MadeUpProfiler, compile_document, document, evaluate
 from emulated_gpu import EmulatedGpu
 from fuzzer.generator import random_case, with_donations
 from fuzzer.ways import optimised
@@ -11,7 +11,7 @@ from zyxc.compiler.backends.cpu.backend import CpuBackend
 from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.placement import topology
 from zyxc.runtime.cuda.array import GpuArray
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 
 UPDATES = {
     "a map": [("y", "add", ["x", 1]), ("z", "multiply", ["x", 2])],
@@ -47,7 +47,7 @@ def test_the_output_takes_the_inputs_memory(update):
 @pytest.mark.parametrize("update", UPDATES)
 def test_on_a_gpu_the_output_takes_the_memory_of_an_input_that_lies_there(update):
     graph = donating(UPDATES[update])
-    with standing_in(gpu := EmulatedGpu()):
+    with emulating(gpu := EmulatedGpu()):
         x = GpuArray.upload(gpu, arrays()["x"])
         z = compile_document(graph, "cuda:sm_90")(arrays() | {"x": x})["z"]
         results = {"y": x.download(), "z": z}
@@ -87,8 +87,8 @@ def test_streaming_stores_take_a_donated_array_at_any_alignment(monkeypatch):
     x = np.zeros(2**21 + 1, np.float32)[1:]
     graph = document({"x": x}, [("y", "add", ["x", 1])])
     graph["inputs"][0]["donate"] = "y"
-    stopwatch = MadeUpStopwatch(lambda trial: 1 if "nontemporal" in trial.code.source else 9)
-    program = compile_document(graph, stopwatch=stopwatch)
+    profiler = MadeUpProfiler(lambda trial: 1 if "nontemporal" in trial.code.source else 9)
+    program = compile_document(graph, profiler=profiler)
     assert "streaming" in program.report["kernels"][0]["schedule"]
     assert program({"x": x})["y"] is x
     assert (x == 1).all()

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from compiling import ARM, BACK_ENDS, compile_document, error, evaluate, random_stopwatch
+from compiling import ARM, BACK_ENDS, compile_document, error, evaluate, random_profiler
 from named_size_cases import CASES, DIFFERENTIATED
 
 from bench.studies.named_sizes import minilm
@@ -135,7 +135,7 @@ def test_one_plan_is_right_over_the_range(target, name):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("seed", range(2))
 def test_whatever_timings_choose_is_right_over_the_range(seed, name):
-    assert_right_at_every_size(name, stopwatch=random_stopwatch(seed))
+    assert_right_at_every_size(name, profiler=random_profiler(seed))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_plan_for_aarch64_is_right_over_the_range(name):
 @pytest.mark.parametrize("name", DIFFERENTIATED)
 @pytest.mark.parametrize("machine", [*BACK_ENDS, pytest.param("another cpu", marks=pytest.mark.slow)])
 def test_gradients_are_right_over_the_range(machine, name):
-    options = {"target": machine} if machine in BACK_ENDS else {"stopwatch": random_stopwatch(0)}
+    options = {"target": machine} if machine in BACK_ENDS else {"profiler": random_profiler(0)}
     assert_right_at_every_size(name, differentiated=True, **options)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from compiling import document, evaluate, random_stopwatch
+from compiling import document, evaluate, random_profiler
 from fuzzer.generator import random_case
 from named_size_cases import CASES
 
@@ -36,11 +36,11 @@ class CountingRunner(CpuRunner):
         super().run(code, args, sizes)
 
 
-def compile_checked(graph, stopwatch=None, checker=None):
+def compile_checked(graph, profiler=None, checker=None):
     named = read_graph(graph)
     (canonical, private), checker = conceal(named.graph), checker or Checker(CpuRunner(), set())
     target = replace(host_target(), threads=3)
-    plan = pipeline.compile_graph(canonical.graph, target, Options(budget=1000.0), stopwatch, checker=checker)
+    plan = pipeline.compile_graph(canonical.graph, target, Options(budget=1000.0), profiler, checker=checker)
     return make_program(plan, named, canonical, plan.report, private)
 
 
@@ -62,8 +62,8 @@ def described(nodes, dtype="float32", frozen=(), **shapes):
 def test_the_kernels_of_random_graphs_pass(first):
     found = []
     for seed in range(first, first + 25):
-        stopwatch = random_stopwatch(seed) if seed % 5 == 0 else None
-        found += checks(compile_checked(random_case(seed).document, stopwatch).report)
+        profiler = random_profiler(seed) if seed % 5 == 0 else None
+        found += checks(compile_checked(random_case(seed).document, profiler).report)
     assert found.count("passed") >= 0.95 * len(found)
 
 

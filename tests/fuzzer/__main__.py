@@ -1,4 +1,4 @@
-"""A long run of the fuzzer. It shrinks each failure, and writes it to a file that tests/fuzzer/found/ can take as it is."""
+"""A long run of the fuzzer. It shrinks each failure, and writes a file that tests/fuzzer/found/ can take as it is."""
 
 import argparse
 import json

@@ -94,7 +94,7 @@ def early_reuse():
 
 
 def no_guard():
-    return patch.object(fusion_tuner, "guarded_cover", make_extraction)
+    return patch.object(fusion_tuner, "guarded_extraction", make_extraction)
 
 
 def wrong_derivative():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
-from compiling import ARM, compile_document, random_stopwatch, without_nvrtc
+from compiling import ARM, compile_document, random_profiler, without_nvrtc
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from emulated_kernels import forbid
 
@@ -29,7 +29,7 @@ from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.plan.file import decode_plan, encode_plan
 from zyxc.compiler.profiler import Checker
 from zyxc.compiler.target import Target
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host.targets import can_run, host_target, resolve_target
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
 
@@ -52,7 +52,7 @@ def optimised(case, seed):
 
 def timed(case, seed):
     """The plan that the tuner picks under made-up timings."""
-    return _check(case, compile_document(case.document, "cpu", random_stopwatch(seed), case.numerics), seed)
+    return _check(case, compile_document(case.document, "cpu", random_profiler(seed), case.numerics), seed)
 
 
 def other_plan(case, seed):
@@ -86,7 +86,7 @@ def both_devices(case, seed):
     nodes = [node | {"device": draw.choice(["cpu", "cuda", None, None])} for node in case.document["nodes"]]
     named = replace(case, document=case.document | {"nodes": nodes}).named
     canonical, target = canonicalize(named.graph), host_target().beside(Target("cuda", "sm_90"))
-    with without_nvrtc(), _choosing_at_random(seed), standing_in(_gpu(seed)):
+    with without_nvrtc(), _choosing_at_random(seed), emulating(_gpu(seed)):
         plan = compile_graph(canonical.graph, target, Options(case.numerics, 0))
         return _check(case, make_program(plan, named, canonical, plan.report), seed)
 

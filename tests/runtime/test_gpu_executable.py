@@ -17,11 +17,11 @@ from zyxc.compiler.plan import Address, Gemm, KernelCode, Space, Stage, Step, Tr
 from zyxc.compiler.profiler import Trial, TrialBuffer
 from zyxc.compiler.target import Target
 from zyxc.runtime.cuda.array import GpuArray
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.cuda.steps import RUNS_BEFORE_RECORDING
 from zyxc.runtime.executable import Executable
 from zyxc.runtime.host import targets
-from zyxc.runtime.profiling.cuda import GpuRunner, GpuStopwatch
+from zyxc.runtime.profiling.cuda import GpuProfiler, GpuRunner
 
 N, SM_90 = 64, Target("cuda", "sm_90")
 BYTES = 4 * N
@@ -43,7 +43,7 @@ class CountingGpu(EmulatedGpu):
 
 @pytest.fixture
 def gpu():
-    with standing_in(gpu := CountingGpu()):
+    with emulating(gpu := CountingGpu()):
         yield gpu
 
 
@@ -200,10 +200,10 @@ def test_the_runner_brings_back_what_a_kernel_writes_beside_its_output(gpu):
 
 def test_only_hardware_is_timed(gpu):
     with pytest.raises(DeviceError, match="not hardware"):
-        GpuStopwatch(gpu)
+        GpuProfiler(gpu)
 
 
-def test_the_stopwatch_gives_the_devices_time_for_one_launch():
+def test_the_profiler_gives_the_devices_time_for_one_launch():
     class Clocked(EmulatedGpu):
         is_hardware = True
 
@@ -213,9 +213,9 @@ def test_the_stopwatch_gives_the_devices_time_for_one_launch():
             self.wait()
             return 200.0 * (self.counts["launch"] - before)
 
-    stopwatch = GpuStopwatch(Clocked(memory_bytes=1 << 20))
+    profiler = GpuProfiler(Clocked(memory_bytes=1 << 20))
     hot, cold, huge = (TrialBuffer(DType.FLOAT32, *x) for x in ((N, False), (N, True), (1 << 20, False)))
-    timing, none = stopwatch.time([Trial(ADD, (hot, cold), (hot,)), Trial(ADD, (huge, hot), (hot,))])
+    timing, none = profiler.time([Trial(ADD, (hot, cold), (hot,)), Trial(ADD, (huge, hot), (hot,))])
     assert (timing.microseconds, none) == (pytest.approx(200), None)
-    assert all(stopwatch.time_transfer(4096, to).samples > 1 for to in ("cpu", "cuda"))
-    assert stopwatch.time_transfer(1 << 30, "cuda") is None
+    assert all(profiler.time_transfer(4096, to).samples > 1 for to in ("cpu", "cuda"))
+    assert profiler.time_transfer(1 << 30, "cuda") is None

@@ -10,7 +10,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.profiler import Trial, TrialBuffer
 from zyxc.runtime.host.targets import host_target
 from zyxc.runtime.profiling import cpu
-from zyxc.runtime.profiling.cpu import CpuStopwatch
+from zyxc.runtime.profiling.cpu import CpuProfiler
 from zyxc.runtime.profiling.trial_data import TrialData, lay_out
 
 
@@ -30,7 +30,7 @@ def arguments(data, trial):
 
 
 def test_each_trial_gets_a_timing_unless_it_is_too_large():
-    hot, huge, cold = CpuStopwatch(host_target()).time([trial(), trial(elements=2**50), trial(cold=True)])
+    hot, huge, cold = CpuProfiler(host_target()).time([trial(), trial(elements=2**50), trial(cold=True)])
     assert huge is None
     for timing in hot, cold:
         assert timing.microseconds > 0
@@ -40,13 +40,13 @@ def test_each_trial_gets_a_timing_unless_it_is_too_large():
 def test_rivals_that_fit_only_apart_are_all_timed(monkeypatch):
     monkeypatch.setattr(cpu, "usable_memory", lambda: 8 * 7 << 20)
     trials = [trial(dtype, 1 << 19) for dtype in (DType.FLOAT32, DType.INT32, DType.UINT32)]
-    assert None not in CpuStopwatch(host_target()).time(trials)
+    assert None not in CpuProfiler(host_target()).time(trials)
 
 
 @pytest.mark.parametrize(("seconds", "samples"), [(0.0004, 9), (0.003, 5), (0.02, 3), (2, 1)])
 def test_a_slower_kernel_gets_fewer_samples(monkeypatch, seconds, samples):
     monkeypatch.setattr(cpu, "perf_counter", itertools.count(0, seconds).__next__)
-    [timing] = CpuStopwatch(host_target()).time([trial()])
+    [timing] = CpuProfiler(host_target()).time([trial()])
     assert timing == pytest.approx((seconds * 1e6, 0, samples))
 
 
@@ -54,7 +54,7 @@ def test_the_hardware_name_tells_threads_apart(monkeypatch):
     names = set()
     for threads in "1", "2", "2":
         monkeypatch.setenv("ZYXC_THREADS", threads)
-        names.add(CpuStopwatch(host_target()).hardware)
+        names.add(CpuProfiler(host_target()).hardware)
     assert len(names) == 2
     assert all(host_target().model in name for name in names)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import MadeUpStopwatch, document
+from compiling import MadeUpProfiler, document
 
 import zyxc
 from zyxc.compiler.ir.canonical import canonicalize
@@ -25,11 +25,11 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def stopwatch(monkeypatch):
+def profiler(monkeypatch):
     """The first kernel that it times is the slowest, so that the model's choice always has a better rival."""
-    stopwatch = MadeUpStopwatch(lambda trial: 100 if trial.code.name == stopwatch.trials[0].code.name else 70)
-    monkeypatch.setattr(search, "CpuStopwatch", lambda target: stopwatch)
-    return stopwatch
+    profiler = MadeUpProfiler(lambda trial: 100 if trial.code.name == profiler.trials[0].code.name else 70)
+    monkeypatch.setattr(search, "CpuProfiler", lambda target: profiler)
+    return profiler
 
 
 def race_gives(monkeypatch, *results):
@@ -48,7 +48,7 @@ def kernels(report):
     ids=["close", "slow", "once", "unrun"],
 )
 def test_a_plan_that_does_not_clearly_lose_stays_with_the_new_budget_and_timings(
-    stopwatch, monkeypatch, races
+    profiler, monkeypatch, races
 ):
     [(name, cost, _)] = kernels(zyxc.compile(SOFTMAX, budget=0).report)
     race_gives(monkeypatch, *races)
@@ -59,7 +59,7 @@ def test_a_plan_that_does_not_clearly_lose_stays_with_the_new_budget_and_timings
     assert (again["cache"], again["budget"], kernels(again)) == ("hit", AMPLE, kernels(report))
 
 
-def test_a_plan_that_wins_twice_replaces_the_cached_one(stopwatch, monkeypatch):
+def test_a_plan_that_wins_twice_replaces_the_cached_one(profiler, monkeypatch):
     [(old, *_)] = kernels(zyxc.compile(SOFTMAX, budget=0).report)
     race_gives(monkeypatch, (100, 80), (101, 81))
     report = zyxc.compile(SOFTMAX, budget=AMPLE).report
@@ -69,7 +69,7 @@ def test_a_plan_that_wins_twice_replaces_the_cached_one(stopwatch, monkeypatch):
     assert name != old and microseconds == 70
 
 
-def test_real_plans_are_raced_and_the_winner_is_right(stopwatch):
+def test_real_plans_are_raced_and_the_winner_is_right(profiler):
     zyxc.compile(SOFTMAX, budget=0)
     program = zyxc.compile(SOFTMAX, budget=AMPLE)
     assert min(program.report["contest"]["old"], program.report["contest"]["new"]) > 0
@@ -77,17 +77,17 @@ def test_real_plans_are_raced_and_the_winner_is_right(stopwatch):
     np.testing.assert_allclose(program({"x": X})["y"], weights / weights.sum(-1, keepdims=True), 1e-5)
 
 
-def test_a_larger_budget_times_nothing_that_is_stored(stopwatch):
+def test_a_larger_budget_times_nothing_that_is_stored(profiler):
     first = zyxc.compile(SOFTMAX, budget=AMPLE).report
-    timed = len(stopwatch.trials)
+    timed = len(profiler.trials)
     second = zyxc.compile(SOFTMAX, budget=2 * AMPLE).report
     assert (second["cache"], kernels(second)) == ("miss", kernels(first))
-    assert len(stopwatch.trials) == timed > 0
+    assert len(profiler.trials) == timed > 0
 
 
-def test_timings_and_checks_of_one_graph_serve_the_next(stopwatch, monkeypatch):
+def test_timings_and_checks_of_one_graph_serve_the_next(profiler, monkeypatch):
     [known] = kernels(zyxc.compile(SOFTMAX, budget=AMPLE).report)
-    stopwatch.trials.clear()
+    profiler.trials.clear()
     ran, run = [], CpuRunner.run
     monkeypatch.setattr(
         CpuRunner, "run", lambda self, code, *rest: ran.append(code.name) or run(self, code, *rest)
@@ -96,7 +96,7 @@ def test_timings_and_checks_of_one_graph_serve_the_next(stopwatch, monkeypatch):
     report = zyxc.compile(document({"x": X, "other": X[0]}, nodes, ["y", "z"]), budget=AMPLE).report
     [fresh] = {name for name, *_ in kernels(report)} - {known[0]}
     assert known in kernels(report) and {kernel["check"] for kernel in report["kernels"]} == {"passed"}
-    assert known[0] not in {trial.code.name for trial in stopwatch.trials}
+    assert known[0] not in {trial.code.name for trial in profiler.trials}
     assert ran == [fresh]
 
 
@@ -124,7 +124,7 @@ def searched(tmp_path, budget, old=None):
     return search.search(graph, host_target(), Options(budget=budget), database, print, old).plan
 
 
-def test_a_plan_that_nobody_could_check_does_not_race_one_that_was_checked(stopwatch, monkeypatch, tmp_path):
+def test_a_plan_that_nobody_could_check_does_not_race_one_that_was_checked(profiler, monkeypatch, tmp_path):
     with monkeypatch.context() as foreign:
         foreign.setattr(search, "can_run", lambda target: False)
         unchecked = searched(tmp_path, 0)

@@ -22,9 +22,9 @@ from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
 from zyxc.compiler.profiler import Timing
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.executable import Executable
-from zyxc.runtime.host.targets import can_run, resolve_target, stand_in_gpus
+from zyxc.runtime.host.targets import can_run, emulated_gpus, resolve_target
 
 SAMPLES = Path(__file__).parents[2] / "bench" / "graphs"
 BACK_ENDS = ["cpu", "cuda:sm_90"]
@@ -34,7 +34,7 @@ ARM = "cpu:aarch64"
 _build_source = lru_cache(catalog.KEPT_KERNELS)(catalog._build.__wrapped__)
 
 
-class MadeUpStopwatch:
+class MadeUpProfiler:
     """Gives each kernel the time that `microseconds(trial)` says."""
 
     hardware = "made up"
@@ -48,9 +48,9 @@ class MadeUpStopwatch:
         return [Timing(self.microseconds(trial), 0.0, 5) for trial in trials]
 
 
-def random_stopwatch(seed):
+def random_profiler(seed):
     """Timings as another machine might give them, so that any fusion and any schedule may be picked."""
-    return MadeUpStopwatch(lambda trial: 10 ** random.Random(f"{seed}{trial.code.name}").uniform(-1, 5))
+    return MadeUpProfiler(lambda trial: 10 ** random.Random(f"{seed}{trial.code.name}").uniform(-1, 5))
 
 
 def document(inputs, nodes, outputs=None, frozen=()):
@@ -77,7 +77,7 @@ def without_nvrtc():
 
 
 def compile_document(
-    graph, target="cpu", stopwatch=None, numerics="default", timings=None, gpu=None, **keywords
+    graph, target="cpu", profiler=None, numerics="default", timings=None, gpu=None, **keywords
 ):
     """A Program that runs here: aarch64 code in an emulator, and CUDA source, with no cubin, on an emulated GPU.
 
@@ -89,7 +89,7 @@ def compile_document(
     machine = replace(machine, threads=3) if machine.device == "cpu" else machine
     with without_nvrtc() if machine.device == "cuda" else nullcontext():
         options = Options(numerics, 1000.0)
-        plan = compile_graph(canonical.graph, machine, options, stopwatch, timings, **keywords)
+        plan = compile_graph(canonical.graph, machine, options, profiler, timings, **keywords)
     program = make_program(plan, named, canonical, plan.report, private)
     if machine.device == "cuda":
         _load_on(gpu or _some_gpu(int(plan.hash[:8], 16)), program, canonical.graph)
@@ -102,7 +102,7 @@ def _load_on(gpu, program, graph):
     """On an emulated GPU, whether or not that still stands in when an accuracy guard trips."""
 
     def load(*args):
-        with standing_in(gpu):
+        with emulating(gpu):
             return Executable(*args)
 
     _load_with(load, program, graph)
@@ -137,4 +137,4 @@ def error(actual, expected):
 
 
 def _some_gpu(seed):
-    return stand_in_gpus[-1] if stand_in_gpus else EmulatedGpu(ORDERS[seed % 3], GUARDS[seed % 2], seed)
+    return emulated_gpus[-1] if emulated_gpus else EmulatedGpu(ORDERS[seed % 3], GUARDS[seed % 2], seed)

@@ -45,7 +45,7 @@ class _Call(NamedTuple):
 
 
 class NewCall(Incomplete):
-    """Ends a trace, so that the cached function runs on real state and no stand-in gets into its cache."""
+    """Ends a trace, so that the cached function runs on real state and no tracer gets into its cache."""
 
     def __init__(self, call: _Call, reach: Reach, swap: Swap) -> None:
         super().__init__(f"it makes more than {MOST_CACHED_CALLS} different cached calls", users_line())
@@ -117,12 +117,12 @@ def _result_or_missing(call: Callable[..., Any], *owner: object) -> Any:
         return MISSING
 
 
-def cached_stand_in(
+def cached_tracer(
     function: Any, reach: Reach, recorder: Recorder, find_swap: Callable[[], Swap]
 ) -> Callable[..., Any]:
-    """The swap is made after its stand-ins."""
+    """The swap is made after its tracers."""
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def tracer(*args: Any, **kwargs: Any) -> Any:
         if current_recorder() is not recorder:
             return function(*unhide(args), **unhide(kwargs))
         swap = find_swap()
@@ -135,7 +135,7 @@ def cached_stand_in(
             raise noted(NewCall(call, reach, swap))
         return swap.values[slot]
 
-    return stand_in
+    return tracer
 
 
 def _owner(args: Sequence[Any], shown: Sequence[Any]) -> int | None:

@@ -1,4 +1,4 @@
-"""The stand-in for a NumPy array: mutable, with views, and computed by the Tensor's own NumPy protocols."""
+"""The tracer for a NumPy array: mutable, with views, and computed by the Tensor's own NumPy protocols."""
 
 from __future__ import annotations
 
@@ -235,7 +235,7 @@ def apply(
     args: Sequence[Any],
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """Calls a NumPy function on stand-ins: by NumPy if all their values are known, and else on Tensors."""
+    """Calls a NumPy function on tracers: by NumPy if all their values are known, and else on Tensors."""
     args, kwargs = tuple(args), kwargs or {}
     leaves = found_within((args, kwargs))
     if any(isinstance(leaf, Tracer) and not leaf.is_live for leaf in leaves):
@@ -342,7 +342,7 @@ def _apply_to_known(
 
 
 def known_array(recorder: Recorder, array: Array) -> Any:
-    """A stand-in for an array that the function has just made, so that traced values can be stored in it."""
+    """A tracer for an array that the function has just made, so that traced values can be stored in it."""
     if array.dtype.kind not in "biuf" or not array.flags.writeable:
         return array
     return TracedArray(recorder, Memory(array), (), array.flags.c_contiguous)

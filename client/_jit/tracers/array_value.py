@@ -1,4 +1,4 @@
-"""What the stand-in for a NumPy array holds, and what becomes of Python's attempts to read it."""
+"""What the tracer for a NumPy array holds, and what becomes of Python's attempts to read it."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""Stand-ins for `sys` and `sys.modules`, through which a trace finds the modules that a function looks up by name."""
+"""Tracers for `sys` and `sys.modules`, through which a trace finds the modules that a function looks up by name."""
 
 import sys
 from contextlib import suppress
@@ -59,7 +59,7 @@ class ModuleTable:
         self.update({name: module})
 
 
-def stand_ins_for_modules(reach: Reach, prelude: list[Any]) -> dict[int, object]:
+def tracers_for_modules(reach: Reach, prelude: list[Any]) -> dict[int, object]:
     """By the id of what each stands for."""
     table = ModuleTable(reach, prelude)
 

@@ -1,4 +1,4 @@
-"""The stand-in for a number that changes from call to call, such as a learning rate.
+"""The tracer for a number that changes from call to call, such as a learning rate.
 
 Arithmetic among numbers is repeated by Python in each call, so it means exactly what it did. Where a number
 meets an array it becomes an input. Any other use reads it, and holds the specialisation to that value.
@@ -255,8 +255,8 @@ def read_numbers(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    is_other_stand_in = isinstance(value, Tracer) and not isinstance(value, Number)
-    return isinstance(value, int | float | np.number | np.bool) and not is_other_stand_in
+    is_other_tracer = isinstance(value, Tracer) and not isinstance(value, Number)
+    return isinstance(value, int | float | np.number | np.bool) and not is_other_tracer
 
 
 def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callable[[Number, Any], Any]:

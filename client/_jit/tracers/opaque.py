@@ -1,4 +1,4 @@
-"""The stand-in for what belongs to native code that is not known to be pure.
+"""The tracer for what belongs to native code that is not known to be pure.
 
 The watch on calls is told only of plain native functions that Python code calls itself. This also catches
 constructors, Cython's functions, attributes, and a function that is handed to `map` or `partial`.

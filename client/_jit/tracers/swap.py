@@ -1,4 +1,4 @@
-"""Puts stand-ins where the function will look for values, and afterwards finds and undoes all it changed."""
+"""Puts tracers where the function will look for values, and afterwards finds and undoes all it changed."""
 
 import functools
 import os
@@ -24,11 +24,11 @@ class Change:
 
 
 class Swap:
-    """A context in which each slot of `stand_ins` holds its stand-in."""
+    """A context in which each slot of `tracers` holds its tracer."""
 
-    def __init__(self, reach: Reach, stand_ins: Mapping[int, object]) -> None:
+    def __init__(self, reach: Reach, tracers: Mapping[int, object]) -> None:
         self._reach = reach
-        self.values = _with_stand_ins(reach, stand_ins)
+        self.values = _with_tracers(reach, tracers)
         """What the function finds in each slot."""
         self.changes: list[Change] = []
         self.was_disturbed = False
@@ -116,7 +116,7 @@ _open: dict[Swap, int] = {}
 
 
 def _close_in_child() -> None:
-    """Another thread's trace would never end there, and the state would keep its stand-ins."""
+    """Another thread's trace would never end there, and the state would keep its tracers."""
     for swap, thread in list(_open.items()):
         if thread != threading.get_ident():
             swap.__exit__()
@@ -125,11 +125,11 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _with_stand_ins(reach: Reach, stand_ins: Mapping[int, object]) -> list[Any]:
-    """A holder that cannot change, such as a tuple, is built anew around its stand-ins."""
+def _with_tracers(reach: Reach, tracers: Mapping[int, object]) -> list[Any]:
+    """A holder that cannot change, such as a tuple, is built anew around its tracers."""
     values = list(reach.values)
-    for slot, stand_in in stand_ins.items():
-        values[slot] = stand_in
+    for slot, tracer in tracers.items():
+        values[slot] = tracer
     for slot, first in reach.aliases.items():
         values[slot] = values[first]
     replaced: dict[int, dict[Any, Any]] = {}

@@ -1,4 +1,4 @@
-"""What the stand-ins for arrays and for numbers share."""
+"""What the tracers for arrays and for numbers share."""
 
 from __future__ import annotations
 
@@ -55,5 +55,5 @@ def found_within(value: Any) -> list[Any]:
 
 
 def unhide(value: Any) -> Any:
-    """`value` without the stand-ins of other traces."""
+    """`value` without the tracers of other traces."""
     return replace_within(value, lambda x: x.hidden() if isinstance(x, Tracer) and not x.is_live else x)

@@ -14,7 +14,7 @@ from service_harness import small_graph
 
 import zyxc
 from zyxc.compiler.backends.cuda import nvrtc
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host import targets
 
 X = np.arange(15, dtype=np.float32).reshape(3, 5)
@@ -87,7 +87,7 @@ def test_a_gpu_that_zyxc_can_use_is_not_left_out(driver, monkeypatch):
 
 @pytest.fixture
 def gpu():
-    with standing_in(EmulatedGpu()), without_nvrtc():
+    with emulating(EmulatedGpu()), without_nvrtc():
         yield
 
 

@@ -12,7 +12,7 @@ from emulated_gpu import EmulatedGpu
 import zyxc
 from zyxc._jit.fallback import FallbackWarning
 from zyxc.runtime.cuda import cupy_device
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host import targets
 
 RANDOM = np.random.default_rng(0)
@@ -24,7 +24,7 @@ GPU = EmulatedGpu()
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     monkeypatch.setattr(library, "events", [])
-    with standing_in(GPU), without_nvrtc():
+    with emulating(GPU), without_nvrtc():
         GPU.counts.clear()
         yield GPU
 
@@ -262,7 +262,7 @@ def test_a_jitted_training_step_with_dropout_gives_the_same_on_both_devices():
 def test_without_a_gpu_nothing_runs_on_the_cpu_instead(run):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(zyxc.Error, match="no CUDA GPU was found"):
         for module in ("host", "gpu"):
-            patch.setattr(f"zyxc.runtime.{module}.stand_in_gpus", [])
+            patch.setattr(f"zyxc.runtime.{module}.emulated_gpus", [])
         for module in (targets, cupy_device):
             patch.setattr(module, "driver_gpu", lambda: None)
         patch.setattr(cupy_device, "open_gpu", cupy_device.open_gpu.__wrapped__)
@@ -289,7 +289,7 @@ def test_a_compile_checks_kernels_on_the_gpu_and_calls_only_hardwares_timings_me
     gpu.is_hardware, gpu.name = is_hardware, f"GPU {is_hardware}"
     graph = document({"x": X, "w": W}, SUM)
     graph["nodes"][0]["device"] = "cuda"
-    with standing_in(gpu):
+    with emulating(gpu):
         program = zyxc.compile(graph, target=target, budget=1)
         np.testing.assert_array_equal(program({"x": X, "w": W})["y"], X + W)
     cost, [kernel] = "measured" if is_hardware else "estimated", program.report["kernels"]

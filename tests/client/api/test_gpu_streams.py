@@ -11,7 +11,7 @@ from compiling import document, without_nvrtc
 from emulated_gpu import EmulatedGpu
 
 import zyxc
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 SQUARE = document({"x": X}, [("y", "multiply", ["x", "x"])])
@@ -25,7 +25,7 @@ class Managed(library.Array):
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     monkeypatch.setattr(library, "events", [])
-    with standing_in(gpu := EmulatedGpu()), without_nvrtc():
+    with emulating(gpu := EmulatedGpu()), without_nvrtc():
         yield gpu
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from browser_harness import headless_chromium
-from compiling import SAMPLES, MadeUpStopwatch, compile_document, document
+from compiling import SAMPLES, MadeUpProfiler, compile_document, document
 from service_harness import Shell, assert_refused
 
 import zyxc
@@ -34,8 +34,8 @@ def small_graph(name="y"):
     return graph
 
 
-def account_of(graph, stopwatch=None, **report):
-    program = compile_document(graph, stopwatch=stopwatch)
+def account_of(graph, profiler=None, **report):
+    program = compile_document(graph, profiler=profiler)
     return make_account(program.report | report, program._attachment.places, graph["outputs"])
 
 
@@ -122,9 +122,7 @@ def test_a_neighbour_has_the_reason_why_it_was_not_fused(nodes, outputs, reason)
 def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
     graph = graph_of([("e", "exp", ["x"]), ("y", "add", ["e", "w"])], x=(512, 512), w=(512, 512))
     [fused] = account_of(graph).kernels
-    account = account_of(
-        graph, MadeUpStopwatch(lambda trial: 9000 if trial.code.name == fused.name else 1000)
-    )
+    account = account_of(graph, MadeUpProfiler(lambda trial: 9000 if trial.code.name == fused.name else 1000))
     [neighbour] = [neighbour for kernel in account.kernels for neighbour in kernel.not_fused]
     assert neighbour.reason == "slower"
     assert neighbour.fused == {
@@ -138,8 +136,8 @@ def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
 def test_the_runner_up_and_the_share_of_the_roofline_follow_from_the_timings():
     graph = graph_of([("y", "sum", ["x"], {"axis": -1})], x=(1024, 512))
     [first] = account_of(graph).kernels
-    stopwatch = MadeUpStopwatch(lambda trial: 300 if trial.code.name == first.name else 200)
-    [kernel] = account_of(graph, stopwatch, roofline=ROOFLINE).kernels
+    profiler = MadeUpProfiler(lambda trial: 300 if trial.code.name == first.name else 200)
+    [kernel] = account_of(graph, profiler, roofline=ROOFLINE).kernels
     assert first.share is None and kernel.microseconds == 200
     assert kernel.runners_up[0]["schedule"] != kernel.schedule and kernel.runners_up[0]["cost"] == "measured"
     least = 2**20 / 1e5 + (2**20 + 4096) / 1e4

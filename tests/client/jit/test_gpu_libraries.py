@@ -9,14 +9,14 @@ from emulated_gpu import EmulatedGpu
 
 import zyxc
 from zyxc._jit.fallback import FallbackWarning
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 @pytest.fixture(autouse=True)
 def gpu():
-    with standing_in(EmulatedGpu()), without_nvrtc():
+    with emulating(EmulatedGpu()), without_nvrtc():
         yield
 
 

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import zyxc
 from zyxc._cli.app import app
 from zyxc.compiler.plan.file import decode_plan, encode_plan
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host import targets
 from zyxc.server.jobs.admission import Admitted
 from zyxc.server.jobs.improver import Improver
@@ -145,7 +145,7 @@ def test_an_unchecked_cuda_plan_is_checked_once_there_is_a_gpu(monkeypatch):
     gpu = EmulatedGpu()
     target = f"cuda:{gpu.architecture}"
     reports = [compiled(target=target).report for _ in range(2)]
-    with standing_in(gpu):
+    with emulating(gpu):
         reports += [compiled(target=target).report for _ in range(2)]
     assert [(report["cache"], report["kernels"][0]["check"]) for report in reports] == [
         ("miss", "unchecked"),

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from zyxc.runtime.cuda import dlpack
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.torch._compiled_part import CompiledPart
 from zyxc.torch._partition import Part, partition
 from zyxc.torch._settings import Settings
@@ -41,7 +41,7 @@ def test_a_part_takes_and_gives_cuda_tensors_in_their_own_layout_with_no_copy(mo
     division = traced("cuda:0")
     [part] = [step for step in division.steps if isinstance(step, Part)]
     x, w = np.random.default_rng(0).standard_normal((2, 20, 4), np.float32)
-    with standing_in(gpu := EmulatedGpu()), without_nvrtc():
+    with emulating(gpu := EmulatedGpu()), without_nvrtc():
         given = [library.asarray(each, CudaTensor).permute((1, 0)) for each in (x, w)]
         inputs = dict(zip(("x_1", "w_1", "scale_1"), (*given, torch.tensor(2.0)), strict=True))
         run = CompiledPart(part, division.sources, (), Settings(budget=0))

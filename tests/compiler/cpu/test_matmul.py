@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import MadeUpStopwatch, compile_document, document
+from compiling import MadeUpProfiler, compile_document, document
 from cpu_schedules import compile_choosing
 from ml_dtypes import bfloat16
 
@@ -138,7 +138,7 @@ def test_the_narrowest_vectors_give_the_same(words, dtype):
 @pytest.mark.parametrize(("width", "is_cold"), [(64, False), (4096, True)])
 def test_weights_that_are_not_frozen_are_timed_cold_if_no_cache_holds_them(width, is_cold):
     x = {"a": np.empty((4, width), np.float32), "b": np.empty((width, width), np.float32)}
-    stopwatch = MadeUpStopwatch(lambda trial: 1.0)
-    compile_document(document(x, PLAIN), stopwatch=stopwatch)
-    buffers = {(buffer.elements, buffer.cold) for trial in stopwatch.trials for buffer in trial.inputs}
+    profiler = MadeUpProfiler(lambda trial: 1.0)
+    compile_document(document(x, PLAIN), profiler=profiler)
+    buffers = {(buffer.elements, buffer.cold) for trial in profiler.trials for buffer in trial.inputs}
     assert buffers == {(4 * width, False), (width * width, is_cold)}

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from compiling import MadeUpStopwatch, compile_document, document, error
+from compiling import MadeUpProfiler, compile_document, document, error
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from ml_dtypes import bfloat16
 
@@ -172,7 +172,7 @@ def test_a_deep_product_keeps_small_terms_that_follow_a_large_one():
 def test_cublas_is_chosen_only_by_a_timing_and_only_for_a_plain_product():
     x = whole_numbers(a=(2, 40, 40))
     square = [("t", "matrix_transpose", ["a"]), ("y", "matmul", ["a", "t"])]
-    favouring = MadeUpStopwatch(lambda trial: 1.0 if trial.code.gemm else 1.5)
+    favouring = MadeUpProfiler(lambda trial: 1.0 if trial.code.gemm else 1.5)
     assert not any(code.gemm for code in compile_document(document(x, square), TARGET)._plan.kernels)
     program = compile_document(document(x, square), TARGET, favouring)
     assert [bool(code.gemm) for code in program._plan.kernels] == [True]

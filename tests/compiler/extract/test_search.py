@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from compiling import SAMPLES, MadeUpStopwatch, compile_document, document, error, evaluate
+from compiling import SAMPLES, MadeUpProfiler, compile_document, document, error, evaluate
 
 from zyxc import rules
 from zyxc.compiler import pipeline
@@ -99,8 +99,8 @@ def test_changed_timings_change_the_plan():
     def is_fused(trial):
         return "fmuladd" in trial.code.source and trial.outputs[0].elements == 64
 
-    quick = compile_document(graph, stopwatch=MadeUpStopwatch(lambda trial: 10))
-    slow = compile_document(graph, stopwatch=MadeUpStopwatch(lambda trial: 1000 if is_fused(trial) else 10))
+    quick = compile_document(graph, profiler=MadeUpProfiler(lambda trial: 10))
+    slow = compile_document(graph, profiler=MadeUpProfiler(lambda trial: 1000 if is_fused(trial) else 10))
     assert ops(quick) == [["exp", "sum"]]
     assert ops(slow) == [["exp"], ["sum"]]
     assert {(k["cost"], k["microseconds"]) for k in slow.report["kernels"]} == {("measured", 10)}
@@ -110,15 +110,15 @@ def test_changed_timings_change_the_plan():
 @pytest.mark.parametrize(("rival_time", "switches"), [(50, True), (99, False)])
 def test_a_schedule_gives_way_only_to_a_gain_above_the_noise(rival_time, switches):
     [first] = compile_document(sample("softmax")).report["kernels"]
-    stopwatch = MadeUpStopwatch(lambda trial: 100 if trial.code.name == first["name"] else rival_time)
-    [kernel] = compile_document(sample("softmax"), stopwatch=stopwatch).report["kernels"]
+    profiler = MadeUpProfiler(lambda trial: 100 if trial.code.name == first["name"] else rival_time)
+    [kernel] = compile_document(sample("softmax"), profiler=profiler).report["kernels"]
     assert (kernel["schedule"] != first["schedule"]) == switches
 
 
 def test_stored_timings_are_not_taken_again():
-    store, first, second = Remembered(), MadeUpStopwatch(lambda trial: 7), MadeUpStopwatch(lambda trial: 9)
-    compile_document(sample("softmax"), stopwatch=first, timings=store)
-    program = compile_document(sample("softmax"), stopwatch=second, timings=store)
+    store, first, second = Remembered(), MadeUpProfiler(lambda trial: 7), MadeUpProfiler(lambda trial: 9)
+    compile_document(sample("softmax"), profiler=first, timings=store)
+    program = compile_document(sample("softmax"), profiler=second, timings=store)
     assert first.trials
     assert not second.trials
     assert {(k["cost"], k["microseconds"]) for k in program.report["kernels"]} == {("measured", 7)}

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from compiling import MadeUpStopwatch, document, error, evaluate, without_nvrtc
+from compiling import MadeUpProfiler, document, error, evaluate, without_nvrtc
 from emulated_gpu import EmulatedGpu
 from fuzzer.generator import random_case
 
@@ -23,7 +23,7 @@ from zyxc.compiler.plan import Transfer
 from zyxc.compiler.plan.file import decode_plan, encode_plan
 from zyxc.compiler.profiler import Checker, GpuInstruments, Timing
 from zyxc.compiler.target import Target
-from zyxc.runtime.cuda.device import standing_in
+from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host.targets import host_target
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
 from zyxc.server.explain.account import make_account
@@ -36,7 +36,7 @@ BOTH = replace(host_target(), threads=2).beside(GPU)
 
 @pytest.fixture
 def gpu():
-    with standing_in(gpu := EmulatedGpu()):
+    with emulating(gpu := EmulatedGpu()):
         yield gpu
 
 
@@ -58,7 +58,7 @@ def build(graph, target=BOTH, times=None, link=None, is_greedy=False, checker=No
     """`times(kind, device)` is a kernel's time, whatever its schedule. The plan has been through its file."""
     named = read_graph(graph)
     canonical = canonicalize(named.graph)
-    watch = times and MadeUpStopwatch(lambda trial: times(trial.code.name.split("_")[0], trial.code.device))
+    watch = times and MadeUpProfiler(lambda trial: times(trial.code.name.split("_")[0], trial.code.device))
     instruments = {"checker": checker, "gpu": GpuInstruments(watch, transfers=link)}
     with without_nvrtc():
         if is_greedy:

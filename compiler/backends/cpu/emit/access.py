@@ -24,7 +24,7 @@ def gathers(kernel: Kernel, ids: Iterable[int], loop: Symbol, lanes: int) -> int
 def plain_index(kernel: Kernel, id: int) -> Size | None:
     """If a value is just a load: where from."""
     value = kernel.values[id]
-    return value.index if isinstance(value, Load) and not value.margins and not kernel.needs[id] else None
+    return value.index if isinstance(value, Load) and not value.predicates and not kernel.needs[id] else None
 
 
 def plain_stride(kernel: Kernel, id: int, loop: Symbol) -> Size | None:

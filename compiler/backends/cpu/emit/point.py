@@ -139,7 +139,7 @@ class Point:
             case Position():
                 return self.index(value.index)
             case Inside():
-                return self._inside(value.margins)
+                return self._inside(value.predicates)
             case Load():
                 return numbers.from_memory(self._load(value), value.dtype)
             case Apply():
@@ -151,15 +151,15 @@ class Point:
                 return wrapped.compare("ult", extent).select(wrapped, 0)
         raise AssertionError("a reduction is used before its pass")
 
-    def _inside(self, margins: tuple[Size, ...]) -> Reg:
-        return reduce(Reg.__and__, (self.index(margin) > -1 for margin in margins))
+    def _inside(self, predicates: tuple[Size, ...]) -> Reg:
+        return reduce(Reg.__and__, (self.index(predicate) > -1 for predicate in predicates))
 
     def _load(self, load: Load) -> Reg:
         element = numbers.memory_element(load.dtype)
         pointer, lanes = self.address(load.operand, load.dtype, load.index)
         mask = self.mask if lanes > 1 else None
-        if load.margins:
-            inside = self._inside(load.margins)
+        if load.predicates:
+            inside = self._inside(load.predicates)
             if lanes > 1 or inside.lanes > 1:
                 pointer = pointer if lanes > 1 else pointer.stretch(inside.lanes)
                 lanes, mask = self.lanes, inside & self.mask if self.mask else inside

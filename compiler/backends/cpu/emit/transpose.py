@@ -38,7 +38,10 @@ def load_by_steps(point: Point, load: Load, loop: Symbol, step: int) -> Reg:
     low = min(0, step * (lanes - 1))
     places = [step * lane - low for lane in range(lanes)]
     start = _first_address(point, load.operand, load.dtype, load.index, loop).offset(element, low)
-    conditions = [*(point.index(margin) > -1 for margin in load.margins), *filter(None, [point.mask])]
+    conditions = [
+        *(point.index(predicate) > -1 for predicate in load.predicates),
+        *filter(None, [point.mask]),
+    ]
     offsets = [*range(0, max(places) + 1 - lanes, lanes), max(places) + 1 - lanes]
 
     def piece(offset: int) -> Reg:

@@ -51,7 +51,7 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     second = _layout(right.index, parts.batch, parts.depth, parts.columns)
     rows, columns = parts.rows.extent, parts.columns.extent
     result = _layout(store.index, parts.batch, parts.rows, parts.columns)
-    if not first or not second or left.margins or right.margins:
+    if not first or not second or left.predicates or right.predicates:
         return None
     if result != _Layout(False, columns, rows * columns if parts.batch else 0):
         return None

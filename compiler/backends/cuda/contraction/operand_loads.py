@@ -139,19 +139,19 @@ def common_half(kernel: Kernel, operands: Iterable[int]) -> DType | None:
 
 
 def _padded_load(kernel: Kernel, id: int) -> Load | None:
-    """For a value that fits a half: the load that it equals, if that is made zero outside its margins."""
-    margins: set[Size] = set()
+    """For a value that fits a half: the load that it equals, if that is made zero outside its predicates."""
+    predicates: set[Size] = set()
     while True:
         match value := kernel.values[id]:
             case Load():
-                return value if margins == set(value.margins) else None
+                return value if predicates == set(value.predicates) else None
             case Apply(DType.FLOAT32, "astype", (x,)):
                 id = x
             case Apply(_, "where", (condition, x, border)):
                 inside, fill = kernel.values[condition], kernel.values[border]
                 if not (isinstance(inside, Inside) and isinstance(fill, Constant)) or any(fill.data):
                     return None
-                margins.update(inside.margins)
+                predicates.update(inside.predicates)
                 id = x
             case _:
                 return None

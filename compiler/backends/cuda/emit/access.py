@@ -30,11 +30,11 @@ PACK_BYTES = 16
 class Access:
     dtype: DType
     index: Size
-    margins: tuple[Size, ...] = ()
+    predicates: tuple[Size, ...] = ()
 
     @classmethod
     def reading(cls, load: Load) -> Access:
-        return cls(load.dtype, load.index, load.margins)
+        return cls(load.dtype, load.index, load.predicates)
 
     @classmethod
     def writing(cls, kernel: Kernel, store: Store) -> Access:
@@ -53,13 +53,13 @@ def accesses(kernel: Kernel) -> Iterator[Access]:
 
 
 def packing(kernel: Kernel, access: Access, loop: Symbol, lanes: int) -> tuple[Size, ...] | None:
-    """None unless a vector's elements lie side by side, and are all inside or all outside their margins.
+    """None unless a vector's elements lie side by side, and are all inside or all outside their predicates.
 
     Otherwise the named sizes that must be multiples of `lanes`, for every vector to start on such a multiple.
     """
-    if any(loop in kernel.varies_with[id] for id in kernel.looked_up(access.index, *access.margins)):
+    if any(loop in kernel.varies_with[id] for id in kernel.looked_up(access.index, *access.predicates)):
         return None
-    return _packing(access.index, access.margins, loop, lanes)
+    return _packing(access.index, access.predicates, loop, lanes)
 
 
 def widest_lanes(kernel: Kernel, loop: Symbol) -> int:
@@ -102,11 +102,11 @@ def bytes_along(kernel: Kernel, loop: Symbol) -> int:
 
 
 @lru_cache(maxsize=1 << 12)
-def _packing(index: Size, margins: tuple[Size, ...], loop: Symbol, lanes: int) -> tuple[Size, ...] | None:
+def _packing(index: Size, predicates: tuple[Size, ...], loop: Symbol, lanes: int) -> tuple[Size, ...] | None:
     vector, lane = index_symbol("vector", ceil_div(loop.extent, lanes)), index_symbol("lane", lanes)
     split = {loop: vector.expr * lanes + lane.expr}
     index = substitute(index, split)
-    if stride(index, lane) != 1 or any(lane in symbols(substitute(m, split) // lanes) for m in margins):
+    if stride(index, lane) != 1 or any(lane in symbols(substitute(m, split) // lanes) for m in predicates):
         return None
     multiples = []
     for monomial, factor in terms(index - lane.expr):

@@ -59,8 +59,8 @@ class Point:
         lookups = self.w.kernel.lookups
         return self.w.size(index, lambda s: self.value(lookups[s]) if s in lookups else self.names[s])
 
-    def inside(self, margins: Sequence[Size]) -> str:
-        return " && ".join(f"{self.index(margin)} >= 0" for margin in margins) or "true"
+    def inside(self, predicates: Sequence[Size]) -> str:
+        return " && ".join(f"{self.index(predicate)} >= 0" for predicate in predicates) or "true"
 
     def store(self, store: Store) -> None:
         dtype = self.w.kernel.outputs[store.output].dtype
@@ -74,11 +74,11 @@ class Point:
             case Position():
                 return self.index(value.index)
             case Inside():
-                return self.inside(value.margins)
+                return self.inside(value.predicates)
             case Load():
                 place = f"in{value.operand}[{self.index(value.index)}]"
                 element = expressions.from_memory(place, value.dtype)
-                return f"{self.inside(value.margins)} ? {element} : 0" if value.margins else element
+                return f"{self.inside(value.predicates)} ? {element} : 0" if value.predicates else element
             case Apply():
                 source = self.w.kernel.values[value.args[-1]].dtype
                 return expressions.apply(value.op, [self.known[a] for a in value.args], source, value.dtype)
@@ -147,12 +147,12 @@ class Vector:
         return True
 
     def load_pack(self, pointer: str, access: Access) -> str:
-        """The elements as they lie in memory, or zeros outside the margins. There is one lane, or `packs` holds."""
+        """The elements as they lie in memory, or zeros outside the predicates. There is one lane, or `packs` holds."""
         first, lanes = self.points[0], len(self.points)
         type, is_aligned = expressions.pack_type(access.dtype, lanes), "aligned" if lanes > 1 else "true"
         pack = f"load_pack<{lanes}>({pointer} + {first.index(access.index)}, {is_aligned})"
-        if access.margins:
-            pack = f"{first.inside(access.margins)} ? {pack} : {type}()"
+        if access.predicates:
+            pack = f"{first.inside(access.predicates)} ? {pack} : {type}()"
         return self.w.let(type, pack, "pack")
 
     def _store(self, store: Store) -> None:
