@@ -44,7 +44,7 @@ static inline void emulated_mma(float* top, float* bottom, const unsigned* a, un
 INTRINSIC void load_fragments(unsigned* into, const unsigned short* row, HERE) {
   emulated_ldmatrix(into, row, false, line);
 }
-INTRINSIC void load_turned_fragments(unsigned* into, const unsigned short* row, HERE) {
+INTRINSIC void load_transposed_fragments(unsigned* into, const unsigned short* row, HERE) {
   emulated_ldmatrix(into, row, true, line);
 }
 INTRINSIC void mma_float16(float* top, float* bottom, const unsigned* a, unsigned b0, unsigned b1, HERE) {

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, Tile, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile, multiply_tile
 from zyxc.compiler.backends.cpu.emit.accumulators import Accumulator
+from zyxc.compiler.backends.cpu.emit.blocks import Span, pack
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
@@ -37,7 +38,9 @@ class AttentionSchedule:
         return f"{tiles} in {self.block_rows}x{self.block_columns} blocks, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        (_Forward if origin.kernel.attention.softmax else _Backward)(origin, scratch, self).run()
+        (_AttentionForward if origin.kernel.attention.softmax else _AttentionBackward)(
+            origin, scratch, self
+        ).run()
 
 
 def unit_grid(kernel: Kernel, block_rows: int) -> list[Size]:
@@ -46,7 +49,7 @@ def unit_grid(kernel: Kernel, block_rows: int) -> list[Size]:
     return [*batch, ceil_div(parts.rows.extent, block_rows)] if parts.softmax else batch
 
 
-class _Blocks:
+class _AttentionGenerator:
     """What the two directions share."""
 
     def __init__(self, origin: Point, scratch: Scratch, schedule: AttentionSchedule) -> None:
@@ -140,9 +143,9 @@ class _Blocks:
         *,
         adds: bool,
     ) -> None:
-        """Whole tiles are computed. What lies past the spans' ends stays in the matrices' margins."""
+        """Whole tiles are computed. What lies past the spans' ends stays in the matrices' padding."""
         f, (rows, steps, columns) = self.f, spans
-        is_turned = steps.loop == self.parts.rows
+        is_transposed = steps.loop == self.parts.rows
         with (
             f.loop(0, columns.count.ceil_div(tile.columns)) as panel,
             f.loop(0, rows.count.ceil_div(tile.rows)) as band,
@@ -150,7 +153,7 @@ class _Blocks:
             top, first = band.index * tile.rows, panel.index * tile.columns
 
             def factor(row: int, step: Reg) -> Reg:
-                if is_turned:
+                if is_transposed:
                     return left.shifted(step, top).load(0, row)
                 return left.shifted(top, step).load(row, 0)
 
@@ -161,7 +164,7 @@ class _Blocks:
             multiply_tile(tile, corner, steps.count, factor, vector, f.literal(adds, "i1"))
 
 
-class _Forward(_Blocks):
+class _AttentionForward(_AttentionGenerator):
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
         [score], [weighted] = parts.scores, parts.results
@@ -242,7 +245,7 @@ class _Forward(_Blocks):
             point.store([store for store in self.kernel.stores if self.parts.features not in store.loops])
 
 
-class _Backward(_Blocks):
+class _AttentionBackward(_AttentionGenerator):
     """Goes through the blocks column by column, so sums over rows are soon done, and those over columns wait."""
 
     def run(self) -> None:

@@ -17,7 +17,7 @@ from zyxc.compiler.backends.cpu.emit.nests import MAX_RUN, MOST_TAPS, Nests, Sta
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
-from zyxc.compiler.backends.cpu.emit.transpose import TurnedRows, load_by_steps, short_step
+from zyxc.compiler.backends.cpu.emit.transpose import TransposedRows, load_by_steps, short_step
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Pass
 from zyxc.compiler.kernel.pieces import pieces
@@ -38,7 +38,7 @@ class LoopSchedule:
     tasks: Tasks
     streaming: int = 0
     """If not 0, outputs of this many bytes or more go past the cache. Stores must be whole, aligned cache lines."""
-    turned: Symbol | None = None
+    transposed: Symbol | None = None
     """A short loop that runs along memory. Each lane's stretch of it is transposed through scratch memory."""
     cut: Symbol | None = None
     """A map's loop that is cut at its borders. Each piece has code of its own."""
@@ -48,15 +48,15 @@ class LoopSchedule:
     def __str__(self) -> str:
         along = f"{self.lanes} lanes along {self.vector_loop}" if self.vector_loop else "scalar"
         streaming = f", streaming from {self.streaming >> 20} MB" if self.streaming else ""
-        turned = f", turning {self.turned}" if self.turned else ""
+        transposed = f", transposing {self.transposed}" if self.transposed else ""
         pieces = f", {self.cut} in pieces" if self.cut else ""
-        return f"{along}{pieces}{turned}, {self.tasks}{streaming}{', prefetching' * self.prefetches}"
+        return f"{along}{pieces}{transposed}, {self.tasks}{streaming}{', prefetching' * self.prefetches}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        kernel = with_inner(origin.kernel, self.turned)
+        kernel = with_inner(origin.kernel, self.transposed)
         for piece, shorter in pieces(kernel, self.cut) if self.cut else [(kernel, None)]:
             schedule = replace(self, vector_loop=shorter) if self.cut == self.vector_loop else self
-            _Generator(replace(origin, kernel=piece), scratch, schedule).run()
+            _LoopGenerator(replace(origin, kernel=piece), scratch, schedule).run()
 
 
 def with_inner(kernel: Kernel, loop: Symbol | None) -> Kernel:
@@ -88,7 +88,7 @@ def _unit_blocks(kernel: Kernel, lanes: int) -> int:
     return max(1, MAP_UNIT_ELEMENTS // lanes // max(steps, 1)) if is_short else 1
 
 
-class _Generator:
+class _LoopGenerator:
     def __init__(self, origin: Point, scratch: Scratch, schedule: LoopSchedule) -> None:
         self.origin, self.f, self.kernel = origin, origin.f, origin.kernel
         self.scratch, self.schedule = scratch, schedule
@@ -113,23 +113,25 @@ class _Generator:
         whole, blocks = self._nests.whole_steps(loop), _unit_blocks(self.kernel, lanes)
         if whole.number != 0:
             with f.loop(stretch * blocks, (stretch * blocks + blocks).at_most(whole)) as block:
-                rows, along = point.along(loop, block.index, lanes, masked=False), self.schedule.turned
+                rows, along = point.along(loop, block.index, lanes, masked=False), self.schedule.transposed
                 if along:
-                    turned = TurnedRows(self.kernel, self.scratch, loop, along, lanes)
-                    turned.read(rows)
-                    self._passes(rows, turned)
-                    turned.write(rows)
+                    transposed = TransposedRows(self.kernel, self.scratch, loop, along, lanes)
+                    transposed.read(rows)
+                    self._passes(rows, transposed)
+                    transposed.write(rows)
                 else:
                     self._passes(rows)
         if is_ragged(loop, lanes):
             with f.only_if(stretch.equals(whole // blocks) & (whole * lanes < point.index(loop.extent))):
                 self._passes(point.along(loop, f.here(whole), lanes, masked=True))
 
-    def _passes(self, point: Point, turned: TurnedRows | None = None) -> None:
+    def _passes(self, point: Point, transposed: TransposedRows | None = None) -> None:
         self._kept = {}
         for position, each in enumerate(self.kernel.passes):
             with self._unless_in_place(each):
-                self._pass(point, each, self.kernel.passes[position + 1 :], turned if each.loops else None)
+                self._pass(
+                    point, each, self.kernel.passes[position + 1 :], transposed if each.loops else None
+                )
 
     def _unless_in_place(self, each: Pass) -> AbstractContextManager[None]:
         """A scatter starts by copying its operand, unless that was donated and is the output already."""
@@ -141,15 +143,21 @@ class _Generator:
                 return self.f.only_if(source.compare("ne", target))
         return nullcontext()
 
-    def _pass(self, point: Point, each: Pass, later: Sequence[Pass], turned: TurnedRows | None) -> None:
+    def _pass(
+        self, point: Point, each: Pass, later: Sequence[Pass], transposed: TransposedRows | None
+    ) -> None:
         kernel = self.kernel
         across_lanes = self.schedule.vector_loop in each.loops
         lanes = self.schedule.lanes if across_lanes else point.lanes
         accumulators = PassAccumulators(point, each, lanes, across_lanes=across_lanes)
-        reused = self._kept | (turned.loads if turned else {}) if each.loops else {}
+        reused = self._kept | (transposed.loads if transposed else {}) if each.loops else {}
         computed = self._computed(each, set(reused))
         kept = self._reserve(each, later, lanes) if lanes > 1 else {}
-        deferred = {store: turned.stores[store] for store in each.stores if turned and store in turned.stores}
+        deferred = {
+            store: transposed.stores[store]
+            for store in each.stores
+            if transposed and store in transposed.stores
+        }
         fetches = self.schedule.prefetches and leaves_memory_idle(kernel, each, computed)
 
         def body(point: Point, state: State) -> State:

@@ -8,7 +8,12 @@ from typing import NamedTuple
 from zyxc.compiler.backends.cpu.core import Core, fitted
 from zyxc.compiler.backends.cpu.emit.access import gathers, is_scattered
 from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK
-from zyxc.compiler.backends.cpu.emit.transpose import is_interleaved, short_step, turned_loads, turned_stores
+from zyxc.compiler.backends.cpu.emit.transpose import (
+    is_interleaved,
+    short_step,
+    transposed_loads,
+    transposed_stores,
+)
 from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, unit_grid, with_inner
 from zyxc.compiler.ir.sizes import (
     Size,
@@ -30,8 +35,8 @@ from zyxc.compiler.plan import ALIGNMENT
 GATHER_PRICE = 64
 FOLD_PRICE = 48
 """Its steps wait for each other, and all that follows waits for them."""
-TURN_PRICE = 8
-MOST_TURNED = {Kind.ROW: 128, Kind.SCAN: 4096}
+TRANSPOSE_PRICE = 8
+MOST_TRANSPOSED = {Kind.ROW: 128, Kind.SCAN: 4096}
 """Longer rows fill vectors of their own, except in a scan."""
 MOST_UNROLLED_COST = 400
 STREAMING_BYTES = 4 << 20
@@ -45,16 +50,16 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     inner = max((each.loops for each in kernel.passes), key=points)
     ops = volume(kernel.outer) * volume(inner) * body_cost(kernel)
 
-    def price(way: _Way) -> float:
+    def price(way: _Vectorization) -> float:
         return _price(kernel, inner, way, fitted(native, way.loop))
 
-    def schedule(way: _Way | None, lanes: int) -> LoopSchedule:
-        loop, turned = way or (None, None)
+    def schedule(way: _Vectorization | None, lanes: int) -> LoopSchedule:
+        loop, transposed = way or (None, None)
         lanes = fitted(lanes, loop) if loop else 1
-        units = product(unit_grid(with_inner(kernel, turned), loop, lanes))
-        return LoopSchedule(loop, lanes, core.tasks(ops, min(lanes, native), units), turned=turned)
+        units = product(unit_grid(with_inner(kernel, transposed), loop, lanes))
+        return LoopSchedule(loop, lanes, core.tasks(ops, min(lanes, native), units), transposed=transposed)
 
-    ranked = sorted(_ways(kernel, inner, native), key=price)
+    ranked = sorted(_vectorizations(kernel, inner, native), key=price)
     if not ranked:
         return [schedule(None, 1)]
     best = ranked[0]
@@ -63,8 +68,8 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     everything = range(len(kernel.values))
     if best.loop in inner and any(leaves_memory_idle(kernel, each, everything) for each in kernel.passes):
         # Prefetching costs little unless stores already take all the bandwidth.
-        rivals = found[:2] if max(map(typical, _output_bytes(kernel))) >= STREAMING_BYTES else []
-        found = [*(replace(each, prefetches=True) for each in found), *rivals]
+        without = found[:2] if max(map(typical, _output_bytes(kernel))) >= STREAMING_BYTES else []
+        found = [*(replace(each, prefetches=True) for each in found), *without]
     found += [schedule(other, native) for other in ranked[1:2] if price(other) < 2 * price(best)]
     if kernel.kind in (Kind.SCAN, Kind.SCATTER) and price(best) > body_cost(kernel) / 2:
         found.insert(0 if price(best) > body_cost(kernel) else len(found), schedule(None, 1))
@@ -73,37 +78,37 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     return list(dict.fromkeys(found))
 
 
-class _Way(NamedTuple):
-    """A loop to run in vectors, and a short one to turn, if any."""
+class _Vectorization(NamedTuple):
+    """A loop to run in vectors, and a short one to transpose, if any."""
 
     loop: Symbol
-    turned: Symbol | None = None
+    transposed: Symbol | None = None
 
 
-def _ways(kernel: Kernel, inner: Loops, lanes: int) -> Iterator[_Way]:
+def _vectorizations(kernel: Kernel, inner: Loops, lanes: int) -> Iterator[_Vectorization]:
     shares_rows = kernel.kind in (Kind.ROW, Kind.CONTRACTION) and not kernel.is_serial
     loops = [*(inner[-1:] if shares_rows else ()), *reversed(kernel.outer)]
     if kernel.kind is Kind.SCATTER:
         # Lanes must not meet in one place, so they may not differ in their index.
         looked_up = [kernel.varies_with[id] for id in kernel.lookups.values()]
         loops = [loop for loop in loops if not any(loop in varying for varying in looked_up)]
-    yield from (_Way(loop) for loop in loops if loop.extent != 1)
+    yield from (_Vectorization(loop) for loop in loops if loop.extent != 1)
     if kernel.kind is Kind.MAP:
         short = [loop for loop in kernel.outer if bounds(loop.extent)[1] < lanes]
     elif kernel.kind in (Kind.ROW, Kind.SCAN) and len(inner) == 1:
-        short = [loop for loop in inner if bounds(loop.extent)[1] <= MOST_TURNED[kernel.kind]]
+        short = [loop for loop in inner if bounds(loop.extent)[1] <= MOST_TRANSPOSED[kernel.kind]]
     else:
         return
     for rows, along in itertools.product(reversed(kernel.outer), short):
         if typical(rows.extent) >= lanes and (
-            turned_loads(kernel, rows, along, lanes) or turned_stores(kernel, rows, along, lanes)
+            transposed_loads(kernel, rows, along, lanes) or transposed_stores(kernel, rows, along, lanes)
         ):
-            yield _Way(rows, along)
+            yield _Vectorization(rows, along)
 
 
-def _widths(kernel: Kernel, way: _Way, native: int, threads: int) -> list[int]:
+def _widths(kernel: Kernel, way: _Vectorization, native: int, threads: int) -> list[int]:
     """Several vectors at once hide the latency of a reduction, and read longer runs of a column's rows."""
-    if kernel.kind is Kind.MAP or way.turned:
+    if kernel.kind is Kind.MAP or way.transposed:
         return [native]
     unrolls, extent = [4], typical(way.loop.extent)
     if way.loop in kernel.outer:
@@ -114,30 +119,30 @@ def _widths(kernel: Kernel, way: _Way, native: int, threads: int) -> list[int]:
     return [*(n * native for n in unrolls if -extent % (n * native) <= extent // 4), native]
 
 
-def _price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:
+def _price(kernel: Kernel, inner: Loops, way: _Vectorization, lanes: int) -> float:
     """Instructions for each point."""
-    loop, turned = way
+    loop, transposed = way
     extent = max(typical(loop.extent), 1)
     whole, vectors = extent // lanes, ceil_div(extent, lanes)
     price = body_cost(kernel) + _access_price(kernel, inner, way, lanes)
-    if turned:  # Rows that fill no vector are not turned.
-        rest = (body_cost(kernel) + _access_price(kernel, inner, _Way(loop), lanes)) * (vectors - whole)
-        return (price * whole + rest) / extent
+    if transposed:  # Rows that fill no vector are not transposed.
+        plain = body_cost(kernel) + _access_price(kernel, inner, _Vectorization(loop), lanes)
+        return (price * whole + plain * (vectors - whole)) / extent
     folds = sum(bool(each.reductions) for each in kernel.passes) if loop in inner else 0
     return price * vectors / extent + FOLD_PRICE * folds / max(points(inner), 1)
 
 
-def _access_price(kernel: Kernel, inner: Loops, way: _Way, lanes: int) -> float:
+def _access_price(kernel: Kernel, inner: Loops, way: _Vectorization, lanes: int) -> float:
     """Instructions for each vector, to reach the elements that are not side by side."""
     loop, along = way
-    loads = turned_loads(kernel, loop, along, lanes) if along else []
-    stores = turned_stores(kernel, loop, along, lanes) if along else []
+    loads = transposed_loads(kernel, loop, along, lanes) if along else []
+    stores = transposed_stores(kernel, loop, along, lanes) if along else []
     price = 0.0
     if along:
         length = max(typical(along.extent), 1)
         for index in (*(kernel.loads[id].index for id in loads), *(store.index for store in stores)):
             is_dense = is_interleaved(index, loop, along)
-            price += length if is_dense else TURN_PRICE * round_up(length, lanes) / length
+            price += length if is_dense else TRANSPOSE_PRICE * round_up(length, lanes) / length
     for id in kernel.loads:
         if id not in loads and gathers(kernel, [id], loop, lanes):
             step = short_step(kernel, id, loop)
@@ -151,7 +156,7 @@ def _output_bytes(kernel: Kernel) -> list[Size]:
 
 
 def _with_streaming(kernel: Kernel, found: list[LoopSchedule]) -> list[LoopSchedule]:
-    """All stream what no cache could hold. If the typical output is large, the first gets a rival that differs."""
+    """All stream what no cache could hold. If the typical output is large, the first is tried both ways."""
     sizes = _output_bytes(kernel)
     if max(bounds(size)[1] for size in sizes) >= UNCACHEABLE_BYTES:
         found = [replace(each, streaming=UNCACHEABLE_BYTES * _can_stream(kernel, each)) for each in found]

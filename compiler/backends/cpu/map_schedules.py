@@ -5,7 +5,7 @@ from dataclasses import replace
 from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.backends.cpu.emit.access import is_scattered, plain_stride
 from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
-from zyxc.compiler.backends.cpu.loop_schedules import STREAMING_BYTES, TURN_PRICE, loop_schedules
+from zyxc.compiler.backends.cpu.loop_schedules import STREAMING_BYTES, TRANSPOSE_PRICE, loop_schedules
 from zyxc.compiler.backends.cpu.transpose_kernel import TransposeSchedule, unit_grid
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, product, stride, typical
@@ -37,11 +37,11 @@ def _transpose_schedules(kernel: Kernel, core: Core, lanes: int) -> list[Transpo
     ]
     found = []
     for rows in long:
-        if turned := tuple(id for id in across if plain_stride(kernel, id, rows) == 1):
-            ops = volume(kernel.outer) * (body_cost(kernel) + TURN_PRICE * len(turned))
+        if transposed := tuple(id for id in across if plain_stride(kernel, id, rows) == 1):
+            ops = volume(kernel.outer) * (body_cost(kernel) + TRANSPOSE_PRICE * len(transposed))
             for block in _blocks(kernel, rows, columns):
                 tasks = core.tasks(ops, lanes, product(unit_grid(kernel, rows, columns, block)))
-                found.append(TransposeSchedule(rows, columns, turned, block, lanes, tasks))
+                found.append(TransposeSchedule(rows, columns, transposed, block, lanes, tasks))
             break
     return found
 
@@ -60,7 +60,7 @@ def _loop_to_cut(kernel: Kernel, schedule: LoopSchedule, lanes: int) -> Symbol |
     """The one with the most borders, if its pieces would be long enough to repay their code."""
     counts = {loop: len(borders(kernel, loop)) for loop in kernel.outer}
     loop = max(reversed(kernel.outer), key=counts.__getitem__, default=None)
-    if loop is None or not counts[loop] or schedule.turned:
+    if loop is None or not counts[loop] or schedule.transposed:
         return None
     run = points(kernel.outer[kernel.outer.index(loop) :])
     return loop if counts[loop] < min(run // lanes, points(kernel.outer) // LEAST_PIECE) else None

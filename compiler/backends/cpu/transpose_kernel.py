@@ -5,7 +5,7 @@ Those operands are transposed in registers on their way to scratch memory, so ea
 
 from dataclasses import dataclass
 
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, pack
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
@@ -17,8 +17,8 @@ from zyxc.compiler.kernel.description import Kernel
 class TransposeSchedule:
     rows: Symbol
     columns: Symbol
-    """Stores run along the columns, and the loads in `turned` along the rows."""
-    turned: tuple[int, ...]
+    """Stores run along the columns, and the loads in `transposed` along the rows."""
+    transposed: tuple[int, ...]
     block: tuple[int, int]
     """Its rows and its columns."""
     lanes: int
@@ -29,7 +29,7 @@ class TransposeSchedule:
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         kernel, lanes = origin.kernel, self.lanes
-        blocks = {id: scratch.matrix(*self.block, kernel.values[id].dtype.widened) for id in self.turned}
+        blocks = {id: scratch.matrix(*self.block, kernel.values[id].dtype.widened) for id in self.transposed}
         others = [loop for loop in kernel.outer if loop not in (self.rows, self.columns)]
         with each_unit(origin, unit_grid(kernel, self.rows, self.columns, self.block), self.tasks) as unit:
             *position, band, panel = unit.coordinates
@@ -38,7 +38,7 @@ class TransposeSchedule:
             columns = Span.of(point, self.columns, self.block[1], panel)
             for id, block in blocks.items():
                 pack(point, id, rows, columns, block, lanes)
-            finish(point, rows, columns, blocks, lanes)
+            epilogue(point, rows, columns, blocks, lanes)
 
 
 def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol, block: tuple[int, int]) -> list[Size]:

@@ -55,7 +55,7 @@ class AttentionSchedule:
         return (
             [Matrix(self.dtype, kept, self.slab)] * copies,
             Matrix(self.dtype, swept, self.slab),
-            Matrix(self.dtype, self.result_tile.columns, swept, is_turned=True),
+            Matrix(self.dtype, self.result_tile.columns, swept, is_transposed=True),
             Matrix(self.dtype, 0 if self.dtype.is_half else kept, swept),
         )
 
@@ -78,16 +78,16 @@ class AttentionSchedule:
             # Under a causal mask the last rows have the most to do, so they start first.
             rows = Span(parts.rows, w.integer(f"({w.size(bands - 1)} - {number}) * {kept}"), kept)
             if parts.softmax:
-                _Forward(self, point, rows, features, memory).run()
+                _AttentionForward(self, point, rows, features, memory).run()
                 return
             with w.scope(f"if ({number} < {w.size(bands)})"):
-                _Backward(self, point, rows, features, memory).run()
+                _AttentionBackward(self, point, rows, features, memory).run()
             with w.scope("else"):
                 columns = Span(parts.columns, w.integer(f"({number} - {w.size(bands)}) * {kept}"), kept)
-                _Backward(self, point, columns, features, memory).run()
+                _AttentionBackward(self, point, columns, features, memory).run()
 
 
-class _Sweep:
+class _AttentionGenerator:
     """What the two directions share. Shared memory is free before each step, and after it."""
 
     def __init__(
@@ -150,12 +150,14 @@ class _Sweep:
             tile.multiply(w, sums, self._weights, self._weighted)
         w.barrier()
 
-    def drain(self, product: Product, stores: Sequence[Store], by_row: dict[int, str] | None = None) -> None:
+    def epilogue(
+        self, product: Product, stores: Sequence[Store], by_row: dict[int, str] | None = None
+    ) -> None:
         tile, room = self.schedule.result_tile, self.schedule.shared_bytes(self.parts)
-        drain = Epilogue(
+        epilogue = Epilogue(
             self.kernel, tile, self.dtype, self.kept.loop, self.features.loop, product.total, stores, room
         )
-        drain.run(self.point, self.results[product], self.kept, self.features, self.memory, by_row)
+        epilogue.run(self.point, self.results[product], self.kept, self.features, self.memory, by_row)
 
     def _operands(self, product: Product) -> tuple[int, int]:
         """That of the kept lines, and that of the swept ones."""
@@ -175,11 +177,11 @@ class _Sweep:
         return sums
 
     def _copy(self, id: int, lines: Span, steps: Span, matrix: Matrix) -> None:
-        feed = OperandLoader(self.kernel, id, lines.loop, steps.loop)
-        feed.copy(self.point, lines, steps, matrix, self.tile.threads)
+        loader = OperandLoader(self.kernel, id, lines.loop, steps.loop)
+        loader.copy(self.point, lines, steps, matrix, self.tile.threads)
 
 
-class _Forward(_Sweep):
+class _AttentionForward(_AttentionGenerator):
     def run(self) -> None:
         w, count = self.w, self.tile.share[0]
         self.scale = _FLOAT16_SCALE if self.schedule.dtype is DType.FLOAT16 else 1
@@ -236,7 +238,7 @@ class _Forward(_Sweep):
                 w.line(f"{sums}[{i}][{j}] *= {self._number(1 / self.scale)};")
         by_row = {softmax.highest: highest, softmax.total: totals}
         along_features = [store for store in self.kernel.stores if self.features.loop in store.loops]
-        self.drain(result, along_features, by_row)
+        self.epilogue(result, along_features, by_row)
         if stores := [store for store in self.kernel.stores if store not in along_features]:
             with w.only_if(f"{self.features.start} == 0", f"{THREAD} < {rows.length}", rows.holds(w, THREAD)):
                 point = self.point.at({rows.loop: f"{rows.start} + {THREAD}"})
@@ -255,7 +257,7 @@ class _Forward(_Sweep):
         return expressions.number(number, self.dtype)
 
 
-class _Backward(_Sweep):
+class _AttentionBackward(_AttentionGenerator):
     def run(self) -> None:
         w = self.w
         with self.each_tile() as (swept, scores):
@@ -267,4 +269,4 @@ class _Backward(_Sweep):
             for product, array in weights.items():
                 self.add_product(product, array, swept)
         for product in self.results:
-            self.drain(product, [store for store in self.kernel.stores if store.value == product.total])
+            self.epilogue(product, [store for store in self.kernel.stores if store.value == product.total])

@@ -1,4 +1,4 @@
-"""Maps, gathers among them: a vector for each thread, or tiles that turn in shared memory."""
+"""Maps, gathers among them: a vector for each thread, or tiles that are transposed in shared memory."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from zyxc.compiler.ir.sizes import Symbol, ceil_div, index_symbol, typical
 from zyxc.compiler.kernel.description import Kernel, Loops
 from zyxc.compiler.kernel.shares import is_ragged
 
-_LEAST_TURNED = 8
+_LEAST_TRANSPOSED = 8
 """Along a shorter loop than this, a tile would be mostly empty."""
-_MOST_TURNED = 4
+_MOST_TRANSPOSED = 4
 
 
 def map_schedules(kernel: Kernel) -> list[Schedule]:
@@ -48,20 +48,20 @@ class MapSchedule:
 
 @dataclass(frozen=True)
 class TransposeSchedule:
-    """A block reads a square of each `turned` load along `read`, and then runs the kernel along `written`."""
+    """A block reads a square of each `transposed` load along `read`, and then runs the kernel along `written`."""
 
     read: Symbol
     written: Symbol
-    turned: tuple[int, ...]
+    transposed: tuple[int, ...]
     side: int
     threads: int = 256
 
     def __str__(self) -> str:
-        return f"{self.threads} threads, turning {self.side} x {self.side} tiles"
+        return f"{self.threads} threads, transposing {self.side} x {self.side} tiles"
 
     def generate(self, w: Writer) -> None:
         kernel, pitch = w.kernel, self.side + 1  # An odd pitch puts a tile's column in different banks.
-        types = {id: w.type_of(id) for id in self.turned}
+        types = {id: w.type_of(id) for id in self.transposed}
         tiles = {
             id: w.shared(type, kernel.values[id].dtype.widened.itemsize, self.side * pitch, "tile")
             for id, type in types.items()
@@ -82,10 +82,10 @@ class TransposeSchedule:
                     w.line(f"{tile}[{slow} * {pitch} + {fast}] = {point.value(id)};")
             w.barrier()
             for point, fast, slow in self._square(origin, corner, self.written, self.read):
-                turned = {
+                transposed = {
                     id: w.let(types[id], f"{tile}[{fast} * {pitch} + {slow}]") for id, tile in tiles.items()
                 }
-                point.given(turned).vector().store(*kernel.stores)
+                point.given(transposed).vector().store(*kernel.stores)
 
     def _square(
         self, origin: Point, corner: dict[Symbol, str], fast: Symbol, slow: Symbol
@@ -101,7 +101,7 @@ class TransposeSchedule:
 
 
 def _transpose_schedules(kernel: Kernel) -> list[TransposeSchedule]:
-    long = [loop for loop in kernel.outer if typical(loop.extent) >= _LEAST_TURNED]
+    long = [loop for loop in kernel.outer if typical(loop.extent) >= _LEAST_TRANSPOSED]
     written = next((loop for loop in reversed(long) if runs_along(kernel.stores[0].index, loop)), None)
     if written is None:
         return []
@@ -110,10 +110,10 @@ def _transpose_schedules(kernel: Kernel) -> list[TransposeSchedule]:
         for id, load in kernel.loads.items()
         if written in kernel.varies_with[id] and not runs_along(load.index, written)
     }
-    turned = {loop: [id for id, index in strided.items() if runs_along(index, loop)] for loop in long}
-    read = max(turned, key=lambda loop: len(turned[loop]))
-    if not turned[read]:
+    transposed = {loop: [id for id, index in strided.items() if runs_along(index, loop)] for loop in long}
+    read = max(transposed, key=lambda loop: len(transposed[loop]))
+    if not (loads := transposed[read]):
         return []
-    is_large = len(turned[read]) == 1 and min(typical(loop.extent) for loop in (read, written)) >= 2 * WARP
+    is_large = len(loads) == 1 and min(typical(loop.extent) for loop in (read, written)) >= 2 * WARP
     sides = (WARP, 2 * WARP) if is_large else (WARP,)
-    return [TransposeSchedule(read, written, tuple(turned[read][:_MOST_TURNED]), side) for side in sides]
+    return [TransposeSchedule(read, written, tuple(loads[:_MOST_TRANSPOSED]), side) for side in sides]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from zyxc.compiler.backends.cuda.emit.accumulators import Accumulator, merge_team
 from zyxc.compiler.backends.cuda.emit.point import Vector, unit_indices, units
-from zyxc.compiler.backends.cuda.emit.teams import Seat, Teams
+from zyxc.compiler.backends.cuda.emit.teams import Teams, TeamThread
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.sizes import bounds, ceil_div, fixed
 from zyxc.compiler.kernel.description import Kernel, Loops, Pass
@@ -42,8 +42,8 @@ class ReductionSchedule:
         return bounds(ceil_div(units(self.inner, self.inner_lanes), self.teams.size))[1]
 
     def generate(self, w: Writer) -> None:
-        with self.teams.seat(w, self.outer, self.lanes // self.inner_lanes) as seat:
-            row = _RowPasses(w, self, seat)
+        with self.teams.assign(w, self.outer, self.lanes // self.inner_lanes) as thread:
+            row = _RowPasses(w, self, thread)
             for each, kept in zip(w.kernel.passes, kept_values(w.kernel), strict=True):
                 if each.loops:
                     row.sweep(each, kept if self.holds else [])
@@ -64,16 +64,16 @@ def kept_values(kernel: Kernel) -> list[list[int]]:
     return [sorted(id for id in kept if first_pass[id] == number) for number in range(len(kernel.passes))]
 
 
-class _Step(NamedTuple):
+class _Iteration(NamedTuple):
     vector: Vector
     number: str = ""
     is_inside: str | None = None
 
 
 class _RowPasses:
-    def __init__(self, w: Writer, schedule: ReductionSchedule, seat: Seat) -> None:
-        self._w, self._schedule, self._seat = w, schedule, seat
-        self._results = seat.vector
+    def __init__(self, w: Writer, schedule: ReductionSchedule, thread: TeamThread) -> None:
+        self._w, self._schedule, self._thread = w, schedule, thread
+        self._results = thread.vector
         self._held: dict[int, str] = {}
 
     def once(self, each: Pass) -> None:
@@ -82,7 +82,7 @@ class _RowPasses:
         self._take(accumulators, self._results, ())
         self._finish(accumulators)
         if each.stores:
-            with self._w.only_if(self._seat.is_needed, f"{self._seat.member} == 0"):
+            with self._w.only_if(self._thread.is_needed, f"{self._thread.member} == 0"):
                 self._results.store(*each.stores)
 
     def sweep(self, each: Pass, kept: list[int]) -> None:
@@ -102,36 +102,36 @@ class _RowPasses:
             with w.only_if(step.is_inside):
                 self._take(accumulators, vector, each.loops)
                 if each.stores:
-                    with w.only_if(self._seat.is_needed):
+                    with w.only_if(self._thread.is_needed):
                         vector.store(*each.stores)
         self._held |= arrays
-        merge_team(w, [a for lanes in accumulators.values() for a in lanes], schedule.teams, self._seat)
+        merge_team(w, [a for lanes in accumulators.values() for a in lanes], schedule.teams, self._thread)
         self._finish(accumulators)
 
-    def _steps(self) -> Iterator[_Step]:
-        w, member, team = self._w, self._seat.member, self._schedule.teams.size
+    def _steps(self) -> Iterator[_Iteration]:
+        w, member, team = self._w, self._thread.member, self._schedule.teams.size
         inner, lanes = self._schedule.inner, self._schedule.inner_lanes
         last = inner[-1]
         has_tail = is_ragged(last, lanes)
         whole = last.extent // lanes if has_tail else units(inner, lanes)
         with w.loop(w.size(whole), member, team, unroll=4 if self._schedule.lanes > 1 else 8) as unit:
-            yield _Step(self._vector(unit))
+            yield _Iteration(self._vector(unit))
         if has_tail:
             with w.loop(w.size(last.extent), f"{w.size(whole * lanes)} + {member}", team, unroll=1) as index:
-                yield _Step(self._results.at({last: index}))
+                yield _Iteration(self._results.at({last: index}))
 
-    def _held_steps(self) -> Iterator[_Step]:
+    def _held_steps(self) -> Iterator[_Iteration]:
         """A step past the end repeats the last vector, so that no branch keeps the loads from overlapping."""
         w, schedule = self._w, self._schedule
         count = fixed(units(schedule.inner, schedule.inner_lanes))
         with w.loop(schedule.most_steps, unroll=schedule.most_steps) as number:
-            unit, is_inside = w.integer(f"{number} * {schedule.teams.size} + {self._seat.member}"), None
+            unit, is_inside = w.integer(f"{number} * {schedule.teams.size} + {self._thread.member}"), None
             if count % schedule.teams.size:
                 is_inside = w.let("bool", f"{unit} < {count}", "inside")
                 unit = w.integer(f"{is_inside} ? {unit} : {count - 1}")
             lanes = range(schedule.lanes)
             held = {id: [f"{array}[{number}][{lane}]" for lane in lanes] for id, array in self._held.items()}
-            yield _Step(self._vector(unit).given(held), number, is_inside)
+            yield _Iteration(self._vector(unit).given(held), number, is_inside)
 
     def _vector(self, unit: str) -> Vector:
         inner, lanes = self._schedule.inner, self._schedule.inner_lanes

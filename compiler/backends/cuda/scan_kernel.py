@@ -48,21 +48,21 @@ class ScanSchedule:
     def generate(self, w: Writer) -> None:
         [each], reductions = w.kernel.passes, w.kernel.reductions
         count = w.size(units(each.loops, self.lanes))
-        with self.teams.seat(w, self.outer) as seat:
+        with self.teams.assign(w, self.outer) as thread:
             carries = {
                 id: w.variable(expressions.register_type(r.dtype), identity(r.op, r.dtype), "carry")
                 for id, r in reductions.items()
             }
             with w.loop(count, step=self.teams.size) as start:
                 # Members past the end repeat the last vector. Only later ones, and the last carry, see that.
-                is_inside = w.let("bool", f"{start} + {seat.member} < {count}", "inside")
-                unit = w.integer(f"{is_inside} ? {start} + {seat.member} : {count} - 1")
-                point = seat.vector.points[0].at(unit_indices(w, each.loops, unit, self.lanes))
+                is_inside = w.let("bool", f"{start} + {thread.member} < {count}", "inside")
+                unit = w.integer(f"{is_inside} ? {start} + {thread.member} : {count} - 1")
+                point = thread.vector.points[0].at(unit_indices(w, each.loops, unit, self.lanes))
                 vector = point.vector_in(each.loops, self.lanes)
                 for id, reduction in reductions.items():
                     running = self._scan(w, reduction, vector.value(reduction.arg), carries[id])
                     vector = vector.given({id: running})
-                with w.only_if(is_inside, seat.is_needed):
+                with w.only_if(is_inside, thread.is_needed):
                     vector.store(*each.stores)
 
     def _scan(self, w: Writer, reduction: Reduce, terms: list[str], carry: str) -> list[str]:

@@ -48,14 +48,14 @@ class SortSchedule:
         dtype, elements = kernel.values[key].dtype, self.teams.count * self.tile
         keys = w.shared(expressions.register_type(dtype), dtype.widened.itemsize, elements, "keys")
         places = w.shared(index, 8 if w.is_wide else 4, elements, "places")
-        with self.teams.seat(w, kernel.outer) as seat:
-            [row] = seat.vector.points
+        with self.teams.assign(w, kernel.outer) as thread:
+            [row] = thread.vector.points
             with w.scope(f"auto key = [&]({index} place)", "};"):
                 w.line(f"return {row.at(unit_indices(w, store.loops, 'place')).value(key)};")
             with w.scope(f"auto at = [&]({index} place) -> long long&", "};"):
                 w.line(f"return out0[{row.at(unit_indices(w, store.loops, 'place')).index(store.index)}];")
-            own, length = f"{seat.team} * {self.tile}", w.integer(w.size(volume(store.loops)))
+            own, length = f"{thread.team} * {self.tile}", w.integer(w.size(volume(store.loops)))
             w.line(
                 f"bitonic_argsort<{self.tile}, {self.teams.size}>"
-                f"(key, at, {length}, {keys} + {own}, {places} + {own}, {seat.is_needed or 'true'});"
+                f"(key, at, {length}, {keys} + {own}, {places} + {own}, {thread.is_needed or 'true'});"
             )

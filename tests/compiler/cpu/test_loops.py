@@ -24,7 +24,7 @@ def numbers(shape, dtype=np.float32):
 def test_a_softmax_of_short_rows(length):
     x = numbers((203, length)) / 32
     powers = np.exp(x.astype(np.float64))
-    for y in each_result({"x": x}, [("y", "softmax", ["x"])], "turning"):
+    for y in each_result({"x": x}, [("y", "softmax", ["x"])], "transposing"):
         assert error(y, powers / powers.sum(-1, keepdims=True)) < 1e-6
 
 
@@ -32,7 +32,7 @@ def test_a_softmax_of_short_rows(length):
 @pytest.mark.parametrize(("shape", "axes"), [((2, 3, 131), [0, 2, 1]), ((2, 131, 3), [0, 2, 1])])
 def test_channels_move_first_and_last(shape, axes, dtype):
     x = numbers(shape, dtype)
-    for y in each_result({"x": x}, [("y", "permute_dims", ["x"], {"axes": axes})], "turning"):
+    for y in each_result({"x": x}, [("y", "permute_dims", ["x"], {"axes": axes})], "transposing"):
         np.testing.assert_array_equal(y, x.transpose(axes))
 
 
@@ -40,7 +40,7 @@ def test_channels_move_first_and_last(shape, axes, dtype):
 def test_scans_and_positions_along_many_rows(op, oracle):
     x = numbers((67, 21))
     x[5, [7, 9]] = np.nan
-    for y in each_result({"x": x}, [("y", op, ["x"], {"axis": 1})], "turning"):
+    for y in each_result({"x": x}, [("y", op, ["x"], {"axis": 1})], "transposing"):
         np.testing.assert_array_equal(y, oracle(x, 1))
 
 

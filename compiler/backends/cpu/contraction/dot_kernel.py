@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from zyxc.compiler.backends.cpu.contraction.matmul_kernel import MOST_UNFETCHED_ROWS, Feed, unit_grid
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, pack
+from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, pack
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
-from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
 from zyxc.compiler.backends.cpu.emit.scratch import Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.backends.cpu.math.elementary import multiply_add
@@ -69,7 +69,7 @@ class _Generator:
                 f.loop(0, rows.count.ceil_div(schedule.rows)) as down,
             ):
                 self._tile(point, rows, columns, down.index, across.index * schedule.columns)
-            finish(point, rows, columns, {parts.total: self.sums}, self.lanes)
+            epilogue(point, rows, columns, {parts.total: self.sums}, self.lanes)
 
     def _tile(self, point: Point, rows: Span, columns: Span, tile: Reg, start: Reg) -> None:
         f, parts, schedule, lanes = self.f, self.parts, self.schedule, self.lanes
@@ -91,7 +91,7 @@ class _Generator:
         whole, steps = self.depth.count // lanes, max(typical(parts.depth.extent) // lanes, 1)
         following = columns.part(start + schedule.columns, schedule.columns)
         fetches = schedule.right is Feed.DIRECT and schedule.chunk_rows > MOST_UNFETCHED_ROWS
-        ahead = Lookahead.of(point, parts.right, self.depth, following) if fetches else None
+        ahead = Prefetch.of(point, parts.right, self.depth, following) if fetches else None
         with f.loop(0, whole, zeros, is_hot=True) as step:
             step.carried = added(step.carried, step.index, masked=False)
             if ahead:

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, Tile, finish, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile, multiply_tile
 from zyxc.compiler.backends.cpu.emit import numbers
 from zyxc.compiler.backends.cpu.emit.access import plain_stride, run_length
+from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, pack
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
-from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
@@ -126,7 +127,7 @@ class TileGenerator:
         if self.schedule.right is Feed.PACKED:
             pack(block.point, self.parts.right, block.depth, block.columns, self.right, self.tile.lanes)
 
-    def _following(self, block: Block, layer: Reg, first: Reg, count: Reg, panel: Reg) -> Lookahead | None:
+    def _following(self, block: Block, layer: Reg, first: Reg, count: Reg, panel: Reg) -> Prefetch | None:
         """The right operand's next block: in the next panel, else the next layer, else the next unit."""
         ends_layer = panel + 2 > count
         goes_deeper = ends_layer & (layer + 1 < self.layers)
@@ -136,17 +137,17 @@ class TileGenerator:
         columns = Span.of(block.point, self.parts.columns, self.tile.columns, panel)
         if self.schedule.right is Feed.PREPARED:
             nbytes = depth.length * columns.length * self.kernel.inputs[-1].dtype.itemsize
-            return Lookahead(self.prepared(block._replace(columns=columns, depth=depth)), nbytes)
-        return Lookahead.of(block.point, self.parts.right, columns, depth)
+            return Prefetch(self.prepared(block._replace(columns=columns, depth=depth)), nbytes)
+        return Prefetch.of(block.point, self.parts.right, columns, depth)
 
-    def _deeper(self, block: Block) -> Lookahead | None:
+    def _deeper(self, block: Block) -> Prefetch | None:
         """The next layer of a left operand that is stored transposed. The hardware can follow any other."""
         if self.is_one_layer or plain_stride(self.kernel, self.parts.left, self.parts.rows) != 1:
             return None
         depth = replace(block.depth, first=block.depth.first + block.depth.length)
-        return Lookahead.of(block.point, self.parts.left, block.rows, depth)
+        return Prefetch.of(block.point, self.parts.left, block.rows, depth)
 
-    def panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
+    def panel(self, block: Block, following: Prefetch | None, panel: Reg, is_last: Reg) -> None:
         f, full = self.f, self.tile.rows
         tiles = max(min(block.rows.length, typical(self.parts.rows.extent)) // full, 1)
         deeper = self._deeper(block)
@@ -164,7 +165,7 @@ class TileGenerator:
             rows, sums = block.rows.part(top, full), self.sums_at(panel, top)
             self.multiply(block, top, rows.count, sums, fetch)
             with f.only_if(is_last):
-                finish(block.point, rows, block.columns, {self.parts.total: sums}, self.tile.lanes)
+                epilogue(block.point, rows, block.columns, {self.parts.total: sums}, self.tile.lanes)
 
     def sums_at(self, panel: Reg, top: Reg) -> Matrix:
         """With just one layer, each band of rows takes the place of the last."""

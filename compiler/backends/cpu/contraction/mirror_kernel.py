@@ -9,10 +9,10 @@ from __future__ import annotations
 from math import lcm
 
 from zyxc.compiler.backends.cpu.contraction.matmul_kernel import Block, TileGenerator, TileSchedule
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, finish, transposed
+from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, transpose_square
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
-from zyxc.compiler.backends.cpu.emit.prefetch import Lookahead
+from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.kernel.description import Contraction, Kernel
 
@@ -38,7 +38,7 @@ class _Generator(TileGenerator):
         super().__init__(origin, scratch, schedule, self._band_rows)
         self._turned = scratch.matrix(self.tile.columns, self._band_rows, self.dtype)
 
-    def panel(self, block: Block, following: Lookahead | None, panel: Reg, is_last: Reg) -> None:
+    def panel(self, block: Block, following: Prefetch | None, panel: Reg, is_last: Reg) -> None:
         """The left operand is the one that comes from afar, so a tile fetches the rows of the next."""
         f, full = self.f, self.tile.rows
         self.pack_right(block)
@@ -47,18 +47,18 @@ class _Generator(TileGenerator):
             band, sums = block.rows.part(start, self._band_rows), self.sums_at(panel, start)
             with f.loop(0, band.count.ceil_div(full)) as tile:
                 top = tile.index * full
-                ahead = Lookahead.of(block.point, self.parts.left, block.depth, band.part(top + full, full))
+                ahead = Prefetch.of(block.point, self.parts.left, block.depth, band.part(top + full, full))
                 assert ahead
                 count = band.part(top, full).count
                 self.multiply(block, start + top, count, sums.shifted(top, 0), ahead.fetch)
             with f.only_if(is_last):
                 self._turn(sums, band, block.columns)
-                finish(block.point, block.columns, band, {self.parts.total: self._turned}, self.tile.lanes)
+                epilogue(block.point, block.columns, band, {self.parts.total: self._turned}, self.tile.lanes)
 
     def _turn(self, sums: Matrix, rows: Span, columns: Span) -> None:
         f, lanes = self.f, self.tile.lanes
         with f.loop(0, rows.vector_count(lanes)) as down, f.loop(0, columns.vector_count(lanes)) as across:
             top, side = down.index * lanes, across.index * lanes
             square = [sums.shifted(top, side).load(row, 0, lanes) for row in range(lanes)]
-            for row, vector in enumerate(transposed(square)):
+            for row, vector in enumerate(transpose_square(square)):
                 self._turned.shifted(side, top).store(row, 0, vector)

@@ -15,7 +15,8 @@ from zyxc.compiler.backends.cpu.contraction.matmul_kernel import (
     TileGenerator,
     TileSchedule,
 )
-from zyxc.compiler.backends.cpu.contraction.tiles import Span, multiply_tile, pack
+from zyxc.compiler.backends.cpu.contraction.tiles import multiply_tile
+from zyxc.compiler.backends.cpu.emit.blocks import Span, pack
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch

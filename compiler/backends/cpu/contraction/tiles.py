@@ -1,22 +1,13 @@
-"""The parts of a matrix product: packing its operands, and a tile of sums that stays in vector registers."""
+"""A tile of sums that stays in vector registers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
-from zyxc.compiler.backends.cpu.emit.access import gathers
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
-from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix
 from zyxc.compiler.backends.cpu.math.elementary import multiply_add
-from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div
-from zyxc.compiler.kernel.shares import is_ragged
-
-MOST_UNROLLED = 8
-MOST_TURNED_VALUES = 6
-"""A value that is transposed has its code written once for each lane."""
 
 
 class Tile(NamedTuple):
@@ -30,45 +21,6 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
-
-
-@dataclass(frozen=True)
-class Span:
-    """One block of a loop: `count` steps from `first`, which is a multiple of `length`."""
-
-    loop: Symbol
-    length: int
-    first: Reg
-    count: Reg
-
-    @classmethod
-    def of(cls, point: Point, loop: Symbol, length: int, block: Reg) -> Span:
-        first = block * length
-        if not is_ragged(loop, length) and bounds(loop.extent)[0] > 0:
-            return cls(loop, length, first, point.f.literal(length))
-        return cls(loop, length, first, (point.index(loop.extent) - first).at_most(length))
-
-    def part(self, start: Reg, length: int) -> Span:
-        """At most `length` steps from `start`, which is a multiple of it."""
-        is_whole = self.count.number is not None and self.count.number % length == 0
-        count = start.like(length) if is_whole else (self.count - start).at_most(length)
-        return Span(self.loop, length, self.first + start, count)
-
-    def step(self, point: Point, step: Reg) -> Point:
-        return point.at({self.loop: self.first + step})
-
-    def vector(self, point: Point, vector: Reg, lanes: int) -> Point:
-        return point.along(self.loop, self.first // lanes + vector, lanes, masked=is_ragged(self.loop, lanes))
-
-    def vector_count(self, lanes: int) -> Reg:
-        return self.count.ceil_div(lanes)
-
-    def vector_or_last(self, point: Point, vector: int, lanes: int) -> Point:
-        """For code that takes a fixed number of vectors, and drops what it computes from those past the end."""
-        position = point.f.literal(vector)
-        if vector:
-            position = position.at_most(self.vector_count(lanes) - 1)
-        return self.vector(point, position, lanes)
 
 
 def multiply_tile(
@@ -97,62 +49,3 @@ def multiply_tile(
         if adds.number != 0:
             total = adds.select(target.load(row, column, tile.lanes) + total, total)
         target.store(row, column, total)
-
-
-def finish(point: Point, rows: Span, columns: Span, known: Mapping[int, Matrix], lanes: int) -> None:
-    """Makes a block of the kernel's stores, given that block of some values, such as a contraction's sums."""
-    f = point.f
-    with f.loop(0, rows.count) as row, f.loop(0, columns.vector_count(lanes)) as vector:
-        point = columns.vector(rows.step(point, row.index), vector.index, lanes)
-        for id, block in known.items():
-            point.values[id] = block.load(row.index, vector.index * lanes, lanes)
-        point.store(point.kernel.stores)
-
-
-def pack(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes: int) -> None:
-    """Computes a block of a value into `target`, which has room for whole vectors of rows and of columns."""
-    f, kernel = point.f, point.kernel
-    cone = kernel.cone([id])
-    by_rows, by_columns = (gathers(kernel, cone, span.loop, lanes) for span in (rows, columns))
-    if by_rows < by_columns and len(cone) <= MOST_TURNED_VALUES and _starts_whole_vectors(rows, lanes):
-        _pack_turned(point, id, rows, columns, target, lanes)
-        return
-    may_be_empty = bounds(columns.loop.extent)[0] <= 0
-    with f.loop(0, (columns.count > 0).select(rows.count, 0) if may_be_empty else rows.count) as row:
-        point = rows.step(point, row.index)
-        if columns.length <= MOST_UNROLLED * lanes:
-            for vector in range(ceil_div(columns.length, lanes)):
-                value = columns.vector_or_last(point, vector, lanes).value(id)
-                target.store(row.index, vector * lanes, value.stretch(lanes))
-        else:
-            with f.loop(0, columns.vector_count(lanes)) as each:
-                value = columns.vector(point, each.index, lanes).value(id)
-                target.store(row.index, each.index * lanes, value.stretch(lanes))
-
-
-def _starts_whole_vectors(span: Span, lanes: int) -> bool:
-    return span.length % lanes == 0 or span.first.number == 0
-
-
-def _pack_turned(point: Point, id: int, rows: Span, columns: Span, target: Matrix, lanes: int) -> None:
-    """Reads vectors down the columns, and transposes them a square at a time."""
-    f = point.f
-    with f.loop(0, columns.vector_count(lanes)) as across, f.loop(0, rows.vector_count(lanes)) as down:
-        steps = [across.index * lanes + lane for lane in range(lanes)]
-        if is_ragged(columns.loop, lanes):
-            steps = [step.at_most(columns.count - 1) for step in steps]
-        point = rows.vector(point, down.index, lanes)
-        square = [columns.step(point, step).value(id).stretch(lanes) for step in steps]
-        corner = target.shifted(down.index * lanes, across.index * lanes)
-        for row, vector in enumerate(transposed(square)):
-            corner.store(row, 0, vector)
-
-
-def transposed(rows: list[Reg]) -> list[Reg]:
-    """Interleaving the upper half of a square's rows with the lower, log2(size) times, transposes it."""
-    size, half = len(rows), len(rows) // 2
-    picks = [lane for pair in zip(range(size), range(size, 2 * size), strict=True) for lane in pair]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [upper.shuffle(part, lower) for upper, lower in pairs for part in (picks[:size], picks[size:])]
-    return rows

@@ -221,14 +221,14 @@ def hoisting_order(addend: Reg) -> tuple[bool, int]:
 
 @dataclass
 class Loop:
-    """Inside the loop, set `carried` to the values for the next turn. After it, `carried` is the last of them."""
+    """Inside the loop, set `carried` to the values for the next iteration. After it, `carried` is the last of them."""
 
     index: Reg
     carried: list[Reg]
 
 
 @dataclass
-class _Scope:
+class _Region:
     block: str
     """The label of the block that its next instruction goes to."""
     lines: list[str] = field(default_factory=list)
@@ -243,7 +243,7 @@ class Function:
         self.args = Reg(self, "%args", "ptr", 1, 0)
         self.task = Reg(self, "%task", "i64", 1, 0)
         self.scratch = Reg(self, "%scratch", "ptr", 1, 0)
-        self._scopes = [_Scope("entry")]
+        self._scopes = [_Region("entry")]
         self._declarations: dict[str, None] = {}
         self._count = 0
 
@@ -327,7 +327,7 @@ class Function:
         initial = [first, *carried]
         phis = [Reg(self, f"%{name}.{i}", reg.element, reg.lanes, depth) for i, reg in enumerate(initial)]
         loop = Loop(phis[0], phis[1:])
-        self._scopes.append(_Scope(f"{name}.body"))
+        self._scopes.append(_Region(f"{name}.body"))
         yield loop
         following = [loop.index + 1]
         following += [new.stretch(old.lanes) for new, old in zip(loop.carried, carried, strict=True)]
@@ -353,7 +353,7 @@ class Function:
     @contextmanager
     def only_if(self, condition: Reg) -> Iterator[None]:
         name = self._label("if")
-        self._scopes.append(_Scope(name))
+        self._scopes.append(_Region(name))
         yield
         body, outer = self._scopes.pop(), self._scopes[-1]
         outer.lines += [f"br {condition}, label %{name}, label %{name}.end", f"{name}:", *body.lines]

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from zyxc.compiler.backends.cpu.contraction.tiles import transposed
 from zyxc.compiler.backends.cpu.emit import numbers
 from zyxc.compiler.backends.cpu.emit.access import is_scattered, plain_stride
+from zyxc.compiler.backends.cpu.emit.blocks import transpose_square
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
@@ -57,7 +57,7 @@ def load_by_steps(point: Point, load: Load, loop: Symbol, step: int) -> Reg:
     return numbers.from_memory(_picked([piece(offset) for offset in offsets], picks), load.dtype)
 
 
-def turned_loads(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> list[int]:
+def transposed_loads(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> list[int]:
     """The loads that run along a row in memory, so that a vector of rows would have to gather them."""
     return [
         id
@@ -68,7 +68,7 @@ def turned_loads(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> lis
     ]
 
 
-def turned_stores(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> list[Store]:
+def transposed_stores(kernel: Kernel, rows: Symbol, along: Symbol, lanes: int) -> list[Store]:
     return [
         store
         for store in kernel.stores
@@ -83,8 +83,8 @@ def is_interleaved(index: Size, rows: Symbol, along: Symbol) -> bool:
     return along.extent in range(MOST_INTERLEAVED + 1) and stride(index, rows) == along.extent
 
 
-class TurnedRows:
-    """Keeps one row for each lane in scratch memory, turned so that a step `along` them all is one vector."""
+class TransposedRows:
+    """Keeps one row for each lane in scratch memory, transposed so that a step `along` them all is one vector."""
 
     def __init__(self, kernel: Kernel, scratch: Scratch, rows: Symbol, along: Symbol, lanes: int) -> None:
         def room(id: int) -> Matrix:
@@ -93,8 +93,8 @@ class TurnedRows:
             return Matrix(start, numbers.register_element(dtype), lanes)
 
         self.along, self._kernel, self._rows, self._lanes = along, kernel, rows, lanes
-        self.loads = {id: room(id) for id in turned_loads(kernel, rows, along, lanes)}
-        self.stores = {store: room(store.value) for store in turned_stores(kernel, rows, along, lanes)}
+        self.loads = {id: room(id) for id in transposed_loads(kernel, rows, along, lanes)}
+        self.stores = {store: room(store.value) for store in transposed_stores(kernel, rows, along, lanes)}
 
     def read(self, point: Point) -> None:
         """Fills `loads` from the rows that the lanes of `point` stand at."""
@@ -109,7 +109,7 @@ class TurnedRows:
                     room.store(step, 0, _picked(vectors, range(step, len(vectors) * lanes, len(vectors))))
             else:
                 for first, square in self._squares(point):
-                    for step, vector in enumerate(transposed([row.value(id) for row in square])):
+                    for step, vector in enumerate(transpose_square([row.value(id) for row in square])):
                         room.store(first + step, 0, vector)
 
     def write(self, point: Point) -> None:
@@ -127,7 +127,7 @@ class TurnedRows:
             else:
                 for first, square in self._squares(point):
                     steps = [room.load(first + step, 0, lanes) for step in range(lanes)]
-                    for row, vector in zip(square, transposed(steps), strict=True):
+                    for row, vector in zip(square, transpose_square(steps), strict=True):
                         row.values[store.value] = vector
                         row.store([store])
 

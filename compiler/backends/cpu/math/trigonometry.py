@@ -13,17 +13,17 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 
 def sin(x: Reg) -> Reg:
     quarter, sine, cosine = _reduced(x)
-    return _unless_large("sin", x, x.equals(0.0).select(x, _turned(quarter, sine, cosine)))
+    return _unless_large("sin", x, x.equals(0.0).select(x, _in_quadrant(quarter, sine, cosine)))
 
 
 def cos(x: Reg) -> Reg:
     quarter, sine, cosine = _reduced(x)
-    return _unless_large("cos", x, _turned(quarter + 1, sine, cosine))
+    return _unless_large("cos", x, _in_quadrant(quarter + 1, sine, cosine))
 
 
 def tan(x: Reg) -> Reg:
     quarter, sine, cosine = _reduced(x)
-    ratio = _turned(quarter, sine, cosine) / _turned(quarter + 1, sine, cosine)
+    ratio = _in_quadrant(quarter, sine, cosine) / _in_quadrant(quarter + 1, sine, cosine)
     return _unless_large("tan", x, x.equals(0.0).select(x, ratio))
 
 
@@ -79,7 +79,7 @@ def _pieces(count: int) -> list[float]:
     return [*map(float, pieces), float(rest)]
 
 
-def _turned(quarter: Reg, sine: Reg, cosine: Reg) -> Reg:
+def _in_quadrant(quarter: Reg, sine: Reg, cosine: Reg) -> Reg:
     value = (quarter & 1).equals(0).select(sine, cosine)
     return (quarter & 2).equals(0).select(value, -value)
 

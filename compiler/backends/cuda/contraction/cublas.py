@@ -27,7 +27,7 @@ class CublasSchedule:
         return KernelCode(name, "cuda", f"// {name} is a call of cuBLAS.\n", b"", 1, gemm=self.gemm)
 
 
-class _Layout(NamedTuple):
+class _BlasLayout(NamedTuple):
     is_transposed: bool
     leading: Size
     batch_stride: Size
@@ -53,7 +53,7 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     result = _layout(store.index, parts.batch, parts.rows, parts.columns)
     if not first or not second or left.predicates or right.predicates:
         return None
-    if result != _Layout(False, columns, rows * columns if parts.batch else 0):
+    if result != _BlasLayout(False, columns, rows * columns if parts.batch else 0):
         return None
     sizes = (volume(parts.batch), rows, columns, parts.depth.extent)
     ranges = map(bounds, (*sizes, first.leading, second.leading))
@@ -73,7 +73,7 @@ def cublas_variant(kernel: Kernel) -> Variant | None:
     return Variant(SubKernel(main, operands), CublasSchedule(gemm))
 
 
-def _layout(index: Size, batch: Loops, rows: Symbol, columns: Symbol) -> _Layout | None:
+def _layout(index: Size, batch: Loops, rows: Symbol, columns: Symbol) -> _BlasLayout | None:
     """How `index` runs through matrices whose stored rows are contiguous and do not overlap, if it does."""
     steps = {loop: step for loop in (*batch, rows, columns) if (step := stride(index, loop)) is not None}
     if len(steps) < len(batch) + 2 or index != sum(loop.expr * step for loop, step in steps.items()):
@@ -83,5 +83,5 @@ def _layout(index: Size, batch: Loops, rows: Symbol, columns: Symbol) -> _Layout
         leading = fast.extent if slow.extent == 1 else steps[slow]
         is_contiguous = fast.extent == 1 or steps[fast] == 1
         if is_contiguous and never_negative(leading - fast.extent) and never_negative(batch_stride):
-            return _Layout(is_transposed, leading, batch_stride)
+            return _BlasLayout(is_transposed, leading, batch_stride)
     return None

@@ -37,8 +37,8 @@ class Epilogue:
     @cached_property
     def band(self) -> Matrix:
         index = self.stores[0].index
-        is_turned = runs_along(index, self.rows) and not runs_along(index, self.columns)
-        band = Matrix(self.dtype, self.tile.rows, self.tile.columns, is_turned)
+        is_transposed = runs_along(index, self.rows) and not runs_along(index, self.columns)
+        band = Matrix(self.dtype, self.tile.rows, self.tile.columns, is_transposed)
         while band.lines > 1 and band.nbytes * self.tile.splits > self.room:
             band = replace(band, lines=band.lines // 2)
         return band
@@ -58,7 +58,7 @@ class Epilogue:
     ) -> None:
         """The memory must be free, and is so again after it. `by_row` has shared arrays of further values."""
         w, tile, band = point.w, self.tile, self.band
-        loop, length = (self.rows, band.lines) if band.is_turned else (self.columns, band.steps)
+        loop, length = (self.rows, band.lines) if band.is_transposed else (self.columns, band.steps)
         writes = [Access.writing(self.kernel, store) for store in self.stores]
         lanes = staged_lanes(self.kernel, writes, loop, length, self.dtype)
         with w.loop(tile.rows, step=band.lines, unroll=1) as top:
@@ -74,7 +74,9 @@ class Epilogue:
                 with w.only_if(rows.holds(w, row), columns.holds(w, column)):
                     known = {self.total: self._totals(w, memory, line, column, lanes)}
                     for id, array in (by_row or {}).items():
-                        known[id] = [f"{array}[{row} + {n}]" for n in range(lanes if band.is_turned else 1)]
+                        known[id] = [
+                            f"{array}[{row} + {n}]" for n in range(lanes if band.is_transposed else 1)
+                        ]
                     place = {self.rows: f"{rows.start} + {row}", self.columns: f"{columns.start} + {column}"}
                     point.at(place).vector(loop, lanes).given(known).store(*self.stores)
             w.barrier()

@@ -47,8 +47,8 @@ class MatmulSchedule:
     def generate(self, w: Writer) -> None:
         kernel, parts, tile = w.kernel, w.kernel.contraction, self.tile
         dtype, room = self.left.dtype.widened, 2 * self.slab_bytes
-        drain = Epilogue(kernel, tile, dtype, parts.rows, parts.columns, parts.total, kernel.stores, room)
-        memory = w.shared("unsigned char", 1, max(room, drain.nbytes))
+        epilogue = Epilogue(kernel, tile, dtype, parts.rows, parts.columns, parts.total, kernel.stores, room)
+        memory = w.shared("unsigned char", 1, max(room, epilogue.nbytes))
         band = index_symbol("band", ceil_div(parts.rows.extent, tile.rows))
         panel = index_symbol("panel", ceil_div(parts.columns.extent, tile.columns))
         grid = (*parts.batch, band, panel)
@@ -59,7 +59,7 @@ class MatmulSchedule:
             sums, depth = tile.zeros(w, dtype), w.size(parts.depth.extent)
             with w.scope("" if never_negative(parts.depth.high) else f"if ({depth} > 0)"):
                 self._sum(point, rows, columns, sums, memory)
-            drain.run(point, sums, rows, columns, memory)
+            epilogue.run(point, sums, rows, columns, memory)
 
     def _sum(self, point: Point, rows: Span, columns: Span, sums: str, memory: str) -> None:
         w, tile, depth, steps = point.w, self.tile, point.w.kernel.contraction.depth, self.left.steps
@@ -70,7 +70,7 @@ class MatmulSchedule:
 
         def fetch(slab: str) -> list[Callable[[], None]]:
             span = Span(depth, w.integer(f"{slab} * {steps}"), steps)
-            sides = zip(feeds(w.kernel), (rows, columns), matrices(slab), strict=True)
+            sides = zip(operand_loaders(w.kernel), (rows, columns), matrices(slab), strict=True)
             return [feed.fetch(point, lines, span, matrix, tile.threads) for feed, lines, matrix in sides]
 
         def stash(pending: list[Callable[[], None]]) -> None:
@@ -101,7 +101,7 @@ class MatmulSchedule:
             w.line(f"{source}[{i}][{j}] = 0;")
 
 
-def feeds(kernel: Kernel) -> tuple[OperandLoader, OperandLoader]:
+def operand_loaders(kernel: Kernel) -> tuple[OperandLoader, OperandLoader]:
     parts = kernel.contraction
     left = OperandLoader(kernel, parts.left, parts.rows, parts.depth)
     return left, OperandLoader(kernel, parts.right, parts.columns, parts.depth)

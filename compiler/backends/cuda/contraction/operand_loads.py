@@ -32,7 +32,7 @@ class OperandLoader:
     steps: Symbol
 
     @cached_property
-    def is_turned(self) -> bool:
+    def is_transposed(self) -> bool:
         """Whether more of what it reads is contiguous along its lines than along its steps."""
         loads = [load for id, load in self._loads.items() if self.steps in self.kernel.varies_with[id]]
         counts = [sum(runs_along(load.index, loop) for load in loads) for loop in (self.lines, self.steps)]
@@ -72,7 +72,7 @@ class OperandLoader:
         return self.kernel.loads_of(self.id)
 
     def _lanes(self, matrix: Matrix) -> int:
-        loop, length = (self.lines, matrix.lines) if self.is_turned else (self.steps, matrix.steps)
+        loop, length = (self.lines, matrix.lines) if self.is_transposed else (self.steps, matrix.steps)
         reads = [Access.reading(load) for load in self._loads.values()]
         return staged_lanes(self.kernel, reads, loop, length, matrix.dtype)
 
@@ -83,10 +83,10 @@ class OperandLoader:
         count = matrix.lines * matrix.steps // lanes
         number = w.let("int", f"{slot} * {threads} + {THREAD}")
         wrapped = w.let("int", f"{number} % {count}") if count % threads else number
-        line, step = place_in(w, replace(matrix, is_turned=self.is_turned), wrapped, lanes)
-        wide_lines, wide_steps = (lanes, 1) if self.is_turned else (1, lanes)
+        line, step = place_in(w, replace(matrix, is_transposed=self.is_transposed), wrapped, lanes)
+        wide_lines, wide_steps = (lanes, 1) if self.is_transposed else (1, lanes)
         point = point.at(lines.clamped(w, line, wide_lines) | steps.clamped(w, step, wide_steps))
-        vector = point.vector(self.lines if self.is_turned else self.steps, lanes)
+        vector = point.vector(self.lines if self.is_transposed else self.steps, lanes)
         copied = self._bits(vector, matrix.dtype)
         loaded = vector if copied else vector.computed(list(self._loads))
 
@@ -98,11 +98,11 @@ class OperandLoader:
             if not steps.is_whole:
                 pack = w.let(whole, f"{steps.holds(w, step)} ? {pack} : {whole}()", "pack")
             guard = f"if ({number} < {count}) " if count % threads else ""
-            if self.is_turned == matrix.is_turned:
+            if self.is_transposed == matrix.is_transposed:
                 w.line(f"{guard}{matrix.pack(line, step, lanes)} = {pack};")
                 return
             for lane in range(lanes):
-                at = (f"{line} + {lane}", step) if self.is_turned else (line, f"{step} + {lane}")
+                at = (f"{line} + {lane}", step) if self.is_transposed else (line, f"{step} + {lane}")
                 w.line(f"{guard}*({matrix.address(*at)}) = {pack}.at[{lane}];")
 
         return finish

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from zyxc.compiler.backends.cuda.attention_kernel import AttentionSchedule
 from zyxc.compiler.backends.cuda.contraction.cublas import cublas_variant
-from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, feeds
+from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, operand_loaders
 from zyxc.compiler.backends.cuda.contraction.operand_loads import common_half
 from zyxc.compiler.backends.cuda.contraction.tiles import FRAGMENT, Matrix, ScalarTile, TensorTile, Tile
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
@@ -44,7 +44,7 @@ _S = TypeVar("_S")
 def contraction_variants(kernel: Kernel, architecture: str) -> list[Variant]:
     """cuBLAS comes last, so that only a timing can choose it."""
     packer, main = None, SubKernel.whole(kernel)
-    if can_pack(kernel) and not feeds(kernel)[1].is_plain:
+    if can_pack(kernel) and not operand_loaders(kernel)[1].is_plain:
         packer, main = pack_right(kernel, power_of_two(_planned(kernel.contraction.columns), _SHAPES[0][1]))
     variants = [Variant(main, each, packer) for each in _contraction_schedules(main.kernel, architecture)]
     return [*variants, library] if (library := cublas_variant(kernel)) else variants
@@ -110,15 +110,18 @@ def _staged(dtype: DType) -> DType:
 
 def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSchedule | None:
     """With the most splits, and then the longest slabs, that registers and shared memory hold."""
-    (left, right), depth = feeds(kernel), kernel.contraction.depth
-    tile = _tile(dtype, rows, columns, (left.is_turned, right.is_turned))
+    (left, right), depth = operand_loaders(kernel), kernel.contraction.depth
+    tile = _tile(dtype, rows, columns, (left.is_transposed, right.is_transposed))
     at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)
     for splits in _halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
         is_deep = dtype.widened is DType.FLOAT32 and bounds(depth.extent)[1] > _DEEP * splits
         if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > _RESULT_BYTES:
             return None
         for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
-            a, b = Matrix(dtype, rows, steps, left.is_turned), Matrix(dtype, columns, steps, right.is_turned)
+            a, b = (
+                Matrix(dtype, rows, steps, left.is_transposed),
+                Matrix(dtype, columns, steps, right.is_transposed),
+            )
             schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep)
             slots = left.slots(a, schedule.threads) + right.slots(b, schedule.threads)
             is_shortest = steps == splits * at_once
@@ -127,7 +130,7 @@ def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSche
     return None
 
 
-def _tile(dtype: DType, rows: int, columns: int, turned: Iterable[bool]) -> Tile:
+def _tile(dtype: DType, rows: int, columns: int, transposed: Iterable[bool]) -> Tile:
     if dtype.is_half:
         warps_down = 2 if rows == columns == 128 else ceil_div(rows, 32)
         return TensorTile(rows, columns, warps_down, ceil_div(columns, 32), 1)
@@ -137,8 +140,8 @@ def _tile(dtype: DType, rows: int, columns: int, turned: Iterable[bool]) -> Tile
     few = 16 if shorter >= 64 else ceil_div(shorter, 4)
     down, across = (many, few) if rows > columns else (few, many)
     pack = PACK_BYTES // dtype.itemsize
-    shares = zip((rows // down, columns // across), turned, strict=True)
-    row_run, column_run = (min(share, pack) if is_turned else 1 for share, is_turned in shares)
+    shares = zip((rows // down, columns // across), transposed, strict=True)
+    row_run, column_run = (min(share, pack) if is_transposed else 1 for share, is_transposed in shares)
     return ScalarTile(rows, columns, down, across, 1, (row_run, column_run))
 
 

@@ -47,10 +47,10 @@ def staged_lanes(kernel: Kernel, accesses: Sequence[Access], loop: Symbol, lengt
 
 def place_in(w: Writer, matrix: Matrix, number: str, lanes: int) -> tuple[str, str]:
     """The line and the step of the vector with that number, counted in the matrix's own order."""
-    width, height = (matrix.lines, matrix.steps) if matrix.is_turned else (matrix.steps, matrix.lines)
+    width, height = (matrix.lines, matrix.steps) if matrix.is_transposed else (matrix.steps, matrix.lines)
     slow = w.let("int", f"{number} / {width // lanes}")
     fast = w.let("int", f"{number} % {width // lanes} * {lanes}")
     if width == 4 * lanes and lanes * matrix.dtype.itemsize == PACK_BYTES and height % 8 == 0:
         # Eight threads cover two rows. With a pitch of five packs, only rows four apart share no bank.
         slow = w.let("int", f"{slow} / 8 * 8 + {slow} % 2 * 4 + {slow} % 8 / 2")
-    return (fast, slow) if matrix.is_turned else (slow, fast)
+    return (fast, slow) if matrix.is_transposed else (slow, fast)

@@ -1,7 +1,8 @@
 """The C++ helpers that reach the tensor cores. Every thread of a warp must call one together.
 
 `load_fragments` is given, by lanes 8i to 8i + 7, the rows of the i-th of four 8x8 matrices in shared memory. Of each,
-a lane gets two elements of row `lane / 4`, from column `lane % 4 * 2`. `load_turned_fragments` transposes them first.
+a lane gets two elements of row `lane / 4`, from column `lane % 4 * 2`. `load_transposed_fragments` transposes
+them first.
 
 `mma_*` adds a 16x16 matrix times a 16x8 one to sums of which a lane has those same two columns, in rows `lane / 4`
 (`top`) and 8 below it (`bottom`).
@@ -10,7 +11,7 @@ a lane gets two elements of row `lane / 4`, from column `lane % 4 * 2`. `load_tu
 _LOAD = """
 #ifndef ZYXC_EMULATED
 __device__ inline void {name}(unsigned* into, const unsigned short* row) {{
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4{transposed}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
                : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])
                : "r"((unsigned)__cvta_generic_to_shared(row))
                : "memory");
@@ -30,8 +31,8 @@ __device__ inline void {name}(float* top, float* bottom, const unsigned* a, unsi
 
 TILE_HELPERS = {
     **{
-        name: _LOAD.format(name=name, turned=turned)
-        for name, turned in (("load_fragments", ""), ("load_turned_fragments", ".trans"))
+        name: _LOAD.format(name=name, transposed=transposed)
+        for name, transposed in (("load_fragments", ""), ("load_transposed_fragments", ".trans"))
     },
     **{
         name: _MULTIPLY.format(name=name, type=type)

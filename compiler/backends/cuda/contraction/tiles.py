@@ -19,10 +19,10 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import ceil_div, round_up
 
 FRAGMENT = 16
-"""The side of the squares in which tensor cores are fed."""
+"""The side of the squares that tensor cores multiply."""
 THREAD = "(int)threadIdx.x"
 _UNROLLED_SUMS = 32
-"""A turn that adds to this many hides its loop's own cost. More code would only take registers, and time to build."""
+"""So many in an iteration hide the loop's own cost. More code would only take registers, and time to build."""
 
 
 @dataclass(frozen=True)
@@ -32,26 +32,26 @@ class Matrix:
     dtype: DType
     lines: int
     steps: int
-    is_turned: bool = False
+    is_transposed: bool = False
     """Whether neighbours in memory are neighbouring lines, and not steps."""
     pointer: str = ""
 
     @property
     def pitch(self) -> int:
         """An odd number of packs, so that eight threads which go down a column meet in no bank."""
-        width, pack = self.lines if self.is_turned else self.steps, PACK_BYTES // self.dtype.itemsize
+        width, pack = self.lines if self.is_transposed else self.steps, PACK_BYTES // self.dtype.itemsize
         return width if width < pack else (ceil_div(width, pack) | 1) * pack
 
     @property
     def nbytes(self) -> int:
-        used = self.pitch * (self.steps if self.is_turned else self.lines) * self.dtype.itemsize
+        used = self.pitch * (self.steps if self.is_transposed else self.lines) * self.dtype.itemsize
         return round_up(used, PACK_BYTES)
 
     def placed(self, memory: str, offset: str | int = 0) -> Matrix:
         return replace(self, pointer=f"({memory_type(self.dtype)}*)({memory} + {offset})")
 
     def address(self, line: str, step: str) -> str:
-        slow, fast = (step, line) if self.is_turned else (line, step)
+        slow, fast = (step, line) if self.is_transposed else (line, step)
         return f"{self.pointer} + ({slow}) * {self.pitch} + {fast}"
 
     def pack(self, line: str, step: str, lanes: int) -> str:
@@ -100,7 +100,7 @@ class Tile(ABC):
 
     @abstractmethod
     def steps_at_once(self, dtype: DType) -> int:
-        """A split takes this many steps at its turn."""
+        """A split takes this many steps in each iteration."""
 
     @abstractmethod
     def multiply(self, w: Writer, sums: str, left: Matrix, right: Matrix) -> None:
@@ -117,17 +117,17 @@ class Tile(ABC):
             yield i, j
 
     @contextmanager
-    def _each_turn(self, w: Writer, operand: Matrix, unroll: int | None = None) -> Iterator[str]:
+    def _each_iteration(self, w: Writer, operand: Matrix, unroll: int | None = None) -> Iterator[str]:
         at_once = self.steps_at_once(operand.dtype)
-        turn = self.splits * at_once
-        with w.loop(operand.steps, step=turn, unroll=unroll or operand.steps // turn) as first:
+        stride = self.splits * at_once
+        with w.loop(operand.steps, step=stride, unroll=unroll or operand.steps // stride) as first:
             yield w.let("int", f"{first} + {self.split} * {at_once}", "step")
 
 
 @dataclass(frozen=True)
 class ScalarTile(Tile):
     runs: tuple[int, int] = (1, 1)
-    """A thread's rows, and its columns, come in runs this long. One access reads a run of a turned matrix."""
+    """A thread's rows, and its columns, come in runs this long. One access reads a run of a transposed matrix."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} tiles"
@@ -155,7 +155,7 @@ class ScalarTile(Tile):
 
     def multiply(self, w: Writer, sums: str, left: Matrix, right: Matrix) -> None:
         unroll = max(1, _UNROLLED_SUMS // (self.share[0] * self.share[1]))
-        with self._each_turn(w, left, unroll) as first:
+        with self._each_iteration(w, left, unroll) as first:
             a, b = self._read(w, left, 0, first), self._read(w, right, 1, first)
             with unrolled(w, self.steps_at_once(left.dtype)) as step, self.each_sum(w) as (i, j):
                 x, y, total = a.format(line=i, step=step), b.format(line=j, step=step), f"{sums}[{i}][{j}]"
@@ -165,10 +165,10 @@ class ScalarTile(Tile):
                     w.line(f"{total} += {x} * {y};")
 
     def _read(self, w: Writer, matrix: Matrix, side: int, first: str) -> str:
-        """Reads a turn's steps of this thread's lines. The result names one, given its `line` and `step`."""
+        """Reads an iteration's steps of this thread's lines. The result names one, given its `line` and `step`."""
         count, run, place = self.share[side], self.runs[side], (self.row, self.column)[side]
         name, type, steps = w.fresh("ab"[side]), memory_type(matrix.dtype), self.steps_at_once(matrix.dtype)
-        if not matrix.is_turned:
+        if not matrix.is_transposed:
             w.line(f"Pack<{type}, {steps}> {name}[{count}];")
             with unrolled(w, count) as line:
                 w.line(f"{name}[{line}] = {matrix.pack(place(line), first, steps)};")
@@ -208,7 +208,7 @@ class TensorTile(Tile):
         return FRAGMENT
 
     def multiply(self, w: Writer, sums: str, left: Matrix, right: Matrix) -> None:
-        with self._each_turn(w, left) as step:
+        with self._each_iteration(w, left) as step:
             a = _fragments(w, left, self._top, self.rows // self.down, step)
             b = _fragments(w, right, self._first, self.columns // self.across, step)
             self._add_products(w, sums, a, b, right.dtype)
@@ -219,7 +219,7 @@ class TensorTile(Tile):
         A float32 weight is cut into as many half-precision terms as hold all of it, each multiplied in turn.
         """
         count, half = self.share[0] // 2, right.dtype
-        with self._each_turn(w, right) as step:
+        with self._each_iteration(w, right) as step:
             b = _fragments(w, right, self._first, self.columns, step)
             with unrolled(w, 2 if half is DType.FLOAT16 else 3):
                 w.line(f"unsigned {(a := w.fresh('a'))}[{count}][4];")
@@ -256,8 +256,8 @@ def _fragments(w: Writer, matrix: Matrix, first: str, lines: int, step: str) -> 
     w.line(f"unsigned {name}[{lines // FRAGMENT}][4];")
     with unrolled(w, lines // FRAGMENT) as square:
         line, step = f"{first} + {square} * {FRAGMENT} + {lane} / 8 % 2 * 8", f"{step} + {lane} / 16 * 8"
-        if matrix.is_turned:
-            load, row = "load_turned_fragments", matrix.address(line, f"{step} + {lane} % 8")
+        if matrix.is_transposed:
+            load, row = "load_transposed_fragments", matrix.address(line, f"{step} + {lane} % 8")
         else:
             load, row = "load_fragments", matrix.address(f"{line} + {lane} % 8", step)
         w.line(f"{load}({name}[{square}], {row});")

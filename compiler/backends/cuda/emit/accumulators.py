@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from zyxc.compiler.backends.cuda.emit import expressions
-from zyxc.compiler.backends.cuda.emit.teams import Seat, Teams
+from zyxc.compiler.backends.cuda.emit.teams import Teams, TeamThread
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.primitives import reduction_identity
@@ -61,7 +61,7 @@ class Accumulator:
         return self._w.variable(f"const {type}", [*self.state][-1])
 
 
-def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, seat: Seat) -> None:
+def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, thread: TeamThread) -> None:
     """Leaves the whole team's result with each member."""
     if teams.size == 1 or not accumulators:
         return
@@ -72,10 +72,10 @@ def merge_team(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, sea
             for each in accumulators:
                 each.merge_with(lambda name: f"__shfl_xor_sync(~0u, {name}, by)")
     if teams.warps > 1:
-        _merge_warps(w, accumulators, teams, seat)
+        _merge_warps(w, accumulators, teams, thread)
 
 
-def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, seat: Seat) -> None:
+def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, thread: TeamThread) -> None:
     boards = {
         name: w.shared(expressions.register_type(dtype), dtype.widened.itemsize, teams.warps * teams.count)
         for each in accumulators
@@ -84,11 +84,11 @@ def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, s
     w.barrier_between_shares()
     with w.scope(f"if (threadIdx.x % {WARP} < {teams.count})"):
         for name, board in boards.items():
-            w.line(f"{board}[threadIdx.x / {WARP} * {teams.count} + {seat.team}] = {name};")
+            w.line(f"{board}[threadIdx.x / {WARP} * {teams.count} + {thread.team}] = {name};")
     w.barrier()
     for name, board in boards.items():
-        w.line(f"{name} = {board}[{seat.team}];")
+        w.line(f"{name} = {board}[{thread.team}];")
     with w.loop(teams.warps, start=1, unroll=4) as warp:
-        place = f"{warp} * {teams.count} + {seat.team}"
+        place = f"{warp} * {teams.count} + {thread.team}"
         for each in accumulators:
             each.merge_with(lambda name: f"{boards[name]}[{place}]")

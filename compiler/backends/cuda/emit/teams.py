@@ -15,7 +15,7 @@ BUSY_THREADS = 1 << 16
 SMALL_BLOCK = 128
 
 
-class Seat(NamedTuple):
+class TeamThread(NamedTuple):
     """A thread's place. A team that is left over repeats the last point, so that it can join in barriers."""
 
     vector: Vector
@@ -56,7 +56,7 @@ class Teams:
         return 1 if self.size == 1 else ceil_div(self.size * self.spacing, WARP)
 
     @contextmanager
-    def seat(self, w: Writer, outer: Loops, lanes: int = 1) -> Iterator[Seat]:
+    def assign(self, w: Writer, outer: Loops, lanes: int = 1) -> Iterator[TeamThread]:
         """`lanes` divides the last loop."""
         wanted = units(outer, lanes)
         with w.blocks(ceil_div(wanted, self.count)) as block:
@@ -67,4 +67,4 @@ class Teams:
                 is_needed = w.let("bool", f"{unit} < {w.size(wanted)}", "needed")
                 unit = w.integer(f"{is_needed} ? {unit} : {w.size(wanted - 1)}")
             point = Point(w).at(unit_indices(w, outer, unit, lanes))
-            yield Seat(point.vector_in(outer, lanes), team, member, is_needed)
+            yield TeamThread(point.vector_in(outer, lanes), team, member, is_needed)
