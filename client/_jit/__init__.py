@@ -2,7 +2,10 @@
 
 A call that no specialisation fits goes through these stages:
 
-    reach -> key -> tracers -> swap them in -> run the function -> swap them out -> graph, recipes -> replay
+    capture state -> guards -> swap tracers in -> run the function -> swap them out -> graph, epilogue
 
-`dispatcher.py` holds the specialisations, and `trace.py` reads as that line does.
+A later call checks the guards, runs the prologue (arithmetic on numbers, and branches on data), runs the compiled
+graph, and runs the epilogue, which reconstructs the results and repeats the writes to captured state.
+
+`dispatcher.py` holds the specialisations, and `trace.py` has the stages in that order.
 """

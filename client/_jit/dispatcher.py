@@ -16,10 +16,10 @@ MOST_SPECIALISATIONS = 16
 
 
 class Dispatcher(Unwalked):
-    def __init__(self, specialiser: Specialiser, fallback: bool) -> None:
+    def __init__(self, specialiser: Specialiser, may_fall_back: bool) -> None:
         self._specialiser = specialiser
         self._function = specialiser.function
-        self._fallback = fallback
+        self._may_fall_back = may_fall_back
         self.name: str = getattr(self._function, "__qualname__", type(self._function).__name__)
         self._made: list[Specialisation] = []
         self._by_last_use: tuple[Specialisation, ...] = ()
@@ -36,7 +36,7 @@ class Dispatcher(Unwalked):
             registers = each.match(args, kwargs)
             if type(registers) is not list:
                 continue
-            for step in each.prelude:
+            for step in each.prologue:
                 if step(registers):
                     break
             else:
@@ -51,8 +51,8 @@ class Dispatcher(Unwalked):
     def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         try:
             return self._specialiser.graph(args, kwargs)
-        except Untraceable as refusal:
-            raise self._as_error(refusal) from refusal.__cause__
+        except Untraceable as fallback:
+            raise self._as_error(fallback) from fallback.__cause__
 
     def _put_first(self, first: Specialisation) -> None:
         self._by_last_use = (first, *(each for each in self._made[::-1] if each is not first))
@@ -61,10 +61,10 @@ class Dispatcher(Unwalked):
         found = self._past_limit or self._specialisation(args, kwargs)
         if isinstance(found, Untraceable):
             return self._run_plain(found, args, kwargs)
-        if found.refusal is not None:
+        if found.fallback is not None:
             # If the function fails by itself too, the fault was the call's, and it uses up no specialisation.
-            result = self._run_plain(found.refusal, args, kwargs)
-            found.refusal.__cause__ = found.refusal.__context__ = found.refusal.__traceback__ = None
+            result = self._run_plain(found.fallback, args, kwargs)
+            found.fallback.__cause__ = found.fallback.__context__ = found.fallback.__traceback__ = None
             self._keep(found)
             return result
         registers = found.fit(args, kwargs)
@@ -86,13 +86,13 @@ class Dispatcher(Unwalked):
                 log.info("jit of %s: no specialisation fits, since %s", self.name, change.details)
                 if len(self._made) >= MOST_SPECIALISATIONS:
                     reason = f"it has {len(self._made)} specialisations, and {change.part} keeps changing"
-                    self._past_limit = Untraceable(reason) if self._fallback else None
+                    self._past_limit = Untraceable(reason) if self._may_fall_back else None
                     return Untraceable(reason)
             try:
                 made = self._specialiser.specialise(args, kwargs)
-            except (Disturbed, Unwatchable) as refusal:
-                return refusal
-            if made.refusal is None:
+            except (Disturbed, Unwatchable) as fallback:
+                return fallback
+            if made.fallback is None:
                 self._keep(made)
             return made
 
@@ -105,18 +105,18 @@ class Dispatcher(Unwalked):
     def _run(
         self, each: Specialisation, registers: Registers, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        refusal = each.refusal
+        fallback = each.fallback
         if each.replay is not None:
             try:
                 return each.replay.run(registers)
             except Untraceable as overlap:
-                refusal = overlap
+                fallback = overlap
             except BadInputError as error:
                 if each.replay.raises_for_itself:
                     raise
                 return self._fail_as_plain(error, args, kwargs)
-        assert refusal is not None
-        return self._run_plain(refusal, args, kwargs)
+        assert fallback is not None
+        return self._run_plain(fallback, args, kwargs)
 
     def _fail_as_plain(self, error: Error, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The function may handle the error, or write something before it meets it."""
@@ -126,26 +126,26 @@ class Dispatcher(Unwalked):
         except builtin:
             raise error from None
 
-    def _run_plain(self, refusal: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(refusal, Disturbed):
+    def _run_plain(self, fallback: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(fallback, Disturbed):
             return self._function(*args, **kwargs)
-        if not self._fallback:
-            raise self._as_error(refusal) from refusal.__cause__
+        if not self._may_fall_back:
+            raise self._as_error(fallback) from fallback.__cause__
         result = self._function(*args, **kwargs)
         if not self._has_warned:
             self._has_warned = True
-            file, line = self._place(refusal)
-            message = f"{file}:{line}: {self.name} runs uncompiled, since {refusal.reason}"
+            file, line = self._place(fallback)
+            message = f"{file}:{line}: {self.name} runs uncompiled, since {fallback.reason}"
             warnings.warn_explicit(message, FallbackWarning, file, line)
         return result
 
-    def _as_error(self, refusal: Untraceable) -> BaseException:
-        place, cause = ":".join(map(str, self._place(refusal))), refusal.__cause__
+    def _as_error(self, fallback: Untraceable) -> BaseException:
+        place, cause = ":".join(map(str, self._place(fallback))), fallback.__cause__
         if cause is None or isinstance(cause, TypeError | NotImplementedError):
-            return TraceError(f"{place}: {self.name} cannot be compiled, since {refusal.reason}")
-        refusal.__cause__ = cause.__cause__
+            return TraceError(f"{place}: {self.name} cannot be compiled, since {fallback.reason}")
+        fallback.__cause__ = cause.__cause__
         return cause.at(place) if isinstance(cause, Error) else cause
 
-    def _place(self, refusal: Untraceable) -> tuple[str, int]:
+    def _place(self, fallback: Untraceable) -> tuple[str, int]:
         code = getattr(self._function, "__code__", None)
-        return refusal.place or ((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0))
+        return fallback.place or ((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0))

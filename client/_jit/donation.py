@@ -12,8 +12,8 @@ import numpy as np
 from zyxc._api.arrays import sharing_memory
 from zyxc._jit.guards.key import Registers
 from zyxc._jit.guards.slots import ARGS, KWARGS, SlotAccess
-from zyxc._jit.guards.state_walk import Reach
-from zyxc._jit.recipes import Recipes
+from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.reconstruct import Reconstructor
 from zyxc._jit.tracers.swap import Swap
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
@@ -30,24 +30,28 @@ class Donation:
 
 
 def plan_donations(
-    reach: Reach, swap: Swap, recipes: Recipes, given_up: Collection[object], taken: Collection[int]
+    state: CapturedState,
+    swap: Swap,
+    reconstructor: Reconstructor,
+    donated: Collection[object],
+    taken: Collection[int],
 ) -> list[Donation]:
-    """`given_up` are positions and names of arguments. `taken` are the outputs that go to written arrays."""
-    outputs = enumerate(recipes.outputs)
+    """`donated` are positions and names of arguments. `taken` are the outputs that go to written arrays."""
+    outputs = enumerate(reconstructor.outputs)
     free = {n: (kind, tensor._node.type) for n, (tensor, kind) in outputs if n not in taken}
-    state = _DyingState(reach, swap, recipes.kept)
+    dying = _DyingState(state, swap, reconstructor.kept)
     donations = []
-    for slot in reach.leaves:
-        value, tracer = reach.values[slot], swap.values[slot]
-        if type(value) not in (Tensor, np.ndarray) or id(tracer) in recipes.kept:
+    for slot in state.leaves:
+        value, tracer = state.values[slot], swap.values[slot]
+        if type(value) not in (Tensor, np.ndarray) or id(tracer) in reconstructor.kept:
             continue
-        if type(value) is np.ndarray and (tracer.memory.writes or id(tracer.memory) in recipes.kept):
+        if type(value) is np.ndarray and (tracer.memory.writes or id(tracer.memory) in reconstructor.kept):
             continue
         wanted = type(value), (tracer if type(value) is Tensor else tracer.as_tensor())._node.type
-        if _argument_of(reach, slot) in given_up:
+        if _argument_of(state, slot) in donated:
             output, counts = next((position for position in free if free[position] == wanted), None), None
-        elif type(value) is Tensor and slot in state.dead:
-            output, counts = recipes.position_of(state.successor(slot)), state.counts(slot)
+        elif type(value) is Tensor and slot in dying.dead:
+            output, counts = reconstructor.position_of(dying.successor(slot)), dying.counts(slot)
         else:
             continue
         if output is not None and free.get(output) == wanted:
@@ -56,29 +60,29 @@ def plan_donations(
     return donations
 
 
-def _argument_of(reach: Reach, slot: int) -> object:
-    while slot >= 0 and reach.slots[slot].parent not in (ARGS, KWARGS):
-        slot = reach.slots[slot].parent
-    return reach.slots[slot].key if slot >= 0 else None
+def _argument_of(state: CapturedState, slot: int) -> object:
+    while slot >= 0 and state.slots[slot].parent not in (ARGS, KWARGS):
+        slot = state.slots[slot].parent
+    return state.slots[slot].key if slot >= 0 else None
 
 
 class _DyingState:
     """The Tensors and plain containers that no slot holds any more, once a call has made its changes."""
 
-    def __init__(self, reach: Reach, swap: Swap, kept: Collection[int]) -> None:
-        self._reach = reach
+    def __init__(self, state: CapturedState, swap: Swap, kept: Collection[int]) -> None:
+        self._state = state
         self._replaced: dict[int, Any] = {}
         for change in swap.changes:
             children = change.holder.children
             keys = children if change.is_refill else children.keys() & change.items.keys()
             self._replaced |= {children[key]: change.items.get(key) for key in keys}
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
-        for slot in range(len(reach.slots)):
-            self._holders[reach.aliases.get(slot, slot)].append(slot)
+        for slot in range(len(state.slots)):
+            self._holders[state.aliases.get(slot, slot)].append(slot)
         mortal = [
             first
             for first in self._holders
-            if (type(reach.values[first]) in (Tensor, list, dict) or isinstance(reach.values[first], tuple))
+            if (type(state.values[first]) in (Tensor, list, dict) or isinstance(state.values[first], tuple))
             and id(swap.values[first]) not in kept
         ]
         self.dead: set[int] = set()
@@ -88,13 +92,13 @@ class _DyingState:
             self.dead |= dying
 
     def _lets_go(self, slot: int) -> bool:
-        return slot in self._replaced or self._reach.slots[slot].parent in self.dead
+        return slot in self._replaced or self._state.slots[slot].parent in self.dead
 
     def successor(self, slot: int) -> Any:
         """What takes the place of this slot's value."""
         if slot in self._replaced:
             return self._replaced[slot]
-        place = self._reach.slots[slot]
+        place = self._state.slots[slot]
         parent = self.successor(place.parent)
         if type(parent) is dict:
             return parent.get(place.key)
@@ -107,13 +111,13 @@ class _DyingState:
         counts = {(first, len(holders) + len(set(map(self._place, holders))) + 1): None}
         for slot in holders:
             if slot not in self._replaced:
-                counts |= dict.fromkeys(self.counts(self._reach.slots[slot].parent))
+                counts |= dict.fromkeys(self.counts(self._state.slots[slot].parent))
         return list(counts)
 
     def _place(self, slot: int) -> tuple[int, Any]:
         """Two slots may be one place, such as a global that is also reached as an attribute of its module."""
-        place = self._reach.slots[slot]
-        owner = self._reach.values[place.parent]
+        place = self._state.slots[slot]
+        owner = self._state.values[place.parent]
         is_in_dict = place.access is SlotAccess.FIELD and not isinstance(owner, type)
         return id(vars(owner) if is_in_dict else owner), place.key
 

@@ -20,7 +20,7 @@ class FallbackWarning(RuntimeWarning):
 
 
 class _Latest(threading.local):
-    refusal: BaseException | None = None
+    fallback: BaseException | None = None
 
 
 _latest = _Latest()
@@ -36,10 +36,10 @@ class Untraceable(BaseException):
         """The file and the line, if one line is at fault."""
 
 
-class Incomplete(Untraceable):
+class RestartTrace(Untraceable):
     """The trace met something that the walk had not found. It starts again once that has been added."""
 
-    def add_to(self, reach: Any) -> None:
+    def add_to(self, state: Any) -> None:
         raise NotImplementedError
 
     def as_final(self) -> Untraceable:
@@ -65,31 +65,31 @@ def users_line() -> tuple[str, int] | None:
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse_here(reason: str) -> Untraceable:
+def fallback_here(reason: str) -> Untraceable:
     return noted(Untraceable(reason, users_line()))
 
 
-def noted(refusal: Untraceable) -> Untraceable:
-    """A refusal that ends the trace even if the function swallows it."""
-    _latest.refusal = refusal
-    return refusal
+def noted(fallback: Untraceable) -> Untraceable:
+    """A fallback that ends the trace even if the function swallows it."""
+    _latest.fallback = fallback
+    return fallback
 
 
 @contextmanager
-def no_refusals() -> Iterator[None]:
-    """Raises a refusal again if the function swallowed it, as a bare `except` does."""
-    _latest.refusal = None
+def reraising_fallback() -> Iterator[None]:
+    """Raises a fallback again if the function swallowed it, as a bare `except` does."""
+    _latest.fallback = None
     try:
         yield
     finally:
-        refusal, _latest.refusal = _latest.refusal, None
-        if refusal is not None:
-            raise refusal
+        fallback, _latest.fallback = _latest.fallback, None
+        if fallback is not None:
+            raise fallback
 
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For zyxc's own work in the middle of a trace, which the watch on calls would slow down."""
+    """For zyxc's own work in the middle of a trace, which the side-effect monitor would slow down."""
     watch = sys.getprofile()
     was_watching = type(watch) is MethodType and watch.__module__ == "zyxc._jit.guards.side_effects"
     if was_watching:
@@ -101,22 +101,22 @@ def unwatched() -> Iterator[None]:
             sys.setprofile(watch)
 
 
-def refuse_for(error: BaseException) -> Untraceable:
-    """A refusal at the last line of the user's that `error` came through."""
-    refusal = Untraceable(f"tracing raised {type(error).__name__}: {error}")
-    refusal.__cause__ = error
+def fallback_for(error: BaseException) -> Untraceable:
+    """A fallback at the last line of the user's that `error` came through."""
+    fallback = Untraceable(f"tracing raised {type(error).__name__}: {error}")
+    fallback.__cause__ = error
     entry = error.__traceback__
     while entry is not None:
         if not is_library_file(file := entry.tb_frame.f_code.co_filename):
-            refusal.place = file, entry.tb_lineno
+            fallback.place = file, entry.tb_lineno
         entry = entry.tb_next
-    return refusal
+    return fallback
 
 
 @contextmanager
-def refusing_errors() -> Iterator[None]:
+def fallback_on_error() -> Iterator[None]:
     """An op that zyxc rejects may be fine for NumPy, so the function must not get to handle the error."""
     try:
         yield
     except Exception as error:
-        raise refuse_here(str(error)) from error
+        raise fallback_here(str(error)) from error

@@ -48,7 +48,7 @@ def jit(  # type: ignore[misc]
     """Compiles a function of NumPy arrays or Tensors. It is a decorator, bare or with keywords.
 
     The result returns what the function returns, and does what it does to its arguments and to the state that it
-    reaches. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`, but by default the
+    captures. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`, but by default the
     function runs on the device of its arrays.
 
     Args:
@@ -64,13 +64,13 @@ def jit(  # type: ignore[misc]
     search = SearchSettings(
         () if target is None else resolve_targets(target), Options(numerics, budget), server
     )
-    static, given_up = (
+    static, donated = (
         _listed("static_argnums", static_argnums, int),
         _listed("donate_argnums", donate_argnums, int),
     )
     names = _listed("static_argnames", static_argnames, str)
     keywords = _Keywords(
-        fallback=fallback, static_argnums=static, static_argnames=names, donate_argnums=given_up, sizes=sizes
+        fallback=fallback, static_argnums=static, static_argnames=names, donate_argnums=donated, sizes=sizes
     )
     keywords.update(target=target, server=server, numerics=numerics, budget=budget)
 
@@ -81,7 +81,7 @@ def jit(  # type: ignore[misc]
             raise BadTypeError(f"jit takes a function, not {type(function).__name__}")
         namer = Namer(Declarations.read(sizes, positional_parameters(function), parameter_names(function)))
         specialiser = Specialiser(
-            function, search, {*names, *_with_names(function, static)}, _with_names(function, given_up), namer
+            function, search, {*names, *_with_names(function, static)}, _with_names(function, donated), namer
         )
         return Jitted(function, Dispatcher(specialiser, fallback), keywords)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from zyxc._jit.guards.key import Registers
-from zyxc._jit.recipes import Recipes
+from zyxc._jit.reconstruct import Reconstructor
 from zyxc._jit.recorder import Recorder
 from zyxc._tensor.autodiff.ancestry import inherits, note_call
 from zyxc._tensor.autodiff.sources import reachable
@@ -12,36 +12,38 @@ from zyxc._tensor.node import LazyNode
 from zyxc._tensor.tensor import Tensor
 
 
-def repeat_lineage(recorder: Recorder, recipes: Recipes) -> None:
+def repeat_lineage(recorder: Recorder, reconstructor: Reconstructor) -> None:
     """Call it once all else is built."""
     placeholders = {n: x for n, x in recorder.placeholders.items() if type(recorder.registers[n]) is Tensor}
     slots = {tensor._node: slot for slot, tensor in placeholders.items()}
-    results = [output.tensor for output in recipes.outputs if output.kind is Tensor]
-    kept = [tensor for tensor in placeholders.values() if id(tensor) in recipes.kept]
-    _repeat_replacements(recorder.registers, recipes, slots, [*results, *kept])
-    _repeat_ancestry(recipes, slots, results)
+    results = [output.tensor for output in reconstructor.outputs if output.kind is Tensor]
+    kept = [tensor for tensor in placeholders.values() if id(tensor) in reconstructor.kept]
+    _repeat_replacements(recorder.registers, reconstructor, slots, [*results, *kept])
+    _repeat_ancestry(reconstructor, slots, results)
     _guard_versions(recorder, slots)
 
 
 def _repeat_replacements(
-    traced: Registers, recipes: Recipes, slots: Mapping[LazyNode, int], stored: list[Tensor]
+    traced: Registers, reconstructor: Reconstructor, slots: Mapping[LazyNode, int], stored: list[Tensor]
 ) -> None:
     successors = {parameter_of(x._node): x for x in stored if x._node.version and not is_replaced(x._node)}
     pairs: dict[bool, list[tuple[int, int]]] = {}
     for node, slot in slots.items():
         is_newly_replaced = is_replaced(node) and not is_replaced(traced[slot]._node)
         if is_newly_replaced and (new := successors.get(parameter_of(node))) is not None:
-            pairs.setdefault(is_stepped(new._node), []).append((slot, recipes.build(new)))
+            pairs.setdefault(is_stepped(new._node), []).append((slot, reconstructor.build(new)))
 
     def replace(registers: Registers) -> None:
         for by_step, group in pairs.items():
             mark_replaced([(registers[old]._node, registers[new]._node) for old, new in group], by_step)
 
     if pairs:
-        recipes.add(replace)
+        reconstructor.add(replace)
 
 
-def _repeat_ancestry(recipes: Recipes, slots: Mapping[LazyNode, int], results: list[Tensor]) -> None:
+def _repeat_ancestry(
+    reconstructor: Reconstructor, slots: Mapping[LazyNode, int], results: list[Tensor]
+) -> None:
     edges = []
     for result in results:
         nodes = reachable([result._node], inherits)
@@ -50,7 +52,7 @@ def _repeat_ancestry(recipes: Recipes, slots: Mapping[LazyNode, int], results: l
         if result._node.version is None and (
             arguments := [slots[node] for node in nodes if node in slots and node.type.dtype.is_float]
         ):
-            edges.append((recipes.build(result), arguments))
+            edges.append((reconstructor.build(result), arguments))
 
     def note(registers: Registers) -> None:
         for result, arguments in edges:
@@ -59,12 +61,12 @@ def _repeat_ancestry(recipes: Recipes, slots: Mapping[LazyNode, int], results: l
             )
 
     if edges:
-        recipes.add(note)
+        reconstructor.add(note)
 
 
 def _guard_versions(recorder: Recorder, slots: Mapping[LazyNode, int]) -> None:
     """A tape within the trace chose its sources by which Tensors are old versions of which others."""
-    asked = [slots[node] for node in dict.fromkeys(recorder.tracer.scope.sources) if node in slots]
+    asked = [slots[node] for node in dict.fromkeys(recorder.tracing.scope.sources) if node in slots]
     every = list(slots.values())
 
     def kinship(registers: Registers) -> object:
@@ -73,4 +75,4 @@ def _guard_versions(recorder: Recorder, slots: Mapping[LazyNode, int]) -> None:
 
     if asked:
         expected, part = kinship(recorder.registers), "which parameters have been replaced"
-        recorder.prelude.append(lambda registers: None if kinship(registers) == expected else part)
+        recorder.prologue.append(lambda registers: None if kinship(registers) == expected else part)

@@ -1,4 +1,4 @@
-"""One trace's placeholders, and its prelude: the numbers that each call computes and the branches it checks."""
+"""One trace's placeholders, and its prologue: the numbers that each call computes and the branches it checks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from zyxc._jit.fallback import TraceError, Untraceable, refuse_here, refusing_errors, unwatched, users_line
+from zyxc._jit.fallback import (
+    TraceError,
+    Untraceable,
+    fallback_here,
+    fallback_on_error,
+    unwatched,
+    users_line,
+)
 from zyxc._jit.guards.key import Registers, same
 from zyxc._jit.guards.kinds import is_foreign_gpu_array
 from zyxc._jit.naming import Naming
@@ -18,7 +25,7 @@ from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
 from zyxc._tensor.record import dtype_of
 from zyxc._tensor.tensor import Tensor, wrap
-from zyxc._tensor.tracing import Tracer
+from zyxc._tensor.tracing import TracingScope
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import TensorType
@@ -29,7 +36,7 @@ MOST_DECISIONS = 32
 """Each is a program of its own that starts from the inputs, so a long loop on data would cost its square."""
 
 Check: TypeAlias = Callable[[Registers], str | None]
-"""A step of a prelude. It names the part that has changed, if this call is not like the traced one."""
+"""A step of a prologue. It names the part that has changed, if this call is not like the traced one."""
 
 
 class Register(int):
@@ -118,24 +125,24 @@ class Recorder:
         """The naming for the next trace, if this one ended for want of it."""
         self.symbols = {symbol: Register(n) for n, symbol in enumerate(naming.values, len(slots))}
         self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
-        self.prelude: list[Check] = []
+        self.prologue: list[Check] = []
         self.has_writes = False
         self.indexing: list[LazyNode] = []
         """The ops that an index or an exponent among their data can make fail."""
-        self.tracer = Tracer(_read, lambda tensor: as_array(self, tensor), slots)
+        self.tracing = TracingScope(_read, lambda tensor: as_array(self, tensor), slots)
         self.placeholders: dict[int, Tensor] = {}
         self._sources: dict[LazyNode, Source] = {}
         self._decided: dict[object, Array] = {}
         self._required: set[int] = set()
 
     def __enter__(self) -> Self:
-        self.tracer.__enter__()
+        self.tracing.__enter__()
         _running.recorder = self
         return self
 
     def __exit__(self, *exception: object) -> None:
         _running.recorder = None
-        self.tracer.__exit__()
+        self.tracing.__exit__()
 
     def placeholder(self, register: int, name: str) -> Tensor:
         value = self.registers[register]
@@ -145,9 +152,9 @@ class Recorder:
         elif is_foreign_gpu_array(value):
             from zyxc._api.gpu_exchange import borrow  # Here, so that work on the CPU never loads it.
 
-            with unwatched(), refusing_errors():
+            with unwatched(), fallback_on_error():
                 array, device = borrow(value), "cuda"
-        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracer.scope, device)
+        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracing.scope, device)
         node.version = copy(value._node.version) if type(value) is Tensor else None
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
@@ -163,7 +170,7 @@ class Recorder:
         def result(registers: Registers) -> Any:
             return function(*[registers[x] if type(x) is Register else x for x in operands])
 
-        with refusing_errors():
+        with fallback_on_error():
             self.registers.append(result(self.registers))
         kind, part = type(self.registers[-1]), f"the kind of result of arithmetic{_at_users_line()}"
 
@@ -174,12 +181,12 @@ class Recorder:
                 return part
             return None if type(registers[-1]) is kind else part
 
-        self.prelude.append(step)
+        self.prologue.append(step)
         return Register(len(self.registers) - 1)
 
     def start_again(self, naming: Naming) -> Untraceable:
         self.revised = self.revised or naming
-        return refuse_here("its sizes need other names")
+        return fallback_here("its sizes need other names")
 
     def formula(self, size: Size) -> Callable[[Registers], int]:
         """A function that finds the size from a call's registers. Its source holds only numbers."""
@@ -200,7 +207,7 @@ class Recorder:
             formula = self.formula(size)
             self._sizes[size] = Register(len(self.registers))
             self.registers.append(formula(self.registers))
-            self.prelude.append(lambda registers: registers.append(formula(registers)))
+            self.prologue.append(lambda registers: registers.append(formula(registers)))
         return self._sizes[size]
 
     def require(self, register: int, part: str) -> Any:
@@ -208,17 +215,17 @@ class Recorder:
         value, part = self.registers[register], part + _at_users_line()
         if register not in self._required:
             self._required.add(register)
-            self.prelude.append(lambda registers: None if same(registers[register], value) else part)
+            self.prologue.append(lambda registers: None if same(registers[register], value) else part)
         return value
 
     def decide(self, tensor: Tensor) -> Array:
         """The Tensor's value, which each replay computes by a program of its own and must find the same."""
-        with unwatched(), refusing_errors():
-            graph, leaves, _ = self.tracer.lower([tensor])
+        with unwatched(), fallback_on_error():
+            graph, leaves, _ = self.tracing.lower([tensor])
             question = graph, tuple(leaf._node for leaf in leaves)
             if question not in self._decided:
                 if len(self._decided) == MOST_DECISIONS:
-                    raise refuse_here(f"it branches on data more than {MOST_DECISIONS} times")
+                    raise fallback_here(f"it branches on data more than {MOST_DECISIONS} times")
                 runner, feed = (
                     CompiledGraph(graph, None, ["cpu"]),
                     InputFeed(self.sources(leaves), self.registers),
@@ -229,7 +236,7 @@ class Recorder:
                     return runner(feed(registers), [registers[size] for size in sizes])[0]
 
                 self._decided[question] = answer(self.registers)
-                self.prelude.append(_branch_check(answer, self._decided[question].tobytes()))
+                self.prologue.append(_branch_check(answer, self._decided[question].tobytes()))
         return self._decided[question]
 
     def leaked(self) -> BaseException:
@@ -256,7 +263,7 @@ def _read(tensor: Tensor, how: str) -> Array:
         return recorder.decide(tensor.astype(bool))
     if tensor.dtype.kind in "biu" and how in ("int", "index", "item", "float"):
         return recorder.decide(tensor)
-    raise refuse_here(f"it reads the values of a traced Tensor ({how})")
+    raise fallback_here(f"it reads the values of a traced Tensor ({how})")
 
 
 def _at_users_line() -> str:

@@ -34,7 +34,7 @@ class Replay:
     ) -> None:
         """`labels` name the registers that are slots."""
         registers = recorder.registers
-        self._recipes, self._result, self._labels = trace.recipes, trace.result, labels
+        self._epilogue, self._result, self._labels = trace.epilogue, trace.result, labels
         self._writes = trace.writes
         is_on_gpu = not {"cuda", "caller"}.isdisjoint(
             (*trace.homes, *(x.device for x in trace.named.graph.inputs))
@@ -78,8 +78,8 @@ class Replay:
             registers.append(outputs)
         else:
             registers.append(None if self.program is None else self._run_program(registers))
-        for recipe in self._recipes:
-            registers.append(recipe(registers))
+        for step in self._epilogue:
+            registers.append(step(registers))
         return registers[self._result]
 
     def _make_entry(self, sizes: Sequence[int]) -> Entry | None:
@@ -102,9 +102,7 @@ class Replay:
     def _run_in_place(self, registers: Registers) -> list[Array]:
         shared = overlapping(self._arrays, self._all_arrays, registers) if self._arrays else set()
         for slot in shared.intersection(self._writes):
-            raise Untraceable(
-                f"it writes to {self._labels[slot]}, which overlaps another array that it reaches"
-            )
+            raise Untraceable(f"it writes to {self._labels[slot]}, which overlaps another array that it uses")
         alone = self._tensors and is_alone()
         given = [
             each for each in self._tensors if (alone or each.counts is None) and can_give(each, registers)

@@ -1,4 +1,4 @@
-"""Makes a specialisation for one call: a key, a prelude, and a replay or the reason why there is none."""
+"""Makes a specialisation for one call: a key, a prologue, and a replay or the reason why there is none."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc._api.graph import Graph
-from zyxc._jit.fallback import Disturbed, Incomplete, Untraceable, Unwatchable
+from zyxc._jit.fallback import Disturbed, RestartTrace, Untraceable, Unwatchable
 from zyxc._jit.guards.cached_calls import again_after_a_miss
 from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.guards.kinds import is_array
-from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._jit.naming import Namer, Naming
 from zyxc._jit.recorder import Check, Recorder
 from zyxc._jit.replay import Replay, finished_graph
@@ -22,7 +22,7 @@ from zyxc.server.system.forks import fork_safe_lock
 from zyxc.server.system.log import log
 
 tracing_lock = fork_safe_lock()
-"""Two traces may reach the same state, and neither must meet the other's tracers."""
+"""Two traces may capture the same state, and neither must meet the other's tracers."""
 
 
 class KeyChange(NamedTuple):
@@ -38,16 +38,16 @@ class KeyChange(NamedTuple):
 class Specialisation:
     key: Key
     match: Matcher
-    prelude: Sequence[Check]
+    prologue: Sequence[Check]
     replay: Replay | None
-    refusal: Untraceable | None = None
+    fallback: Untraceable | None = None
 
     def fit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Registers | KeyChange:
         found = self.match(args, kwargs)
         if isinstance(found, Miss):
             depth = len(self.key.slots) if found.guard is None else found.guard.slot
             return KeyChange(self.key.part(found), self.key.explain(found), depth)
-        for depth, step in enumerate(self.prelude, len(self.key.slots)):
+        for depth, step in enumerate(self.prologue, len(self.key.slots)):
             if part := step(found):
                 return KeyChange(part, f"{part} changed", depth)
         return found
@@ -55,22 +55,22 @@ class Specialisation:
 
 @dataclass
 class _Attempt:
-    reach: Reach
+    state: CapturedState
     function_slot: int = 0
     naming: Naming = field(default_factory=Naming)
     recorder: Recorder | None = None
     trace: FunctionTrace | None = None
-    refusal: Untraceable | None = None
+    fallback: Untraceable | None = None
 
 
 @dataclass
 class Specialiser:
-    """`static` and `given_up` hold positions and names of parameters."""
+    """`static` and `donated` hold positions and names of parameters."""
 
     function: Callable[..., Any]
     search: SearchSettings
     static: Collection[object]
-    given_up: Collection[object]
+    donated: Collection[object]
     namer: Namer
     _numbers: dict[str, Any] = field(default_factory=dict)
     """The first value of each number that a walk has met, by label."""
@@ -84,32 +84,32 @@ class Specialiser:
                 except Exception as error:
                     # If the names were not the cause, the fixed graph raises it again.
                     log.info("jit: sizes stay fixed, since %s", error)
-                    attempt = self._trace(attempt.reach, attempt.function_slot, Naming())
-            reach = attempt.reach
-            has_numbers = not all(is_array(reach.values[slot]) for slot in reach.leaves)
-            if attempt.refusal is not None and has_numbers:
+                    attempt = self._trace(attempt.state, attempt.function_slot, Naming())
+            state = attempt.state
+            has_numbers = not all(is_array(state.values[slot]) for slot in state.leaves)
+            if attempt.fallback is not None and has_numbers:
                 # The tracer for a number may be what failed. If not, its key spares later calls a trace.
                 plain = self._attempt(args, kwargs, lambda label, value: False, learn=False)
-                attempt = plain if plain.refusal is None else attempt
+                attempt = plain if plain.fallback is None else attempt
         return self._finish(attempt)
 
     def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         with tracing_lock:
             attempt = self._attempt(args, kwargs, self._is_declared, learn=False)
         if attempt.trace is None:
-            assert attempt.refusal is not None
-            raise attempt.refusal
+            assert attempt.fallback is not None
+            raise attempt.fallback
         return Graph(*finished_graph(attempt.trace))
 
     def _finish(self, attempt: _Attempt) -> Specialisation:
-        key = attempt.reach.key(attempt.trace.guards if attempt.trace else (), attempt.naming)
-        prelude = attempt.recorder.prelude if attempt.recorder else ()
-        match = again_after_a_miss(make_matcher(key), attempt.reach)
+        key = attempt.state.key(attempt.trace.guards if attempt.trace else (), attempt.naming)
+        prologue = attempt.recorder.prologue if attempt.recorder else ()
+        match = again_after_a_miss(make_matcher(key), attempt.state)
         if attempt.trace is None or attempt.recorder is None:
-            return Specialisation(key, match, prelude, None, attempt.refusal)
+            return Specialisation(key, match, prologue, None, attempt.fallback)
         labels = [slot.label for slot in key.slots]
         replay = Replay(attempt.trace, attempt.recorder, labels, self.search)
-        return Specialisation(key, match, prelude, replay)
+        return Specialisation(key, match, prologue, replay)
 
     def _attempt(
         self,
@@ -119,40 +119,40 @@ class Specialiser:
         learn: bool,
     ) -> _Attempt:
         """Traces with names for as long as each trace asks for others, and in the end with fixed sizes."""
-        reach = Reach(self.function, positional_parameters(self.function), is_changing)
+        state = CapturedState(self.function, positional_parameters(self.function), is_changing)
         try:
-            function_slot = reach.walk_call(args, dict(kwargs))
-        except Untraceable as refusal:
-            return _Attempt(reach, refusal=refusal)
-        naming = self.namer.name(reach.slots, reach.values, reach.leaves, learn)
+            function_slot = state.walk_call(args, dict(kwargs))
+        except Untraceable as fallback:
+            return _Attempt(state, fallback=fallback)
+        naming = self.namer.name(state.slots, state.values, state.leaves, learn)
         for _ in range(MOST_REVISIONS):
-            attempt = self._trace(reach, function_slot, naming)
+            attempt = self._trace(state, function_slot, naming)
             if attempt.recorder is not None and attempt.recorder.revised is not None:
                 naming = attempt.recorder.revised
-            elif attempt.refusal is None or not (attempt.naming.sizes or attempt.naming.unnamed):
+            elif attempt.fallback is None or not (attempt.naming.sizes or attempt.naming.unnamed):
                 return attempt
             else:
-                log.info("jit: sizes stay fixed, since %s", attempt.refusal.reason)
+                log.info("jit: sizes stay fixed, since %s", attempt.fallback.reason)
                 break
-        return self._trace(reach, function_slot, Naming())
+        return self._trace(state, function_slot, Naming())
 
-    def _trace(self, reach: Reach, function_slot: int, naming: Naming) -> _Attempt:
+    def _trace(self, state: CapturedState, function_slot: int, naming: Naming) -> _Attempt:
         """Starts again for as long as the function runs code, or makes a cached call, that was not walked."""
         while True:
-            recorder = start_recording(reach, naming)
-            attempt = _Attempt(reach, function_slot, naming, recorder)
+            recorder = start_recording(state, naming)
+            attempt = _Attempt(state, function_slot, naming, recorder)
             try:
-                attempt.trace = trace_call(reach, function_slot, recorder, self.given_up)
+                attempt.trace = trace_call(state, function_slot, recorder, self.donated)
             except (Disturbed, Unwatchable):
                 raise
-            except Untraceable as refusal:
-                attempt.refusal = refusal
-            if not isinstance(attempt.refusal, Incomplete):
+            except Untraceable as fallback:
+                attempt.fallback = fallback
+            if not isinstance(attempt.fallback, RestartTrace):
                 return attempt
             try:
-                attempt.refusal.add_to(reach)
-            except Untraceable as refusal:
-                return _Attempt(reach, refusal=refusal)
+                attempt.fallback.add_to(state)
+            except Untraceable as fallback:
+                return _Attempt(state, fallback=fallback)
 
     def _is_declared(self, label: str, value: Any) -> bool:
         return type(value) is int and self.namer.declarations.is_size(label)

@@ -1,4 +1,4 @@
-"""Runs a function on tracers, and gives the graph and the recipes that repeat the call."""
+"""Runs a function on tracers, and gives the graph and the epilogue that repeat the call."""
 
 import sys
 from collections import Counter
@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zyxc._jit.donation import Donation, plan_donations
-from zyxc._jit.fallback import Disturbed, Untraceable, no_refusals, refuse_for
+from zyxc._jit.fallback import Disturbed, Untraceable, fallback_for, reraising_fallback
 from zyxc._jit.guards.cached_calls import cached_tracer
 from zyxc._jit.guards.error_modes import keeping_settings
 from zyxc._jit.guards.key import Aspect, Guard
 from zyxc._jit.guards.kinds import is_array, is_foreign_gpu_array
 from zyxc._jit.guards.random_sources import no_draws
-from zyxc._jit.guards.side_effects import Watch
+from zyxc._jit.guards.side_effects import SideEffectMonitor
 from zyxc._jit.guards.slots import ARGS, KWARGS
-from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._jit.index_checks import unchecked
 from zyxc._jit.lineage import repeat_lineage
 from zyxc._jit.naming import Naming, Place
-from zyxc._jit.recipes import Output, Recipe, Recipes
+from zyxc._jit.reconstruct import Output, Reconstruction, Reconstructor
 from zyxc._jit.recorder import Recorder, Register, Source
 from zyxc._jit.sized_ops import SizedOps
 from zyxc._jit.tracers.array import TracedArray
@@ -43,7 +43,7 @@ class FunctionTrace:
     named: NamedGraph
     sources: Sequence[Source]
     """One for each input of the graph."""
-    recipes: Sequence[Recipe]
+    epilogue: Sequence[Reconstruction]
     result: int
     """The register of the return value."""
     writes: dict[int, int]
@@ -52,53 +52,53 @@ class FunctionTrace:
     guards: Sequence[Guard]
     """What the trace relied on beyond the key of the walk."""
     is_one_array: bool
-    """Whether the recipes do nothing but return the first output as it is."""
+    """Whether the epilogue does nothing but return the first output as it is."""
     homes: "Sequence[Home]"
     """Where each output goes."""
 
 
-def start_recording(reach: Reach, naming: Naming) -> Recorder:
-    recorder = Recorder(reach.values, naming, _as_array)
-    recorder.tracer.scope.sizes = SizedOps(recorder)
+def start_recording(state: CapturedState, naming: Naming) -> Recorder:
+    recorder = Recorder(state.values, naming, _as_array)
+    recorder.tracing.scope.sizes = SizedOps(recorder)
     return recorder
 
 
 def trace_call(
-    reach: Reach, function_slot: int, recorder: Recorder, given_up: Collection[object]
+    state: CapturedState, function_slot: int, recorder: Recorder, donated: Collection[object]
 ) -> FunctionTrace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
-    with recorder, no_refusals():
-        tracers = _tracers(reach, recorder)
-        for slot in reach.cached_functions:
-            tracers[slot] = cached_tracer(reach.values[slot], reach, recorder, lambda: swap)
-        swap: Swap = Swap(reach, tracers)
-        watch = Watch(reach, recorder.prelude)
+    with recorder, reraising_fallback():
+        tracers = _tracers(state, recorder)
+        for slot in state.cached_functions:
+            tracers[slot] = cached_tracer(state.values[slot], state, recorder, lambda: swap)
+        swap: Swap = Swap(state, tracers)
+        monitor = SideEffectMonitor(state, recorder.prologue)
 
         def call() -> Any:
             return swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
 
         try:
-            with no_draws(reach.generators), swap:
-                result = keeping_settings(lambda: watch.run(call))
-            if swap.was_disturbed or not reach.unloaded.isdisjoint(sys.modules):
+            with no_draws(state.generators), swap:
+                result = keeping_settings(lambda: monitor.run(call))
+            if swap.was_disturbed or not state.unloaded.isdisjoint(sys.modules):
                 raise Disturbed
-            return _conclude(reach, swap, recorder, result, given_up)
+            return _conclude(state, swap, recorder, result, donated)
         except Exception as error:
-            raise refuse_for(error) from error
+            raise fallback_for(error) from error
 
 
-def _tracers(reach: Reach, recorder: Recorder) -> dict[int, object]:
-    by_id = tracers_for_modules(reach, recorder.prelude)
-    by_id |= {id(reach.values[n]): Opaque(reach.values[n], reach.slots[n].label) for n in reach.natives[::-1]}
+def _tracers(state: CapturedState, recorder: Recorder) -> dict[int, object]:
+    by_id = tracers_for_modules(state, recorder.prologue)
+    by_id |= {id(state.values[n]): Opaque(state.values[n], state.slots[n].label) for n in state.natives[::-1]}
     # A module that is imported meanwhile would keep what it found in `sys.modules`.
-    tables = {n for n, value in enumerate(reach.values) if value is sys.modules and reach.slots[n].parent < 0}
+    tables = {n for n, value in enumerate(state.values) if value is sys.modules and state.slots[n].parent < 0}
     tracers: dict[int, object] = {}
-    for n, (place, value) in enumerate(zip(reach.slots, reach.values, strict=True)):
+    for n, (place, value) in enumerate(zip(state.slots, state.values, strict=True)):
         tracer = by_id[id(value)] if id(value) in by_id else tracer_for(place, value)
         if tracer is not None and tables.isdisjoint((n, place.parent)):
             tracers[n] = tracer
-    for slot in reach.leaves:
-        value, label = reach.values[slot], reach.slots[slot].label
+    for slot in state.leaves:
+        value, label = state.values[slot], state.slots[slot].label
         if type(value) is Tensor:
             tracers[slot] = recorder.placeholder(slot, label)
         elif is_array(value):
@@ -119,36 +119,38 @@ def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:
 
 
 def _conclude(
-    reach: Reach, swap: Swap, recorder: Recorder, result: Any, given_up: Collection[object]
+    state: CapturedState, swap: Swap, recorder: Recorder, result: Any, donated: Collection[object]
 ) -> FunctionTrace:
-    def build(shared: Collection[Memory]) -> tuple[Recipes, int]:
-        recipes = Recipes(swap.values, len(recorder.registers), shared)
-        register = recipes.build(result)
+    def build(shared: Collection[Memory]) -> tuple[Reconstructor, int]:
+        reconstructor = Reconstructor(swap.values, len(recorder.registers), shared)
+        register = reconstructor.build(result)
         for change in swap.changes:
-            recipes.repeat(change, reach.values[change.holder.slot])
-        return recipes, register
+            reconstructor.repeat(change, state.values[change.holder.slot])
+        return reconstructor, register
 
-    recipes, result_register = build(())
-    if shared := {memory for memory, uses in recipes.uses.items() if uses > 1 and memory.slot is None}:
-        recipes, result_register = build(shared)
-    repeat_lineage(recorder, recipes)
+    reconstructor, result_register = build(())
+    if shared := {memory for memory, uses in reconstructor.uses.items() if uses > 1 and memory.slot is None}:
+        reconstructor, result_register = build(shared)
+    repeat_lineage(recorder, reconstructor)
 
-    for slot in reach.leaves:
-        if is_foreign_gpu_array(reach.values[slot]) and swap.values[slot].memory.writes:
-            raise Untraceable(f"it writes to {reach.slots[slot].label}, which lies on the GPU")
-    arrays = {slot: swap.values[slot] for slot in reach.leaves if type(reach.values[slot]) is np.ndarray}
+    for slot in state.leaves:
+        if is_foreign_gpu_array(state.values[slot]) and swap.values[slot].memory.writes:
+            raise Untraceable(f"it writes to {state.slots[slot].label}, which lies on the GPU")
+    arrays = {slot: swap.values[slot] for slot in state.leaves if type(state.values[slot]) is np.ndarray}
     written = {slot: array for slot, array in arrays.items() if array.memory.writes}
-    writes = {slot: recipes.output(array.as_tensor(), np.ndarray) for slot, array in written.items()}
-    for node in unchecked(recorder.indexing, [output.tensor._node for output in recipes.outputs]):
-        recipes.output(tensor_of(node), Tensor)
+    writes = {slot: reconstructor.output(array.as_tensor(), np.ndarray) for slot, array in written.items()}
+    for node in unchecked(recorder.indexing, [output.tensor._node for output in reconstructor.outputs]):
+        reconstructor.output(tensor_of(node), Tensor)
     guards = [Guard(slot, Aspect.WRITEABLE, True) for slot in writes]
     if recorder.has_writes:  # Layout says whether a reshape is a view, which only a write can show.
         guards += [Guard(slot, Aspect.LAYOUT, array.is_dense) for slot, array in arrays.items()]
 
-    arguments = [recorder.placeholders[slot] for slot in reach.leaves if _is_input(reach, slot, written)]
-    graph, leaves, places = recorder.tracer.lower([output.tensor for output in recipes.outputs], arguments)
+    arguments = [recorder.placeholders[slot] for slot in state.leaves if _is_input(state, slot, written)]
+    graph, leaves, places = recorder.tracing.lower(
+        [output.tensor for output in reconstructor.outputs], arguments
+    )
     sources = recorder.sources(leaves)
-    written_names = {position: f"new {reach.slots[slot].label}" for slot, position in writes.items()}
+    written_names = {position: f"new {state.slots[slot].label}" for slot, position in writes.items()}
     names = _unique(
         [
             *(source.name for source in sources),
@@ -156,12 +158,12 @@ def _conclude(
         ]
     )
     named = NamedGraph(graph, names[: len(sources)], names[len(sources) :], places)
-    donations = plan_donations(reach, swap, recipes, given_up, writes.values())
-    is_first = len(recipes.steps) == 1 and recipes.position_of(result) == 0
-    is_one_array = is_first and recipes.outputs[0].kind is np.ndarray
-    homes = [None if n in written_names else _home(output) for n, output in enumerate(recipes.outputs)]
+    donations = plan_donations(state, swap, reconstructor, donated, writes.values())
+    is_first = len(reconstructor.steps) == 1 and reconstructor.position_of(result) == 0
+    is_one_array = is_first and reconstructor.outputs[0].kind is np.ndarray
+    homes = [None if n in written_names else _home(output) for n, output in enumerate(reconstructor.outputs)]
     return FunctionTrace(
-        named, sources, recipes.steps, result_register, writes, donations, guards, is_one_array, homes
+        named, sources, reconstructor.steps, result_register, writes, donations, guards, is_one_array, homes
     )
 
 
@@ -170,9 +172,9 @@ def _home(output: Output) -> "Home":
     return "caller" if device == "cuda" and output.kind is not Tensor else device
 
 
-def _is_input(reach: Reach, slot: int, written: Collection[int]) -> bool:
+def _is_input(state: CapturedState, slot: int, written: Collection[int]) -> bool:
     """An argument is an input of the graph even if nothing reads it."""
-    return is_array(reach.values[slot]) and (slot in written or reach.slots[slot].parent in (ARGS, KWARGS))
+    return is_array(state.values[slot]) and (slot in written or state.slots[slot].parent in (ARGS, KWARGS))
 
 
 def _unique(names: Iterable[str]) -> tuple[str, ...]:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from zyxc._array_api import creation as xp
-from zyxc._jit.fallback import refusing_errors
+from zyxc._jit.fallback import fallback_on_error
 from zyxc._jit.guards.random_sources import GENERATORS, WatchedSource
 from zyxc._jit.guards.slots import MISSING, Slot, SlotAccess
 from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.tracers.array import TracedArray, apply, known_array, stacked
 from zyxc._jit.tracers.memory import Memory
 from zyxc._jit.tracers.number import Number, has_sizes, settle_sizes
-from zyxc._jit.tracers.tracer import Tracer, found_within, unhide
+from zyxc._jit.tracers.tracer import Tracer, concretize, found_within
 from zyxc._tensor.tensor import Tensor
 
 _CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")
@@ -40,7 +40,7 @@ _OF_SIZES: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 def _create(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if function in _OF_SIZES and has_sizes(settled := settle_sizes((args, kwargs))):
-        with refusing_errors():
+        with fallback_on_error():
             return TracedArray(recorder, Memory(_OF_SIZES[function](*settled[0], **settled[1])))
     result = function(*args, **kwargs)
     return known_array(recorder, result) if type(result) is np.ndarray else result
@@ -53,7 +53,7 @@ def _full(
         return _create(recorder, function, shape, fill_value, dtype, **more)
     if dtype is None:
         dtype = (
-            fill_value.dtype if isinstance(fill_value, TracedArray) else np.result_type(fill_value.hidden())
+            fill_value.dtype if isinstance(fill_value, TracedArray) else np.result_type(fill_value.concrete())
         )
     result = _create(recorder, np.empty, shape, dtype)
     result[...] = fill_value
@@ -84,7 +84,7 @@ def _in_trace(traced: Callable[..., Any], function: Callable[..., Any]) -> Calla
     def tracer(*args: Any, **kwargs: Any) -> Any:
         recorder = current_recorder()
         if recorder is None or any(type(x) is Tensor for x in found_within(args)):
-            return function(*unhide(args), **unhide(kwargs))
+            return function(*concretize(args), **concretize(kwargs))
         return traced(recorder, function, *args, **kwargs)
 
     return tracer

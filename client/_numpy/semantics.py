@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zyxc._jit.fallback import refuse_here
+from zyxc._jit.fallback import fallback_here
 
 Function = Callable[..., Any]
 
@@ -75,7 +75,7 @@ def _sort(x: Any, *args: Any, **options: Any) -> None:
 
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if a.ndim != 2 or np.ndim(val) > 1 or np.size(val) not in (1, min(a.shape)) or wrap:
-        raise refuse_here(
+        raise fallback_here(
             "numpy.fill_diagonal is recorded only for a matrix, with one value or one for each place"
         )
     places = np.arange(min(a.shape))
@@ -91,7 +91,7 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
 
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if np.ndim(x) != 1 or not np.size(x) or isinstance(x, list | tuple) or x.dtype.kind not in "iu":
-        raise refuse_here("numpy.bincount is recorded only for a vector of integers")
+        raise fallback_here("numpy.bincount is recorded only for a vector of integers")
     if minlength < 0 or (weights is not None and np.shape(weights) != x.shape):
         raise ValueError("bincount takes a weight for each element, and no negative 'minlength'")
     # One branch serves all the calls whose labels are below `minlength`.

@@ -1,14 +1,14 @@
 """What `jit` builds on: a scope in which nothing runs, and lowering Tensors to a graph.
 
-    with Tracer(on_read) as tracer:
-        x = wrap(Node(type, scope=tracer.scope))  # A placeholder: it has neither an op nor data.
+    with TracingScope(on_read) as tracing:
+        x = wrap(LazyNode(type, scope=tracing.scope))  # A placeholder: it has neither an op nor data.
         y = f(x)
-    graph, inputs, places = tracer.lower([y], [x])
+    graph, inputs, places = tracing.lower([y], [x])
 
 `on_read(tensor, how)` is called for a value that depends on a placeholder, and returns its array or raises. `how`
 is one of bool, float, int, index, item, tolist, numpy, array, format and repr. It may call `lower`, and
-`executables.Runner(graph, None, homes)(arrays)` runs a graph with greedy fusion. A tape or `grad` within the trace only
-records. A missing NumPy function raises `UnsupportedError`.
+run the graph with greedy fusion. A tape or `grad` within the trace only records. A missing NumPy function raises
+`UnsupportedError`.
 """
 
 from collections import Counter
@@ -36,7 +36,7 @@ def is_tracing() -> bool:
     return this_thread.scope is not None and this_thread.scope.on_read is not None
 
 
-class Tracer:
+class TracingScope:
     def __init__(
         self,
         on_read: Callable[[Tensor, str], Array],

@@ -46,7 +46,7 @@ class Names:
 
     @property
     def unseen_read(self) -> str | None:
-        """What the code may read in a way that neither a tracer nor the watch on calls would notice."""
+        """What the code may read in a way that neither a tracer nor the side-effect monitor would notice."""
         if ("sys", 0) in self.imports and "modules" in self.attributes:
             return "sys.modules, through an import of its own"
         has_dates = "datetime64" in self.attributes or "datetime64" in self.globals
@@ -54,7 +54,7 @@ class Names:
 
     @property
     def is_reflective(self) -> bool:
-        """Whether the code may reach attributes that it does not name."""
+        """Whether the code may access attributes that it does not name."""
         return not (
             _REFLECTIVE_BUILTINS.isdisjoint(self.globals)
             and _REFLECTIVE_ATTRIBUTES.isdisjoint(self.attributes)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
-from zyxc._jit.fallback import Untraceable, refuse_here
+from zyxc._jit.fallback import Untraceable, fallback_here
 
 T = TypeVar("T")
 MOST_SETTINGS = 64
@@ -30,11 +30,11 @@ def acting_modes() -> str:
 
 def require_quiet() -> None:
     if (modes := acting_modes()) is not QUIET:
-        raise refuse_here(f"np.errstate has {modes}, and compiled code signals no floating-point errors")
+        raise fallback_here(f"np.errstate has {modes}, and compiled code signals no floating-point errors")
 
 
 def keeping_settings(call: Callable[[], T]) -> T:
-    """The result of a call that changes none of NumPy's settings for good. A change is undone and refused."""
+    """The result of a call that changes none of NumPy's settings for good. A change is undone, and ends the trace."""
     context = contextvars.copy_context()
     result = context.run(call)
     if any(context.run(get) != get() for get in (np.geterr, np.geterrcall, np.get_printoptions)):

@@ -1,6 +1,6 @@
 """The code that is known to be pure: its results depend on its arguments alone, and it changes nothing else.
 
-Other Python code is walked or refused, and other native code is refused.
+Other Python code is walked or causes a fallback. Other native code always causes one.
 """
 
 import builtins
@@ -30,7 +30,7 @@ _WITH_STATEFUL_OBJECTS = ("blake2", "decimal", "hashlib", "md5", "pickle", "sha1
 _WATCHED_MODULES = frozenset(
     {"concurrent", "importlib", "logging", "queue", "threading", "warnings", "_py_warnings"}
 )
-"""Their Python code affects a call only through functions that are refused, or that the key follows."""
+"""Their Python code affects a call only through functions that cause a fallback, or that guards follow."""
 
 _PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.getsizeof", "sys.intern", "_thread.allocate_lock"})
 _PURE_TYPES = frozenset({"_thread.lock", "_thread.RLock", "_thread._local"})

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.fallback import Untraceable, refuse_here
+from zyxc._jit.fallback import Untraceable, fallback_here
 from zyxc._tensor.tracing import is_tracing
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
 class WatchedSource:
-    """Stands for a generator or a module of draws, so that a refusal can name the line that draws."""
+    """Stands for a generator or a module of draws, so that a fallback can name the line that draws."""
 
     def __init__(self, source: object) -> None:
         self._source = source
@@ -27,13 +27,13 @@ class WatchedSource:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._source, name)
         if is_tracing() and (name == "seed" or isinstance(getattr(value, "__self__", None), GENERATORS)):
-            raise refuse_here(_reason(self._source))
+            raise fallback_here(_reason(self._source))
         return value
 
 
 @contextmanager
 def no_draws(generators: Iterable[Any]) -> Iterator[None]:
-    """Refuses a trace that drew from these generators or the global ones by any way, and takes its draws back."""
+    """Ends a trace that drew from these generators or the global ones by any way, and takes its draws back."""
     watched = [np.random, random, *(each for each in generators if not isinstance(each, random.SystemRandom))]
     before = [_state(generator) for generator in watched]
     try:

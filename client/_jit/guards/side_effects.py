@@ -1,4 +1,4 @@
-"""Watches the calls of a trace. It refuses those that a replay could not repeat, and finds code that was not walked."""
+"""Monitors a trace's calls. It falls back at one that a replay could not repeat, and finds code that was not walked."""
 
 import importlib.util
 import logging
@@ -10,7 +10,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from zyxc._jit.fallback import Incomplete, Unwatchable, noted, refuse_here, users_line
+from zyxc._jit.fallback import RestartTrace, Unwatchable, fallback_here, noted, users_line
 from zyxc._jit.guards.code import is_library_module, package_of
 from zyxc._jit.guards.purity import (
     IMPURE_PYTHON,
@@ -19,7 +19,7 @@ from zyxc._jit.guards.purity import (
     is_pure_module,
     is_watched_module,
 )
-from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._jit.tracers.module_table import require_module
 from zyxc.compiler.ir.collector import without_cycle_collection
 
@@ -54,24 +54,24 @@ def _author(module: object) -> _Author:
     return _Author.OTHER_LIBRARY if is_library_module(module) else _Author.USER
 
 
-class NewCode(Incomplete):
+class NewCode(RestartTrace):
     """Ends a trace before code runs that the walk has not been through, so that it changes nothing unseen."""
 
     def __init__(self, frame: FrameType) -> None:
         super().__init__(f"it runs {frame.f_code.co_qualname}, which cannot be followed", users_line())
         self._code, self._globals = frame.f_code, frame.f_globals
 
-    def add_to(self, reach: Reach) -> None:
-        if not reach.walk_code(self._code, self._globals):
+    def add_to(self, state: CapturedState) -> None:
+        if not state.walk_code(self._code, self._globals):
             raise self.as_final()
 
 
-class Watch:
+class SideEffectMonitor:
     """A profile function. It ends the trace before a call such as `print` or `time.time` takes effect."""
 
-    def __init__(self, reach: Reach, prelude: list[Any]) -> None:
-        self._reach, self._walked = reach, reach.code
-        self._prelude = prelude
+    def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
+        self._state, self._walked = state, state.code
+        self._prologue = prologue
 
     def run(self, call: Callable[[], T]) -> T:
         profiler = sys.getprofile()
@@ -92,9 +92,9 @@ class Watch:
         elif event == "c_call" and (author := _author(frame.f_globals.get("__name__"))) is not _Author.ZYXC:
             name = function.__qualname__
             if is_impure_function(function):
-                _refuse(frame, f"it calls {name}, which compiled code would not do again")
+                _fall_back(frame, f"it calls {name}, which compiled code would not do again")
             elif author is _Author.USER and not is_pure_function(function):
-                _refuse(frame, f"it calls {name}, whose native code is not known to be pure")
+                _fall_back(frame, f"it calls {name}, whose native code is not known to be pure")
 
     def _notice_python(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -103,20 +103,20 @@ class Watch:
             if not (self._walked.has(code) or _is_generated(code)) and _is_users_doing(frame):
                 raise noted(NewCode(frame))
             if read := self._walked.unseen_reads.get(id(code)):
-                _refuse(frame, f"it may read {read}")
+                _fall_back(frame, f"it may read {read}")
         elif author is _Author.OTHER_LIBRARY or code.co_qualname in IMPURE_PYTHON.get(module, ()):
             is_environment = code.co_qualname.startswith(("_Environ.", "getenv"))
             deed = "reads os.environ" if is_environment else f"calls {module}.{code.co_qualname}"
-            _refuse(frame, f"it {deed}, which compiled code would not do again")
+            _fall_back(frame, f"it {deed}, which compiled code would not do again")
         elif code is _IMPORT_MODULE and _is_users_doing(frame):
             name = importlib.util.resolve_name(frame.f_locals["name"], frame.f_locals["package"])
-            require_module(self._reach, name, imports=True)
+            require_module(self._state, name, imports=True)
         elif code is _SEED and frame.f_locals["a"] is None:
-            _refuse(frame, "it draws random numbers from a Random without a seed")
+            _fall_back(frame, "it draws random numbers from a Random without a seed")
         elif code is _IS_ENABLED_FOR and _is_users_doing(frame):
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             was_enabled, part = logger.isEnabledFor(level), f"the level of the logger {logger.name}"
-            self._prelude.append(lambda _: None if logger.isEnabledFor(level) == was_enabled else part)
+            self._prologue.append(lambda _: None if logger.isEnabledFor(level) == was_enabled else part)
 
 
 def _resumption(profiler: Any) -> Callable[[], None] | None:
@@ -134,9 +134,9 @@ def _is_generated(code: CodeType) -> bool:
     return code.co_filename == "<string>" and code.co_qualname.startswith(("__create_fn__", "<module>"))
 
 
-def _refuse(frame: FrameType, reason: str) -> None:
+def _fall_back(frame: FrameType, reason: str) -> None:
     if _is_users_doing(frame):
-        raise refuse_here(reason)
+        raise fallback_here(reason)
 
 
 def _is_users_doing(frame: FrameType | None) -> bool:

@@ -1,4 +1,4 @@
-"""Slots: the places through which a function reaches values, and how each kind is read and written."""
+"""Slots: the places in which a function finds values, and how each kind is read and written."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

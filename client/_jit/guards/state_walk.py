@@ -1,4 +1,4 @@
-"""Finds all that a call can reach, through its arguments and its code, and builds the key from it."""
+"""Finds all that a call captures, through its arguments and its code, and builds the key from it."""
 
 import builtins
 import functools
@@ -50,7 +50,7 @@ MOST_NEW_CODE = 128
 _FIXED_FOR_AN_OBJECT = (Aspect.TYPE, Aspect.IDENTITY, Aspect.GLOBALS)
 
 
-class Reach:
+class CapturedState:
     """The walk. It has no recursion, and leaves every slot after its parent.
 
     `is_changing` says of a label and a number whether that is to be an input and not a constant.
@@ -164,7 +164,7 @@ class Reach:
                 self._add_globals(vars(sys), self.code.settings_of_sys())
 
     def key(self, more_guards: Sequence[Guard], naming: Naming) -> Key:
-        """The key over the slots that were visited. That is all of them, unless the walk was refused."""
+        """The key over the slots that were visited. That is all of them, unless the walk fell back."""
         length = self._visited
         guards = [guard for guard in (*self._guards, *more_guards) if guard.slot < length]
         distinct = [slot for slot in self._distinct if slot < length]
@@ -173,7 +173,7 @@ class Reach:
     def _add(self, parent: int, access: SlotAccess, key: object, label: str, value: object) -> int:
         if len(self.slots) == MOST_SLOTS:
             self._visited = 0
-            raise Untraceable(f"it reaches more than {MOST_SLOTS:,} values, such as {label}")
+            raise Untraceable(f"it captures more than {MOST_SLOTS:,} values, such as {label}")
         self.slots.append(Slot(parent, access, key, label))
         self.values.append(value)
         return len(self.slots) - 1

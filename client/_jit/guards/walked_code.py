@@ -42,7 +42,7 @@ class WalkedCode:
         """In its constants and in the state, since any of them may name an attribute."""
         self.assigned: set[str] = set()
         self.is_reflective = False
-        """Whether it may reach attributes that it does not name."""
+        """Whether it may access attributes that it does not name."""
         self.unseen_reads: dict[int, str] = {}
         """By the id of the code that makes each."""
         self.modules: set[object] = set()
@@ -64,7 +64,7 @@ class WalkedCode:
         return names
 
     def meet(self, value: object) -> None:
-        """Notes what the code could do with a value that it reaches."""
+        """Notes what the code could do with a value that it captures."""
         if type(value) is str:
             self.strings.add(value)
             self.attributes.update(fields_in(value))

@@ -14,21 +14,21 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from zyxc._array_api.creation import asarray
 from zyxc._array_api.elementwise import where
 from zyxc._array_api.manipulation import broadcast_to
-from zyxc._jit.fallback import refuse_here, refusing_errors
+from zyxc._jit.fallback import fallback_here, fallback_on_error
 from zyxc._jit.guards.error_modes import require_quiet
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.tracers.array_value import ArrayValue
 from zyxc._jit.tracers.memory import Memory, Origin
 from zyxc._jit.tracers.number import Number, has_sizes, read_numbers, settle_sizes, size_or_value
 from zyxc._jit.tracers.pytorch_tensors import check_method, check_promotion
-from zyxc._jit.tracers.tracer import Tracer, found_within, replace_within, unhide
+from zyxc._jit.tracers.tracer import Tracer, concretize, found_within, replace_within
 from zyxc._jit.tracers.views import (
     Step,
     function_step,
-    ghost,
     index_step,
     is_basic,
     keeps_dense,
+    meta_array,
     sizes_of,
 )
 from zyxc._numpy import semantics as known
@@ -68,14 +68,14 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         if name.startswith("__") or not hasattr(self.__class__, name):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         if not self.is_live:
-            return getattr(self.hidden(), name)
+            return getattr(self.concrete(), name)
         if name in known.METHODS:
             return lambda *args, **kwargs: self._call_method(name, args, kwargs)
         if name in known.PROPERTIES:
             return known.PROPERTIES[name](self)
         if name in ("item", "tolist") and self.ndim == 0 and self.dtype.kind in "biu":
             return getattr(self._decide_integer(), name)
-        return getattr(self._reveal(f".{name}"), name)
+        return getattr(self._materialize(f".{name}"), name)
 
     def __getitem__(self, index: Any) -> Any:
         if self.is_live:
@@ -94,7 +94,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         if any(map(_has_its_own_say, (*operands, *keywords.get("out", ())))):
             return NotImplemented
         if self.is_live:
-            _refuse_other_arrays((operands, keywords))
+            _require_plain_arrays((operands, keywords))
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         if not self.is_live or _all_known((operands, keywords)):
             return apply(self.recorder, function, operands, keywords)
@@ -114,9 +114,9 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
             return apply(self.recorder, function, args, kwargs)
         if not all(issubclass(kind, Tracer | Tensor | np.ndarray) for kind in types):
             return NotImplemented
-        _refuse_other_arrays((args, kwargs))
+        _require_plain_arrays((args, kwargs))
         if function in known.BY_TYPE:
-            return function(*replace_within(args, _as_ghost), **replace_within(kwargs, _as_ghost))
+            return function(*replace_within(args, _as_meta), **replace_within(kwargs, _as_meta))
         if function in known.BY_SHAPE:
             return known.BY_SHAPE[function](*args, **kwargs)
         if function in known.MAY_GIVE_VIEWS and args and args[0] is self and not self.is_scalar:
@@ -130,7 +130,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
     def _record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A NumPy function that reads traced values, and may write."""
         if kwargs.get("copy") is False or (function in known.RESHAPES and _asks_for_layout(args, kwargs)):
-            raise refuse_here(f"this call of {function.__name__} depends on where the array lies in memory")
+            raise fallback_here(f"this call of {function.__name__} depends on where the array lies in memory")
         if function in known.REWRITTEN:
             return known.REWRITTEN[function](*args, **kwargs)
         if args and args[0] is self and known.gives_its_argument(function, *args, **kwargs):
@@ -143,7 +143,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
 
     def _call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_method(self.recorder.registers, name, args, kwargs)
-        with refusing_errors():
+        with fallback_on_error():
             result = known.METHODS[name](self, *args, **kwargs)
         return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
 
@@ -158,18 +158,18 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
 
     def _index_step(self, index: tuple[Any, ...]) -> Step | None:
         """An error at the present sizes may be none at others, so the function must not get to handle it."""
-        with refusing_errors() if self._has_names or has_sizes(index) else nullcontext():
-            return index_step(index, self._ghost.shape)
+        with fallback_on_error() if self._has_names or has_sizes(index) else nullcontext():
+            return index_step(index, self._meta.shape)
 
     def _view_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The view that `function` gives, if it is sure to give one."""
         if function in known.MADE_OF_VIEWS:
             return function.__wrapped__(self, *args, **kwargs)
         if self._has_names or has_sizes((args, kwargs)):
-            with refusing_errors():
+            with fallback_on_error():
                 step = function_step(function, args, kwargs, self.as_tensor(), self.is_dense)
         else:
-            like = ghost(self.shape, is_dense=self.is_dense)
+            like = meta_array(self.shape, is_dense=self.is_dense)
             step = function_step(function, args, kwargs, like, like.flags.c_contiguous)
         return step and self._view(step)
 
@@ -178,17 +178,17 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
             self.memory.make_unknown()
             is_dense = self.is_dense and keeps_dense(step)
         else:
-            is_dense = self.is_dense and step(ghost(self.shape, is_dense=True)).flags.c_contiguous
+            is_dense = self.is_dense and step(meta_array(self.shape, is_dense=True)).flags.c_contiguous
         return TracedArray(self.recorder, self.memory, (*self.steps, step), is_dense)
 
     def _update(self, index: Any, value: Any, kind: str) -> None:
         index = replace_within(_unwrapped(self._index(index)), _as_operand)
-        with refusing_errors():
+        with fallback_on_error():
             old, new = self.as_tensor(), self._converted(value, "unsafe" if kind == "set" else "safe")
             self._write(getattr(old.at[index], kind)(new))
 
     def _store(self, value: Any, casting: Any, mask: Any = True) -> TracedArray:
-        with refusing_errors():
+        with fallback_on_error():
             new = self._converted(value, casting)
             if mask is not True:
                 new = where(_as_operand(mask), new, self.as_tensor())
@@ -196,7 +196,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         return self
 
     def _converted(self, value: Any, casting: Any) -> Tensor:
-        _refuse_other_arrays(value)
+        _require_plain_arrays(value)
         if getattr(value, "dtype", None) != self.dtype or casting == "safe":
             require_quiet()
         if type(value) is Number:
@@ -239,14 +239,14 @@ def apply(
     args, kwargs = tuple(args), kwargs or {}
     leaves = found_within((args, kwargs))
     if any(isinstance(leaf, Tracer) and not leaf.is_live for leaf in leaves):
-        return apply(recorder, function, *unhide((args, kwargs)))
+        return apply(recorder, function, *concretize((args, kwargs)))
     if not any(isinstance(leaf, Tracer) for leaf in leaves):
         return function(*args, **kwargs)
     arrays = [leaf for leaf in leaves if type(leaf) is TracedArray]
     if _all_known(leaves):
         return _apply_to_known(recorder, function, args, kwargs, arrays)
 
-    _refuse_other_arrays(leaves)
+    _require_plain_arrays(leaves)
     if function is not operator.getitem:
         require_quiet()
     given, keywords = args, kwargs
@@ -256,7 +256,7 @@ def apply(
     if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
         args = (args[0].as_tensor(), *args[1:])
     args, kwargs = replace_within((args, kwargs), lambda x: _as_operand(size_or_value(x)))
-    with refusing_errors():
+    with fallback_on_error():
         result = function(*args, **kwargs)
     if any(type(leaf) is Tensor for leaf in leaves):
         return result
@@ -289,14 +289,14 @@ def _has_its_own_say(operand: object) -> bool:
     return hasattr(kind, "__array_ufunc__") and not issubclass(kind, Tracer | Tensor | np.ndarray)
 
 
-def _refuse_other_arrays(operands: Any) -> None:
+def _require_plain_arrays(operands: Any) -> None:
     """A masked array, a matrix or the like changes what an op means, and what kind of array it gives."""
     for operand in found_within(operands):
         kind = type(operand)
         if kind in _PLAIN or issubclass(kind, np.generic | type):
             continue
         if hasattr(kind, "__array_priority__") or hasattr(kind, "__array_wrap__"):
-            raise refuse_here(f"it computes with a {kind.__name__}, which gives ops a meaning of its own")
+            raise fallback_here(f"it computes with a {kind.__name__}, which gives ops a meaning of its own")
 
 
 def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray]) -> list[TracedArray]:
@@ -324,7 +324,7 @@ def _gives_view(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> b
 def _apply_to_known(
     recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, arrays: list[TracedArray]
 ) -> Any:
-    real = {id(array): array.hidden() for array in arrays}
+    real = {id(array): array.concrete() for array in arrays}
     args, kwargs = replace_within((args, kwargs), lambda x: real.get(id(x), x))
 
     def wrap(value: Any) -> Any:
@@ -370,7 +370,7 @@ def _unwrapped(index: Any) -> Any:
 
 def _destination(value: object) -> TracedArray:
     if type(value) is not TracedArray:
-        raise refuse_here("it stores traced values in an array that untraced code made")
+        raise fallback_here("it stores traced values in an array that untraced code made")
     return value
 
 
@@ -384,10 +384,10 @@ def _all_known(value: Any) -> bool:
 def _as_operand(value: Any) -> Any:
     if type(value) is not TracedArray:
         return value
-    return value.hidden().copy() if value.memory.is_known else value.as_tensor()
+    return value.concrete().copy() if value.memory.is_known else value.as_tensor()
 
 
-def _as_ghost(value: Any) -> Any:
+def _as_meta(value: Any) -> Any:
     if type(value) is TracedArray:
-        return value._ghost
-    return value.hidden() if type(value) is Number else value
+        return value._meta
+    return value.concrete() if type(value) is Number else value

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from zyxc._array_api.creation import asarray
-from zyxc._jit.fallback import refuse_here
+from zyxc._jit.fallback import fallback_here
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.tracers.memory import Memory
 from zyxc._jit.tracers.number import at_present, has_sizes
 from zyxc._jit.tracers.tracer import Tracer
-from zyxc._jit.tracers.views import Step, follow, follow_at_present, ghost, sizes_of
+from zyxc._jit.tracers.views import Step, follow, follow_at_present, meta_array, sizes_of
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 
@@ -24,7 +24,7 @@ class ArrayValue(Tracer):
     To read one boolean or integer is a branch, which each replay checks. To read other traced values ends the trace.
     """
 
-    __slots__ = ("_ghost", "_has_names", "is_dense", "is_scalar", "memory", "shape", "steps")
+    __slots__ = ("_has_names", "_meta", "is_dense", "is_scalar", "memory", "shape", "steps")
 
     def __init__(
         self,
@@ -43,12 +43,12 @@ class ArrayValue(Tracer):
         content = memory.content
         shape = content.shape
         self._has_names = bool(recorder.naming.sizes) and has_sizes([shape, *map(sizes_of, steps)])
-        self._ghost: Array = (
-            follow_at_present(steps, ghost(at_present(shape), content.dtype))
+        self._meta: Array = (
+            follow_at_present(steps, meta_array(at_present(shape), content.dtype))
             if self._has_names
-            else follow(steps, ghost(shape, content.dtype))
+            else follow(steps, meta_array(shape, content.dtype))
         )
-        self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._ghost.shape
+        self.shape: tuple[int, ...] = memory.read(steps).shape if self._has_names else self._meta.shape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -56,7 +56,7 @@ class ArrayValue(Tracer):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._ghost.dtype
+        return self._meta.dtype
 
     @property
     def ndim(self) -> int:
@@ -67,11 +67,11 @@ class ArrayValue(Tracer):
         return math.prod(self.shape)
 
     def as_tensor(self) -> Tensor:
-        return self.memory.read(self.steps) if self.is_live else asarray(self.hidden())
+        return self.memory.read(self.steps) if self.is_live else asarray(self.concrete())
 
     __zyxc_tensor__ = as_tensor
 
-    def hidden(self) -> Any:
+    def concrete(self) -> Any:
         if self.memory.slot is not None:
             return follow_at_present(self.steps, self.recorder.registers[self.memory.slot])
         if self.memory.is_known:
@@ -79,7 +79,7 @@ class ArrayValue(Tracer):
         raise self.recorder.leaked()
 
     def __len__(self) -> int:
-        return self.shape[0] if self.ndim else len(self._ghost)
+        return self.shape[0] if self.ndim else len(self._meta)
 
     def __bool__(self) -> bool:
         return bool(self._decide(lambda tensor: tensor.astype(bool)))
@@ -91,35 +91,35 @@ class ArrayValue(Tracer):
         return int(self._decide_integer())
 
     def __float__(self) -> float:
-        return float(self._decide_integer() if self.dtype.kind in "biu" else self._reveal("float()"))
+        return float(self._decide_integer() if self.dtype.kind in "biu" else self._materialize("float()"))
 
     def __hash__(self) -> int:
-        return hash(self._decide_integer()[()] if self.is_scalar else ghost(()))
+        return hash(self._decide_integer()[()] if self.is_scalar else meta_array(()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._reveal("code that needs a real NumPy array"), dtype, copy=copy)
+        return np.array(self._materialize("code that needs a real NumPy array"), dtype, copy=copy)
 
     def __repr__(self) -> str:
-        return repr(self._reveal("repr()"))
+        return repr(self._materialize("repr()"))
 
     def __str__(self) -> str:
-        return str(self._reveal("str()"))
+        return str(self._materialize("str()"))
 
     def __format__(self, specification: str) -> str:
-        return format(self._reveal("format()"), specification)
+        return format(self._materialize("format()"), specification)
 
     def _decide_integer(self) -> Any:
-        return self._decide(lambda tensor: tensor) if self.dtype.kind in "biu" else self._reveal("int()")
+        return self._decide(lambda tensor: tensor) if self.dtype.kind in "biu" else self._materialize("int()")
 
     def _decide(self, convert: Callable[[Tensor], Tensor]) -> Any:
         if not self.is_live or self.memory.is_known:
-            return self.hidden()
+            return self.concrete()
         if self.size != 1:
-            return self._ghost  # Whatever asked for one value now raises NumPy's own error.
+            return self._meta  # Whatever asked for one value now raises NumPy's own error.
         return self.recorder.decide(convert(self.as_tensor()))
 
-    def _reveal(self, reader: str) -> Any:
+    def _materialize(self, reader: str) -> Any:
         if self.is_live and not self.memory.is_known:
-            raise refuse_here(f"{reader} reads the values of a traced array")
+            raise fallback_here(f"{reader} reads the values of a traced array")
         self.memory.has_escaped |= self.is_live
-        return self.hidden()
+        return self.concrete()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zyxc._array_api.creation import asarray
-from zyxc._jit.fallback import refuse_here
+from zyxc._jit.fallback import fallback_here
 from zyxc._jit.tracers.views import Step, follow
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
@@ -29,7 +29,7 @@ class Memory:
     It is a NumPy array for as long as it depends on no input, so that any NumPy code can work on it.
 
     NumPy may or may not have made it a view of `sources`. That shows only if one is written and the other then
-    read, and such a trace is refused. `slot` is where the caller's array is, if this stands for one.
+    read, and such a trace falls back. `slot` is where the caller's array is, if this stands for one.
     """
 
     def __init__(
@@ -63,14 +63,14 @@ class Memory:
     @property
     def content(self) -> Any:
         if self._is_in_doubt or any(source.writes != writes for source, writes in self._sources.items()):
-            raise refuse_here("it reads an array after a write to another that may share its memory")
+            raise fallback_here("it reads an array after a write to another that may share its memory")
         return self._content
 
     def make_unknown(self) -> None:
         """Only a Tensor has views whose sizes are named."""
         if self.is_known:
             if self.has_escaped:
-                raise refuse_here("it takes a named part of an array that untraced code holds too")
+                raise fallback_here("it takes a named part of an array that untraced code holds too")
             self._content = asarray(self._content)
 
     def read(self, steps: Sequence[Step]) -> Tensor:
@@ -80,9 +80,9 @@ class Memory:
     def write(self, steps: Sequence[Step], value: Tensor) -> None:
         """`value` has the view's shape and dtype."""
         if not self._is_writeable or any(source.slot is not None for source in self._sources):
-            raise refuse_here("it writes to an array that may be a view of another")
+            raise fallback_here("it writes to an array that may be a view of another")
         if any(memory.has_escaped for memory in (self, *self._sources)):
-            raise refuse_here("it writes to an array that untraced code holds too")
+            raise fallback_here("it writes to an array that untraced code holds too")
         parents = [self.read(())]
         for step in steps[:-1]:
             parents.append(step(parents[-1]))

@@ -6,50 +6,50 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from zyxc._jit.fallback import Incomplete, noted, refuse_here, users_line
-from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.fallback import RestartTrace, fallback_here, noted, users_line
+from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._tensor.tracing import is_tracing
 
 
-class NewModule(Incomplete):
+class NewModule(RestartTrace):
     def __init__(self, name: str, imports: bool) -> None:
         super().__init__("it looks up too many modules", users_line())
         self._name, self._imports = name, imports
 
-    def add_to(self, reach: Reach) -> None:
+    def add_to(self, state: CapturedState) -> None:
         if self._imports:
             with suppress(Exception):  # The function will meet the error itself.
                 import_module(self._name)
-        if not reach.walk_module(self._name):
+        if not state.walk_module(self._name):
             raise self.as_final()
 
 
-def require_module(reach: Reach, name: str, imports: bool = False) -> None:
-    if is_tracing() and name not in reach.module_names:
+def require_module(state: CapturedState, name: str, imports: bool = False) -> None:
+    if is_tracing() and name not in state.module_names:
         raise noted(NewModule(name, imports))
 
 
 class ModuleTable:
-    def __init__(self, reach: Reach, prelude: list[Any]) -> None:
-        self._reach, self._prelude = reach, prelude
+    def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
+        self._state, self._prologue = state, prologue
 
     def __contains__(self, name: str) -> bool:
         was_there, part = name in sys.modules, f"whether {name} is imported"
         if is_tracing():
-            self._prelude.append(lambda _: None if (name in sys.modules) is was_there else part)
+            self._prologue.append(lambda _: None if (name in sys.modules) is was_there else part)
         return was_there
 
     def __getitem__(self, name: str) -> ModuleType:
-        require_module(self._reach, name)
+        require_module(self._state, name)
         return sys.modules[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        require_module(self._reach, name)
+        require_module(self._state, name)
         return sys.modules.get(name, default)
 
     def __getattr__(self, name: str) -> Any:
         if is_tracing():
-            raise refuse_here(f"it uses sys.modules.{name}, which hides what it reads")
+            raise fallback_here(f"it uses sys.modules.{name}, which hides what it reads")
         return getattr(sys.modules, name)
 
     def __iter__(self) -> Any:
@@ -59,9 +59,9 @@ class ModuleTable:
         self.update({name: module})
 
 
-def tracers_for_modules(reach: Reach, prelude: list[Any]) -> dict[int, object]:
+def tracers_for_modules(state: CapturedState, prologue: list[Any]) -> dict[int, object]:
     """By the id of what each stands for."""
-    table = ModuleTable(reach, prelude)
+    table = ModuleTable(state, prologue)
 
     class Sys(ModuleType):
         def __getattr__(self, name: str) -> Any:

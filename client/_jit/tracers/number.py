@@ -17,7 +17,7 @@ from zyxc._array_api.creation import asarray
 from zyxc._jit.guards.error_modes import require_quiet
 from zyxc._jit.naming import present
 from zyxc._jit.recorder import Recorder, Register
-from zyxc._jit.tracers.tracer import Tracer, found_within, replace_within, unhide
+from zyxc._jit.tracers.tracer import Tracer, concretize, found_within, replace_within
 from zyxc._numpy.dispatch import call_function
 from zyxc._numpy.semantics import TAKE_NUMBERS
 from zyxc._tensor.conversion import to_dtype
@@ -89,16 +89,16 @@ class Number(Tracer):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.hidden())
+        return type(self.concrete())
 
-    def hidden(self) -> Any:
+    def concrete(self) -> Any:
         if self.expr is not None:
             return present(self.expr, self.recorder.naming.values)
         return self.recorder.registers[self.register]
 
     def read(self) -> Any:
         if not self.is_live:
-            return self.hidden()
+            return self.concrete()
         if self.expr is not None:
             raise self.recorder.start_again(self.recorder.naming.fixing(self.expr.symbols))
         return self.recorder.require(self.register, f"the value of {self.label}")
@@ -118,7 +118,7 @@ class Number(Tracer):
 
     def as_tensor(self, *beside: Any) -> Tensor:
         """A Python number takes its dtype from the arrays `beside` it."""
-        value = self.hidden()
+        value = self.concrete()
         dtypes = [other.dtype for other in beside if hasattr(other, "dtype") and other is not self]
         dtype = value.dtype if isinstance(value, np.generic) else np.result_type(*dtypes, value)
         if self.expr is not None and _always_fits(self.expr, dtype):
@@ -127,10 +127,10 @@ class Number(Tracer):
 
     def __zyxc_number__(self, operands: Any) -> Any:
         """What it is as an operand of a Tensor's op."""
-        return self.as_tensor(*operands) if self.is_live else self.hidden()
+        return self.as_tensor(*operands) if self.is_live else self.concrete()
 
     def __zyxc_tensor__(self) -> Tensor:
-        return self.as_tensor() if self.is_live else asarray(self.hidden())
+        return self.as_tensor() if self.is_live else asarray(self.concrete())
 
     def __bool__(self) -> bool:
         return bool(self._compute(operator.ne, self, 0))
@@ -143,16 +143,16 @@ class Number(Tracer):
         return other // self, other % self
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(self.hidden(), name):
-            raise AttributeError(f"{type(self.hidden()).__name__!r} object has no attribute {name!r}")
-        return getattr(self.hidden() if name in ("dtype", "shape", "ndim") else self.read(), name)
+        if name.startswith("__") or not hasattr(self.concrete(), name):
+            raise AttributeError(f"{type(self.concrete()).__name__!r} object has no attribute {name!r}")
+        return getattr(self.concrete() if name in ("dtype", "shape", "ndim") else self.read(), name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.read(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         if not self.is_live:
-            return getattr(ufunc, method)(*unhide(operands), **keywords)
+            return getattr(ufunc, method)(*concretize(operands), **keywords)
         if method == "__call__" and not keywords and ufunc.nout == 1 and all(map(_is_number, operands)):
             return self._compute(ufunc, *operands)
         if any(isinstance(other, Tracer) and type(other) is not Number for other in operands):
@@ -180,19 +180,19 @@ class Number(Tracer):
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not self.is_live:
-            return function(*unhide(operands))
+            return function(*concretize(operands))
         if (result := self._on_sizes(function, operands)) is not None:
             return result
         register = self.recorder.compute(
             function, *(x.register if type(x) is Number else x for x in operands)
         )
         result = Number(self.recorder, register, self.label, origins=_origins(function, operands))
-        if isinstance(result.hidden(), np.generic):
+        if isinstance(result.concrete(), np.generic):
             require_quiet()
-        if isinstance(result.hidden(), bool | np.bool):
+        if isinstance(result.concrete(), bool | np.bool):
             return self.recorder.require(register, f"a comparison of {self.label}")
         return (
-            result if isinstance(result.hidden(), int | float | np.integer | np.floating) else result.read()
+            result if isinstance(result.concrete(), int | float | np.integer | np.floating) else result.read()
         )
 
     def _on_sizes(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
@@ -247,7 +247,7 @@ def has_sizes(value: Any) -> bool:
 
 def at_present(value: Any) -> Any:
     """`value` with the traced call's numbers, on which nothing that is recorded may depend."""
-    return replace_within(value, lambda x: x.hidden() if type(x) is Number else x)
+    return replace_within(value, lambda x: x.concrete() if type(x) is Number else x)
 
 
 def read_numbers(value: Any) -> Any:

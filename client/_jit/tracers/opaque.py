@@ -1,6 +1,6 @@
 """The tracer for what belongs to native code that is not known to be pure.
 
-The watch on calls is told only of plain native functions that Python code calls itself. This also catches
+The side-effect monitor is told only of plain native functions that Python code calls itself. This also catches
 constructors, Cython's functions, attributes, and a function that is handed to `map` or `partial`.
 """
 
@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from zyxc._jit.fallback import refuse_here
+from zyxc._jit.fallback import fallback_here
 from zyxc._tensor.tracing import is_tracing
 
 
@@ -48,7 +48,7 @@ class Opaque:
     def _used(self) -> Any:
         if is_tracing():
             verb = "calls" if callable(self.__value) else "uses"
-            raise refuse_here(f"it {verb} {self.__label}, whose native code is not known to be pure")
+            raise fallback_here(f"it {verb} {self.__label}, whose native code is not known to be pure")
         return self.__value
 
 

@@ -1,4 +1,4 @@
-"""A function sees PyTorch's tensors on the GPU as NumPy's arrays. This refuses what means another thing to PyTorch.
+"""A function sees PyTorch's tensors on the GPU as NumPy's arrays. What means another thing to PyTorch falls back.
 
 Code that only NumPy takes, such as `np.std(x)` or `x.max(axis=0, keepdims=True)`, has one meaning, and compiles.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._jit.fallback import refuse_here
+from zyxc._jit.fallback import fallback_here
 from zyxc._jit.guards.kinds import is_foreign_gpu_array
 
 _NUMPYS_KEYWORDS = frozenset({"ddof", "keepdims", "initial", "where", "kind"})
@@ -32,7 +32,7 @@ def check_method(
     else:
         differs = name in _ALWAYS_DIFFER
     if differs and _NUMPYS_KEYWORDS.isdisjoint(kwargs) and has_pytorch_tensors(registers):
-        raise refuse_here(f"this call of .{name} means one thing to PyTorch and another to NumPy")
+        raise fallback_here(f"this call of .{name} means one thing to PyTorch and another to NumPy")
 
 
 def check_promotion(
@@ -43,4 +43,4 @@ def check_promotion(
         floats = [x for x in arrays if x.dtype.kind == "f"]
         widest = max((x.dtype.itemsize for x in [x for x in floats if x.ndim] or floats), default=4)
         if result.dtype.itemsize != widest and has_pytorch_tensors(registers):
-            raise refuse_here(f"NumPy gives this arithmetic the dtype {result.dtype}, and PyTorch another")
+            raise fallback_here(f"NumPy gives this arithmetic the dtype {result.dtype}, and PyTorch another")

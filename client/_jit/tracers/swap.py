@@ -10,7 +10,7 @@ from typing import Any
 
 from zyxc._jit.guards.key import same
 from zyxc._jit.guards.slots import MISSING, Holder, SlotAccess, contents, refill, writer
-from zyxc._jit.guards.state_walk import Reach
+from zyxc._jit.guards.state_walk import CapturedState
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Change:
 class Swap:
     """A context in which each slot of `tracers` holds its tracer."""
 
-    def __init__(self, reach: Reach, tracers: Mapping[int, object]) -> None:
-        self._reach = reach
-        self.values = _with_tracers(reach, tracers)
+    def __init__(self, state: CapturedState, tracers: Mapping[int, object]) -> None:
+        self._state = state
+        self.values = _with_tracers(state, tracers)
         """What the function finds in each slot."""
         self.changes: list[Change] = []
         self.was_disturbed = False
         """Whether another thread set a variable meanwhile, so that the function may have seen it unguarded."""
-        self._originals = [self._contents(holder) for holder in reach.holders]
+        self._originals = [self._contents(holder) for holder in state.holders]
         self._given: list[dict[Any, Any]] = []
         self._written: list[tuple[Holder, Any, int]] = []
         self._began_alone = threading.active_count() == 1
@@ -41,27 +41,27 @@ class Swap:
     def __enter__(self) -> "Swap":
         _open[self] = threading.get_ident()
         try:
-            for holder in self._reach.holders:
+            for holder in self._state.holders:
                 for key, slot in holder.children.items():
-                    if self.values[slot] is not self._reach.values[slot]:
+                    if self.values[slot] is not self._state.values[slot]:
                         self._written.append((holder, key, slot))
                         self._write(holder, key, self.values[slot])
         except BaseException:  # A subclass of dict or list may refuse to be written.
             self._written.pop()
             self.__exit__()
             raise
-        self._given = [self._contents(holder) for holder in self._reach.holders]
+        self._given = [self._contents(holder) for holder in self._state.holders]
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
             if not self._given:  # The function has not run.
                 for holder, key, slot in self._written:
-                    self._write(holder, key, self._reach.values[slot])
+                    self._write(holder, key, self._state.values[slot])
                 return
             # Two holders may be one namespace, as a module and a function's globals are. So look first, then undo.
-            left = [self._contents(holder) for holder in self._reach.holders]
-            for each in zip(self._reach.holders, self._originals, self._given, left, strict=True):
+            left = [self._contents(holder) for holder in self._state.holders]
+            for each in zip(self._state.holders, self._originals, self._given, left, strict=True):
                 self._undo(*each)
         finally:
             del _open[self]
@@ -69,15 +69,15 @@ class Swap:
     def written_so_far(self) -> list[tuple[Any, Any]]:
         """Within the context: each container or namespace that has changed, with the key."""
         return [
-            (self._reach.values[holder.slot], key)
-            for holder, given in zip(self._reach.holders, self._given, strict=True)
+            (self._state.values[holder.slot], key)
+            for holder, given in zip(self._state.holders, self._given, strict=True)
             for key in _difference(given, self._contents(holder))
         ]
 
     def _undo(
         self, holder: Holder, original: dict[Any, Any], given: dict[Any, Any], now: dict[Any, Any]
     ) -> None:
-        owner = self._reach.values[holder.slot]
+        owner = self._state.values[holder.slot]
         if holder.access is SlotAccess.ITEM and not _same_keys(now, given, owner):
             self.changes.append(Change(holder, now, is_refill=True))
             refill(owner, original)
@@ -93,19 +93,19 @@ class Swap:
 
     def _may_be_own(self, holder: Holder, key: Any) -> bool:
         """Whether the function may have made this write. Others are another thread's or an import's, and stay."""
-        reach, owner = self._reach, self._reach.values[holder.slot]
+        state, owner = self._state, self._state.values[holder.slot]
         if isinstance(owner, CellType):
-            key = reach.slots[holder.children[key]].label
-        elif holder.is_whole or (reach.code.is_reflective and holder.access is not SlotAccess.GLOBAL):
+            key = state.slots[holder.children[key]].label
+        elif holder.is_whole or (state.code.is_reflective and holder.access is not SlotAccess.GLOBAL):
             return True
         is_alone = self._began_alone and threading.active_count() == 1
-        return key in reach.code.assigned or (is_alone and not isinstance(owner, ModuleType))
+        return key in state.code.assigned or (is_alone and not isinstance(owner, ModuleType))
 
     def _contents(self, holder: Holder) -> dict[Any, Any]:
-        return contents(self._reach.values[holder.slot], holder.access, holder.children)
+        return contents(self._state.values[holder.slot], holder.access, holder.children)
 
     def _write(self, holder: Holder, key: object, value: object) -> None:
-        owner = self._reach.values[holder.slot]
+        owner = self._state.values[holder.slot]
         # A forked child closes other threads' swaps, whose thread-local state is not its own.
         if _open[self] == threading.get_ident() or not isinstance(owner, threading.local):
             writer(owner, holder.access)(owner, key, value)
@@ -125,19 +125,19 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _with_tracers(reach: Reach, tracers: Mapping[int, object]) -> list[Any]:
+def _with_tracers(state: CapturedState, tracers: Mapping[int, object]) -> list[Any]:
     """A holder that cannot change, such as a tuple, is built anew around its tracers."""
-    values = list(reach.values)
+    values = list(state.values)
     for slot, tracer in tracers.items():
         values[slot] = tracer
-    for slot, first in reach.aliases.items():
+    for slot, first in state.aliases.items():
         values[slot] = values[first]
     replaced: dict[int, dict[Any, Any]] = {}
     for position in reversed(range(len(values))):
         if parts := replaced.get(position):
             values[position] = _rebuild(values[position], parts)
-        if values[position] is not reach.values[position]:
-            slot_of_part = reach.slots[position]
+        if values[position] is not state.values[position]:
+            slot_of_part = state.slots[position]
             replaced.setdefault(slot_of_part.parent, {})[slot_of_part.key] = values[position]
     return values
 

@@ -13,7 +13,7 @@ _NESTING = frozenset({list, tuple, dict, slice})
 class Tracer:
     """Takes a value's place in one trace.
 
-    Another thread may come upon it in a global or an attribute. There it acts as the value that it hides.
+    Another thread may come upon it in a global or an attribute. There it acts as its concrete value.
     """
 
     __slots__ = ("recorder",)
@@ -25,7 +25,7 @@ class Tracer:
     def is_live(self) -> bool:
         return self.recorder is current_recorder()
 
-    def hidden(self) -> Any:
+    def concrete(self) -> Any:
         raise NotImplementedError
 
 
@@ -42,7 +42,7 @@ def replace_within(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def found_within(value: Any) -> list[Any]:
-    """The shallowest come first. It makes few calls, since the watch on side effects is told of each."""
+    """The shallowest come first. It makes few calls, since the side-effect monitor is told of each."""
     found: list[Any] = []
     waiting = [value]
     for x in waiting:
@@ -54,6 +54,6 @@ def found_within(value: Any) -> list[Any]:
     return found
 
 
-def unhide(value: Any) -> Any:
+def concretize(value: Any) -> Any:
     """`value` without the tracers of other traces."""
-    return replace_within(value, lambda x: x.hidden() if isinstance(x, Tracer) and not x.is_live else x)
+    return replace_within(value, lambda x: x.concrete() if isinstance(x, Tracer) and not x.is_live else x)

@@ -87,7 +87,7 @@ def keeps_dense(step: Step) -> bool:
     return all(whole[1:]) and (all(whole) or ranges[0].step is None)
 
 
-def ghost(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
+def meta_array(shape: tuple[int, ...], dtype: Any = bool, is_dense: bool = False) -> Array:
     """An array that is asked only for its shape and layout. Its memory is never touched."""
     return np.empty(shape, dtype) if is_dense else _stretched_zero(shape, dtype)
 
@@ -107,7 +107,7 @@ def index_step(index: tuple[Any, ...], shape: tuple[int, ...]) -> Step | None:
     if not all(map(is_basic, index)):
         return None
     step = Index(replace_within(index, _plain_part))
-    return step if isinstance(follow_at_present([step], ghost(shape)), np.ndarray) else None
+    return step if isinstance(follow_at_present([step], meta_array(shape)), np.ndarray) else None
 
 
 def _plain_part(x: Any) -> Any:
@@ -120,7 +120,7 @@ def function_step(
     """What `function(array, *args, **kwargs)` is, if that is sure to be a view of an array `like` this one."""
     if function in TRANSPOSES:
         # Each axis is known by its stride, wherever the function puts it.
-        probe = np.lib.stride_tricks.as_strided(ghost(()), (1,) * like.ndim, range(like.ndim))
+        probe = np.lib.stride_tricks.as_strided(meta_array(()), (1,) * like.ndim, range(like.ndim))
         return Transpose(function(probe, *args, **kwargs).strides)
     has_options = len(args) > (function is not np.ravel) or kwargs.keys() - {"shape", "axis"}
     if not has_options and (function in UNIT_AXES or (function in RESHAPES and is_dense)):

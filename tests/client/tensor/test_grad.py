@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import zyxc
 from zyxc._tensor.node import LazyNode
 from zyxc._tensor.tensor import wrap
-from zyxc._tensor.tracing import Tracer
+from zyxc._tensor.tracing import TracingScope
 from zyxc.compiler.ir.reference import evaluate
 
 RANDOM = np.random.default_rng(0)
@@ -111,7 +111,7 @@ def test_a_hidden_conversion_to_float_warns():
 
 def test_a_trace_records_gradients_runs_nothing_and_reports_reads(work):
     outside, reads = zyxc.asarray(A), []
-    with Tracer(lambda tensor, how: reads.append(how) or np.array(True)) as tracer:
+    with TracingScope(lambda tensor, how: reads.append(how) or np.array(True)) as tracer:
         x = wrap(LazyNode(outside._node.type, scope=tracer.scope))
         y = zyxc.grad(lambda x: (x * x * outside + [1, 2, 3, 4]).sum() if x.sum() > 0 else 0.0)(x)
     graph, inputs, places = tracer.lower([y], [x])

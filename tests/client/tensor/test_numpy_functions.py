@@ -7,7 +7,7 @@ import scipy.special
 import zyxc
 from zyxc._numpy.dispatch import FUNCTIONS
 from zyxc._numpy.ufuncs import UFUNCS
-from zyxc._tensor.tracing import Tracer
+from zyxc._tensor.tracing import TracingScope
 from zyxc._tensor.unsupported import UnsupportedError
 
 RANDOM = np.random.default_rng(0)
@@ -118,7 +118,7 @@ UNRECORDED = ["np.unique(i)", "np.linalg.pinv(m)", "np.cbrt(v)", "np.sum(m, wher
 def test_what_cannot_be_recorded_runs_on_the_values_but_not_while_tracing(call):
     tensors = {name: zyxc.asarray(x) for name, x in ARRAYS.items()}
     np.testing.assert_array_equal(evaluate(call, tensors), evaluate(call, ARRAYS), strict=True)
-    with Tracer(lambda tensor, how: None), pytest.raises(UnsupportedError):
+    with TracingScope(lambda tensor, how: None), pytest.raises(UnsupportedError):
         evaluate(call, tensors)
 
 

@@ -1,4 +1,4 @@
-"""Turns what a traced function returned and stored into steps that build the same from a call's registers."""
+"""Turns what a traced function returned and stored into the epilogue, which builds the same from registers."""
 
 import functools
 import operator
@@ -23,7 +23,7 @@ from zyxc._jit.tracers.views import Reshape, Step, follow, is_reversal, sizes_of
 from zyxc._numpy.semantics import RESHAPES
 from zyxc._tensor.tensor import Tensor, adopt
 
-Recipe: TypeAlias = Callable[[Registers], Any]
+Reconstruction: TypeAlias = Callable[[Registers], Any]
 """Its result becomes the next register."""
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -35,8 +35,8 @@ class Output(NamedTuple):
     """What the caller gets: Tensor, np.ndarray or np.generic."""
 
 
-class Recipes:
-    """A replay puts the graph's outputs, as one list, in the register `first`. The recipes' results follow.
+class Reconstructor:
+    """A replay puts the graph's outputs, as one list, in the register `first`. The steps' results follow.
 
     `shared` is the memory that several results may be views of. It becomes one output, and they its views.
     """
@@ -46,7 +46,7 @@ class Recipes:
         """How many of the arrays that were built may be views of each memory."""
         self._shared = shared
         self.outputs: list[Output] = []
-        self.steps: list[Recipe] = []
+        self.steps: list[Reconstruction] = []
         self.kept: set[int] = set()
         """The ids of the values from slots that are returned or stored."""
         self._first, self._slot_values = first, slot_values
@@ -76,11 +76,11 @@ class Recipes:
                 raise Untraceable(f"it builds a {type(value).__name__} that contains itself")
             self._open.add(id(value))
             self._alive.append(value)
-            self._registers[id(value)] = self.add(self._recipe(value))
+            self._registers[id(value)] = self.add(self._reconstruction(value))
         return self._registers[id(value)]
 
     def repeat(self, change: Change, owner: object) -> None:
-        """Adds the writes of `change`. They follow no recipe that reads state: all was read beforehand."""
+        """Adds the writes of `change`. They follow no step that reads state: all was read beforehand."""
         slot = change.holder.slot
         if change.is_refill:
             items = self._items(change.items)
@@ -95,11 +95,11 @@ class Recipes:
 
         self.add(write_all)
 
-    def add(self, recipe: Recipe) -> int:
-        self.steps.append(recipe)
+    def add(self, step: Reconstruction) -> int:
+        self.steps.append(step)
         return self._first + len(self.steps)
 
-    def _recipe(self, value: Any) -> Recipe:
+    def _reconstruction(self, value: Any) -> Reconstruction:
         kind = type(value)
         if kind is Tensor:
             return self._from_output(value, value, Tensor)
@@ -125,7 +125,7 @@ class Recipes:
             return items if kind is dict else lambda registers: [*items(registers).values()]
         return self._object(value)
 
-    def _array(self, array: TracedArray) -> Recipe:
+    def _array(self, array: TracedArray) -> Reconstruction:
         memory, steps = array.memory, array.steps
         is_on_gpu = not memory.is_known and memory.content.device == "cuda"
         # PyTorch has no view that runs backwards, so its own flip is a copy too.
@@ -155,12 +155,12 @@ class Recipes:
             self._registers[id(memory)] = self.add(whole)
         return self._view(steps, self._registers[id(memory)])
 
-    def _values(self, owner: object, content: Any) -> Recipe:
+    def _values(self, owner: object, content: Any) -> Reconstruction:
         if type(content) is np.ndarray:
             return functools.partial(_copy_of, content.copy())
         return self._from_output(owner, content, np.ndarray)
 
-    def _call_again(self, origin: Origin) -> Recipe:
+    def _call_again(self, origin: Origin) -> Reconstruction:
         """NumPy itself makes the view, of the caller's array or of another result."""
         function, args, kwargs, position = origin
         if function in RESHAPES and args[0].memory.slot is None and not (args[0].is_dense or args[0].steps):
@@ -173,13 +173,13 @@ class Recipes:
 
         return make
 
-    def _view(self, steps: Sequence[Step], root: int) -> Recipe:
+    def _view(self, steps: Sequence[Step], root: int) -> Reconstruction:
         if not has_sizes(list(map(sizes_of, steps))):
             return lambda registers: follow(steps, registers[root])
         parts = [(type(step), self.build(sizes_of(step))) for step in steps]
         return lambda registers: follow([kind(registers[part]) for kind, part in parts], registers[root])
 
-    def _from_output(self, value: object, tensor: Tensor, kind: type) -> Recipe:
+    def _from_output(self, value: object, tensor: Tensor, kind: type) -> Reconstruction:
         first = self._first
         position = self._positions[id(value)] = self.output(tensor, kind)
         if kind is Tensor:
@@ -189,7 +189,7 @@ class Recipes:
             return lambda registers: registers[first][position][()]
         return lambda registers: registers[first][position]
 
-    def _object(self, value: Any) -> Recipe:
+    def _object(self, value: Any) -> Reconstruction:
         """A container, or an instance whose state is all in its attributes. Its constructor is not run again."""
         kind = type(value)
         base = native_base(kind)
@@ -229,7 +229,7 @@ def _static_key(key: Any) -> Any:
         raise Untraceable("it uses a traced value as the key of a dict")
     if type(key) is tuple:
         return tuple(map(_static_key, key))
-    return key.hidden() if type(key) is Number else key
+    return key.concrete() if type(key) is Number else key
 
 
 def _copy_of(array: Any, registers: Registers) -> Any:
