@@ -39,6 +39,8 @@ class Section(NamedTuple):
     failed: bool = False
     chart: str | None = None
     """As SVG, for `--write`."""
+    details: str = ""
+    """The figures behind those of `text`. They are printed, but a page keeps one table for each claim."""
 
 
 def main() -> int:
@@ -50,7 +52,7 @@ def main() -> int:
     sections = {}
     for name in names:
         sections[name] = section = STUDIES[name](options)
-        print(section.text, end="\n\n", flush=True)
+        print(*filter(None, (section.text, section.details)), sep="\n\n", end="\n\n", flush=True)
         if options.write:  # At once, so that a later section's failure loses nothing.
             page.write(options.write, name, f"    {_command(name, options)}\n\n{section.text}", section.chart)
             page.write(options.write, "machine", str(host))
@@ -76,8 +78,9 @@ def _races(options: argparse.Namespace) -> Section:
     for name in options.workloads or [*catalogue.WORKLOADS, *models.RACED]:
         print(f"racing on {name}", file=sys.stderr)
         races[name] = race(name, options.runners, options.rounds, options.turn or 0.1)
-    parts = table.standings(races, options.runners), table.LEGEND, table.rooflines(races)
-    return _timed("\n\n".join(filter(None, parts)), races)._replace(chart=race_chart(races))
+    parts = table.standings(races, options.runners), table.LEGEND, *table.footnotes(races)
+    section = _timed("\n\n".join(parts), races)
+    return section._replace(chart=race_chart(races), details=table.rooflines(races))
 
 
 def _ablation(options: argparse.Namespace) -> Section:
@@ -128,7 +131,10 @@ def _matmul(options: argparse.Namespace) -> Section:
     rounds, turn = (options.rounds + 1) // 2, options.turn or 0.015
     races = matmul.measure(options.runners, rounds, turn)
     precisions = matmul.measure_precisions(rounds, 4 * turn) if "zyxc" in options.runners else {}
-    return _timed(matmul.markdown(races, precisions), races | {"minilm": precisions})
+    section = _timed(matmul.markdown(races, precisions), races | {"minilm": precisions})
+    return section._replace(
+        details=table.standings(races, [r for r in options.runners if r in matmul.RUNNERS])
+    )
 
 
 def _decode(options: argparse.Namespace) -> Section:

@@ -39,8 +39,9 @@ class Roofline:
         return max(self.work.flops / self.flops_a_second, self.work.bytes / self.bytes_a_second)
 
     @property
-    def is_bound_by_arithmetic(self) -> bool:
-        return self.seconds > self.work.bytes / self.bytes_a_second
+    def bound(self) -> str:
+        """The limit that takes longer."""
+        return "arithmetic" if self.seconds > self.work.bytes / self.bytes_a_second else "bandwidth"
 
 
 class Gauge:

@@ -30,7 +30,7 @@ def milliseconds(seconds: float) -> str:
 
 def standings(races: Mapping[str, Mapping[str, Result]], runners: Sequence[str]) -> str:
     rows = [
-        [name, *(_cell(results, runner) for runner in runners), _against_best(results), _share(results)]
+        [name, *(_cell(results, runner) for runner in runners), against_best(results), _share(results)]
         for name, results in races.items()
     ]
     return markdown(["workload", *runners, "best peer / zyxc", "of roofline"], rows)
@@ -48,27 +48,32 @@ def _cell(results: Mapping[str, Result], runner: str) -> str:
     return f"{text} ({times[runner] / times['zyxc']:.2f}x)"
 
 
-def _against_best(results: Mapping[str, Result]) -> str:
+def against_best(results: Mapping[str, Result]) -> str:
     best = lead(results)
     return f"{best[0]:.2f}x ({best[1]})" if best else "-"
 
 
 def rooflines(races: Mapping[str, Mapping[str, Result]]) -> str:
-    """What each share is made of, with the reason for any that passes 100%. Empty if there is none."""
-    rows, notes = [], set()
+    """What each share is made of. Empty if there is none."""
+    rows = []
     for name, results in races.items():
         ours = results.get("zyxc", Result())
         if not (ours.roofline and ours.share):
             continue
         roof, work = ours.roofline, ours.roofline.work
-        bound = "arithmetic" if roof.is_bound_by_arithmetic else "bandwidth"
         amounts = f"{work.flops / 1e6:,.1f}", f"{work.bytes / 1e6:,.2f}"
         limits = f"{roof.flops_a_second / 1e9:.0f}", f"{roof.bytes_a_second / 1e9:.0f}"
-        rows.append([name, *amounts, *limits, bound, milliseconds(roof.seconds), _share(results)])
-        if ours.share > 1:
-            notes.add(_EXCESSES[bound])
+        rows.append([name, *amounts, *limits, roof.bound, milliseconds(roof.seconds), _share(results)])
     header = ["workload", "MFLOP", "MB", "peak GFLOP/s", "peak GB/s", "bound by", "least ms", "share"]
-    return "\n\n".join([markdown(header, rows), *sorted(notes)]) if rows else ""
+    return markdown(header, rows) if rows else ""
+
+
+def footnotes(races: Mapping[str, Mapping[str, Result]]) -> list[str]:
+    """The reasons for the shares that pass 100%."""
+    ours = (results.get("zyxc", Result()) for results in races.values())
+    return sorted(
+        {_EXCESSES[each.roofline.bound] for each in ours if each.roofline and (each.share or 0) > 1}
+    )
 
 
 def _share(results: Mapping[str, Result]) -> str:

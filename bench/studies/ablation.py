@@ -36,8 +36,8 @@ UNFUSED, GREEDY, MODELLED, MEASURED = "no fusion", "greedy fusion", "model's cos
 TOLERANCE = 1e-4
 """Between two plans, each of which rounds in its own way."""
 LEGEND = (
-    "Median milliseconds a call, and in brackets greedy's time over that. The last two plans come from "
-    "saturation.\nThe last column gives the quartiles of greedy over measured, taken round by round."
+    "Each ratio is greedy fusion's time over that plan's: above 1, the plan is faster. The last column gives\n"
+    "the quartiles of the ratio for measured costs, taken round by round."
 )
 
 _NO_REWRITES = rules.FILES[: rules.FILES.index("identities.egg")]
@@ -88,14 +88,22 @@ def _set_up(compiler: Callable[[Graph, Target], Plan], document: dict[str, Any],
 
 
 def markdown(ablations: Mapping[str, Results]) -> str:
+    """Each kind of workload has its own mean, since one over both would only show how many of each there are."""
+    contrived = {name: each for name, each in ablations.items() if name in catalogue.WRITTEN_FOR_A_RULE}
+    real = {name: each for name, each in ablations.items() if name not in contrived}
+    rows = [*_rows(real, "real models and layers"), *_rows(contrived, "programs written for a rule")]
+    return table.markdown(["workload", *COMPILERS, "quartiles"], rows)
+
+
+def _rows(ablations: Mapping[str, Results], kind: str) -> list[list[str]]:
     rows = [
         [name, *(_cell(results, column) for column in COMPILERS), _quartiles(results)]
         for name, results in ablations.items()
     ]
+    if not rows:
+        return []
     means = [_geometric_mean([_gain(each, column) for each in ablations.values()]) for column in COMPILERS]
-    return table.markdown(
-        ["workload", *COMPILERS, "greedy / measured"], [*rows, ["geometric mean", *means, ""]]
-    )
+    return [*rows, [f"**geometric mean of {kind}**", *means, ""]]
 
 
 def _gain(results: Results, column: str) -> float:
@@ -106,12 +114,12 @@ def _cell(results: Results, column: str) -> str:
     seconds = results[column].seconds
     if seconds is None:
         return results[column].failure or "right"
-    return table.milliseconds(seconds) + ("" if column == GREEDY else f" ({_gain(results, column):.2f}x)")
+    return f"{table.milliseconds(seconds)} ms" if column == GREEDY else f"{_gain(results, column):.2f}x"
 
 
 def _quartiles(results: Results) -> str:
     ratios = np.divide(results[GREEDY].rounds, results[MEASURED].rounds)
-    return "{:.2f} to {:.2f}".format(*np.quantile(ratios, [0.25, 0.75])) if ratios.size else "-"
+    return "{:.2f}-{:.2f}".format(*np.quantile(ratios, [0.25, 0.75])) if ratios.size else "-"
 
 
 def _geometric_mean(gains: Sequence[float]) -> str:

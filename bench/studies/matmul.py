@@ -13,7 +13,7 @@ import numpy as np
 from bench.harness import table
 from bench.harness.checking import RunnerError, check
 from bench.harness.contender import Arena
-from bench.harness.result import Result, timed
+from bench.harness.result import Result, lead
 from bench.harness.roofline import Gauge, Work
 from bench.harness.timing import turns
 from bench.workloads import catalogue
@@ -27,7 +27,7 @@ PRECISIONS = ("float32", "bfloat16")
 BFLOAT16_TOLERANCE = 0.05
 LEGEND = (
     "Shapes are rows x depth x columns. A prime marks an operand that is stored transposed, and a star a right\n"
-    "operand that is frozen. The limit is the peak of multiply-adds, or the rate of reading as many bytes."
+    "operand that is frozen."
 )
 
 
@@ -142,21 +142,14 @@ def measure_precisions(
 
 
 def markdown(races: Mapping[str, Mapping[str, Result]], precisions: Mapping[str, Result]) -> str:
-    runners = [runner for runner in RUNNERS[::-1] if all(runner in results for results in races.values())]
-    rows, ratios = [], []
+    rows = []
     for name, results in races.items():
-        times = timed(results)
-        cells = [
-            table.milliseconds(times[r]) if r in times else results[r].failure or "right" for r in runners
-        ]
-        ours, ratio, share = times.pop("zyxc", None), "-", "-"
-        if ours and times:
-            ratios.append(min(times.values()) / ours)
-            ratio = f"{ratios[-1]:.2f}x"
-        if ours and (limit := results["zyxc"].roofline):
-            share = f"{limit.seconds / ours:.0%} {'FMA' if limit.is_bound_by_arithmetic else 'bytes'}"
-        rows.append([name, *cells, ratio, share])
-    parts = [table.markdown(["milliseconds", *runners, "best peer / zyxc", "of the limit"], rows), LEGEND]
+        ours = results.get("zyxc", Result())
+        time = table.milliseconds(ours.seconds) if ours.seconds else ours.failure or "-"
+        share = f"{ours.share:.0%} {ours.roofline.bound}" if ours.roofline and ours.share else "-"
+        rows.append([name, time, table.against_best(results), share])
+    parts = [table.markdown(["matmul", "zyxc ms", "best peer / zyxc", "of roofline"], rows), LEGEND]
+    ratios = [best[0] for best in map(lead, races.values()) if best]
     if ratios:
         parts.append(
             f"The geometric mean is {statistics.geometric_mean(ratios):.2f}x, and the least {min(ratios):.2f}x."

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from zyxc.runtime.profiling.random_inputs import make_up_inputs
 Document = dict[str, Any]
 Length = int | str
 
-HEADER = ("named sizes", "size", "fixed plan", "named plan", "named / fixed")
+HEADER = ("named / fixed", "tuned for", "at a quarter", "at that size", "at four times")
 TOLERANCE = 1e-4
 
 
@@ -77,6 +78,10 @@ class Figure(NamedTuple):
     fixed_seconds: float
     named_seconds: float
 
+    @property
+    def slowdown(self) -> str:
+        return f"{self.named_seconds / self.fixed_seconds:.2f}"
+
 
 def measure(rounds: int, turn_seconds: float, cases: Mapping[str, Case] = CASES) -> list[Figure]:
     """Each case at a quarter of its typical size, at that size, and at four times it."""
@@ -86,9 +91,10 @@ def measure(rounds: int, turn_seconds: float, cases: Mapping[str, Case] = CASES)
 
 
 def rows(figures: Sequence[Figure]) -> list[list[str]]:
+    cases = (list(three) for _, three in groupby(figures, key=lambda figure: figure.workload))
     return [
-        [name, f"{size} {value}", f"{fixed * 1e3:.3f} ms", f"{named * 1e3:.3f} ms", f"{named / fixed:.2f}"]
-        for name, size, value, fixed, named in figures
+        [tuned.workload, f"{tuned.size} {tuned.value}", *(each.slowdown for each in (small, tuned, large))]
+        for small, tuned, large in cases
     ]
 
 

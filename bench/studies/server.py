@@ -103,14 +103,14 @@ def markdown(name: str, figures: Figures) -> str:
         ["a new client's `zyxc.compile`", f"{figures.compile_seconds:.2f} s"],
         ["the same from Python's start", f"{figures.process_seconds:.2f} s"],
     ]
-    last = len(figures.memory) - 1
-    samples = (figures.memory[batch] for batch in sorted({last * quarter // 4 for quarter in range(5)}))
     memory = [
-        [f"{m.look_ups:,}", f"{m.compiles:,}", f"{m.server / 1e6:.1f}", f"{m.children / 1e6:.1f}"]
-        for m in samples
+        [
+            f"MB of the server, and of its children, after {m.look_ups:,} look-ups",
+            f"{m.server / 1e6:.0f}, {m.children / 1e6:.0f}",
+        ]
+        for m in (figures.memory[0], figures.memory[-1])
     ]
-    header = ["after look-ups", "and compiles", "server MB", "its child processes MB"]
-    return f"{table.markdown([name, 'measured'], speeds)}\n\n{table.markdown(header, memory)}"
+    return table.markdown([name, "measured"], speeds + memory)
 
 
 @contextmanager

@@ -45,6 +45,9 @@ WORKLOADS: dict[str, Workload] = {
     "transformer_step": training_workload(training_tasks.transformer),
 }
 
+WRITTEN_FOR_A_RULE = {"low_rank", "matmul_chain", *(program.__name__ for program in programs.PROGRAMS)}
+"""The workloads in which one rewrite removes most of the work. Their gains say nothing of real models."""
+
 
 def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
     return json.loads(path.read_text()), Graph.load(path).sample_inputs()

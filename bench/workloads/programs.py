@@ -1,6 +1,6 @@
 """Programs in plain array code, as a researcher would first write them. Each does far more work than it must.
 
-A program runs once on stand-ins, which write it down as a graph.json. Every runner is given that graph.
+A program runs once on tracers, which write it down as a graph.json. Every runner is given that graph.
 """
 
 from __future__ import annotations

@@ -15,7 +15,9 @@ def test_at_its_typical_size_a_case_is_the_sample_graph(name):
     assert not all(spec.type.is_fixed for spec in graph.inputs)
 
 
-def test_a_case_gets_a_row_for_each_of_three_sizes():
+def test_a_case_is_timed_at_three_sizes():
     case = named_sizes.CASES["softmax"]._replace(typical=4)
-    rows = named_sizes.rows(named_sizes.measure(1, 0.0, {"softmax": case}))
-    assert [row[:2] for row in rows] == [["softmax", f"rows {count}"] for count in (1, 4, 16)]
+    figures = named_sizes.measure(1, 0.0, {"softmax": case})
+    assert [figure[:3] for figure in figures] == [("softmax", "rows", count) for count in (1, 4, 16)]
+    ratios = [f"{figure.named_seconds / figure.fixed_seconds:.2f}" for figure in figures]
+    assert named_sizes.rows(figures) == [["softmax", "rows 4", *ratios]]

@@ -49,6 +49,17 @@ def test_a_study_that_the_page_lacks_is_added_with_its_command_and_chart(path, m
     assert path.with_name("page-novel.svg").read_text() == "<svg/>"
 
 
+def test_details_are_printed_and_stay_off_the_page(path, monkeypatch, capsys):
+    monkeypatch.setitem(
+        command.STUDIES, "a", lambda options: command.Section("claim", {}, details="workings")
+    )
+    monkeypatch.setattr(sys, "argv", ["bench", "a", "--write", str(path)])
+    assert not command.main()
+    assert "claim\n\nworkings" in capsys.readouterr().out
+    assert "claim" in path.read_text()
+    assert "workings" not in path.read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "rounds", "cause"), [("none.md", "1", "no page"), ("page.md", "0", "one round")]
 )

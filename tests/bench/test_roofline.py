@@ -46,9 +46,11 @@ def test_the_tighter_limit_gives_the_share(flops, bound, least, share):
     assert cells(table.rooflines(races))[2:] == ["50.00", "200", "50", bound, least, share]
     assert cells(table.standings(races, ["zyxc"]))[-1] == share
     assert "†" not in table.rooflines(races)
+    assert table.footnotes(races) == []
 
 
 def test_a_share_past_the_roofline_is_shown_as_it_is_and_with_a_reason():
     races = {"w": {"zyxc": Result(rounds=[0.0008], roofline=Roofline(Work(0, 5e7, 5e7), 2e11, 5e10))}}
     assert cells(table.rooflines(races))[-1] == "125%†"
-    assert "† Past the bandwidth" in table.rooflines(races)
+    [footnote] = table.footnotes(races)
+    assert "† Past the bandwidth" in footnote
