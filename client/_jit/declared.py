@@ -7,9 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from zyxc._jit.guards.slots import ARGS, KWARGS, Slot
+from zyxc._shapes.ranges import is_ordered
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-
-MOST_SIZE = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Size:
         given = [number for number in (self.min, self.typical, self.max) if number is not None]
         if not all(type(number) is int for number in given):
             raise BadTypeError(f"size {self.name!r}: min, max and typical must be integers")
-        if (ordered := [0, *given, MOST_SIZE]) != sorted(ordered):
+        if not is_ordered(*given):
             raise BadValueError(f"size {self.name!r}: it needs 0 <= min <= typical <= max <= 2**62")
 
 

@@ -1,20 +1,18 @@
-"""Which sizes a trace names, and over what ranges: those that were declared, and those that have changed."""
-
-from __future__ import annotations
+"""Tells the shape environment of a call's sizes: those that were declared, and the histories of the others."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from zyxc._jit.declared import Declarations, Size
 from zyxc._jit.guards.kinds import is_array
 from zyxc._jit.guards.slots import Slot
-from zyxc._shapes.ranges import usual_symbol
-from zyxc.compiler.ir import sizes as ir
+from zyxc._shapes.automatic import JIT, Generaliser, ObservedAxis, with_position
+from zyxc._shapes.env import ShapeEnv
+from zyxc._shapes.ranges import AXIS, POSITION, SizeRequest
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import Expr, Symbol, fixed, substitute, value_of
+from zyxc.compiler.ir.sizes import Shape, Symbol, fixed
 
 
 class Place(NamedTuple):
@@ -24,53 +22,14 @@ class Place(NamedTuple):
     axis: int | None
 
 
-@dataclass(frozen=True)
-class Naming:
-    """Each size is a multiple of one symbol plus a constant, so a call's values follow from its places."""
+def shape_in(env: ShapeEnv[Place], slot: int, present: tuple[int, ...]) -> Shape:
+    return tuple(env.sizes.get(Place(slot, axis), size) for axis, size in enumerate(present))
 
-    sizes: Mapping[Place, Expr] = field(default_factory=dict)
-    values: Mapping[Symbol, int] = field(default_factory=dict)
-    """Those of the traced call."""
-    unnamed: frozenset[int] = frozenset()
-    """The slots of changing ints that get a name as soon as they are used as sizes."""
-    pinned: frozenset[int] = frozenset()
-    """The slots of changing ints that are sizes, but fixed ones."""
-    provisional: frozenset[Place] = frozenset()
-    """Axes of size 1 that were named only because nothing else was."""
 
-    def shape(self, slot: int, present: tuple[int, ...]) -> ir.Shape:
-        return tuple(self.sizes.get(Place(slot, axis), size) for axis, size in enumerate(present))
-
-    def revised(self, changes: Mapping[Symbol, ir.Size], values: Mapping[Symbol, int]) -> Naming:
-        """With other sizes in the place of some symbols. `values` are those of any new symbols."""
-        changed = {place: substitute(size, changes) for place, size in self.sizes.items()}
-        sizes = {place: size for place, size in changed.items() if isinstance(size, Expr)}
-        known = {**self.values, **values}
-        return replace(
-            self,
-            sizes=sizes,
-            values={symbol: known[symbol] for size in sizes.values() for symbol in size.symbols},
-            pinned=self.pinned
-            | {place.slot for place in changed.keys() - sizes.keys() if place.axis is None},
-        )
-
-    def fixing(self, symbols: Collection[Symbol]) -> Naming:
-        return self.revised({symbol: self.values[symbol] for symbol in symbols}, {})
-
-    def with_int(self, slot: int, label: str, value: int) -> Naming:
-        """Names a position, unless it is 0 beside a named length: a prompt, say, which goes at the start."""
-        ones = {s for place in self.provisional & self.sizes.keys() for s in self.sizes[place].symbols}
-        others = replace(self.fixing(ones), unnamed=self.unnamed - {slot})
-        if value < 0:
-            return replace(self, unnamed=others.unnamed)
-        if value == 0 and any(place.axis is not None for place in others.sizes):
-            return replace(others, pinned=self.pinned | {slot})
-        symbol = usual_symbol(_fresh(label, others.values), 0, value, len(others.values) + 1)
-        return replace(
-            others,
-            sizes={**others.sizes, Place(slot, None): symbol.expr},
-            values={**others.values, symbol: value},
-        )
+def with_int(env: ShapeEnv[Place], slot: int, label: str, value: int) -> ShapeEnv[Place]:
+    """For an int that the function has used as a size."""
+    axes = [place for place in env.sizes if place.axis is not None]
+    return with_position(env, Place(slot, None), label, value, axes)
 
 
 class _Seen(NamedTuple):
@@ -78,6 +37,10 @@ class _Seen(NamedTuple):
     label: str
     value: int
     shape: tuple[int, ...]
+
+    @property
+    def stride(self) -> int:
+        return math.prod(self.shape) // max(self.value, 1)
 
     def __str__(self) -> str:
         return f"in {self.label}" + ("" if self.place.axis is None else f" of shape {self.shape}")
@@ -92,11 +55,10 @@ class Namer:
 
     def name(
         self, slots: Sequence[Slot], values: Sequence[Any], leaves: Sequence[int], learn: bool
-    ) -> Naming:
+    ) -> ShapeEnv[Place]:
         """Without `learn`, only the declared sizes are named, and the call is not remembered."""
         declared: defaultdict[Size, list[_Seen]] = defaultdict(list)
-        changed: defaultdict[tuple[int, ...], list[_Seen]] = defaultdict(list)
-        unnamed = set()
+        observed, latent = [], set()
         for seen in _sizes_in(slots, values, leaves):
             slot, axis = seen.place
             if (axes := self.declarations.of(slots, slot, values[slot])) is not None:
@@ -105,34 +67,19 @@ class Namer:
             elif not learn or not self.declarations.generalises:
                 continue
             elif axis is None:
-                unnamed.add(slot)
+                latent.add(seen.place)
             else:
                 history = self._history[seen.label, len(seen.shape), axis]
                 history.append(seen.value)
-                if seen.value and len(set(history)) > 1:
-                    changed[tuple(history)].append(seen)
+                name = f"{seen.label}.shape[{axis}]"
+                observed.append(ObservedAxis(seen.place, tuple(history), seen.stride, name))
 
-        # A size of 1 beside others that change is likely to stay 1, and to gain from a plan of its own.
-        groups = {sizes: group for sizes, group in changed.items() if sizes[-1] > 1}
-        provisional = {} if groups or declared else changed
-        count = len(declared) + len(groups or provisional)
-        found: dict[Symbol, list[_Seen]] = {}
-        for size, group in declared.items():
-            if (symbol := _declared_symbol(size, group, count)) is not None:
-                found[symbol] = group
-        for sizes, group in (groups or provisional).items():
-            name = _fresh(f"{group[0].label}.shape[{group[0].place.axis}]", found)
-            found[usual_symbol(name, 1, max(sizes), count, _stride(group))] = group
-        return Naming(
-            {seen.place: symbol.expr for symbol, group in found.items() for seen in group},
-            {symbol: group[0].value for symbol, group in found.items()},
-            frozenset(unnamed),
-            provisional=frozenset(seen.place for group in provisional.values() for seen in group),
-        )
-
-
-def present(size: ir.Size, values: Mapping[Symbol, int]) -> int:
-    return size if isinstance(size, int) else value_of(size, values)
+        generaliser: Generaliser[Place] = Generaliser(JIT)
+        generaliser.env.latent = frozenset(latent)
+        requests = {_request(size, group): [seen.place for seen in group] for size, group in declared.items()}
+        for size, symbol in zip(declared, generaliser.name_axes(observed, requests), strict=True):
+            _check_declared(size, symbol, declared[size])
+        return generaliser.env
 
 
 def _sizes_in(slots: Sequence[Slot], values: Sequence[Any], leaves: Sequence[int]) -> Iterator[_Seen]:
@@ -145,30 +92,17 @@ def _sizes_in(slots: Sequence[Slot], values: Sequence[Any], leaves: Sequence[int
             yield from (_Seen(Place(slot, axis), label, size, shape) for axis, size in enumerate(shape))
 
 
-def _stride(group: Sequence[_Seen]) -> int:
-    """The most elements that one more of this size adds to an array."""
-    return max(math.prod(seen.shape) // max(seen.value, 1) for seen in group)
+def _request(size: Size, group: Sequence[_Seen]) -> SizeRequest:
+    policy = AXIS if any(seen.place.axis is not None for seen in group) else POSITION
+    stride = max(seen.stride for seen in group)
+    return SizeRequest(size.name, policy, size.min, size.typical or None, size.max, (group[0].value,), stride)
 
 
-def _declared_symbol(size: Size, group: Sequence[_Seen], count: int) -> Symbol | None:
-    """None for an empty axis that the declaration neither includes nor rules out."""
+def _check_declared(size: Size, symbol: Symbol, group: Sequence[_Seen]) -> None:
+    """An empty axis that the declaration neither includes nor rules out is no error, and stays fixed."""
     first = group[0]
-    least = int(any(seen.place.axis is not None for seen in group)) if size.min is None else size.min
-    least = min(least, least if size.max is None else size.max)
-    usual = usual_symbol(size.name, least, max(first.value, least, size.typical or 0), count, _stride(group))
-    most = fixed(usual.high) if size.max is None else size.max
-    story = f"size {size.name!r} (from {least} to {most}) is {first.value} {first}"
+    story = f"size {size.name!r} (from {symbol.low} to {symbol.high}) is {first.value} {first}"
     if (other := next((seen for seen in group if seen.value != first.value), None)) is not None:
         raise BadValueError(f"{story}, but {other.value} {other}")
-    if first.value == 0 < least and size.min is None:
-        return None
-    if not least <= first.value <= most:
+    if not symbol.low <= first.value <= fixed(symbol.high) and (first.value or size.min is not None):
         raise BadValueError(f"{story}, which is out of range")
-    return Symbol(size.name, least, most, min(max(size.typical or ir.typical(usual.expr), least), most))
-
-
-def _fresh(name: str, taken: Collection[Symbol]) -> str:
-    names = {symbol.name for symbol in taken}
-    while name in names:
-        name += "'"
-    return name

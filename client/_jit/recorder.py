@@ -19,7 +19,9 @@ from zyxc._jit.fallback import (
 )
 from zyxc._jit.guards.key import Registers, same
 from zyxc._jit.guards.kinds import is_foreign_gpu_array
-from zyxc._jit.naming import Naming
+from zyxc._jit.naming import Place, shape_in
+from zyxc._shapes.env import ShapeEnv
+from zyxc._shapes.guards import size_source
 from zyxc._tensor.executables import CompiledGraph
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.realize import value_of
@@ -29,7 +31,7 @@ from zyxc._tensor.tracing import TracingScope
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.sizes import Expr, Quotient, Shape, Size, Symbol, terms
+from zyxc.compiler.ir.sizes import Expr, Shape, Size
 from zyxc.compiler.target import Device
 
 MOST_DECISIONS = 32
@@ -117,13 +119,13 @@ class Recorder:
     """`slots` are the traced call's values. `as_array` makes the tracer for a NumPy array of a Tensor."""
 
     def __init__(
-        self, slots: Sequence[Any], naming: Naming, as_array: Callable[[Recorder, Tensor], object]
+        self, slots: Sequence[Any], env: ShapeEnv[Place], as_array: Callable[[Recorder, Tensor], object]
     ) -> None:
-        self.registers: Registers = [*slots, *naming.values.values()]
-        self.naming = naming
-        self.revised: Naming | None = None
-        """The naming for the next trace, if this one ended for want of it."""
-        self.symbols = {symbol: Register(n) for n, symbol in enumerate(naming.values, len(slots))}
+        self.registers: Registers = [*slots, *env.values.values()]
+        self.env = env
+        self.revised: ShapeEnv[Place] | None = None
+        """The environment for the next trace, if this one ended for want of it."""
+        self.symbols = {symbol: Register(n) for n, symbol in enumerate(env.values, len(slots))}
         self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
         self.prologue: list[Check] = []
         self.has_writes = False
@@ -154,7 +156,7 @@ class Recorder:
 
             with unwatched(), fallback_on_error():
                 array, device = borrow(value), "cuda"
-        node = _Placeholder(array, self.naming.shape(register, array.shape), self.tracing.scope, device)
+        node = _Placeholder(array, shape_in(self.env, register, array.shape), self.tracing.scope, device)
         node.version = copy(value._node.version) if type(value) is Tensor else None
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
@@ -184,23 +186,15 @@ class Recorder:
         self.prologue.append(step)
         return Register(len(self.registers) - 1)
 
-    def start_again(self, naming: Naming) -> Untraceable:
-        self.revised = self.revised or naming
+    def start_again(self, env: ShapeEnv[Place]) -> Untraceable:
+        self.revised = self.revised or env
         return fallback_here("its sizes need other names")
 
     def formula(self, size: Size) -> Callable[[Registers], int]:
         """A function that finds the size from a call's registers. Its source holds only numbers."""
-        function: Callable[[Registers], int] = eval(f"lambda registers: {self._spell(size)}")
+        variables = {symbol: f"registers[{int(register)}]" for symbol, register in self.symbols.items()}
+        function: Callable[[Registers], int] = eval(f"lambda registers: {size_source(size, variables)}")
         return function
-
-    def _spell(self, size: Size) -> str:
-        def factor(atom: Any) -> str:
-            if isinstance(atom, Symbol):
-                return f"registers[{int(self.symbols[atom])}]"
-            sign = "//" if isinstance(atom, Quotient) else "%"
-            return f"(({self._spell(atom.dividend)}) {sign} ({self._spell(atom.divisor)}))"
-
-        return " + ".join("*".join([str(n), *map(factor, atoms)]) for atoms, n in terms(size)) or "0"
 
     def register_of(self, size: Expr) -> Register:
         if size not in self._sizes:

@@ -1,10 +1,10 @@
 """Records the ops of a trace, whose shapes and settings may hold named sizes.
 
-An op must hold over the whole range of every name, since plans are checked and timed anywhere in it. If it does
-not, the trace ends, and starts again with a naming under which it does.
+If an op does not hold over the whole range of every name, the trace starts again in an environment where it does.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from zyxc._jit.fallback import unwatched
@@ -12,10 +12,9 @@ from zyxc._jit.index_checks import checked_operands
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.tracers.number import Number, size_number
 from zyxc._jit.tracers.tracer import replace_within
-from zyxc._shapes.ranges import revise_for
 from zyxc._tensor.node import LazyNode
 from zyxc._tensor.record import record, record_as_given
-from zyxc._tensor.signature import SIZE_ATTRIBUTES, symbols_in
+from zyxc._tensor.signature import SIZE_ATTRIBUTES, can_type, symbols_in
 from zyxc.compiler.ir.sizes import Size, symbols
 from zyxc.compiler.ir.typecheck.extents import always_at_least
 
@@ -40,7 +39,7 @@ class SizedOps:
             name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
             for name, value in attrs.items()
         }
-        if not (naming := self._recorder.naming).sizes:
+        if not (env := self._recorder.env).values:
             return record_as_given(op, operands, attrs)
         if op == "squeeze" and attrs["axis"] is None:
             shape = operands[0].type.shape
@@ -51,11 +50,11 @@ class SizedOps:
             return record_as_given(op, operands, attrs)
         except Exception:  # Code that needs a number may fail in any way on an expression.
             types = [x.type if isinstance(x, LazyNode) else x for x in operands]
-            if not symbols_in((types, attrs)):
+            if not (used := symbols_in((types, attrs))):
                 raise
             with unwatched():
-                revision = revise_for(op, types, attrs, naming.values)
-            raise self._recorder.start_again(naming.revised(*revision)) from None
+                revised = env.revised_for(used, partial(can_type, op, types, attrs))
+            raise self._recorder.start_again(revised) from None
 
     def _through_rows(self, op: str, operands: Sequence[Any], key: Sequence[Any]) -> LazyNode | None:
         """Indexes by way of a gather, if two names together decide whether the key lies within the array.

@@ -12,11 +12,11 @@ from zyxc._jit.guards.cached_calls import again_after_a_miss
 from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.guards.kinds import is_array
 from zyxc._jit.guards.state_walk import CapturedState
-from zyxc._jit.naming import Namer, Naming
+from zyxc._jit.naming import Namer, Place
 from zyxc._jit.recorder import Check, Recorder
 from zyxc._jit.replay import Replay, finished_graph
 from zyxc._jit.trace import FunctionTrace, start_recording, trace_call
-from zyxc._shapes.ranges import MOST_REVISIONS
+from zyxc._shapes.env import Retrace, ShapeEnv, UnsettledError
 from zyxc._tensor.node import SearchSettings
 from zyxc.server.system.forks import fork_safe_lock
 from zyxc.server.system.log import log
@@ -57,7 +57,7 @@ class Specialisation:
 class _Attempt:
     state: CapturedState
     function_slot: int = 0
-    naming: Naming = field(default_factory=Naming)
+    env: ShapeEnv[Place] = field(default_factory=ShapeEnv)
     recorder: Recorder | None = None
     trace: FunctionTrace | None = None
     fallback: Untraceable | None = None
@@ -78,13 +78,13 @@ class Specialiser:
     def specialise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialisation:
         with tracing_lock:
             attempt = self._attempt(args, kwargs, self._is_changing, learn=True)
-            if attempt.naming.sizes:
+            if attempt.env.values:
                 try:
                     return self._finish(attempt)
                 except Exception as error:
                     # If the names were not the cause, the fixed graph raises it again.
                     log.info("jit: sizes stay fixed, since %s", error)
-                    attempt = self._trace(attempt.state, attempt.function_slot, Naming())
+                    attempt = self._trace(attempt.state, attempt.function_slot, ShapeEnv())
             state = attempt.state
             has_numbers = not all(is_array(state.values[slot]) for slot in state.leaves)
             if attempt.fallback is not None and has_numbers:
@@ -102,7 +102,7 @@ class Specialiser:
         return Graph(*finished_graph(attempt.trace))
 
     def _finish(self, attempt: _Attempt) -> Specialisation:
-        key = attempt.state.key(attempt.trace.guards if attempt.trace else (), attempt.naming)
+        key = attempt.state.key(attempt.trace.guards if attempt.trace else (), attempt.env)
         prologue = attempt.recorder.prologue if attempt.recorder else ()
         match = again_after_a_miss(make_matcher(key), attempt.state)
         if attempt.trace is None or attempt.recorder is None:
@@ -124,23 +124,25 @@ class Specialiser:
             function_slot = state.walk_call(args, dict(kwargs))
         except Untraceable as fallback:
             return _Attempt(state, fallback=fallback)
-        naming = self.namer.name(state.slots, state.values, state.leaves, learn)
-        for _ in range(MOST_REVISIONS):
-            attempt = self._trace(state, function_slot, naming)
-            if attempt.recorder is not None and attempt.recorder.revised is not None:
-                naming = attempt.recorder.revised
-            elif attempt.fallback is None or not (attempt.naming.sizes or attempt.naming.unnamed):
-                return attempt
-            else:
-                log.info("jit: sizes stay fixed, since %s", attempt.fallback.reason)
-                break
-        return self._trace(state, function_slot, Naming())
 
-    def _trace(self, state: CapturedState, function_slot: int, naming: Naming) -> _Attempt:
+        def trace_in(env: ShapeEnv[Place]) -> _Attempt:
+            attempt = self._trace(state, function_slot, env)
+            if attempt.recorder is not None and attempt.recorder.revised is not None:
+                raise Retrace(attempt.recorder.revised)
+            return attempt
+
+        with suppress(UnsettledError):
+            attempt = self.namer.name(state.slots, state.values, state.leaves, learn).settle(trace_in)
+            if attempt.fallback is None or not (attempt.env.values or attempt.env.latent):
+                return attempt
+            log.info("jit: sizes stay fixed, since %s", attempt.fallback.reason)
+        return self._trace(state, function_slot, ShapeEnv())
+
+    def _trace(self, state: CapturedState, function_slot: int, env: ShapeEnv[Place]) -> _Attempt:
         """Starts again for as long as the function runs code, or makes a cached call, that was not walked."""
         while True:
-            recorder = start_recording(state, naming)
-            attempt = _Attempt(state, function_slot, naming, recorder)
+            recorder = start_recording(state, env)
+            attempt = _Attempt(state, function_slot, env, recorder)
             try:
                 attempt.trace = trace_call(state, function_slot, recorder, self.donated)
             except (Disturbed, Unwatchable):

@@ -20,7 +20,7 @@ from zyxc._jit.guards.slots import ARGS, KWARGS
 from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._jit.index_checks import unchecked
 from zyxc._jit.lineage import repeat_lineage
-from zyxc._jit.naming import Naming, Place
+from zyxc._jit.naming import Place
 from zyxc._jit.reconstruct import Output, Reconstruction, Reconstructor
 from zyxc._jit.recorder import Recorder, Register, Source
 from zyxc._jit.sized_ops import SizedOps
@@ -31,6 +31,7 @@ from zyxc._jit.tracers.number import Number
 from zyxc._jit.tracers.opaque import Opaque
 from zyxc._jit.tracers.swap import Swap
 from zyxc._numpy.module import tracer_for
+from zyxc._shapes.env import ShapeEnv
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc.compiler.ir.graph import NamedGraph
 
@@ -57,8 +58,8 @@ class FunctionTrace:
     """Where each output goes."""
 
 
-def start_recording(state: CapturedState, naming: Naming) -> Recorder:
-    recorder = Recorder(state.values, naming, _as_array)
+def start_recording(state: CapturedState, env: ShapeEnv[Place]) -> Recorder:
+    recorder = Recorder(state.values, env, _as_array)
     recorder.tracing.scope.sizes = SizedOps(recorder)
     return recorder
 
@@ -105,11 +106,10 @@ def _tracers(state: CapturedState, recorder: Recorder) -> dict[int, object]:
             memory = Memory(recorder.placeholder(slot, label), slot=slot)
             is_dense = type(value) is np.ndarray and value.flags.c_contiguous
             tracers[slot] = TracedArray(recorder, memory, (), is_dense)
-        elif slot in recorder.naming.pinned:
+        elif isinstance(size := recorder.env.sizes.get(Place(slot, None)), int):
             recorder.require(slot, f"the value of {label}")
         else:
-            size = recorder.naming.sizes.get(Place(slot, None))
-            origins = [(slot, label)] if slot in recorder.naming.unnamed else []
+            origins = [(slot, label)] if Place(slot, None) in recorder.env.latent else []
             tracers[slot] = Number(recorder, Register(slot), label, size, origins)
     return tracers
 

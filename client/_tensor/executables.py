@@ -12,7 +12,9 @@ from zyxc._api.targets import default_targets
 from zyxc._plans.greedy import greedy_plan, load_as_written
 from zyxc._plans.source import obtain_plan
 from zyxc._privacy.conceal import conceal
-from zyxc._tensor.generalise import SizePattern, generalise
+from zyxc._shapes.automatic import EAGER, MOST_REMEMBERED, TAPE
+from zyxc._shapes.guards import ShapeGuard
+from zyxc._tensor.generalise import generalise
 from zyxc._tensor.node import LazyNode, SearchSettings
 from zyxc._tensor.outline import outline
 from zyxc._tensor.signature import NumberType
@@ -33,9 +35,6 @@ if TYPE_CHECKING:
 MAX_STRUCTURES = 1024
 MAX_STEPS = 100_000
 """Limits on the traces that are remembered, and on the steps in them all. The latest always stays."""
-MAX_SEEN = 16
-EAGER_PATIENCE = 6
-"""How many values a size takes before eager mode names it. A network's layers share kernels but not widths."""
 
 T = TypeVar("T")
 
@@ -116,9 +115,9 @@ def _scalar(number: Scalar, dtype: np.dtype[Any]) -> Array:
 class _Family:
     """The structures that differ only in their sizes."""
 
-    seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=MAX_SEEN))
+    seen: deque[tuple[int, ...]] = field(default_factory=lambda: deque(maxlen=MOST_REMEMBERED))
     """The sizes of those that were compiled."""
-    general: list[tuple[SizePattern, _CompiledTrace]] = field(default_factory=list)
+    general: list[tuple[ShapeGuard, _CompiledTrace]] = field(default_factory=list)
     last: _CompiledTrace | None = None
 
 
@@ -180,17 +179,17 @@ def _with_named_sizes(
     sizes: tuple[int, ...],
 ) -> _CompiledTrace | None:
     """A variant that serves the whole family as far as can be, if its sizes have changed."""
-    for pattern, variant in reversed(family.general):
-        if variant.serves(trace.numbers) and (values := pattern.solve(sizes)) is not None:
+    for guard, variant in reversed(family.general):
+        if variant.serves(trace.numbers) and (values := guard.solve(sizes)) is not None:
             return variant.at(values)
     if any(0 in leaf.type.shape for leaf in trace.leaves):
         return None
     seen = [*family.seen, sizes]
     family.seen.append(sizes)
-    patience = EAGER_PATIENCE if search is None else 2
-    if len(set(seen)) < patience or (found := generalise(trace, seen, patience)) is None:
+    policy = EAGER if search is None else TAPE
+    if not policy.has_changed(seen) or (found := generalise(trace, seen, policy)) is None:
         return None
-    general, pattern = found
+    general, guard = found
     last = family.last
     is_steady = last is not None and not last.lifted and last.serves(trace.numbers)
     try:
@@ -198,8 +197,8 @@ def _with_named_sizes(
     except Exception as error:  # If the names were not the cause, the fixed graph raises it again.
         log.info("a trace's sizes stay fixed, since %s", error)
         return None
-    family.general.append((pattern, variant))
-    return variant.at(pattern.solve(sizes) or {})
+    family.general.append((guard, variant))
+    return variant.at(guard.solve(sizes) or {})
 
 
 def _compile(

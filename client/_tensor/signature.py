@@ -133,6 +133,17 @@ def lower_alone(op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) 
     return args, result
 
 
+def can_type(
+    op: str, operands: Sequence[Operand], attrs: Mapping[str, Any], changes: Mapping[Symbol, Size]
+) -> bool:
+    """Whether the op holds over the whole ranges, with other sizes in the place of named ones."""
+    try:
+        lower_alone(op, *_with_sizes((operands, attrs), changes))
+    except Exception:  # Code that needs a number may fail in any way on an expression.
+        return False
+    return True
+
+
 def symbols_in(value: Any) -> set[Symbol]:
     """The named sizes within types, attributes and their containers."""
     if isinstance(value, tuple | list | dict):
@@ -140,14 +151,14 @@ def symbols_in(value: Any) -> set[Symbol]:
     return set(value.symbols) if isinstance(value, Expr) else set()
 
 
-def with_sizes(value: Any, changes: Mapping[Symbol, Size]) -> Any:
+def _with_sizes(value: Any, changes: Mapping[Symbol, Size]) -> Any:
     """Types, attributes and their containers, with other sizes in the place of named ones."""
     if isinstance(value, TensorType):
         return value.substitute(changes)
     if isinstance(value, dict):
-        return {name: with_sizes(item, changes) for name, item in value.items()}
+        return {name: _with_sizes(item, changes) for name, item in value.items()}
     if type(value) in (tuple, list):
-        return tuple(with_sizes(item, changes) for item in value)
+        return tuple(_with_sizes(item, changes) for item in value)
     return substitute(value, changes) if isinstance(value, Expr) else value
 
 

@@ -17,8 +17,8 @@ from zyxc._api.paths import MAX_ONNX_BYTES, read_file
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.typecheck.messages import counted, describe
+from zyxc.onnx._dimensions import SizeChoices
 from zyxc.onnx._model_file import ELEMENT_TYPES, Model
-from zyxc.onnx._ranges import SizeChoices
 from zyxc.onnx._specialisations import Compile, Specialisations
 from zyxc.onnx._structure import check_model
 

@@ -16,9 +16,9 @@ from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.plan import SizeRange
+from zyxc.onnx._dimensions import SizeChoices, declared_shape, shape_env_of
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
-from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._specialisations import Compile, Specialisations
 from zyxc.onnx._translate import open_model, required_inputs, translate_once
 
@@ -82,7 +82,7 @@ class DeferredProgram(Program):
         require_mapping(weights, "weights")
         arrays = {name: own.conform(name, weights[name]) for name in names if name in weights}
         model = own.model.with_initialisers(arrays)
-        left = Ranges.of(required_inputs(model.proto.graph), {}).sizes
+        left = shape_env_of(required_inputs(model.proto.graph), {}).sizes
         sizes = {name: size for name, size in own.sizes.items() if name in left}
         return _compile_model(model, self._place, sizes, own.compile)
 

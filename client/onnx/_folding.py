@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from zyxc._shapes.env import ShapeEnv
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -17,7 +18,6 @@ from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import Expr, Size, fixed, symbols
 from zyxc.compiler.ir.typecheck.messages import describe
-from zyxc.onnx._ranges import Ranges
 
 MOST_FOLDED_ELEMENTS = 1 << 16
 _VIEWS = ("reshape", "broadcast_to", "permute_dims", "slice", "concat", "take", "where")
@@ -40,9 +40,11 @@ def varying(*sizes: Size) -> VaryingError:
 
 
 class Folder:
-    def __init__(self, builder: Builder, ranges: Ranges, names: Sequence[str], arrays: Mapping[str, Array]):
+    def __init__(
+        self, builder: Builder, env: ShapeEnv[str], names: Sequence[str], arrays: Mapping[str, Array]
+    ):
         """`names` are those of the builder's inputs, and `arrays` the values of any that may be relied on."""
-        self._builder, self._ranges, self._names, self._arrays = builder, ranges, names, arrays
+        self._builder, self._env, self._names, self._arrays = builder, env, names, arrays
         self._known: dict[int, Array] = {}
         self._assumed: set[int] = set()
         self.relied_on: set[str] = set()
@@ -119,7 +121,7 @@ class Folder:
         """The primitive on sizes. A float that is made from a size stays one while it is whole."""
 
         def at_least(a: Size, b: Size) -> bool:
-            if (answer := self._ranges.at_least(a, b, narrow=insist)) is None:
+            if (answer := self._env.at_least(a, b, narrow=insist)) is None:
                 raise varying(a, b)
             return answer
 

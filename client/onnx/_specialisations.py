@@ -1,19 +1,20 @@
 """Keeps a program for each kind of call of a model: each value of the inputs that give shapes or axes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from zyxc._api.arrays import conform
 from zyxc._api.graph import Graph
 from zyxc._api.program import Program
+from zyxc._shapes.guards import ShapeGuard
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
-from zyxc.compiler.ir.sizes import Shape, Symbol, typical
+from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.ir.typecheck.messages import describe, unknown
+from zyxc.onnx._dimensions import SizeChoices, declared_shape, input_type, shape_env_of
 from zyxc.onnx._model_file import Model, dtype_of
-from zyxc.onnx._ranges import Ranges, SizeChoices, declared_shape
 from zyxc.onnx._translate import ModelTranslation, required_inputs, specialise, translate
 from zyxc.server.system.forks import fork_safe_lock
 
@@ -21,11 +22,13 @@ MOST_PROGRAMS = 64
 MOST_WEIGHT_BYTES = 2**30
 """Each program has its own copy of the weights, so fewer are kept of a large model."""
 
+T = TypeVar("T")
 Compile: TypeAlias = Callable[[Graph], Program]
 
 
 class _Specialisation(NamedTuple):
-    shapes: Mapping[str, Shape]
+    names: Sequence[str]
+    guard: ShapeGuard
     values: Mapping[str, bytes]
 
     @classmethod
@@ -33,18 +36,15 @@ class _Specialisation(NamedTuple):
         named = translation.graph._named
         specs = zip(named.input_names, named.graph.inputs, strict=True)
         shapes = {name: spec.type.shape for name, spec in specs if name in arrays}
-        return cls(shapes, {name: arrays[name].tobytes() for name in translation.relied_on})
+        guard = ShapeGuard(_joined(shapes.values()))
+        return cls(list(shapes), guard, {name: arrays[name].tobytes() for name in translation.relied_on})
 
     def serves(self, arrays: Mapping[str, Array]) -> bool:
-        if self.shapes.keys() != arrays.keys():
-            return False
-        if any(arrays[name].tobytes() != value for name, value in self.values.items()):
-            return False
-        try:
-            _solve(self.shapes, arrays)
-        except BadInputError:
-            return False
-        return True
+        return (
+            arrays.keys() == set(self.names)
+            and all(arrays[name].tobytes() == value for name, value in self.values.items())
+            and self.guard.passes(_joined(arrays[name].shape for name in self.names))
+        )
 
 
 class Specialisations:
@@ -54,7 +54,7 @@ class Specialisations:
         self.model, self.sizes, self.compile = model, sizes, compile
         self.required = {x.name: x for x in required_inputs(model.proto.graph)}
         self.initialisers = {tensor.name: tensor for tensor in model.proto.graph.initializer}
-        self._ranges = Ranges.of(list(self.required.values()), sizes)
+        self._env = shape_env_of(list(self.required.values()), sizes)
         self._kept: list[tuple[_Specialisation, Program]] = []
         self._lock = fork_safe_lock()
 
@@ -79,9 +79,13 @@ class Specialisations:
         arrays = {name: self.conform(name, x) for name, x in inputs.items()}
         if (general := self._general(arrays)) is not None:
             return general[1]
-        shapes = {name: self._ranges.type_of(x).shape for name, x in self.required.items() if name in arrays}
-        sizes = {name: typical(size) for name, size in self._ranges.sizes.items()}
-        sizes |= {symbol.name: size for symbol, size in _solve(shapes, arrays).items()}
+        given = [name for name in self.required if name in arrays]
+        declared = {
+            f"input {describe(name)}": input_type(self.required[name], self._env).shape for name in given
+        }
+        solved = solve_sizes(declared, [arrays[name].shape for name in given], {})
+        sizes = {name: typical(size) for name, size in self._env.sizes.items()}
+        sizes |= {symbol.name: size for symbol, size in solved.items()}
         return self.compile(translate(self.model, sizes, arrays).graph)
 
     def conform(self, name: str, value: object) -> Array:
@@ -110,7 +114,7 @@ class Specialisations:
         return _Specialisation.of(translation, arrays), self.compile(translation.graph)
 
     def _general(self, arrays: Mapping[str, Array]) -> tuple[_Specialisation, Program] | None:
-        if self._ranges.sizes:
+        if self._env.sizes:
             # What is wrong with the model itself, translating for fixed sizes finds again.
             with suppress(BadInputError):
                 translation = translate(self.model, self.sizes, arrays)
@@ -119,6 +123,6 @@ class Specialisations:
         return None
 
 
-def _solve(shapes: Mapping[str, Shape], arrays: Mapping[str, Array]) -> Mapping[Symbol, int]:
-    declared = {f"input {describe(name)}": shape for name, shape in shapes.items()}
-    return solve_sizes(declared, [arrays[name].shape for name in shapes], {})
+def _joined(shapes: Iterable[tuple[T, ...]]) -> tuple[T | int, ...]:
+    """Each shape follows its rank, which a model need not declare."""
+    return tuple(size for shape in shapes for size in (len(shape), *shape))

@@ -15,6 +15,7 @@ import onnx
 from onnx import AttributeProto
 
 from zyxc._api.graph import Graph
+from zyxc._shapes.env import ShapeEnv
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType
@@ -23,12 +24,12 @@ from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, Input, NamedGraph, Tens
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.ir.typecheck.extents import check_limits
 from zyxc.compiler.ir.typecheck.messages import counted, describe
+from zyxc.onnx._dimensions import SizeChoices, input_type, shape_env_of
 from zyxc.onnx._expansion import DEEPEST_NESTING, Expansion
 from zyxc.onnx._folding import Folder, UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._ops.context import NodeContext, unsupported
 from zyxc.onnx._ops.table import LOWERINGS
-from zyxc.onnx._ranges import Narrowing, Ranges, SizeChoices
 from zyxc.onnx._schemas import check_node, function_body
 from zyxc.onnx._structure import (
     Opsets,
@@ -76,7 +77,7 @@ def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
 def translate_once(model: Model, sizes: SizeChoices) -> ModelTranslation:
     """Without a call's inputs. The error is an `UnknownError` if to know them would help."""
     inputs = required_inputs(model.proto.graph)
-    named = Ranges.of(inputs, sizes).sizes
+    named = shape_env_of(inputs, sizes).sizes
     for x in inputs:
         if not x.type.tensor_type.HasField("shape"):
             raise UnknownError(f"input {describe(x.name)} has no declared rank")
@@ -103,19 +104,19 @@ def translate(
 ) -> ModelTranslation:
     """For every call whose symbolic dimensions lie within their ranges. It may rely on `arrays`' values."""
     inputs, arrays = required_inputs(model.proto.graph), arrays or {}
-    ranges = Ranges.of(inputs, sizes)
-    while True:
+
+    def translate_in(env: ShapeEnv[str]) -> ModelTranslation:
         types = {name: _type_of(x) for name, x in arrays.items()}
-        types |= {x.name: ranges.type_of(x) for x in inputs}
-        try:
-            return _Translator(model, ranges, arrays).translate(types)
-        except Narrowing as narrowing:
-            ranges = ranges.narrowed(narrowing)
+        types |= {x.name: input_type(x, env) for x in inputs}
+        return _Translator(model, env, arrays).translate(types)
+
+    # Each layer of a deep network may narrow a range, and there is no call whose sizes could be fixed instead.
+    return shape_env_of(inputs, sizes).settle(translate_in, limit=None)
 
 
 def specialise(model: Model, arrays: Mapping[str, Array]) -> ModelTranslation:
     """For inputs of just these shapes."""
-    return _Translator(model, Ranges({}), arrays).translate({name: _type_of(x) for name, x in arrays.items()})
+    return _Translator(model, ShapeEnv(), arrays).translate({name: _type_of(x) for name, x in arrays.items()})
 
 
 def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -151,8 +152,8 @@ class _GraphScope:
 
 
 class _Translator:
-    def __init__(self, model: Model, ranges: Ranges, arrays: Mapping[str, Array]) -> None:
-        self._model, self._ranges = model, ranges
+    def __init__(self, model: Model, env: ShapeEnv[str], arrays: Mapping[str, Array]) -> None:
+        self._model, self._env = model, env
         self._functions = functions_of(model.proto)
         self._builder = Builder()
         self._names: list[str] = []
@@ -162,7 +163,7 @@ class _Translator:
         self._softmaxes: dict[int, Value] = {}
         self._private: dict[int, tuple[onnx.TensorProto, Value]] = {}
         """By the identity of the tensor, so that all the steps of a loop share it."""
-        self._folder = Folder(self._builder, ranges, self._names, ChainMap(self._weights, dict(arrays)))
+        self._folder = Folder(self._builder, env, self._names, ChainMap(self._weights, dict(arrays)))
 
     def translate(self, types: Mapping[str, TensorType]) -> ModelTranslation:
         graph = self._model.proto.graph
@@ -173,7 +174,7 @@ class _Translator:
         finished = self._builder.finish(list(outputs.values()))
         named = NamedGraph(finished, tuple(self._names), tuple(outputs), self._places)
         relied_on = frozenset(self._folder.relied_on & types.keys())
-        return ModelTranslation(Graph(named, self._weights), relied_on, self._ranges.branching)
+        return ModelTranslation(Graph(named, self._weights), relied_on, self._env.branching)
 
     def _input(self, name: str, spec: Input) -> Value:
         check_limits(spec.type)
@@ -253,7 +254,7 @@ class _Translator:
             site = NodeContext(
                 self._builder,
                 self._folder,
-                self._ranges,
+                self._env,
                 self._softmaxes,
                 schema.since_version,
                 wanted,

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import sympy
 import torch
 from torch import fx
 
 from zyxc._api.program import Program
+from zyxc._shapes.env import ShapeEnv
+from zyxc._shapes.guards import ShapeGuard
+from zyxc._shapes.ranges import request_private
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import NamedGraph
-from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.torch._lowering import SEED, Translation, example
 from zyxc.torch._numbers import structural_arguments
 from zyxc.torch._ops.context import Fault
 from zyxc.torch._partition import Part, Sources, traced_size
 from zyxc.torch._settings import Settings
-from zyxc.torch._sizes import named_number, named_size, symbols_in
+from zyxc.torch._sizes import Sizes, size_request, symbols_in
 from zyxc.torch._tensors import from_output, inverse, is_on_gpu, storage_order, to_input
 from zyxc.torch._weights import Bindings
 
@@ -36,19 +39,13 @@ class _Input(NamedTuple):
 class _Variant:
     """A Program for one range of sizes."""
 
-    sizes: Sequence[Symbol | int]
+    guard: ShapeGuard
     program: Program
     bindings: Bindings | None
     named: Collection[str]
     """The sizes that the Program knows by name."""
     is_random: bool
     faults: Sequence[Fault]
-
-    def serves(self, values: Sequence[int]) -> bool:
-        return all(
-            value == size if isinstance(size, int) else size.low <= value <= fixed(size.high)
-            for size, value in zip(self.sizes, values, strict=True)
-        )
 
 
 class CompiledPart:
@@ -75,7 +72,7 @@ class CompiledPart:
         self._variants: list[_Variant] = []
 
     def __call__(self, values: Sequence[int], *inputs: Any) -> list[torch.Tensor]:
-        variant = next((x for x in self._variants if x.serves(values)), None) or self._compile(values)
+        variant = next((x for x in self._variants if x.guard.passes(values)), None) or self._compile(values)
         program, arrays = variant.program, _arrays(self._data, inputs)
         if variant.bindings:
             weights = [inputs[weight.position] for weight in self._weights]
@@ -90,29 +87,30 @@ class CompiledPart:
         return list(map(from_output, results.values(), self._axes, self._devices))
 
     def _compile(self, values: Sequence[int]) -> _Variant:
-        sizes: list[Symbol | int] = [
-            self._name(n, value) if value >= 0 else value for n, value in enumerate(values)
-        ]
+        env: ShapeEnv[sympy.Symbol] = ShapeEnv()
+        for n, (symbol, traced, value) in enumerate(zip(self.symbols, self._traced, values, strict=True)):
+            name, is_shaping = f"s{n}", symbol in self._shaping
+            env.create_symbol(
+                [symbol], size_request(traced, value, name) if is_shaping else request_private(name, value)
+            )
         try:
-            graph, faults = self._translate([size if isinstance(size, int) else size.expr for size in sizes])
+            graph, faults = self._translate(env.sizes)
         except BadInputError as error:
             if not values:
                 raise
             _log.info("compiling for the sizes %s alone: %s", list(values), error)
-            sizes, (graph, faults) = list(values), self._translate(values)
+            env = env.specialised()
+            graph, faults = self._translate(env.sizes)
         program = self._settings.compile(graph, self._is_on_gpu)
         bindings = Bindings(program) if self._weights else None
-        variant = _Variant(sizes, program, bindings, set(program.sizes), SEED in graph.input_names, faults)
+        variant = _Variant(
+            env.guard(), program, bindings, set(program.sizes), SEED in graph.input_names, faults
+        )
         self._variants.append(variant)
         return variant
 
-    def _name(self, position: int, value: int) -> Symbol | int:
-        if self.symbols[position] in self._shaping:
-            return named_size(self._traced[position], value, f"s{position}")
-        return named_number(value, f"s{position}")
-
-    def _translate(self, sizes: Sequence[Size]) -> tuple[NamedGraph, list[Fault]]:
-        translation = Translation(dict(zip(self.symbols, sizes, strict=True)))
+    def _translate(self, sizes: Sizes) -> tuple[NamedGraph, list[Fault]]:
+        translation = Translation(sizes)
         frozen = {weight.name for weight in self._weights}
         for node in self._part.inputs:
             translation.add_input(node, node.name, self._orders[node], node.name in frozen)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from zyxc._api.graph import save_document
 from zyxc._api.paths import as_path, file_error
+from zyxc._shapes.env import ShapeEnv
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph_json import write_graph
@@ -23,7 +25,7 @@ from zyxc.torch._ops.context import UnsupportedOpError
 from zyxc.torch._ops.resizing import has_uncertain_resize
 from zyxc.torch._ops.table import decompositions
 from zyxc.torch._partition import partition, traced_size
-from zyxc.torch._sizes import named_size
+from zyxc.torch._sizes import size_request
 from zyxc.torch._tensors import to_array
 from zyxc.torch._views import remove_idle_dropouts, unfaithful_write, writes_in_place
 
@@ -68,11 +70,11 @@ def _translate(exported: ExportedProgram) -> tuple[dict[str, Any], dict[str, Arr
     division = partition(exported.graph)
     if division.lacking:
         raise UnsupportedOpError(f"zyxc lacks these ops: {', '.join(division.lacking)}")
-    sizes = {}
+    env: ShapeEnv[sympy.Symbol] = ShapeEnv()
     for symbol, (node, axis) in division.sources.items():
         size, name = traced_size((node, axis)), node.name if axis is None else f"{node.name}_{axis}"
-        sizes[symbol] = named_size(size, int(size.node.hint), name).expr
-    translation, weights = Translation(sizes), {}
+        env.create_symbol([symbol], size_request(size, int(size.node.hint), name))
+    translation, weights = Translation(env.sizes), {}
     tensors = {**exported.constants, **exported.state_dict}
     nodes = exported.graph.find_nodes(op="placeholder")
     for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):

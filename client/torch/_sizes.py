@@ -10,19 +10,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
+from zyxc._shapes.ranges import SizeRequest, request_within
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import Size, Symbol
+from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.ir.typecheck.extents import clamp
 
 Sizes: TypeAlias = Mapping[sympy.Symbol, Size]
 """What each of PyTorch's symbols stands for: a named size or a number."""
-
-LEAST_LIMIT = 4096
-HEADROOM = 16
-"""A size that PyTorch leaves unbounded may grow to this many times its first value, and to `LEAST_LIMIT`."""
-
-NUMBER_LIMITS = (LEAST_LIMIT, 2**31, 2**62)
-"""The ends of the ranges of an int that is only computed with. They are few, so that they say little of its value."""
 
 _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     sympy.Add: operator.add,
@@ -63,13 +57,7 @@ def symbols_in(example: object) -> set[sympy.Symbol]:
     return {symbol for number in symbolic_numbers(example) for symbol in number.node.expr.free_symbols}
 
 
-def named_size(size: torch.SymInt, typical: int, name: str) -> Symbol:
-    """A named size for one of PyTorch's symbols, over as much of its range as a plan can serve."""
+def size_request(size: torch.SymInt, value: int, name: str) -> SizeRequest:
+    """For one of PyTorch's symbols, with the bounds that PyTorch knows."""
     known = size.node.shape_env.bound_sympy(size.node.expr)
-    high = known.upper if known.upper < 2**31 else max(LEAST_LIMIT, HEADROOM * typical)
-    return Symbol(name, min(int(max(known.lower, 0)), typical), max(int(high), typical), typical)
-
-
-def named_number(value: int, name: str) -> Symbol | int:
-    """A named size for a symbol that shapes nothing, and whose value therefore stays in this process."""
-    return next((Symbol(name, 0, high, 1) for high in NUMBER_LIMITS if value <= high), value)
+    return request_within(name, value, float(known.lower), float(known.upper))

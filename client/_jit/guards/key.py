@@ -17,10 +17,11 @@ import numpy as np
 
 from zyxc._jit.guards.error_modes import acting_modes, current_settings, known_modes
 from zyxc._jit.guards.slots import MISSING, Slot, member
-from zyxc._jit.naming import Naming
+from zyxc._jit.naming import Place, shape_in
+from zyxc._shapes.env import ShapeEnv
+from zyxc._shapes.guards import ShapeGuard
 from zyxc.compiler.ir.dtypes import lies_on_gpu
-from zyxc.compiler.ir.size_solving import spell_shape
-from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, constant_term, symbols
+from zyxc.compiler.ir.sizes import Expr, Symbol
 
 Registers: TypeAlias = list[Any]
 """The value of each slot in one call, and then of each named size. A replay appends what it computes."""
@@ -37,7 +38,7 @@ class Aspect(Enum):
     SHAPE = "shape", "{value}.shape", "{seen} != {expected}"
     NAMED_SHAPE = "shape", "{value}.shape", ""
     NAMED_VALUE = "value", "({value},)", ""
-    """What is expected is a `Pattern`, which has a test of its own."""
+    """What is expected is a `ShapeGuard`, which has a test of its own."""
     DTYPE = "dtype", "{value}.dtype", "{seen} is not {expected} and {seen} != {expected}"
     DEVICE = "device", "lies_on_gpu({value})", "{seen} is not {expected}"
     ON_GPU = "device", "({value}._node.device == 'cuda')", "{seen} is not {expected}"
@@ -67,43 +68,16 @@ class Guard(NamedTuple):
     expected: Any
 
 
-@dataclass(frozen=True)
-class Pattern:
-    """A shape with named sizes, each of which is a multiple of one symbol plus a constant."""
-
-    sizes: Shape
-
-    def __str__(self) -> str:
-        names = dict.fromkeys(symbol for size in self.sizes for symbol in symbols(size))
-        ranges = " and ".join(f"{symbol} from {symbol.low} to {symbol.high}" for symbol in names)
-        return f"{spell_shape(self.sizes)}, with {ranges},"
-
-    def test(self, seen: str, variables: dict[Symbol, str]) -> str:
-        """Source that is true if `seen` differs. It sets a variable for each symbol that has none yet."""
-        tests, sizes = [f"len(s := {seen}) != {len(self.sizes)}"], []
-        for axis, size in enumerate(self.sizes):
-            if not isinstance(size, Expr):
-                sizes.append(str(size))
-                continue
-            [symbol], scale, offset = size.symbols, size.terms[0][1], constant_term(size)
-            is_plain = size == symbol.expr
-            if symbol not in variables:
-                name = variables[symbol] = f"n{len(variables)}"
-                solved = f"s[{axis}]" if is_plain else f"(s[{axis}] - {offset}) // {scale}"
-                tests.append(f"not {symbol.low} <= ({name} := {solved}) <= {symbol.high}")
-            sizes.append(variables[symbol] if is_plain else f"{scale} * {variables[symbol]} + {offset}")
-        return " or ".join([*tests, f"s != ({', '.join(sizes)},)"])
-
-
-def with_named_sizes(guards: Sequence[Guard], naming: Naming) -> list[Guard]:
-    named = {place.slot for place in naming.sizes}
-    ints = [(place.slot, size) for place, size in naming.sizes.items() if place.axis is None]
+def with_named_sizes(guards: Sequence[Guard], env: ShapeEnv[Place]) -> list[Guard]:
+    sizes = {place: size for place, size in env.sizes.items() if isinstance(size, Expr)}
+    named = {place.slot for place in sizes}
+    ints = [(place.slot, size) for place, size in sizes.items() if place.axis is None]
     return [
-        Guard(slot, Aspect.NAMED_SHAPE, Pattern(naming.shape(slot, expected)))
+        Guard(slot, Aspect.NAMED_SHAPE, ShapeGuard(shape_in(env, slot, expected)))
         if aspect is Aspect.SHAPE and slot in named
         else Guard(slot, aspect, expected)
         for slot, aspect, expected in guards
-    ] + [Guard(slot, Aspect.NAMED_VALUE, Pattern((size,))) for slot, size in ints]
+    ] + [Guard(slot, Aspect.NAMED_VALUE, ShapeGuard((size,))) for slot, size in ints]
 
 
 class Miss(NamedTuple):
@@ -157,7 +131,7 @@ def make_matcher(key: Key) -> Matcher:
         if changed:
             test = changed.format(seen=seen, expected=constant(guard.expected), alias=guard.expected)
         else:
-            test = guard.expected.test(seen, variables)
+            test = guard.expected.failure_source(seen, variables)
         tests[guard.slot].append(f"if {test}: return Miss({constant(guard)}, {seen})")
 
     lines = []
@@ -203,6 +177,6 @@ def same(a: Any, b: Any) -> bool:
 def _show(value: object) -> str:
     if value is MISSING:
         return "undefined"
-    if isinstance(value, np.dtype | Pattern):
+    if isinstance(value, np.dtype | ShapeGuard):
         return str(value)
     return value.__name__ if isinstance(value, type) else reprlib.repr(value)

@@ -39,7 +39,8 @@ from zyxc._jit.guards.purity import is_unknown_native
 from zyxc._jit.guards.random_sources import GENERATORS
 from zyxc._jit.guards.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
 from zyxc._jit.guards.walked_code import WalkedCode, functions_of, has_library_base
-from zyxc._jit.naming import Naming
+from zyxc._jit.naming import Place
+from zyxc._shapes.env import ShapeEnv
 from zyxc._tensor.tensor import Tensor
 
 MOST_SLOTS = 50_000
@@ -163,12 +164,12 @@ class CapturedState:
             if any(value is sys for value in self.values):
                 self._add_globals(vars(sys), self.code.settings_of_sys())
 
-    def key(self, more_guards: Sequence[Guard], naming: Naming) -> Key:
+    def key(self, more_guards: Sequence[Guard], env: ShapeEnv[Place]) -> Key:
         """The key over the slots that were visited. That is all of them, unless the walk fell back."""
         length = self._visited
         guards = [guard for guard in (*self._guards, *more_guards) if guard.slot < length]
         distinct = [slot for slot in self._distinct if slot < length]
-        return Key(self.slots[:length], with_named_sizes(guards, naming), distinct, tuple(naming.values))
+        return Key(self.slots[:length], with_named_sizes(guards, env), distinct, tuple(env.values))
 
     def _add(self, parent: int, access: SlotAccess, key: object, label: str, value: object) -> int:
         if len(self.slots) == MOST_SLOTS:

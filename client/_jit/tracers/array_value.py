@@ -42,7 +42,7 @@ class ArrayValue(Tracer):
         self.is_scalar = is_scalar
         content = memory.content
         shape = content.shape
-        self._has_names = bool(recorder.naming.sizes) and has_sizes([shape, *map(sizes_of, steps)])
+        self._has_names = bool(recorder.env.values) and has_sizes([shape, *map(sizes_of, steps)])
         self._meta: Array = (
             follow_at_present(steps, meta_array(at_present(shape), content.dtype))
             if self._has_names

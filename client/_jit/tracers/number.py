@@ -15,7 +15,7 @@ import numpy as np
 
 from zyxc._array_api.creation import asarray
 from zyxc._jit.guards.error_modes import require_quiet
-from zyxc._jit.naming import present
+from zyxc._jit.naming import with_int
 from zyxc._jit.recorder import Recorder, Register
 from zyxc._jit.tracers.tracer import Tracer, concretize, found_within, replace_within
 from zyxc._numpy.dispatch import call_function
@@ -93,14 +93,14 @@ class Number(Tracer):
 
     def concrete(self) -> Any:
         if self.expr is not None:
-            return present(self.expr, self.recorder.naming.values)
+            return self.recorder.env.value_of(self.expr)
         return self.recorder.registers[self.register]
 
     def read(self) -> Any:
         if not self.is_live:
             return self.concrete()
         if self.expr is not None:
-            raise self.recorder.start_again(self.recorder.naming.fixing(self.expr.symbols))
+            raise self.recorder.start_again(self.recorder.env.specialised(self.expr.symbols))
         return self.recorder.require(self.register, f"the value of {self.label}")
 
     def __zyxc_size__(self) -> bool:
@@ -110,10 +110,10 @@ class Number(Tracer):
     def as_size(self) -> Any:
         """What it is as a size, an index or a bound."""
         if self.origins:
-            naming = self.recorder.naming
+            env = self.recorder.env
             for slot, label in self.origins:
-                naming = naming.with_int(slot, label, self.recorder.registers[slot])
-            raise self.recorder.start_again(naming)
+                env = with_int(env, slot, label, self.recorder.registers[slot])
+            raise self.recorder.start_again(env)
         return self.expr or self.read()
 
     def as_tensor(self, *beside: Any) -> Tensor:

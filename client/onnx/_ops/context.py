@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
+from zyxc._shapes.env import ShapeEnv
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops import apply_op
@@ -20,7 +21,6 @@ from zyxc.compiler.ir.sizes import Expr, Size, with_axis
 from zyxc.compiler.ir.typecheck.attributes import to_word
 from zyxc.onnx._expansion import Expansion
 from zyxc.onnx._folding import Folder, varying
-from zyxc.onnx._ranges import Ranges
 
 Setting: TypeAlias = Value | Sequence[float] | float
 """Numbers that shape the graph, from an input or an attribute."""
@@ -31,7 +31,7 @@ Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | None]
 class NodeContext:
     builder: Builder
     folder: Folder
-    ranges: Ranges
+    ranges: ShapeEnv[str]
     softmaxes: dict[int, Value]
     """By the id of each softmax so far, its form that rounds only once, and that attention takes in."""
     version: int

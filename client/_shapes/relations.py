@@ -1,0 +1,76 @@
+"""Finds an equation among symbols under which an op holds, for when no narrower range will do."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations, permutations
+
+from zyxc._shapes.narrowing import Condition, Revision
+from zyxc._shapes.ranges import within
+from zyxc.compiler.ir.sizes import Size, Symbol, fixed, substitute, symbols, typical
+
+MOST_DIVISOR = 64
+MOST_FIXED_TOGETHER = 3
+
+
+def relate(values: Mapping[Symbol, int], holds: Condition) -> Revision | None:
+    """The first equation that the present `values` satisfy, and under which the condition holds."""
+    return next((each for each in _equations(values) if _holds_nearby(each, values, holds)), None)
+
+
+def unify(sizes: Sequence[Size], free: Collection[Symbol]) -> Revision | None:
+    """Takes one of `sizes`, which must be equal, for another name of another of them."""
+    for kept, other in permutations(dict.fromkeys(sizes), 2):
+        for symbol in symbols(other) - symbols(kept):
+            if other == symbol.expr and symbol in free:
+                return Revision({symbol: kept})
+    return None
+
+
+def solve_for_zero(size: Size, free: Sequence[Symbol]) -> Revision | None:
+    """Fixes a symbol at the only positive value for which `size` is 0, whatever the other symbols are."""
+    for symbol in free:
+        start = substitute(size, {symbol: 0})
+        slope = substitute(size, {symbol: 1}) - start
+        if size == start + slope * symbol.expr and typical(slope):
+            root = -typical(start) // typical(slope)
+            if root > 0 and substitute(size, {symbol: root}) == 0:
+                return Revision({symbol: root})
+    return None
+
+
+def _equations(values: Mapping[Symbol, int]) -> Iterator[Revision]:
+    """Equations that the present values satisfy, those likeliest to go on holding first."""
+    pairs = sorted(combinations(values, 2), key=lambda pair: abs(values[pair[0]] - values[pair[1]]))
+    ones = {symbol: 1 for symbol, value in values.items() if value == 1}
+    for pair in pairs:
+        if values[pair[0]] == values[pair[1]]:
+            yield _related(values, *pair, 1, 0)
+    yield from (Revision({symbol: 1}) for symbol in ones)
+    for pair in pairs:
+        small, large = sorted(pair, key=values.__getitem__)
+        if values[small] < values[large]:
+            yield _related(values, small, large, 1, values[large] - values[small])
+            if values[small] and values[large] % values[small] == 0:
+                yield _related(values, small, large, values[large] // values[small], 0)
+    for symbol, value in values.items():
+        for divisor in range(2, min(value, MOST_DIVISOR) + 1):
+            if value % divisor == 0:
+                low, high = -(-symbol.low // divisor), fixed(symbol.high) // divisor
+                part = Symbol(f"{symbol.name} // {divisor}", low, high, typical(symbol.expr) // divisor)
+                part = within(part, low, high)
+                yield Revision({symbol: part.expr * divisor}, {part: value // divisor})
+    for count in range(1, min(len(values) - 1, MOST_FIXED_TOGETHER) + 1):
+        yield from (Revision({s: values[s] for s in some}) for some in combinations(values, count))
+
+
+def _related(values: Mapping[Symbol, int], kept: Symbol, other: Symbol, scale: int, offset: int) -> Revision:
+    """`other` as `scale * kept + offset`, over what both ranges allow."""
+    low = max(kept.low, -((offset - other.low) // scale))
+    shared = within(kept, low, min(fixed(kept.high), (fixed(other.high) - offset) // scale))
+    return Revision({kept: shared.expr, other: shared.expr * scale + offset}, {shared: values[kept]})
+
+
+def _holds_nearby(revision: Revision, values: Mapping[Symbol, int], holds: Condition) -> bool:
+    """Whether it holds at the present point at least, from which a later revision can widen it."""
+    points = {s: within(s, value, value).expr for s, value in {**values, **revision.values}.items()}
+    changes = {symbol: substitute(revision.changes.get(symbol, symbol.expr), points) for symbol in values}
+    return holds(revision.changes) or holds(changes)
