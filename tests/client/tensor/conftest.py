@@ -23,7 +23,7 @@ def work(monkeypatch):
             counts["runs"] += 1
             return super().__call__(*args)
 
-    monkeypatch.setattr(executables, "Runner", Counting)
+    monkeypatch.setattr(executables, "CompiledGraph", Counting)
     monkeypatch.setattr(executables, "_table", executables._Table(list))
     monkeypatch.setattr(executables, "_families", executables._Table(executables._Family))
     return counts
