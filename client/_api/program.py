@@ -63,7 +63,11 @@ class _Form(NamedTuple):
 class Program:
     """A compiled graph. `zyxc.compile` and `zyxc.load` make one.
 
-    A Program never changes, and any number of threads may call it at once.
+    A Program never changes, and any number of threads may call it at once. A pickle holds its bound weights,
+    but only `save` and `zyxc.load` can take it to another CPU or release.
+
+    Inputs may have any strides, alignment or byte order, and one that no output needs may be left out. The memory
+    for intermediates grows to a quarter more than the largest call has needed.
     """
 
     def __init__(self, plan: Plan, attachment: Attachment) -> None:

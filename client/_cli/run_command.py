@@ -63,7 +63,14 @@ def run_command(
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
 ) -> None:
-    """Run a graph or a saved plan, and save or describe its outputs."""
+    """Run a graph or a saved plan, and save or describe its outputs.
+
+    Entries of a file that name no input are ignored. Of two entries with one name, the later is used. An array of
+    another dtype is converted if no value changes. bfloat16 is written to .npy and .npz as float32.
+
+    --random gives the same values each time: normal floats, indices within their axis, and 0 or 1 for other
+    integers. A named size that nothing determines takes its typical value.
+    """
     check_writable(output, OUTPUT_SUFFIXES, source)
     given = read_sizes(size)
     sizes: dict[str, int] = {}

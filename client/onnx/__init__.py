@@ -1,4 +1,19 @@
-"""The ONNX front end. `zyxc.compile` reads an .onnx file through it, and `Backend` is ONNX's own interface."""
+"""The ONNX front end. `zyxc.compile` reads an .onnx file through it, and `Backend` is ONNX's own interface.
+
+The rarer cases:
+
+- A dimension with a name such as `past_length + 1` is read as that sum. Two dimensions that must broadcast become
+  one. Start a range at 0 for an axis that may be empty: `ReduceMax` then gives minus infinity, and `ArgMax` an error.
+- If a model only branches on a size, `zyxc compile` narrows its range to the branch that the typical value takes.
+  Giving a range always asks for one plan. `Backend` compiles for each kind of call, so no size is out of range.
+- `If` computes one branch if its condition is known, and both if they give the same types and index nothing.
+  Otherwise each value of the condition gets a plan.
+- A half-precision `Softmax` rounds after each step of its definition, unless a `MatMul` takes its result.
+- With `count_include_pad`, `AveragePool` does not count what `ceil_mode` lets overhang, as in ONNX Runtime but not
+  in ONNX's reference. Of equal maxima, `MaxPool` gives the first by rows, in either `storage_order`.
+- A model that is a link, as in Hugging Face's cache, may have external data that links into the same folder. A
+  `ModelProto` in memory reads no files.
+"""
 
 from importlib.util import find_spec as _find_spec
 

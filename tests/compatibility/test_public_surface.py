@@ -117,7 +117,7 @@ def surface():
 
 def test_nothing_public_goes_changes_or_comes_unnoticed():
     promised, present = set(Path(__file__).with_name("public.txt").read_text().splitlines()), set(surface())
-    assert sorted(promised - present) == [], "programs rely on these: see docs/compatibility.md"
+    assert sorted(promised - present) == [], "programs rely on these: see docs/reference/compatibility.md"
     assert sorted(present - promised) == [], "make these private, or add them to public.txt for ever"
 
 

@@ -2,7 +2,6 @@
 
 A comment `<!-- example: NOTE -->` right above a block says how it is run:
 
-    saved as FILE             it is written to that file
     in another terminal       it is a server, which runs until the page ends
     needs a GPU               it runs only where there is one
     not run, since REASON     it is only checked for syntax
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 class Block(NamedTuple):

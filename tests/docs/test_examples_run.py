@@ -36,9 +36,7 @@ class Reader(ExitStack):
             self.port = str(listener.getsockname()[1])
 
     def follow(self, block):
-        if block.note.startswith("saved as "):
-            Path(block.note.removeprefix("saved as ")).write_text(block.code)
-        elif block.note == "in another terminal":
+        if block.note == "in another terminal":
             self.serve(block)
         else:
             assert block.note in ("", GPU), f"line {block.line}: the note is unknown"

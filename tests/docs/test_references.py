@@ -11,8 +11,6 @@ from zyxc.compiler.ir.ops import OPS
 FOLDERS = (".ci", "bench", "client", "compiler", "docs", "examples", "rules", "runtime", "server", "tests")
 PUBLIC = (ROOT / "tests/compatibility/public.txt").read_text().splitlines()
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
 
 def words(*pages):
     return {word for page in pages for text in quoted(ROOT / page) for word in re.findall(r"[\w-]+", text)}
@@ -24,13 +22,13 @@ def leads_somewhere(page, link):
     return target.exists() and (not anchor or anchors(target).count(anchor) == 1)
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_each_link_leads_to_a_file_and_one_heading(page):
     assert [x for x in links(page) if not x.startswith("https:") and not leads_somewhere(page, x)] == []
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(PAGES[0]))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= set(links(PAGES[0]))
 
 
 def test_each_source_file_that_the_manual_names_exists():
@@ -44,7 +42,7 @@ def test_each_source_file_that_the_manual_names_exists():
 
 def test_each_page_that_the_source_names_exists():
     texts = (file.read_text() for folder in FOLDERS for file in (ROOT / folder).rglob("*.py"))
-    named = {path for text in texts for path in re.findall(r"\bdocs/[\w-]+\.md", text)}
+    named = {path for text in texts for path in re.findall(r"\bdocs/[\w/-]+\.md", text)}
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
@@ -56,10 +54,11 @@ def test_the_python_api_has_every_public_name():
     # The page sends its reader to the graph format for the functions that are ops, and test_ops.py checks that list.
     ops = {path[1] for path in paths if len(path) == 2} & OPS.keys()
     members = {path[-1] for path in paths if len(path) > 2}
-    assert sorted(names - (ops - members) - words("docs/python-api.md")) == []
+    assert sorted(names - (ops - members) - words("docs/reference/python-api.md")) == []
 
 
 def test_the_manual_has_every_command_flag_and_setting():
     lines = [line for line in PUBLIC if line.startswith(("$ ", "ZYXC_"))]
     names = {word for line in lines for word in line.split() if re.fullmatch(r"[a-z-]+|ZYXC_\w+", word)}
-    assert sorted(names - words("docs/cli.md", "docs/team-server.md", "docs/numerics.md")) == []
+    pages = (f"docs/reference/{name}.md" for name in ("cli", "server", "limits"))
+    assert sorted(names - words(*pages)) == []

@@ -1,6 +1,11 @@
 """A GPU for tests, which runs the very same CUDA source on the CPU and is stricter than a real one.
 
-It cannot see a missing atomic, inline PTX, a GPU's own rounding of elementary functions, or speed.
+A block's threads are fibers. Each warp runs as far ahead as it can, in any order, which shows a missing barrier. Guard
+pages and poison show overruns, fresh memory holds NaNs, and g++'s sanitizer finds misaligned vectors and overflowing
+indices. Work stays queued until a wait or a download, which shows a missing wait.
+
+It cannot see a missing atomic, an overrun from one array of an arena into the next, inline PTX, a GPU's own rounding
+of elementary functions, or speed.
 """
 
 import bisect

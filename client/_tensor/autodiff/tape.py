@@ -35,7 +35,10 @@ class Tape:
     """Within `with Tape() as tape:`, the ops of this thread are lazy, and can be differentiated.
 
     If `realize` is never called, leaving the block computes every Tensor of it that is still referenced. The
-    keywords are those of `zyxc.compile`.
+    keywords are those of `zyxc.compile`. After an exception nothing is computed, and the Tensors stay usable.
+
+    Tapes nest, and each records once. A tape remembers its last 16 realised steps, or as few as 2 if they would
+    pass 64 MiB, and a gradient that reaches further back raises. Steps that stay lazy have no limit.
     """
 
     def __init__(

@@ -122,7 +122,7 @@ def test_names_that_differ_only_in_how_accents_are_encoded_are_told_apart():
 
 @pytest.mark.parametrize(("vocabulary", "words"), [(OP_WORDS, OPS), (DTYPE_WORDS, DType)])
 def test_each_spelling_has_one_meaning_and_is_in_the_manual(vocabulary, words):
-    manual = (Path(__file__).parents[3] / "docs/graph-format.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/graph-format.md").read_text()
     section = manual.partition("## Other spellings")[2].partition("\n## ")[0]
     assert set(vocabulary.aliases) <= set(words)
     for word in words:

@@ -301,7 +301,7 @@ def test_composite_op_rounds_to_half_precision_once(op):
 
 
 def test_manual_lists_every_op_with_its_attributes():
-    manual = (Path(__file__).parents[3] / "docs/graph-format.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/graph-format.md").read_text()
     section = manual.partition("## Ops")[2].partition("\n## ")[0]
     rows = [re.split(r" ?\| ?", line)[1:4] for line in section.splitlines() if line.startswith("| `")]
     listed = {op: row for row in rows for op in re.findall(r"`(\w+)`", row[0]) if op in OPS}
