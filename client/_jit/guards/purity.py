@@ -19,10 +19,10 @@ STREAMS = (io.IOBase.__mro__[1], socket.socket)
 
 _PURE_MODULES = frozenset(
     """abc annotationlib array ast base64 binascii bisect blake2 builtins cmath codecs collections collections_abc
-    colorsys contextlib copy copyreg dataclasses datetime decimal dis encodings enum fnmatch fractions functools
-    genericpath graphlib hashlib heapq inspect itertools json keyword linecache math md5 numbers opcode operator pathlib
-    pickle posixpath pprint random re reprlib sha1 sha2 sha256 sha3 sha512 sre statistics string struct textwrap
-    token tokenize types typing unicodedata weakref weakrefset zlib""".split()  # noqa: SIM905
+    colorsys configparser contextlib copy copyreg dataclasses datetime decimal dis encodings enum fnmatch fractions
+    functools genericpath graphlib hashlib heapq inspect itertools json keyword linecache math md5 numbers opcode
+    operator pathlib pickle posixpath pprint random re reprlib sha1 sha2 sha256 sha3 sha512 sre statistics string struct
+    textwrap token tokenize types typing unicodedata weakref weakrefset zlib""".split()  # noqa: SIM905
 )
 """Of the standard library, each with its native part, whose name starts with an underscore."""
 _WITH_STATEFUL_OBJECTS = ("blake2", "decimal", "hashlib", "md5", "pickle", "sha1", "sha2", "sha3", "zlib")
@@ -33,7 +33,10 @@ _WATCHED_MODULES = frozenset(
 """Their Python code affects a call only through functions that cause a fallback, or that guards follow."""
 
 _PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.getsizeof", "sys.intern", "_thread.allocate_lock"})
-_PURE_TYPES = frozenset({"_thread.lock", "_thread.RLock", "_thread._local"})
+_PURE_TYPES = frozenset(
+    {"_thread.lock", "_thread.RLock", "_thread._local", "torch.dtype", "torch.finfo", "torch.iinfo"}
+    | {"jaxlib._jax.pytree.PyTreeDef", "jaxlib._jax.pytree.PyTreeRegistry"}
+)
 _IMPURE_MODULES = frozenset({"time", "io", "_io", "_warnings", os.name})
 _IMPURE_NATIVE = frozenset(
     {"print", "input", "breakpoint", "datetime.now", "datetime.utcnow", "date.today", "datetime.today"}
@@ -41,15 +44,20 @@ _IMPURE_NATIVE = frozenset(
     # Another thread would compute with the traced call's values, and the trace take its results for constants.
     | {"start_new_thread", "start_joinable_thread", "SimpleQueue.put"}
 )
-_HIDING_NATIVE = frozenset({"eval", "exec", "globals", "__import__", "getcontext", "setcontext"})
+_HIDING_NATIVE = frozenset(
+    {"eval", "exec", "globals", "__import__", "__subclasses__", "getcontext", "setcontext"}
+)
 """Libraries use these soundly, as in making a named tuple."""
 IMPURE_PYTHON = {
     "importlib": {"reload"},
     "inspect": {"currentframe", "stack"},
+    "logging": {"disable", "Logger.addHandler", "Logger.removeHandler", "Logger.setLevel"},
     "threading": {"active_count", "current_thread", "enumerate"},
     "zyxc.nn._state": {"load_state", "save_state"},
 }
 """The exceptions among the functions of modules that are otherwise trusted."""
+PURE_PYTHON = {"argparse": {"Namespace.__contains__", "Namespace.__init__"}}
+"""The exceptions in the rest of the standard library."""
 
 
 @cache
@@ -83,7 +91,12 @@ def is_pure_type(kind: type) -> bool:
         base.__module__ == "builtins"
     ):  # Which is also what an extension's type says if it was given no module.
         return not base.__flags__ & _HEAP_TYPE or issubclass(base, BaseException)
-    return is_pure_module(base.__module__) or f"{base.__module__}.{base.__name__}" in _PURE_TYPES
+    return is_pure_module(base.__module__) or is_listed_type(base)
+
+
+def is_listed_type(kind: type) -> bool:
+    """Whether it is a pure native type of a package that is not trusted as a whole."""
+    return f"{kind.__module__}.{kind.__name__}" in _PURE_TYPES
 
 
 def is_impure_function(function: Any) -> bool:
@@ -95,7 +108,7 @@ def is_impure_function(function: Any) -> bool:
 def is_pure_function(function: Any) -> bool:
     """Whether a native function or method is known to be pure."""
     name, module, owner = function.__qualname__, function.__module__, function.__self__
-    if is_impure_function(function) or name in _HIDING_NATIVE:
+    if is_impure_function(function) or function.__name__ in _HIDING_NATIVE:
         return False
     if module is not None:
         return is_pure_module(module) or f"{module}.{name}" in _PURE_FUNCTIONS

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from typing import Any, TypeVar
 
 from zyxc._jit.fallback import RestartTrace, Unwatchable, fallback_here, noted, users_line
 from zyxc._jit.guards.code import is_library_module, package_of
+from zyxc._jit.guards.library_settings import LibrarySettings
 from zyxc._jit.guards.purity import (
     IMPURE_PYTHON,
+    PURE_PYTHON,
     is_impure_function,
     is_pure_function,
     is_pure_module,
@@ -27,6 +30,8 @@ T = TypeVar("T")
 
 _IS_ENABLED_FOR, _SEED = logging.Logger.isEnabledFor.__code__, random.Random.seed.__code__
 _IMPORT_MODULE = importlib.import_module.__code__
+_PATH_MODULES = ("genericpath", "pathlib", "posixpath")
+"""These take a path as text. Elsewhere, `os.fspath` may lead to native code that opens the file unseen."""
 _MACHINERY = (
     "zyxc.compiler",
     "zyxc.runtime",
@@ -72,6 +77,7 @@ class SideEffectMonitor:
     def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
         self._state, self._walked = state, state.code
         self._prologue = prologue
+        self._settings = LibrarySettings(state, prologue)
 
     def run(self, call: Callable[[], T]) -> T:
         profiler = sys.getprofile()
@@ -89,8 +95,12 @@ class SideEffectMonitor:
     def notice(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             self._notice_python(frame)
+        elif event == "return":
+            self._settings.notice_return(frame, function)
         elif event == "c_call" and (author := _author(frame.f_globals.get("__name__"))) is not _Author.ZYXC:
             name = function.__qualname__
+            if function is os.fspath and package_of(frame.f_globals.get("__name__")) in _PATH_MODULES:
+                return
             if is_impure_function(function):
                 _fall_back(frame, f"it calls {name}, which compiled code would not do again")
             elif author is _Author.USER and not is_pure_function(function):
@@ -104,6 +114,8 @@ class SideEffectMonitor:
                 raise noted(NewCode(frame))
             if read := self._walked.unseen_reads.get(id(code)):
                 _fall_back(frame, f"it may read {read}")
+        elif code.co_qualname in PURE_PYTHON.get(module, ()):
+            return
         elif author is _Author.OTHER_LIBRARY or code.co_qualname in IMPURE_PYTHON.get(module, ()):
             is_environment = code.co_qualname.startswith(("_Environ.", "getenv"))
             deed = "reads os.environ" if is_environment else f"calls {module}.{code.co_qualname}"
@@ -117,6 +129,8 @@ class SideEffectMonitor:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             was_enabled, part = logger.isEnabledFor(level), f"the level of the logger {logger.name}"
             self._prologue.append(lambda _: None if logger.isEnabledFor(level) == was_enabled else part)
+        elif author is _Author.TRUSTED_LIBRARY:
+            self._settings.notice_call(frame, module)
 
 
 def _resumption(profiler: Any) -> Callable[[], None] | None:

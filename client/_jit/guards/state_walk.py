@@ -35,7 +35,7 @@ from zyxc._jit.guards.kinds import (
     is_trusted,
     slot_names,
 )
-from zyxc._jit.guards.purity import is_unknown_native
+from zyxc._jit.guards.purity import is_listed_type, is_unknown_native
 from zyxc._jit.guards.random_sources import GENERATORS
 from zyxc._jit.guards.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
 from zyxc._jit.guards.walked_code import WalkedCode, functions_of, has_library_base
@@ -315,7 +315,7 @@ class CapturedState:
 
     def _visit_class(self, kind: type, is_constructed: bool) -> None:
         for base in kind.__mro__:
-            if not is_library_module(base.__module__):
+            if not (is_library_module(base.__module__) or is_listed_type(base)):
                 if id(base) not in self._namespaces:
                     self._skipped.add(slot := self._root(base, base.__name__))
                     self._namespace(slot, is_whole=False)
