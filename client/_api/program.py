@@ -6,7 +6,7 @@ import copy
 import difflib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -69,6 +69,9 @@ class Program:
     Inputs may have any strides, alignment or byte order, and one that no output needs may be left out. The memory
     for intermediates grows to a quarter more than the largest call has needed.
     """
+
+    _out_of_range: Callable[[Program, Mapping[str, Array]], dict[str, Array] | None] | None = None
+    """May answer a call whose sizes the plan does not take. An ONNX model does so for an empty axis."""
 
     def __init__(self, plan: Plan, attachment: Attachment) -> None:
         self._plan = plan
@@ -160,7 +163,17 @@ class Program:
             raise self._missing(self._unbound - inputs.keys())
         values = None
         if self._attachment.sizes or sizes is not None:
-            values = self._sizes().find(carriers, self._attachment.weights, sizes)
+            try:
+                values = self._sizes().find(carriers, self._attachment.weights, sizes)
+            except BadValueError:
+                if self._out_of_range is None or sizes:
+                    raise
+                conformed = {
+                    name: conform(name, x, self._forms[name].dtype, None) for name, x in inputs.items()
+                }
+                if (answer := self._out_of_range(self, conformed)) is None:
+                    raise
+                return answer
 
         if brings_weights:
             prepared = self._prepare(arrays)
@@ -186,7 +199,7 @@ class Program:
         data = b"".join(encode_in_parts(self._plan, self._attachment))
         for array in self._attachment.weights.values():
             let_go(array)
-        return _unpickle, (data,)
+        return _unpickle, (data,), {"_out_of_range": self._out_of_range}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

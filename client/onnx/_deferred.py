@@ -17,6 +17,7 @@ from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._dimensions import SizeChoices, declared_shape, shape_env_of
+from zyxc.onnx._empty_axes import EmptyAxes
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model, dtype_of
 from zyxc.onnx._specialisations import Compile, Specialisations
@@ -37,7 +38,10 @@ def _compile_model(model: Model, place: str, sizes: SizeChoices, compile: Compil
         reason = str(error)
     else:
         if wants_one_plan or not translation.branching:
-            return compile(translation.graph)
+            program = compile(translation.graph)
+            if any(name not in sizes and size.min > 0 for name, size in program.sizes.items()):
+                program._out_of_range = EmptyAxes.taking(model, program, dict(sizes), compile)
+            return program
         names = " and ".join(map(describe, sorted(translation.branching)))
         reason = f"the model branches on {names}: choose one value, or a range on one side, with sizes="
     return DeferredProgram(Specialisations(model, sizes, compile), place, reason)
