@@ -18,7 +18,7 @@ from zyxc.runtime.check_results import InaccurateError, Limits, up_to_checks, ve
 from zyxc.runtime.host.targets import check_runnable, host_threads
 from zyxc.runtime.memory import LARGE_BYTES, aligned_bytes, output_allocator
 from zyxc.runtime.native.library import Entry
-from zyxc.runtime.native.loader import LoadedKernel, release_llvm_pages
+from zyxc.runtime.native.loader import LoadedKernel
 from zyxc.runtime.native.steps import ARENA, KernelCall, StepTable
 from zyxc.runtime.shapes.call_layout import CallLayout
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _PIECE_BYTES = 2 << 20
 """The prepare stage pauses whenever it has read this many bytes of weights."""
-_LARGE_MODEL_BYTES = 16 << 20
-"""Beside preparing this many bytes, making room for them takes little time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +92,6 @@ class Executable:
         if not plan.sizes and isinstance(self._call, StepTable):
             given = range(1 + len(plan.inputs))
             self._entry = self._make_entry(self._call, given, self._allocators, self._limits)
-        if fixed(plan.prepared_bytes) >= _LARGE_MODEL_BYTES:
-            release_llvm_pages()
 
     @property
     def uses_gpu(self) -> bool:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import httpx
+
 from zyxc._plans.credentials import Token, read_token, tls_context, warn_if_exposed
 from zyxc._plans.deadline import Allowance, Watchdog
-from zyxc._plans.light_httpx import httpx
 from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph

@@ -7,7 +7,8 @@ from collections.abc import Generator
 from functools import cache
 from pathlib import Path
 
-from zyxc._plans.light_httpx import httpx
+import httpx
+
 from zyxc.compiler.ir.errors import ServiceError, TooLargeError
 from zyxc.server.protocol import UnauthorizedError, is_loopback
 from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file

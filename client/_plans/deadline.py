@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from zyxc._plans.light_httpx import httpx
+import httpx
 
 LEAST_BYTES_PER_SECOND = 64 << 10
 MOST_SECONDS = 600

@@ -1,13 +1,8 @@
 """Loads object code into this process, with LLVM's ORC linker."""
 
-import ctypes
 import itertools
-import mmap
 import os
-import re
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -22,11 +17,6 @@ LOCK = llvm.ffi.lib._lock._lock
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 _library_numbers = itertools.count()
-
-# In /proc/self/smaps: a part of LLVM that cannot be written, and in which no page differs from the file.
-_UNCHANGED_PART = re.compile(
-    rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:[A-Z].*\n)*?Anonymous: +0 kB\n", re.MULTILINE
-)
 
 
 class Library:
@@ -59,16 +49,6 @@ def build_object(source: str) -> bytes:
     """Object code for any CPU of this machine's architecture, from LLVM IR."""
     with LOCK:
         return bytes(_machine().emit_object(llvm.parse_assembly(source)))
-
-
-def release_llvm_pages() -> None:
-    """Unmaps the 50 MB of LLVM's own code that linking brings in. Its next use maps what it needs again."""
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    with suppress(OSError):  # Only Linux has the file.
-        for part in _UNCHANGED_PART.finditer(Path("/proc/self/smaps").read_bytes()):
-            start, end = (int(address, 16) for address in part.groups())
-            madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def _machine() -> Any:

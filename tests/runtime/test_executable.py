@@ -15,7 +15,6 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.plan import Check, Stage, Step
 from zyxc.runtime.executable import Executable
 from zyxc.runtime.memory import IDLE_BLOCKS, output_allocator
-from zyxc.runtime.native.loader import release_llvm_pages
 
 LARGE = 1 << 15
 
@@ -55,11 +54,6 @@ def test_the_prepare_stage_pauses_after_a_large_weight_and_keeps_its_arena():
     prepared = executable.prepare(weights, was_read)
     assert heard == [id(weights[0]), id(weights[1])]
     np.testing.assert_array_equal(executable.run(prepared, [a, b])[0], a + a + b + a)
-
-
-def test_llvm_still_works_after_its_pages_are_released():
-    release_llvm_pages()
-    np.testing.assert_array_equal(run(sum_plan(1, 5), *np.ones((2, 5), np.float32))[0], 2)
 
 
 def test_constants_are_read_at_their_offset():

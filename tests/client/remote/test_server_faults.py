@@ -159,11 +159,11 @@ def test_an_improvement_and_a_rollback_reach_new_programs_and_not_running_ones(s
     assert mark_from(server.url) == "the server's"
 
 
-def test_a_download_imports_neither_compiler_nor_command_line(server):
+def test_a_download_imports_neither_compiler_nor_service(server):
     script = f"import sys, zyxc; zyxc.compile({small_graph()!r}, server={server.url!r}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert "/v1/plans/1" in server.paths()
-    assert {"click", "egglog", "fastapi", "pydantic", "pygments", "rich"}.isdisjoint(modules)
+    assert {"egglog", "fastapi", "pydantic"}.isdisjoint(modules)
 
 
 def test_a_damaged_copy_is_downloaded_again(server, tmp_path):
