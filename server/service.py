@@ -15,10 +15,11 @@ from zyxc.server.jobs.runner import JobRunner
 from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
 from zyxc.server.protocol import ForbiddenError, Json, NotFoundError
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanFile, PlanStore
 from zyxc.server.store.local import LocalStore
+from zyxc.server.store.plan_store import PlanStore
 from zyxc.server.store.sql import SqlEngine
 from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.stored_plan import PlanFile
 from zyxc.server.store.team import MAX_STORE_BYTES, TeamStore
 
 COUNTS = ("compiles", "failures", "hits", "misses", "idle_searches", "improvements", "damaged")
@@ -123,7 +124,7 @@ class Service:
 
     def stats(self) -> Json:
         counts, jobs = self._store.counts(), self._queue.open_jobs()
-        workers = self._store.ledger.workers() if isinstance(self._store, TeamStore) else []
+        workers = self._store.usage.workers() if isinstance(self._store, TeamStore) else []
         return {
             **{name: int(counts.get(name, 0)) for name in COUNTS},
             "saved_seconds": float(counts.get("saved_seconds", 0)),

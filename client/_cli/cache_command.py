@@ -123,9 +123,12 @@ def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
         from zyxc.server.store.local import LocalStore
 
         store = LocalStore(find_home())
-        graphs = {entry.key.id: entry.key.graph for entry in store.entries()}
+        # A pin that the index has lost must still be found, to be lifted.
+        graphs = {
+            file.id: key.graph if key else "" for file, key, _ in store.plans() if key or file.is_pinned
+        }
         try:
-            id = _find(text, dict.fromkeys(store.unlisted_pins(), "") | graphs, "the cache here")
+            id = _find(text, graphs, "the cache here")
         except BadValueError as error:
             advice = "; for a plan on the server in ZYXC_SERVER, add --server and its URL"
             raise BadValueError(f"{error}{advice * (chosen_server(None) not in (None, EMBEDDED))}") from None
@@ -156,29 +159,30 @@ def _list_cache() -> None:
     from zyxc.server.store.local import LocalStore
 
     store = LocalStore(find_home())
-    files = {file.id: file for file in store.cache.kept()}
-    listed = [(entry, files[entry.key.id]) for entry in store.entries() if entry.key.id in files]
+    plans = store.plans()
     rows = [
         (
             file.id[:SHORT_ID],
-            entry.key.graph[:SHORT_ID],
-            str(entry.key.target),
-            entry.key.numerics,
-            f"{entry.budget:g} s",
+            key.graph[:SHORT_ID],
+            str(key.target),
+            key.numerics,
+            f"{budget:g} s",
             spell_bytes(file.bytes),
             _spell_date(file.last_used),
             "yes" * file.is_pinned,
-            _spell_maker(entry.key.compiler),
+            _spell_maker(key.compiler),
         )
-        for entry, file in sorted(listed, key=lambda pair: -pair[1].last_used)
+        for file, key, budget in plans
+        if key
     ]
     if rows:
         columns = ("Plan", "Graph", "Target", "Numerics", "Budget", "Size", "Used", "Pinned", "From")
         show_table(columns, rows, numeric=("Budget", "Size"))
-    for id in store.unlisted_pins():
-        show(f"Plan {id:.{SHORT_ID}} is pinned, and the index has lost the rest of what it knew.")
-    unlisted = f" and {len(files) - len(rows):,} unlisted, such as eager mode's" * (len(files) > len(rows))
-    total = spell_bytes(sum(file.bytes for file in files.values()))
+    for file, key, _ in plans:
+        if file.is_pinned and not key:
+            show(f"Plan {file.id:.{SHORT_ID}} is pinned, and the index has lost the rest of what it knew.")
+    unlisted = f" and {len(plans) - len(rows):,} unlisted, such as eager mode's" * (len(plans) > len(rows))
+    total = spell_bytes(sum(plan.file.bytes for plan in plans))
     show(f"{spell_count(len(rows), 'plan')}{unlisted}, {total} of {spell_bytes(store.cache.max_bytes)}")
 
 

@@ -94,7 +94,7 @@ def _cache() -> str:
     home = find_home()
     tempfile.TemporaryFile(dir=make_folder(home, "plans")).close()
     cache = PlanCache(home)
-    used = sum(plan.bytes for plan in cache.kept())
+    used = sum(plan.bytes for plan in cache.entries())
     return f"{home} can be written, and holds {spell_bytes(used)} of {spell_bytes(cache.max_bytes)}"
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from zyxc._cli.terminal import show, show_table
 from zyxc.compiler.plan import SizeRange
 from zyxc.server.explain.spelling import (
-    MISS_REASONS,
     spell_bytes,
     spell_count,
     spell_sizes,
     spell_time,
     spell_transfers,
 )
+from zyxc.server.store.cache_miss import MISS_REASONS
 
 MAX_ROWS = 20
 MAX_NAMES = 6

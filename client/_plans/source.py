@@ -23,7 +23,8 @@ from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.target import Target
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.pins import find_pinned, warn_of_outdated_pins
-from zyxc.server.store.plan_cache import PlanCache, StoredPlan
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.system.home import find_home, warn_unwritable
 from zyxc.server.system.log import log
 
@@ -188,7 +189,7 @@ def _from_this_process(order: Order, home: Path) -> Answer:
         store = LocalStore(home)
         reason = store.miss_reason(order.key, order.options.budget)
         old = store.cache.find(order.key, 0)
-        stored = search(order.graph, order.key.target, order.options, store.database, order.progress, old)
+        stored = search(order.graph, order.key.target, order.options, store.measurements, order.progress, old)
         store.publish(order.key, stored)
     return stored.plan, {**stored.plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}
 

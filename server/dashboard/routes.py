@@ -12,7 +12,7 @@ from zyxc.server import protocol
 from zyxc.server.explain.account import make_nameless_account
 from zyxc.server.explain.page import page_policy, render_page, style_source
 from zyxc.server.service import Service
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.stored_plan import StoredPlan
 
 _OWN, _SWAGGER = ("zyxc.server.dashboard", "."), ("fastapi_offline", "static")
 _FILES = {

@@ -8,16 +8,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # Every command imports this file, and not all of them need NumPy.
     from zyxc.compiler.plan import SizeRange
 
-MISS_REASONS = {
-    "graph": "a new graph",
-    "target": "the cached plan is for another target",
-    "numerics": "the cached plan has other numerics",
-    "compiler": "the cached plan is from another build of zyxc",
-    "budget": "the cached plan had a smaller budget",
-    "check": "the cached plan's kernels could not be checked, and now they can",
-    "file": "the cached plan was evicted, lost or damaged",
-}
-
 
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would act on."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from zyxc.server.explain.account import Account, Json, KernelAccount, Neighbour
 from zyxc.server.explain.spelling import (
-    MISS_REASONS,
     spell_bytes,
     spell_count,
     spell_sizes,
     spell_time,
     spell_transfers,
 )
+from zyxc.server.store.cache_miss import MISS_REASONS
 
 COLUMNS = ("Kernel", "Runs", "Each", "Of call", "FLOPs", "Bytes", "Roofline", "Cost", "Check")
 NUMERIC_COLUMNS = COLUMNS[1:7]

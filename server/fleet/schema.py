@@ -6,7 +6,7 @@ from procrastinate.schema import SchemaManager
 
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.store.sql import migrate
+from zyxc.server.store.schema import migrate
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (

@@ -14,8 +14,8 @@ from zyxc.server.jobs.runner import CalledOffError, JobRunner
 from zyxc.server.protocol import CompileRequest, write_request
 from zyxc.server.store.cache_key import CacheKey, target_from_text
 from zyxc.server.store.digest import compiler_digest
-from zyxc.server.store.plan_cache import StoredPlan
 from zyxc.server.store.sql import StoreError
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.store.team import MAX_FRUITLESS, TeamStore
 from zyxc.server.system.log import log
 
@@ -44,7 +44,7 @@ class Improver:
         self._examined: set[str] = set()
         self.machine = this_machine()
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-        store.ledger.enrol(self.name, self.machine, lambda: runner.state)
+        store.usage.register_worker(self.name, self.machine, lambda: runner.state)
 
     def improve(self, should_yield: Callable[[], bool]) -> bool:
         """Runs one search, if one is likely to pay, and says so. It never raises.

@@ -8,8 +8,8 @@ from zyxc.server.jobs.hardware import measures, this_machine
 from zyxc.server.jobs.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
 from zyxc.server.protocol import Json, UnavailableError, read_error
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanOrigin, PlanStore
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.plan_store import PlanOrigin, PlanStore
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.system.log import log
 
 MAX_ATTEMPTS = 3
@@ -88,7 +88,7 @@ class JobRunner:
         self.state = "improving" if is_idle_work else "compiling"
         try:
             progress("starting the compiler")
-            answer = self._worker.run(assignment, self._limits, self._store.database, progress, watch)
+            answer = self._worker.run(assignment, self._limits, self._store.measurements, progress, watch)
         except WorkerLostError:
             watch()  # It may be `stop` that killed it.
             raise

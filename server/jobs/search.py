@@ -22,7 +22,7 @@ from zyxc.server.jobs.contest import contest, run_alike, with_actual
 from zyxc.server.jobs.hardware import measures
 from zyxc.server.store.digest import compiler_digest
 from zyxc.server.store.measurements import Measurements, StoredPasses, StoredTimings
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.system.log import log
 
 
@@ -30,13 +30,13 @@ def search(
     graph: Graph,
     target: Target,
     options: Options,
-    database: Measurements,
+    measurements: Measurements,
     progress: Callable[[str], None],
     old: Plan | None = None,
 ) -> StoredPlan:
     """The plan to cache. That is `old`, the plan from an earlier search, if the two are raced and it does not lose."""
-    with _gpu_instruments(target.on("cuda"), options, database) as gpu:
-        plan = _best_plan(graph, target, options, database, progress, gpu, old)
+    with _gpu_instruments(target.on("cuda"), options, measurements) as gpu:
+        plan = _best_plan(graph, target, options, measurements, progress, gpu, old)
     return StoredPlan(plan, encode_plan(plan))
 
 
@@ -44,15 +44,15 @@ def _best_plan(
     graph: Graph,
     target: Target,
     options: Options,
-    database: Measurements,
+    measurements: Measurements,
     progress: Callable[[str], None],
     gpu: GpuInstruments,
     old: Plan | None,
 ) -> Plan:
     end = time.monotonic() + options.budget
-    timings = StoredTimings(database, compiler_digest())
+    timings = StoredTimings(measurements, compiler_digest())
     if target.device == "cpu":
-        profiler, checker = _cpu_instruments(target.on("cpu"), options, database)
+        profiler, checker = _cpu_instruments(target.on("cpu"), options, measurements)
     else:
         profiler, checker = gpu.profiler, gpu.checker
     checked_on = {device for device, each in ((target.device, checker), ("cuda", gpu.checker)) if each}
@@ -87,15 +87,17 @@ def _may_compete(old: Plan, new: Plan) -> bool:
 
 
 def _cpu_instruments(
-    target: Target, options: Options, database: Measurements
+    target: Target, options: Options, measurements: Measurements
 ) -> tuple[Profiler | None, Checker | None]:
     profiler = CpuProfiler(target) if options.budget and measures(host_target(), target) else None
-    passes = StoredPasses(database, compiler_digest(), target)
+    passes = StoredPasses(measurements, compiler_digest(), target)
     return profiler, Checker(CpuRunner(), passes) if can_run(target) else None
 
 
 @contextmanager
-def _gpu_instruments(target: Target, options: Options, database: Measurements) -> Iterator[GpuInstruments]:
+def _gpu_instruments(
+    target: Target, options: Options, measurements: Measurements
+) -> Iterator[GpuInstruments]:
     """A GPU that can run the target checks its kernels. Only hardware of the very kind times them."""
     if target.device != "cuda" or not can_run(target):
         yield GpuInstruments()
@@ -105,7 +107,7 @@ def _gpu_instruments(target: Target, options: Options, database: Measurements) -
     from zyxc.runtime.profiling.cuda import GpuProfiler, GpuRunner
 
     gpu = current_gpu()
-    checker = Checker(GpuRunner(gpu), StoredPasses(database, compiler_digest(), target))
+    checker = Checker(GpuRunner(gpu), StoredPasses(measurements, compiler_digest(), target))
     is_alike = target.architecture == gpu.architecture and target.gpu_model in ("", gpu.name)
     is_timed = options.budget and gpu.is_hardware and is_alike
     with closing(GpuProfiler(gpu)) if is_timed else nullcontext() as profiler:

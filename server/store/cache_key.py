@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 
 from zyxc.compiler.options import Numerics
@@ -36,6 +37,10 @@ class CacheKey:
 
     def matches(self, plan: Plan | Recipe) -> bool:
         return (plan.hash, plan.target, plan.options.numerics) == (self.graph, self.target, self.numerics)
+
+
+def is_plan_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{64}", text) is not None
 
 
 def target_text(target: Target) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.server.store.sql import Execute, SqlEngine, migrate, schema_version
+from zyxc.server.store.schema import migrate, schema_version
+from zyxc.server.store.sql import Execute, SqlEngine
 from zyxc.server.store.sqlite_engine import SqliteEngine, store_path
 from zyxc.server.system.home import make_folder
 from zyxc.server.system.log import log
@@ -96,11 +97,11 @@ class Copied:
 
 def copy_store(source: SqlEngine, target: SqlEngine) -> Copied:
     """Only reads `source`, whatever its schema. Each plan is one transaction, and a second copy changes nothing."""
-    has_ledger = schema_version(source.execute) > 1
+    has_usage = schema_version(source.execute) > 1
     migrate(target)
     copied = Copied()
     for (id,) in source.execute("SELECT id FROM plans ORDER BY id"):
-        if theirs := _read_history(source.execute, id, has_ledger):  # A server may have evicted it since.
+        if theirs := _read_history(source.execute, id, has_usage):  # A server may have evicted it since.
             with target.transaction() as execute:
                 _merge(execute, theirs, copied)
     for table, key in _MEASUREMENT_KEYS.items():
@@ -109,7 +110,7 @@ def copy_store(source: SqlEngine, target: SqlEngine) -> Copied:
                 for row in rows:
                     _insert(execute, table, row)
             copied.timings += len(rows) * (table == "timings")
-    counts = source.execute("SELECT name, amount FROM counts") if has_ledger else []
+    counts = source.execute("SELECT name, amount FROM counts") if has_usage else []
     with target.transaction() as execute:
         for name, amount in counts:  # The larger stands, since a sum would grow with each copy.
             _insert(execute, "counts", (name, amount))
@@ -153,8 +154,8 @@ def _count_left_behind(home: Path, engine: SqlEngine) -> tuple[int, int]:
     return len(here.keys() - there.keys()), sum(pinned > there.get(id, 0) for id, pinned in here.items())
 
 
-def _read_history(execute: Execute, id: str, has_ledger: bool = True) -> _History | None:
-    columns = ", ".join(_Plan._fields if has_ledger else _Plan._fields[:-1])
+def _read_history(execute: Execute, id: str, has_usage: bool = True) -> _History | None:
+    columns = ", ".join(_Plan._fields if has_usage else _Plan._fields[:-1])
     # Versions come first, so that none that is published meanwhile has a number past `last_version`.
     versions = [
         _Version(*row)

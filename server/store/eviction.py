@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Kept(NamedTuple):
+class CacheEntry(NamedTuple):
     """A plan that takes room."""
 
     id: str
@@ -13,7 +13,7 @@ class Kept(NamedTuple):
     is_pinned: bool
 
 
-def choose_evicted(plans: Iterable[Kept], max_bytes: int, spared: str) -> list[Kept]:
+def choose_evicted(plans: Iterable[CacheEntry], max_bytes: int, spared: str) -> list[CacheEntry]:
     """The least recently used, until the rest fit. Never a pinned plan, nor `spared`, which someone awaits."""
     oldest_first = sorted(plans, key=lambda plan: plan.last_used)
     excess = sum(plan.bytes for plan in oldest_first) - max_bytes

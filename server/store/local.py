@@ -1,22 +1,34 @@
 """A user's `PlanStore`: the plan cache with its index. All of it may be deleted at any time."""
 
 import threading
+import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-from zyxc.server.jobs.hardware import can_check_more
+from zyxc.compiler.plan import Plan
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanFile, PlanOrigin, nearest_difference
-from zyxc.server.store.local_index import Database, IndexEntry
-from zyxc.server.store.plan_cache import PlanCache, StoredPlan
+from zyxc.server.store.eviction import CacheEntry
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.store.plan_store import PlanOrigin, PlanStore, add_to_index
+from zyxc.server.store.sqlite_engine import CacheIndex
+from zyxc.server.store.stored_plan import PlanFile, StoredPlan
 
 MAX_UNSAVED_PLANS = 8
 
 
-class LocalStore:
+class CachedPlan(NamedTuple):
+    file: CacheEntry
+    key: CacheKey | None = None
+    """None if the index lacks the plan: eager mode adds nothing to it, and it may have been deleted."""
+    budget: float = 0
+
+
+class LocalStore(PlanStore):
     def __init__(self, home: Path) -> None:
         self.cache = PlanCache(home)
-        self.database = Database(home)
+        self.index = CacheIndex(home)
+        super().__init__(self.index.execute)
         self._unsaved: dict[str, StoredPlan] = {}
         self._counts: Counter[str] = Counter()
         self._counting = threading.Lock()
@@ -32,43 +44,37 @@ class LocalStore:
         """If the disk will not take the plan, it stays in memory for those who are about to fetch it."""
         self._unsaved.pop(key.id, None)
         if self.cache.write(key.id, stored.data):
-            self.database.add_plan(key, stored.plan.options.budget, len(stored.data))
+            add_to_index(self._execute, key)
+            statement = "UPDATE plans SET budget = ?, last_used = ? WHERE id = ?"
+            self._execute(statement, (stored.plan.options.budget, time.time(), key.id))
         else:
             self._unsaved[key.id] = stored
             if len(self._unsaved) > MAX_UNSAVED_PLANS:
                 del self._unsaved[next(iter(self._unsaved))]
 
-    def entries(self) -> list[IndexEntry]:
-        return [entry for entry in self.database.plans() if self.cache.path(entry.key.id).exists()]
-
-    def unlisted_pins(self) -> list[str]:
-        """The index may have been deleted, and a pin must still be found to be lifted."""
-        listed = {entry.key.id for entry in self.entries()}
-        return [id for id in self.cache.pinned() if id not in listed and self.cache.path(id).exists()]
-
-    def miss_reason(self, key: CacheKey, budget: float) -> str:
-        if (stored := self._stored(key.id)) and can_check_more(stored.plan.report, key.target):
-            return "check"
-        others = ((entry.key, entry.budget) for entry in self.database.plans(key.graph))
-        return nearest_difference(key, budget, others)
+    def plans(self) -> list[CachedPlan]:
+        """The most recently used first."""
+        indexed = {key.id: (key, budget) for key, budget in self.indexed().items()}
+        files = sorted(self.cache.entries(), key=lambda file: -file.last_used)
+        return [CachedPlan(file, *indexed.get(file.id, ())) for file in files]
 
     def count(self, event: str) -> None:
         with self._counting:
             self._counts[event] += 1
-
-    def count_hit(self, key: CacheKey) -> None:
-        self.count("hits")
 
     def counts(self) -> dict[str, float]:
         with self._counting:
             return dict(self._counts)
 
     def clear(self) -> int:
-        self.database.clear()
+        self.index.clear()
         return self.cache.clear()
 
     def close(self) -> None:
         """It holds nothing open."""
+
+    def _plan_to_check(self, key: CacheKey) -> Plan | None:
+        return stored.plan if (stored := self._stored(key.id)) else None
 
     def _stored(self, id: str) -> StoredPlan | None:
         return self._unsaved.get(id) or self.cache.read(id)

@@ -1,10 +1,12 @@
 """Kernel timings, and the kernels that passed their checks, as any database holds them and a search sees them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from zyxc.compiler.profiler import Timing
 from zyxc.compiler.target import Target
+from zyxc.server.store.sql import Execute, StoreError
+from zyxc.server.system.log import log
 
 
 class Measurements(Protocol):
@@ -20,10 +22,8 @@ class Measurements(Protocol):
 
 
 class SqlMeasurements:
-    """`execute` gives no rows in place of an error."""
-
-    def __init__(self, execute: Callable[[str, Sequence[Any]], list[Any]]) -> None:
-        self._try = execute
+    def __init__(self, execute: Execute) -> None:
+        self._execute = execute
 
     def add_timing(self, compiler: str, hardware: str, kernel: str, timing: Timing) -> None:
         self._try(
@@ -46,23 +46,30 @@ class SqlMeasurements:
         statement = "SELECT 1 FROM passes WHERE (compiler, target, kernel) = (?, ?, ?)"
         return bool(self._try(statement, (compiler, target, kernel)))
 
+    def _try(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        try:
+            return self._execute(statement, parameters)
+        except StoreError as error:
+            log.info("a measurement is lost: %s", error)
+            return []
+
 
 class StoredTimings:
     """The `TimingStore` of one search. It remembers what it was given even if the database cannot."""
 
-    def __init__(self, database: Measurements, compiler: str) -> None:
-        self._database = database
+    def __init__(self, measurements: Measurements, compiler: str) -> None:
+        self._measurements = measurements
         self._compiler = compiler
         self._known: dict[tuple[str, str], Timing | None] = {}
 
     def get(self, hardware: str, kernel: str) -> Timing | None:
         if (hardware, kernel) not in self._known:
-            self._known[hardware, kernel] = self._database.timing(self._compiler, hardware, kernel)
+            self._known[hardware, kernel] = self._measurements.timing(self._compiler, hardware, kernel)
         return self._known[hardware, kernel]
 
     def put(self, hardware: str, kernel: str, timing: Timing) -> None:
         self._known[hardware, kernel] = timing
-        self._database.add_timing(self._compiler, hardware, kernel, timing)
+        self._measurements.add_timing(self._compiler, hardware, kernel, timing)
 
     def latest(self, hardware: str, digest: str) -> Timing | None:
         """A kernel's timing as this search took it, in cache or out of it, or else as it was stored."""
@@ -73,12 +80,12 @@ class StoredTimings:
 class StoredPasses:
     """The `Passes` of one target."""
 
-    def __init__(self, database: Measurements, compiler: str, target: Target) -> None:
-        self._database = database
+    def __init__(self, measurements: Measurements, compiler: str, target: Target) -> None:
+        self._measurements = measurements
         self._key = compiler, repr(target)
 
     def __contains__(self, kernel: str) -> bool:
-        return self._database.has_passed(*self._key, kernel)
+        return self._measurements.has_passed(*self._key, kernel)
 
     def add(self, kernel: str) -> None:
-        self._database.add_pass(*self._key, kernel)
+        self._measurements.add_pass(*self._key, kernel)

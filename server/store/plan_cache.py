@@ -5,15 +5,13 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan.file import decode_plan
-from zyxc.server.jobs.hardware import can_check_more
-from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.digest import compiler_digest
-from zyxc.server.store.eviction import Kept, choose_evicted
+from zyxc.server.store.cache_key import CacheKey, is_plan_id
+from zyxc.server.store.cache_miss import is_sufficient
+from zyxc.server.store.eviction import CacheEntry, choose_evicted
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.system.atomic_file import write_atomically
 from zyxc.server.system.home import make_folder, warn_unwritable
 from zyxc.server.system.log import log
@@ -23,21 +21,6 @@ SLACK_PARTS = 64
 """Eviction frees one such part of the cap, so that eager mode does not list the folder for each small plan."""
 
 _room: dict[tuple[Path, int], int] = {}
-
-
-def is_plan_id(text: str) -> bool:
-    return re.fullmatch("[0-9a-f]{64}", text) is not None
-
-
-class StoredPlan(NamedTuple):
-    """A plan, with the file that it is."""
-
-    plan: Plan
-    data: bytes
-
-    @classmethod
-    def decode(cls, data: bytes) -> "StoredPlan":
-        return cls(decode_plan(data)[0], data)
 
 
 class PlanCache:
@@ -57,10 +40,7 @@ class PlanCache:
         return stored.plan if stored and self.serves(stored.plan, key, budget) else None
 
     def serves(self, plan: Plan, key: CacheKey, budget: float) -> bool:
-        # A copy of a server's plan is the server's to check.
-        is_owed_check = key.compiler == compiler_digest() and can_check_more(plan.report, plan.target)
-        is_enough = plan.options.budget >= budget and not is_owed_check
-        return key.matches(plan) and (is_enough or self.is_pinned(key.id))
+        return key.matches(plan) and (is_sufficient(plan, key, budget) or self.is_pinned(key.id))
 
     def read(self, id: str) -> StoredPlan | None:
         if not is_plan_id(id):
@@ -113,14 +93,14 @@ class PlanCache:
         with suppress(OSError):
             os.utime(self.path(id), ns=(now, now))
 
-    def kept(self) -> list[Kept]:
+    def entries(self) -> list[CacheEntry]:
         files = {file.name: file for file in os.scandir(self.folder)} if self.folder.is_dir() else {}
         plans = []
         for name, file in files.items():
             if is_plan_id(id := name.removesuffix(".zyxc")):
                 with suppress(FileNotFoundError):  # Another process may be evicting too.
                     status = file.stat()
-                    plans.append(Kept(id, status.st_size, status.st_mtime, f"{id}.pin" in files))
+                    plans.append(CacheEntry(id, status.st_size, status.st_mtime, f"{id}.pin" in files))
         return plans
 
     def clear(self) -> int:
@@ -136,7 +116,7 @@ class PlanCache:
     def _evict(self, spared: str) -> int:
         """Makes room, and says how much may be written before it must look again."""
         slack = self.max_bytes // SLACK_PARTS
-        for plan in choose_evicted(self.kept(), self.max_bytes - slack, spared):
+        for plan in choose_evicted(self.entries(), self.max_bytes - slack, spared):
             self.path(plan.id).unlink(missing_ok=True)
         return slack
 

@@ -1,29 +1,16 @@
-"""What a `Service` and a `Runner` need of the place where plans are kept: a user's cache, or a team's store."""
+"""What a user's cache and a team's store have in common, which is all that a `Service` and a `JobRunner` need."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from zyxc.compiler.plan import Plan
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.measurements import Measurements
-from zyxc.server.store.plan_cache import StoredPlan
-
-
-class PlanFile(NamedTuple):
-    """A plan that has been checked, in the form in which it is handed out."""
-
-    digest: str
-    """The SHA-256 of `data`."""
-    data: bytes
-    report: bytes
-    """As JSON, without `seconds`, which is each request's own."""
-
-    @classmethod
-    def of(cls, stored: StoredPlan) -> "PlanFile":
-        report = {name: value for name, value in stored.plan.report.items() if name != "seconds"}
-        text = json.dumps(report, separators=(",", ":"))
-        return cls(hashlib.sha256(stored.data).hexdigest(), stored.data, text.encode())
+from zyxc.server.store.cache_miss import find_miss_reason
+from zyxc.server.store.measurements import SqlMeasurements
+from zyxc.server.store.sql import Execute
+from zyxc.server.store.stored_plan import PlanFile, StoredPlan
 
 
 class PlanOrigin(NamedTuple):
@@ -37,36 +24,55 @@ class PlanOrigin(NamedTuple):
     """How long a client had to wait for the search."""
 
 
-class PlanStore(Protocol):
-    @property
-    def database(self) -> Measurements: ...
+class PlanStore(ABC):
+    """`execute` runs a statement on a database that has the tables of `schema`."""
 
+    def __init__(self, execute: Execute) -> None:
+        self._execute = execute
+        self.measurements = SqlMeasurements(execute)
+
+    @abstractmethod
     def find(self, key: CacheKey, budget: float) -> PlanFile | None:
         """The plan under `key`, if it is whole and serves `budget`."""
 
+    @abstractmethod
     def read(self, id: str) -> PlanFile | None: ...
 
+    @abstractmethod
     def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None: ...
 
-    def miss_reason(self, key: CacheKey, budget: float) -> str: ...
-
+    @abstractmethod
     def count(self, event: str) -> None: ...
 
-    def count_hit(self, key: CacheKey) -> None: ...
-
+    @abstractmethod
     def counts(self) -> Mapping[str, float]: ...
 
+    @abstractmethod
     def close(self) -> None: ...
 
+    def count_hit(self, key: CacheKey) -> None:
+        self.count("hits")
 
-def nearest_difference(key: CacheKey, budget: float, others: Iterable[tuple[CacheKey, float]]) -> str:
-    """Names the part of the key in which the nearest plan of its graph differs, or else `budget` or `file`."""
-    # The first reason counts only where no part differs.
-    reasons = [
-        [
-            "budget" if its_budget < budget else "file",
-            *(name for name, part in key.parts.items() if other.parts[name] != part),
-        ]
-        for other, its_budget in others
-    ]
-    return min(reasons, key=len, default=["graph"])[-1]
+    def indexed(self, graph: str | None = None) -> dict[CacheKey, float]:
+        """The budget of each plan of one graph, or of all. The most recently used come first."""
+        condition, parameters = ("", ()) if graph is None else ("WHERE graph = ?", (graph,))
+        rows = self._execute(
+            f"SELECT graph, target, numerics, compiler, budget FROM plans {condition} ORDER BY last_used DESC",
+            parameters,
+        )
+        return {CacheKey.from_parts(*parts): budget for *parts, budget in rows}
+
+    def miss_reason(self, key: CacheKey, budget: float) -> str:
+        return find_miss_reason(key, budget, self.indexed(key.graph), self._plan_to_check(key))
+
+    def _plan_to_check(self, key: CacheKey) -> Plan | None:
+        """The plan under `key`, in a store that compiles an unchecked plan again before it serves it."""
+        return None
+
+
+def add_to_index(execute: Execute, key: CacheKey) -> None:
+    execute(
+        "INSERT INTO plans (id, graph, target, numerics, compiler, last_used) VALUES (?, ?, ?, ?, ?, ?)"
+        " ON CONFLICT DO NOTHING",
+        (key.id, *key.parts.values(), time.time()),
+    )

@@ -4,20 +4,19 @@ import hashlib
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.plan import Plan
 from zyxc.server.protocol import NotFoundError
-from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.eviction import Kept, choose_evicted
-from zyxc.server.store.interface import PlanFile, PlanOrigin, nearest_difference
-from zyxc.server.store.ledger import Ledger
-from zyxc.server.store.measurements import SqlMeasurements
-from zyxc.server.store.plan_cache import StoredPlan, is_plan_id
-from zyxc.server.store.sql import Execute, SqlEngine, StoreError, migrate
+from zyxc.server.store.cache_key import CacheKey, is_plan_id
+from zyxc.server.store.eviction import CacheEntry, choose_evicted
+from zyxc.server.store.plan_store import PlanOrigin, PlanStore, add_to_index
+from zyxc.server.store.schema import migrate
+from zyxc.server.store.sql import Execute, SqlEngine
+from zyxc.server.store.stored_plan import PlanFile, StoredPlan
+from zyxc.server.store.usage import UsageRecorder
 from zyxc.server.system.log import log
 
 MAX_STORE_BYTES = 10 << 30
@@ -56,7 +55,7 @@ class PlanVersion(NamedTuple):
     file: PlanFile
 
 
-class TeamStore:
+class TeamStore(PlanStore):
     """Any thread may call it, and any number of processes may share its database. It owns `engine`."""
 
     def __init__(self, engine: SqlEngine, max_bytes: int = MAX_STORE_BYTES) -> None:
@@ -65,9 +64,9 @@ class TeamStore:
         except BaseException:
             engine.close()
             raise
+        super().__init__(engine.execute)
         self.engine = engine
-        self.database = SqlMeasurements(self._try)
-        self.ledger = Ledger(engine)
+        self.usage = UsageRecorder(engine)
         self.max_bytes = max_bytes
         self._recent = _RecentFiles()
         self._loading = threading.Lock()
@@ -90,14 +89,10 @@ class TeamStore:
 
     def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None:
         """Makes `stored` the present version, unless the present one has a right to stay."""
-        self.ledger.flush()  # Eviction goes by the latest uses.
+        self.usage.flush()  # Eviction goes by the latest uses.
         id, budget = key.id, float(stored.plan.options.budget)
         with self.engine.transaction() as execute:
-            execute(
-                "INSERT INTO plans (id, graph, target, numerics, compiler, last_used) VALUES (?, ?, ?, ?, ?, ?)"
-                " ON CONFLICT DO NOTHING",
-                (id, *key.parts.values(), time.time()),
-            )
+            add_to_index(execute, key)
             present = execute(
                 f"SELECT version, digest, code, pinned, timed FROM {_PRESENT} WHERE id = ?", (id,)
             )
@@ -128,15 +123,9 @@ class TeamStore:
         """Lets an estimated plan serve `budget`, until a worker of its hardware has searched for that long."""
         self.engine.execute(_OWE_SEARCH, (budget, key.id, budget))
 
-    def miss_reason(self, key: CacheKey, budget: float) -> str:
-        rows = self.engine.execute(
-            "SELECT graph, target, numerics, compiler, budget FROM plans WHERE graph = ?", (key.graph,)
-        )
-        return nearest_difference(key, budget, ((CacheKey.from_parts(*row[:4]), row[4]) for row in rows))
-
     def plans(self, limit: int, offset: int = 0) -> list[Listing]:
         """The most recently used first."""
-        self.ledger.flush()
+        self.usage.flush()
         rows = self.engine.execute(
             "SELECT graph, target, numerics, compiler, version, cost, microseconds, bytes, uses, last_used, pinned"
             f" FROM {_PRESENT} ORDER BY last_used DESC, id LIMIT ? OFFSET ?",
@@ -171,21 +160,21 @@ class TeamStore:
             execute("DELETE FROM versions WHERE plan = ? AND version = ?", (id, version))
 
     def count(self, event: str) -> None:
-        self.ledger.count(event)
+        self.usage.count(event)
 
     def count_hit(self, key: CacheKey) -> None:
-        self.ledger.count("hits")
-        self.ledger.count_use(key.id)
+        super().count_hit(key)
+        self.usage.count_use(key.id)
 
     def counts(self) -> dict[str, float]:
-        return self.ledger.counts()
+        return self.usage.counts()
 
     def check(self) -> None:
         """Reads the first row of each table, which is as quick in a full store as in an empty one."""
         self.engine.check("SELECT " + ", ".join(f"EXISTS (SELECT * FROM {table})" for table in _TABLES))
 
     def close(self) -> None:
-        self.ledger.close()
+        self.usage.close()
         self.engine.close()
 
     def _present(self, id: str, budget: float) -> PlanFile | None:
@@ -230,15 +219,8 @@ class TeamStore:
             "SELECT id, SUM(bytes), last_used, pinned FROM plans JOIN versions ON plan = id"
             " GROUP BY id, last_used, pinned"
         )
-        for plan in choose_evicted(map(Kept._make, rows), self.max_bytes, spared):
+        for plan in choose_evicted(map(CacheEntry._make, rows), self.max_bytes, spared):
             execute("DELETE FROM plans WHERE id = ?", (plan.id,))
-
-    def _try(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
-        try:
-            return self.engine.execute(statement, parameters)
-        except StoreError as error:
-            log.info("a measurement is lost: %s", error)
-            return []
 
 
 class _RecentFiles:

@@ -1,4 +1,4 @@
-"""What a team's store records by the way: counts, the uses of plans, and which workers are there.
+"""The usage statistics of a team's store: counts of events, the uses of plans, and the workers that are present.
 
 It is gathered in memory and written once a second, so that a hit commits nothing.
 """
@@ -30,17 +30,17 @@ class Worker(NamedTuple):
     last_seen: float
 
 
-class Ledger:
+class UsageRecorder:
     def __init__(self, engine: SqlEngine) -> None:
         self._engine = engine
         self._counting, self._flushing = threading.Lock(), threading.RLock()
         self._counts: Counter[str] = Counter()
         self._uses: Counter[str] = Counter()
         self._last_used: dict[str, float] = {}
-        self._enrolled: dict[str, tuple[Target, Callable[[], str]]] = {}
+        self._registered: dict[str, tuple[Target, Callable[[], str]]] = {}
         self._written: dict[str, Worker] = {}
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, name="ledger", daemon=True)
+        self._thread = threading.Thread(target=self._keep_up, name="usage", daemon=True)
         self._thread.start()
 
     def count(self, event: str) -> None:
@@ -60,10 +60,10 @@ class Ledger:
             with self._counting:
                 return dict(totals + self._counts)
 
-    def enrol(self, name: str, machine: Target, state: Callable[[], str]) -> None:
+    def register_worker(self, name: str, machine: Target, state: Callable[[], str]) -> None:
         """Lists a worker of this process until `close`. `state` is asked from another thread."""
         with self._flushing:
-            self._enrolled[name] = machine, state
+            self._registered[name] = machine, state
             self.flush()
 
     def workers(self) -> list[Worker]:
@@ -98,7 +98,7 @@ class Ledger:
         self._closed.set()
         self._thread.join()
         with self._flushing:
-            names, self._enrolled = self._enrolled, {}
+            names, self._registered = self._registered, {}
             self.flush()
         with suppress(StoreError):
             for name in names:
@@ -117,7 +117,7 @@ class Ledger:
 
         workers = (
             Worker(name, machine, compiler_digest(), state(), time.time())
-            for name, (machine, state) in self._enrolled.items()
+            for name, (machine, state) in self._registered.items()
         )
         return list(filter(is_news, workers))
 

@@ -120,7 +120,7 @@ def test_a_plan_whose_made_up_indices_are_out_of_range_is_not_timed_whole():
 
 def searched(tmp_path, budget, old=None):
     graph = canonicalize(read_graph(SOFTMAX).graph).graph
-    database = LocalStore(tmp_path).database
+    database = LocalStore(tmp_path).measurements
     return search.search(graph, host_target(), Options(budget=budget), database, print, old).plan
 
 

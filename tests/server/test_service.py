@@ -29,10 +29,10 @@ from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
 from zyxc.server.protocol import ForbiddenError, QueueFullError, UnavailableError, status_of
 from zyxc.server.service import Service
 from zyxc.server.store import sqlite_engine
-from zyxc.server.store.interface import PlanOrigin
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.sql import StoreError
 from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.store.team import TeamStore
 
 

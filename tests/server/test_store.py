@@ -10,9 +10,10 @@ from service_harness import small_graph
 
 import zyxc
 from zyxc.compiler.profiler import Timing
-from zyxc.server.store.local_index import SCHEMA_VERSION, Database
+from zyxc.server.store.local import LocalStore
 from zyxc.server.store.measurements import StoredTimings
 from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.store.schema import MIGRATIONS
 
 TIMING = Timing(12.5, 0.04, 9)
 
@@ -77,27 +78,27 @@ def test_a_home_that_cannot_be_written_costs_only_the_caching(home):
 
 
 def test_timings_last_and_belong_to_one_compiler_and_hardware(home):
-    StoredTimings(Database(home), "compiler").put("hardware", "kernel", TIMING)
-    assert StoredTimings(Database(home), "compiler").get("hardware", "kernel") == TIMING
-    assert StoredTimings(Database(home), "compiler").get("other", "kernel") is None
-    assert StoredTimings(Database(home), "other").get("hardware", "kernel") is None
+    StoredTimings(LocalStore(home).measurements, "compiler").put("hardware", "kernel", TIMING)
+    assert StoredTimings(LocalStore(home).measurements, "compiler").get("hardware", "kernel") == TIMING
+    assert StoredTimings(LocalStore(home).measurements, "compiler").get("other", "kernel") is None
+    assert StoredTimings(LocalStore(home).measurements, "other").get("hardware", "kernel") is None
 
 
 def test_a_damaged_database_is_made_again(home):
-    database = Database(home)
+    database, path = LocalStore(home).measurements, home / "index" / "zyxc.sqlite"
     database.add_timing("compiler", "hardware", "old", TIMING)
-    database.path.write_bytes(b"not a database" * 100)
+    path.write_bytes(b"not a database" * 100)
     database.add_timing("compiler", "hardware", "new", TIMING)
     assert database.timing("compiler", "hardware", "new") == TIMING
 
 
 def test_a_database_of_a_newer_schema_is_left_alone(home):
-    database = Database(home)
+    database, path = LocalStore(home).measurements, home / "index" / "zyxc.sqlite"
     database.add_timing("compiler", "hardware", "old", TIMING)
-    with closing(sqlite3.connect(database.path)) as connection:
-        connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION + 1}")
-    before = database.path.read_bytes()
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("INSERT INTO schema_version VALUES (?)", [len(MIGRATIONS) + 1])
+    before = path.read_bytes()
     timings = StoredTimings(database, "compiler")
     timings.put("hardware", "new", TIMING)
     assert (timings.get("hardware", "old"), timings.get("hardware", "new")) == (None, TIMING)
-    assert database.path.read_bytes() == before
+    assert path.read_bytes() == before

@@ -16,7 +16,7 @@ from zyxc._cli.app import app
 from zyxc.compiler.profiler import Timing
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.store import copy as store_copy
-from zyxc.server.store.sql import MIGRATIONS, migrate
+from zyxc.server.store.schema import MIGRATIONS, migrate
 from zyxc.server.store.sqlite_engine import SqliteEngine
 from zyxc.server.store.team import TeamStore
 
@@ -29,7 +29,7 @@ def copy(source, target):
 
 
 def content(store):
-    store.ledger.flush()
+    store.usage.flush()
     return {table: sorted(store.engine.execute(f"SELECT * FROM {table}")) for table in TABLES}
 
 
@@ -64,8 +64,8 @@ def test_every_row_arrives_and_a_second_copy_changes_nothing(stores, monkeypatch
     source.roll_back(B.id)
     source.count_hit(A)
     for kernel in ("a", "B", "c-1", "c 2", "é"):
-        source.database.add_timing("compiler", "hardware", kernel, Timing(1.5, 0.1, 3))
-        source.database.add_pass("compiler", "target", kernel)
+        source.measurements.add_timing("compiler", "hardware", kernel, Timing(1.5, 0.1, 3))
+        source.measurements.add_pass("compiler", "target", kernel)
     before = content(source)
     assert all(before.values())
     for changed in (2, 0):

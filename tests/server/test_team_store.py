@@ -17,9 +17,10 @@ from zyxc.server.jobs.hardware import this_machine
 from zyxc.server.jobs.improver import Improver, Policy
 from zyxc.server.jobs.runner import CalledOffError
 from zyxc.server.protocol import NotFoundError, read_request
-from zyxc.server.store import ledger
-from zyxc.server.store.interface import PlanOrigin
-from zyxc.server.store.sql import MIGRATIONS, StoreError, migrate
+from zyxc.server.store import usage
+from zyxc.server.store.plan_store import PlanOrigin
+from zyxc.server.store.schema import MIGRATIONS, migrate
+from zyxc.server.store.sql import StoreError
 from zyxc.server.store.sqlite_engine import SqliteEngine
 from zyxc.server.store.team import TeamStore
 
@@ -56,7 +57,7 @@ def stored_graphs(store):
 def use(store, key, times=1):
     for _ in range(times):
         store.count_hit(key)
-    store.ledger.flush()
+    store.usage.flush()
 
 
 def test_a_plan_serves_budgets_up_to_its_own_on_every_server(store, open_store, key):
@@ -165,7 +166,7 @@ def test_pins_history_uses_and_time_saved_outlast_the_server(open_store, key):
 
 
 def test_a_hit_reads_no_file_and_writes_nothing(open_store, key, monkeypatch):
-    monkeypatch.setattr(ledger, "FLUSH_SECONDS", 999)
+    monkeypatch.setattr(usage, "FLUSH_SECONDS", 999)
     store = open_store()
     publish(store, key)
     file, statements, execute = store.find(key, 0), [], store.engine.execute
@@ -220,9 +221,9 @@ def test_servers_that_publish_and_count_together_lose_nothing(open_store):
 
 def test_timings_and_passes_are_shared_under_their_whole_key(store, open_store):
     for timing in (Timing(1.0, 0.5, 3), Timing(12.3456789, 0.04, 9)):
-        store.database.add_timing("compiler", "hardware", "kernel", timing)
-        store.database.add_pass("compiler", "target", "kernel")
-    other = open_store().database
+        store.measurements.add_timing("compiler", "hardware", "kernel", timing)
+        store.measurements.add_pass("compiler", "target", "kernel")
+    other = open_store().measurements
     assert other.timing("compiler", "hardware", "kernel") == timing
     assert other.timing("compiler", "other", "kernel") is None
     assert other.has_passed("compiler", "target", "kernel") and not other.has_passed(
@@ -233,17 +234,17 @@ def test_timings_and_passes_are_shared_under_their_whole_key(store, open_store):
 def test_a_worker_is_listed_until_it_leaves_or_falls_silent(store, open_store):
     other, states = open_store(), ["idle"]
     for name in ("one", "two"):
-        other.ledger.enrol(name, this_machine(), lambda: states[-1])
+        other.usage.register_worker(name, this_machine(), lambda: states[-1])
     states.append("compiling")
-    other.ledger.flush()
-    assert [(each.name, each.machine, each.state) for each in store.ledger.workers()] == [
+    other.usage.flush()
+    assert [(each.name, each.machine, each.state) for each in store.usage.workers()] == [
         (name, this_machine(), "compiling") for name in ("one", "two")
     ]
     store.engine.execute(
         "INSERT INTO workers SELECT 'killed', machine, compiler, state, 1 FROM workers LIMIT 1"
     )
     other.close()
-    assert store.ledger.workers() == []
+    assert store.usage.workers() == []
 
 
 def test_an_older_schema_is_migrated_with_its_plans_and_pins(connect, open_store, key):

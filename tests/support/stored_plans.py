@@ -13,8 +13,8 @@ from zyxc.compiler.plan.file import encode_plan
 from zyxc.server.jobs.admission import admit
 from zyxc.server.protocol.limits import RequestLimits
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanOrigin
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.plan_store import PlanOrigin
+from zyxc.server.store.stored_plan import StoredPlan
 
 
 def admitted(scale=2, budget=0, target="cpu"):

@@ -25,13 +25,21 @@ from zyxc.server.jobs.improver import Improver
 from zyxc.server.service import Service
 from zyxc.server.store import pins
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanOrigin
-from zyxc.server.store.plan_cache import PlanCache, StoredPlan
+from zyxc.server.store.plan_cache import PlanCache
+from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.store.team import TeamStore
 
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5) ** 2
 OLD = "0" * 64
+EARLIER_INDEX = """
+CREATE TABLE plans (id PRIMARY KEY, graph, target, numerics, compiler, budget, bytes NOT NULL, created NOT NULL);
+CREATE INDEX plans_by_graph ON plans (graph);
+CREATE TABLE timings (compiler, hardware, kernel, microseconds, spread, samples);
+CREATE TABLE passes (compiler, target, kernel);
+PRAGMA user_version = 2;
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +180,18 @@ def test_an_idle_worker_checks_a_plan_that_its_maker_could_not(tmp_path):
         improver = Improver(store, runner)
         assert [improver.improve(lambda: False) for _ in range(2)] == [True, False]
         assert runner.search.call_args.args[0] == key_of("b")
+
+
+def test_a_pinned_plan_stays_listed_when_an_upgrade_changes_the_schema_of_the_index(plans):
+    report = compiled().report
+    cache("pin", report["plan"])
+    listing = cache("list").stdout
+    with closing(sqlite3.connect(plans.home / "index" / "zyxc.sqlite")) as index:
+        [row] = index.execute("SELECT id, graph, target, numerics, compiler, budget FROM plans")
+    (plans.home / "index" / "zyxc.sqlite").unlink()
+    with closing(sqlite3.connect(plans.home / "index" / "zyxc.sqlite", isolation_level=None)) as index:
+        index.executescript(EARLIER_INDEX)
+        index.execute("INSERT INTO plans VALUES (?, ?, ?, ?, ?, ?, 1, 1)", row)
+    assert cache("list").stdout == listing and report["hash"][:12] in listing
+    assert compiled(numerics="strict").report["miss_reason"] == "numerics"
+    assert "2 plans," in cache("list").stdout

@@ -20,9 +20,9 @@ from zyxc._cli.app import app
 from zyxc.compiler.plan.file import encode_plan
 from zyxc.server.store import digest
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.interface import PlanOrigin
-from zyxc.server.store.plan_cache import StoredPlan
+from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.sqlite_engine import SqliteEngine
+from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.store.team import TeamStore
 
 WRITER, READER = "token-of-a-writer", "token-of-a-reader"
