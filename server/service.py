@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import Error
 from zyxc.server.jobs.admission import Admitted
+from zyxc.server.jobs.background_tuner import BackgroundTuner
 from zyxc.server.jobs.hardware import hardware_name
-from zyxc.server.jobs.improver import Improver
 from zyxc.server.jobs.local_queue import LocalQueue
 from zyxc.server.jobs.queue import Job, Queue
 from zyxc.server.jobs.runner import JobRunner
@@ -54,7 +54,7 @@ class Service:
         """A server that needs nothing but its folder. Its first worker process dies with the calling thread."""
         store = TeamStore(SqliteEngine(home), max_bytes)
         runner = JobRunner(store, limits=limits)
-        return cls(store, LocalQueue(runner, Improver(store, runner).improve))
+        return cls(store, LocalQueue(runner, BackgroundTuner(store, runner).tune))
 
     def compile(self, admitted: Admitted, may_search: bool = True) -> Report | Job:
         """The report of a stored plan, or else the job that will make one."""

@@ -10,7 +10,7 @@ import typer
 from zyxc._cli.terminal import show, show_table, tell
 from zyxc._plans.source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.explain.spelling import spell_bytes, spell_count, spell_time
+from zyxc.server.explain.formatting import format_bytes, format_count, format_time
 from zyxc.server.store.digest import compiler_digest
 from zyxc.server.system.home import find_home, require_home
 
@@ -93,7 +93,7 @@ def clear() -> None:
     """Remove every plan, pin and kernel timing from the cache here."""
     from zyxc.server.store.local import LocalStore
 
-    show(f"Removed {spell_count(LocalStore(require_home(find_home())).clear(), 'plan')} and all timings.")
+    show(f"Removed {format_count(LocalStore(require_home(find_home())).clear(), 'plan')} and all timings.")
     _tell_of_server("keeps all its plans")
 
 
@@ -167,10 +167,10 @@ def _list_cache() -> None:
             str(key.target),
             key.numerics,
             f"{budget:g} s",
-            spell_bytes(file.bytes),
-            _spell_date(file.last_used),
+            format_bytes(file.bytes),
+            _format_date(file.last_used),
             "yes" * file.is_pinned,
-            _spell_maker(key.compiler),
+            _format_maker(key.compiler),
         )
         for file, key, budget in plans
         if key
@@ -182,8 +182,8 @@ def _list_cache() -> None:
         if file.is_pinned and not key:
             show(f"Plan {file.id:.{SHORT_ID}} is pinned, and the index has lost the rest of what it knew.")
     unlisted = f" and {len(plans) - len(rows):,} unlisted, such as eager mode's" * (len(plans) > len(rows))
-    total = spell_bytes(sum(plan.file.bytes for plan in plans))
-    show(f"{spell_count(len(rows), 'plan')}{unlisted}, {total} of {spell_bytes(store.cache.max_bytes)}")
+    total = format_bytes(sum(plan.file.bytes for plan in plans))
+    show(f"{format_count(len(rows), 'plan')}{unlisted}, {total} of {format_bytes(store.cache.max_bytes)}")
 
 
 def _list_server(plans: list[dict[str, Any]]) -> None:
@@ -194,10 +194,10 @@ def _list_server(plans: list[dict[str, Any]]) -> None:
             plan["target"],
             plan["numerics"],
             str(plan["version"]),
-            f"{spell_time(plan['microseconds'])} {plan['cost']}",
-            spell_bytes(plan["bytes"]),
+            f"{format_time(plan['microseconds'])} {plan['cost']}",
+            format_bytes(plan["bytes"]),
             f"{plan['uses']:,}",
-            _spell_date(plan["last_used"]),
+            _format_date(plan["last_used"]),
             "yes" * plan["pinned"],
         )
         for plan in plans
@@ -205,7 +205,7 @@ def _list_server(plans: list[dict[str, Any]]) -> None:
     if rows:
         columns = ("Plan", "Graph", "Target", "Numerics", "Version", "Call", "Size", "Uses", "Used", "Pinned")
         show_table(columns, rows, numeric=("Version", "Size", "Uses"))
-    show(f"{spell_count(len(plans), 'plan')}, {spell_bytes(sum(plan['bytes'] for plan in plans))}")
+    show(f"{format_count(len(plans), 'plan')}, {format_bytes(sum(plan['bytes'] for plan in plans))}")
 
 
 def _facts(version: Mapping[str, Any]) -> dict[str, str]:
@@ -213,12 +213,12 @@ def _facts(version: Mapping[str, Any]) -> dict[str, str]:
     actual = report.get("actual")
     return {
         "Version": str(version["version"]),
-        "Compiled": _spell_date(version["created"]),
+        "Compiled": _format_date(version["created"]),
         "Budget": f"{report['budget']:g} s",
         "Kernels": f"{len(report['kernels']):,}",
-        "Their sum": f"{spell_time(version['microseconds'])} {version['cost']}",
-        "Whole call": spell_time(actual["microseconds"]) if actual else "not timed",
-        "Intermediates": spell_bytes(report["arena_bytes"]),
+        "Their sum": f"{format_time(version['microseconds'])} {version['cost']}",
+        "Whole call": format_time(actual["microseconds"]) if actual else "not timed",
+        "Intermediates": format_bytes(report["arena_bytes"]),
         "Digest": version["digest"][:SHORT_ID],
     }
 
@@ -237,12 +237,12 @@ def _launches(kernels: Iterable[Mapping[str, Any]]) -> Counter[tuple[str, ...]]:
     return Counter((k["device"], k["kind"], str(k["schedule"]), " ".join(k["ops"])) for k in kernels)
 
 
-def _spell_maker(compiler: str) -> str:
+def _format_maker(compiler: str) -> str:
     """A copy of a server's plan has that server's name in place of a compiler's digest."""
     if compiler == compiler_digest():
         return "this build"
     return "another build" if compiler.isalnum() else compiler
 
 
-def _spell_date(seconds: float) -> str:
+def _format_date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -10,7 +10,7 @@ import typer
 
 from zyxc._cli.terminal import show
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.server.explain.spelling import spell_count
+from zyxc.server.explain.formatting import format_count
 from zyxc.server.system.home import find_home
 
 EXIT_SECONDS = 15
@@ -52,7 +52,7 @@ def status() -> None:
         show("The daemon is not running.")
     if others := len(sockets) - (own in sockets):
         show(
-            f"Also running, for other builds of zyxc, cores, GPUs or settings: {spell_count(others, 'daemon')}."
+            f"Also running, for other builds of zyxc, cores, GPUs or settings: {format_count(others, 'daemon')}."
         )
 
 

@@ -14,7 +14,7 @@ from zyxc._cli.terminal import show
 from zyxc._plans.source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import Error
 from zyxc.runtime.host.targets import NO_CUPY, NO_GPU, gpu_target, host_target, present_targets
-from zyxc.server.explain.spelling import spell_bytes, spell_count
+from zyxc.server.explain.formatting import format_bytes, format_count
 from zyxc.server.store.digest import COMPILER_LIBRARIES, library_version
 from zyxc.server.store.plan_cache import PlanCache
 from zyxc.server.system.home import find_home, make_folder
@@ -70,7 +70,7 @@ def _cpu() -> str:
 def _gpu() -> str:
     if (gpu := gpu_target()) is None:
         return NO_GPU
-    return f"{gpu.gpu_model}, {gpu.architecture}, {spell_bytes(gpu.gpu_bytes)}"
+    return f"{gpu.gpu_model}, {gpu.architecture}, {format_bytes(gpu.gpu_bytes)}"
 
 
 def _nvrtc() -> str:
@@ -95,7 +95,7 @@ def _cache() -> str:
     tempfile.TemporaryFile(dir=make_folder(home, "plans")).close()
     cache = PlanCache(home)
     used = sum(plan.bytes for plan in cache.entries())
-    return f"{home} can be written, and holds {spell_bytes(used)} of {spell_bytes(cache.max_bytes)}"
+    return f"{home} can be written, and holds {format_bytes(used)} of {format_bytes(cache.max_bytes)}"
 
 
 def _server() -> str:
@@ -110,7 +110,7 @@ def _server() -> str:
             return f"{connection.name} answers, with pid {connection.stats()['pid']}"
     with Connection.to_url(server) as connection:
         stats = connection.stats()  # This needs the certificate, the token and the protocol to be right.
-    workers = spell_count(len(stats.get("workers", ())), "worker")
+    workers = format_count(len(stats.get("workers", ())), "worker")
     return f"{connection.name} answers and admits this client: zyxc {stats.get('version')}, {workers}"
 
 

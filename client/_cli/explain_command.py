@@ -22,9 +22,9 @@ from zyxc._cli.arguments import (
     read_sizes,
 )
 from zyxc._cli.terminal import show, show_table
-from zyxc.server.explain.account import Account, make_account
+from zyxc.server.explain.explanation import Explanation, make_explanation
 from zyxc.server.explain.page import render_page
-from zyxc.server.explain.wording import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
+from zyxc.server.explain.text import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
 from zyxc.server.system.atomic_file import write_atomically
 
 MOST_KERNELS = 20
@@ -47,26 +47,26 @@ def explain_command(
     """Say why the plan of a graph, or a saved plan, is what it is."""
     check_writable(html, [".html", ".htm"], source)
     program = load_or_compile(source, read_sizes(size), target, server, numerics, budget)
-    account = make_account(
+    explanation = make_explanation(
         program.report, program._attachment.places, [x.name for x in program.outputs], program.sizes
     )
     if html is not None:
-        page = render_page(account, "standard input" if source == "-" else Path(source).name)
+        page = render_page(explanation, "standard input" if source == "-" else Path(source).name)
         with naming_errors(html):
             write_atomically(html, page.encode())
     if as_json:
-        print(json.dumps(asdict(account), indent=2))
+        print(json.dumps(asdict(explanation), indent=2))
     else:
-        _show_account(account)
+        _show_explanation(explanation)
 
 
-def _show_account(account: Account) -> None:
-    _show_facts(plan_facts(account))
-    if kernels := account.kernels[:MOST_KERNELS]:
+def _show_explanation(explanation: Explanation) -> None:
+    _show_facts(plan_facts(explanation))
+    if kernels := explanation.kernels[:MOST_KERNELS]:
         show()
-        show_table(COLUMNS, [kernel_row(kernel, account) for kernel in kernels], NUMERIC_COLUMNS)
-    if len(account.kernels) > MOST_KERNELS:
-        show(f"and {len(account.kernels) - MOST_KERNELS:,} more; --json lists every one")
+        show_table(COLUMNS, [kernel_row(kernel, explanation) for kernel in kernels], NUMERIC_COLUMNS)
+    if len(explanation.kernels) > MOST_KERNELS:
+        show(f"and {len(explanation.kernels) - MOST_KERNELS:,} more; --json lists every one")
     for kernel in kernels:
         show()
         show(kernel.name + ", at bind" * (kernel.stage == "prepare"))

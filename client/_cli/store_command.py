@@ -8,7 +8,7 @@ import typer
 
 from zyxc._cli.terminal import show, tell
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.server.explain.spelling import spell_count
+from zyxc.server.explain.formatting import format_count
 
 if TYPE_CHECKING:
     from zyxc.server.store.sql import SqlEngine
@@ -33,8 +33,8 @@ def copy(
     for id in copied.damaged:
         tell(f"warning: a version of plan {id:.12} is damaged, and was left out")
     show(
-        f"Copied {spell_count(copied.plans, 'plan')}, {spell_count(copied.pins, 'pin')} and"
-        f" {spell_count(copied.timings, 'timing')}. Plans that were new or better there: {copied.changed:,}."
+        f"Copied {format_count(copied.plans, 'plan')}, {format_count(copied.pins, 'pin')} and"
+        f" {format_count(copied.timings, 'timing')}. Plans that were new or better there: {copied.changed:,}."
     )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from zyxc._cli.terminal import show, show_table
 from zyxc.compiler.plan import SizeRange
-from zyxc.server.explain.spelling import (
-    spell_bytes,
-    spell_count,
-    spell_sizes,
-    spell_time,
-    spell_transfers,
+from zyxc.server.explain.formatting import (
+    format_bytes,
+    format_count,
+    format_sizes,
+    format_time,
+    format_transfers,
 )
 from zyxc.server.store.cache_miss import MISS_REASONS
 
@@ -29,27 +29,27 @@ def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> N
         "Graph": report["hash"][:12],
         "Target": f"{report['target']}, {report['numerics']} numerics",
         "Cache": f"{cache}, {report['seconds']:.2f} s",
-        "Search": f"{spell_count(saturation['iterations'], 'iteration')},"
-        f" {spell_count(saturation['nodes'], 'e-node')}, stop: {saturation['stop']}",
+        "Search": f"{format_count(saturation['iterations'], 'iteration')},"
+        f" {format_count(saturation['nodes'], 'e-node')}, stop: {saturation['stop']}",
         "Rules": _abridge(rules) or "none matched",
-        "Call": f"{spell_count(len(kernels), 'kernel')}, {spell_time(report['microseconds'])},"
-        f" {spell_bytes(report['arena_bytes'])} of intermediates",
+        "Call": f"{format_count(len(kernels), 'kernel')}, {format_time(report['microseconds'])},"
+        f" {format_bytes(report['arena_bytes'])} of intermediates",
     }
     if sizes:
-        facts["Sizes"] = spell_sizes(sizes)
+        facts["Sizes"] = format_sizes(sizes)
     if report["prepare"]:
-        facts["Bind"] = f"{spell_count(len(report['prepare']), 'kernel')}, once for each set of weights"
+        facts["Bind"] = f"{format_count(len(report['prepare']), 'kernel')}, once for each set of weights"
     stages = {"call": "in each call", "prepare": "at bind"}
     moves = [
         f"{text} {when}"
         for stage, when in stages.items()
-        if (text := spell_transfers(report["transfers"], stage))
+        if (text := format_transfers(report["transfers"], stage))
     ]
     if moves:
         facts["Moves"] = "; ".join(moves)
     if failures := report.get("check_failures"):
         facts["Checks"] = (
-            f"{spell_count(len(failures), 'variant')} failed, and will not run: see zyxc explain"
+            f"{format_count(len(failures), 'variant')} failed, and will not run: see zyxc explain"
         )
     for label, fact in facts.items():
         show(f"{label:<8}{fact}")
@@ -69,7 +69,7 @@ def _show_kernels(launches: list[dict[str, Any]], *, with_devices: bool) -> None
         first = groups[name][0]
         ops = "the accuracy guard" if first.get("guard") else _abridge(list(dict.fromkeys(first["ops"])))
         device = [first["device"]] * with_devices
-        rows.append((name, *device, str(len(groups[name])), spell_time(totals[name]), first["cost"], ops))
+        rows.append((name, *device, str(len(groups[name])), format_time(totals[name]), first["cost"], ops))
     columns = ("Kernel", *["Device"] * with_devices, "Runs", "Time", "Cost", "Computes")
     show_table(columns, rows, numeric=("Runs", "Time"))
     if len(groups) > MAX_ROWS:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from zyxc.server.explain.spelling import printable
+from zyxc.server.explain.formatting import printable
 
 QUIET_SECONDS = 2.0
 """Where standard error is no terminal, progress is written at most this often."""

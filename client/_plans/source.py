@@ -53,7 +53,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
-class Order:
+class PlanRequest:
     graph: Graph
     key: CacheKey
     options: Options
@@ -69,34 +69,36 @@ def obtain_plan(
     graph: Graph, target: Target, options: Options, server: str | None, progress: Callable[[str], None]
 ) -> Answer:
     started = time.monotonic()
-    order = Order(graph, CacheKey(structural_hash(graph), target, options.numerics), options, progress)
+    request = PlanRequest(
+        graph, CacheKey(structural_hash(graph), target, options.numerics), options, progress
+    )
     server, home = chosen_server(server), find_home()
-    if pinned := find_pinned(PlanCache(home), order.key):
+    if pinned := find_pinned(PlanCache(home), request.key):
         answer: Answer | None = _hit(*pinned)
     else:
-        answer = _from_elsewhere(order, server, home)
-    plan, report = answer or (_from_this_process if _can_search_here else _from_worker)(order, home)
+        answer = _from_elsewhere(request, server, home)
+    plan, report = answer or (_from_this_process if _can_search_here else _from_worker)(request, home)
     if report["cache"] == "miss":
-        warn_of_outdated_pins(PlanCache(home), order.key, plan)
-    log.info("graph %.12s: cache %s", order.key.graph, report["cache"])
+        warn_of_outdated_pins(PlanCache(home), request.key, plan)
+    log.info("graph %.12s: cache %s", request.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
 
 
-def _from_elsewhere(order: Order, server: str | None, home: Path) -> Answer | None:
+def _from_elsewhere(request: PlanRequest, server: str | None, home: Path) -> Answer | None:
     """None if this process is to compile the graph."""
     if server == EMBEDDED:
-        return _from_cache(order, home)
+        return _from_cache(request, home)
     try:
         if server is None:
-            return _from_cache(order, home) or _from_daemon(order, home)
-        return _from_server(order, server, home) or _from_cache(order, home)
+            return _from_cache(request, home) or _from_daemon(request, home)
+        return _from_server(request, server, home) or _from_cache(request, home)
     except BadValueError as refusal:
         from zyxc._plans.team_server import is_required
 
-        if (server and is_required()) or _reads_back(order.graph):
+        if (server and is_required()) or _reads_back(request.graph):
             raise
-        log.info("graph %.12s: compiling in this process, since %s", order.key.graph, refusal)
-        return _from_cache(order, home)
+        log.info("graph %.12s: compiling in this process, since %s", request.key.graph, refusal)
+        return _from_cache(request, home)
 
 
 def _reads_back(graph: Graph) -> bool:
@@ -110,9 +112,9 @@ def _reads_back(graph: Graph) -> bool:
     return True
 
 
-def _from_cache(order: Order, home: Path) -> Answer | None:
-    plan = PlanCache(home).find(order.key, order.options.budget)
-    return None if plan is None else _hit(order.key.id, plan)
+def _from_cache(request: PlanRequest, home: Path) -> Answer | None:
+    plan = PlanCache(home).find(request.key, request.options.budget)
+    return None if plan is None else _hit(request.key.id, plan)
 
 
 def _hit(id: str, plan: Plan) -> Answer:
@@ -120,20 +122,20 @@ def _hit(id: str, plan: Plan) -> Answer:
     return plan, {"plan": id, **plan.report, "cache": "hit"}
 
 
-def _from_server(order: Order, url: str, home: Path) -> Answer | None:
+def _from_server(request: PlanRequest, url: str, home: Path) -> Answer | None:
     """None if the server cannot help, and the cache holds no plan of the server's either."""
     from zyxc._plans.connection import Connection
     from zyxc._plans.team_server import ask_server
 
-    cache, budget = PlanCache(home), order.options.budget
+    cache, budget = PlanCache(home), request.options.budget
     with Connection.to_url(url) as connection:
         # Which compiler made the plan is the server's affair, so a copy is known by where it came from.
-        key = replace(order.key, compiler=connection.name)
+        key = replace(request.key, compiler=connection.name)
         held = cache.find(key, budget=0)
 
         def question() -> Answer:
             found = connection.look_up(key, budget, held)
-            return found or connection.compile(order.graph, key, order.options, order.progress)
+            return found or connection.compile(request.graph, key, request.options, request.progress)
 
         answer = ask_server(connection, question)
     if answer is None:
@@ -147,13 +149,13 @@ def _from_server(order: Order, url: str, home: Path) -> Answer | None:
     return answer
 
 
-def _from_daemon(order: Order, home: Path) -> Answer | None:
+def _from_daemon(request: PlanRequest, home: Path) -> Answer | None:
     from zyxc.server.daemon.launcher import ensure_daemon
     from zyxc.server.protocol import NotFoundError, UnavailableError
 
     if home in _homes_without_daemon:
         return None
-    order.progress("reaching the daemon")
+    request.progress("reaching the daemon")
     for attempt in range(DAEMON_ATTEMPTS):
         time.sleep(attempt * RETRY_SECONDS)
         try:
@@ -162,10 +164,12 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
 
             with Connection.to_daemon(address) as connection, suppress(ReplacedError):
                 connection.check_health()
-                plan, report = connection.compile(order.graph, order.key, order.options, order.progress)
+                plan, report = connection.compile(
+                    request.graph, request.key, request.options, request.progress
+                )
                 # If the daemon could not write it, this tells the user why.
-                if not (cache := PlanCache(home)).path(order.key.id).is_file():
-                    cache.write(order.key.id, encode_plan(plan))
+                if not (cache := PlanCache(home)).path(request.key.id).is_file():
+                    cache.write(request.key.id, encode_plan(plan))
                 return plan, report
             cause: object = "it replaced the plan before that was fetched"
         except (OSError, UnavailableError, NotFoundError) as error:
@@ -178,31 +182,33 @@ def _from_daemon(order: Order, home: Path) -> Answer | None:
     return None
 
 
-def _from_this_process(order: Order, home: Path) -> Answer:
-    order.progress("starting the compiler")
+def _from_this_process(request: PlanRequest, home: Path) -> Answer:
+    request.progress("starting the compiler")
     from zyxc.server.jobs.search import search
     from zyxc.server.store.local import LocalStore
 
     with _searching:  # Searches that ran together would spoil each other's timings.
-        if found := _from_cache(order, home):
+        if found := _from_cache(request, home):
             return found
         store = LocalStore(home)
-        reason = store.miss_reason(order.key, order.options.budget)
-        old = store.cache.find(order.key, 0)
-        stored = search(order.graph, order.key.target, order.options, store.measurements, order.progress, old)
-        store.publish(order.key, stored)
-    return stored.plan, {**stored.plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}
+        reason = store.miss_reason(request.key, request.options.budget)
+        old = store.cache.find(request.key, 0)
+        stored = search(
+            request.graph, request.key.target, request.options, store.measurements, request.progress, old
+        )
+        store.publish(request.key, stored)
+    return stored.plan, {**stored.plan.report, "cache": "miss", "miss_reason": reason, "plan": request.key.id}
 
 
-def _from_worker(order: Order, home: Path) -> Answer:
+def _from_worker(request: PlanRequest, home: Path) -> Answer:
     from zyxc.compiler.ir.graph_json import write_graph
     from zyxc.server.jobs.runner import JobRunner
     from zyxc.server.protocol import CompileRequest, write_request
     from zyxc.server.store.local import LocalStore
 
-    request = write_request(CompileRequest(write_graph(order.graph), (order.key.target,), order.options))
+    body = write_request(CompileRequest(write_graph(request.graph), (request.key.target,), request.options))
     store = LocalStore(home)
     with _searching, closing(JobRunner(store)) as runner:
-        reason = store.miss_reason(order.key, order.options.budget)
-        plan = runner.search(order.key, order.options.budget, request, order.progress).plan
-    return plan, {**plan.report, "cache": "miss", "miss_reason": reason, "plan": order.key.id}
+        reason = store.miss_reason(request.key, request.options.budget)
+        plan = runner.search(request.key, request.options.budget, body, request.progress).plan
+    return plan, {**plan.report, "cache": "miss", "miss_reason": reason, "plan": request.key.id}

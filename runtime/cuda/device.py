@@ -77,8 +77,8 @@ class Gpu(Protocol):
 def current_gpu() -> Gpu:
     """Raises a `DeviceError` that says what is missing, if there is none."""
     if emulated_gpus:
-        stand_in: Gpu = emulated_gpus[-1]
-        return stand_in
+        emulated: Gpu = emulated_gpus[-1]
+        return emulated
     from zyxc.runtime.cuda.cupy_device import open_gpu
 
     return open_gpu()

@@ -23,14 +23,16 @@ SAMPLE_SECONDS = 0.0006
 """A quick kernel is repeated for about this long, so that the cost of a call from Python does not count."""
 MOST_REPEATS = 256
 LEAD_IN_SECONDS = 0.0002
-"""Launches before each sample wake the workers, and bring back the data that a rival pushed out."""
+"""Launches before each sample wake the workers, and bring back the data that another candidate pushed out."""
 LONG_SECONDS = 0.002
 """A launch of this length has no need of a lead-in."""
 MEMORY_SHARE = 1 / 8
 MOST_COLD_BYTES = 256 << 20
 
 
-class Rival(Protocol):
+class Sampler(Protocol):
+    """Takes the samples of one candidate."""
+
     samples: list[float]
     samples_wanted: int
 
@@ -44,7 +46,7 @@ class RacingProfiler(ABC):
         self._data, self._memory_bytes, self._threads = data, memory_bytes, threads
 
     @abstractmethod
-    def _rival(self, trial: Trial) -> Rival: ...
+    def _sampler(self, trial: Trial) -> Sampler: ...
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
         timings: list[Timing | None] = [None] * len(trials)
@@ -53,8 +55,8 @@ class RacingProfiler(ABC):
             count = len(waiting)
             while not self._fit([trials[number] for number in waiting[:count]]):
                 count //= 2
-            heat, waiting = waiting[:count], waiting[count:]
-            for number, timing in zip(heat, self._race([trials[number] for number in heat]), strict=True):
+            batch, waiting = waiting[:count], waiting[count:]
+            for number, timing in zip(batch, self._race([trials[number] for number in batch]), strict=True):
                 timings[number] = timing
         return timings
 
@@ -66,13 +68,15 @@ class RacingProfiler(ABC):
     def _race(self, trials: Sequence[Trial]) -> Sequence[Timing | None]:
         try:
             self._data.provide([lay_out(trial) for trial in trials], self._memory_bytes)
-            rivals = list(map(self._rival, trials))
-            while unfinished := [rival for rival in rivals if len(rival.samples) < rival.samples_wanted]:
-                for rival in unfinished:
-                    rival.take_sample()
+            candidates = list(map(self._sampler, trials))
+            while unfinished := [
+                candidate for candidate in candidates if len(candidate.samples) < candidate.samples_wanted
+            ]:
+                for candidate in unfinished:
+                    candidate.take_sample()
         except OutOfMemoryError:
             return [None] * len(trials)
-        return [summarize(rival.samples) for rival in rivals]
+        return [summarize(candidate.samples) for candidate in candidates]
 
 
 class CpuProfiler(RacingProfiler):
@@ -91,7 +95,7 @@ class CpuProfiler(RacingProfiler):
         code = f"{target.model}+{'+'.join(target.features)}"
         return f"{target.architecture} {host_target().model} threads={target.threads} code={code}"
 
-    def _rival(self, trial: Trial) -> Rival:
+    def _sampler(self, trial: Trial) -> Sampler:
         return _CpuTrial(trial, self._data, self._threads)
 
 

@@ -57,7 +57,7 @@ def race(graph: Graph, plans: Sequence[Plan], seconds: float) -> list[Timing] | 
             return (perf_counter() - start) / repeats
 
         numbers = range(len(plans))
-        # The first call pays for fresh pages, and the first after a rival's for what that pushed out of cache.
+        # The first call pays for fresh pages, and the first after another plan's for what that pushed out of cache.
         is_quick = min(call(number, 1) for number in numbers) < seconds / (4 * MOST_SAMPLES)
         samples: list[list[float]] = [[] for _ in plans]
         while len(samples[0]) < FEWEST_SAMPLES or (len(samples[0]) < MOST_SAMPLES and perf_counter() < end):

@@ -1,4 +1,4 @@
-"""The program of the local daemon, which `daemon_socket.ensure_daemon` starts."""
+"""The program of the local daemon, which `launcher.ensure_daemon` starts."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from zyxc.server.jobs.worker_process import WorkerProcess
 from zyxc.server.system.log import configure_log, log
 
 
-class Landmark:
+class WatchedFile:
     """A file that the daemon has no reason to outlive."""
 
     def __init__(self, path: Path) -> None:
@@ -29,8 +29,8 @@ class Landmark:
 
 
 def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
-    address = Landmark(Path(listener.getsockname()))
-    in_home = Landmark(log_path(home))
+    address = WatchedFile(Path(listener.getsockname()))
+    in_home = WatchedFile(log_path(home))
     if address.path.name != socket_name():
         sys.exit("this daemon has imported another build of zyxc than its client did")
     worker = WorkerProcess()
@@ -62,7 +62,7 @@ def run(listener: socket.socket, home: Path, idle_seconds: float) -> None:
     log.info("stopped")
 
 
-def _remove(address: Landmark, home: Path) -> None:
+def _remove(address: WatchedFile, home: Path) -> None:
     """From here on, a client starts a new daemon and does not queue at this one."""
     folder = address.path.parent
     with suppress(OSError), lock_sockets(folder):

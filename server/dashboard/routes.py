@@ -9,7 +9,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
 from zyxc.server import protocol
-from zyxc.server.explain.account import make_nameless_account
+from zyxc.server.explain.explanation import make_nameless_explanation
 from zyxc.server.explain.page import page_policy, render_page, style_source
 from zyxc.server.service import Service
 from zyxc.server.store.stored_plan import StoredPlan
@@ -37,7 +37,7 @@ def add_pages(app: FastAPI, service: Service) -> None:
     def explain_plan(id: str) -> Response:
         """Why the plan is what it is, as the page of `zyxc explain --html`."""
         plan = StoredPlan.decode(service.plan_file(id).data).plan
-        page = render_page(make_nameless_account(plan), f"Plan {id[:12]}")
+        page = render_page(make_nameless_explanation(plan), f"Plan {id[:12]}")
         return HTMLResponse(page, headers=_headers(page_policy(), "no-store"))
 
 

@@ -10,10 +10,10 @@ from itertools import count
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from zyxc.server.explain.account import Account, KernelAccount, LaunchAccount
+from zyxc.server.explain.explanation import Explanation, KernelExplanation, LaunchExplanation
+from zyxc.server.explain.formatting import format_time, printable
 from zyxc.server.explain.markup import Markup, tag
-from zyxc.server.explain.spelling import printable, spell_time
-from zyxc.server.explain.wording import abridged
+from zyxc.server.explain.text import abridged
 
 MOST_LAUNCHES = 400
 MOST_LANES = 16
@@ -31,9 +31,9 @@ class _Chip(NamedTuple):
     role: str
 
 
-def draw_graph(account: Account, colour: Callable[[str], str]) -> Markup:
-    launches = account.launches[:MOST_LAUNCHES]
-    kernels = {kernel.name: kernel for kernel in account.kernels if kernel.stage == "call"}
+def draw_graph(explanation: Explanation, colour: Callable[[str], str]) -> Markup:
+    launches = explanation.launches[:MOST_LAUNCHES]
+    kernels = {kernel.name: kernel for kernel in explanation.kernels if kernel.stage == "call"}
     lanes = _lanes(launches)
     left = (max(lanes.values(), default=-1) + 2) * _LANE
     longest = max(kernel.microseconds for kernel in kernels.values()) or 1
@@ -66,18 +66,18 @@ def draw_graph(account: Account, colour: Callable[[str], str]) -> Markup:
     return tag("svg", arrow, edges, boxes, id="graph", viewBox=f"0 0 {width} {height}", width=width)
 
 
-def omissions(account: Account) -> list[str]:
+def omissions(explanation: Explanation) -> list[str]:
     """What the drawing leaves out."""
-    launches = account.launches[:MOST_LAUNCHES]
+    launches = explanation.launches[:MOST_LAUNCHES]
     lanes = _lanes(launches)
     edges = sum(w != r - 1 and w not in lanes for r, launch in enumerate(launches) for w in launch.reads)
     notes = [f"{edges:,} long edges are left out."] if edges else []
-    if len(account.launches) > len(launches):
-        notes.append(f"Only the first {len(launches)} of {len(account.launches):,} launches are drawn.")
+    if len(explanation.launches) > len(launches):
+        notes.append(f"Only the first {len(launches)} of {len(explanation.launches):,} launches are drawn.")
     return notes
 
 
-def _lanes(launches: Sequence[LaunchAccount]) -> Mapping[int, int]:
+def _lanes(launches: Sequence[LaunchExplanation]) -> Mapping[int, int]:
     """A lane for each launch that a later one than the next reads, while lanes last. Short ones lie inside."""
     last = {w: reader for reader, launch in enumerate(launches) for w in launch.reads if w != reader - 1}
     lanes: dict[int, int] = {}
@@ -88,7 +88,7 @@ def _lanes(launches: Sequence[LaunchAccount]) -> Mapping[int, int]:
     return lanes
 
 
-def _box(launch: LaunchAccount, kernel: KernelAccount, share: float) -> tuple[list[Markup], int]:
+def _box(launch: LaunchExplanation, kernel: KernelExplanation, share: float) -> tuple[list[Markup], int]:
     """The content of a launch's box, and its height. `share` is its time over the longest launch's."""
     chips = [
         *(_Chip(text, "input") for text in abridged(launch.inputs, MOST_CHIPS // 4)),
@@ -116,7 +116,7 @@ def _box(launch: LaunchAccount, kernel: KernelAccount, share: float) -> tuple[li
         tag("rect", width=_WIDTH, height=height, rx=6, class_="box"),
         tag("text", kernel.name, x=_PADDING, y=17, class_="name"),
         tag("rect", x=_WIDTH - _PADDING - 100 * share, y=9, width=100 * share, height=8, class_="bar"),
-        tag("text", spell_time(kernel.microseconds), x=_WIDTH - 116, y=17, text_anchor="end"),
+        tag("text", format_time(kernel.microseconds), x=_WIDTH - 116, y=17, text_anchor="end"),
         *drawn,
     ], height
 

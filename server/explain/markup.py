@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from zyxc.server.explain.spelling import printable
+from zyxc.server.explain.formatting import printable
 
 
 class Markup(str):

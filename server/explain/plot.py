@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zyxc.server.explain.account import Json, KernelAccount
+from zyxc.server.explain.explanation import Json, KernelExplanation
 from zyxc.server.explain.markup import Markup, tag
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 56, 544, 12, 288
@@ -34,11 +34,13 @@ class _Axis(NamedTuple):
         )
 
 
-def can_plot(kernel: KernelAccount) -> bool:
+def can_plot(kernel: KernelExplanation) -> bool:
     return kernel.share is not None and kernel.flops > 0
 
 
-def plot_roofline(roofline: Json, kernels: Sequence[KernelAccount], colour: Callable[[str], str]) -> Markup:
+def plot_roofline(
+    roofline: Json, kernels: Sequence[KernelExplanation], colour: Callable[[str], str]
+) -> Markup:
     """Rates are in GFLOP/s. A dot's area is its kernel's share of the time."""
     peak = roofline["flops"] / 1e3
     slopes = {level: roofline[f"{level}_bandwidth"] / 1e3 for level in ("cache", "memory")}

@@ -9,8 +9,8 @@ from zyxc.server.fleet.consumer import QueueConsumer
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.fleet.schema import migrate_queue
 from zyxc.server.fleet.shared_queue import SharedQueue
+from zyxc.server.jobs.background_tuner import BackgroundTuner
 from zyxc.server.jobs.hardware import hardware_name
-from zyxc.server.jobs.improver import Improver
 from zyxc.server.jobs.runner import JobRunner
 from zyxc.server.jobs.worker_process import JobLimits
 from zyxc.server.service import Service
@@ -30,14 +30,14 @@ def work(url: str, limits: JobLimits, announce: Callable[[str], None]) -> None:
     """Calls `announce` with the name of its hardware, and returns after SIGTERM or SIGINT."""
     with ExitStack() as stack:
         engine, store, runner = _join(stack, url, MAX_STORE_BYTES, limits)
-        improver = Improver(store, runner)
-        taker = QueueConsumer(engine, store, runner, improver)
+        tuner = BackgroundTuner(store, runner)
+        consumer = QueueConsumer(engine, store, runner, tuner)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: taker.stop())
-        announce(hardware_name(improver.machine))
+            signal.signal(number, lambda *_: consumer.stop())
+        announce(hardware_name(tuner.machine))
         # In another thread, so that a signal's handler never interrupts code that holds a lock which it needs.
-        with ThreadPoolExecutor(1, "taker") as thread:
-            thread.submit(taker.run).result()
+        with ThreadPoolExecutor(1, "consumer") as thread:
+            thread.submit(consumer.run).result()
 
 
 def _join(

@@ -1,4 +1,4 @@
-"""The `Engine` of a fleet. Its connections come back when the database does, and no message holds their password."""
+"""The `SqlEngine` of a fleet. Its connections come back when the database does, and no message holds their password."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ DEFAULT_SETTINGS = {
     "keepalives_idle": "10",
     "tcp_user_timeout": "30000",
 }
-# The timeout ends the turn of a process that has frozen.
-TAKE_TURN = """SELECT set_config('idle_in_transaction_session_timeout', '15s', true),
+# The timeout frees the lock of a process that has frozen.
+TAKE_LOCK = """SELECT set_config('idle_in_transaction_session_timeout', '15s', true),
     pg_advisory_xact_lock(hashtextextended(%s, 0))"""
 
 
@@ -54,14 +54,14 @@ class PostgresEngine:
 
     @contextmanager
     def transaction(self) -> Iterator[Execute]:
-        with self.turn("store") as connection:
+        with self.exclusive_transaction("store") as connection:
             yield partial(execute_on, connection)
 
     @contextmanager
-    def turn(self, name: str) -> Iterator[Connection]:
+    def exclusive_transaction(self, name: str) -> Iterator[Connection]:
         """A transaction, which begins when no other of that `name` is open."""
         with self.connection() as connection, connection.transaction():
-            connection.execute(TAKE_TURN, [f"zyxc {name}"])
+            connection.execute(TAKE_LOCK, [f"zyxc {name}"])
             yield connection
 
     @contextmanager

@@ -43,7 +43,7 @@ def _migrate_procrastinate(engine: PostgresEngine) -> bool:
     procrastinate ships its scripts, and leaves it to its users to remember which have been run.
     """
     scripts = {path.name: path for path in Path(SchemaManager.get_migrations_path()).glob("*.sql")}
-    with engine.turn("store") as connection:
+    with engine.exclusive_transaction("store") as connection:
         connection.execute("CREATE TABLE IF NOT EXISTS procrastinate_scripts (name TEXT PRIMARY KEY)")
         done = {name for (name,) in connection.execute("SELECT name FROM procrastinate_scripts")}
         if done - scripts.keys():

@@ -5,8 +5,8 @@ import threading
 from contextlib import suppress
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.fleet.board import Board
 from zyxc.server.fleet.consumer import QueueConsumer
+from zyxc.server.fleet.job_table import JobTable
 from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.jobs.queue import MAX_WAITING_JOBS, Job
 from zyxc.server.jobs.runner import JobRunner
@@ -26,15 +26,15 @@ class SharedQueue:
     def __init__(
         self, engine: PostgresEngine, store: TeamStore, runner: JobRunner, capacity: int = MAX_WAITING_JOBS
     ) -> None:
-        self._board, self._runner, self._capacity = Board(engine), runner, capacity
-        self._board.set_store_cap(store.max_bytes)
-        self._taker = QueueConsumer(engine, store, runner)
+        self._table, self._runner, self._capacity = JobTable(engine), runner, capacity
+        self._table.set_store_cap(store.max_bytes)
+        self._consumer = QueueConsumer(engine, store, runner)
         self._changed = threading.Condition()
         self._followed: dict[str, Job] = {}
         """The open jobs that somebody here has asked about."""
         self._closed = threading.Event()
         self._threads = [
-            threading.Thread(target=self._taker.run, name="stand-in", daemon=True),
+            threading.Thread(target=self._consumer.run, name="consumer", daemon=True),
             threading.Thread(target=self._keep_following, name="follower", daemon=True),
         ]
         for thread in self._threads:
@@ -52,16 +52,16 @@ class SharedQueue:
         for job in alike:
             if not job.outcome.done():
                 return job
-        return self._follow(self._board.post(key, float(budget), request, self._capacity))
+        return self._follow(self._table.submit(key, float(budget), request, self._capacity))
 
     def find(self, id: str) -> Job | None:
         if job := self._followed.get(id):
             return job
-        found = self._board.jobs([id]) if re.fullmatch("[0-9a-f]{32}", id) else []
+        found = self._table.jobs([id]) if re.fullmatch("[0-9a-f]{32}", id) else []
         return self._follow(found[0]) if found else None
 
     def open_jobs(self) -> list[Job]:
-        return self._board.open_jobs()
+        return self._table.open_jobs()
 
     def close(self) -> None:
         """The jobs go on, for the other servers to answer."""
@@ -70,7 +70,7 @@ class SharedQueue:
             for job in list(self._followed.values()):
                 self._finish(job, UnavailableError("the server stopped before the job was done"))
             self._changed.notify()
-        self._taker.stop()
+        self._consumer.stop()
         for thread in self._threads:
             thread.join()
 
@@ -90,12 +90,12 @@ class SharedQueue:
                 jobs = list(self._followed.values())
             with suppress(StoreError):
                 self._refresh(jobs)
-            if jobs and (fault := self._taker.outage(OUTAGE_SECONDS)):
+            if jobs and (fault := self._consumer.outage(OUTAGE_SECONDS)):
                 for job in jobs:
                     self._finish(job, fault)
 
     def _refresh(self, jobs: list[Job]) -> None:
-        latest = {job.id: job for job in self._board.jobs([job.id for job in jobs])} if jobs else {}
+        latest = {job.id: job for job in self._table.jobs([job.id for job in jobs])} if jobs else {}
         for job in jobs:
             if (now := latest.get(job.id)) is None:
                 self._finish(job, UnavailableError("the team's database no longer has the job"))

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from zyxc.compiler.ir.errors import BadValueError, Error, ServiceError
 from zyxc.compiler.options import Numerics
 from zyxc.server import protocol
-from zyxc.server.auth.gate import Gate, may_write
+from zyxc.server.auth.middleware import AuthMiddleware, may_write
 from zyxc.server.auth.tokens import Tokens
 from zyxc.server.http import openapi
 from zyxc.server.http.health import Health
@@ -46,7 +46,7 @@ def make_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.add_middleware(Gate, tokens=tokens, public_paths={protocol.HEALTH, *pages})
+    app.add_middleware(AuthMiddleware, tokens=tokens, public_paths={protocol.HEALTH, *pages})
     _add_plans(app, service)
     _add_jobs(app, service, intake)
     _add_upkeep(app, service)

@@ -20,7 +20,7 @@ class LocalQueue:
     """Jobs run in turn, since timings taken together would lie.
 
     `when_idle` is called after each second without a job. It is given what tells it that one has come.
-    A job that nobody has asked about for `patience` seconds is called off if it holds up one that is awaited.
+    A job that nobody has asked about for `patience` seconds is cancelled if it holds up one that is awaited.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ class Job:
     state: str = "queued"
     progress: str = "waiting for a worker"
     outcome: Future[Json | Error] = field(default_factory=Future)
-    """What `Runner.run` gave. The plan itself is in the store."""
+    """What `JobRunner.run` gave. The plan itself is in the store."""
     awaited_until: float = field(default_factory=time.monotonic)
     """When the latest question about it is answered, at the latest."""
 

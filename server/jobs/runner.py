@@ -15,7 +15,7 @@ from zyxc.server.system.log import log
 MAX_ATTEMPTS = 3
 
 
-class CalledOffError(UnavailableError):
+class JobCancelledError(UnavailableError):
     """The search was ended from outside, through no fault of its own."""
 
 
@@ -48,8 +48,8 @@ class JobRunner:
         """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
         try:
             return self._run(key, budget, request, progress, should_yield)
-        except CalledOffError as error:
-            return CalledOffError(*error.args)
+        except JobCancelledError as error:
+            return JobCancelledError(*error.args)
         except Error as error:
             # A copy, since the original would keep its frames, and the graph in them, as long as the job.
             failure = type(error)(*error.args)
@@ -73,18 +73,18 @@ class JobRunner:
         *,
         is_idle_work: bool = False,
     ) -> StoredPlan:
-        """One attempt, which is called off once `should_yield` holds."""
+        """One attempt, which is cancelled once `should_yield` holds."""
 
         def watch() -> None:
             if self._is_stopped or (should_yield and should_yield()):
-                raise CalledOffError("the worker stopped before the job was done")
+                raise JobCancelledError("the worker stopped before the job was done")
 
         watch()
         if not self._worker.is_fit:
             self._worker.close()
             self._worker = WorkerProcess()
-        started, rival = time.monotonic(), self._store.find(key, 0)
-        assignment = Assignment(key.compiler, request, budget, rival.data if rival else b"")
+        started, incumbent = time.monotonic(), self._store.find(key, 0)
+        assignment = Assignment(key.compiler, request, budget, incumbent.data if incumbent else b"")
         self.state = "improving" if is_idle_work else "compiling"
         try:
             progress("starting the compiler")
@@ -103,7 +103,7 @@ class JobRunner:
             raise ServiceError("the worker made a plan for another graph or target than it was given")
         seconds = time.monotonic() - started
         is_timed = budget > 0 and measures(this_machine(), key.target)
-        origin = PlanOrigin(rival.digest if rival else None, is_timed, 0 if is_idle_work else seconds)
+        origin = PlanOrigin(incumbent.digest if incumbent else None, is_timed, 0 if is_idle_work else seconds)
         self._store.publish(key, stored, origin)
         log.info(
             "graph %.12s compiled for %s in %.2f s",
@@ -115,7 +115,7 @@ class JobRunner:
         return stored
 
     def stop(self) -> None:
-        """Any thread may call this. The search in progress, and every later one, ends in a `CalledOffError`."""
+        """Any thread may call this. The search in progress, and every later one, ends in a `JobCancelledError`."""
         self._is_stopped = True
         self._worker.kill()
 

@@ -18,8 +18,8 @@ from zyxc.runtime.profiling.cpu import CpuProfiler
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
 from zyxc.runtime.profiling.plans import least_seconds, race
 from zyxc.runtime.profiling.roofline import measure_peaks
-from zyxc.server.jobs.contest import contest, run_alike, with_actual
 from zyxc.server.jobs.hardware import measures
+from zyxc.server.jobs.plan_comparison import choose_faster, run_alike, with_actual
 from zyxc.server.store.digest import compiler_digest
 from zyxc.server.store.measurements import Measurements, StoredPasses, StoredTimings
 from zyxc.server.store.stored_plan import StoredPlan
@@ -68,7 +68,7 @@ def _best_plan(
         is_affordable = least_seconds(plan) <= max(seconds, end - time.monotonic())
         if old and _may_compete(old, plan) and not run_alike(old, plan):
             timing_of = partial(timings.latest, profiler.hardware)
-            plan = contest(old, plan, partial(race, graph, seconds=seconds), timing_of)
+            plan = choose_faster(old, plan, partial(race, graph, seconds=seconds), timing_of)
         elif is_affordable and (whole := race(graph, [plan], seconds / 2)):
             plan = with_actual(plan, whole[0])
         if target.device == "cpu" and (peaks := measure_peaks(target.on("cpu"), profiler, timings)):

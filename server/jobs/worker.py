@@ -63,9 +63,9 @@ def work(pipe: Connection) -> None:
     send = server.send
     send({"ready": True})
     while True:
-        header, body, rival = (pipe.recv_bytes() for _ in range(3))
+        header, body, incumbent = (pipe.recv_bytes() for _ in range(3))
         try:
-            plan = _run(json.loads(header)["compiler"], body, rival, server)
+            plan = _run(json.loads(header)["compiler"], body, incumbent, server)
         except Error as error:
             send(write_error(error))
         except BaseException as error:  # A panic in egglog is no Exception.
@@ -76,14 +76,14 @@ def work(pipe: Connection) -> None:
             pipe.send_bytes(plan)
 
 
-def _run(compiler: str, body: bytes, rival: bytes, server: Server) -> bytes:
+def _run(compiler: str, body: bytes, incumbent: bytes, server: Server) -> bytes:
     # Rules are read from disk, so after an upgrade this process would file a new plan under an old key.
     if not compiler == compiler_digest() == read_compiler_digest():
         raise UnavailableError("zyxc has changed on disk since the server started; restart the server")
     request = read_request(body)
     graph = canonicalize(read_graph(request.graph).graph).graph
     [target] = request.targets
-    old = decode_plan(rival)[0] if rival else None
+    old = decode_plan(incumbent)[0] if incumbent else None
     return search(graph, target, request.options, server, server.progress, old).data
 
 

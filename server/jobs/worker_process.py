@@ -38,7 +38,7 @@ class Assignment(NamedTuple):
     compiler: str
     request: bytes
     budget: float
-    rival: bytes
+    incumbent: bytes
     """The plan file to beat, or nothing."""
 
 
@@ -97,7 +97,7 @@ class WorkerProcess:
                 self._is_ready = receive()["ready"]
             self._pipe.send_bytes(json.dumps({"compiler": assignment.compiler}).encode())
             self._pipe.send_bytes(assignment.request)
-            self._pipe.send_bytes(assignment.rival)
+            self._pipe.send_bytes(assignment.incumbent)
             while True:
                 match message := receive():
                     case {"progress": text}:

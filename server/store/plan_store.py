@@ -16,7 +16,7 @@ from zyxc.server.store.stored_plan import PlanFile, StoredPlan
 class PlanOrigin(NamedTuple):
     """How a plan came about."""
 
-    rival: str | None = None
+    incumbent: str | None = None
     """The digest of the version that its search had to beat."""
     is_timed: bool = False
     """Whether the worker's hardware matched the target."""

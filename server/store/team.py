@@ -102,7 +102,7 @@ class TeamStore(PlanStore):
                 _add_version(execute, id, stored, code)
             else:
                 [(version, digest, present_code, is_pinned, timed)] = present
-                if is_pinned or digest != origin.rival:  # In the second case the two were never raced.
+                if is_pinned or digest != origin.incumbent:  # In the second case the two were never raced.
                     return
                 was_rolled_back = execute("SELECT 1 FROM rolled_back WHERE plan = ? AND code = ?", (id, code))
                 if not was_rolled_back and (origin.is_timed or not timed):

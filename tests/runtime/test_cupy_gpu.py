@@ -1,4 +1,4 @@
-"""The real device's code, on a stand-in for CuPy whose every name and signature is held to the installed CuPy's."""
+"""The real device's code, on a fake of CuPy whose every name and signature is held to the installed CuPy's."""
 
 import ctypes
 import inspect
@@ -23,7 +23,7 @@ from zyxc.runtime.cuda.cupy_device import STAGING_BYTES, CupyGpu
 FLOATS = {0: DType.FLOAT32, 1: DType.FLOAT64, 2: DType.FLOAT16, 14: DType.BFLOAT16}
 
 
-def stand_in():
+def fake_cupy():
     """As `cupy.cuda`. Its one queue runs only when something waits, and no further than it must."""
     queue, log = [], []
 
@@ -161,12 +161,12 @@ def _columns(pointer, kind, shape, is_transposed, leading, stride):
 
 @pytest.fixture
 def cuda():
-    return stand_in()
+    return fake_cupy()
 
 
 @pytest.fixture
 def gpu(cuda):
-    return CupyGpu(SimpleNamespace(cuda=cuda), "sm_90", "stand-in", 1 << 30)
+    return CupyGpu(SimpleNamespace(cuda=cuda), "sm_90", "fake", 1 << 30)
 
 
 def members(owner, path=()):

@@ -37,7 +37,7 @@ def test_each_trial_gets_a_timing_unless_it_is_too_large():
         assert timing.spread >= 0
 
 
-def test_rivals_that_fit_only_apart_are_all_timed(monkeypatch):
+def test_candidates_that_fit_only_apart_are_all_timed(monkeypatch):
     monkeypatch.setattr(cpu, "usable_memory", lambda: 8 * 7 << 20)
     trials = [trial(dtype, 1 << 19) for dtype in (DType.FLOAT32, DType.INT32, DType.UINT32)]
     assert None not in CpuProfiler(host_target()).time(trials)

@@ -72,7 +72,7 @@ def test_the_body_of_a_cancelled_request_counts_until_it_has_been_read(monkeypat
 
         return Request({"type": "http", "headers": []}, receive)
 
-    async def scenario(taker):
+    async def scenario(isolated):
         has_begun, may_end = asyncio.Event(), asyncio.Event()
 
         async def read(body):
@@ -80,19 +80,19 @@ def test_the_body_of_a_cancelled_request_counts_until_it_has_been_read(monkeypat
             await may_end.wait()
             return len(body)
 
-        monkeypatch.setattr(taker, "_by_either_reader", read)
-        first = asyncio.create_task(taker.take(request(b"a")))
+        monkeypatch.setattr(isolated, "_by_either_reader", read)
+        first = asyncio.create_task(isolated.take(request(b"a")))
         await has_begun.wait()
         first.cancel()
         await asyncio.wait([first])
         may_end.set()
         with pytest.raises(QueueFullError, match="too many large graphs"):
-            await taker.take(request(b"b"))
-        await asyncio.gather(*taker._readings.values())
-        assert await taker.take(request(b"b")) == 2 << 20
+            await isolated.take(request(b"b"))
+        await asyncio.gather(*isolated._readings.values())
+        assert await isolated.take(request(b"b")) == 2 << 20
 
-    with closing(intake.IsolatedIntake(RequestLimits())) as taker:
-        asyncio.run(scenario(taker))
+    with closing(intake.IsolatedIntake(RequestLimits())) as isolated:
+        asyncio.run(scenario(isolated))
 
 
 def test_a_request_at_the_limits_is_admitted():

@@ -222,8 +222,8 @@ def test_a_killed_workers_job_is_retried(fleet):
     job, compiler = fleet.begin(7)
     fleet.worker().end(signal.SIGKILL)
     wait_until(lambda: has_ended(compiler.pid))
-    [(taker,)] = execute(fleet.database, "SELECT taker FROM jobs WHERE id = %s", job)
-    silence(fleet.database, taker)
+    [(consumer,)] = execute(fleet.database, "SELECT taker FROM jobs WHERE id = %s", job)
+    silence(fleet.database, consumer)
     fleet.assert_serves(fleet.outcome(job), 7)
 
 

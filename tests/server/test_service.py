@@ -21,8 +21,8 @@ from zyxc.runtime.executable import Executable
 from zyxc.runtime.host.cpu_models import MODELS
 from zyxc.runtime.host.targets import resolve_target
 from zyxc.server.jobs import local_queue
+from zyxc.server.jobs.background_tuner import BackgroundTuner
 from zyxc.server.jobs.hardware import hardware_name, measures
-from zyxc.server.jobs.improver import Improver
 from zyxc.server.jobs.local_queue import LocalQueue
 from zyxc.server.jobs.runner import MAX_ATTEMPTS, JobRunner
 from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
@@ -194,7 +194,7 @@ def test_an_estimated_plan_is_measured_once_a_worker_matches_but_jobs_go_first(t
     store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(is_timed=False))
     runner = JobRunner(store)
     os.kill(runner.pid, signal.SIGSTOP)
-    with closing(Service(store, LocalQueue(runner, Improver(store, runner).improve))) as service:
+    with closing(Service(store, LocalQueue(runner, BackgroundTuner(store, runner).tune))) as service:
         wait_until(lambda: [worker["state"] for worker in service.stats()["workers"]] == ["improving"])
         assert [each["cost"] for each in service.plans(9, 0)["plans"]] == ["estimated"]
         assert_serves(service, report_of(service, service.compile(admitted(scale=3))), 3)

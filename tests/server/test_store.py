@@ -1,4 +1,4 @@
-"""The plan cache and the database, when files are damaged, contested or cannot be written."""
+"""The plan cache and the database, when files are damaged, written by many or cannot be written."""
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor

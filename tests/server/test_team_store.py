@@ -12,10 +12,10 @@ from stored_plans import codes, key_of, publish, variant
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
 from zyxc.compiler.profiler import Timing
 from zyxc.server.fleet.postgres_engine import PostgresEngine
-from zyxc.server.jobs import improver
+from zyxc.server.jobs import background_tuner
+from zyxc.server.jobs.background_tuner import BackgroundTuner, TuningPolicy
 from zyxc.server.jobs.hardware import this_machine
-from zyxc.server.jobs.improver import Improver, Policy
-from zyxc.server.jobs.runner import CalledOffError
+from zyxc.server.jobs.runner import JobCancelledError
 from zyxc.server.protocol import NotFoundError, read_request
 from zyxc.server.store import usage
 from zyxc.server.store.plan_store import PlanOrigin
@@ -282,7 +282,7 @@ class ScriptedRunner:
     def __init__(self, store, monkeypatch, *script, share=1):
         self.store, self.script, self.share, self.searches, self.now = store, list(script), share, [], 0.0
         self.time = time.time
-        monkeypatch.setattr(improver, "time", self)
+        monkeypatch.setattr(background_tuner, "time", self)
 
     def monotonic(self):
         return self.now
@@ -297,8 +297,8 @@ class ScriptedRunner:
         publish(self.store, key, step() if callable(step) else step, budget, is_timed=True)
 
     def exhaust(self):
-        worker = Improver(self.store, self, Policy(last_budget=999))
-        while worker.improve(lambda: False):
+        worker = BackgroundTuner(self.store, self, TuningPolicy(last_budget=999))
+        while worker.tune(lambda: False):
             assert len(self.searches) < 20
         return self.searches
 
@@ -342,7 +342,7 @@ def test_a_search_that_could_afford_nothing_is_not_the_last(store, key, monkeypa
 def test_an_interrupted_search_is_taken_up_again_and_by_one_worker_only(store, key, monkeypatch):
     publish(store, key, budget=1)
     second = ScriptedRunner(store, monkeypatch)
-    first = ScriptedRunner(store, monkeypatch, CalledOffError("a job came"), lambda: str(second.exhaust()))
+    first = ScriptedRunner(store, monkeypatch, JobCancelledError("a job came"), lambda: str(second.exhaust()))
     assert first.exhaust() == [("a", 1)]
     assert first.exhaust() == [("a", 1)] * 2
     assert second.searches == [] and store.plans(1)[0].cost == "measured"

@@ -108,6 +108,6 @@ def execute(url, statement, *parameters):
         return cursor.fetchall() if cursor.description else None
 
 
-def silence(url, taker):
+def silence(url, consumer):
     """Spares a test the wait until a fleet gives up on a worker or server."""
-    execute(url, "UPDATE procrastinate_workers SET last_heartbeat = 'epoch' WHERE id = %s", taker)
+    execute(url, "UPDATE procrastinate_workers SET last_heartbeat = 'epoch' WHERE id = %s", consumer)

@@ -47,10 +47,10 @@ def variant(key, code="first", budget=0, cost="estimated", microseconds=1.0):
 
 
 def publish(store, key, code="first", budget=0, is_timed=False, seconds=0):
-    """As the winner of a contest with the present version."""
-    rival = store.find(key, 0)
+    """As a plan that has beaten the present version."""
+    incumbent = store.find(key, 0)
     stored = variant(key, code, budget, "measured" if is_timed else "estimated")
-    store.publish(key, stored, PlanOrigin(rival and rival.digest, is_timed, seconds))
+    store.publish(key, stored, PlanOrigin(incumbent and incumbent.digest, is_timed, seconds))
     return stored
 
 

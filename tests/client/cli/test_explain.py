@@ -10,8 +10,8 @@ from compiling import SAMPLES, MadeUpProfiler, compile_document, document
 from service_harness import Shell, assert_refused
 
 import zyxc
-from zyxc.server.explain.account import make_account
 from zyxc.server.explain.drawing import MOST_LAUNCHES
+from zyxc.server.explain.explanation import make_explanation
 from zyxc.server.explain.page import render_page
 
 HOSTILE = "<img src=x onerror=alert(1)></svg>&\"'\x1b[31m\ud800"
@@ -34,13 +34,13 @@ def small_graph(name="y"):
     return graph
 
 
-def account_of(graph, profiler=None, **report):
+def explain(graph, profiler=None, **report):
     program = compile_document(graph, profiler=profiler)
-    return make_account(program.report | report, program._attachment.places, graph["outputs"])
+    return make_explanation(program.report | report, program._attachment.places, graph["outputs"])
 
 
-def reasons(account):
-    return {neighbour.reason for kernel in account.kernels for neighbour in kernel.not_fused}
+def reasons(explanation):
+    return {neighbour.reason for kernel in explanation.kernels for neighbour in kernel.not_fused}
 
 
 @pytest.fixture(scope="module")
@@ -71,14 +71,14 @@ def open_page(browser):
 
 
 def test_each_kernel_has_its_users_nodes_source_lines_bytes_and_flops():
-    account = account_of(small_graph())
-    first, second = account.launches
+    explanation = explain(small_graph())
+    first, second = explanation.launches
     assert (first.nodes, first.inputs) == (
         ["node 'p' (matmul) at model.py:7", "node 'r' (relu) at model.py:8"],
         ["input 'x'", "input 'w'"],
     )
     assert (second.nodes, second.reads, second.outputs) == (["node 'y' (matmul) at model.py:9"], [0], ["y"])
-    assert {(kernel.flops, kernel.bytes) for kernel in account.kernels} == {
+    assert {(kernel.flops, kernel.bytes) for kernel in explanation.kernels} == {
         (2 * 64 * 96 * 128 + 64 * 128, 4 * (64 * 96 + 96 * 128 + 64 * 128)),
         (2 * 64 * 128 * 32, 4 * (64 * 128 + 128 * 32 + 64 * 32)),
     }
@@ -87,20 +87,20 @@ def test_each_kernel_has_its_users_nodes_source_lines_bytes_and_flops():
 def test_nodes_are_followed_past_checks_and_folding_and_a_gather_moves_only_its_rows():
     nodes = [("c", "constant", [], {"value": 2, "dtype": "float32"}), ("d", "exp", ["c"])]
     nodes += [("t", "take", ["x", "i"], {"axis": 0}), ("y", "multiply", ["t", "d"])]
-    account = account_of(document({"x": np.empty((9999, 2), np.float32), "i": np.empty(5, np.int64)}, nodes))
-    [launch] = [launch for launch in account.launches if launch.outputs]
+    explanation = explain(document({"x": np.empty((9999, 2), np.float32), "i": np.empty(5, np.int64)}, nodes))
+    [launch] = [launch for launch in explanation.launches if launch.outputs]
     assert launch.nodes == ["node 't' (take)", "node 'y' (multiply)"]
-    assert max(kernel.bytes for kernel in account.kernels) == 5 * 8 + 2 * (5 * 2 * 4)
+    assert max(kernel.bytes for kernel in explanation.kernels) == 5 * 8 + 2 * (5 * 2 * 4)
 
 
 def test_only_the_rewrites_that_the_plan_uses_are_listed():
     chain = [("ab", "matmul", ["a", "b"]), ("y", "matmul", ["ab", "c"])]
-    rewritten = account_of(graph_of(chain, a=(512, 512), b=(512, 512), c=(512, 4)))
+    rewritten = explain(graph_of(chain, a=(512, 512), b=(512, 512), c=(512, 4)))
     assert any("associate" in rule for rule in rewritten.rewrites)
     own = [launch for launch in rewritten.launches if launch.nodes != ["the accuracy guard"]]
     assert len(own) == 2 < len(rewritten.launches)
     assert all("node 'ab' (matmul)" in launch.nodes for launch in own)
-    assert account_of(graph_of(chain, a=(4, 512), b=(512, 512), c=(512, 512))).rewrites == {}
+    assert explain(graph_of(chain, a=(4, 512), b=(512, 512), c=(512, 512))).rewrites == {}
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,16 @@ def test_only_the_rewrites_that_the_plan_uses_are_listed():
     ],
 )
 def test_a_neighbour_has_the_reason_why_it_was_not_fused(nodes, outputs, reason):
-    assert reason in reasons(account_of(graph_of(nodes, outputs, x=(256, 256))))
+    assert reason in reasons(explain(graph_of(nodes, outputs, x=(256, 256))))
 
 
 def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
     graph = graph_of([("e", "exp", ["x"]), ("y", "add", ["e", "w"])], x=(512, 512), w=(512, 512))
-    [fused] = account_of(graph).kernels
-    account = account_of(graph, MadeUpProfiler(lambda trial: 9000 if trial.code.name == fused.name else 1000))
-    [neighbour] = [neighbour for kernel in account.kernels for neighbour in kernel.not_fused]
+    [fused] = explain(graph).kernels
+    explanation = explain(
+        graph, MadeUpProfiler(lambda trial: 9000 if trial.code.name == fused.name else 1000)
+    )
+    [neighbour] = [neighbour for kernel in explanation.kernels for neighbour in kernel.not_fused]
     assert neighbour.reason == "slower"
     assert neighbour.fused == {
         "kernels": [["exp", "add"]],
@@ -135,9 +137,9 @@ def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
 
 def test_the_runner_up_and_the_share_of_the_roofline_follow_from_the_timings():
     graph = graph_of([("y", "sum", ["x"], {"axis": -1})], x=(1024, 512))
-    [first] = account_of(graph).kernels
+    [first] = explain(graph).kernels
     profiler = MadeUpProfiler(lambda trial: 300 if trial.code.name == first.name else 200)
-    [kernel] = account_of(graph, profiler, roofline=ROOFLINE).kernels
+    [kernel] = explain(graph, profiler, roofline=ROOFLINE).kernels
     assert first.share is None and kernel.microseconds == 200
     assert kernel.runners_up[0]["schedule"] != kernel.schedule and kernel.runners_up[0]["cost"] == "measured"
     least = 2**20 / 1e5 + (2**20 + 4096) / 1e4
@@ -215,20 +217,22 @@ def test_the_page_draws_a_measured_plan_and_keeps_its_users_text_as_text(shell, 
 
 def test_the_page_of_a_real_model_has_every_launch_and_no_overlap(tmp_path, open_page):
     graph = json.loads((SAMPLES / "minilm.json").read_text())
-    account = account_of(graph)
-    (tmp_path / "page.html").write_text(render_page(account, "minilm"), "utf-8")
+    explanation = explain(graph)
+    (tmp_path / "page.html").write_text(render_page(explanation, "minilm"), "utf-8")
     page = open_page(tmp_path / "page.html")
-    assert page.locator(".launch").count() == len(account.launches) > 30
-    assert page.locator(".edge").count() == sum(len(launch.reads) for launch in account.launches)
+    assert page.locator(".launch").count() == len(explanation.launches) > 30
+    assert page.locator(".edge").count() == sum(len(launch.reads) for launch in explanation.launches)
     assert page.evaluate(LAYOUT_FAULTS) == 0
     assert "Nothing was measured" in page.inner_text("#kernels")
 
 
 def test_the_page_of_a_huge_plan_is_bounded(tmp_path, open_page):
-    account = account_of(small_graph())
+    explanation = explain(small_graph())
     nodes = [f"node 'n{n}' (add)" for n in range(100)]
-    account.launches = [replace(account.launches[1], nodes=nodes, reads=[n // 2][:n]) for n in range(20_000)]
-    (tmp_path / "page.html").write_text(render_page(account, "huge"), "utf-8")
+    explanation.launches = [
+        replace(explanation.launches[1], nodes=nodes, reads=[n // 2][:n]) for n in range(20_000)
+    ]
+    (tmp_path / "page.html").write_text(render_page(explanation, "huge"), "utf-8")
     assert (tmp_path / "page.html").stat().st_size < 4 << 20
     page = open_page(tmp_path / "page.html")
     assert page.locator(".launch").count() == MOST_LAUNCHES
@@ -237,9 +241,9 @@ def test_the_page_of_a_huge_plan_is_bounded(tmp_path, open_page):
 
 def test_a_plan_without_kernels_has_a_page():
     graph = graph_of([("y", "exp", ["x"])], x=(0, 3))
-    assert "A call runs no kernel" in render_page(account_of(graph, roofline=ROOFLINE), "empty")
+    assert "A call runs no kernel" in render_page(explain(graph, roofline=ROOFLINE), "empty")
 
 
 def test_a_plan_without_an_explanation_is_refused():
     with pytest.raises(zyxc.Error, match="no explanation"):
-        make_account({}, {}, [])
+        make_explanation({}, {}, [])

@@ -55,6 +55,6 @@ def test_a_bad_size_is_refused(shell, flags, cause):
 def test_reports_say_at_which_sizes_their_figures_hold_and_kernels_are_checked(shell):
     for text in (shell.summary, shell.ok("explain", "plan.zyxc")):
         assert "length from 0 to 20, costed at 6" in text
-    account = json.loads(shell.ok("explain", "plan.zyxc", "--json"))
-    assert account["sizes"]["count"] == {"min": 0, "max": 9, "typical": 2}
-    assert {kernel["check"] for kernel in account["kernels"]} == {"passed"}
+    explanation = json.loads(shell.ok("explain", "plan.zyxc", "--json"))
+    assert explanation["sizes"]["count"] == {"min": 0, "max": 9, "typical": 2}
+    assert {kernel["check"] for kernel in explanation["kernels"]} == {"passed"}

@@ -21,7 +21,7 @@ from zyxc.compiler.plan.file import decode_plan, encode_plan
 from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host import targets
 from zyxc.server.jobs.admission import Admitted
-from zyxc.server.jobs.improver import Improver
+from zyxc.server.jobs.background_tuner import BackgroundTuner
 from zyxc.server.service import Service
 from zyxc.server.store import pins
 from zyxc.server.store.cache_key import CacheKey
@@ -168,8 +168,8 @@ def test_an_idle_worker_checks_a_plan_that_its_maker_could_not(tmp_path):
     def checked_on(key: CacheKey, *devices):
         plan = decode_plan(variant(key).data)[0]
         plan = replace(plan, report=plan.report | {"checked_on": devices})
-        rival = store.find(key, 0)
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(rival and rival.digest))
+        incumbent = store.find(key, 0)
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(incumbent and incumbent.digest))
 
     with closing(TeamStore(SqliteEngine(tmp_path))) as store:
         checked_on(key_of("a"), "cpu")
@@ -177,8 +177,8 @@ def test_an_idle_worker_checks_a_plan_that_its_maker_could_not(tmp_path):
         checked_on(replace(key_of("c"), target=replace(key_of().target, system="another")))
         runner = Mock(state="idle", last_job=0)
         runner.search.side_effect = lambda key, *args, **keywords: checked_on(key, "cpu")
-        improver = Improver(store, runner)
-        assert [improver.improve(lambda: False) for _ in range(2)] == [True, False]
+        tuner = BackgroundTuner(store, runner)
+        assert [tuner.tune(lambda: False) for _ in range(2)] == [True, False]
         assert runner.search.call_args.args[0] == key_of("b")
 
 

@@ -202,7 +202,7 @@ def publish_successor(home, report):
         launches = [{**launch, "schedule": "a better one"} for launch in plan.report["kernels"]]
         plan = replace(plan, kernels=kernels, report={**plan.report, "kernels": launches})
         key = CacheKey(plan.hash, plan.target, plan.options.numerics)
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(rival=report["digest"]))
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(incumbent=report["digest"]))
 
 
 def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, monkeypatch):

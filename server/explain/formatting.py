@@ -1,4 +1,4 @@
-"""Spells a report's quantities, and users' text, for people to read."""
+"""Formats a report's quantities, and users' text, for people to read."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ if TYPE_CHECKING:  # Every command imports this file, and not all of them need N
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would act on."""
+    """Escapes control characters, which a terminal would act on."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def spell_time(microseconds: float) -> str:
+def format_time(microseconds: float) -> str:
     if microseconds < 1e3:
         return f"{microseconds:.{1 if microseconds >= 1 else 2}f} us"
     return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
 
 
-def spell_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
@@ -28,16 +28,16 @@ def spell_bytes(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def spell_count(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def spell_sizes(sizes: Mapping[str, SizeRange]) -> str:
+def format_sizes(sizes: Mapping[str, SizeRange]) -> str:
     """For the head of a report, whose figures all hold at the typical sizes."""
     return "; ".join(f"{name} from {r.min} to {r.max}, costed at {r.typical}" for name, r in sizes.items())
 
 
-def spell_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:
+def format_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:
     """Empty if the stage has none."""
     sizes = [transfer["bytes"] for transfer in transfers if transfer["stage"] == stage]
-    return f"{spell_bytes(sum(sizes))} in {spell_count(len(sizes), 'transfer')}" if sizes else ""
+    return f"{format_bytes(sum(sizes))} in {format_count(len(sizes), 'transfer')}" if sizes else ""

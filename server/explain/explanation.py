@@ -23,7 +23,7 @@ class Neighbour:
 
 
 @dataclass
-class KernelAccount:
+class KernelExplanation:
     """A distinct kernel. Its figures are for one launch."""
 
     name: str
@@ -52,7 +52,7 @@ class KernelAccount:
 
 
 @dataclass
-class LaunchAccount:
+class LaunchExplanation:
     kernel: str
     nodes: list[str]
     inputs: list[str]
@@ -62,7 +62,7 @@ class LaunchAccount:
 
 
 @dataclass
-class Account:
+class Explanation:
     hash: str
     target: str
     numerics: str
@@ -76,23 +76,23 @@ class Account:
     contest: Json | None
     roofline: Json | None
     check_failures: list[Json]
-    kernels: list[KernelAccount]
+    kernels: list[KernelExplanation]
     """Those of a call and then those of the prepare stage, the dearest first."""
-    launches: list[LaunchAccount]
+    launches: list[LaunchExplanation]
     transfers: list[Json]
     link: Json | None
     fused_for: str | None
 
 
-def make_account(
+def make_explanation(
     report: Mapping[str, Any],
     places: Mapping[int, str],
     outputs: Sequence[str],
     sizes: Mapping[str, SizeRange] | None = None,
-) -> Account:
+) -> Explanation:
     if "explanation" not in report:
         raise BadValueError("the plan holds no explanation: compile its graph again")
-    explanation = report["explanation"]
+    details = report["explanation"]
     kernels = _distinct_kernels(report)
 
     def named(nodes: Iterable[int]) -> list[str]:
@@ -107,25 +107,27 @@ def make_account(
             return ["the accuracy guard"]
         return named(sorted([*known["nodes"], *results.intersection(known["views"])]))
 
-    launches: list[LaunchAccount] = []
+    launches: list[LaunchExplanation] = []
     neighbours: dict[tuple[str, str, str], Neighbour] = {}
-    for entry, known in zip(report["kernels"], explanation["launches"], strict=True):
+    for entry, known in zip(report["kernels"], details["launches"], strict=True):
         name, reads = entry["name"], [writer for writer, _ in known["reads"]]
         written = [outputs[position] for position in known["outputs"]]
-        launches.append(LaunchAccount(name, computed(entry, known), named(known["inputs"]), reads, written))
+        launches.append(
+            LaunchExplanation(name, computed(entry, known), named(known["inputs"]), reads, written)
+        )
         kernels["call", name].nodes += launches[-1].nodes
         for writer, number in known["reads"]:
             if number is not None:
-                neighbour = Neighbour(launches[writer].kernel, **explanation["refusals"][number])
+                neighbour = Neighbour(launches[writer].kernel, **details["refusals"][number])
                 neighbours.setdefault((name, neighbour.kernel, neighbour.reason), neighbour)
     for (name, _, _), neighbour in neighbours.items():
         kernels["call", name].not_fused.append(neighbour)
-    for entry, known in zip(report["prepare"], explanation["prepare"], strict=True):
+    for entry, known in zip(report["prepare"], details["prepare"], strict=True):
         kernels["prepare", entry["name"]].nodes += computed(entry, known)
     for kernel in kernels.values():
         kernel.nodes = list(dict.fromkeys(kernel.nodes))
 
-    return Account(
+    return Explanation(
         **{key: report[key] for key in ("hash", "target", "numerics", "budget", "check_failures")},
         sizes=dict(sizes or {}),
         cache=report.get("cache"),
@@ -133,7 +135,7 @@ def make_account(
         actual=report.get("actual"),
         contest=report.get("contest"),
         roofline=report.get("roofline"),
-        rewrites=explanation["rewrites"],
+        rewrites=details["rewrites"],
         predicted_microseconds=report["microseconds"],
         kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
         launches=launches,
@@ -143,17 +145,17 @@ def make_account(
     )
 
 
-def make_nameless_account(plan: Plan) -> Account:
+def make_nameless_explanation(plan: Plan) -> Explanation:
     """For a server, which never learns a user's names. Each launch is told by its ops."""
     outputs = [f"output{position}" for position in range(len(plan.outputs))]
-    return make_account(plan.report, {}, outputs, size_ranges(plan.sizes))
+    return make_explanation(plan.report, {}, outputs, size_ranges(plan.sizes))
 
 
-def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], KernelAccount]:
+def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], KernelExplanation]:
     """By stage and name."""
     # Of two devices, the report has the first one's roofline.
     rooflines = {report["target"].partition(":")[0]: report.get("roofline")}
-    kernels: dict[tuple[str, str], KernelAccount] = {}
+    kernels: dict[tuple[str, str], KernelExplanation] = {}
     for stage, entries in (("call", report["kernels"]), ("prepare", report["prepare"])):
         for entry in entries:
             if (key := (stage, entry["name"])) not in kernels:
@@ -165,8 +167,8 @@ def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel
     return kernels
 
 
-def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> KernelAccount:
-    kernel = KernelAccount(
+def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> KernelExplanation:
+    kernel = KernelExplanation(
         stage=stage,
         **{key: entry[key] for key in ("name", "device", "ops", "schedule", "microseconds", "cost", "check")},
         **{key: known[key] for key in ("flops", "bytes", "runners_up")},

@@ -18,7 +18,7 @@ def run_alike(first: Plan, second: Plan) -> bool:
     return (first.kernels, first.prepare, first.call) == (second.kernels, second.prepare, second.call)
 
 
-def contest(old: Plan, new: Plan, race: Race, timing_of: Callable[[str], Timing | None]) -> Plan:
+def choose_faster(old: Plan, new: Plan, race: Race, timing_of: Callable[[str], Timing | None]) -> Plan:
     """`new` if it wins each race by more than the noise. Else `old`, with the new budget and what is now known.
 
     `timing_of` gives the timing that a kernel's digest now has.

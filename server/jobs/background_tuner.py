@@ -1,4 +1,4 @@
-"""What a team's worker does while it has no job: it checks and measures plans, and searches on for the most used."""
+"""Autotunes while a team's worker has no job: it checks and measures plans, and searches on for the most used."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zyxc.compiler.ir.errors import Error
 from zyxc.compiler.options import Options
 from zyxc.server.jobs.hardware import can_check_more, measures, this_machine
-from zyxc.server.jobs.runner import CalledOffError, JobRunner
+from zyxc.server.jobs.runner import JobCancelledError, JobRunner
 from zyxc.server.protocol import CompileRequest, write_request
 from zyxc.server.store.cache_key import CacheKey, target_from_text
 from zyxc.server.store.digest import compiler_digest
@@ -26,7 +26,7 @@ CLAIM_SECONDS = 300
 """Beyond the budget. After that, the plan of a worker that died is another's to take."""
 
 
-class Policy(NamedTuple):
+class TuningPolicy(NamedTuple):
     """For more search on a plan that already has all that was asked for."""
 
     least_uses: int = 5
@@ -36,17 +36,17 @@ class Policy(NamedTuple):
     last_budget: float = 200
 
 
-class Improver:
-    """Lists `runner` among the store's workers, and has it publish only what wins its contest."""
+class BackgroundTuner:
+    """Lists `runner` among the store's workers, and has it publish only a plan that beats the present one."""
 
-    def __init__(self, store: TeamStore, runner: JobRunner, policy: Policy | None = None) -> None:
-        self._store, self._runner, self._policy = store, runner, policy or Policy()
+    def __init__(self, store: TeamStore, runner: JobRunner, policy: TuningPolicy | None = None) -> None:
+        self._store, self._runner, self._policy = store, runner, policy or TuningPolicy()
         self._examined: set[str] = set()
         self.machine = this_machine()
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         store.usage.register_worker(self.name, self.machine, lambda: runner.state)
 
-    def improve(self, should_yield: Callable[[], bool]) -> bool:
+    def tune(self, should_yield: Callable[[], bool]) -> bool:
         """Runs one search, if one is likely to pay, and says so. It never raises.
 
         Call it from the runner's thread. It asks `should_yield` ten times a second, and leaves when that holds.
@@ -59,7 +59,7 @@ class Improver:
                 self._search(key, budget, should_yield)
             finally:
                 self._store.engine.execute("UPDATE plans SET claimed_until = 0 WHERE id = ?", (key.id,))
-        except (CalledOffError, StoreError) as error:
+        except (JobCancelledError, StoreError) as error:
             log.debug("an idle search was put off: %s", error)
             return False
         except Exception:
@@ -128,7 +128,7 @@ class Improver:
                 is_ample = budget > AMPLE_CALLS * plan.report["microseconds"] / 1e6
                 is_quick = time.monotonic() - started < budget / 2
                 is_exhausted = is_ample and is_quick and measures(self.machine, key.target)
-        except CalledOffError:
+        except JobCancelledError:
             raise
         except Error as error:
             log.warning("more search on graph %.12s failed: %s", key.graph, error)

@@ -1,14 +1,14 @@
-"""Puts an account into words, the same for the terminal and for the page."""
+"""Puts an explanation into words, the same for the terminal and for the page."""
 
 from collections.abc import Sequence
 
-from zyxc.server.explain.account import Account, Json, KernelAccount, Neighbour
-from zyxc.server.explain.spelling import (
-    spell_bytes,
-    spell_count,
-    spell_sizes,
-    spell_time,
-    spell_transfers,
+from zyxc.server.explain.explanation import Explanation, Json, KernelExplanation, Neighbour
+from zyxc.server.explain.formatting import (
+    format_bytes,
+    format_count,
+    format_sizes,
+    format_time,
+    format_transfers,
 )
 from zyxc.server.store.cache_miss import MISS_REASONS
 
@@ -38,48 +38,50 @@ _PLACEMENTS = {
 _BOUNDS = {"arithmetic": "peak arithmetic", "cache": "cache bandwidth", "memory": "memory bandwidth"}
 
 
-def plan_facts(account: Account) -> list[tuple[str, str]]:
-    rewrites = ", ".join(f"{name} x{count}" for name, count in account.rewrites.items())
+def plan_facts(explanation: Explanation) -> list[tuple[str, str]]:
+    rewrites = ", ".join(f"{name} x{count}" for name, count in explanation.rewrites.items())
     facts = [
-        ("Graph", account.hash[:12]),
-        ("Target", f"{account.target}, {account.numerics} numerics, budget {account.budget:g} s"),
+        ("Graph", explanation.hash[:12]),
+        ("Target", f"{explanation.target}, {explanation.numerics} numerics, budget {explanation.budget:g} s"),
     ]
-    if account.sizes:
-        facts.append(("Sizes", spell_sizes(account.sizes)))
-    if account.cache:
-        reason = MISS_REASONS.get(account.miss_reason or "")
-        facts.append(("Cache", f"miss, on {account.miss_reason}: {reason}" if reason else account.cache))
+    if explanation.sizes:
+        facts.append(("Sizes", format_sizes(explanation.sizes)))
+    if explanation.cache:
+        reason = MISS_REASONS.get(explanation.miss_reason or "")
+        facts.append(
+            ("Cache", f"miss, on {explanation.miss_reason}: {reason}" if reason else explanation.cache)
+        )
     facts += [
         ("Rewrites", rewrites or "none: the ops are as written"),
-        ("Predicted", _predicted(account)),
-        ("Actual", _actual(account)),
-        ("Roofline", _roofline(account.roofline)),
+        ("Predicted", _predicted(explanation)),
+        ("Actual", _actual(explanation)),
+        ("Roofline", _roofline(explanation.roofline)),
     ]
-    if account.link:
-        facts += [("Devices", _devices(account)), ("Link", _link(account.link))]
-    facts += [("Transfers", text) for text in _transfers(account)]
-    if account.contest:
-        facts.append(("Contest", _contest(account.contest)))
-    return facts + [("Rejected", "{kernel}: {fault}".format_map(each)) for each in account.check_failures]
+    if explanation.link:
+        facts += [("Devices", _devices(explanation)), ("Link", _link(explanation.link))]
+    facts += [("Transfers", text) for text in _transfers(explanation)]
+    if explanation.contest:
+        facts.append(("Contest", _contest(explanation.contest)))
+    return facts + [("Rejected", "{kernel}: {fault}".format_map(each)) for each in explanation.check_failures]
 
 
-def kernel_row(kernel: KernelAccount, account: Account) -> tuple[str, ...]:
+def kernel_row(kernel: KernelExplanation, explanation: Explanation) -> tuple[str, ...]:
     """The cells under `COLUMNS`."""
-    is_called = kernel.stage == "call" and account.predicted_microseconds
+    is_called = kernel.stage == "call" and explanation.predicted_microseconds
     return (
         kernel.name,
         f"{kernel.launches:,}",
-        spell_time(kernel.microseconds),
-        f"{kernel.total_microseconds / account.predicted_microseconds:.0%}" if is_called else "at bind",
-        spell_amount(kernel.flops),
-        spell_bytes(kernel.bytes),
+        format_time(kernel.microseconds),
+        f"{kernel.total_microseconds / explanation.predicted_microseconds:.0%}" if is_called else "at bind",
+        format_amount(kernel.flops),
+        format_bytes(kernel.bytes),
         "-" if kernel.share is None else f"{kernel.share:.0%}",
         kernel.cost,
         kernel.check,
     )
 
 
-def kernel_facts(kernel: KernelAccount, most_nodes: int) -> list[tuple[str, str]]:
+def kernel_facts(kernel: KernelExplanation, most_nodes: int) -> list[tuple[str, str]]:
     """A label may have several lines."""
     facts = [("Ops", ", ".join(dict.fromkeys(kernel.ops)))]
     facts += [("Nodes", node) for node in abridged(kernel.nodes, most_nodes)]
@@ -99,7 +101,7 @@ def abridged(items: Sequence[str], most: int) -> list[str]:
     return [*items] if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1:,} more"]
 
 
-def spell_amount(count: float) -> str:
+def format_amount(count: float) -> str:
     for prefix in ("", " k", " M", " G"):
         if count < 999.5:
             return f"{count:.3g}{prefix}"
@@ -107,63 +109,65 @@ def spell_amount(count: float) -> str:
     return f"{count:.3g} T"
 
 
-def _predicted(account: Account) -> str:
-    estimated = sum(k.launches for k in account.kernels if k.stage == "call" and k.cost != "measured")
+def _predicted(explanation: Explanation) -> str:
+    estimated = sum(k.launches for k in explanation.kernels if k.stage == "call" and k.cost != "measured")
     basis = "all timed" if not estimated else f"{estimated:,} estimated by the model, not timed"
-    launches = spell_count(len(account.launches), "kernel")
-    moves = sum(transfer["stage"] == "call" for transfer in account.transfers)
-    transfers = f" and {spell_count(moves, 'transfer')}" * bool(moves)
-    return f"{spell_time(account.predicted_microseconds)}, the sum over {launches} ({basis}){transfers}"
+    launches = format_count(len(explanation.launches), "kernel")
+    moves = sum(transfer["stage"] == "call" for transfer in explanation.transfers)
+    transfers = f" and {format_count(moves, 'transfer')}" * bool(moves)
+    return f"{format_time(explanation.predicted_microseconds)}, the sum over {launches} ({basis}){transfers}"
 
 
-def _devices(account: Account) -> str:
-    on_gpu = sum(k.launches for k in account.kernels if k.stage == "call" and k.device == "cuda")
-    on_cpu = spell_count(len(account.launches) - on_gpu, "kernel")
-    return f"{on_cpu} on cpu and {on_gpu:,} on cuda, fused for {account.fused_for}"
+def _devices(explanation: Explanation) -> str:
+    on_gpu = sum(k.launches for k in explanation.kernels if k.stage == "call" and k.device == "cuda")
+    on_cpu = format_count(len(explanation.launches) - on_gpu, "kernel")
+    return f"{on_cpu} on cpu and {on_gpu:,} on cuda, fused for {explanation.fused_for}"
 
 
 def _link(link: Json) -> str:
     ways = (
-        f"{spell_time(way['latency'])} and {way['bandwidth'] / 1e3:.3g} GB/s to {to}"
+        f"{format_time(way['latency'])} and {way['bandwidth'] / 1e3:.3g} GB/s to {to}"
         for to, way in link["to"].items()
     )
     return f"{', '.join(ways)}, {link['cost']}"
 
 
-def _transfers(account: Account) -> list[str]:
+def _transfers(explanation: Explanation) -> list[str]:
     """Those of a call one by one, and those of the prepare stage together."""
 
     def in_call(transfer: Json) -> str:
-        following = account.launches[transfer["before"] :][:1]
+        following = explanation.launches[transfer["before"] :][:1]
         when = f"before {following[0].kernel}" if following else "at the end"
-        size, time = spell_bytes(transfer["bytes"]), spell_time(transfer["microseconds"])
+        size, time = format_bytes(transfer["bytes"]), format_time(transfer["microseconds"])
         return f"{size} to {transfer['to']}, about {time}, {when}"
 
-    lines = abridged([in_call(each) for each in account.transfers if each["stage"] == "call"], MOST_TRANSFERS)
-    once = spell_transfers(account.transfers, "prepare")
+    lines = abridged(
+        [in_call(each) for each in explanation.transfers if each["stage"] == "call"], MOST_TRANSFERS
+    )
+    once = format_transfers(explanation.transfers, "prepare")
     return [*lines, f"{once}, once at bind"] if once else lines
 
 
 def _placement(device: str, decision: Json) -> str:
     costs = (
-        f"{spell_time(each['microseconds'])} on {name}, {each['cost']}"
+        f"{format_time(each['microseconds'])} on {name}, {each['cost']}"
         for name, each in decision["costs"].items()
     )
     return f"{device}, as {_PLACEMENTS[decision['reason']]}: {'; '.join(costs)}"
 
 
-def _actual(account: Account) -> str:
-    if account.actual is None:
-        is_timed = account.roofline or any(kernel.cost == "measured" for kernel in account.kernels)
+def _actual(explanation: Explanation) -> str:
+    if explanation.actual is None:
+        is_timed = explanation.roofline or any(kernel.cost == "measured" for kernel in explanation.kernels)
         cause = "it did not fit the budget or could not be run" if is_timed else "nothing was timed"
         return f"not measured: {cause}"
-    actual = account.actual["microseconds"]
+    actual = explanation.actual["microseconds"]
     ratio = (
-        f", {actual / account.predicted_microseconds:.2f}x predicted"
-        if account.predicted_microseconds
+        f", {actual / explanation.predicted_microseconds:.2f}x predicted"
+        if explanation.predicted_microseconds
         else ""
     )
-    return f"{spell_time(actual)} for a whole call, spread {account.actual['spread']:.0%}{ratio}"
+    return f"{format_time(actual)} for a whole call, spread {explanation.actual['spread']:.0%}{ratio}"
 
 
 def _roofline(roofline: Json | None) -> str:
@@ -182,13 +186,11 @@ def _contest(contest: Json) -> str:
     outcome = (
         "was replaced" if contest["winner"] == "new" else "stays, as it did not lose by more than the noise"
     )
-    return (
-        f"{old} {outcome}: {spell_time(contest['old'])} against {spell_time(contest['new'])} for the new one"
-    )
+    return f"{old} {outcome}: {format_time(contest['old'])} against {format_time(contest['new'])} for the new one"
 
 
 def _times(alternative: Json) -> str:
-    theirs, ours = spell_time(alternative["microseconds"]), spell_time(alternative["against"])
+    theirs, ours = format_time(alternative["microseconds"]), format_time(alternative["against"])
     return f"{theirs} against {ours}, {alternative['cost']}"
 
 

@@ -1,4 +1,4 @@
-"""Decides from its head alone whether a request is let in. No route has to remember to ask."""
+"""Authenticates and authorises each request from its head alone, so that no route has to remember to."""
 
 from collections.abc import Collection
 
@@ -17,7 +17,7 @@ _RIGHT = "zyxc.right"
 _READING = ("GET", "HEAD")
 
 
-class Gate:
+class AuthMiddleware:
     """Without `tokens`, any program of this machine may do everything."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens | None, public_paths: Collection[str]) -> None:

@@ -26,7 +26,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def profiler(monkeypatch):
-    """The first kernel that it times is the slowest, so that the model's choice always has a better rival."""
+    """The first kernel that it times is the slowest, so that the model's choice always has a faster candidate."""
     profiler = MadeUpProfiler(lambda trial: 100 if trial.code.name == profiler.trials[0].code.name else 70)
     monkeypatch.setattr(search, "CpuProfiler", lambda target: profiler)
     return profiler
