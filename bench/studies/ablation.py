@@ -28,7 +28,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.target import Target
 from zyxc.runtime.host.targets import host_target
 from zyxc.server.jobs.search import search
-from zyxc.server.store.local_index import Database
+from zyxc.server.store.local import LocalStore
 
 Results: TypeAlias = Mapping[str, Result]
 
@@ -46,7 +46,7 @@ _NO_REWRITES = rules.FILES[: rules.FILES.index("identities.egg")]
 def _measured(graph: Graph, target: Target) -> Plan:
     """What a worker does for a compile with the default options, and no stored timings."""
     with machine.scratch_folder() as home:
-        return search(graph, target, Options(), Database(home), lambda stage: None).plan
+        return search(graph, target, Options(), LocalStore(home).measurements, lambda stage: None).plan
 
 
 COMPILERS: dict[str, Callable[[Graph, Target], Plan]] = {

@@ -96,7 +96,7 @@ def check_output_names(path: Path, names: Collection[str]) -> None:
     if suffix == ".npy":
         if len(names) > 1:
             raise BadValueError(
-                f"cannot write {path}: an .npy file holds one array, and the outputs are {spell_names(names)};"
+                f"cannot write {path}: an .npy file holds one array, and the outputs are {format_names(names)};"
                 " use .npz or .safetensors"
             )
         return
@@ -125,7 +125,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
                             _write_npy(entry, array)
 
 
-def spell_names(names: Collection[str]) -> str:
+def format_names(names: Collection[str]) -> str:
     shown = ", ".join(map(repr, islice(names, NAMES_SHOWN)))
     return shown + f" and {len(names) - NAMES_SHOWN:,} more" * (len(names) > NAMES_SHOWN)
 
@@ -138,7 +138,7 @@ def _write_npy(file: IO[bytes], array: Array) -> None:
 
 
 def _misnamed(path: Path, entries: Collection[str], wanted: Wanted) -> Error:
-    held = f"{spell_names(entries)}, and no input has such a name" if entries else "no array"
+    held = f"{format_names(entries)}, and no input has such a name" if entries else "no array"
     advice = ". Name each array when you save it, as in np.savez(file, NAME=array)"
     return BadValueError(
         f"{path} holds {held}; {_list_inputs(wanted)}{advice * any(map(UNNAMED.fullmatch, entries))}"
@@ -146,7 +146,7 @@ def _misnamed(path: Path, entries: Collection[str], wanted: Wanted) -> Error:
 
 
 def _list_inputs(wanted: Wanted) -> str:
-    return f"the inputs are {spell_names(wanted)}" if wanted else "the graph takes none"
+    return f"the inputs are {format_names(wanted)}" if wanted else "the graph takes none"
 
 
 def _split(argument: str, wanted: Wanted) -> tuple[str | None, Path]:

@@ -28,8 +28,8 @@ from zyxc._cli.array_files import (
     OUTPUT_SUFFIXES,
     Expected,
     check_output_names,
+    format_names,
     read_inputs,
-    spell_names,
     write_outputs,
 )
 from zyxc._cli.terminal import show_table, tell
@@ -93,7 +93,8 @@ def run_command(
         made_up = _made_up(program, arrays.keys(), sizes.values())
         if made_up and arrays.ignored:
             tell(
-                f"note: --random makes up {spell_names(made_up)}, and no input is called {spell_names(arrays.ignored)}"
+                f"note: --random makes up {format_names(made_up)},"
+                f" and no input is called {format_names(arrays.ignored)}"
             )
         arrays |= made_up
     results = program(arrays, sizes=sizes)
@@ -122,7 +123,7 @@ def _describe(results: Mapping[str, Array]) -> None:
     rows = []
     for name, array in results.items():
         dtype = DType.of(array.dtype)
-        first = [_spell(value) for value in array.reshape(-1)[:VALUES_SHOWN].tolist()]
+        first = [_format_value(value) for value in array.reshape(-1)[:VALUES_SHOWN].tolist()]
         values = ", ".join(first + ["..."] * (array.size > VALUES_SHOWN))
         rows.append((name, str(TensorType(dtype, array.shape)), *_statistics(array), values))
     show_table(("Output", "Type", "Min", "Mean", "Max", "Values"), rows, numeric=("Min", "Mean", "Max"))
@@ -132,8 +133,10 @@ def _statistics(array: Array) -> list[str]:
     if array.size == 0:
         return [""] * 3
     with np.errstate(all="ignore"):
-        return [_spell(value.item()) for value in (array.min(), array.mean(dtype=np.float64), array.max())]
+        return [
+            _format_value(value.item()) for value in (array.min(), array.mean(dtype=np.float64), array.max())
+        ]
 
 
-def _spell(value: float) -> str:
+def _format_value(value: float) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)

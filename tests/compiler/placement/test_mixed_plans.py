@@ -26,9 +26,9 @@ from zyxc.compiler.target import Target
 from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host.targets import host_target
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
-from zyxc.server.explain.account import make_account
+from zyxc.server.explain.explanation import make_explanation
 from zyxc.server.explain.page import render_page
-from zyxc.server.explain.wording import kernel_facts, plan_facts
+from zyxc.server.explain.text import kernel_facts, plan_facts
 
 GPU = Target("cuda", "sm_90")
 BOTH = replace(host_target(), threads=2).beside(GPU)
@@ -283,9 +283,12 @@ def test_explain_gives_each_decision_with_both_costs():
         return 10 if (kind == "contraction") == (device == "cuda") else 500
 
     program = build(document(X, STEPS, frozen=["w"]), times=times, link=MadeUpLink(7))
-    account = make_account(program.report, program._attachment.places, ["c"])
-    facts = [*plan_facts(account), *(fact for kernel in account.kernels for fact in kernel_facts(kernel, 9))]
-    page = render_page(account, "graph")
+    explanation = make_explanation(program.report, program._attachment.places, ["c"])
+    facts = [
+        *plan_facts(explanation),
+        *(fact for kernel in explanation.kernels for fact in kernel_facts(kernel, 9)),
+    ]
+    page = render_page(explanation, "graph")
     for label, start in [
         ("Device", "cuda, as it is faster there: 500.0 us on cpu, measured; 10.0 us on cuda, measured"),
         ("Device", "cpu, as it is faster there: 10.0 us on cpu, measured; 500.0 us on cuda, measured"),
@@ -295,7 +298,7 @@ def test_explain_gives_each_decision_with_both_costs():
     ]:
         assert any(fact[0] == label and fact[1].startswith(start) for fact in facts), facts
         assert start in page
-    assert "devices" in {each.reason for kernel in account.kernels for each in kernel.not_fused}
+    assert "devices" in {each.reason for kernel in explanation.kernels for each in kernel.not_fused}
 
 
 def test_two_targets_become_one_and_one_alone_refuses_the_others_pins():
