@@ -99,7 +99,7 @@ class ShapeEnv(Generic[K]):
 
         That is narrower ranges, or else an equation, or else fixed values. Each includes the present call.
         """
-        values = {symbol: value for symbol, value in self.values.items() if symbol in used}
+        values = {s: value for s, value in self.values.items() if s in used and s.name not in self.rigid}
         revision = narrow(list(values), holds, values) or relate(values, holds)
         return self.specialised(used) if revision is None else self._revised(revision)
 

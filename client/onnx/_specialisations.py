@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 from zyxc._api.arrays import conform
 from zyxc._api.graph import Graph
@@ -11,7 +12,7 @@ from zyxc._shapes.guards import ShapeGuard
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
-from zyxc.compiler.ir.sizes import typical
+from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.onnx._dimensions import SizeChoices, declared_shape, input_type, shape_env_of
 from zyxc.onnx._model_file import Model, dtype_of
@@ -22,7 +23,6 @@ MOST_PROGRAMS = 64
 MOST_WEIGHT_BYTES = 2**30
 """Each program has its own copy of the weights, so fewer are kept of a large model."""
 
-T = TypeVar("T")
 Compile: TypeAlias = Callable[[Graph], Program]
 
 
@@ -123,6 +123,6 @@ class Specialisations:
         return None
 
 
-def _joined(shapes: Iterable[tuple[T, ...]]) -> tuple[T | int, ...]:
+def _joined(shapes: Iterable[Shape]) -> tuple[Any, ...]:
     """Each shape follows its rank, which a model need not declare."""
-    return tuple(size for shape in shapes for size in (len(shape), *shape))
+    return tuple(chain.from_iterable((len(shape), *shape) for shape in shapes))
