@@ -18,7 +18,9 @@ from zyxc.compiler.extract.cuts import enumerate_candidates
 from zyxc.compiler.extract.extraction import Extraction, Launch, in_running_order, make_extraction
 from zyxc.compiler.extract.magnitudes import (
     ARITHMETIC,
+    Magnitude,
     has_magnitude,
+    has_short_filters,
     is_inaccurate,
     magnitude,
     own_magnitude,
@@ -35,10 +37,12 @@ from zyxc.compiler.ir.walk import postorder
 def guarded_extraction(egraph: EGraph, selection: Selection, roofline: Roofline) -> Extraction:
     """As `make_extraction`, with the guard after its outputs if it needs one."""
     extraction = make_extraction(egraph, selection, roofline)
-    if egraph.regrouped.isdisjoint(term for kernel in selection.values() for term in kernel.members.items()):
+    terms = (term for kernel in selection.values() for term in kernel.members.items())
+    if not any(term in egraph.regrouped or _is_winograd(egraph, term) for term in terms):
         return extraction
     chosen = _Chosen(egraph, selection)
-    if not (failures := [failure for root in sorted(chosen.roots) if (failure := chosen.failure(root))]):
+    failures = [failure for root in sorted(chosen.roots) if (failure := chosen.failure(root))]
+    if not (failures := [*map(has_short_filters, chosen.winograd_filters), *failures]):
         return extraction
     tripped = reduce(lambda a, b: a.apply("bitwise_or", b), failures).astype(DType.UINT64)
     graph, arrays = chosen.cut_out(tripped)
@@ -60,19 +64,22 @@ class _Chosen:
         self._regrouped: set[int] = set()
         self._attended: set[int] = set()
         """The results of attention, which are weighted means and so accurate. No guard could recompute them."""
+        self.winograd_filters: list[Value] = []
         nodes: dict[int, int] = {}
         for kernel in in_running_order(egraph, selection):
             own = {leaf: self._leaf(leaf, nodes) for leaf in kernel.leaves}
             for id, term in sorted(kernel.members.items()):
                 own[id] = self._builder.add(term._replace(args=tuple(own[arg] for arg in term.args))).id
                 self._classes[own[id]] = id
+                if _is_winograd(egraph, (id, term)):
+                    self.winograd_filters.append(self._builder.value(own[term.args[1]]))
                 if (id, term) in egraph.regrouped and has_magnitude(term):
                     self._regrouped.add(own[id])
-                elif _attends(egraph.classes[id].nodes):
+                elif attends(egraph.classes[id].nodes):
                     self._attended.add(own[id])
             for id in (id for id in kernel.outputs if selection.get(id) is kernel):
                 nodes[id], self._stored[own[id]] = own[id], id
-                if _attends(kernel.members.values()):
+                if attends(kernel.members.values()):
                     self._attended.add(own[id])
         self.roots = self._regrouped.intersection(self._read_as_written(nodes))
         """The regrouped nodes that stand for written ones."""
@@ -93,7 +100,7 @@ class _Chosen:
         order = list(postorder([root], lambda id: terms_of(nodes[id]) if is_inner(id) else []))
         if not any(nodes[id].op in ARITHMETIC for id in filter(is_inner, order)):
             return None
-        magnitudes: dict[int, Value] = {}
+        magnitudes: dict[int, Magnitude] = {}
         for id in order:
             if is_inner(id):
                 terms = terms_of(nodes[id])
@@ -148,7 +155,12 @@ class _Operands:
         return id in self._found
 
 
-def _attends(terms: Iterable[Node]) -> bool:
+def _is_winograd(egraph: EGraph, term: tuple[int, Node]) -> bool:
+    """Whether it is the matmul of Winograd's form, whose right operand is the transformed filters."""
+    return "convolve-winograd" in egraph.rewrites.get(term, ())
+
+
+def attends(terms: Iterable[Node]) -> bool:
     return any(PRIMITIVES[term.op].role is Role.ATTENTION for term in terms)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.egraph import splitting
 from zyxc.compiler.egraph.egraph import EGraph
-from zyxc.compiler.extract.magnitudes import ARITHMETIC
+from zyxc.compiler.extract.magnitudes import ARITHMETIC, averaged_axis
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives import PRIMITIVES, Role
@@ -119,8 +119,10 @@ def guarding_time(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     """What the accuracy guard spends on a regrouped term. It reads the result, and what a call sums for it, again."""
     if node.op not in ARITHMETIC:
         return 0
-    summed = (egraph.classes[arg] for arg in node.args if node.op in ("sum", "matmul"))
-    read = [node.type, *(eclass.type for eclass in summed if not eclass.frozen)]
+    summed = [egraph.classes[arg] for arg in node.args if node.op in ("sum", "matmul")]
+    frozen = [eclass.frozen for eclass in summed]
+    first = averaged_axis(node.type.shape, frozen) - len(node.type.shape) + 2 if node.op == "matmul" else 0
+    read = [node.type, *(eclass.type for n, eclass in enumerate(summed) if n != first or not eclass.frozen)]
     return sum(roofline.launch_microseconds + storing_time(type, roofline) for type in read)
 
 

@@ -1,10 +1,11 @@
 """Selects kernels on the cost model alone."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.extract.accuracy_guard import attends
 from zyxc.compiler.extract.candidate import (
     MAX_LEAVES,
     MAX_MEMBERS,
@@ -15,31 +16,32 @@ from zyxc.compiler.extract.candidate import (
 )
 from zyxc.compiler.extract.choices import Choices
 from zyxc.compiler.extract.extraction import wanted_outputs
-from zyxc.compiler.extract.select import improve, merge_kernels, select, total_cost
+from zyxc.compiler.extract.select import improve, merge_kernels, total_cost
 from zyxc.compiler.ir.sizes import typical
 
 FAVOUR = 0.1
-"""In one start, a tiled attention kernel costs only this share of its estimate."""
-SHUNNING = 1000
-"""In another, the work of accuracy guards costs this many times its estimate."""
-RIVAL_PASSES = 2
+"""In the second start, a tiled attention kernel costs only this share of its estimate."""
+LEAST_REGROUPING_GAIN = 1.5
+"""On the whole plan's time. A call whose guard trips runs twice, and a result that is truly zero always trips it."""
+SECOND_START_PASSES = 2
 _TILED = ("attend", "attend_back")
 
 
 def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: Roofline) -> list[Selection]:
-    """Good selections that are far apart, the cheapest first. Sibling kernels are added to `candidates`."""
+    """Good selections that are far apart, the cheapest first.
+
+    `candidates` loses the regrouped kernels unless they gain enough, and gets the sibling kernels.
+    """
     outputs = wanted_outputs(egraph)
-    found = [Choices(candidates, outputs, estimated, {})]
-    improve(found[0])
-    if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
-        # Recomputing the scores pays only once nothing stores them, which is too far for one move.
-        found.append(Choices(candidates, outputs, _favouring_tiles, {}))
-        improve(found[-1], RIVAL_PASSES)
-    elif any(kernel.guarding for kernel in found[0].selection().values()):
-        # A regrouped form may be too many kernels long for one move to undo.
-        plain = select(candidates, outputs, _shunning_guards, passes=RIVAL_PASSES)
-        found.append(Choices(candidates, outputs, estimated, plain))
-        improve(found[-1], RIVAL_PASSES)
+    found = _starts(egraph, candidates)
+    plain = _without_regrouping(egraph, candidates) if egraph.regrouped else candidates
+    if plain != candidates and all(plain[id] or not candidates[id] for id in outputs):
+        is_used = any(
+            kernel not in plain[kernel.outputs[0]] for x in found for kernel in x.selection().values()
+        )
+        others = _starts(egraph, plain, None if is_used else found)
+        if _least_cost(others) < LEAST_REGROUPING_GAIN * _least_cost(found):
+            candidates[:], found = plain, others
     for choices in found:
         siblings = list(_siblings(egraph, choices.selection(), roofline))
         merge_kernels(choices, siblings)
@@ -48,8 +50,38 @@ def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: R
     return sorted((choices.selection() for choices in found), key=lambda each: total_cost(each, estimated))
 
 
-def _shunning_guards(kernel: Candidate) -> float:
-    return estimated(kernel) + SHUNNING * kernel.guarding
+def _starts(
+    egraph: EGraph, candidates: Sequence[Sequence[Candidate]], known: Sequence[Choices] | None = None
+) -> list[Choices]:
+    """`known` are the starts from more candidates, if they chose only among these."""
+    outputs = wanted_outputs(egraph)
+    if known:
+        return [Choices(candidates, outputs, each.cost, each.selection()) for each in known]
+    found = [Choices(candidates, outputs, estimated, {})]
+    improve(found[0])
+    if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
+        # Recomputing the scores pays only once nothing stores them, which is too far for one move.
+        found.append(Choices(candidates, outputs, _favouring_tiles, {}))
+        improve(found[1], SECOND_START_PASSES)
+    return found
+
+
+def _least_cost(found: Sequence[Choices]) -> float:
+    return min(total_cost(choices.selection(), estimated) for choices in found)
+
+
+def _without_regrouping(egraph: EGraph, candidates: Sequence[Sequence[Candidate]]) -> list[list[Candidate]]:
+    """Tiled attention's gradient keeps the regrouped sum that it needs, since what it saves is memory."""
+    kept: list[list[Candidate]] = []
+
+    def is_kept(kernel: Candidate) -> bool:
+        classes = (egraph.classes[id] for id in (*kernel.leaves, *kernel.members))
+        is_allowed = not kernel.guarding or any(attends(eclass.nodes) for eclass in classes)
+        return is_allowed and all(kept[leaf] or not candidates[leaf] for leaf in kernel.leaves)
+
+    for own in candidates:
+        kept.append(list(filter(is_kept, own)))
+    return kept
 
 
 def _favouring_tiles(kernel: Candidate) -> float:

@@ -8,6 +8,7 @@ to begin with has no magnitude, since the written form has no good answer there 
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, TensorType
 from zyxc.compiler.ir.primitives.views import unpermute
-from zyxc.compiler.ir.sizes import Size, product, typical
+from zyxc.compiler.ir.sizes import Shape, Size, product, typical
 
 ARITHMETIC = frozenset(("add", "subtract", "multiply", "divide", "sum", "matmul"))
 _MOVEMENTS = frozenset(("reshape", "permute_dims", "broadcast_to", "slice", "concat", "take", "where"))
@@ -24,8 +25,20 @@ _STEERING = {"take": 1, "where": 0, "divide": 1}
 
 MOST_CANCELLATION = {DType.FLOAT32: 2.0**6, DType.FLOAT64: 2.0**16}
 """A result may be this many times smaller than its magnitude. A single random sum passes that once in a hundred."""
+FEWEST_LINES = 4
+"""To save a pass over a frozen operand, a result is judged by as few lines as this."""
+_WORST_LINE = 2.0**8
+"""One line counts for at most this many, since among very many lines some cancel by chance."""
+_FLOOR = 2.0**8
+"""A zero counts as this many of the smallest normal numbers, so that it may be scaled up."""
 _LIFT = 2.0**24
 """Keeps products with the smallest normal number from being subnormal, which is slow."""
+
+
+class Magnitude(NamedTuple):
+    sizes: Value
+    averaged: frozenset[int]
+    """The axes along which only the mean of `sizes` is known to be right."""
 
 
 def has_magnitude(node: Node) -> bool:
@@ -38,58 +51,106 @@ def terms_of(node: Node) -> list[int]:
     return [arg for position, arg in enumerate(node.args) if position != _STEERING.get(node.op)]
 
 
-def own_magnitude(x: Value) -> Value:
+def own_magnitude(x: Value) -> Magnitude:
     """That of an array which the written form has too."""
+    return Magnitude(_finite_size(x), frozenset())
+
+
+def magnitude(x: Value, terms: Sequence[Magnitude], frozen: Sequence[bool]) -> Magnitude:
+    """`terms` are the magnitudes of `terms_of` its node, and `frozen` says which of them no call changes."""
+    op, attrs, sizes = x.node.op, x.node.attrs, [term.sizes for term in terms]
+    averaged = frozenset[int]().union(*(term.averaged for term in terms))
+    if op in _MOVEMENTS:
+        if op in _STEERING:
+            sizes.insert(_STEERING[op], x.args[_STEERING[op]])
+        return Magnitude(x.builder.apply(op, sizes, attrs), _moved_axes(x, averaged))
+    if op in ("add", "subtract"):
+        return Magnitude(sizes[0] + sizes[1], averaged)
+    if op in ("multiply", "divide"):
+        factor = sizes[1] if op == "multiply" else x.args[1].apply("abs")
+        return Magnitude(sizes[0].apply(op, factor) + _smallest(x), averaged)
+    if op == "sum":
+        summed = _total(sizes[0], attrs[0])
+        noise = summed / _count(summed, product(sizes[0].shape[axis] for axis in attrs[0])).apply("sqrt")
+    else:
+        axis = averaged_axis(x.shape, frozen)
+        noise = _noise_of_product(sizes[0], sizes[1], axis).broadcast_to(x.shape)
+        averaged = (terms[0].averaged - {x.ndim - 1}) | (terms[1].averaged - {x.ndim - 2}) | {axis}
+    return Magnitude(noise.apply("maximum", _finite_size(x)) + _smallest(x), averaged)
+
+
+def averaged_axis(shape: Shape, frozen: Sequence[bool]) -> int:
+    """Of a matmul's result, the axis along which its magnitude is only a mean.
+
+    The operand that has this axis is summed first, and `bind` does that if it is frozen. Else it is the shorter.
+    """
+    rows, columns = len(shape) - 2, len(shape) - 1
+    for axis, other, is_frozen in ((columns, rows, frozen[1]), (rows, columns, frozen[0])):
+        if is_frozen and typical(shape[other]) >= FEWEST_LINES:
+            return axis
+    return columns if typical(shape[columns]) <= typical(shape[rows]) else rows
+
+
+def is_inaccurate(x: Value, bound: Magnitude) -> Value:
+    """A boolean scalar: whether `x` comes of an overflow, an underflow or cancellation.
+
+    It is compared with its magnitude line by line, along the averaged axes. The typical line must be accurate, however
+    large others are, and so must all lines together in the 2-norm.
+    """
+    size, axes = x.apply("abs"), sorted(bound.averaged)
+    size = (size < _number(x, math.inf)).select(size + _smallest(x) * _number(x, _FLOOR), bound.sizes)
+    size, allowed = (_total(each, axes) for each in (size, bound.sizes))
+    allowed /= _number(size, MOST_CANCELLATION[x.dtype])
+    everywhere = tuple(axis for axis, extent in enumerate(size.shape) if extent != 1)
+    peak = (size.apply("max", attrs=(everywhere,)) if everywhere else size).broadcast_to(size.shape)
+    typical_excess = (allowed / size).apply("minimum", _number(size, _WORST_LINE)) - _number(size, 1)
+    squared_excess = (allowed / peak) * (allowed / peak) - (size / peak) * (size / peak)
+    excess = typical_excess.sum(everywhere).apply("maximum", squared_excess.sum(everywhere)).reshape(())
+    is_accurate = excess <= _number(excess, 0)  # Not if it is NaN.
+    return is_accurate.equals(_number(is_accurate, False))
+
+
+def has_short_filters(filters: Value) -> Value:
+    """A boolean scalar: whether most of Winograd's transformed filters have so few digits that bfloat16 holds them.
+
+    Only such filters, as of a finite difference, can be exact on data with a large offset, which the transforms round.
+    """
+    axes = range(filters.ndim - 1)
+    rounded = filters.astype(DType.BFLOAT16).astype(filters.dtype)
+    rounding, size = (_total(x.apply("abs"), axes) for x in (filters - rounded, filters))
+    zero = _number(size, 0)
+    votes = (zero < size).select((zero < rounding).select(_number(size, -1), _number(size, 1)), zero)
+    majority = _total(votes, [filters.ndim - 1]).reshape(())
+    return _number(majority, 0) < majority
+
+
+def _finite_size(x: Value) -> Value:
     if x.node.op == "permute_dims":
-        return own_magnitude(*x.args).permute(*x.node.attrs)
+        return _finite_size(*x.args).permute(*x.node.attrs)
     size = x.apply("abs")
     return (size < _number(x, math.inf)).select(size, _number(x, 0))
 
 
-def magnitude(x: Value, terms: Sequence[Value], frozen: Sequence[bool]) -> Value:
-    """`terms` are the magnitudes of `terms_of` its node, and `frozen` says which of them no call changes."""
-    op, attrs = x.node.op, x.node.attrs
-    if op in _MOVEMENTS:
-        args = list(terms)
-        if op in _STEERING:
-            args.insert(_STEERING[op], x.args[_STEERING[op]])
-        return x.builder.apply(op, args, attrs)
-    if op in ("add", "subtract"):
-        return terms[0] + terms[1]
-    if op in ("multiply", "divide"):
-        return terms[0].apply(op, terms[1] if op == "multiply" else x.args[1].apply("abs")) + _smallest(x)
-    if op == "sum":
-        length = product(terms[0].shape[axis] for axis in attrs[0])
-        summed = _total(terms[0], attrs[0])
-        noise = summed / _count(summed, length).apply("sqrt")
-    else:
-        noise = _noise_of_product(terms, frozen).broadcast_to(x.shape)
-    return noise.apply("maximum", own_magnitude(x)) + _smallest(x)
+def _moved_axes(x: Value, axes: frozenset[int]) -> frozenset[int]:
+    """The axes of a movement's result that `axes` of its operand end up in."""
+    if x.node.op == "permute_dims":
+        return frozenset(map(x.node.attrs[0].index, axes))
+    old = x.args[0].shape
+    if not axes or (x.node.op != "reshape" and len(old) == x.ndim):
+        return axes
+    if x.node.op != "reshape" or old[-1:] != x.shape[-1:]:
+        return frozenset(range(x.ndim))
+    leading = range(x.ndim - 1) if min(axes) < len(old) - 1 else ()
+    return frozenset((*leading, *[x.ndim - 1] * (len(old) - 1 in axes)))
 
 
-def is_inaccurate(x: Value, bound: Value) -> Value:
-    """A boolean scalar: whether `x`, whose magnitude is `bound`, comes of an overflow, an underflow or cancellation."""
-    size, allowed = x.apply("abs"), bound / _number(x, MOST_CANCELLATION[x.dtype])
-    excess = allowed - (size < _number(x, math.inf)).select(size + _smallest(x), allowed)
-    # Rows first, so that threads share the work.
-    total = _total(_total(excess, range(x.ndim)[-1:]), range(x.ndim)).reshape(())
-    is_accurate = total <= _number(total, 0)  # Not if it is NaN.
-    return is_accurate.equals(_number(is_accurate, False))
-
-
-def _noise_of_product(operands: Sequence[Value], frozen: Sequence[bool]) -> Value:
-    """The mean of `a @ b` along its rows or its columns, over the root of the depth. It reads each operand once.
-
-    The operand that is summed first is the frozen one, since `bind` then does that, or else the smaller.
-    """
-    (a, b), (a_is_frozen, b_is_frozen) = operands, frozen
-    rows, columns = a.ndim - 2, a.ndim - 1
-    is_b_first = (not b_is_frozen, typical(b.shape[columns])) <= (not a_is_frozen, typical(a.shape[rows]))
-    first, second, axis = (b, a, columns) if is_b_first else (a, b, rows)
+def _noise_of_product(a: Value, b: Value, axis: int) -> Value:
+    """The mean of `a @ b` along an axis, over the root of the depth. It reads each operand once."""
+    first, second = (b, a) if axis == a.ndim - 1 else (a, b)
     line = _total(first, [axis])
     line = (line * _number(line, _LIFT)).reshape((*line.shape[:-2], line.shape[-1], line.shape[-2]))
     sums = _total(second, [axis], line)
-    depth, width = _count(sums, a.shape[columns]), _count(sums, first.shape[axis])
+    depth, width = _count(sums, a.shape[-1]), _count(sums, first.shape[axis])
     return sums / (depth.apply("sqrt") * width * _number(sums, _LIFT))
 
 

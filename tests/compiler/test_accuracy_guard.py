@@ -1,5 +1,6 @@
 """Where the written form gives a good finite answer, so does a plan, and on ordinary inputs it keeps its gains."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -32,6 +33,7 @@ def chain_inputs(kind, dtype):
     arrays = {
         "ordinary": (a - 0.75, b - 0.75, c),
         "zeros": (a, b, 0 * c),
+        "sparse": (a * (a > 0.999), b * (np.arange(N) % 3 == 0)[:, None], c * [0, 1e-9]),
         "badly scaled": ((a - 0.75) / by_row, (b - 0.75) * by_row[:, None], c),
         "overflow": (a / huge, b * huge, c * huge),
         "underflow": (a * huge, b / huge, c / huge),
@@ -45,7 +47,7 @@ def chain_inputs(kind, dtype):
 
 
 CHAIN = [("p", "matmul", ["a", "b"]), ("y", "matmul", ["p", "c"])]
-HARMLESS = ["ordinary", "zeros", "badly scaled", "NaN"]
+HARMLESS = ["ordinary", "zeros", "sparse", "badly scaled", "NaN"]
 HARMFUL = [
     "overflow",
     "underflow",
@@ -184,6 +186,21 @@ WRITTEN = {
         np.full((9, 9), 1e20),
         np.full((9, 1), 1e20),
     ),
+    "differences beside one row that keeps the offset": (
+        lambda x, c: np.tanh(floats(np.eye(N) - np.eye(N, k=-1)) @ x @ c / 50),
+        OFFSET,
+        rng.uniform(size=(N, 1)),
+    ),
+    "an offset in two rows alone": (
+        lambda d, x, c: d @ x @ c,
+        np.vstack([differences(8 * N)[0], np.eye(8 * N)[2:]]),
+        whole(8 * N, N) + 2**22 * (np.arange(8 * N) < 2)[:, None],
+        rng.uniform(size=(N, 1)),
+    ),
+    "one of a batch that underflows": (
+        lambda a, b, c: np.log(a @ b @ c),
+        *(np.ones((2, N, n)) * [[[1]], [[size]]] for n, size in ((N, 1e25), (N, 1e-25), (1, 1e-25))),
+    ),
     "a scale after a difference": (lambda x: x @ floats(differences(N)) * 0.7, OFFSET),
     "scales for each column": (lambda x: x @ floats(differences(N)) * floats(np.linspace(1, 2, N)), OFFSET),
     "a mean of differences": (lambda x, d: (x @ d).mean(0), OFFSET, differences(N)),
@@ -277,3 +294,26 @@ def test_winograds_form_takes_values_at_the_ends_of_the_range(pixel, weight):
     assert "convolve-winograd" in program.report["explanation"]["rewrites"]
     expected = torch.nn.functional.conv2d(torch.from_numpy(x), torch.from_numpy(w)).numpy()
     assert error(program(inputs)["y"], expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["trained", "bfloat16", "differences"])
+def test_winograds_form_gives_way_to_filters_that_are_exact_on_data_with_an_offset(kind):
+    x, w = whole(1, 64, 32, 32) + 2**23, rng.standard_normal((64, 64, 3, 3))
+    if kind == "differences":
+        w = np.einsum("ij,hw->ijhw", np.eye(64), [[0, 0, 0], [-1, 1, 0], [0, 0, 0]])
+    inputs = {"x": floats(x), "w": floats(w.astype(ml_dtypes.bfloat16) if kind == "bfloat16" else w)}
+    program = compile_document(document(inputs, [("y", "conv2d", ["x", "w"])], frozen="w"))
+    assert "convolve-winograd" in program.report["explanation"]["rewrites"]
+    expected = torch.nn.functional.conv2d(*(torch.from_numpy(each).double() for each in inputs.values()))
+    assert error(program(inputs)["y"], expected) < 1e-5
+    assert has_tripped(program) == (kind == "differences")
+
+
+def test_a_small_gain_is_not_worth_a_guard():
+    inputs = {
+        name: np.ones(shape, np.float32)
+        for name, shape in zip("abc", [(512, 512)] * 2 + [(512, 384)], strict=True)
+    }
+    report = compile_document(document(inputs, CHAIN)).report
+    assert "matmul-associate" in report["rules"]
+    assert not any(kernel["guard"] for kernel in report["kernels"])

@@ -77,7 +77,7 @@ def test_strict_numerics_keep_the_written_order():
 
 
 def test_products_of_frozen_matrices_are_prepared():
-    graph = chain([64, 64, 64, 64])
+    graph = chain([256, 256, 256, 256])
     for spec in graph["inputs"][1:]:
         spec["frozen"] = True
     program, inputs = compile_document(graph), random_inputs(graph)
