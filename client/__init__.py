@@ -4,6 +4,10 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+if _sys.platform != "win32":
+    # Now, since a fork may come while another thread is still loading the first name that it uses.
+    _import_module("zyxc.server.system.forks")
+
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
     "Graph": "zyxc._api.graph",

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -13,8 +14,17 @@ from zyxc.compiler.plan import KernelCode
 LOCK = llvm.ffi.lib._lock._lock
 """The re-entrant lock that llvmlite takes for every call. It guards the runtime's set-up too."""
 
+
+def _release_after_fork() -> None:
+    """A fork that was waiting for this very import runs this hook without having run the one before."""
+    with suppress(RuntimeError):
+        LOCK.release()
+
+
 # A child forked while another thread is inside LLVM would find the lock held for ever.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+os.register_at_fork(
+    before=LOCK.acquire, after_in_parent=_release_after_fork, after_in_child=LOCK._at_fork_reinit
+)
 
 _library_numbers = itertools.count()
 

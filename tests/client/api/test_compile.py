@@ -36,8 +36,9 @@ def test_a_bad_argument_is_a_zyxc_error_and_a_built_in_one(graph, keywords, kind
     assert isinstance(refusal.value, zyxc.Error)
 
 
-def test_importing_zyxc_loads_nothing_until_a_name_is_used():
+def test_importing_zyxc_loads_only_its_fork_hooks_until_a_name_is_used():
     script = "import sys, zyxc; print(*[name for name in sys.modules if name.startswith(('zyxc', 'numpy'))])"
-    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split() == ["zyxc"]
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert sorted(loaded) == ["zyxc", "zyxc.server", "zyxc.server.system", "zyxc.server.system.forks"]
     assert all(hasattr(zyxc, name) for name in zyxc.__all__)
     assert not hasattr(zyxc, "absent")

@@ -56,9 +56,32 @@ PLACES = {
 }
 
 
-def fork_at(*place):
+FIRST_USE = """
+import faulthandler, os, sys, threading, time
+import zyxc
+
+reached = threading.Event()
+
+def stop_there(frame, event, argument):
+    if frame.f_globals.get("__name__") == sys.argv[1]:
+        sys.settrace(None)
+        reached.set()
+        time.sleep(0.1)
+
+threading.Thread(target=lambda: sys.settrace(stop_there) or zyxc.jit).start()
+assert reached.wait(30)
+if (child := os.fork()) == 0:
+    faulthandler.dump_traceback_later(20, exit=True)
+    import numpy as np
+    assert zyxc.jit(lambda x: x * 2, budget=0, fallback=False)(np.ones(2)).tolist() == [2, 2]
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def fork_at(*place, script=SCRIPT):
     result = subprocess.run(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", SCRIPT, *place],
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script, *place],
         capture_output=True,
         text=True,
         timeout=120,
@@ -69,6 +92,11 @@ def fork_at(*place):
 @pytest.mark.parametrize("place", PLACES)
 def test_the_child_neither_hangs_nor_keeps_the_other_threads_trace(place):
     fork_at(*PLACES[place])
+
+
+@pytest.mark.parametrize("module", ["zyxc._jit.function", "numpy"])
+def test_the_child_can_use_a_name_that_the_other_thread_was_first_to_load(module):
+    fork_at(module, script=FIRST_USE)
 
 
 @pytest.mark.parametrize(
