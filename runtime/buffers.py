@@ -1,12 +1,44 @@
 """Numbers the buffers of a run: the constants, the prepared memory, the inputs, the outputs, and the checks."""
 
-from zyxc.compiler.ir.sizes import Size, fixed
+from collections.abc import Mapping
+
+import numpy as np
+
+from zyxc.compiler.ir.dtypes import Array
+from zyxc.compiler.ir.sizes import Size, fixed, round_up
 from zyxc.compiler.plan import Address, Plan, Space
 from zyxc.runtime.native.steps import ARENA, NUMBER
 
 _CONSTANTS, _PREPARED, _FIRST_INPUT = range(3)
 _CHECK_BYTES = 8
 """The last buffer has a scalar of this size for each check."""
+_SCALAR_BYTES = 8
+
+
+class GatheredScalars:
+    """Keeps a plan's frozen scalars after its prepared memory, since each buffer of a call costs 30 ns."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, start = plan, round_up(fixed(plan.prepared_bytes), _SCALAR_BYTES)
+        scalars = [n for n, x in enumerate(plan.inputs) if x.frozen and not x.type.shape and x.donate is None]
+        self._offsets = {position: start + n * _SCALAR_BYTES for n, position in enumerate(scalars)}
+        self.memory_bytes = start + len(scalars) * _SCALAR_BYTES
+
+    def write(self, memory: Array, frozen: Mapping[int, Array]) -> None:
+        for position, offset in self._offsets.items():
+            memory[offset : offset + frozen[position].nbytes] = np.frombuffer(
+                frozen[position].tobytes(), np.uint8
+            )
+
+    def lengths(self) -> list[Size]:
+        result = lengths(self._plan)
+        result[_PREPARED] = self.memory_bytes
+        return result
+
+    def locate(self, address: Address) -> tuple[int, Size]:
+        if address.space is Space.INPUT and address.position in self._offsets:
+            return _PREPARED, self._offsets[address.position]
+        return locate(self._plan, address)
 
 
 def lengths(plan: Plan) -> list[Size]:

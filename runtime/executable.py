@@ -83,6 +83,7 @@ class Executable:
         self._pieces = [
             (_piece_table(plan, steps, self._kernels, self._threads), read) for steps, read in pieces
         ]
+        self._scalars = buffers.GatheredScalars(plan)
         self._call = self._steps(plan.call)
         self._donations = [spec.donate for spec in plan.inputs]
         may_donate = any(output is not None for output in self._donations)
@@ -104,13 +105,15 @@ class Executable:
 
         `was_read` hears of each soon after a step has read it, so that they need not all be in memory at once.
         """
-        memory = aligned_bytes(fixed(self.plan.prepared_bytes))
+        length = fixed(self.plan.prepared_bytes)
         if self._gpu:
-            return self._prepare_with_gpu(self._gpu, memory, frozen, was_read)
+            return self._prepare_with_gpu(self._gpu, aligned_bytes(length), frozen, was_read)
+        memory = aligned_bytes(self._scalars.memory_bytes)
+        self._scalars.write(memory, frozen)
         arena = aligned_bytes(fixed(self.plan.prepare.arena_bytes))
         inputs = [frozen.get(position) for position in range(len(self.plan.inputs))]
         for steps, read in self._pieces:
-            steps.run(self._constants, memory, *inputs, arena)
+            steps.run(self._constants, memory[:length], *inputs, arena)
             steps.free_workspaces()
             for position in read:
                 was_read(frozen[position])
@@ -224,7 +227,7 @@ class Executable:
         veto = buffers.accuracy_guard(plan)
         if self._gpu:
             return self._gpu.steps(stage, kernels, locate, lengths, self._threads, symbols, in_place, veto)
-        launches = _launches(stage.steps, kernels, locate)
+        launches, lengths = _launches(stage.steps, kernels, self._scalars.locate), self._scalars.lengths()
         return StepTable(launches, lengths, self._threads, stage.arena_bytes, symbols, in_place, veto)
 
     def _prepare_with_gpu(
