@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from zyxc._api.arrays import sharing_memory
+from zyxc._jit.guards.captured_state import CapturedState
 from zyxc._jit.guards.key import Registers
 from zyxc._jit.guards.slots import ARGS, KWARGS, SlotAccess
-from zyxc._jit.guards.state_walk import CapturedState
 from zyxc._jit.reconstruct import Reconstructor
 from zyxc._jit.tracers.swap import Swap
 from zyxc._tensor.tensor import Tensor

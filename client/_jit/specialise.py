@@ -11,7 +11,7 @@ from zyxc._jit.fallback import Disturbed, RestartTrace, Untraceable, Unwatchable
 from zyxc._jit.guards.cached_calls import again_after_a_miss
 from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.guards.kinds import is_array
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.naming import Namer, Place
 from zyxc._jit.recorder import Check, Recorder
 from zyxc._jit.replay import Replay, finished_graph
@@ -55,7 +55,7 @@ class Specialisation:
 
 @dataclass
 class _Attempt:
-    state: CapturedState
+    state: StateWalk
     function_slot: int = 0
     env: ShapeEnv[Place] = field(default_factory=ShapeEnv)
     recorder: Recorder | None = None
@@ -119,7 +119,7 @@ class Specialiser:
         learn: bool,
     ) -> _Attempt:
         """Traces with names for as long as each trace asks for others, and in the end with fixed sizes."""
-        state = CapturedState(self.function, positional_parameters(self.function), is_changing)
+        state = StateWalk(self.function, positional_parameters(self.function), is_changing)
         try:
             function_slot = state.walk_call(args, dict(kwargs))
         except Untraceable as fallback:
@@ -138,7 +138,7 @@ class Specialiser:
             log.info("jit: sizes stay fixed, since %s", attempt.fallback.reason)
         return self._trace(state, function_slot, ShapeEnv())
 
-    def _trace(self, state: CapturedState, function_slot: int, env: ShapeEnv[Place]) -> _Attempt:
+    def _trace(self, state: StateWalk, function_slot: int, env: ShapeEnv[Place]) -> _Attempt:
         """Starts again for as long as the function runs code, or makes a cached call, that was not walked."""
         while True:
             recorder = start_recording(state, env)

@@ -17,7 +17,7 @@ from zyxc._jit.guards.kinds import is_array, is_foreign_gpu_array
 from zyxc._jit.guards.random_sources import no_draws
 from zyxc._jit.guards.side_effects import SideEffectMonitor
 from zyxc._jit.guards.slots import ARGS, KWARGS
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.index_checks import unchecked
 from zyxc._jit.lineage import repeat_lineage
 from zyxc._jit.naming import Place
@@ -58,14 +58,14 @@ class FunctionTrace:
     """Where each output goes."""
 
 
-def start_recording(state: CapturedState, env: ShapeEnv[Place]) -> Recorder:
+def start_recording(state: StateWalk, env: ShapeEnv[Place]) -> Recorder:
     recorder = Recorder(state.values, env, _as_array)
     recorder.tracing.scope.sizes = SizedOps(recorder)
     return recorder
 
 
 def trace_call(
-    state: CapturedState, function_slot: int, recorder: Recorder, donated: Collection[object]
+    state: StateWalk, function_slot: int, recorder: Recorder, donated: Collection[object]
 ) -> FunctionTrace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     with recorder, reraising_fallback():
@@ -88,7 +88,7 @@ def trace_call(
             raise fallback_for(error) from error
 
 
-def _tracers(state: CapturedState, recorder: Recorder) -> dict[int, object]:
+def _tracers(state: StateWalk, recorder: Recorder) -> dict[int, object]:
     by_id = tracers_for_modules(state, recorder.prologue)
     by_id |= {id(state.values[n]): Opaque(state.values[n], state.slots[n].label) for n in state.natives[::-1]}
     # A module that is imported meanwhile would keep what it found in `sys.modules`.
@@ -119,7 +119,7 @@ def _as_array(recorder: Recorder, tensor: Tensor) -> TracedArray:
 
 
 def _conclude(
-    state: CapturedState, swap: Swap, recorder: Recorder, result: Any, donated: Collection[object]
+    state: StateWalk, swap: Swap, recorder: Recorder, result: Any, donated: Collection[object]
 ) -> FunctionTrace:
     def build(shared: Collection[Memory]) -> tuple[Reconstructor, int]:
         reconstructor = Reconstructor(swap.values, len(recorder.registers), shared)
@@ -172,7 +172,7 @@ def _home(output: Output) -> "Home":
     return "caller" if device == "cuda" and output.kind is not Tensor else device
 
 
-def _is_input(state: CapturedState, slot: int, written: Collection[int]) -> bool:
+def _is_input(state: StateWalk, slot: int, written: Collection[int]) -> bool:
     """An argument is an input of the graph even if nothing reads it."""
     return is_array(state.values[slot]) and (slot in written or state.slots[slot].parent in (ARGS, KWARGS))
 

@@ -15,7 +15,7 @@ from zyxc._jit.fallback import RestartTrace, Untraceable, fallback_for, fallback
 from zyxc._jit.guards.key import Matcher, Miss, Registers
 from zyxc._jit.guards.kinds import STATIC
 from zyxc._jit.guards.slots import MISSING, Slot, SlotAccess
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.recorder import Recorder, current_recorder
 from zyxc._jit.tracers.number import read_numbers
 from zyxc._jit.tracers.swap import Swap
@@ -47,14 +47,14 @@ class _Call(NamedTuple):
 class NewCall(RestartTrace):
     """Ends a trace, so that the cached function runs on real state and no tracer gets into its cache."""
 
-    def __init__(self, call: _Call, state: CapturedState, swap: Swap) -> None:
+    def __init__(self, call: _Call, state: StateWalk, swap: Swap) -> None:
         super().__init__(f"it makes more than {MOST_CACHED_CALLS} different cached calls", users_line())
         self._call = call
         # Found now, since a `finally` may undo a change as the trace ends.
         self._entries = swap.written_so_far()
         self._arrays = [state.values[n] for n in _array_slots(state) if swap.values[n].memory.writes]
 
-    def add_to(self, state: CapturedState) -> None:
+    def add_to(self, state: StateWalk) -> None:
         if len(state.cached_calls) == MOST_CACHED_CALLS:
             raise self.as_final()
         call, repeat = self._call, partial(_result_or_missing, self._call.make)
@@ -73,15 +73,15 @@ class NewCall(RestartTrace):
             raise fallback_for(error) from error
         state.walk_result(call.key(), slot, result)
 
-    def _is_read_by(self, inner: CapturedState) -> bool:
+    def _is_read_by(self, inner: StateWalk) -> bool:
         arrays = [inner.values[slot] for slot in _array_slots(inner)]
         is_array_read = any(np.may_share_memory(a, b) for a in self._arrays for b in arrays)
         return is_array_read or any(inner.reads(*entry) for entry in self._entries)
 
 
-def _captured_by(call: _Call, owner: Sequence[Any], outer: CapturedState) -> CapturedState:
+def _captured_by(call: _Call, owner: Sequence[Any], outer: StateWalk) -> StateWalk:
     """What the call captures if no cache has an entry, and in the entries that `outer` knows of."""
-    inner = CapturedState(call.function.__wrapped__, (), lambda label, value: False)
+    inner = StateWalk(call.function.__wrapped__, (), lambda label, value: False)
     inner.walk_call((*owner, *call.args), call.kwargs)
     for slot in inner.cached_functions:  # The list grows as the walk goes on.
         nested = inner.values[slot]
@@ -93,11 +93,11 @@ def _captured_by(call: _Call, owner: Sequence[Any], outer: CapturedState) -> Cap
     return inner
 
 
-def _array_slots(state: CapturedState) -> list[int]:
+def _array_slots(state: StateWalk) -> list[int]:
     return [slot for slot in state.leaves if type(state.values[slot]) is np.ndarray]
 
 
-def again_after_a_miss(match: Matcher, state: CapturedState) -> Matcher:
+def again_after_a_miss(match: Matcher, state: StateWalk) -> Matcher:
     """A cached function that runs within the key may set state that the key has read by then."""
     infos = list({function.cache_info for function, *_ in state.cached_calls})
 
@@ -118,7 +118,7 @@ def _result_or_missing(call: Callable[..., Any], *owner: object) -> Any:
 
 
 def cached_tracer(
-    function: Any, state: CapturedState, recorder: Recorder, find_swap: Callable[[], Swap]
+    function: Any, state: StateWalk, recorder: Recorder, find_swap: Callable[[], Swap]
 ) -> Callable[..., Any]:
     """The swap is made after its tracers."""
 

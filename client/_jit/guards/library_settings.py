@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from zyxc._jit.guards.code import package_of
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 
 _NUMPY_GETTERS: dict[str, Callable[[], object]] = {
     "numpy._core._ufunc_config.geterr": np.geterr,
@@ -30,7 +30,7 @@ _LOGGER_FINDERS = (logging.getLogger.__code__, logging.Logger.getChild.__code__)
 class LibrarySettings:
     """Adds a check to the prologue for each setting that a trace may have read."""
 
-    def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
+    def __init__(self, state: StateWalk, prologue: list[Any]) -> None:
         self._attributes, self._prologue = state.code.attributes, prologue
         self._outside = copy_context()  # Within the call, a `with` block may hide the caller's settings.
         self._guarded: set[str] = set()

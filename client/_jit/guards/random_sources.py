@@ -1,7 +1,7 @@
 """Keeps a trace from drawing random numbers, which a replay would only repeat."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from zyxc._jit.fallback import Untraceable, fallback_here
+from zyxc._jit.guards.code import modules_behind
 from zyxc._tensor.tracing import is_tracing
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
@@ -48,6 +49,14 @@ def no_draws(generators: Iterable[Any]) -> Iterator[None]:
             _set_state(generator, state)
         if drawn:
             raise Untraceable(_reason(drawn[0][0]))
+
+
+def may_use_default_generator(values: Sequence[object], attributes: Iterable[str]) -> bool:
+    """Whether code with these values and names may draw from zyxc's own generator, whose key is then captured."""
+    modules = {module for value in values for module in modules_behind(value)}
+    if any(type(value) is ModuleType and value.__name__ == "zyxc" for value in values):
+        modules |= {f"zyxc.{name}" for name in attributes}
+    return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
 
 
 def _reason(source: object) -> str:

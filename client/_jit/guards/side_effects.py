@@ -22,7 +22,7 @@ from zyxc._jit.guards.purity import (
     is_pure_module,
     is_watched_module,
 )
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.tracers.module_table import require_module
 from zyxc.compiler.ir.collector import without_cycle_collection
 
@@ -66,7 +66,7 @@ class NewCode(RestartTrace):
         super().__init__(f"it runs {frame.f_code.co_qualname}, which cannot be followed", users_line())
         self._code, self._globals = frame.f_code, frame.f_globals
 
-    def add_to(self, state: CapturedState) -> None:
+    def add_to(self, state: StateWalk) -> None:
         if not state.walk_code(self._code, self._globals):
             raise self.as_final()
 
@@ -74,7 +74,7 @@ class NewCode(RestartTrace):
 class SideEffectMonitor:
     """A profile function. It ends the trace before a call such as `print` or `time.time` takes effect."""
 
-    def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
+    def __init__(self, state: StateWalk, prologue: list[Any]) -> None:
         self._state, self._walked = state, state.code
         self._prologue = prologue
         self._settings = LibrarySettings(state, prologue)

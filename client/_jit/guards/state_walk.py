@@ -1,4 +1,4 @@
-"""Finds all that a call captures, through its arguments and its code, and builds the key from it."""
+"""Walks a call's arguments and code, and decides for each value how it is guarded and what it leads to."""
 
 import builtins
 import functools
@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from zyxc._jit.fallback import Untraceable
-from zyxc._jit.guards.code import is_installed_module, is_library_module, modules_behind, names_in, package_of
+from zyxc._jit.guards.captured_state import CapturedState
+from zyxc._jit.guards.code import is_installed_module, is_library_module, names_in, package_of
 from zyxc._jit.guards.error_modes import acting_modes
-from zyxc._jit.guards.key import Aspect, Guard, Key, with_named_sizes
+from zyxc._jit.guards.key import Aspect, Guard
 from zyxc._jit.guards.kinds import (
     CONTAINERS,
     STATIC,
@@ -36,23 +37,18 @@ from zyxc._jit.guards.kinds import (
     slot_names,
 )
 from zyxc._jit.guards.purity import is_listed_type, is_unknown_native
-from zyxc._jit.guards.random_sources import GENERATORS
+from zyxc._jit.guards.random_sources import GENERATORS, may_use_default_generator
 from zyxc._jit.guards.slots import ARGS, KWARGS, MISSING, Holder, Slot, SlotAccess, contents, member
-from zyxc._jit.guards.walked_code import WalkedCode, functions_of, has_library_base
-from zyxc._jit.naming import Place
-from zyxc._shapes.env import ShapeEnv
+from zyxc._jit.guards.walked_code import functions_of, has_library_base
 from zyxc._tensor.tensor import Tensor
+from zyxc.random import default_generator
 
-MOST_SLOTS = 50_000
-"""Past this, checking the key would cost more than compiling can gain."""
 MOST_NEW_CODE = 128
 """Each piece of code that only a trace finds costs another trace up to its place."""
 
-_FIXED_FOR_AN_OBJECT = (Aspect.TYPE, Aspect.IDENTITY, Aspect.GLOBALS)
 
-
-class CapturedState:
-    """The walk. It has no recursion, and leaves every slot after its parent.
+class StateWalk(CapturedState):
+    """Captured state that grows: first from the call, and then from whatever a trace meets. It has no recursion.
 
     `is_changing` says of a label and a number whether that is to be an input and not a constant.
     """
@@ -60,20 +56,7 @@ class CapturedState:
     def __init__(
         self, function: object, parameters: Sequence[str], is_changing: Callable[[str, Any], bool]
     ) -> None:
-        self.slots: list[Slot] = []
-        self.values: list[Any] = []
-        self.holders: list[Holder] = []
-        self.leaves: list[int] = []
-        """The first slot of each array, Tensor and changing number."""
-        self.aliases: dict[int, int] = {}
-        self.generators: list[Any] = []
-        self.cached_functions: list[int] = []
-        """The slots of `functools.cache` and `lru_cache` functions."""
-        self.cached_calls: dict[tuple[Any, ...], int] = {}
-        """The slot of the result of each call of one that a trace has met. A key starts with the function."""
-        self.natives: list[int] = []
-        """The slots of what belongs to native code that is not known to be pure."""
-        self.code = WalkedCode(package_of(getattr(function, "__module__", None)))
+        super().__init__(package_of(getattr(function, "__module__", None)))
         self.module_names: set[str] = set()
         """What traces have looked up in `sys.modules`."""
         self.unloaded: set[str] = set()
@@ -84,9 +67,6 @@ class CapturedState:
         self._new_code = 0
         self._parameters = parameters
         self._is_changing = is_changing
-        self._guards: list[Guard] = []
-        self._distinct: list[int] = []
-        self._visited = 0
         self._has_generator = False
         self._skipped: set[int] = set()
         """Slots that only lead to others, and were dealt with when they were added."""
@@ -128,28 +108,12 @@ class CapturedState:
         self._walk()
         return len(self.module_names) <= MOST_NEW_CODE
 
-    def reads(self, owner: object, key: object) -> bool:
-        """Whether the call may read this entry of a container or a namespace, even if there is none yet."""
-        return any(
-            key in holder.children
-            or (holder.access is not SlotAccess.GLOBAL and self.code.may_read(holder, owner, key, None))
-            for holder in self.holders
-            if _storage(self.values[holder.slot]) is _storage(owner)
-        )
-
     def _walk(self) -> None:
         self._visit_new_slots()
-        if not self._has_generator and self._may_draw():
+        if not self._has_generator and may_use_default_generator(self.values, self.code.attributes):
             self._has_generator = True
-            self._root(import_module("zyxc.random").default_generator, "zyxc.random.default_generator")
+            self._root(default_generator, "zyxc.random.default_generator")
             self._visit_new_slots()
-
-    def _may_draw(self) -> bool:
-        """Whether the function may use zyxc's default generator, which lies within a library."""
-        modules = {module for value in self.values for module in modules_behind(value)}
-        if any(value is sys.modules["zyxc"] for value in self.values):
-            modules |= {f"zyxc.{name}" for name in self.code.attributes}
-        return any(module.startswith(("zyxc.nn", "zyxc.random")) for module in modules)
 
     def _visit_new_slots(self) -> None:
         while self._visited < len(self.slots):
@@ -163,28 +127,6 @@ class CapturedState:
                     self._add_fields(holder)
             if any(value is sys for value in self.values):
                 self._add_globals(vars(sys), self.code.settings_of_sys())
-
-    def key(self, more_guards: Sequence[Guard], env: ShapeEnv[Place]) -> Key:
-        """The key over the slots that were visited. That is all of them, unless the walk fell back."""
-        length = self._visited
-        guards = [guard for guard in (*self._guards, *more_guards) if guard.slot < length]
-        distinct = [slot for slot in self._distinct if slot < length]
-        return Key(self.slots[:length], with_named_sizes(guards, env), distinct, tuple(env.values))
-
-    def _add(self, parent: int, access: SlotAccess, key: object, label: str, value: object) -> int:
-        if len(self.slots) == MOST_SLOTS:
-            self._visited = 0
-            raise Untraceable(f"it captures more than {MOST_SLOTS:,} values, such as {label}")
-        self.slots.append(Slot(parent, access, key, label))
-        self.values.append(value)
-        return len(self.slots) - 1
-
-    def _root(self, value: object, label: str) -> int:
-        return self._add(-1, SlotAccess.ROOT, value, label, value)
-
-    def _guard(self, slot: int, aspect: Aspect, expected: object) -> None:
-        if self.slots[slot].access is not SlotAccess.ROOT or aspect not in _FIXED_FOR_AN_OBJECT:
-            self._guards.append(Guard(slot, aspect, expected))
 
     def _visit(self, slot: int) -> None:
         value, label = self.values[slot], self.slots[slot].label
@@ -388,10 +330,6 @@ class CapturedState:
                 slot, SlotAccess.MEMBER, name, label, member(self.values[slot], name)
             )
 
-    def _holder(self, slot: int, access: SlotAccess, is_whole: bool = True) -> Holder:
-        self.holders.append(Holder(slot, access, is_whole=is_whole))
-        return self.holders[-1]
-
     def _namespace(self, slot: int, is_whole: bool) -> None:
         value = self.values[slot]
         if id(value) not in self._namespaces:
@@ -407,8 +345,3 @@ class CapturedState:
 
     def _is_written_by_user(self, kind: type) -> bool:
         return all(base is object or self.code.walks(base.__module__) for base in kind.__mro__)
-
-
-def _storage(owner: object) -> object:
-    """A module and the globals of its functions are one namespace."""
-    return vars(owner) if type(owner) is ModuleType else owner

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from zyxc._jit.fallback import RestartTrace, fallback_here, noted, users_line
-from zyxc._jit.guards.state_walk import CapturedState
+from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._tensor.tracing import is_tracing
 
 
@@ -16,7 +16,7 @@ class NewModule(RestartTrace):
         super().__init__("it looks up too many modules", users_line())
         self._name, self._imports = name, imports
 
-    def add_to(self, state: CapturedState) -> None:
+    def add_to(self, state: StateWalk) -> None:
         if self._imports:
             with suppress(Exception):  # The function will meet the error itself.
                 import_module(self._name)
@@ -24,13 +24,13 @@ class NewModule(RestartTrace):
             raise self.as_final()
 
 
-def require_module(state: CapturedState, name: str, imports: bool = False) -> None:
+def require_module(state: StateWalk, name: str, imports: bool = False) -> None:
     if is_tracing() and name not in state.module_names:
         raise noted(NewModule(name, imports))
 
 
 class ModuleTable:
-    def __init__(self, state: CapturedState, prologue: list[Any]) -> None:
+    def __init__(self, state: StateWalk, prologue: list[Any]) -> None:
         self._state, self._prologue = state, prologue
 
     def __contains__(self, name: str) -> bool:
@@ -59,7 +59,7 @@ class ModuleTable:
         self.update({name: module})
 
 
-def tracers_for_modules(state: CapturedState, prologue: list[Any]) -> dict[int, object]:
+def tracers_for_modules(state: StateWalk, prologue: list[Any]) -> dict[int, object]:
     """By the id of what each stands for."""
     table = ModuleTable(state, prologue)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
+from zyxc._jit.guards.captured_state import CapturedState
 from zyxc._jit.guards.key import same
 from zyxc._jit.guards.slots import MISSING, Holder, SlotAccess, contents, refill, writer
-from zyxc._jit.guards.state_walk import CapturedState
 
 
 @dataclass(frozen=True)
