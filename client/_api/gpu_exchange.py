@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -23,9 +23,11 @@ class Exchange:
     """The arrays of one call. It is a context, on leaving which the caller may change or drop what it gave.
 
     Handing a result to a library makes its stream wait for the call, so that holds with no wait on the CPU.
+    `from_dlpack` makes the results for a caller whose library has no such function.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, from_dlpack: Callable[[GpuArray], Any]) -> None:
+        self._from_dlpack = from_dlpack
         self._borrowed: list[GpuArray] = []
         self._libraries: list[Any] = []
         self._is_ordered = False
@@ -52,7 +54,7 @@ class Exchange:
         if home != "caller" or not self._libraries:
             return on_cpu(array)
         library = self._libraries[0]
-        result = (library or sys.modules["zyxc"]).from_dlpack(on_gpu(array))
+        result = (library.from_dlpack if library else self._from_dlpack)(on_gpu(array))
         self._is_ordered = library is not None and len(self._libraries) == 1
         return result
 
@@ -63,11 +65,12 @@ class GpuCall:
 
     executable: Executable
     homes: Sequence[Home]
+    from_dlpack: Callable[[GpuArray], Any]
 
     def run(
         self, prepared: Prepared, inputs: Sequence[Any], donated: Collection[int], sizes: Sequence[int] | None
     ) -> list[Any]:
-        with Exchange() as exchange:
+        with Exchange(self.from_dlpack) as exchange:
             outputs = self.executable.run(prepared, list(map(exchange.take, inputs)), donated, sizes)
             return list(map(exchange.give, outputs, self.homes))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from zyxc._api.arrays import ON_THE_WRONG_DEVICE, conform
 from zyxc._api.gpu_exchange import Exchange, borrow
+from zyxc._array_api.creation import from_dlpack
 from zyxc.compiler.ir.dtypes import lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.runtime.cuda.array import GpuArray
@@ -16,7 +17,7 @@ def call(
     run: Callable[[dict[str, Any]], dict[str, Any]], inputs: Mapping[str, Any], on_cpu: set[str]
 ) -> dict[str, Any]:
     """`on_cpu` are the inputs that change and that the plan reads on the CPU: moving those would hide a cost."""
-    with Exchange() as exchange:
+    with Exchange(from_dlpack) as exchange:
         arrays = {}
         for name, value in inputs.items():
             try:

@@ -9,6 +9,7 @@ import numpy as np
 from zyxc._api.compile import compile_named
 from zyxc._api.program import Program
 from zyxc._api.targets import default_targets
+from zyxc._array_api.creation import from_dlpack
 from zyxc._jit.donation import can_give, is_alone, overlapping
 from zyxc._jit.fallback import Untraceable
 from zyxc._jit.guards.key import Registers
@@ -49,7 +50,7 @@ class Replay:
         self._positions = {source.register: position for position, source in enumerate(used)}
         if self.program is not None:
             self._executable = self.program._load()
-            self._execute = run_to_homes(self._executable, trace.homes, is_on_gpu)
+            self._execute = run_to_homes(self._executable, trace.homes, is_on_gpu, from_dlpack)
             self._prepared = cast(Prepared, self.program._prepared)
             symbols = self.program._attachment.sizes[: len(self._executable.plan.sizes)]
             self._sizes = [recorder.symbols[symbol] for symbol in symbols]

@@ -67,14 +67,17 @@ class CompiledGraph:
 
 
 def run_to_homes(
-    executable: Executable, homes: "Sequence[Home]", is_on_gpu: bool
+    executable: Executable,
+    homes: "Sequence[Home]",
+    is_on_gpu: bool,
+    from_dlpack: Callable[[Any], Any] = lambda array: array,
 ) -> Callable[[Prepared, Sequence[Any], Collection[int], Sequence[int] | None], list[Any]]:
-    """`executable.run`, with each output at its home."""
+    """`executable.run`, with each output at its home. `from_dlpack` is that of an `Exchange`."""
     if not (is_on_gpu or executable.uses_gpu):
         return executable.run
     from zyxc._api.gpu_exchange import GpuCall  # Here, so that work on the CPU never loads it.
 
-    return GpuCall(executable, homes).run
+    return GpuCall(executable, homes, from_dlpack).run
 
 
 @dataclass(frozen=True)
