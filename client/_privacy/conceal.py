@@ -11,18 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.canonical import Canonical, canonicalize
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Input, Node, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Input, Node, Role, TensorType
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.unmarking import unmark
-
-A_SCALAR = ("reshape", "permute_dims", "broadcast_to", "slice", "windows")
 
 
 class Concealed(NamedTuple):
@@ -46,7 +44,7 @@ class _Known:
 @without_cycle_collection()
 def conceal(graph: Graph) -> Concealed:
     """The canonical graph that may leave this process, and the values that stay behind."""
-    if not any(node.op == "private" for node in graph.nodes):
+    if not any(node.op is prims.PRIVATE for node in graph.nodes):
         return Concealed(canonicalize(graph), {})
     graph, written = unmark(graph)
     known = _fold(graph.nodes)
@@ -84,8 +82,8 @@ def _fold(nodes: Sequence[Node]) -> dict[int, _Known]:
     """The values of the nodes that are small or repeat one value, and follow from constants alone."""
     known: dict[int, _Known] = {}
     for id, node in enumerate(nodes):
-        if node.op in ("constant", "private"):
-            known[id] = _Known.of(evaluate_node(node, ()), node.op == "private")
+        if node.op in (prims.CONSTANT, prims.PRIVATE):
+            known[id] = _Known.of(evaluate_node(node, ()), node.op is prims.PRIVATE)
         elif node.args and all(arg in known for arg in node.args):
             types = [nodes[arg].type for arg in node.args]
             if (result := _evaluate(node, types, [known[arg] for arg in node.args])) is not None:
@@ -95,11 +93,15 @@ def _fold(nodes: Sequence[Node]) -> dict[int, _Known]:
 
 def _evaluate(node: Node, types: Sequence[TensorType], args: Sequence[_Known]) -> _Known | None:
     repeats = all(arg.array.ndim == 0 for arg in args)
-    if repeats and node.op in A_SCALAR:
+    if repeats and node.op.is_free_view:
         return args[0]
-    if repeats and PRIMITIVES[node.op].role is Role.ELEMENTWISE:
+    if repeats and node.op.role is Role.ELEMENTWISE:
         arrays = [arg.array.reshape(1) for arg in args]
-    elif node.op != "broadcast_to" and not node.has_named_size and all(map(_is_small, (node.type, *types))):
+    elif (
+        node.op is not prims.BROADCAST_TO
+        and not node.has_named_size
+        and all(map(_is_small, (node.type, *types)))
+    ):
         shapes = (tuple(map(fixed, type.shape)) for type in types)
         arrays = [np.broadcast_to(arg.array, shape) for arg, shape in zip(args, shapes, strict=True)]
     else:

@@ -10,9 +10,8 @@ import numpy as np
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.graph import Input, Role, TensorType
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.ir.typecheck.promotion import fits, result_type
@@ -115,7 +114,7 @@ def learn(key: Hashable, op: str, operands: Sequence[Operand], attrs: Mapping[st
                 reusable = False  # It stays in the signature, where it cannot stand for others of its key.
     light = (Role.SOURCE, Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
     graph = without_markers(result.builder.finish([result]))
-    heavy = any(PRIMITIVES[node.op].role not in light for node in graph.nodes)
+    heavy = any(node.op.role not in light for node in graph.nodes)
     signature = intern(op, tuple(places), attrs, result.type, heavy)
     if reusable:
         if len(known) >= MAX_KNOWN:

@@ -6,21 +6,22 @@ array of objects, each a `Size`.
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from zyxc._shapes.env import ShapeEnv
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Node, expressions
-from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.graph import Node, Primitive, expressions
+from zyxc.compiler.ir.primitives.attributes import Extent
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import Expr, Size, fixed, symbols
 from zyxc.compiler.ir.typecheck.messages import describe
 
 MOST_FOLDED_ELEMENTS = 1 << 16
-_VIEWS = ("reshape", "broadcast_to", "permute_dims", "slice", "concat", "take", "where")
 
 
 class UnknownError(BadValueError):
@@ -64,11 +65,11 @@ class Folder:
     def _fold(self, x: Value, insist: bool) -> Array:
         for id in self._unknown_ancestors(x.id, insist):
             node = self._builder.nodes[id]
-            if node.op == "input":
-                self._known[id] = self._rely_on(self._names[node.attrs[0]])
+            if node.op is prims.INPUT:
+                self._known[id] = self._rely_on(self._names[node.position])
             else:
                 self._known[id] = self._evaluate(node, [self._known[arg] for arg in node.args], insist)
-            if node.op == "input" or not self._assumed.isdisjoint(node.args):
+            if node.op is prims.INPUT or not self._assumed.isdisjoint(node.args):
                 self._assumed.add(id)
         return self._known[x.id]
 
@@ -76,7 +77,7 @@ class Folder:
         found, stack = set[int](), [root]
         while stack:
             node = self._builder.nodes[id := stack.pop()]
-            if not insist and (node.op == "input" or id in self._assumed):
+            if not insist and (node.op is prims.INPUT or id in self._assumed):
                 raise UnknownError("it depends on an input")
             if id in found or id in self._known:
                 continue
@@ -96,18 +97,18 @@ class Folder:
         return np.array(self._arrays[name])
 
     def _evaluate(self, node: Node, args: Sequence[Array], insist: bool) -> Array:
-        if node.op == "size":
-            return np.array(node.attrs[0], object)
+        if node.op is prims.SIZE:
+            return np.array(node.attrs_as(Extent).size, object)
         elements = (x for array in args if array.dtype == object for x in array.ravel())
         named = list(expressions((*node.attrs, *elements)))
         if not named:
             return evaluate_node(node, args)
-        if any(expressions(node.attrs)) or (node.op == "take" and args[1].dtype == object):
+        if any(expressions(node.attrs)) or (node.op is prims.TAKE and args[1].dtype == object):
             raise varying(*named)
-        if node.op in _VIEWS:
-            result = PRIMITIVES[node.op].evaluate(*args, *node.attrs)
-        elif node.op in ("sum", "prod"):
-            result = getattr(args[0], node.op)(node.attrs[0], keepdims=True)
+        if node.op.copies:
+            result = node.op.evaluate(*args, *node.attrs)
+        elif node.op in (prims.SUM, prims.PROD):
+            result = getattr(args[0], node.op.name)(node.axes, keepdims=True)
         elif (rule := self._rule(node, insist)) is not None:
             result = np.frompyfunc(lambda *xs: rule(*(_whole(x, named) for x in xs)), len(args), 1)(*args)
         else:
@@ -138,24 +139,24 @@ class Folder:
                 raise varying(a, b)
             return a // b
 
-        if node.op == "astype" and node.type.dtype is DType.BOOL:
+        if node.op is prims.ASTYPE and node.type.dtype is DType.BOOL:
             return lambda a: not equal(a, 0)
-        rules: dict[str, Callable[..., Size]] = {
-            "add": operator.add,
-            "subtract": operator.sub,
-            "multiply": operator.mul,
-            "negative": operator.neg,
-            "divide": exact_quotient,
-            "floor_divide": lambda a, b: a // divisor(a, b),
-            "remainder": lambda a, b: a % divisor(a, b),
-            "equal": equal,
-            "less": lambda a, b: not at_least(a, b),
-            "less_equal": lambda a, b: at_least(b, a),
-            "maximum": lambda a, b: a if at_least(a, b) else b,
-            "minimum": lambda a, b: b if at_least(a, b) else a,
-            "abs": lambda a: a if at_least(a, 0) else -a,
-            **dict.fromkeys(("floor", "ceil", "round", "trunc"), lambda a: a),
-            **({"astype": lambda a: a} if node.type.dtype.bits >= 32 else {}),
+        rules: dict[Primitive[Any], Callable[..., Size]] = {
+            prims.ADD: operator.add,
+            prims.SUBTRACT: operator.sub,
+            prims.MULTIPLY: operator.mul,
+            prims.NEGATIVE: operator.neg,
+            prims.DIVIDE: exact_quotient,
+            prims.FLOOR_DIVIDE: lambda a, b: a // divisor(a, b),
+            prims.REMAINDER: lambda a, b: a % divisor(a, b),
+            prims.EQUAL: equal,
+            prims.LESS: lambda a, b: not at_least(a, b),
+            prims.LESS_EQUAL: lambda a, b: at_least(b, a),
+            prims.MAXIMUM: lambda a, b: a if at_least(a, b) else b,
+            prims.MINIMUM: lambda a, b: b if at_least(a, b) else a,
+            prims.ABS: lambda a: a if at_least(a, 0) else -a,
+            **dict.fromkeys((prims.FLOOR, prims.CEIL, prims.ROUND, prims.TRUNC), lambda a: a),
+            **({prims.ASTYPE: lambda a: a} if node.type.dtype.bits >= 32 else {}),
         }
         return rules.get(node.op)
 

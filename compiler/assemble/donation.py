@@ -14,6 +14,7 @@ from itertools import accumulate, count
 from zyxc.compiler.autotune.catalog import Catalog
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.extraction import Extraction, Launch, copy_launch
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.kernel.description import Kind, Load
 from zyxc.compiler.target import Device
 
@@ -68,7 +69,7 @@ def allow_donation(
 def _donors(extraction: Extraction, egraph: EGraph) -> dict[int, int | None]:
     """For each output that may take an input's memory, the class of that input, or None if nothing reads it."""
     firsts = (eclass.nodes[0] for eclass in egraph.classes)
-    input_classes = {node.attrs[0]: id for id, node in enumerate(firsts) if node.op == "input"}
+    input_classes = {node.position: id for id, node in enumerate(firsts) if node.op is prims.INPUT}
     return {
         array: input_classes.get(position)
         for position, spec in enumerate(egraph.inputs)

@@ -10,6 +10,7 @@ from zyxc.compiler.assemble.buffer_assignment import Lifetime, aligned, lay_out_
 from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run, Use
 from zyxc.compiler.autotune.catalog import Catalog
 from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.plan import Address, KernelCode, Space, Stage, Step, Transfer
 from zyxc.compiler.target import Device, opposite
@@ -48,11 +49,11 @@ def _house_givens(egraph: EGraph, works: Sequence[Run | Move], homes: dict[int, 
     read = {use.array for work in works for use in work.inputs}
     for array in sorted(array for array in read if 0 <= array < len(egraph.classes)):
         node = egraph.classes[array].nodes[0]
-        if node.op == "input":
-            homes[array] = Address(Space.INPUT, node.attrs[0], 0)
-        elif node.op == "constant":
+        if node.op is prims.INPUT:
+            homes[array] = Address(Space.INPUT, node.position, 0)
+        elif node.op is prims.CONSTANT:
             homes[array] = Address(Space.CONSTANT, 0, len(constants))
-            constants += node.attrs[1].ljust(fixed(aligned(len(node.attrs[1]))), b"\0")
+            constants += node.data.ljust(fixed(aligned(len(node.data))), b"\0")
     return bytes(constants)
 
 

@@ -11,6 +11,7 @@ from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate, ScheduleC
 from zyxc.compiler.autotune.measure import Timer
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.extraction import Launch
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.description import Kind, Load
 from zyxc.compiler.profiler import Profiler, TimingStore
@@ -87,7 +88,9 @@ class ScheduleTuner:
             if isinstance(v, Load)
         }
         classes = self._egraph.classes
-        return {n: id for n, id in read.items() if id < len(classes) and classes[id].nodes[0].op == "input"}
+        return {
+            n: id for n, id in read.items() if id < len(classes) and classes[id].nodes[0].op is prims.INPUT
+        }
 
     def _weight_bytes(self, launches: Sequence[Launch]) -> int:
         classes = self._egraph.classes

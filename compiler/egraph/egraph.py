@@ -6,17 +6,14 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from zyxc.compiler.ir.builder import infer
-from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType, can_be_frozen
+from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, Primitive, TensorType, can_be_frozen
 from zyxc.compiler.ir.walk import postorder
 from zyxc.compiler.target import Device
 
-GIVEN = ("input", "constant")
-"""The primitives whose values are in memory before any kernel runs."""
-
-Term: TypeAlias = tuple[int, str, tuple[int, ...], Attrs]
+Term: TypeAlias = tuple[int, Primitive[Any], tuple[int, ...], Attrs]
 """A term's class, primitive, argument classes and attributes."""
 
 
@@ -48,7 +45,7 @@ class EClass:
 
     @property
     def is_given(self) -> bool:
-        return self.nodes[0].op in GIVEN
+        return self.nodes[0].op.is_given
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,7 @@ def _make_class(nodes: list[Node], classes: Sequence[EClass], inputs: Sequence[I
 
     # What is given needs no kernel, and what can be prepared needs none in a call: nothing else could win.
     frozen = [node for node in nodes if is_frozen(node)]
-    nodes = [node for node in nodes if node.op in GIVEN][:1] or frozen or nodes
+    nodes = [node for node in nodes if node.op.is_given][:1] or frozen or nodes
     rank = max((classes[arg].rank + 1 for node in nodes for arg in node.args), default=0)
     return EClass(tuple(nodes), nodes[0].type, is_frozen(nodes[0]), rank)
 

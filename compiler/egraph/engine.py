@@ -18,7 +18,9 @@ from zyxc.compiler.egraph.attribution import find_makers, recording
 from zyxc.compiler.egraph.egglog_import import bindings
 from zyxc.compiler.egraph.egraph import Contents, Term
 from zyxc.compiler.egraph.loading import Tables, loader_rules
-from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, from_term
+from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, datatype, from_term
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Graph
 
 MAX_ANALYSIS_ROUNDS = 64
@@ -44,7 +46,7 @@ def load(graph: Graph, sources: Iterable[str]) -> Iterator[EgglogEngine]:
     idle = vars(_idle)  # Both entries are taken out while the engine is in use.
     if idle.pop("sources", None) != sources:
         idle["egraph"] = bindings.EGraph()
-        for source in (*map(recording, sources), *loader_rules()):
+        for source in (datatype(), *map(recording, sources), *loader_rules()):
             _execute(idle["egraph"], source)
     egraph = idle.pop("egraph")
     _execute(egraph, "(push)")
@@ -120,6 +122,8 @@ class EgglogEngine:
 
         readers: dict[Field, Callable[[bindings.Value], Any]] = {
             Field.TERM: number,
+            Field.OP: cache(lambda value: prims.PRIMITIVES[egraph.value_to_string(value)]),
+            Field.DTYPE: cache(lambda value: DType(egraph.value_to_string(value))),
             Field.TEXT: cache(egraph.value_to_string),
             Field.INT: egraph.value_to_i64,
             Field.SIZE: size,
@@ -153,7 +157,7 @@ def _last_resorts(terms: Sequence[Term], rows: set[tuple[int, int]]) -> set[int]
     return {
         place
         for place, (owner, op, args, _) in enumerate(terms)
-        if op in ("slice", "take") and any((owner, arg) in rows for arg in args)
+        if op in (prims.SLICE, prims.TAKE) and any((owner, arg) in rows for arg in args)
     }
 
 

@@ -13,8 +13,10 @@ import numpy as np
 from zyxc.compiler.egraph.forms import Forms
 from zyxc.compiler.egraph.terms import spell
 from zyxc.compiler.egraph.usage import shared_nodes, whole_nodes
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
+from zyxc.compiler.ir.primitives.attributes import Pad
 from zyxc.compiler.ir.primitives.views import zero_padded_axis
 from zyxc.compiler.ir.sizes import Size, typical
 
@@ -56,14 +58,14 @@ def graph_facts(graph: Graph, forms: Forms) -> Iterator[Fact]:
     yield from (("shared", (id, 1)) for id in shared_nodes(graph))
     added = range(len(graph.nodes), len(forms.graph.nodes))
     yield from (("whole", (id, 1)) for id in (*whole_nodes(graph), *added))
-    yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op == "iota")
+    yield from (("is-iota", (id,)) for id, node in enumerate(graph.nodes) if node.op is prims.IOTA)
     yield from _reciprocals(graph)
     yield from _siblings(graph, groups)
     yield from _tilings(graph, groups)
 
 
 def _reciprocals(graph: Graph) -> Iterator[Fact]:
-    fills = dict.fromkeys((node.type.dtype, node.attrs[1]) for node in graph.nodes if node.op == "fill")
+    fills = dict.fromkeys((node.type.dtype, node.data) for node in graph.nodes if node.op is prims.FILL)
     for dtype, data in fills:
         value = float(from_bytes(data, dtype)[0])
         if dtype.is_float and abs(math.frexp(value)[0]) == 0.5 and value != 1:
@@ -78,7 +80,7 @@ def _siblings(graph: Graph, groups: Iterator[int]) -> Iterator[Fact]:
     frozen = graph.frozen_nodes
     readers: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for id, node in enumerate(graph.nodes):
-        if node.op == "matmul" and id not in frozen and node.args[1] in frozen:
+        if node.op is prims.MATMUL and id not in frozen and node.args[1] in frozen:
             *leading, width = node.type.shape
             if len(leading) == 1 and isinstance(width, int):
                 readers[node.args[0]].append((id, node.args[1], width))
@@ -101,7 +103,7 @@ def _tilings(graph: Graph, groups: Iterator[int]) -> Iterator[Fact]:
     for id, node in enumerate(graph.nodes):
         if (padded := zero_padded_axis(node)) is not None:
             covers[id] = _Cover(padded, graph.nodes[node.args[0]].type.shape[padded])
-        elif node.op == "add" and all(arg in covers for arg in node.args):
+        elif node.op is prims.ADD and all(arg in covers for arg in node.args):
             (axis, first), (other, second) = (covers[arg] for arg in node.args)
             if axis == other and first + second != node.type.shape[axis]:
                 covers[id] = _Cover(axis, first + second)
@@ -117,9 +119,9 @@ def _tiles(graph: Graph, total: Node, axis: int) -> list[int]:
     pending = list(total.args)
     while pending:
         node = graph.nodes[pending.pop()]
-        if node.op == "add":
+        if node.op is prims.ADD:
             pending += node.args
-        elif (start := node.attrs[0][axis][0]) in starts:
+        elif (start := node.attrs_as(Pad).widths[axis][0]) in starts:
             return []
         else:
             starts[start] = node.args[0]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from zyxc.compiler.egraph.filter_order import in_filter_order
 from zyxc.compiler.egraph.splitting import in_parts
 from zyxc.compiler.egraph.winograd import winograd
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.graph import Graph
 
@@ -22,7 +23,7 @@ def other_forms(graph: Graph) -> Forms:
     for id, node in enumerate(graph.nodes):
         if form := in_parts(builder, node):
             rows.append(("in-parts", (id, form.id)))
-        elif node.op != "matmul":
+        elif node.op is not prims.MATMUL:
             continue
         # Filters that change would have to be transformed, or reordered, in every call.
         elif node.args[1] in graph.frozen_nodes:

@@ -33,7 +33,6 @@ _LOADER = """
 (rule ((type-row id t s) (= v (list s)))
       ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
 """
-_SORTS = {Field.TERM: "Term", Field.TEXT: "String", Field.SIZES: "Ints"}
 
 
 def loader_rules() -> list[str]:
@@ -61,16 +60,15 @@ def _fact_loader(name: str) -> str:
 
 def _term_loader(name: str) -> str:
     """A table with a row for each term of one constructor, the rule that makes the terms, and one that marks them."""
-    fields = CONSTRUCTORS[name].fields
-    sorts = " ".join("String" if field is Field.TEXT else "i64" for field in fields)
+    fields, sorts = CONSTRUCTORS[name].fields, CONSTRUCTORS[name].sorts
     columns = " ".join(f"c{i}" for i in range(len(fields)))
     lists = " ".join(f"(= v{i} (list c{i}))" for i, field in enumerate(fields) if field is Field.SIZES)
     forms = {Field.TERM: "(Node c{})", Field.SIZES: "v{}"}
     args = " ".join(forms.get(field, "c{}").format(i) for i, field in enumerate(fields))
     return f"""
-        (relation {name}-marked ({" ".join(_SORTS.get(field, "i64") for field in fields)}))
+        (relation {name}-marked ({" ".join(sorts)}))
         (rule ((= e ({name} {columns}))) (({name}-marked {columns}) (marked e)) :ruleset mark)
-        (relation {name}-row (i64 {sorts}))
+        (relation {name}-row (i64 {" ".join(sort if sort == "String" else "i64" for sort in sorts)}))
         (rule (({name}-row id {columns}) {lists}) ((union (Node id) ({name} {args}))) :ruleset load)
     """
 

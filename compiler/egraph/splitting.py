@@ -6,11 +6,12 @@ The parts depend on shapes alone, so a result does not depend on how many thread
 
 from math import isqrt
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.graph import Node, Primitive, Role
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.indexing import take_along_axis
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.primitives.attributes import Axes
 from zyxc.compiler.ir.sizes import fixed, product, typical, with_axis
 from zyxc.compiler.kernel.description import is_order_bound
 
@@ -31,16 +32,16 @@ def in_parts(builder: Builder, node: Node) -> Value | None:
 
 
 def is_dot_product(node: Node) -> bool:
-    return node.op == "matmul" and node.type.shape[-2:] == (1, 1)
+    return node.op is prims.MATMUL and node.type.shape[-2:] == (1, 1)
 
 
-def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, ...]] | None:
+def _as_reduction(builder: Builder, node: Node) -> tuple[Primitive[Axes], Value, tuple[int, ...]] | None:
     """The op, operand and axes of a node, if it is a reduction or a dot product that is worth splitting."""
     is_dot = is_dot_product(node)
-    if not (is_dot or PRIMITIVES[node.op].role is Role.REDUCTION) or is_order_bound(node.op, node.type.dtype):
+    if not (is_dot or node.op.role is Role.REDUCTION) or is_order_bound(node.op, node.type.dtype):
         return None
     x, results = builder.value(node.args[0]), typical(node.type.elements)
-    axes = (x.ndim - 1,) if is_dot else node.attrs[0]
+    axes = (x.ndim - 1,) if is_dot else node.axes
     length = product(x.shape[axis] for axis in axes)
     if not isinstance(length, int) or length < LEAST_LENGTH:
         return None
@@ -48,11 +49,11 @@ def _as_reduction(builder: Builder, node: Node) -> tuple[str, Value, tuple[int, 
         return None
     x = x.astype(x.dtype.widened)
     if is_dot:
-        return "sum", x * builder.value(node.args[1]).astype(x.dtype).reshape(x.shape), axes
+        return prims.SUM, x * builder.value(node.args[1]).astype(x.dtype).reshape(x.shape), axes
     return node.op, x, axes
 
 
-def _in_parts(op: str, x: Value, axes: tuple[int, ...]) -> Value | None:
+def _in_parts(op: Primitive[Axes], x: Value, axes: tuple[int, ...]) -> Value | None:
     """Parts are runs of the first axis. What they leave over joins their results as it is."""
     axis, *others = axes
     extent = fixed(x.shape[axis])
@@ -68,17 +69,17 @@ def _in_parts(op: str, x: Value, axes: tuple[int, ...]) -> Value | None:
         if not left:
             return results
         leftovers = _reduced(op, rest.slice(axis, count * run, left), others)
-        return results.apply("concat", leftovers, attrs=(axis,))
+        return results.along(prims.CONCAT, leftovers, axis=axis)
 
-    if not op.startswith("arg"):
+    if (extreme := op.reduction) is None:
         return _reduced(op, and_the_rest(partly, x), [axis])
-    extreme, counter = op.removeprefix("arg"), _counter(x, axis)
+    counter = _counter(x, axis)
     places = and_the_rest(partly + counter.slice(axis, 0, count, run), counter)
     bests = take_along_axis(x, places, axis=axis)
     # A NaN beats any number, and of equals the first wins.
     nowhere = x.builder.fill(places.type, extent)
     wins = bests.equals(_reduced(extreme, bests, [axis]).broadcast_to(bests.shape))
-    return _reduced("min", bests.equals(bests).select(wins.select(places, nowhere), places), [axis])
+    return _reduced(prims.MIN, bests.equals(bests).select(wins.select(places, nowhere), places), [axis])
 
 
 def _run_length(extent: int, step: int) -> int:
@@ -90,9 +91,9 @@ def _run_length(extent: int, step: int) -> int:
     return max(divisors, key=lambda length: length & -length, default=run)
 
 
-def _reduced(op: str, x: Value, axes: list[int]) -> Value:
+def _reduced(op: Primitive[Axes], x: Value, axes: list[int]) -> Value:
     if long := tuple(axis for axis in axes if x.shape[axis] != 1):
-        return x.apply(op, attrs=(long,))
+        return x.reduce(op, long)
     return x
 
 

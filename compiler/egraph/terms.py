@@ -1,94 +1,101 @@
-"""Translates between a graph's nodes and the terms of `rules/language.egg`."""
+"""Derives the e-graph's `Term` datatype from the table of primitives, and translates between nodes and terms."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType, from_bytes
-from zyxc.compiler.ir.graph import Attrs, Node, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
-from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.graph import Attrs, Node, Primitive, Role, TensorType
+from zyxc.compiler.ir.primitives.attributes import Elements
+from zyxc.compiler.ir.sizes import Shape, Size
 
 
 class Field(Enum):
     """What a constructor's argument holds."""
 
-    TERM = "term"
-    TEXT = "text"
-    INT = "int"
-    SIZE = "size"
-    SIZES = "sizes"
-    OPAQUE = "opaque"
+    TERM = auto()
+    OP = auto()
+    """The primitive's name, where several share the constructor."""
+    DTYPE = auto()
+    TEXT = auto()
+    INT = auto()
+    SIZE = auto()
+    SIZES = auto()
+    OPAQUE = auto()
+    """A place in the side table."""
+
+
+_SORTS = {Field.TERM: "Term", Field.SIZES: "Ints"} | dict.fromkeys(
+    (Field.OP, Field.DTYPE, Field.TEXT), "String"
+)
+_FIELDS: dict[object, Field] = {
+    DType: Field.DTYPE,
+    int: Field.INT,
+    Size: Field.SIZE,
+    Shape: Field.SIZES,
+    tuple[int, ...]: Field.SIZES,
+}
+"""By the type of an attribute. Rules cannot look into one of any other type."""
 
 
 class Constructor(NamedTuple):
-    op: str | None
+    op: Primitive[Any] | None
     """The primitive, or None if the fields say which."""
     fields: tuple[Field, ...]
 
+    @property
+    def sorts(self) -> list[str]:
+        return [_SORTS.get(field, "i64") for field in self.fields]
 
-def _constructor(op: str | None, fields: str) -> Constructor:
-    return Constructor(op, tuple(map(Field, fields.split())))
+
+def _constructor(name: str) -> Constructor:
+    op, *others = (op for op in prims.PRIMITIVES.values() if op.term == name)
+    if op is prims.FILL:
+        return Constructor(op, (Field.DTYPE, Field.TEXT, Field.SIZES))
+    if op.role is Role.SOURCE:
+        return Constructor(None, (Field.OPAQUE,))
+    attributes = (_FIELDS.get(type, Field.OPAQUE) for type in op.attributes.__annotations__.values())
+    fields = (*[Field.TERM] * op.arity, *attributes)
+    return Constructor(None, (Field.OP, *fields)) if others else Constructor(op, fields)
 
 
-CONSTRUCTORS = {
-    "Source": _constructor(None, "opaque"),
-    "Fill": _constructor("fill", "text text sizes"),
-    "Unary": _constructor(None, "text term"),
-    "Binary": _constructor(None, "text term term"),
-    "Where": _constructor("where", "term term term"),
-    "Cast": _constructor("astype", "term text"),
-    "Reshape": _constructor("reshape", "term sizes"),
-    "Permute": _constructor("permute_dims", "term sizes"),
-    "Broadcast": _constructor("broadcast_to", "term sizes"),
-    "Slice": _constructor("slice", "term int size int size"),
-    "Pad": _constructor("pad", "term opaque opaque"),
-    "Concat": _constructor("concat", "term term int"),
-    "Take": _constructor("take", "term term int"),
-    "Windows": _constructor("windows", "term int size int int"),
-    "Scatter": _constructor(None, "text term term term int"),
-    "Along": _constructor(None, "text term int"),
-    "Reduce": _constructor(None, "text term sizes"),
-    "Matmul": _constructor("matmul", "term term"),
-    "Attend": _constructor("attend", "term term int"),
-    "Part": _constructor("part", "term int sizes sizes sizes"),
-    "AttendBack": _constructor("attend_back", "term term term term term"),
-}
-_BY_OP = {constructor.op: name for name, constructor in CONSTRUCTORS.items()}
-_BY_ROLE = {Role.REDUCTION: "Reduce", Role.SCATTER: "Scatter", Role.SCAN: "Along", Role.SORT: "Along"}
+CONSTRUCTORS = {op.term: _constructor(op.term) for op in prims.PRIMITIVES.values() if op.term}
+
+
+def datatype() -> str:
+    """The declarations that come before `rules/language.egg`."""
+    variants = "".join(f"\n  ({name} {' '.join(each.sorts)})" for name, each in CONSTRUCTORS.items())
+    return f"(sort Ints (Vec i64))\n(datatype Term{variants})"
 
 
 def to_term(node: Node) -> tuple[str, tuple[Any, ...]]:
     """A constructor's name, and a value for each of its fields."""
-    if node.op == "fill":
-        return "Fill", (str(node.type.dtype), spell(node.type.dtype, node.attrs[1]), node.type.shape)
-    if node.op in _BY_OP:
-        return _BY_OP[node.op], (*node.args, *node.attrs)
-    role = PRIMITIVES[node.op].role
-    if role is Role.SOURCE:
-        return "Source", ((node.op, node.attrs),)
-    name = _BY_ROLE.get(role) or ("Unary", "Binary")[len(node.args) - 1]
-    return name, (node.op, *node.args, *node.attrs)
+    op, (dtype, shape) = node.op, node.type
+    assert op.term
+    if op is prims.FILL:
+        return op.term, (dtype, spell(dtype, node.data), shape)
+    if op.role is Role.SOURCE:
+        return op.term, ((op, node.attrs),)
+    return op.term, (*node.args, *node.attrs) if CONSTRUCTORS[op.term].op else (op, *node.args, *node.attrs)
 
 
-def from_term(name: str, values: Sequence[Any]) -> tuple[str, tuple[int, ...], Attrs]:
+def from_term(name: str, values: Sequence[Any]) -> tuple[Primitive[Any], tuple[int, ...], Attrs]:
     """The primitive, arguments and attributes of a term."""
     op, fields = CONSTRUCTORS[name]
-    args = tuple(value for field, value in zip(fields, values, strict=True) if field is Field.TERM)
-    attrs = tuple(value for field, value in zip(fields, values, strict=True) if field is not Field.TERM)
-    match name:
-        case "Source":
-            return attrs[0][0], (), attrs[0][1]
-        case "Fill":
-            dtype = DType(attrs[0])
-            return "fill", (), (TensorType(dtype, attrs[2]), _unspell(dtype, attrs[1]))
-        case "Cast":
-            return "astype", args, (DType(attrs[0]),)
-    return (op, args, attrs) if op else (attrs[0], args, attrs[1:])
+    if op is prims.FILL:
+        dtype, text, shape = values
+        return op, (), Elements(TensorType(dtype, shape), _unspell(dtype, text))
+    if fields[0] is Field.OPAQUE:
+        [(source, attrs)] = values
+        return source, (), attrs
+    if op is None:
+        op, *values = values
+    return op, tuple(values[: op.arity]), op.attributes._make(values[op.arity :])
 
 
 class SideTable:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Graph, Node, Role
 from zyxc.compiler.ir.sizes import Shape, Size, typical
 
 MOST_SELECTIONS = 4
 MOST_SELECTED = 0.75
 """Beyond this many slices and takes of an array, or this share of it, it is as well to compute it all."""
 
-_LINEAR_READERS = ("sum", "matmul")
-_COSTLESS = ("reshape", "permute_dims", "slice")
+_LINEAR_READERS = (prims.SUM, prims.MATMUL)
+_COSTLESS = (prims.RESHAPE, prims.PERMUTE_DIMS, prims.SLICE)
 
 
 class _Demand(NamedTuple):
@@ -52,8 +52,8 @@ def whole_nodes(graph: Graph) -> set[int]:
         for position, arg in enumerate(node.args):
             shape = graph.nodes[arg].type.shape
             passed = set() if id in whole else set(_passed_on(need, node, position, shape))
-            if node.op in ("slice", "take") and position == 0:
-                axis = node.attrs[0]
+            if node.op in (prims.SLICE, prims.TAKE) and position == 0:
+                axis = node.axis
                 share = typical(node.type.elements) / max(typical(graph.nodes[arg].type.elements), 1)
                 needs.setdefault(arg, set()).add(_Demand(id, share, axis, shape[axis]))
             elif need and {selection.node for selection in passed} == {selection.node for selection in need}:
@@ -78,16 +78,16 @@ def _source_axis(selection: _Demand, node: Node, position: int, shape: Shape) ->
     """The axis of an argument, of this shape, that a selection of `node` selects from, if there is one."""
     axis, result = selection.axis, node.type.shape
     match node.op:
-        case "permute_dims":
-            return int(node.attrs[0][axis])
-        case "reshape":
+        case prims.PERMUTE_DIMS:
+            return node.axes[axis]
+        case prims.RESHAPE:
             return _reshaped_axis(selection, result, shape)
-        case "matmul":
+        case prims.MATMUL:
             return None if axis == len(result) - 1 - position else axis
-        case "take":
-            return axis - node.attrs[0] if 0 <= axis - node.attrs[0] < len(shape) else None
-    role = PRIMITIVES[node.op].role
-    if role is Role.SCATTER or (role in (Role.SCAN, Role.SORT) and axis == node.attrs[0]):
+        case prims.TAKE:
+            return axis - node.axis if 0 <= axis - node.axis < len(shape) else None
+    role = node.op.role
+    if role is Role.SCATTER or (role in (Role.SCAN, Role.SORT) and axis == node.axis):
         return None
     return axis if len(shape) == len(result) and shape[axis] == result[axis] else None
 

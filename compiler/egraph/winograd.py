@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
+from zyxc.compiler.ir.primitives.attributes import Permutation, Windows
 from zyxc.compiler.ir.sizes import ceil_div, product, typical, with_axis
 
 LEAST_CHANNELS = 32
@@ -43,12 +45,12 @@ def winograd(y: Value) -> Transformed | None:
     x = x.pad(1, 0, 2 * down + 2 - height).pad(2, 0, 2 * across + 2 - width)
 
     # A row of tiles stays together, so that its transform reads four rows of the image while they are in cache.
-    tiles = x.apply("windows", attrs=(1, 4, 2, 1)).apply("windows", attrs=(2, 4, 2, 1))
+    tiles = x.apply(prims.WINDOWS, attrs=Windows(1, 4, 2, 1)).apply(prims.WINDOWS, attrs=Windows(2, 4, 2, 1))
     tiles = _times(tiles.permute((0, 1, 4, 5, 2, 3)), 1 / TILE_GROWTH)
     tiles = _of_tiles(_of_tiles(tiles, 2), 3).permute((2, 3, 0, 1, 4, 5))
     filters = _times(weights.reshape((3, 3, reads, writes)), 1 / FILTER_GROWTH)
     filters = _of_filters(_of_filters(filters, 0), 1)
-    products = tiles.reshape((4, 4, product(tiles.shape[2:5]), reads)).apply("matmul", filters)
+    products = tiles.reshape((4, 4, product(tiles.shape[2:5]), reads)).apply(prims.MATMUL, filters)
     by_tile = products.reshape((*tiles.shape[:5], writes)).permute((2, 3, 0, 4, 1, 5))
     results = _times(_of_products(_of_products(by_tile, 2), 4), TILE_GROWTH * FILTER_GROWTH)
     results = results.reshape((x.shape[0], 2 * down, 2 * across, writes))
@@ -59,7 +61,8 @@ def _image(rows: Value) -> Value | None:
     """The padded image of which `rows` are the 3x3 windows, if they are."""
     height, width, channels, *taps = range(rows.ndim - 5, rows.ndim)
     order = (*range(channels), *taps, channels)
-    for step in (("permute_dims", (order,)), ("windows", (width, 3, 1, 1)), ("windows", (height, 3, 1, 1))):
+    windows = ((prims.WINDOWS, Windows(axis, 3, 1, 1)) for axis in (width, height))
+    for step in ((prims.PERMUTE_DIMS, Permutation(order)), *windows):
         if (rows.node.op, rows.node.attrs) != step:
             return None
         [rows] = rows.args
@@ -70,7 +73,7 @@ def _of_tiles(d: Value, axis: int) -> Value:
     """d0 - d2, d1 + d2, d2 - d1, d1 - d3"""
 
     def picked(*places: int) -> Value:
-        return d.apply("take", d.builder.constant(np.array(places, np.int64)), attrs=(axis,))
+        return d.along(prims.TAKE, d.builder.constant(np.array(places, np.int64)), axis=axis)
 
     return picked(0, 1, 2, 1) + _signed(picked(2, 2, 1, 3), axis, -1, 1, -1, -1)
 
@@ -80,7 +83,7 @@ def _of_filters(g: Value, axis: int) -> Value:
     first, middle, last = (g.slice(axis, n, 1) for n in range(3))
     half = g.builder.fill(first.type, 0.5)
     parts = (first, (first + last + middle) * half, (first + last - middle) * half, last)
-    return reduce(lambda joined, part: joined.apply("concat", part, attrs=(axis,)), parts)
+    return reduce(lambda joined, part: joined.along(prims.CONCAT, part, axis=axis), parts)
 
 
 def _of_products(m: Value, axis: int) -> Value:

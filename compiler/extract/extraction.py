@@ -10,7 +10,9 @@ from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract import cost_model
 from zyxc.compiler.extract.candidate import Candidate, Selection
-from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Graph, Input, InputRef, Node, TensorType
+from zyxc.compiler.ir.primitives.attributes import Slice
 from zyxc.compiler.ir.sizes import product
 from zyxc.compiler.ir.walk import postorder
 from zyxc.compiler.kernel.lower import InputSlice
@@ -104,16 +106,16 @@ def _group(
     def read(leaf: int, offset: int = 0) -> int:
         if (leaf, offset) not in inputs:
             type = egraph.classes[leaf].type
-            nodes.append(Node("input", (), (len(inputs), type), type))
+            nodes.append(Node(prims.INPUT, (), InputRef(len(inputs), type), type))
             inputs[leaf, offset] = len(nodes) - 1
         return inputs[leaf, offset]
 
     for id in postorder(outputs, lambda id: [arg for arg in members[id].args if arg in members]):
         node = members[id]
         # Slices that differ only in where they start, as in an unrolled loop, make one group.
-        if node.op == "slice" and node.args[0] not in members and (offset := _offset(egraph, node)):
-            axis, _, step, length = node.attrs
-            node = node._replace(args=(read(node.args[0], offset),), attrs=(axis, 0, step, length))
+        if node.op is prims.SLICE and node.args[0] not in members and (offset := _offset(egraph, node)):
+            from_zero = node.attrs_as(Slice)._replace(start=0)
+            node = node._replace(args=(read(node.args[0], offset),), attrs=from_zero)
         else:
             args = tuple(numbers[arg] if arg in members else read(arg) for arg in node.args)
             node = node._replace(args=args)
@@ -127,12 +129,12 @@ def _group(
 
 def _offset(egraph: EGraph, slice: Node) -> int:
     """How far into its array a forward slice starts, if that is a number."""
-    axis, start, step, _ = slice.attrs
+    axis, start, step, _ = slice.attrs_as(Slice)
     offset = start * product(egraph.classes[slice.args[0]].type.shape[axis + 1 :])
     return offset if isinstance(offset, int) and step > 0 else 0
 
 
 def copy_launch(type: TensorType, source: int, target: int, roofline: Roofline) -> Launch:
-    group = Graph((Input(type),), (Node("input", (), (0, type), type),), (0,))
+    group = Graph((Input(type),), (Node(prims.INPUT, (), InputRef(0, type), type),), (0,))
     estimate = roofline.launch_microseconds + 2 * cost_model.storing_time(type, roofline)
     return Launch(group, (source,), (target,), estimate)

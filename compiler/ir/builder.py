@@ -7,20 +7,37 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from typing import Any
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType, Scalar
-from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES
-from zyxc.compiler.ir.sizes import Size
-from zyxc.compiler.ir.symbolic import Symbolic
+from zyxc.compiler.ir.graph import A, Attrs, Graph, Input, InputRef, Node, Primitive, TensorType
+from zyxc.compiler.ir.primitives.attributes import (
+    Axes,
+    Axis,
+    Cast,
+    Elements,
+    Extent,
+    NewShape,
+    Pad,
+    Permutation,
+    PrivateElements,
+    Slice,
+)
+from zyxc.compiler.ir.sizes import Shape, Size
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Value(Symbolic):
-    """A node of a graph that is being built."""
+class Value:
+    """A node of a graph that is being built.
+
+    The operators apply one primitive. They take a value of the same type, or a number, which is given it. The
+    methods for views and casts add no node that would change nothing, as the public ops do not. So a graph that
+    is built with them reads back from graph.json as the same nodes.
+    """
 
     builder: Builder
     id: int
@@ -37,12 +54,18 @@ class Value(Symbolic):
     def unreshaped(self) -> Value:
         """What it was before any reshapes."""
         value = self
-        while value.node.op == "reshape":
+        while value.node.op is prims.RESHAPE:
             [value] = value.args
         return value
 
-    def apply(self, op: str, *others: Value | Scalar, attrs: Attrs = ()) -> Value:
+    def apply(self, op: Primitive[A], *others: Value | Scalar, attrs: A | tuple[()] = ()) -> Value:
         return self.builder.apply(op, [self, *map(self.like, others)], attrs)
+
+    def along(self, op: Primitive[Axis], *others: Value, axis: int) -> Value:
+        return self.apply(op, *others, attrs=Axis(axis))
+
+    def reduce(self, op: Primitive[Axes], axes: tuple[int, ...]) -> Value:
+        return self.apply(op, attrs=Axes(axes))
 
     def full(self, type: TensorType, number: Scalar) -> Value:
         return self.builder.full(type, number)
@@ -50,10 +73,114 @@ class Value(Symbolic):
     def iota(self, length: Size) -> Value:
         return self.builder.iota(length)
 
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    def like(self, other: Value | Scalar) -> Value:
+        """`other` itself, or that number in every place of this array's type."""
+        return other if isinstance(other, Value) else self.full(self.type, other)
+
+    def astype(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else self.apply(prims.ASTYPE, attrs=Cast(dtype))
+
+    def reshape(self, shape: Shape) -> Value:
+        return self if shape == self.shape else self.apply(prims.RESHAPE, attrs=NewShape(shape))
+
+    def permute(self, axes: tuple[int, ...]) -> Value:
+        return (
+            self
+            if axes == tuple(range(self.ndim))
+            else self.apply(prims.PERMUTE_DIMS, attrs=Permutation(axes))
+        )
+
+    def transposed(self) -> Value:
+        """With its last two axes swapped."""
+        return self.permute((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
+    def broadcast_to(self, shape: Shape) -> Value:
+        aligned = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
+        return aligned if shape == aligned.shape else aligned.apply(prims.BROADCAST_TO, attrs=NewShape(shape))
+
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+        bounds = (0 if length == 0 else start, 1 if length in (0, 1) else step, length)
+        return (
+            self
+            if bounds == (0, 1, self.shape[axis])
+            else self.apply(prims.SLICE, attrs=Slice(axis, *bounds))
+        )
+
+    def flip(self, axis: int) -> Value:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def pad(self, axis: int, before: Size, after: Size, number: Scalar = 0) -> Value:
+        if before == 0 and after == 0:
+            return self
+        widths = tuple((before, after) if a == axis else (0, 0) for a in range(self.ndim))
+        return self.apply(prims.PAD, attrs=Pad(widths, self.dtype.numpy.type(number).tobytes()))
+
+    def sum(self, axes: tuple[int, ...]) -> Value:
+        """The sum over `axes`, which are sorted and stay with size 1."""
+        return self.reduce(prims.SUM, axes) if axes else self
+
+    def select(self, x: Value, y: Value | Scalar) -> Value:
+        """`x` where this array is true, else `y`."""
+        return self.apply(prims.WHERE, x, x.like(y))
+
+    def equals(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.EQUAL, other)
+
+    def __neg__(self) -> Value:
+        return self.apply(prims.NEGATIVE)
+
+    def __add__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.ADD, other)
+
+    def __sub__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.SUBTRACT, other)
+
+    def __mul__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.MULTIPLY, other)
+
+    def __truediv__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.DIVIDE, other)
+
+    def __radd__(self, other: Scalar) -> Value:
+        return self.like(other) + self
+
+    def __rsub__(self, other: Scalar) -> Value:
+        return self.like(other) - self
+
+    def __rmul__(self, other: Scalar) -> Value:
+        return self.like(other) * self
+
+    def __rtruediv__(self, other: Scalar) -> Value:
+        return self.like(other) / self
+
+    def __lt__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.LESS, other)
+
+    def __gt__(self, other: Value | Scalar) -> Value:
+        return self.like(other) < self
+
+    def __le__(self, other: Value | Scalar) -> Value:
+        return self.apply(prims.LESS_EQUAL, other)
+
+    def __ge__(self, other: Value | Scalar) -> Value:
+        return self.like(other) <= self
+
 
 @lru_cache(maxsize=1 << 14)
-def infer(op: str, types: tuple[TensorType, ...], attrs: Attrs) -> TensorType:
-    return PRIMITIVES[op].infer(*types, *attrs)
+def infer(op: Primitive[Any], types: tuple[TensorType, ...], attrs: Attrs) -> TensorType:
+    return op.infer(*types, *attrs)
 
 
 class Builder:
@@ -89,7 +216,7 @@ class Builder:
 
     def input(self, spec: Input) -> Value:
         self.inputs.append(spec)
-        return self.apply("input", (), (len(self.inputs) - 1, spec.type))
+        return self.apply(prims.INPUT, (), InputRef(len(self.inputs) - 1, spec.type))
 
     def constant(self, array: Array) -> Value:
         """A constant with the bits of `array`. One that repeats a single value is stored as that value."""
@@ -99,8 +226,10 @@ class Builder:
         data = array.astype(dtype.numpy, copy=False).tobytes()
         first = data[: dtype.itemsize] or bytes(dtype.itemsize)
         if data == first * array.size:
-            return self.apply("constant", (), (TensorType(dtype, ()), first)).broadcast_to(array.shape)
-        return self.apply("constant", (), (TensorType(dtype, array.shape), data))
+            return self.apply(prims.CONSTANT, (), Elements(TensorType(dtype, ()), first)).broadcast_to(
+                array.shape
+            )
+        return self.apply(prims.CONSTANT, (), Elements(TensorType(dtype, array.shape), data))
 
     def private(self, array: Array) -> Value:
         """A constant whose value reaches no hash and no server."""
@@ -109,7 +238,7 @@ class Builder:
         type = TensorType(DType.of(array.dtype), array.shape)
         data = array.astype(type.dtype.numpy, copy=False).tobytes()
         tag = object() if self._tags is None else next(self._tags)
-        return self.add(Node("private", (), (type, data, tag), type, self.device))
+        return self.add(Node(prims.PRIVATE, (), PrivateElements(type, data, tag), type, self.device))
 
     def full(self, type: TensorType, number: Scalar) -> Value:
         with np.errstate(over="ignore"):
@@ -118,14 +247,17 @@ class Builder:
     def fill(self, type: TensorType, element: Scalar | bytes) -> Value:
         """As `full`, in the form that it has once a graph is simplified: a single node."""
         data = element if isinstance(element, bytes) else np.array(element, type.dtype.numpy).tobytes()
-        return self.apply("fill", (), (type, data))
+        return self.apply(prims.FILL, (), Elements(type, data))
 
     def iota(self, length: Size) -> Value:
-        return self.apply("iota", (), (length,))
+        return self.apply(prims.IOTA, (), Extent(length))
 
-    def apply(self, op: str, args: Sequence[Value], attrs: Attrs = ()) -> Value:
-        type = infer(op, tuple(arg.type for arg in args), attrs)
-        return self.add(Node(op, tuple(arg.id for arg in args), attrs, type, self.device))
+    def apply(self, op: Primitive[A], args: Sequence[Value], attrs: A | tuple[()] = ()) -> Value:
+        op = prims.PRIMITIVES[op]
+        if attrs and type(attrs) is tuple:
+            attrs = op.attributes(*attrs)
+        result = infer(op, tuple(arg.type for arg in args), attrs)
+        return self.add(Node(op, tuple(arg.id for arg in args), attrs, result, self.device))
 
     def add(self, node: Node) -> Value:
         """Adds a node whose type is known to be right."""

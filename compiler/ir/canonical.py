@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Graph, Node, TensorType, expressions
+from zyxc.compiler.ir.graph import Graph, InputRef, Node, expressions
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark
 
@@ -41,9 +42,9 @@ def canonicalize(graph: Graph) -> Canonical:
             stack += waiting
         elif (id := stack.pop()) not in numbers:
             attrs = node.attrs
-            if node.op == "input":
-                attrs = (len(input_origins), node.type)
-                input_origins.append(node.attrs[0])
+            if node.op is prims.INPUT:
+                attrs = InputRef(len(input_origins), node.type)
+                input_origins.append(node.position)
             numbers[id] = len(nodes)
             nodes.append(Node(node.op, tuple(numbers[a] for a in node.args), attrs, node.type, node.device))
     inputs = tuple(graph.inputs[origin] for origin in input_origins)
@@ -76,12 +77,10 @@ def substitute_sizes(graph: Graph, values: Mapping[Symbol, Size]) -> Graph:
     if not values:
         return graph
 
-    @cache
+    @lru_cache(maxsize=None, typed=True)  # Records of different types may be equal as tuples.
     def changed(value: Any) -> Any:
-        if isinstance(value, TensorType):
-            return TensorType(value.dtype, changed(value.shape))
         if isinstance(value, tuple):
-            return tuple(map(changed, value))
+            return getattr(value, "_make", tuple)(map(changed, value))
         return substitute(value, values) if isinstance(value, Expr) else value
 
     inputs = tuple(replace(spec, type=changed(spec.type)) for spec in graph.inputs)
@@ -97,7 +96,7 @@ def structural_hash(graph: Graph) -> str:
     labels: dict[Any, str] = {}
     for node in graph.nodes:
         if (label := labels.get(node.label)) is None:
-            if node.op == "private":
+            if node.op is prims.PRIVATE:
                 raise BadValueError("a server takes no private constants: compile this graph through zyxc")
             label = labels[node.label] = _spell(node.label)
         digest.update(f"{label}{node.args}".encode())

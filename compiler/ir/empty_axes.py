@@ -6,10 +6,9 @@ Those are `max`, `min`, `argmax` and `argmin`, as in NumPy. The exception is a `
 
 import math
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.graph import Graph, Node
-
-WITHOUT_IDENTITY = ("max", "min", "argmax", "argmin")
 
 
 def empty_axis_problem(op: str) -> str:
@@ -21,12 +20,12 @@ def maxima_with_an_initial(graph: Graph) -> set[int]:
     floored: set[int] = set()
     bare = set(graph.outputs)
     for node in graph.nodes:
-        is_floor = node.op == "maximum" and _is_minus_infinity(graph, graph.nodes[node.args[1]])
+        is_floor = node.op is prims.MAXIMUM and _is_minus_infinity(graph, graph.nodes[node.args[1]])
         (floored if is_floor else bare).update(node.args)
-    return {id for id in floored - bare if graph.nodes[id].op == "max"}
+    return {id for id in floored - bare if graph.nodes[id].op is prims.MAX}
 
 
 def _is_minus_infinity(graph: Graph, node: Node) -> bool:
-    while node.op in ("reshape", "broadcast_to"):
+    while node.op.keeps_order:
         node = graph.nodes[node.args[0]]
-    return node.op == "constant" and bool((from_bytes(node.attrs[1], node.type.dtype) == -math.inf).all())
+    return node.op is prims.CONSTANT and bool((from_bytes(node.data, node.type.dtype) == -math.inf).all())

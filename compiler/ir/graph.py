@@ -1,16 +1,21 @@
-"""The graph: a flat list of immutable nodes in topological order, and the names that a user gave it."""
+"""The graph: a flat list of immutable nodes in topological order, each of which applies a primitive."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import builtins
+import pkgutil
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, StrEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
-from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, Symbol, product, substitute
 
 Attrs: TypeAlias = tuple[Any, ...]
+"""One of the records of `primitives/attributes.py`."""
+A = TypeVar("A", bound=Attrs)
 
 MOST_INLINE_ELEMENTS = 64
 """Front ends make a larger array a frozen input with a name, and not a constant."""
@@ -42,14 +47,139 @@ class TensorType(NamedTuple):
         return TensorType(self.dtype, tuple(substitute(size, values) for size in self.shape))
 
 
-class Node(NamedTuple):
-    """One primitive applied to earlier nodes. `primitives/` says what `attrs` holds for each."""
+class Role(StrEnum):
+    """How a primitive's result depends on its arguments."""
 
-    op: str
+    SOURCE = "source"
+    ELEMENTWISE = "elementwise"
+    VIEW = "view"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    REDUCTION = "reduction"
+    SCAN = "scan"
+    SORT = "sort"
+    CONTRACTION = "contraction"
+    ATTENTION = "attention"
+    MARKER = "marker"
+
+
+class Accuracy(Enum):
+    """How near a kernel's float result is to the true one."""
+
+    EXACT = auto()
+    ROUNDED = auto()
+    """It is the nearest float."""
+    APPROXIMATE = auto()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive(str, Generic[A]):
+    """An operation of the IR, with what passes need to know about it. `primitives/` has one object for each."""
+
+    name: str
+    role: Role
+    term: str | None
+    """Its constructor in the e-graph, which several may share."""
+    arity: int
+    attributes: type[A]
+    infer: Callable[..., TensorType]
+    """Takes the arguments' types, and then the fields of the attributes."""
+    evaluate: Callable[..., Any]
+    """The reference. It takes the arguments' arrays, and then those fields."""
+    _: KW_ONLY
+    cost: int = 1
+    """Roughly, in plain vector instructions for each element."""
+    accuracy: Accuracy = Accuracy.ROUNDED
+    is_monotonic: bool = False
+    """In each argument."""
+    is_given: bool = False
+    """Its value is in memory before any kernel runs."""
+    copies: bool = False
+    """Each element of its result is an element of an argument."""
+    keeps_fill: bool = False
+    """Each is one of the first argument, so if that repeats one value, so does the result."""
+    keeps_order: bool = False
+    """It is a view whose elements come in the order of its argument's."""
+    identity: Callable[[DType], Scalar] = NotImplemented
+    """The value that a reduction starts from."""
+    combiner: Primitive[Any] | None = None
+    """The elementwise primitive that a plain reduction repeats."""
+    reduction: Primitive[Any] | None = None
+    """The plain reduction that a scan runs, or whose result an `argmax` or `argmin` finds."""
+    finds_position: bool = False
+    needs_elements: bool = False
+    """It is a reduction that has no result over an empty axis."""
+
+    def __new__(cls, name: str, *rest: Any, **traits: Any) -> Primitive[A]:
+        return super().__new__(cls, name)
+
+    @property
+    def is_free_view(self) -> bool:
+        """Whether it is nothing but arithmetic on an index."""
+        return self.keeps_fill and self.role is Role.VIEW
+
+    @property
+    def takes_indices(self) -> bool:
+        """Whether its second argument holds positions along an axis of the first."""
+        return self.role in (Role.GATHER, Role.SCATTER)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        """A kernel is named by a digest of its `repr`, which must not depend on the process."""
+        return repr(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Primitives are compared by identity, so a copy is the primitive itself."""
+        return pkgutil.resolve_name, (f"{__package__}.primitives:{self.name.upper()}",)
+
+
+class InputRef(NamedTuple):
+    position: int
+    type: TensorType
+
+
+INPUT = Primitive(
+    "input", Role.SOURCE, "Source", 0, InputRef, lambda position, type: type, NotImplemented, is_given=True
+)
+
+
+class _CommonFields(Protocol):
+    axis: int
+    axes: tuple[int, ...]
+    position: int
+    data: bytes
+
+
+class Node(NamedTuple):
+    """One primitive applied to earlier nodes. Read `attrs` by `match`, by `attrs_as`, or by a property here."""
+
+    op: Primitive[Any]
     args: tuple[int, ...]
-    attrs: Attrs
+    attrs: tuple[object, ...]
     type: TensorType
     device: str | None = None
+
+    def attrs_as(self, record: builtins.type[A]) -> A:
+        assert isinstance(self.attrs, record)
+        return self.attrs
+
+    @property
+    def axis(self) -> int:
+        return cast(_CommonFields, self.attrs).axis
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return cast(_CommonFields, self.attrs).axes
+
+    @property
+    def position(self) -> int:
+        return cast(_CommonFields, self.attrs).position
+
+    @property
+    def data(self) -> bytes:
+        return cast(_CommonFields, self.attrs).data
 
     @property
     def label(self) -> Hashable:
@@ -106,7 +236,7 @@ class NamedGraph:
 
 def can_be_frozen(node: Node, inputs: Sequence[Input]) -> bool:
     """Whether a node is the same in every call if its arguments are."""
-    if node.op == "input" and not inputs[node.attrs[0]].frozen:
+    if node.op is INPUT and not inputs[node.position].frozen:
         return False
     return not node.has_named_size
 

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes, substitute_sizes
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY, empty_axis_problem, maxima_with_an_initial
+from zyxc.compiler.ir.empty_axes import empty_axis_problem, maxima_with_an_initial
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.ir.sizes import Symbol, fixed
 
 
 def evaluate_node(node: Node, args: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):
-        result = PRIMITIVES[node.op].evaluate(*args, *node.attrs)
+        result = node.op.evaluate(*args, *node.attrs)
         return np.asarray(result).astype(node.type.dtype.numpy, copy=False)
 
 
@@ -41,11 +41,11 @@ def evaluate(graph: Graph, inputs: Sequence[Array], sizes: Mapping[Symbol, int] 
     values: dict[int, Array] = {}
     for id in sorted(last_use):
         node = graph.nodes[id]
-        if node.op == "input":
-            values[id] = np.asarray(inputs[node.attrs[0]])
-        elif node.op in WITHOUT_IDENTITY and 0 in (values[node.args[0]].shape[a] for a in node.attrs[0]):
+        if node.op is prims.INPUT:
+            values[id] = np.asarray(inputs[node.position])
+        elif node.op.needs_elements and 0 in (values[node.args[0]].shape[a] for a in node.axes):
             if id not in maxima_with_an_initial(graph):
-                raise BadValueError(empty_axis_problem(node.op))
+                raise BadValueError(empty_axis_problem(node.op.name))
             values[id] = np.full(tuple(map(fixed, node.type.shape)), -np.inf, node.type.dtype.numpy)
         else:
             values[id] = evaluate_node(node, [values[arg] for arg in node.args])

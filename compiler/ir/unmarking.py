@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import MARKERS
+from zyxc.compiler.ir.graph import Graph, Node, Role
 
 
 def without_markers(graph: Graph) -> Graph:
@@ -13,13 +12,13 @@ def without_markers(graph: Graph) -> Graph:
 
 def unmark(graph: Graph) -> tuple[Graph, Sequence[int]]:
     """`graph` without markers, and for each of its nodes the first in `graph` that it stands for."""
-    if not any(node.op in MARKERS for node in graph.nodes):
+    if not any(node.op.role is Role.MARKER for node in graph.nodes):
         return graph, range(len(graph.nodes))
     kept: dict[Node, int] = {}
     numbers: list[int] = []
     origins: list[int] = []
     for id, (op, args, attrs, type, device) in enumerate(graph.nodes):
-        if op in MARKERS:
+        if op.role is Role.MARKER:
             numbers.append(numbers[args[0]])
             continue
         node = Node(op, tuple(numbers[arg] for arg in args), attrs, type, device)

@@ -2,6 +2,7 @@
 
 import math
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, never_negative
 from zyxc.compiler.kernel.description import (
@@ -25,18 +26,18 @@ def forward(
     *_, rows, columns = tile.outer
     scores, dtype = _products(values), values.all[score].dtype
     masked = Masks(values, [product.total for product in scores]).is_minus_infinity(score)
-    highest = values.add(Reduce(dtype, "max", score, (columns,)))
-    weight = values.apply("exp", values.apply("subtract", score, highest))
-    softmax = SoftmaxValues(score, highest, values.add(Reduce(dtype, "sum", weight, (columns,))))
+    highest = values.add(Reduce(dtype, prims.MAX, score, (columns,)))
+    weight = values.apply(prims.EXP, values.apply(prims.SUBTRACT, score, highest))
+    softmax = SoftmaxValues(score, highest, values.add(Reduce(dtype, prims.SUM, weight, (columns,))))
     weighted, headroom = _with_headroom(values, weighted, columns.extent)
     result = _product(values, weight, weighted, columns)
     parts = Attention(rows, columns, tile.inner[0], features, scores, (result,), softmax, masked)
     divisor = softmax.total
     if not never_negative(columns.extent - 1):  # A total is at least 1, unless there are no scores at all.
-        divisor = values.apply("maximum", divisor, values.number(1, dtype))
+        divisor = values.apply(prims.MAXIMUM, divisor, values.number(1, dtype))
     if headroom is not None:
-        divisor = values.apply("multiply", divisor, headroom)
-    return values.apply("divide", result.total, divisor), parts
+        divisor = values.apply(prims.MULTIPLY, divisor, headroom)
+    return values.apply(prims.DIVIDE, result.total, divisor), parts
 
 
 def _with_headroom(values: Values, weighted: int, count: Size) -> tuple[int, int | None]:
@@ -45,20 +46,20 @@ def _with_headroom(values: Values, weighted: int, count: Size) -> tuple[int, int
     Half precision stays half precision, for tensor cores, and float16 is far from overflowing anyway.
     """
     value = values.all[weighted]
-    [source] = value.args if isinstance(value, Apply) and value.op == "astype" else [weighted]
+    [source] = value.args if isinstance(value, Apply) and value.op is prims.ASTYPE else [weighted]
     dtype, power = values.all[source].dtype, 2.0 ** -(bounds(count)[1] - 1).bit_length()
     if dtype is DType.FLOAT16:
         return weighted, None
     if dtype is DType.BFLOAT16:
-        scaled = values.apply("multiply", source, values.number(power, dtype))
+        scaled = values.apply(prims.MULTIPLY, source, values.number(power, dtype))
         return values.cast(scaled, value.dtype), values.number(power, value.dtype)
     factor = values.number(power, value.dtype)
     if not isinstance(
         count, int
     ):  # The end of a wide range would cost small values more digits than need be.
         one, terms = values.number(1, value.dtype), values.cast(values.add(Position(count)), value.dtype)
-        factor = values.apply("divide", one, values.apply("maximum", terms, one))
-    return values.apply("multiply", weighted, factor), factor
+        factor = values.apply(prims.DIVIDE, one, values.apply(prims.MAXIMUM, terms, one))
+    return values.apply(prims.MULTIPLY, weighted, factor), factor
 
 
 def guarded(values: Values, parts: Attention, result: int) -> int:
@@ -66,9 +67,9 @@ def guarded(values: Values, parts: Attention, result: int) -> int:
     assert parts.softmax
     dtype = values.all[result].dtype
     is_hidden = values.add(
-        Apply(DType.BOOL, "equal", (parts.softmax.highest, values.number(-math.inf, dtype)))
+        Apply(DType.BOOL, prims.EQUAL, (parts.softmax.highest, values.number(-math.inf, dtype)))
     )
-    return values.apply("where", is_hidden, values.number(0, dtype), result)
+    return values.apply(prims.WHERE, is_hidden, values.number(0, dtype), result)
 
 
 def backward(values: Values, tile: IterationDomain, *operands: int) -> Attention:

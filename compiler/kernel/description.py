@@ -14,16 +14,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.sizes import Size, Symbol, never_negative, recombine, substitute, symbols
 
 Loops: TypeAlias = tuple[Symbol, ...]
 """A nest of loops, the outermost first. Each runs its symbol from 0 to its `extent`."""
-
-COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-"""The elementwise primitive that each plain reduction repeats."""
 
 
 class Kind(StrEnum):
@@ -80,8 +79,11 @@ class Apply:
     """An elementwise primitive of earlier values. It never traps, whatever they are."""
 
     dtype: DType
-    op: str
+    op: Primitive[Any]
     args: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,15 @@ class Reduce:
     """A reduction primitive of an earlier value. `argmax` and `argmin` have at most one loop."""
 
     dtype: DType
-    op: str
+    op: Primitive[Any]
     arg: int
     loops: Loops
     running: bool = False
     """Whether it has a value at each step of its one loop: the result so far or, for `argsort`, the position of
     the element that sorts there."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
 
 
 Value: TypeAlias = Constant | Position | Inside | Load | Apply | Lookup | Reduce
@@ -118,7 +123,7 @@ class Store:
     index: Size
     value: int
     loops: Loops = ()
-    scatter: str | None = None
+    scatter: Primitive[Any] | None = None
     """`scatter_add` or `scatter`, if the store adds to or replaces what an earlier one put there."""
 
 
@@ -282,7 +287,7 @@ class Kernel:
     def uncast(self, id: int) -> int:
         """The value that `id` converts to another dtype, or else `id` itself."""
         value = self.values[id]
-        return value.args[0] if isinstance(value, Apply) and value.op == "astype" else id
+        return value.args[0] if isinstance(value, Apply) and value.op is prims.ASTYPE else id
 
     def loads_of(self, id: int) -> dict[int, Load]:
         """The loads that a value is computed from."""
@@ -327,9 +332,9 @@ class Kernel:
         return replace(self, outer=nest(self.outer), values=tuple(map(value, self.values)), stores=stores)
 
 
-def is_order_bound(op: str, dtype: DType) -> bool:
+def is_order_bound(op: Primitive[Any], dtype: DType) -> bool:
     """Out of order, a part of a float product could overflow or vanish where no running product does."""
-    return op == "prod" and dtype.is_float
+    return op is prims.PROD and dtype.is_float
 
 
 def arguments(value: Value) -> tuple[int, ...]:

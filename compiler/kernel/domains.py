@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from zyxc.compiler.ir.graph import Attrs, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Node, Primitive, Role
 from zyxc.compiler.ir.primitives.attention import WITH_TOTALS
+from zyxc.compiler.ir.primitives.attributes import Axes, Axis, Form, NewShape, Permutation
 from zyxc.compiler.ir.sizes import Shape, Size, flatten, index_symbol, never_negative, product, unflatten
 from zyxc.compiler.kernel.description import Kind, Loops
 
@@ -59,20 +60,20 @@ def domain_of(
 ) -> IterationDomain | None:
     """The domain of a node, if it has one, from the domains and shapes of its arguments."""
     if (domain := _domain_of(node.op, node.attrs, node.type.shape, domains, shapes)) is False:
-        raise UnfusibleError(node.op)
+        raise UnfusibleError(node.op.name)
     return domain
 
 
 @lru_cache(maxsize=1 << 13)
 def _domain_of(
-    op: str,
-    attrs: Attrs,
+    op: Primitive[Any],
+    attrs: tuple[object, ...],
     shape: Shape,
     domains: tuple[IterationDomain | None, ...],
     shapes: tuple[Shape, ...],
 ) -> IterationDomain | Literal[False] | None:
     """False stands for `UnfusibleError`, which the cache would not keep."""
-    if PRIMITIVES[op].role is Role.ATTENTION:
+    if op.role is Role.ATTENTION:
         return _attention(op, attrs, domains, shapes) or False
     in_domain = {domain: operand for domain, operand in zip(domains, shapes, strict=True) if domain}
     if not in_domain:
@@ -82,10 +83,13 @@ def _domain_of(
 
 
 def _attention(
-    op: str, attrs: Attrs, domains: tuple[IterationDomain | None, ...], shapes: tuple[Shape, ...]
+    op: Primitive[Any],
+    attrs: tuple[object, ...],
+    domains: tuple[IterationDomain | None, ...],
+    shapes: tuple[Shape, ...],
 ) -> IterationDomain | None:
     """The scores must be a matmul's, in its own rows and columns, and the other operands narrow."""
-    scored = 1 if op == "attend" else 2
+    scored = 1 if op is prims.ATTEND else 2
     scores = domains[0]
     if not scores or scores.kind is not Kind.CONTRACTION:
         return None
@@ -95,62 +99,65 @@ def _attention(
     depth, features = scores.inner[0].extent, shapes[-1][-1]
     if scores.at[-2:] != (rows.expr, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
         return None
-    if op == "attend_back":
+    if not isinstance(attrs, Form):
         return (
             IterationDomain(Kind.ATTENTION, tuple(batch), (), (), is_final=True)
             if depth == features
             else None
         )
     along = index_symbol("j", features)
-    at, [form] = (*scores.at[:-1], along.expr), attrs
+    at = (*scores.at[:-1], along.expr)
     return IterationDomain(
-        Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=form == WITH_TOTALS
+        Kind.ATTENTION, tuple(batch), (rows, along), at, in_row=True, is_final=attrs.form == WITH_TOTALS
     )
 
 
-def _start(op: str, attrs: Attrs, operand: Shape, shape: Shape) -> IterationDomain | None:
+def _start(
+    op: Primitive[Any], attrs: tuple[object, ...], operand: Shape, shape: Shape
+) -> IterationDomain | None:
     """The domain of a node whose arguments have none. `operand` is the shape of the first."""
-    role = PRIMITIVES[op].role
-    if role is Role.REDUCTION:
+    role = op.role
+    if isinstance(attrs, Axes):
         outer, index = loops_over("i", shape)
         return IterationDomain(
-            Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs[0]))[0], index
+            Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs.axes))[0], index
         )
     if role is Role.CONTRACTION:
         batch, index = loops_over("i", shape[:-2])
         tile = (index_symbol("m", shape[-2]), index_symbol("n", shape[-1]))
         index += tuple(0 if loop.extent == 1 else loop.expr for loop in tile)
         return IterationDomain(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
-    if role in _ALONG_AN_AXIS:
-        outer, index = loops_over("i", interleave(shape, attrs, (1,)))
-        inner, along = loops_over("k", (shape[attrs[0]],))
-        at = interleave(index, attrs, along)
+    if role in _ALONG_AN_AXIS and isinstance(attrs, Axis):
+        outer, index = loops_over("i", interleave(shape, [attrs.axis], (1,)))
+        inner, along = loops_over("k", (shape[attrs.axis],))
+        at = interleave(index, [attrs.axis], along)
         return IterationDomain(
             _ALONG_AN_AXIS[role], outer, inner, at, in_row=True, is_final=role is not Role.SCAN
         )
     return None
 
 
-def _follow(domain: IterationDomain, op: str, attrs: Attrs, operand: Shape) -> IterationDomain | None:
+def _follow(
+    domain: IterationDomain, op: Primitive[Any], attrs: tuple[object, ...], operand: Shape
+) -> IterationDomain | None:
     """The domain of a node that has an argument of shape `operand` in `domain`, if it can have one."""
     if domain.is_final:
         return None
-    role = PRIMITIVES[op].role
-    if role is Role.ELEMENTWISE:
+    if op.role is Role.ELEMENTWISE:
         return domain
-    if op == "reshape":
-        return domain._replace(at=reshape_index(domain.at, operand, attrs[0]))
-    if op == "permute_dims":
-        return domain._replace(at=tuple(domain.at[axis] for axis in attrs[0]))
+    if op is prims.RESHAPE and isinstance(attrs, NewShape):
+        return domain._replace(at=reshape_index(domain.at, operand, attrs.shape))
+    if isinstance(attrs, Permutation):
+        return domain._replace(at=tuple(domain.at[axis] for axis in attrs.axes))
     if domain.kind is not Kind.ROW:
         return None
     row = tuple(loop.expr for loop in domain.inner)
-    if op == "broadcast_to" and not domain.in_row:
-        axes = [axis for axis, extent in enumerate(attrs[0]) if extent != operand[axis]]
-        if [attrs[0][axis] for axis in axes] == [loop.extent for loop in domain.inner]:
+    if isinstance(attrs, NewShape) and not domain.in_row:
+        axes = [axis for axis, extent in enumerate(attrs.shape) if extent != operand[axis]]
+        if [attrs.shape[axis] for axis in axes] == [loop.extent for loop in domain.inner]:
             return domain._replace(at=interleave(domain.at, axes, row), in_row=True)
-    if role is Role.REDUCTION and tuple(domain.at[axis] for axis in attrs[0]) == row:
-        return domain._replace(at=interleave(domain.at, attrs[0], (0,) * len(row)), in_row=False)
+    if isinstance(attrs, Axes) and tuple(domain.at[axis] for axis in attrs.axes) == row:
+        return domain._replace(at=interleave(domain.at, attrs.axes, (0,) * len(row)), in_row=False)
     return None
 
 

@@ -17,7 +17,7 @@ def _nests(kernel: Kernel) -> list[Loops]:
     """The runs of loops that may be reshaped. A matmul's own loops may not, nor one that `argmax` counts."""
     if kernel.kind is Kind.CONTRACTION:
         return [kernel.outer[:-2]]
-    counts_steps = any(each.running or each.op.startswith("arg") for each in kernel.reductions.values())
+    counts_steps = any(each.running or each.op.finds_position for each in kernel.reductions.values())
     if kernel.kind is Kind.ATTENTION or counts_steps:
         return [kernel.outer]
     return [kernel.outer, *dict.fromkeys(each.loops for each in kernel.passes)]

@@ -5,10 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Graph, Node, Role
 from zyxc.compiler.ir.primitives.attention import GUARDED, part_start
+from zyxc.compiler.ir.primitives.attributes import (
+    BundlePart,
+    Extent,
+    Form,
+    NewShape,
+    Pad,
+    Permutation,
+    Slice,
+    Windows,
+)
 from zyxc.compiler.ir.sizes import (
     Shape,
     Size,
@@ -124,12 +134,12 @@ class _Lowering:
         return self._elements[id, place]
 
     def _compute(self, node: Node, place: _Place, domain: IterationDomain | None) -> int:
-        role = PRIMITIVES[node.op].role
+        role = node.op.role
         if role is Role.SOURCE:
             return self._source(node, place)
         if role is Role.ELEMENTWISE:
             args = tuple(self._element(arg, place) for arg in node.args)
-            if node.op == "pow":
+            if node.op is prims.POW:
                 return self._values.power(*args)
             return self._values.add(Apply(node.type.dtype, node.op, args))
         if role is Role.VIEW:
@@ -146,17 +156,17 @@ class _Lowering:
         return self._reduce(node, domain) if role is Role.REDUCTION else self._matmul(node, domain)
 
     def _source(self, node: Node, place: _Place) -> int:
-        if node.op == "fill":
-            return self._values.add(Constant(node.type.dtype, node.attrs[1]))
-        if node.op != "input":
-            return self._values.add(Position(place.at[0] if node.op == "iota" else node.attrs[0]))
+        if node.op is prims.FILL:
+            return self._values.add(Constant(node.type.dtype, node.data))
+        if isinstance(node.attrs, Extent):
+            return self._values.add(Position(place.at[0] if node.op is prims.IOTA else node.attrs.size))
         index = flatten(place.at, node.type.shape)
         # A slice's offset goes to the step, so that slices which differ only in it share a kernel.
         offset = constant_term(index)
         offset = offset if offset > 0 and never_negative(index - offset) else 0
-        operand = self.sources.setdefault(InputSlice(node.attrs[0], offset), len(self.sources))
+        operand = self.sources.setdefault(InputSlice(node.position, offset), len(self.sources))
         if operand == len(self._inputs):
-            self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.attrs[0]].frozen))
+            self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.position].frozen))
         self._note_reach(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
         return self._values.add(Load(node.type.dtype, operand, index - offset, place.predicates))
 
@@ -170,35 +180,33 @@ class _Lowering:
     def _view(self, node: Node, place: _Place) -> int:
         index, x = place.at, node.args[0]
         shape = self._shape(x)
-        match node.op:
-            case "reshape":
+        match node.attrs:
+            case NewShape() if node.op is prims.RESHAPE:
                 return self._element(x, place._replace(at=reshape_index(index, node.type.shape, shape)))
-            case "permute_dims":
-                return self._element(x, place._replace(at=interleave(index, node.attrs[0], index)))
-            case "broadcast_to":
+            case Permutation(axes):
+                return self._element(x, place._replace(at=interleave(index, axes, index)))
+            case NewShape():
                 index = tuple(0 if extent == 1 else i for i, extent in zip(index, shape, strict=True))
                 return self._element(x, _Place(index, place.predicates))
-            case "slice":
-                axis, start, step, _ = node.attrs
+            case Slice(axis, start, step):
                 index = interleave(index, [axis], (start + step * index[axis],))
                 return self._element(x, _Place(index, place.predicates))
-            case "part":
-                position = part_start(*node.attrs) + flatten(index, node.type.shape)
+            case BundlePart() as part:
+                position = part_start(*part) + flatten(index, node.type.shape)
                 return self._element(x, _Place((position,), place.predicates))
-            case "windows":
-                axis, _, step, dilation = node.attrs
+            case Windows(axis, _, step, dilation):
                 index = interleave(index[:-1], [axis], (step * index[axis] + dilation * index[-1],))
                 return self._element(x, _Place(index, place.predicates))
-            case "pad":
-                index = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
+            case Pad(widths, fill):
+                index = tuple(i - before for i, (before, _) in zip(index, widths, strict=True))
                 predicates = (*index, *(extent - 1 - i for i, extent in zip(index, shape, strict=True)))
-                border = self._values.add(Constant(node.type.dtype, node.attrs[1]))
+                border = self._values.add(Constant(node.type.dtype, fill))
                 inside = self._within(x, index, place, predicates)
                 return self._choose(node.type.dtype, predicates, inside, border)
         return self._concat(node, place)
 
     def _concat(self, node: Node, place: _Place) -> int:
-        (x, y), [axis], index = node.args, node.attrs, place.at
+        (x, y), axis, index = node.args, node.axis, place.at
         beyond = index[axis] - self._shape(x)[axis]
         first = self._within(x, index, place, (-1 - beyond,))
         second = self._within(y, interleave(index, [axis], (beyond,)), place, (beyond,))
@@ -217,7 +225,7 @@ class _Lowering:
         if not in_doubt(predicates):
             return inside
         is_inside = self._values.add(Inside(in_doubt(predicates)))
-        return self._values.add(Apply(dtype, "where", (is_inside, inside, outside)))
+        return self._values.add(Apply(dtype, prims.WHERE, (is_inside, inside, outside)))
 
     def _look_up(self, id: int, place: _Place, extent: Size) -> Size:
         arg = self._element(id, place)
@@ -226,14 +234,14 @@ class _Lowering:
         return symbol.expr
 
     def _take(self, node: Node, place: _Place) -> int:
-        (x, indices), [axis] = node.args, node.attrs
+        (x, indices), axis = node.args, node.axis
         end = axis + len(self._shape(indices))
         found = self._look_up(indices, _Place(place.at[axis:end], place.predicates), self._shape(x)[axis])
         predicates = (*place.predicates, *in_doubt((self._shape(x)[axis] - 1,)))  # A named size may be 0.
         return self._element(x, _Place((*place.at[:axis], found, *place.at[end:]), predicates))
 
     def _scatter(self, node: Node, domain: IterationDomain) -> Store:
-        (_, indices, updates), [axis] = node.args, node.attrs
+        (_, indices, updates), axis = node.args, node.axis
         loops, index = loops_over("j", self._shape(indices))
         found = self._look_up(indices, _Place(index), node.type.shape[axis])
         update = self._element(updates, _Place((*domain.at[:axis], *index, *domain.at[axis + 1 :])))
@@ -241,7 +249,7 @@ class _Lowering:
         return Store(0, target, update, loops, scatter=node.op)
 
     def _reduce(self, node: Node, domain: IterationDomain) -> int:
-        index = interleave(domain.at, node.attrs[0], tuple(loop.expr for loop in domain.inner))
+        index = interleave(domain.at, node.axes, tuple(loop.expr for loop in domain.inner))
         arg = self._element(node.args[0], _Place(index, covering=domain.inner))
         dtype = node.type.dtype
         total = Reduce(dtype.widened, node.op, self._values.widen(arg), domain.inner)
@@ -249,19 +257,18 @@ class _Lowering:
 
     def _running(self, node: Node, domain: IterationDomain) -> int:
         arg, dtype = self._element(node.args[0], _Place(domain.at)), node.type.dtype
-        if node.op == "argsort":
+        if node.op.reduction is None:
             return self._values.add(Reduce(dtype, node.op, arg, domain.inner, running=True))
         # Each sum is a result, so none can be left to a second level of accumulators.
         wide = DType.FLOAT64 if dtype.is_float else dtype
-        op = node.op.removeprefix("cumulative_")
-        total = Reduce(wide, op, self._values.cast(arg, wide), domain.inner, running=True)
+        total = Reduce(wide, node.op.reduction, self._values.cast(arg, wide), domain.inner, running=True)
         return self._values.cast(self._values.add(total), dtype)
 
     def _matmul(self, node: Node, domain: IterationDomain) -> int:
         *batch, row, column = domain.at
         step = 0 if domain.inner[0].extent == 1 else domain.inner[0].expr
         # Attention does all its arithmetic in one dtype, which may be wider than that of its scores' matmul.
-        attending = (n.type.dtype for n in self.group.nodes if PRIMITIVES[n.op].role is Role.ATTENTION)
+        attending = (n.type.dtype for n in self.group.nodes if n.op.role is Role.ATTENTION)
         wide = next(attending, node.type.dtype.widened)
         left, right = (
             self._values.cast(self._element(arg, _Place((*batch, *index))), wide)
@@ -276,7 +283,8 @@ class _Lowering:
         weighted = self._element(values, _Place((*tile.at[:-2], tile.at[-1], domain.at[-1])))
         score = self._element(scores, _Place(tile.at))
         result, self._tiles = attention.forward(self._values, tile, domain.inner[-1], score, weighted)
-        return attention.guarded(self._values, self._tiles, result) if node.attrs[0] == GUARDED else result
+        is_guarded = node.attrs_as(Form).form == GUARDED
+        return attention.guarded(self._values, self._tiles, result) if is_guarded else result
 
     def _bundle(self, node: Node, domain: IterationDomain) -> list[Store]:
         """The stores of three arrays, end to end."""
@@ -284,7 +292,7 @@ class _Lowering:
         assert tile
         (*batch, row, column), (*_, rows, columns), [depth] = tile.at, tile.outer, tile.inner
         parts: list[tuple[int, Shape, Shape, Loops]]
-        if node.op == "attend":
+        if node.op is prims.ATTEND:
             result, shape = self._attend(node, domain), self._shape(node.args[0])[:-1]
             assert self._tiles and self._tiles.softmax
             parts = [(result, domain.at, (*shape, domain.inner[-1].extent), domain.inner)]

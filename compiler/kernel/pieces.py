@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Symbol, constant_term, index_symbol, never_negative, stride
 from zyxc.compiler.kernel.description import Apply, Inside, Kernel, Load, Value, in_doubt, is_never_inside
 
@@ -34,7 +35,7 @@ def _settled(value: Value, earlier: list[Value]) -> Value:
     match value:
         case Load(predicates=predicates):
             return replace(value, predicates=in_doubt(predicates))
-        case Apply(op="where", args=(condition, inside, outside)):
+        case Apply(op=prims.WHERE, args=(condition, inside, outside)):
             if not isinstance(test := earlier[condition], Inside):
                 return value
             if not in_doubt(test.predicates):

@@ -1,8 +1,12 @@
 """Collects a kernel's values as they are made, and keeps equal ones as one."""
 
+from typing import Any
+
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.kernel.description import Apply, Constant, Reduce, Value
 
@@ -25,25 +29,25 @@ class Values:
         value = self.all[id]
         return float(from_bytes(value.data, value.dtype)[0]) if isinstance(value, Constant) else None
 
-    def apply(self, op: str, *args: int) -> int:
+    def apply(self, op: Primitive[Any], *args: int) -> int:
         """For a primitive whose result has the dtype of its last argument."""
         return self.add(Apply(self.all[args[-1]].dtype, op, args))
 
     def power(self, base: int, exponent: int) -> int:
         """Two multiplies are well within what `pow` may be off by."""
         if (number := self.number_of(exponent)) not in (3, 4):
-            return self.apply("pow", base, exponent)
+            return self.apply(prims.POW, base, exponent)
         wide = self.widen(base)
-        square = self.apply("multiply", wide, wide)
-        power = self.apply("multiply", square, wide if number == 3 else square)
+        square = self.apply(prims.MULTIPLY, wide, wide)
+        power = self.apply(prims.MULTIPLY, square, wide if number == 3 else square)
         return self.cast(power, self.all[base].dtype)
 
     def cast(self, id: int, dtype: DType) -> int:
-        return id if self.all[id].dtype is dtype else self.add(Apply(dtype, "astype", (id,)))
+        return id if self.all[id].dtype is dtype else self.add(Apply(dtype, prims.ASTYPE, (id,)))
 
     def widen(self, id: int) -> int:
         return self.cast(id, self.all[id].dtype.widened)
 
     def sum_of_products(self, left: int, right: int, loop: Symbol) -> int:
-        term = self.apply("multiply", left, right)
+        term = self.apply(prims.MULTIPLY, left, right)
         return self.add(Reduce(self.all[term].dtype, "sum", term, (loop,)))

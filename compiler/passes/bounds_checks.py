@@ -3,10 +3,12 @@
 Kernels then need no way to fail, and no rewrite can lose an error by skipping the element that had it.
 """
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
-from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY, maxima_with_an_initial
-from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.empty_axes import maxima_with_an_initial
+from zyxc.compiler.ir.graph import Graph, Role
+from zyxc.compiler.ir.primitives.attributes import Extent
 from zyxc.compiler.ir.sizes import Size, bounds, never_negative
 from zyxc.compiler.plan import Check, Nonempty
 
@@ -17,16 +19,16 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     checks: dict[tuple[int, object], tuple[Check, Value]] = {}
     for id, node in enumerate(graph.nodes):
         args = [builder.value(arg) for arg in node.args]
-        if node.op in ("take", "scatter_add", "scatter") and 0 not in args[1].shape:
-            if (reach := _reach(args[1])) and _lies_within(reach, args[0].shape[node.attrs[0]]):
+        if node.op.takes_indices and 0 not in args[1].shape:
+            if (reach := _reach(args[1])) and _lies_within(reach, args[0].shape[node.axis]):
                 continue
-            check = Check("index", id, args[0].shape[node.attrs[0]], args[1].type.elements)
+            check = Check("index", id, args[0].shape[node.axis], args[1].type.elements)
             evidence = _zigzag(args[1])
-        elif node.op == "pow" and node.type.dtype.kind == "i" and 0 not in node.type.shape:
+        elif node.op is prims.POW and node.type.dtype.kind == "i" and 0 not in node.type.shape:
             check, evidence = Check("exponent", id, count=node.type.elements), args[1] < 0
         else:
             continue
-        worst = evidence.astype(DType.UINT64).apply("max", attrs=(tuple(range(evidence.ndim)),))
+        worst = evidence.astype(DType.UINT64).reduce(prims.MAX, tuple(range(evidence.ndim)))
         checks.setdefault((worst.id, check.length), (check, worst.reshape(())))
     outputs = [*map(builder.value, graph.outputs), *(worst for _, worst in checks.values())]
     return builder.finish(outputs), tuple(check for check, _ in checks.values())
@@ -34,8 +36,8 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
 
 def _zigzag(indices: Value) -> Value:
     """0, -1, 1, -2, ... as 0, 1, 2, 3, ..., so that one maximum watches both ends of an axis."""
-    return indices.apply("bitwise_left_shift", 1).apply(
-        "bitwise_xor", indices.apply("bitwise_right_shift", 63)
+    return indices.apply(prims.BITWISE_LEFT_SHIFT, 1).apply(
+        prims.BITWISE_XOR, indices.apply(prims.BITWISE_RIGHT_SHIFT, 63)
     )
 
 
@@ -43,22 +45,22 @@ def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
     """The lowest and the highest of some int64 values, if they are made of counts, sizes and positions."""
     node = indices.node
     match node.op:
-        case "iota":
-            return 0, node.attrs[0] - 1
-        case "size":
-            return node.attrs[0], node.attrs[0]
-        case "constant":
-            values = from_bytes(node.attrs[1], indices.dtype)
+        case prims.IOTA:
+            return 0, indices.shape[0] - 1
+        case prims.SIZE:
+            return (size := node.attrs_as(Extent).size), size
+        case prims.CONSTANT:
+            values = from_bytes(node.data, indices.dtype)
             return int(values.min()), int(values.max())
-        case "argsort" | "argmax" | "argmin" if bounds(length := _searched_length(indices))[0] > 0:
+        case op if op.finds_position and bounds(length := _searched_length(indices))[0] > 0:
             return 0, length - 1
-        case "take" | "slice" if depth:
+        case prims.TAKE | prims.SLICE if depth:
             return _reach(indices.builder.value(node.args[0]), depth - 1)
-        case "multiply" if depth:
+        case prims.MULTIPLY if depth:
             first, second = (_reach(indices.builder.value(arg), depth - 1) for arg in node.args)
             if first and second and never_negative(first[0]) and never_negative(second[0]):
                 return first[0] * second[0], first[1] * second[1]
-        case "reshape" | "broadcast_to" | "add" if depth:
+        case prims.RESHAPE | prims.BROADCAST_TO | prims.ADD if depth:
             parts = [_reach(indices.builder.value(arg), depth - 1) for arg in node.args]
             if all(parts):
                 lows, highs = zip(*filter(None, parts), strict=True)
@@ -67,9 +69,8 @@ def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
 
 
 def _searched_length(positions: Value) -> Size:
-    [axis] = positions.node.attrs if positions.node.op == "argsort" else positions.node.attrs[0]
-    length: Size = positions.builder.value(positions.node.args[0]).shape[axis]
-    return length
+    [axis] = [positions.node.axis] if positions.node.op.role is Role.SORT else positions.node.axes
+    return positions.args[0].shape[axis]
 
 
 def _lies_within(reach: tuple[Size, Size], length: Size) -> bool:
@@ -81,8 +82,8 @@ def nonempty_axes(graph: Graph) -> tuple[Nonempty, ...]:
     axes: dict[object, Nonempty] = {}
     exempt = maxima_with_an_initial(graph)
     for id, node in enumerate(graph.nodes):
-        if node.op in WITHOUT_IDENTITY and id not in exempt:
-            for length in (graph.nodes[node.args[0]].type.shape[axis] for axis in node.attrs[0]):
+        if node.op.needs_elements and id not in exempt:
+            for length in (graph.nodes[node.args[0]].type.shape[axis] for axis in node.axes):
                 if bounds(length)[0] <= 0:
-                    axes.setdefault(length, Nonempty(id, node.op, length))
+                    axes.setdefault(length, Nonempty(id, node.op.name, length))
     return tuple(axes.values())

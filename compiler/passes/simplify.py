@@ -9,16 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadInputError
-from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Node, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role, reduction_identity
+from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Node, Role, TensorType
+from zyxc.compiler.ir.primitives.attributes import Elements, Pad, Windows
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.passes.transposes import cancel_transposes
-
-A_FILL = {"reshape", "permute_dims", "broadcast_to", "slice", "windows", "take"}
 
 
 def simplify(graph: Graph) -> tuple[Graph, list[int | None]]:
@@ -60,46 +59,46 @@ def _drop_trivial_axes(builder: Builder, node: Node, args: Sequence[Value]) -> V
     """What `node` comes to because of axes of size 0 or 1, if anything."""
     if 0 in node.type.shape:
         return builder.fill(node.type, 0)
-    is_reduction = PRIMITIVES[node.op].role is Role.REDUCTION
+    is_reduction = node.op.role is Role.REDUCTION
     if any(0 in arg.shape for arg in args):
-        if node.op == "pad":
-            return builder.fill(node.type, node.attrs[1])
-        if node.op in ("concat", "scatter_add", "scatter"):
+        if isinstance(node.attrs, Pad):
+            return builder.fill(node.type, node.attrs.fill)
+        if node.op is prims.CONCAT or node.op.role is Role.SCATTER:
             return next(arg for arg in args if 0 not in arg.shape)
-        return builder.fill(node.type, reduction_identity(node.op, node.type.dtype) if is_reduction else 0)
-    if PRIMITIVES[node.op].role in (Role.SCAN, Role.SORT) and node.type.shape[node.attrs[0]] == 1:
-        return builder.fill(node.type, 0) if node.op == "argsort" else args[0]
+        return builder.fill(node.type, node.op.identity(node.type.dtype) if is_reduction else 0)
+    if node.op.role in (Role.SCAN, Role.SORT) and node.type.shape[node.axis] == 1:
+        return builder.fill(node.type, 0) if node.op.finds_position else args[0]
     if is_reduction:
-        axes = tuple(axis for axis in node.attrs[0] if args[0].shape[axis] != 1)
+        axes = tuple(axis for axis in node.axes if args[0].shape[axis] != 1)
         if not axes:
-            if node.op == "sum" and node.type.dtype.is_float:
+            if node.op is prims.SUM and node.type.dtype.is_float:
                 return args[0] + builder.fill(node.type, 0)  # A sum of -0.0 is 0.0.
-            return builder.fill(node.type, 0) if node.op.startswith("arg") else args[0]
-        if axes != node.attrs[0]:
-            return args[0].apply(node.op, attrs=(axes,))
+            return builder.fill(node.type, 0) if node.op.finds_position else args[0]
+        if axes != node.axes:
+            return args[0].reduce(node.op, axes)
     return None
 
 
 def _drop_floor(node: Node, args: Sequence[Value]) -> Value | None:
     """maximum(x, -inf) = x. Kernels start a `max` from there, so a softmax that may be empty is as any other."""
-    if node.op == "maximum" and args[1].node.op == "fill":
-        return args[0] if from_bytes(args[1].node.attrs[1], node.type.dtype)[0] == -np.inf else None
+    if node.op is prims.MAXIMUM and args[1].node.op is prims.FILL:
+        return args[0] if from_bytes(args[1].node.data, node.type.dtype)[0] == -np.inf else None
     return None
 
 
 def _shorten_steps(node: Node, args: Sequence[Value]) -> Value | None:
     """A step past the end of its axis is never taken, and might not fit the 64 bits that later stages have."""
-    if node.op != "windows":
+    if not isinstance(node.attrs, Windows):
         return None
     axis, size, step, dilation = node.attrs
     longest = bounds(args[0].shape[axis])[1]
-    return args[0].apply(node.op, attrs=(axis, size, min(step, longest), min(dilation, longest)))
+    return args[0].apply(node.op, attrs=Windows(axis, size, min(step, longest), min(dilation, longest)))
 
 
 def _widen(node: Node, args: Sequence[Value]) -> Value | None:
     """A scatter sums in the memory of its result, which must not round to half precision at every step."""
     dtype = node.type.dtype
-    if node.op != "scatter_add" or not dtype.is_half:
+    if node.op is not prims.SCATTER_ADD or not dtype.is_half:
         return None
     x, indices, updates = args
     wide = x.astype(dtype.widened).apply(node.op, indices, updates.astype(dtype.widened), attrs=node.attrs)
@@ -108,12 +107,14 @@ def _widen(node: Node, args: Sequence[Value]) -> Value | None:
 
 def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     """`node` as a constant, if its arguments are constants."""
-    if node.op in A_FILL and args[0].node.op == "fill":
-        return builder.fill(node.type, args[0].node.attrs[1])
-    if node.op in ("input", "iota", "fill") or any(arg.node.op not in ("constant", "fill") for arg in args):
+    if node.op.keeps_fill and args[0].node.op is prims.FILL:
+        return builder.fill(node.type, args[0].node.data)
+    if node.op in (prims.INPUT, prims.IOTA, prims.FILL) or any(
+        arg.node.op not in (prims.CONSTANT, prims.FILL) for arg in args
+    ):
         return None
-    if PRIMITIVES[node.op].role is Role.ELEMENTWISE and all(arg.node.op == "fill" for arg in args):
-        arrays = [from_bytes(arg.node.attrs[1], arg.dtype) for arg in args]
+    if node.op.role is Role.ELEMENTWISE and all(arg.node.op is prims.FILL for arg in args):
+        arrays = [from_bytes(arg.node.data, arg.dtype) for arg in args]
     elif _is_small(node.type, *(arg.type for arg in args)) and not node.has_named_size:
         arrays = [evaluate_node(arg.node, ()) for arg in args]
     else:
@@ -126,7 +127,7 @@ def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     first = data[: DType.of(result.dtype).itemsize]
     if data == first * result.size:
         return builder.fill(node.type, first)
-    return builder.apply("constant", (), (node.type, data))
+    return builder.apply(prims.CONSTANT, (), Elements(node.type, data))
 
 
 def _is_small(*types: TensorType) -> bool:

@@ -13,16 +13,15 @@ from itertools import accumulate, pairwise
 from operator import mul
 from typing import TypeAlias
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.graph import Attrs, Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Attrs, Graph, Node, Role
+from zyxc.compiler.ir.primitives.attributes import Axes, Axis, NewShape, Pad, Slice, Windows
 from zyxc.compiler.ir.primitives.views import moves_last_axis
 from zyxc.compiler.ir.sizes import Shape, typical
 
 Order: TypeAlias = tuple[int, ...]
 """An array's axes, as they lie in memory: the outermost first."""
-
-_ALONG_AN_AXIS = ("slice", "concat", "windows", "cumulative_sum", "cumulative_prod")
 
 
 def cancel_transposes(graph: Graph) -> tuple[Graph, list[int]]:
@@ -40,27 +39,26 @@ def _postponed(graph: Graph) -> dict[int, Order]:
     nodes = graph.nodes
     orders: dict[int, Order] = {}
     for id, node in enumerate(nodes):
-        if node.op == "permute_dims" and nodes[node.args[0]].op == "windows":
+        if node.op is prims.PERMUTE_DIMS and nodes[node.args[0]].op is prims.WINDOWS:
             continue  # Windows overlap, so they have no order in memory to keep.
         turned = [arg for arg in node.args if _is_turned(nodes[arg], orders.get(arg))]
         if turned:
             if (order := _inherited(node, nodes[turned[0]].type.shape, orders[turned[0]])) is not None:
                 orders[id] = order
-        elif node.op == "permute_dims" and id not in graph.frozen_nodes and moves_last_axis(node):
+        elif node.op is prims.PERMUTE_DIMS and id not in graph.frozen_nodes and moves_last_axis(node):
             orders[id] = _unmoved(node, _plain(node))
     return orders
 
 
 def _inherited(node: Node, shape: Shape, order: Order) -> Order | None:
     """The order in which a node comes out, if it can take an argument of `shape` in `order`."""
-    if node.op == "permute_dims":
+    if node.op is prims.PERMUTE_DIMS:
         return _unmoved(node, order)
-    if node.op == "reshape":
+    if node.op is prims.RESHAPE:
         return _regrouped(shape, order, node.type.shape)
-    if node.op == "windows":
+    if node.op is prims.WINDOWS:
         return (*order, len(order))
-    is_indifferent = PRIMITIVES[node.op].role in (Role.ELEMENTWISE, Role.REDUCTION)
-    return order if is_indifferent or node.op in ("pad", "broadcast_to", *_ALONG_AN_AXIS) else None
+    return order if node.op.role in (Role.ELEMENTWISE, Role.VIEW, Role.REDUCTION, Role.SCAN) else None
 
 
 def _regrouped(shape: Shape, order: Order, new_shape: Shape) -> Order | None:
@@ -86,19 +84,19 @@ def _worthwhile(graph: Graph, orders: dict[int, Order]) -> dict[int, Order]:
     copies: set[tuple[int, int, Order]] = set()
     """A region, an array, and an order other than its own in which it would be needed."""
     for id, node in enumerate(nodes):
-        if id in orders and node.op == "permute_dims":
+        if id in orders and node.op is prims.PERMUTE_DIMS:
             if moves_last_axis(node):
                 gains[regions[id]] += typical(node.type.elements)
-        elif id in orders and node.op != "reshape":
+        elif id in orders and node.op is not prims.RESHAPE:
             copies.update((regions[id], arg, orders[id][: len(nodes[arg].type.shape)]) for arg in node.args)
         elif id not in orders:
             copies.update((regions[arg], arg, _plain(nodes[arg])) for arg in node.args if arg in orders)
     copies.update((regions[id], id, _plain(nodes[id])) for id in graph.outputs if id in orders)
     for region, id, order in copies:
-        while id not in orders and nodes[id].op == "broadcast_to":
+        while id not in orders and nodes[id].op is prims.BROADCAST_TO:
             [id] = nodes[id].args
         shape, own = nodes[id].type.shape, orders.get(id, _plain(nodes[id]))
-        if id not in frozen and nodes[id].op != "fill" and _long(shape, order) != _long(shape, own):
+        if id not in frozen and nodes[id].op is not prims.FILL and _long(shape, order) != _long(shape, own):
             gains[region] -= typical(nodes[id].type.elements)
     return {id: order for id, order in orders.items() if gains[regions[id]] > 0}
 
@@ -135,9 +133,9 @@ class _Rewriter:
         shape = _picked(node.type.shape, order)
         if order == own:
             return value
-        if node.op == "fill":
-            return self.builder.fill(node.type._replace(shape=shape), node.attrs[1])
-        if node.op == "broadcast_to":
+        if node.op is prims.FILL:
+            return self.builder.fill(node.type._replace(shape=shape), node.data)
+        if node.op is prims.BROADCAST_TO:
             return self.ordered(node.args[0], order).broadcast_to(shape)
         if _long(node.type.shape, order) == _long(node.type.shape, own):
             return value.reshape(shape)
@@ -151,9 +149,9 @@ class _Rewriter:
         return self.builder.add(node._replace(args=tuple(arg.id for arg in args)))
 
     def _turned(self, node: Node, order: Order) -> Value:
-        if node.op == "permute_dims":
-            return self.ordered(node.args[0], tuple(node.attrs[0][axis] for axis in order))
-        if node.op == "reshape":
+        if node.op is prims.PERMUTE_DIMS:
+            return self.ordered(node.args[0], tuple(node.axes[axis] for axis in order))
+        if node.op is prims.RESHAPE:
             return self.values[node.args[0]].reshape(_picked(node.type.shape, order))
         args = [self.ordered(arg, order[: len(self._nodes[arg].type.shape)]) for arg in node.args]
         return self.builder.apply(node.op, args, _turned_attrs(node, order))
@@ -161,14 +159,16 @@ class _Rewriter:
 
 def _turned_attrs(node: Node, order: Order) -> Attrs:
     """The attributes with which a node does the same to arguments in `order`."""
-    if PRIMITIVES[node.op].role is Role.ELEMENTWISE:
-        return node.attrs
-    first, *rest = node.attrs
-    if node.op in _ALONG_AN_AXIS:
-        return (order.index(first), *rest)
-    if PRIMITIVES[node.op].role is Role.REDUCTION:
-        return (tuple(sorted(map(order.index, first))),)
-    return (tuple(first[axis] for axis in order), *rest)
+    match node.attrs:
+        case Axis() | Slice() | Windows() as attrs:
+            return attrs._replace(axis=order.index(attrs.axis))
+        case Axes(axes):
+            return Axes(tuple(sorted(map(order.index, axes))))
+        case NewShape(shape):
+            return NewShape(_picked(shape, order))
+        case Pad(widths, fill):
+            return Pad(tuple(widths[axis] for axis in order), fill)
+    return node.attrs
 
 
 def _plain(node: Node) -> Order:
@@ -181,7 +181,7 @@ def _picked(shape: Shape, order: Order) -> Shape:
 
 def _unmoved(permutation: Node, order: Order) -> Order:
     """The order of a `permute_dims` that moves no element of an argument in `order`."""
-    return tuple(map(permutation.attrs[0].index, order))
+    return tuple(map(permutation.axes.index, order))
 
 
 def _long(shape: Shape, axes: Sequence[int]) -> list[int]:

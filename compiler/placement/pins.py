@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from zyxc.compiler.egraph.egraph import Contents, EGraph, Term, order_classes
-from zyxc.compiler.ir.graph import Graph, Input, Node
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Graph, Input, InputRef, Node
 from zyxc.compiler.target import Device, Target
 
 
@@ -69,8 +70,8 @@ class Pieces:
         kept: list[tuple[int, Node]] = []
         for id, eclass in enumerate(egraph.classes):
             nodes = eclass.nodes
-            if nodes[0].op == "input":
-                pins[id] = input_pins[position := nodes[0].attrs[0]]
+            if nodes[0].op is prims.INPUT:
+                pins[id] = input_pins[position := nodes[0].position]
                 if (
                     position >= own_inputs
                 ):  # Counted from the end, a cut's input and output have one position.
@@ -98,12 +99,12 @@ def cut_at_pins(graph: Graph, target: Target) -> Pieces:
         if (arg, pin) not in cuts:
             type = graph.nodes[arg].type
             cuts[arg, pin] = len(nodes)
-            nodes.append(Node("input", (), (len(inputs), type), type))
+            nodes.append(Node(prims.INPUT, (), InputRef(len(inputs), type), type))
             inputs.append(Input(type, frozen=arg in graph.frozen_nodes))
         return cuts[arg, pin]
 
     for id, node in enumerate(graph.nodes):
-        if node.op == "input" or not varying.isdisjoint(node.args):
+        if node.op is prims.INPUT or not varying.isdisjoint(node.args):
             varying.add(id)
         args = tuple(read(arg, node.device) for arg in node.args)
         numbers.append(len(nodes))

@@ -14,6 +14,7 @@ from zyxc.compiler.extract.candidate import PREPARE_WEIGHT, Candidate, estimated
 from zyxc.compiler.extract.cuts import enumerate_candidates
 from zyxc.compiler.extract.extraction import Extraction, Launch, make_extraction, wanted_outputs
 from zyxc.compiler.extract.select import select
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, TensorType
 from zyxc.compiler.ir.sizes import typical
@@ -158,8 +159,8 @@ class _Placer:
         tasks = []
         for turn, (launch, ways) in enumerate(zip(extraction.launches, self.ways, strict=True)):
             for array in launch.inputs:
-                if array not in data and (node := classes[array].nodes[0]).op == "input":
-                    add(array, node.type, classes[array].frozen, site.homes.inputs[node.attrs[0]])
+                if array not in data and (node := classes[array].nodes[0]).op is prims.INPUT:
+                    add(array, node.type, classes[array].frozen, site.homes.inputs[node.position])
             is_prepared = turn < len(extraction.prepare)
             for array, type in zip(launch.outputs, launch.group.output_types, strict=True):
                 add(array, type, is_prepared)

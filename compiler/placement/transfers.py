@@ -8,6 +8,7 @@ from itertools import count
 
 from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run
 from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.target import Device, opposite
@@ -43,8 +44,8 @@ class _Router:
         self._nbytes: dict[int, Size] = {}
         self._weights: list[int] = []
         for id, eclass in enumerate(egraph.classes):
-            if (node := eclass.nodes[0]).op == "input":
-                self.devices[id], self._nbytes[id] = homes[node.attrs[0]], node.type.nbytes
+            if (node := eclass.nodes[0]).op is prims.INPUT:
+                self.devices[id], self._nbytes[id] = homes[node.position], node.type.nbytes
                 if eclass.frozen:
                     self._weights.append(id)
         for run in runs:

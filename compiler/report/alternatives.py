@@ -13,6 +13,7 @@ from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.candidate import Candidate, Selection, estimated
 from zyxc.compiler.extract.extraction import Extraction, Launch, make_extraction
 from zyxc.compiler.extract.select import total_cost
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.target import Device
@@ -20,7 +21,7 @@ from zyxc.compiler.target import Device
 MOST_KERNELS = 4
 """An alternative that needs more new kernels than this is another plan, not a runner-up."""
 
-_NO_WORK = ("input", "fill", "reshape", "broadcast_to")
+_NO_WORK = (prims.INPUT, prims.FILL, prims.RESHAPE, prims.BROADCAST_TO)
 
 
 class Alternative(NamedTuple):
@@ -168,7 +169,7 @@ def _estimate(launches: Iterable[Launch]) -> float:
 
 
 def _ops(nodes: Iterable[Node]) -> list[str]:
-    return [node.op for node in nodes if node.op not in _NO_WORK] or ["copy"]
+    return [node.op.name for node in nodes if node.op not in _NO_WORK] or ["copy"]
 
 
 def _work(nodes: Iterable[Node]) -> Counter[object]:

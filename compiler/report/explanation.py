@@ -15,8 +15,8 @@ from zyxc.compiler.autotune.catalog import Catalog
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.candidate import Candidate
 from zyxc.compiler.extract.extraction import Extraction, Launch
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Graph, Node, Role
 from zyxc.compiler.kernel.work import nbytes
 from zyxc.compiler.report.alternatives import Alternative, Alternatives
 from zyxc.compiler.report.traffic import Traffic, traffic
@@ -61,7 +61,7 @@ def explain(
     given = {
         egraph.written[new]: id
         for id, (node, new) in enumerate(zip(search.graph.nodes, search.simplified, strict=False))
-        if node.op == "input" and new is not None
+        if node.op is prims.INPUT and new is not None
     }
     outputs = {
         array: position for position, array in enumerate(extraction.outputs[: len(search.graph.outputs)])
@@ -91,8 +91,8 @@ def _members(launch: Launch, classes: dict[Any, int], pin: Device | None) -> lis
     ids: list[int] = []
     members = []
     for node in launch.group.nodes:
-        if node.op == "input":
-            ids.append(launch.inputs[node.attrs[0]])
+        if node.op is prims.INPUT:
+            ids.append(launch.inputs[node.position])
         else:
             term = Node(node.op, tuple(ids[arg] for arg in node.args), node.attrs, node.type)
             key = term.op, term.attrs, term.args
@@ -116,13 +116,13 @@ def _written_nodes(
             computed_in[id].append(number)
     varies: list[bool] = []
     for node in graph.nodes:
-        varies.append(node.op in ("input", "iota") or any(varies[arg] for arg in node.args))
+        varies.append(node.op in (prims.INPUT, prims.IOTA) or any(varies[arg] for arg in node.args))
 
     nodes: list[list[int]] = [[] for _ in runs]
     namesakes: Counter[int | None] = Counter()
     readers: dict[int, int] = {}
     for id, node in reversed(list(enumerate(graph.nodes))):
-        if node.op == "input" or not varies[id]:
+        if node.op is prims.INPUT or not varies[id]:
             continue
         eclass = None if (new := search.simplified[id]) is None else egraph.written[new]
         homes = computed_in.get(eclass, [])
@@ -148,7 +148,7 @@ def _written_nodes(
 
 def _sorted_out(graph: Graph, ids: Sequence[int]) -> dict[str, list[int]]:
     """Views stand apart, since one that an op needed may serve other ops, in kernels that do nothing of its."""
-    views = {id for id in ids if PRIMITIVES[graph.nodes[id].op].role is Role.VIEW}
+    views = {id for id in ids if graph.nodes[id].op.role is Role.VIEW}
     return {"nodes": [id for id in ids if id not in views], "views": sorted(views)}
 
 

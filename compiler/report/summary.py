@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run
 from zyxc.compiler.autotune.catalog import Catalog
 from zyxc.compiler.egraph.egraph import EGraph
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import nbytes
@@ -119,6 +120,6 @@ def _ops(group: Graph, *, is_packed: bool) -> list[str]:
     live = set(group.outputs)
     for id, node in reversed(list(enumerate(group.nodes))):
         if id in live:
-            live.update(node.args[:1] if is_packed and node.op == "matmul" else node.args)
+            live.update(node.args[:1] if is_packed and node.op is prims.MATMUL else node.args)
     ops = (group.nodes[id].op for id in sorted(live))
-    return [op for op in ops if op not in ("input", "fill")] or ["copy"]
+    return [op.name for op in ops if op not in (prims.INPUT, prims.FILL)] or ["copy"]

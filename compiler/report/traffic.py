@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Graph, Role
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.verify.unbundle import unbundle
-
-_NO_ARITHMETIC = ("astype", "where")
 
 
 class Traffic(NamedTuple):
@@ -24,18 +22,18 @@ def traffic(group: Graph) -> Traffic:
         wanted[output] = typical(group.nodes[output].type.elements)
     flops, moved = 0, sum(typical(type.nbytes) for type in group.output_types)
     for id, node in reversed(list(enumerate(group.nodes))):
-        role, count = PRIMITIVES[node.op].role, min(wanted[id], typical(node.type.elements))
+        role, count = node.op.role, min(wanted[id], typical(node.type.elements))
         types = [group.nodes[arg].type for arg in node.args]
         is_pointwise = role in (Role.ELEMENTWISE, Role.VIEW, Role.GATHER)
         for arg, type in zip(node.args, types, strict=True):
             wanted[arg] += count if is_pointwise else typical(type.elements)
-        if node.op == "input":
+        if node.op is prims.INPUT:
             moved += count * node.type.dtype.itemsize
-        elif not types or not types[0].dtype.is_float or node.op in _NO_ARITHMETIC:
+        elif not types or not types[0].dtype.is_float or node.op in (prims.ASTYPE, prims.WHERE):
             continue
         elif role is Role.ELEMENTWISE:
             flops += count
-        elif node.op == "matmul":
+        elif node.op is prims.MATMUL:
             flops += 2 * count * typical(types[0].shape[-1])
         elif not is_pointwise:
             flops += typical(types[-1].elements)

@@ -4,18 +4,19 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import cast
+from typing import Any
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.graph import Node
+from zyxc.compiler.ir.graph import Node, Primitive
 from zyxc.compiler.ir.ops.nn import softmax_gradient
 from zyxc.compiler.ir.ops.shapes import concat
-from zyxc.compiler.ir.primitives import PRIMITIVES
-from zyxc.compiler.ir.primitives.definition import Derivative
+from zyxc.compiler.ir.primitives.attributes import Pad
 from zyxc.compiler.ir.primitives.views import zero_padded_axis
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.ir.unmarking import without_markers
+from zyxc.compiler.transforms.derivatives import DERIVATIVES, Derivative
 
 __all__ = ["gradients", "without_markers"]
 
@@ -48,7 +49,7 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
         operands = (builder.value(id), *map(builder.value, node.args), *node.attrs)
         for arg, derivative in _edges(node):
             if arg in between:
-                parts[arg].append(cast(Value, derivative(g, *operands)))
+                parts[arg].append(derivative(g, *operands))
     return [found.get(x.id) or x.like(0) for x in wrt]
 
 
@@ -65,7 +66,7 @@ def _check(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[
 
 def _edges(node: Node) -> Iterator[tuple[int, Derivative]]:
     """The arguments that a gradient flows to, and how."""
-    for arg, derivative in zip(node.args, PRIMITIVES[node.op].derivatives, strict=False):
+    for arg, derivative in zip(node.args, DERIVATIVES[node.op] if node.args else (), strict=False):
         if derivative is not None:
             yield arg, derivative
 
@@ -76,25 +77,25 @@ def _written_softmax(nodes: Sequence[Node], id: int, wanted: set[int]) -> tuple[
     Its gradient as a whole is leaner than that of its steps, and is the form in which attention is recognised.
     """
 
-    def args_of(id: int, *ops: str) -> tuple[int, ...]:
+    def args_of(id: int, *ops: Primitive[Any]) -> tuple[int, ...]:
         """The arguments at the end of a chain of these ops, on which no gradient is wanted."""
         args: tuple[int, ...] = (id,)
         for op in ops:
-            if len(args) != 1 or nodes[args[0]].op != op or args[0] in wanted:
+            if len(args) != 1 or nodes[args[0]].op is not op or args[0] in wanted:
                 return ()
             args = nodes[args[0]].args
         return args
 
-    if nodes[id].op != "divide":
+    if nodes[id].op is not prims.DIVIDE:
         return None
     powers, totals = nodes[id].args
-    shifted = args_of(powers, "exp", "subtract")
-    if not shifted or args_of(totals, "broadcast_to", "sum") != (powers,):
+    shifted = args_of(powers, prims.EXP, prims.SUBTRACT)
+    if not shifted or args_of(totals, prims.BROADCAST_TO, prims.SUM) != (powers,):
         return None
     x, highest = shifted
-    if args_of(highest, "broadcast_to", "max") != (x,):
+    if args_of(highest, prims.BROADCAST_TO, prims.MAX) != (x,):
         return None
-    summed, maximised = (nodes[nodes[each].args[0]].attrs[0] for each in (totals, highest))
+    summed, maximised = (nodes[nodes[each].args[0]].axes for each in (totals, highest))
     return (x, summed[0]) if summed == maximised and len(summed) == 1 else None
 
 
@@ -123,7 +124,7 @@ def _total(parts: list[Value]) -> Value:
     scatters: list[Value] = []
     padded: defaultdict[int, list[Value]] = defaultdict(list)
     for part in parts:
-        if part.node.op == "scatter_add" and part.node.args[0] == part.like(0).id:
+        if part.node.op is prims.SCATTER_ADD and part.node.args[0] == part.like(0).id:
             scatters.append(part)
         elif (axis := _padded_axis(part)) is not None:
             padded[axis].append(part)
@@ -141,7 +142,11 @@ def _padded_axis(x: Value) -> int | None:
     """The axis along which `x` is something padded with zeros, if there is just one and it is fixed."""
     if (axis := zero_padded_axis(x.node)) is None:
         return None
-    return axis if all(isinstance(size, int) for size in (x.shape[axis], *x.node.attrs[0][axis])) else None
+    return axis if all(isinstance(size, int) for size in (x.shape[axis], *_widths(x, axis))) else None
+
+
+def _widths(padded: Value, axis: int) -> tuple[Size, Size]:
+    return padded.node.attrs_as(Pad).widths[axis]
 
 
 def _side_by_side(parts: list[Value], axis: int) -> list[Value]:
@@ -152,8 +157,8 @@ def _side_by_side(parts: list[Value], axis: int) -> list[Value]:
     joined: list[Value] = []
     overlapping: list[Value] = []
     end = 0
-    for part in sorted(parts, key=lambda part: part.node.attrs[0][axis]):
-        start, piece = part.node.attrs[0][axis][0], part.builder.value(part.node.args[0])
+    for part in sorted(parts, key=lambda part: tuple(map(fixed, _widths(part, axis)))):
+        start, piece = fixed(_widths(part, axis)[0]), part.args[0]
         if start < end:
             overlapping.append(part)
         else:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.graph import Node
-from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.graph import Accuracy, Node, Primitive
 from zyxc.compiler.ir.reference import evaluate_node
 
 GRAIN = 1 / 16
@@ -23,18 +23,15 @@ GRAIN = 1 / 16
 ELEMENTARY_ULPS = 16
 """A kernel's 6, and as many again for NumPy's own error, with some to spare."""
 
-_CORRECTLY_ROUNDED = {
-    *("astype", "negative", "abs", "add", "subtract", "multiply", "divide", "floor_divide", "remainder"),
-    *("maximum", "minimum", "copysign", "nextafter", "floor", "ceil", "trunc", "round", "sqrt"),
+_TURN_AT_ZERO = {prims.ABS, prims.COSH, prims.HYPOT}
+_JUMP_AT_ZERO = {
+    prims.DIVIDE: 1,
+    prims.FLOOR_DIVIDE: 1,
+    prims.REMAINDER: 1,
+    prims.COPYSIGN: 1,
+    prims.ATAN2: 0,
+    prims.POW: 0,
 }
-_MONOTONIC = {
-    *("astype", "negative", "add", "subtract", "multiply", "divide", "maximum", "minimum", "less"),
-    *("less_equal", "floor", "ceil", "trunc", "round", "sqrt", "exp", "expm1", "log", "log1p", "log2"),
-    *("log10", "erf", "asin", "acos", "atan", "sinh", "tanh", "asinh", "acosh", "atanh"),
-}
-"""In each argument, so that their extremes lie at the corners."""
-_TURN_AT_ZERO = {"abs", "cosh", "hypot"}
-_JUMP_AT_ZERO = {"divide": 1, "floor_divide": 1, "remainder": 1, "copysign": 1, "atan2": 0, "pow": 0}
 """At which argument. The sign of a zero is never known, and these are the ops that could show it."""
 
 
@@ -75,19 +72,18 @@ def choose(condition: Array | np.bool_, first: Bounds, second: Bounds) -> Bounds
 def elementwise(node: Node, args: Sequence[Bounds], source: DType) -> Bounds:
     """`source` is the dtype of the last argument."""
     op, dtype = node.op, node.type.dtype
-    if op == "where":
+    if op is prims.WHERE:
         return choose(args[0].low, args[1], args[2]).only_where(args[0].is_exact, dtype)
     if not source.is_float:
         is_sure = _all([arg.is_exact for arg in args])
         operands = [arg.low for arg in args]
-        if op == "pow":
+        if op is prims.POW:
             is_sure, operands[1] = is_sure & (operands[1] >= 0), np.maximum(operands[1], 0)
         return Bounds.exactly(evaluate_node(node, operands), dtype).only_where(is_sure, dtype)
 
-    is_approximate = dtype.is_float and op not in _CORRECTLY_ROUNDED
-    evaluate = PRIMITIVES[op].evaluate
+    is_approximate = dtype.is_float and op.accuracy is Accuracy.APPROXIMATE
     results = [
-        np.asarray(evaluate(*corner))
+        np.asarray(op.evaluate(*corner))
         if is_approximate
         else Bounds.exactly(evaluate_node(node, [x.astype(source.numpy) for x in corner]), dtype).low
         for corner in product(*(_corners(arg, op) for arg in args))
@@ -97,32 +93,32 @@ def elementwise(node: Node, args: Sequence[Bounds], source: DType) -> Bounds:
         info = np.finfo(dtype.widened.numpy)
         # Attention drops the weights that are below the normal numbers.
         error = ELEMENTARY_ULPS * (float(info.eps) * _magnitude(result) + float(info.smallest_normal))
-        if op in ("sin", "cos"):
+        if op in (prims.SIN, prims.COS):
             error = error + (args[0].high - args[0].low)
         result = _rounded(result, error, dtype)
     is_sure = _all([arg.is_known for arg in args]) & _corners_suffice(op, args, dtype)
     return _finite(result).only_where(is_sure, dtype)
 
 
-def _corners(arg: Bounds, op: str) -> list[Array]:
+def _corners(arg: Bounds, op: Primitive[Any]) -> list[Array]:
     if arg.high is arg.low:
         return [arg.low]
     return [*arg, np.clip(0.0, *arg)] if op in _TURN_AT_ZERO else [*arg]
 
 
-def _corners_suffice(op: str, args: Sequence[Bounds], dtype: DType) -> Array:
+def _corners_suffice(op: Primitive[Any], args: Sequence[Bounds], dtype: DType) -> Array:
     first, last = args[0], args[-1]
     is_exact = _all([arg.is_exact for arg in args])
-    if op == "equal":
+    if op is prims.EQUAL:
         return np.asarray(is_exact | (first.high < last.low) | (last.high < first.low))
-    if op == "astype" and not dtype.is_float:
+    if op is prims.ASTYPE and not dtype.is_float:
         is_one_value = (
             _avoids_zero(first) if dtype is DType.BOOL else np.trunc(first.low) == np.trunc(first.high)
         )
         return np.asarray(is_exact | is_one_value)
-    if op == "pow":
+    if op is prims.POW:
         is_exact = (first.low > 0) | last.is_exact
-    elif op in _MONOTONIC or op in _TURN_AT_ZERO or op in ("sin", "cos"):
+    elif op.is_monotonic or op in _TURN_AT_ZERO or op in (prims.SIN, prims.COS):
         is_exact = np.asarray(True)
     return np.asarray(is_exact & _avoids_zero(args[_JUMP_AT_ZERO[op]])) if op in _JUMP_AT_ZERO else is_exact
 
@@ -147,7 +143,9 @@ def dot(left: Bounds, right: Bounds, dtype: DType) -> Bounds:
     if not dtype.is_float:
         terms = Bounds.exactly(left.low * right.low, dtype)
         return total(terms.only_where(left.is_exact & right.is_exact, dtype), dtype)
-    terms = _hull([x * y for x, y in product(_corners(left, "multiply"), _corners(right, "multiply"))])
+    terms = _hull(
+        [x * y for x, y in product(_corners(left, prims.MULTIPLY), _corners(right, prims.MULTIPLY))]
+    )
     return total(terms, dtype, may_be_exact=is_on_grain(left, GRAIN) and is_on_grain(right, GRAIN))
 
 
@@ -163,18 +161,18 @@ def total_product(factors: Bounds, dtype: DType, *, running: bool = False) -> Bo
     return _rounded(Bounds(values, values), error, dtype).only_where(is_sure, dtype)
 
 
-def extreme(op: str, values: Bounds, dtype: DType) -> Bounds:
+def extreme(op: Primitive[Any], values: Bounds, dtype: DType) -> Bounds:
     """`max` or `min` along the first axis."""
-    result = values.map(lambda x: np.asarray(getattr(x, op)(axis=0)))
+    result = values.map(lambda x: np.asarray((x.max if op is prims.MAX else x.min)(axis=0)))
     return result.only_where(values.is_known.all(axis=0), dtype)
 
 
-def extreme_position(op: str, values: Bounds) -> Bounds:
+def extreme_position(op: Primitive[Any], values: Bounds) -> Bounds:
     """`argmax` or `argmin` along the first axis: known where the first to give its worst also wins at its worst."""
-    worst, best = values if op == "argmax" else reversed(values)
-    winner = np.asarray(getattr(worst, op)(axis=0))
+    worst, best = values if op is prims.ARGMAX else reversed(values)
+    winner = np.asarray((worst.argmax if op is prims.ARGMAX else worst.argmin)(axis=0))
     mark = np.take_along_axis(worst, winner[None], axis=0)
-    beats = best > mark if op == "argmax" else best < mark
+    beats = best > mark if op is prims.ARGMAX else best < mark
     positions = np.arange(len(worst)).reshape(-1, *[1] * winner.ndim)
     may_win = (beats & (positions != winner)) | ((best == mark) & (positions < winner))
     is_sure = (values.is_known & ~may_win).all(axis=0)

@@ -73,7 +73,7 @@ def verify(
                 verdicts.failures.append(Failure(name, str(entry.variant.schedule), str(fault)))
                 rivals.entries.remove(entry)
                 if not rivals.entries:
-                    ops = ", ".join(dict.fromkeys(node.op for node in launch.group.nodes if node.args))
+                    ops = ", ".join(dict.fromkeys(node.op.name for node in launch.group.nodes if node.args))
                     raise ServiceError(
                         f"no variant of the kernel for {ops or 'a copy'} agrees with the reference, which is a"
                         f" fault in zyxc: in {name}, {fault}"

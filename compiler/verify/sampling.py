@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import Array, from_bytes
-from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Graph, Node, Role
+from zyxc.compiler.ir.primitives.attributes import Axis, NewShape, Pad, Permutation, Slice, Windows
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.typecheck.extents import MAX_RANK
@@ -59,13 +60,13 @@ class Sampler:
 
     def _compute(self, node: Node, index: Index) -> Bounds:
         dtype = node.type.dtype
-        match PRIMITIVES[node.op].role:
-            case Role.SOURCE if node.op == "iota":
+        match node.op.role:
+            case Role.SOURCE if node.op is prims.IOTA:
                 return Bounds.exactly(index[0], dtype)
-            case Role.SOURCE if node.op == "fill":
-                return Bounds.exactly(from_bytes(node.attrs[1], dtype)[0], dtype)
+            case Role.SOURCE if node.op is prims.FILL:
+                return Bounds.exactly(from_bytes(node.data, dtype)[0], dtype)
             case Role.SOURCE:
-                whole = self._inputs[node.attrs[0]] if node.op == "input" else evaluate_node(node, ())
+                whole = self._inputs[node.position] if node.op is prims.INPUT else evaluate_node(node, ())
                 return Bounds.exactly(whole[index], dtype)
             case Role.ELEMENTWISE:
                 args = [self.at(arg, index) for arg in node.args]
@@ -86,25 +87,22 @@ class Sampler:
 
     def _view(self, node: Node, index: Index) -> Bounds:
         x, shape = node.args[0], self._shape(node.args[0])
-        match node.op:
-            case "reshape":
+        match node.attrs:
+            case NewShape() if node.op is prims.RESHAPE:
                 return self.at(x, _reshaped(index, tuple(map(fixed, node.type.shape)), shape))
-            case "permute_dims":
-                return self.at(x, tuple(index[axis] for axis in np.argsort(node.attrs[0]).tolist()))
-            case "broadcast_to":
+            case Permutation(axes):
+                return self.at(x, tuple(index[axis] for axis in np.argsort(axes).tolist()))
+            case NewShape():
                 return self.at(x, index)
-            case "slice":
-                axis, start, step, _ = node.attrs
-                return self.at(x, _put(index, axis, start + step * index[axis]))
-            case "windows":
-                axis, _, step, dilation = node.attrs
+            case Slice(axis, start, step):
+                return self.at(x, _put(index, axis, fixed(start) + step * index[axis]))
+            case Windows(axis, _, step, dilation):
                 return self.at(x, _put(index[:-1], axis, step * index[axis] + dilation * index[-1]))
-            case "pad":
-                shifted = tuple(i - before for i, (before, _) in zip(index, node.attrs[0], strict=True))
-                border = Bounds.exactly(from_bytes(node.attrs[1], node.type.dtype)[0], node.type.dtype)
+            case Pad(widths, fill):
+                shifted = tuple(i - fixed(before) for i, (before, _) in zip(index, widths, strict=True))
+                border = Bounds.exactly(from_bytes(fill, node.type.dtype)[0], node.type.dtype)
                 return self._within(x, shifted, border)
-            case "concat":
-                [axis] = node.attrs
+            case Axis(axis):
                 beyond = np.maximum(index[axis] - shape[axis], 0)
                 return self._within(x, index, self.at(node.args[1], _put(index, axis, beyond)))
         raise OutOfReachError
@@ -122,7 +120,7 @@ class Sampler:
         return found.low % length, found.is_exact & (-length <= found.low) & (found.low < length)
 
     def _take(self, node: Node, index: Index) -> Bounds:
-        (x, indices), [axis] = node.args, node.attrs
+        (x, indices), axis = node.args, node.axis
         end = axis + len(self._shape(indices))
         found, is_valid = self._look_up(indices, index[axis:end], self._shape(x)[axis])
         return self.at(x, (*index[:axis], found, *index[end:])).only_where(is_valid, node.type.dtype)
@@ -146,15 +144,15 @@ class Sampler:
         return _stretched(self.at(id, index), shape)
 
     def _reduce(self, node: Node, index: Index) -> Bounds:
-        lines, dtype = self._lines(node.args[0], index, node.attrs[0]), node.type.dtype
+        lines, dtype = self._lines(node.args[0], index, node.axes), node.type.dtype
         match node.op:
-            case "sum":
+            case prims.SUM:
                 return intervals.total(lines, dtype)
-            case "prod":
+            case prims.PROD:
                 return intervals.total_product(lines, dtype)
-            case "max" | "min":
+            case prims.MAX | prims.MIN:
                 return intervals.extreme(node.op, lines, dtype)
-            case "argmax" | "argmin":
+            case prims.ARGMAX | prims.ARGMIN:
                 return intervals.extreme_position(node.op, lines)
         raise OutOfReachError
 
@@ -166,14 +164,14 @@ class Sampler:
         return intervals.dot(first, second, node.type.dtype)
 
     def _along(self, node: Node, index: Index) -> Bounds:
-        axis, dtype = node.attrs[0], node.type.dtype
+        axis, dtype = node.axis, node.type.dtype
         lines = self._lines(node.args[0], index, [axis])
         match node.op:
-            case "cumulative_sum":
+            case prims.CUMULATIVE_SUM:
                 results = intervals.total(lines, dtype, running=True)
-            case "cumulative_prod":
+            case prims.CUMULATIVE_PROD:
                 results = intervals.total_product(lines, dtype, running=True)
-            case "argsort":
+            case prims.ARGSORT:
                 results = Bounds.exactly(np.argsort(lines.low, axis=0, kind="stable"), dtype)
                 results = results.only_where(lines.is_exact.all(axis=0), dtype)
             case _:
@@ -181,7 +179,7 @@ class Sampler:
         return results.map(lambda x: _pick(x, index[axis]))
 
     def _scatter(self, node: Node, index: Index) -> Bounds:
-        (x, indices, updates), [axis], dtype = node.args, node.attrs, node.type.dtype
+        (x, indices, updates), axis, dtype = node.args, node.axis, node.type.dtype
         sweep, shape = self._sweep(index, self._shape(indices))
         found, is_valid = self._look_up(indices, sweep, self._shape(x)[axis])
         lands = np.broadcast_to(found == index[axis], shape)
@@ -189,7 +187,7 @@ class Sampler:
         moved = self.at(updates, (*index[:axis], *sweep, *index[axis + 1 :]))
         moved = intervals.choose(lands, moved, Bounds.exactly(_FIRST, dtype))
         terms = Bounds(np.concatenate((start.low, moved.low)), np.concatenate((start.high, moved.high)))
-        if node.op == "scatter_add":
+        if node.op is prims.SCATTER_ADD:
             return intervals.total(terms, dtype).only_where(is_valid.all(), dtype)
         last = np.where(lands.any(axis=0), len(lands) - lands[::-1].argmax(axis=0), 0)
         return terms.map(lambda each: _pick(each, last)).only_where(is_valid.all(), dtype)

@@ -7,10 +7,10 @@ from math import prod
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
-from zyxc.compiler.ir.graph import Graph, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Graph, Role, TensorType
 from zyxc.compiler.ir.sizes import Symbol, fixed, typical, value_of
 from zyxc.compiler.verify.intervals import GRAIN
 from zyxc.compiler.verify.sampling import Index
@@ -58,16 +58,16 @@ def _depth(group: Graph) -> int:
     for node in group.nodes:
         shapes = [tuple(map(fixed, group.nodes[arg].type.shape)) for arg in node.args]
         own, before = 1, max((products[arg] for arg in node.args), default=1)
-        match PRIMITIVES[node.op].role:
+        match node.op.role:
             case Role.REDUCTION:
-                own = prod(shapes[0][axis] for axis in node.attrs[0])
+                own = prod(shapes[0][axis] for axis in node.axes)
             case Role.CONTRACTION:
                 own = shapes[0][-1]
             case Role.SCATTER:
                 own = prod(shapes[1])
         # The elements of a grid share rows, and so share what an earlier matmul makes for those.
         terms.append(own * max(before // _SHARING, 1))
-        products.append(own * before if node.op == "matmul" else before)
+        products.append(own * before if node.op is prims.MATMUL else before)
     return max(terms)
 
 
@@ -87,9 +87,9 @@ def _sample(type: TensorType, depth: int, random: np.random.Generator) -> Index:
 def draw_inputs(group: Graph, draw: Draw, random: np.random.Generator) -> list[Array]:
     """Floats are on the grain that keeps sums exact, and are never zero, so that every term counts."""
     lengths = [
-        fixed(group.nodes[node.args[0]].type.shape[node.attrs[0]])
+        fixed(group.nodes[node.args[0]].type.shape[node.axis])
         for node in group.nodes
-        if PRIMITIVES[node.op].role in (Role.GATHER, Role.SCATTER)
+        if node.op.takes_indices
     ]
     inputs = []
     for spec in group.inputs:

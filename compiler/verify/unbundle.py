@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.graph import Graph, Node
 from zyxc.compiler.ir.primitives.attention import GUARDED, WITH_TOTALS, part_start
+from zyxc.compiler.ir.primitives.attributes import BundlePart, Form, Slice
 from zyxc.compiler.ir.sizes import Size
 
 
@@ -36,25 +38,25 @@ def _bundled(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
     flat = (part.reshape((part.type.elements,)) for part in parts)
-    return reduce(lambda first, second: first.apply("concat", second, attrs=(0,)), flat)
+    return reduce(lambda first, second: first.along(prims.CONCAT, second, axis=0), flat)
 
 
 def _spelled_out(builder: Builder, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-    match node.op:
-        case "attend":
+    match node.attrs:
+        case Form(form):
             scores, values = args
-            along_rows = ((scores.ndim - 1,),)
-            highest = scores.apply("max", attrs=along_rows)
-            weights = (scores - highest.broadcast_to(scores.shape)).apply("exp")
-            total, weighted = weights.apply("sum", attrs=along_rows), weights.apply("matmul", values)
+            along_rows = (scores.ndim - 1,)
+            highest = scores.reduce(prims.MAX, along_rows)
+            weights = (scores - highest.broadcast_to(scores.shape)).apply(prims.EXP)
+            total, weighted = weights.sum(along_rows), weights.apply(prims.MATMUL, values)
             result = weighted / total.broadcast_to(weighted.shape)
-            if node.attrs[0] == GUARDED:
+            if form == GUARDED:
                 result = highest.equals(-math.inf).broadcast_to(result.shape).select(result.like(0), result)
-            return [result, highest, total] if node.attrs[0] == WITH_TOTALS else [result]
-        case "attend_back":
+            return [result, highest, total] if form == WITH_TOTALS else [result]
+        case _ if node.op is prims.ATTEND_BACK:
             p, ds, g, q, k = args
-            return [x.apply("matmul", y) for x, y in ((ds, k), (ds.transposed(), q), (p.transposed(), g))]
-        case "part":
-            flat = args[0].apply("slice", attrs=(0, part_start(*node.attrs), 1, node.type.elements))
+            return [x.apply(prims.MATMUL, y) for x, y in ((ds, k), (ds.transposed(), q), (p.transposed(), g))]
+        case BundlePart() as part:
+            flat = args[0].apply(prims.SLICE, attrs=Slice(0, part_start(*part), 1, node.type.elements))
             return [flat.reshape(node.type.shape)]
     return [builder.add(node._replace(args=tuple(arg.id for arg in args)))]

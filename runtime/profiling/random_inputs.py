@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.graph import Graph, Input, TensorType
+from zyxc.compiler.ir.graph import Graph, Input, Role, TensorType
 from zyxc.compiler.ir.sizes import typical
 from zyxc.runtime.memory import aligned_array
 
@@ -15,9 +16,6 @@ DRAWS_AT_ONCE = 1 << 20
 """Draws are wider than most dtypes, so a whole array of them would take several times its memory."""
 MAX_FLOAT_INDEX = 256
 """Every floating dtype holds the whole numbers up to this exactly."""
-INDEXING_OPS = ("take", "scatter_add", "scatter")
-MOVING_OPS = ("astype", "broadcast_to", "concat", "pad", "permute_dims", "reshape", "slice", "take")
-"""Each value of their result is one of their first arguments' values."""
 
 
 def make_up_inputs(graph: Graph, positions: Iterable[int], most_draws: int | None = None) -> list[Array]:
@@ -35,16 +33,18 @@ def _index_limits(graph: Graph) -> dict[int, int]:
 
     for id, node in reversed(list(enumerate(graph.nodes))):
         sources = node.args
-        if node.op in INDEXING_OPS:
-            require(node.args[1], typical(graph.nodes[node.args[0]].type.shape[node.attrs[0]]))
+        if node.op.takes_indices:
+            require(node.args[1], typical(graph.nodes[node.args[0]].type.shape[node.axis]))
             sources = node.args[:1]
         if id in limits:
             for source in sources:
-                if node.op in MOVING_OPS:
+                if node.op.role in (Role.VIEW, Role.GATHER) or node.op is prims.ASTYPE:
                     require(source, limits[id])
                 elif graph.nodes[source].type.dtype.is_integer:
                     require(source, 1)  # Arithmetic could carry anything but zero out of range.
-    return {graph.nodes[id].attrs[0]: limit for id, limit in limits.items() if graph.nodes[id].op == "input"}
+    return {
+        graph.nodes[id].position: limit for id, limit in limits.items() if graph.nodes[id].op is prims.INPUT
+    }
 
 
 def _make_up(spec: Input, limit: int | None, position: int, most_draws: int | None) -> Array:

@@ -6,6 +6,7 @@ from compiling import SAMPLES, error, evaluate
 
 from bench.studies import ablation, growth, scale
 from bench.workloads import catalogue
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.runtime.host.targets import host_target
@@ -36,7 +37,9 @@ def test_the_ablation_covers_every_workload():
 
 def test_a_plan_that_disagrees_is_given_no_time(monkeypatch):
     def mistaken(graph, target):
-        nodes = tuple(node._replace(op="minimum") if node.op == "maximum" else node for node in graph.nodes)
+        nodes = tuple(
+            node._replace(op=prims.MINIMUM) if node.op is prims.MAXIMUM else node for node in graph.nodes
+        )
         return ablation.COMPILERS[ablation.GREEDY](type(graph)(graph.inputs, nodes, graph.outputs), target)
 
     monkeypatch.setitem(ablation.COMPILERS, ablation.MEASURED, mistaken)

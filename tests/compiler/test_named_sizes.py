@@ -10,6 +10,7 @@ from compiling import ARM, BACK_ENDS, compile_document, error, evaluate, random_
 from named_size_cases import CASES, DIFFERENTIATED
 
 from bench.studies.named_sizes import minilm
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, named_sizes
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
@@ -94,7 +95,7 @@ def with_gradients(document):
     builder.inputs += named.graph.inputs
     values = [builder.add(node) for node in named.graph.nodes]
     outputs = [values[output] for output in named.graph.outputs]
-    wrt = [value for value in values if value.node.op == "input" and value.dtype.is_float]
+    wrt = [value for value in values if value.node.op is prims.INPUT and value.dtype.is_float]
     graph = without_markers(builder.finish(gradients(outputs, outputs, wrt)))
     return write_graph(graph, named.input_names, [f"gradient{n}" for n in range(len(wrt))])
 

@@ -8,9 +8,9 @@ from compiling import document, run
 from fuzzer.generator import random_case
 
 from zyxc.compiler.assemble.buffer_assignment import Lifetime, lay_out_arena
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
-from zyxc.compiler.ir.primitives import PRIMITIVES
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.passes.bounds_checks import add_checks
 from zyxc.compiler.passes.simplify import simplify
@@ -19,10 +19,8 @@ from zyxc.compiler.passes.simplify import simplify
 def assert_invariants(graph):
     for id, node in enumerate(graph.nodes):
         assert all(arg < id for arg in node.args)
-        assert (
-            PRIMITIVES[node.op].infer(*(graph.nodes[arg].type for arg in node.args), *node.attrs) == node.type
-        )
-        assert node.op != "input" or graph.inputs[node.attrs[0]].type == node.type
+        assert node.op.infer(*(graph.nodes[arg].type for arg in node.args), *node.attrs) == node.type
+        assert node.op is not prims.INPUT or graph.inputs[node.position].type == node.type
     assert {*graph.outputs, *(arg for node in graph.nodes for arg in node.args)} == set(
         range(len(graph.nodes))
     )
@@ -30,7 +28,7 @@ def assert_invariants(graph):
 
 def simplified_ops(nodes):
     graph = read_graph(document({"x": np.zeros(4, np.float32)}, nodes)).graph
-    return [node.op for node in simplify(graph)[0].nodes]
+    return [node.op.name for node in simplify(graph)[0].nodes]
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from compiling import document, error
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.unmarking import without_markers
@@ -19,11 +20,13 @@ def transposes(graph):
     changing = set()
     for id, node in enumerate(graph.nodes):
         if changing.intersection(node.args) or (
-            node.op == "input" and not graph.inputs[node.attrs[0]].frozen
+            node.op is prims.INPUT and not graph.inputs[node.position].frozen
         ):
             changing.add(id)
-    turned = (graph.nodes[graph.nodes[id].args[0]] for id in changing if graph.nodes[id].op == "permute_dims")
-    return sorted(node.type.shape for node in turned if node.op != "windows")
+    turned = (
+        graph.nodes[graph.nodes[id].args[0]] for id in changing if graph.nodes[id].op is prims.PERMUTE_DIMS
+    )
+    return sorted(node.type.shape for node in turned if node.op is not prims.WINDOWS)
 
 
 def assert_same_results(graph, inputs):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from fuzzer.case import Case
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError
@@ -15,7 +16,7 @@ from zyxc.compiler.transforms.gradient import gradients
 
 STEP = 1e-6
 TOLERANCE = 1e-4
-STAIRS = ("floor", "ceil", "trunc", "round", "floor_divide")
+STAIRS = (prims.FLOOR, prims.CEIL, prims.TRUNC, prims.ROUND, prims.FLOOR_DIVIDE)
 
 
 def check_derivatives(case, seed):
@@ -46,7 +47,9 @@ def _can_be_checked(graph):
     floats = {node.type.dtype for node in graph.nodes if node.type.dtype.is_float}
     has_source = any(spec.type.dtype.is_float for spec in graph.inputs)
     return (
-        has_source and floats == {DType.FLOAT64} and all(node.op != "stop_gradient" for node in graph.nodes)
+        has_source
+        and floats == {DType.FLOAT64}
+        and all(node.op is not prims.STOP_GRADIENT for node in graph.nodes)
     )
 
 
@@ -56,7 +59,7 @@ def _check(graph, point, random):
     builder.nodes += graph.nodes
     values = [builder.value(id) for id in range(len(graph.nodes))]
     outputs = [values[id] for id in graph.outputs if values[id].dtype.is_float]
-    sources = {x.node.attrs[0]: x for x in values if x.node.op == "input" and x.dtype.is_float}
+    sources = {x.node.position: x for x in values if x.node.op is prims.INPUT and x.dtype.is_float}
     weights = [np.asarray(random.normal(size=y.shape)) for y in outputs]
     direction = {position: random.normal(size=x.shape) for position, x in sources.items()}
 
@@ -65,11 +68,15 @@ def _check(graph, point, random):
         return evaluate(builder.finish(wanted), moved)
 
     # Many small stairs would look like a slope.
-    stairs = [x for x in values if x.node.op in STAIRS or (x.node.op == "astype" and not x.dtype.is_float)]
+    stairs = [
+        x for x in values if x.node.op in STAIRS or (x.node.op is prims.ASTYPE and not x.dtype.is_float)
+    ]
     if not all(map(np.array_equal, at(-1, stairs), at(1, stairs))):
         return False
     # Floats start small, but an integer may be so large that adding it rounds the step away.
-    casts = [x for x in values if x.node.op == "astype" and x.dtype.is_float and not x.args[0].dtype.is_float]
+    casts = [
+        x for x in values if x.node.op is prims.ASTYPE and x.dtype.is_float and not x.args[0].dtype.is_float
+    ]
     if any((np.spacing(abs(x)) > STEP * TOLERANCE).any() for x in at(0, casts)):
         return False
     slopes = gradients(outputs, [*map(builder.constant, weights)], [*sources.values()])

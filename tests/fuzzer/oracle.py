@@ -12,9 +12,9 @@ from functools import cached_property, reduce
 import ml_dtypes
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType, from_bytes
-from zyxc.compiler.ir.empty_axes import WITHOUT_IDENTITY
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Role
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.verify import intervals as bounds
 from zyxc.compiler.verify.intervals import Bounds
@@ -134,39 +134,39 @@ class Oracle:
         return self._found[id]
 
     def _allowed(self, node, args):
-        role = PRIMITIVES[node.op].role
-        if node.op == "input":
-            return Allowed.exactly(self._inputs[node.attrs[0]])
+        role = node.op.role
+        if node.op is prims.INPUT:
+            return Allowed.exactly(self._inputs[node.position])
         if role is Role.MARKER:
             return args[0]
         is_index = role in (Role.GATHER, Role.SCATTER)
-        if (is_index or (node.op == "pow" and node.type.dtype.kind == "i")) and not args[1].exact.all():
+        if (is_index or (node.op is prims.POW and node.type.dtype.kind == "i")) and not args[1].exact.all():
             raise Undecidable
-        if node.op in WITHOUT_IDENTITY and 0 in (args[0].value.shape[axis] for axis in node.attrs[0]):
+        if node.op.needs_elements and 0 in (args[0].value.shape[axis] for axis in node.axes):
             # Only a softmax gets here without an error, and does not use the result.
             return Allowed.exactly(np.full(node.type.shape, node.type.dtype.lowest, node.type.dtype.numpy))
         value = evaluate_node(node, [arg.value for arg in args])
         if role is Role.SOURCE or value.size == 0:
             return Allowed.exactly(value)
-        if node.op == "matmul" and self._reorders and node.type.dtype.is_half:
+        if node.op is prims.MATMUL and self._reorders and node.type.dtype.is_half:
             args = [self._perhaps_unrounded(node.args[0]), args[1]]
-        if node.op in SUMS:
+        if node.op.name in SUMS:
             return _sum(node, args, value, self._reorders)
-        if role is Role.VIEW or is_index or node.op == "where":
+        if role is Role.VIEW or is_index or node.op is prims.WHERE:
             return _moved(node, args, value)
         if role is not Role.ELEMENTWISE:
             return _along_axes(node, args[0], value)
         allowed = _elementwise(node, args, value)
-        if self._reorders and node.op in ARITHMETIC and node.type.dtype.is_float:
+        if self._reorders and node.op.name in ARITHMETIC and node.type.dtype.is_float:
             return _regrouped(node, args, allowed)
         return allowed
 
     def _perhaps_unrounded(self, id):
         """Attention keeps its weights, which a graph rounds to half precision, in float32."""
         allowed, node = self._found[id], self._nodes[id]
-        while PRIMITIVES[node.op].role in (Role.VIEW, Role.MARKER):
+        while node.op.role in (Role.VIEW, Role.MARKER):
             node = self._nodes[node.args[0]]
-        if node.op != "astype":
+        if node.op is not prims.ASTYPE:
             return allowed
         info, source = ml_dtypes.finfo(allowed.value.dtype), self._found[node.args[0]]
         if source.exact.all() and source.terms.grain:
@@ -182,25 +182,25 @@ def _elementwise(node, args, value):
     exact = reduce(np.logical_and, [arg.exact for arg in args])
     if not source.is_float:
         return Allowed.within(value, interval, exact, signed=True)
-    for position in SHOWS_A_ZEROS_SIGN.get(op, ()):
+    for position in SHOWS_A_ZEROS_SIGN.get(op.name, ()):
         exact = exact & (args[position].signed | (args[position].wide != 0))
-    if op == "copysign":
+    if op is prims.COPYSIGN:
         exact = exact & ~np.isnan(args[1].wide)
-    if op in APPROXIMATE:
+    if op.name in APPROXIMATE:
         exact = exact & ~np.isfinite(value.astype(np.float64))
-    signed = all(arg.signed for arg in args) and exact.all() and op not in ("maximum", "minimum")
+    signed = all(arg.signed for arg in args) and exact.all() and op not in (prims.MAXIMUM, prims.MINIMUM)
     return Allowed.within(value, interval, exact, signed)
 
 
 def _regrouped(node, args, allowed):
     """Allows for the arithmetic's being moved into or out of a sum."""
     op, first, last = node.op, args[0].terms, args[-1].terms
-    length = max(first.length, last.length * (op != "divide")) + last.length * (op == "multiply")
-    if allowed.dtype.is_half or (not length and op in ("add", "subtract")):
+    length = max(first.length, last.length * (op is not prims.DIVIDE)) + last.length * (op is prims.MULTIPLY)
+    if allowed.dtype.is_half or (not length and op in (prims.ADD, prims.SUBTRACT)):
         return allowed
-    if op == "multiply":
+    if op is prims.MULTIPLY:
         terms = Terms(first.mass * last.mass, first.grain * last.grain, length)
-    elif op == "divide":
+    elif op is prims.DIVIDE:
         terms = Terms(np.nan_to_num(first.mass / np.abs(args[1].wide), posinf=0), 0, length)
     else:
         terms = Terms(sum(arg.terms.mass for arg in args), min(first.grain, last.grain), length)
@@ -215,16 +215,16 @@ def _regrouped(node, args, allowed):
 
 def _sum(node, args, value, reorders):
     dtype = node.type.dtype
-    operands = [arg for position, arg in enumerate(args) if (node.op, position) != ("scatter_add", 1)]
+    operands = [arg for position, arg in enumerate(args) if (node.op, position) != (prims.SCATTER_ADD, 1)]
 
     def total(*arrays):
-        indices = [args[1].value] if node.op == "scatter_add" else []
-        return np.asarray(PRIMITIVES[node.op].evaluate(arrays[0], *indices, *arrays[1:], *node.attrs))
+        indices = [args[1].value] if node.op is prims.SCATTER_ADD else []
+        return np.asarray(node.op.evaluate(arrays[0], *indices, *arrays[1:], *node.attrs))
 
     def spread(sizes, radii):
         if not any(radius.any() for radius in radii):
             return np.zeros(value.shape)
-        if node.op == "matmul":
+        if node.op is prims.MATMUL:
             return (sizes[0] + radii[0]) @ radii[1] + radii[0] @ sizes[1]
         return total(*radii)
 
@@ -236,7 +236,7 @@ def _sum(node, args, value, reorders):
         return Allowed.within(value, point.only_where(has_exact_terms, dtype), has_exact_terms)
 
     parts = [x.terms for x in operands]
-    grain = parts[0].grain * parts[1].grain if node.op == "matmul" else min(part.grain for part in parts)
+    grain = parts[0].grain * parts[1].grain if node.op is prims.MATMUL else min(part.grain for part in parts)
     length = int(total(*ones).max()) + sum(part.length for part in parts)
     terms = Terms(total(*(part.mass for part in parts)), grain, length)
     radii = [np.where(reorders & (x.terms.mass >= LARGEST_REORDERED), np.nan, x.radius) for x in operands]
@@ -271,7 +271,7 @@ def _around(value, middle, error, exact, regrouped=None):
 
 def _moved(node, args, value):
     """Each element is one of an argument's, so the primitive itself says which, given their positions."""
-    steering = {"where": 0, "take": 1, "scatter": 1}.get(node.op)
+    steering = {"where": 0, "take": 1, "scatter": 1}.get(node.op.name)
     sources = [arg for position, arg in enumerate(args) if position != steering]
     starts = np.cumsum([0, *(x.value.size for x in sources)])
     operands = [
@@ -281,10 +281,10 @@ def _moved(node, args, value):
     attrs = node.attrs
     if steering is not None:
         operands.insert(steering, args[steering].value)
-    if node.op == "pad":
+    if node.op is prims.PAD:
         sources.append(Allowed.exactly(from_bytes(attrs[1], node.type.dtype)))
         attrs = attrs[0], starts[-1].tobytes()
-    positions = PRIMITIVES[node.op].evaluate(*operands, *attrs)
+    positions = node.op.evaluate(*operands, *attrs)
 
     def moved(field):
         return np.asarray(np.concatenate([field(x) for x in sources], axis=None)[positions])
@@ -293,7 +293,7 @@ def _moved(node, args, value):
     if any(x.regrouped for x in sources):
         grain, length = min(x.terms.grain for x in sources), max(x.terms.length for x in sources)
         regrouped = Terms(moved(lambda x: x.terms.mass), grain, length)
-    is_sure = args[0].exact if node.op == "where" else np.True_
+    is_sure = args[0].exact if node.op is prims.WHERE else np.True_
     interval = Bounds(moved(lambda x: x.bounds.low), moved(lambda x: x.bounds.high))
     interval, exact = interval.only_where(is_sure, node.type.dtype), moved(lambda x: x.exact) & is_sure
     return Allowed.within(value, interval, exact, all(x.signed for x in sources), regrouped)
@@ -301,21 +301,21 @@ def _moved(node, args, value):
 
 def _along_axes(node, x, value):
     """Products, extremes and their positions, and sorts."""
-    dtype, axes = node.type.dtype, node.attrs[0]
+    dtype, [axes] = node.type.dtype, node.attrs
     exact = np.broadcast_to(x.exact.all(axes, keepdims=True), value.shape)
-    if node.op in ("max", "min"):
-        interval = x.bounds.map(lambda ends: getattr(ends, node.op)(axes, keepdims=True))
+    if node.op in (prims.MAX, prims.MIN):
+        interval = x.bounds.map(lambda ends: getattr(ends, node.op.name)(axes, keepdims=True))
         return Allowed.within(
             value, interval.only_where(x.bounds.is_known.all(axes, keepdims=True), dtype), exact
         )
-    if node.op in ("argmax", "argmin"):
+    if node.op in (prims.ARGMAX, prims.ARGMIN):
         winner = bounds.extreme_position(node.op, x.bounds.map(lambda ends: np.moveaxis(ends, axes[0], 0)))
         return Allowed.within(value, winner.map(lambda ends: ends.reshape(value.shape)), exact)
     if not dtype.is_float:
         return Allowed.within(value, Bounds.exactly(value, dtype).only_where(exact, dtype), exact)
 
     info, size = np.finfo(dtype.widened.numpy), np.abs(x.wide)
-    middle, most = (PRIMITIVES[node.op].evaluate(factors, axes) for factors in (x.wide, size + x.radius))
+    middle, most = (node.op.evaluate(factors, axes) for factors in (x.wide, size + x.radius))
     exponents = np.nan_to_num(np.abs(np.log2(size + x.radius)), posinf=0)
     fits = exponents.sum(axes, keepdims=True) < info.maxexp // 2
     count = np.ones(size.shape).sum(axes, keepdims=True)

@@ -21,7 +21,8 @@ from zyxc.compiler.assemble import stages
 from zyxc.compiler.autotune import catalog, fusion_tuner
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.extract.extraction import make_extraction
-from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.transforms.derivatives import DERIVATIVES
 
 SEEDS = range(160)
 """About a minute of one core."""
@@ -98,8 +99,7 @@ def no_guard():
 
 
 def wrong_derivative():
-    wrong = replace(PRIMITIVES["subtract"], derivatives=PRIMITIVES["add"].derivatives)
-    return patch.dict(PRIMITIVES, subtract=wrong)
+    return patch.dict(DERIVATIVES, {prims.SUBTRACT: DERIVATIVES[prims.ADD]})
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_planted_fault_is_caught(plant, way, first):
 
     def may_show_it(seed):
         nodes = case_of(seed).named.graph.nodes
-        summed = {nodes[node.args[0]].op for node in nodes if node.op == "sum"}
+        summed = {nodes[node.args[0]].op.name for node in nodes if node.op is prims.SUM}
         return plant is not wrong_rule or "broadcast_to" in summed
 
     with plant():

@@ -126,7 +126,7 @@ def _choosing_at_random(seed, bias=None):
         first_choices(egraph, candidates, roofline)  # It adds the sibling kernels.
 
         def cost(kernel):
-            ops = sorted(node.op for node in kernel.members.values())
+            ops = sorted(node.op.name for node in kernel.members.values())
             is_rewritten = any(member in egraph.rewrites for member in kernel.members.items())
             noise = 10 ** random.Random(f"{seed}{ops}{len(kernel.outputs)}").uniform(-spread, spread)
             return kernel.estimate * noise * (1 if is_rewritten else 1 / favour)

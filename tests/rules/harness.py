@@ -12,11 +12,11 @@ import numpy as np
 
 from zyxc import rules
 from zyxc.compiler.egraph.engine import load
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, infer
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Input, Node, TensorType
+from zyxc.compiler.ir.graph import Input, Node, Role, TensorType
 from zyxc.compiler.ir.ops import apply_op
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.unmarking import without_markers
 from zyxc.compiler.passes.simplify import fold
@@ -156,10 +156,10 @@ def equal_pairs(graph, contents, inputs):
     """Each term's value beside that of its class, which is the written one if the graph has the class."""
 
     def evaluate(op, args, attrs):
-        if op == "input":
-            return inputs[attrs[0]]
-        if PRIMITIVES[op].role is Role.REDUCTION:
-            assert all(args[0].shape[axis] != 1 for axis in attrs[0]), "no kernel reduces an axis of size 1"
+        if op is prims.INPUT:
+            return inputs[attrs.position]
+        if op.role is Role.REDUCTION:
+            assert all(args[0].shape[axis] != 1 for axis in attrs.axes), "no kernel reduces an axis of size 1"
         types = tuple(TensorType(DType.of(arg.dtype), arg.shape) for arg in args)
         return evaluate_node(Node(op, (), attrs, infer(op, types, attrs)), args)
 

@@ -1,6 +1,8 @@
 """Cases for the rules of identities.egg, views.egg and selections.egg."""
 
 from tests.rules.harness import case
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.primitives.attributes import NewShape, Slice
 
 
 def matrix(g):
@@ -41,7 +43,7 @@ def reshapes(g):
 @case("reshape-same")
 def reshape_to_its_own_shape(g):
     x = matrix(g)
-    x.value = x.value.apply("reshape", attrs=(x.shape,))
+    x.value = x.value.apply(prims.RESHAPE, attrs=NewShape(x.shape))
     return x
 
 
@@ -104,7 +106,7 @@ def total_of_a_reshape(g):
 @case("slice-whole")
 def slice_of_everything(g):
     x = matrix(g)
-    x.value = x.value.apply("slice", attrs=(1, 0, 1, x.shape[1]))
+    x.value = x.value.apply(prims.SLICE, attrs=Slice(1, 0, 1, x.shape[1]))
     return x, x.flip(), x.slice(axis=0, stop=-1)
 
 

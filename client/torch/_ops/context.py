@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar, convert
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
@@ -105,8 +106,8 @@ class Call:
         found = gradients([y.astype(g.dtype)], [cotangent], inputs)
         copies: list[Value] = []
         for node in scratch.nodes:
-            if node.op == "input":
-                copies.append((g, *primals)[node.attrs[0]])
+            if node.op is prims.INPUT:
+                copies.append((g, *primals)[node.position])
             else:
                 copies.append(self.builder.add(node._replace(args=tuple(copies[a].id for a in node.args))))
         return [copies[x.id] for x in found]

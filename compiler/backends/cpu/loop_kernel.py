@@ -18,11 +18,12 @@ from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.backends.cpu.emit.transpose import TransposedRows, load_by_steps, short_step
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Pass
 from zyxc.compiler.kernel.pieces import pieces
 from zyxc.compiler.kernel.shares import is_ragged
-from zyxc.compiler.kernel.work import COSTLY, op_cost, points, volume
+from zyxc.compiler.kernel.work import COSTLY, points, volume
 from zyxc.compiler.plan import ALIGNMENT
 
 MAP_UNIT_ELEMENTS = 4096
@@ -70,7 +71,7 @@ def with_inner(kernel: Kernel, loop: Symbol | None) -> Kernel:
 def leaves_memory_idle(kernel: Kernel, each: Pass, computed: Iterable[int]) -> bool:
     """Whether a pass goes over a row that is in cache by then, and takes long to compute these values."""
     values = (kernel.values[id] for id in computed)
-    is_slow = any(isinstance(value, Apply) and op_cost(value.op) >= op_cost("exp") for value in values)
+    is_slow = any(isinstance(value, Apply) and value.op.cost >= prims.EXP.cost for value in values)
     return is_slow and bool(each.loops) and each != kernel.passes[0]
 
 
@@ -216,7 +217,7 @@ class _LoopGenerator:
             for id in self._computed(each, set(self._kept))
             if isinstance(value := kernel.values[id], Apply)
             and value.dtype.is_float
-            and op_cost(value.op) >= COSTLY
+            and value.op.cost >= COSTLY
             and loop in kernel.varies_with[id]
         }
         needed = {id for other in later for id in self._used(other, costly)}

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from zyxc.compiler.backends.cuda.contraction.epilogue import Epilogue
 from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
@@ -19,7 +20,9 @@ from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, Tensor
 from zyxc.compiler.backends.cuda.emit import expressions
 from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices
 from zyxc.compiler.backends.cuda.emit.writer import Writer
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.sizes import ceil_div, fixed, index_symbol
 from zyxc.compiler.kernel.description import Attention, Product, Store
 from zyxc.compiler.kernel.work import volume
@@ -208,8 +211,8 @@ class _AttentionForward(_AttentionGenerator):
             score = self.at_score(columns, scores, i, j).value(self.parts.softmax.score)
             is_inside = columns.holds(w, self.tile.column(j))
             w.line(f"{weights}[{i}][{j}] = {is_inside} ? {score} : {self.lowest};")
-            self._combine("maximum", rising, f"{weights}[{i}][{j}]")
-        self._across_row("maximum", rising)
+            self._combine(prims.MAXIMUM, rising, f"{weights}[{i}][{j}]")
+        self._across_row(prims.MAXIMUM, rising)
         # While all of a row is masked, this makes its weights 0 and not NaN.
         shift = w.let(type, f"{rising} == {self.lowest} ? 0 : {rising}", "shift")
         decay = w.let(type, f"exp({highest} - {shift})", "decay")
@@ -228,7 +231,7 @@ class _AttentionForward(_AttentionGenerator):
         highest, totals = (w.shared(self.type, self.dtype.itemsize, rows.length) for _ in range(2))
         with unrolled(w, self.tile.share[0]) as i:
             total = w.variable(self.type, f"{self.total}[{i}]")
-            self._across_row("add", total)
+            self._across_row(prims.ADD, total)
             is_defined = f"{self.highest}[{i}] > {self.lowest} || {w.size(self.swept.extent)} == 0"
             with w.scope(f"if ({THREAD} % {self.tile.lanes_in_row} == 0)"):
                 w.line(f"{highest}[{self.tile.row(i)}] = {self.highest}[{i}];")
@@ -245,12 +248,12 @@ class _AttentionForward(_AttentionGenerator):
                 point = point.given({id: f"{array}[{THREAD}]" for id, array in by_row.items()})
                 point.vector().store(*stores)
 
-    def _across_row(self, op: str, variable: str) -> None:
+    def _across_row(self, op: Primitive[Any], variable: str) -> None:
         for bit in range(self.tile.lanes_in_row.bit_length() - 1):
             other = self.w.variable(self.type, f"__shfl_xor_sync(0xffffffff, {variable}, {1 << bit})")
             self._combine(op, variable, other)
 
-    def _combine(self, op: str, variable: str, other: str) -> None:
+    def _combine(self, op: Primitive[Any], variable: str, other: str) -> None:
         self.w.line(f"{variable} = {expressions.apply(op, [variable, other], self.dtype, self.dtype)};")
 
     def _number(self, number: float) -> str:

@@ -1,17 +1,31 @@
 """Writes a graph of primitives as a graph.json document, which reads back as the same primitives."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeAlias
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Graph, Input, Node, TensorType
+from zyxc.compiler.ir.graph import Graph, Input, Node, Role, TensorType
 from zyxc.compiler.ir.graph_json.reader import VERSION
+from zyxc.compiler.ir.primitives.attributes import (
+    Axes,
+    Axis,
+    Cast,
+    Elements,
+    Extent,
+    NewShape,
+    Pad,
+    Permutation,
+    PrivateElements,
+    Slice,
+    Windows,
+)
 from zyxc.compiler.ir.sizes import Atom, Monomial, Quotient, Shape, Size, Symbol, divisions, fixed, terms
 from zyxc.compiler.ir.typecheck.extents import slice_bounds
 from zyxc.compiler.ir.typecheck.literals import write_elements
@@ -19,6 +33,8 @@ from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.ir.unmarking import without_markers
 
 Json: TypeAlias = dict[str, Any]
+
+_PUBLIC_NAMES = {prims.IOTA: "arange", prims.FILL: "full", prims.PRIVATE: "constant"}
 
 
 @without_cycle_collection()
@@ -32,7 +48,9 @@ def write_graph(
     if output_names is None:
         output_names = [f"y{position}" for position in range(len(graph.outputs))]
     names = _node_names(graph, input_names, output_names)
-    nodes = [_node(graph, node, names, id) for id, node in enumerate(graph.nodes) if node.op != "input"]
+    nodes = [
+        _node(graph, node, names, id) for id, node in enumerate(graph.nodes) if node.op is not prims.INPUT
+    ]
     for id, name in zip(graph.outputs, output_names, strict=True):
         if name in input_names and names[id] != name:
             raise BadValueError(f"output {describe(name)} has the name of an input, but is not that input")
@@ -54,8 +72,8 @@ def _node_names(graph: Graph, input_names: Sequence[str], output_names: Sequence
     clashes = set(input_names)
     names = []
     for id, node in enumerate(graph.nodes):
-        if node.op == "input":
-            name = input_names[node.attrs[0]]
+        if node.op is prims.INPUT:
+            name = input_names[node.position]
         elif id in as_output and as_output[id] not in clashes:
             name = as_output[id]
         else:
@@ -74,8 +92,8 @@ def _input(name: str, spec: Input, output_names: Sequence[str]) -> Json:
 
 def _node(graph: Graph, node: Node, names: Sequence[str], id: int) -> Json:
     x = graph.nodes[node.args[0]].type if node.args else node.type
-    attrs = _ATTRIBUTES[node.op](x, *node.attrs) if node.attrs else {}
-    entry = {"name": names[id], "op": _PUBLIC_NAMES.get(node.op, node.op)}
+    attrs = _attributes(node, x)
+    entry = {"name": names[id], "op": _PUBLIC_NAMES.get(node.op, node.op.name)}
     return entry | _present(args=[names[arg] for arg in node.args], attrs=attrs, device=node.device)
 
 
@@ -135,69 +153,32 @@ def _spans(length: Size, stride: int) -> Iterator[Size]:
         yield stride * (rest - 1) + 1 + stride * atom.dividend // atom.divisor
 
 
-def _pad(x: TensorType, widths: Sequence[Shape], fill: bytes) -> Json:
-    return {"pad_width": list(map(_shape, widths)), "value": _elements(TensorType(x.dtype, ()), fill)}
-
-
-def _constant(x: TensorType, type: TensorType, data: bytes) -> Json:
-    return {"value": _elements(type, data), "dtype": type.dtype.value}
-
-
-def _fill(x: TensorType, type: TensorType, data: bytes) -> Json:
-    value = _elements(TensorType(type.dtype, ()), data)
-    return {"shape": _shape(type.shape), "fill_value": value, "dtype": type.dtype.value}
-
-
-def _axis(x: TensorType, axis: int) -> Json:
-    return {"axis": axis}
-
-
-def _new_shape(x: TensorType, shape: Shape) -> Json:
-    return {"shape": _shape(shape)}
-
-
-def _extremum(x: TensorType, axes: tuple[int, ...]) -> Json:
-    return {"axis": axes[0] if len(axes) == 1 else list(axes), "keepdims": True}
-
-
-def _accumulation(x: TensorType, axes: tuple[int, ...]) -> Json:
-    return _extremum(x, axes) | {"dtype": x.dtype.value}
-
-
-def _scan(x: TensorType, axis: int) -> Json:
-    return {"axis": axis, "dtype": x.dtype.value}
-
-
-def _windows(x: TensorType, axis: int, size: int, step: int, dilation: int) -> Json:
-    return {"axis": axis, "size": size, "step": step, "dilation": dilation}
-
-
-_PUBLIC_NAMES = {"iota": "arange", "fill": "full", "private": "constant"}
-_ATTRIBUTES: dict[str, Callable[..., Json]] = {
-    "constant": _constant,
-    "private": lambda x, type, data, tag: _constant(x, type, data) | {"private": True},
-    "fill": _fill,
-    "iota": lambda x, length: {"stop": write_size(length)},
-    "size": lambda x, size: {"value": write_size(size)},
-    "astype": lambda x, dtype: {"dtype": dtype.value},
-    "reshape": _new_shape,
-    "broadcast_to": _new_shape,
-    "permute_dims": lambda x, axes: {"axes": list(axes)},
-    "slice": _slice,
-    "pad": _pad,
-    "concat": _axis,
-    "take": _axis,
-    "scatter_add": _axis,
-    "scatter": _axis,
-    "argsort": _axis,
-    "windows": _windows,
-    "cumulative_sum": _scan,
-    "cumulative_prod": _scan,
-    "sum": _accumulation,
-    "prod": _accumulation,
-    "max": _extremum,
-    "min": _extremum,
-    "argmax": _extremum,
-    "argmin": _extremum,
-}
-"""The public op's attributes, from the type of a primitive's first argument and its own attributes."""
+def _attributes(node: Node, x: TensorType) -> Json:
+    """Those of the public op. `x` is the type of the node's first argument, or else its own."""
+    dtype = {"dtype": x.dtype.value}
+    match node.attrs:
+        case Elements(type, data) if node.op is prims.FILL:
+            return {
+                "shape": _shape(type.shape),
+                "fill_value": _elements(TensorType(x.dtype, ()), data),
+            } | dtype
+        case Elements(type, data) | PrivateElements(type, data):
+            return {"value": _elements(type, data)} | dtype | _present(private=node.op is prims.PRIVATE)
+        case Extent(size):
+            return {"stop" if node.op is prims.IOTA else "value": write_size(size)}
+        case Cast(target):
+            return {"dtype": target.value}
+        case NewShape(shape):
+            return {"shape": _shape(shape)}
+        case Permutation(axes):
+            return {"axes": list(axes)}
+        case Slice(axis, start, step, length):
+            return _slice(x, axis, start, step, length)
+        case Pad(widths, fill):
+            return {"pad_width": list(map(_shape, widths)), "value": _elements(TensorType(x.dtype, ()), fill)}
+        case Windows() | Axis():
+            return node.attrs._asdict() | (dtype if node.op.role is Role.SCAN else {})
+        case Axes(axes):
+            reduced = {"axis": axes[0] if len(axes) == 1 else list(axes), "keepdims": True}
+            return reduced | (dtype if node.op in (prims.SUM, prims.PROD) else {})
+    return {}

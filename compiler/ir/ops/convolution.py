@@ -6,6 +6,8 @@ against those of its neighbours.
 
 from collections.abc import Callable
 
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.adjoints import add_windows
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
@@ -18,7 +20,6 @@ from zyxc.compiler.ir.ops.windowing import (
     require_channels,
     span,
 )
-from zyxc.compiler.ir.primitives.views import add_windows
 from zyxc.compiler.ir.sizes import Shape, Size, fixed, product, typical
 from zyxc.compiler.ir.typecheck.attributes import Integers, Padding
 from zyxc.compiler.ir.typecheck.extents import always_at_least, mismatch
@@ -99,7 +100,7 @@ def _dense(windows: Value, weight: Value, batch: Shape, groups: int) -> Value:
 
 
 def _product(matrices: Value, columns: Value) -> Value:
-    return matrices.broadcast_to((*columns.shape[:-2], *matrices.shape[-2:])).apply("matmul", columns)
+    return matrices.broadcast_to((*columns.shape[:-2], *matrices.shape[-2:])).apply(prims.MATMUL, columns)
 
 
 def _depthwise(windows: Value, weight: Value, batch: Shape, groups: int) -> Value:
@@ -130,7 +131,7 @@ def _dense_last(windows: Value, weight: Value, groups: int) -> Value:
     pixels, taps = windows.shape[: -len(kernel) - 1], product(kernel)
     rows = _by_group(windows.reshape((product(pixels), taps, groups * reads)), groups)
     rows = rows.reshape((*_stack_of((), groups), product(pixels), taps * reads))
-    y = rows.apply("matmul", _by_group(weight.reshape((taps * reads, writes)), groups))
+    y = rows.apply(prims.MATMUL, _by_group(weight.reshape((taps * reads, writes)), groups))
     return (y.permute((1, 0, 2)) if groups > 1 else y).reshape((*pixels, writes))
 
 
@@ -213,7 +214,7 @@ def _stamps_last(x: Value, weight: Value, kernel: Integers) -> Value:
     rank, (reads, writes) = len(kernel), weight.shape[:2]
     x, weight = _channels_last(x, rank), _channels_last(weight, rank)
     rows = x.reshape((product(x.shape[:-1]), reads))
-    y = rows.apply("matmul", weight.reshape((reads, product(kernel) * writes)))
+    y = rows.apply(prims.MATMUL, weight.reshape((reads, product(kernel) * writes)))
     return _channels_first(y.reshape((*x.shape[:-1], *kernel, writes)), 2 * rank)
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.graph import Attrs
+from zyxc.compiler.ir.primitives.attributes import GivenDerivatives
 
 
 def stop_gradient(x: Value, /) -> Value:
-    return x.apply("stop_gradient") if x.dtype.is_float else x
+    return x.apply(prims.STOP_GRADIENT) if x.dtype.is_float else x
 
 
 def with_derivatives(
@@ -22,4 +24,4 @@ def with_derivatives(
     if not y.dtype.is_float:
         return y
     values, derivatives = zip(*operands, strict=True)
-    return y.apply("with_derivatives", *values, attrs=(derivatives, attrs))
+    return y.apply(prims.WITH_DERIVATIVES, *values, attrs=GivenDerivatives(derivatives, attrs))

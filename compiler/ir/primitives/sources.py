@@ -1,39 +1,34 @@
-"""The primitives without arguments.
+"""Defines the primitives that compute nothing: sources, which have no arguments, and markers."""
 
-input     (position, type)
-constant  (type, bytes)
-private   (type, bytes, tag)           a constant from a user's data, apart from those with other tags
-fill      (type, bytes of one value)   how simplification spells a constant that repeats one value
-iota      (length,)                    0, 1, 2, ... as int64
-size      (size,)                      as an int64 scalar
-"""
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
-from zyxc.compiler.ir.dtypes import DType, from_bytes
-from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.primitives.definition import Primitive, Role
+from zyxc.compiler.ir.dtypes import Array, from_bytes
+from zyxc.compiler.ir.graph import A, Primitive, Role, TensorType
+from zyxc.compiler.ir.primitives.checks import Reference, TypeRule
+from zyxc.compiler.ir.sizes import fixed
 
-SOURCES: dict[str, Primitive] = {
-    "input": Primitive(Role.SOURCE, lambda position, type: type, NotImplemented, ()),
-    "constant": Primitive(
-        Role.SOURCE,
-        lambda type, data: type,
-        lambda type, data: from_bytes(data, type.dtype).reshape(type.shape),
-        (),
-    ),
-    "private": Primitive(
-        Role.SOURCE,
-        lambda type, data, tag: type,
-        lambda type, data, tag: from_bytes(data, type.dtype).reshape(type.shape),
-        (),
-    ),
-    "fill": Primitive(
-        Role.SOURCE,
-        lambda type, data: type,
-        lambda type, data: np.broadcast_to(from_bytes(data, type.dtype)[0], type.shape),
-        (),
-    ),
-    "iota": Primitive(Role.SOURCE, lambda length: TensorType(DType.INT64, (length,)), np.arange, ()),
-    "size": Primitive(Role.SOURCE, lambda size: TensorType(DType.INT64, ()), np.int64, ()),
-}
+
+def _first(first: Any, *rest: object) -> Any:
+    return first
+
+
+def source(
+    name: str, attributes: type[A], evaluate: Reference, infer: TypeRule = _first, *, is_given: bool = False
+) -> Primitive[A]:
+    return Primitive(name, Role.SOURCE, "Source", 0, attributes, infer, evaluate, is_given=is_given)
+
+
+def marker(name: str, arity: int, attributes: type[A]) -> Primitive[A]:
+    """It is its first argument, and only steers differentiation. The compiler sees none."""
+    return Primitive(name, Role.MARKER, None, arity, attributes, _first, _first)
+
+
+def elements(type: TensorType, data: bytes, tag: Hashable = None) -> Array:
+    return from_bytes(data, type.dtype).reshape(tuple(map(fixed, type.shape)))
+
+
+def repeated(type: TensorType, data: bytes) -> Array:
+    return np.broadcast_to(from_bytes(data, type.dtype)[0], tuple(map(fixed, type.shape)))

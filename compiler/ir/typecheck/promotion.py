@@ -5,10 +5,12 @@ from functools import cache, reduce
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.primitives.attributes import Extent
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, terms
 from zyxc.compiler.ir.typecheck.attributes import Operand, to_float
 from zyxc.compiler.ir.typecheck.extents import common_shape
@@ -98,7 +100,7 @@ def size_as_array(builder: Builder, size: Size, dtype: DType = DType.INT64) -> V
     if isinstance(size, int):
         with builder.hiding(False):  # Shapes show it anyway.
             return as_array(builder, size, dtype)
-    return builder.apply("size", (), (size,)).astype(dtype)
+    return builder.apply(prims.SIZE, (), Extent(size)).astype(dtype)
 
 
 def size_as_number(builder: Builder, size: Size, dtype: DType) -> Value:
@@ -109,7 +111,7 @@ def size_as_number(builder: Builder, size: Size, dtype: DType) -> Value:
     def factor(atom: Atom) -> Value:
         if isinstance(atom, Symbol):
             return size_as_array(builder, atom.expr)
-        op = "floor_divide" if isinstance(atom, Quotient) else "remainder"
+        op = prims.FLOOR_DIVIDE if isinstance(atom, Quotient) else prims.REMAINDER
         return polynomial(atom.dividend).apply(op, polynomial(atom.divisor))
 
     def polynomial(size: Size) -> Value:

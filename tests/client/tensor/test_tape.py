@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import zyxc
 from zyxc._tensor.trace import lower, walk
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.reference import evaluate
 
 RANDOM = np.random.default_rng(0)
@@ -44,8 +45,8 @@ def test_a_schedule_costs_two_compiles_and_sends_no_data(work):
     assert_allclose(w, expected)
     assert work == {"searched": 2, "runs": 139}
     nodes = [node for graph in work.graphs for node in graph.nodes]
-    assert all(node.type.shape == () for node in nodes if node.op == "constant")
-    assert "pow" not in {node.op for node in nodes}
+    assert all(node.type.shape == () for node in nodes if node.op is prims.CONSTANT)
+    assert "pow" not in {node.op.name for node in nodes}
 
 
 @pytest.mark.parametrize(

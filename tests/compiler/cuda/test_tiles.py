@@ -63,7 +63,7 @@ def always_tiled(monkeypatch):
     usual = cost_model.estimate
 
     def estimate(egraph, members, *rest):
-        found, ops = usual(egraph, members, *rest), {node.op for node in members.values()}
+        found, ops = usual(egraph, members, *rest), {node.op.name for node in members.values()}
         is_plain = "matmul" in ops and ops.isdisjoint(["attend", "attend_back"])
         return found._replace(microseconds=found.microseconds + 1000) if found and is_plain else found
 

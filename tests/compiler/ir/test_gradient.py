@@ -9,15 +9,18 @@ from op_case import FLOATS, sample
 from op_cases import op_cases
 from torch.nn import functional
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.graph import Input, Role, TensorType
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
-from zyxc.compiler.ir.primitives import ATTENTION, MARKERS, PRIMITIVES, Role
+from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.primitives.attributes import Tag
 from zyxc.compiler.ir.reference import evaluate
+from zyxc.compiler.transforms.derivatives import DERIVATIVES
 from zyxc.compiler.transforms.gradient import gradients, without_markers
 
 NEVER_FLOAT_TO_FLOAT = {
@@ -46,9 +49,9 @@ def call(op, *args, **attrs):
 def assert_matches_differences(builder, arrays, outputs, rng):
     """Checks the gradients of `outputs` by every float input, a new cotangent's too, and returns them."""
     wrt = {
-        node.attrs[0]: builder.value(id)
+        node.position: builder.value(id)
         for id, node in enumerate(builder.nodes)
-        if node.op == "input" and node.type.dtype.is_float
+        if node.op is prims.INPUT and node.type.dtype.is_float
     }
     weights = [np.array(rng.normal(size=y.shape)) for y in outputs]
     slopes = gradients(outputs, inputs_for(builder, *weights), list(wrt.values()))
@@ -121,10 +124,11 @@ def test_every_primitive_has_a_type_rule_a_reference_and_a_derivative_for_each_a
     arities = {
         node.op: len(node.args) for case in op_cases() for node in read_graph(case.document).graph.nodes
     }
-    arities |= {"fill": 0, "private": 0, "size": 0, "watch": 1, "with_derivatives": 3}
+    arities |= {prims.FILL: 0, prims.PRIVATE: 0, prims.SIZE: 0, prims.WATCH: 1, prims.WITH_DERIVATIVES: 3}
     assert {
-        op: len(primitive.derivatives) for op, primitive in PRIMITIVES.items() if op not in ATTENTION
+        op: op.arity for op in PRIMITIVES.values() if op not in (prims.ATTEND, prims.ATTEND_BACK, prims.PART)
     } == arities
+    assert {op: len(each) for op, each in DERIVATIVES.items()} == {op: n for op, n in arities.items() if n}
     assert [op for op, p in PRIMITIVES.items() if not (callable(p.infer) and callable(p.evaluate))] == [
         "input"
     ]
@@ -214,27 +218,27 @@ def backward_nodes(function, *shapes):
 )
 def test_gradient_does_no_more_than_the_textbook_formula(op, work):
     nodes = backward_nodes(lambda x: call(op, x), (4, 5))
-    assert Counter(n.op for n in nodes if PRIMITIVES[n.op].role not in (Role.SOURCE, Role.VIEW)) == work
+    assert Counter(n.op.name for n in nodes if n.op.role not in (Role.SOURCE, Role.VIEW)) == work
 
 
 def test_gradient_of_matmul_is_two_products():
     nodes = backward_nodes(lambda a, b: call("matmul", a, b), (3, 4), (4, 5))
-    assert Counter(node.op for node in nodes) == {"matmul": 2, "permute_dims": 2}
+    assert Counter(node.op.name for node in nodes) == {"matmul": 2, "permute_dims": 2}
 
 
 def test_gradients_of_steps_through_a_sequence_are_joined_and_not_added():
     nodes = backward_nodes(lambda x: sum(row * row for row in call("unstack", x)), (50, 3))
-    assert [node.op for node in nodes if node.type.shape == (50, 3)] == ["concat"]
+    assert [node.op.name for node in nodes if node.type.shape == (50, 3)] == ["concat"]
 
 
 def test_gradient_of_a_gather_is_added_onto_the_others():
     nodes = backward_nodes(lambda x: x * x + call("take", x, x.iota(4), axis=0), (4, 5))
-    assert {node.op for node in nodes} == {"multiply", "add", "scatter_add"}
+    assert {node.op.name for node in nodes} == {"multiply", "add", "scatter_add"}
 
 
 def test_gradient_of_one_pick_from_each_row_needs_no_scatter():
     nodes = backward_nodes(lambda x: call("take_along_axis", x, x.iota(4).reshape((4, 1))), (4, 5))
-    assert "scatter_add" not in {node.op for node in nodes}
+    assert "scatter_add" not in {node.op.name for node in nodes}
 
 
 def test_long_chain_needs_no_recursion_and_few_nodes_for_each_link():
@@ -250,11 +254,11 @@ def test_long_chain_needs_no_recursion_and_few_nodes_for_each_link():
 def test_only_nodes_between_the_inputs_and_outputs_get_gradients():
     builder = Builder()
     x, w, unused = inputs_for(builder, *[np.ones(3)] * 3)
-    y = x * w.apply("sin")
-    x.apply("tan")
+    y = x * w.apply(prims.SIN)
+    x.apply(prims.TAN)
     first = len(builder.nodes)
     slopes = gradients([y], [w], [x, unused])
-    assert [node.op for node in builder.nodes[first:] if node.args and node.op != "reshape"] == [
+    assert [node.op.name for node in builder.nodes[first:] if node.args and node.op is not prims.RESHAPE] == [
         "multiply",
         "broadcast_to",
     ]
@@ -273,8 +277,8 @@ def test_gradient_by_an_intermediate_flows_on_to_what_it_came_from():
 def test_watch_keeps_nested_gradients_of_one_value_apart():
     builder = Builder()
     [x] = inputs_for(builder, np.zeros(()))
-    outer = x.apply("watch", attrs=(0,))
-    inner = outer.apply("watch", attrs=(1,))
+    outer = x.apply(prims.WATCH, attrs=Tag(0))
+    inner = outer.apply(prims.WATCH, attrs=Tag(1))
     [by_inner] = gradients([outer * inner * inner], [x.like(1)], [inner])
     [by_outer] = gradients([by_inner], [x.like(1)], [outer])
     assert evaluate(builder.finish([by_inner, by_outer]), [np.array(3.0)]) == [18, 12]
@@ -284,14 +288,19 @@ def test_graph_with_markers_is_the_same_as_without_and_keeps_its_origins():
     def graph(mark):
         builder = Builder()
         [x] = inputs_for(builder, np.zeros(3))
-        return builder.finish([mark(x).apply("exp") + x.apply("exp"), mark(x)])
+        return builder.finish([mark(x).apply(prims.EXP) + x.apply(prims.EXP), mark(x)])
 
-    marked, plain = graph(lambda x: call("stop_gradient", x.apply("watch", attrs=(7,)))), graph(lambda x: x)
+    marked, plain = (
+        graph(lambda x: call("stop_gradient", x.apply(prims.WATCH, attrs=Tag(7)))),
+        graph(lambda x: x),
+    )
     assert without_markers(marked) == read_graph(write_graph(marked, ["x"], ["y", "x"])).graph == plain
     canonical = canonicalize(marked)
     assert canonical.graph == canonicalize(plain).graph
-    assert [marked.nodes[id].op for id in canonical.node_origins] == ["input", "exp", "add"]
-    assert set(MARKERS) == {op for op, primitive in PRIMITIVES.items() if primitive.role is Role.MARKER}
+    assert [marked.nodes[id].op.name for id in canonical.node_origins] == ["input", "exp", "add"]
+    assert {"stop_gradient", "watch", "with_derivatives"} == {
+        op for op, primitive in PRIMITIVES.items() if primitive.role is Role.MARKER
+    }
 
 
 def test_misuse_is_refused_with_the_types():

@@ -57,7 +57,9 @@ def test_random_keys_read_write_and_add_as_in_numpy_or_raise_as_it_does():
 def test_basic_key_needs_no_gather_or_scatter():
     x, key = sample("float32", 4, 5, 6), np.s_[1, None, ::-2, 1:]
     graphs = [graph_and_arrays(op, x, key, 2)[0] for op in ("setitem", "additem")]
-    used = {node.op for graph in (*graphs, graph_and_arrays("getitem", x, key)[0]) for node in graph.nodes}
+    used = {
+        node.op.name for graph in (*graphs, graph_and_arrays("getitem", x, key)[0]) for node in graph.nodes
+    }
     assert used.isdisjoint({"take", "scatter", "scatter_add", "iota"})
 
 

@@ -10,13 +10,15 @@ import pytest
 from op_case import DTYPES, FLOATS
 from op_cases import op_cases
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Input, TensorType
 from zyxc.compiler.ir.graph_json import parse_graph, read_graph, write_graph
 from zyxc.compiler.ir.ops import OPS, apply_op, find_op
-from zyxc.compiler.ir.primitives import ATTENTION, PRIMITIVES
+from zyxc.compiler.ir.primitives import PRIMITIVES
+from zyxc.compiler.ir.primitives.attributes import Elements, Pad
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.ir.typecheck.attributes import to_dtype
@@ -79,14 +81,14 @@ def test_every_case_of_every_op_survives():
     seen = {"size", "fill", "private", "watch"}  # Other tests have these.
     for case in op_cases():
         graph = read_graph(case.document).graph
-        seen |= {node.op for node in graph.nodes}
+        seen |= {node.op.name for node in graph.nodes}
         assert_survives(graph)
-    assert seen == PRIMITIVES.keys() - ATTENTION.keys()
+    assert seen == PRIMITIVES.keys() - {"attend", "attend_back", "part"}
 
 
 def test_fill_which_no_op_makes_keeps_its_values():
     builder = Builder()
-    fill = builder.apply("fill", (), (TensorType(to_dtype("int8"), (2, 3)), b"\xff"))
+    fill = builder.apply(prims.FILL, (), Elements(TensorType(to_dtype("int8"), (2, 3)), b"\xff"))
     [result] = evaluate(send(builder.finish([fill])).graph, [])
     np.testing.assert_array_equal(result, np.full((2, 3), -1, "int8"), strict=True)
 
@@ -109,7 +111,7 @@ def test_constant_of_any_bits_survives(dtype):
 def test_special_scalar_survives_as_constant_and_as_padding(dtype, number):
     builder = Builder()
     scalar = builder.constant(np.array(number, dtype))
-    padded = scalar.reshape((1,)).apply("pad", attrs=(((1, 0),), scalar.node.attrs[1]))
+    padded = scalar.reshape((1,)).apply(prims.PAD, attrs=Pad(((1, 0),), scalar.node.data))
     assert_survives(builder.finish([padded]))
 
 
@@ -123,7 +125,7 @@ def test_donation_and_outputs_that_are_inputs_or_equal_survive():
 def test_given_names_are_kept_even_if_the_writer_would_use_them():
     builder = Builder()
     x = builder.input(Input(TensorType(to_dtype("float32"), ())))
-    graph = builder.finish([x.apply("exp").apply("log"), x, x])
+    graph = builder.finish([x.apply(prims.EXP).apply(prims.LOG), x, x])
     received = send(graph, ["exp_1"], ["exp_1_", "exp_1", "copy"])
     assert (received.input_names, received.output_names) == (("exp_1",), ("exp_1_", "exp_1", "copy"))
     assert received.graph == graph

@@ -9,7 +9,7 @@ from op_case import sample
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Graph, TensorType
+from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import read_graph, write_graph
 from zyxc.compiler.ir.reference import evaluate
 from zyxc.compiler.ir.sizes import Expr, substitute
@@ -31,9 +31,7 @@ def run_at(graph, n, arrays):
     def fix(value):
         if isinstance(value, Expr):
             return substitute(value, dict.fromkeys(value.symbols, n))
-        if isinstance(value, TensorType):
-            return TensorType(value.dtype, fix(value.shape))
-        return tuple(map(fix, value)) if isinstance(value, tuple) else value
+        return getattr(value, "_make", tuple)(map(fix, value)) if isinstance(value, tuple) else value
 
     nodes = tuple(node._replace(attrs=fix(node.attrs), type=fix(node.type)) for node in graph.nodes)
     [result] = evaluate(Graph(graph.inputs, nodes, graph.outputs), arrays)

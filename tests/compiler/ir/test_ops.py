@@ -19,6 +19,7 @@ from op_cases import (
     unary_operand,
 )
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph_json import read_graph
@@ -37,7 +38,7 @@ def run(op, *args, **attrs):
 
 def primitives(op, *args, **attrs):
     graph = without_markers(read_graph(one_op(op, args, attrs)[0]).graph)
-    return [node for node in graph.nodes if node.op != "input"]
+    return [node for node in graph.nodes if node.op is not prims.INPUT]
 
 
 def assert_as_numpy(op, *args):
@@ -249,7 +250,7 @@ def test_op_with_several_results_gives_them_all_without_an_index():
 
 def test_stack_of_matrices_times_one_matrix_is_one_plain_product():
     nodes = primitives("matmul", sample("float32", 2, 3, 4), sample("float32", 4, 5))
-    assert [(n.op, n.type.shape) for n in nodes] == [
+    assert [(n.op.name, n.type.shape) for n in nodes] == [
         ("reshape", (6, 4)),
         ("matmul", (6, 5)),
         ("reshape", (2, 3, 5)),
@@ -263,20 +264,20 @@ def test_concat_is_a_balanced_tree():
 
 def test_layer_norm_takes_one_root_and_no_division_for_each_element():
     nodes = primitives("layer_norm", matrix, vector, vector)
-    assert {node.type.shape for node in nodes if node.op in ("sqrt", "divide")} == {(2, 1)}
+    assert {node.type.shape for node in nodes if node.op in (prims.SQRT, prims.DIVIDE)} == {(2, 1)}
 
 
 def test_convolution_is_one_product_of_the_weight_and_a_column_for_each_position():
     nodes = primitives("conv2d", sample("float32", 2, 3, 8, 8), sample("float32", 5, 3, 3, 3), padding=1)
-    assert [node.type.shape for node in nodes if node.op == "matmul"] == [(2, 5, 64)]
+    assert [node.type.shape for node in nodes if node.op is prims.MATMUL] == [(2, 5, 64)]
     nodes = primitives("conv2d", sample("float32", 2, 3, 8, 8), sample("float32", 3, 1, 3, 3), groups=3)
-    assert "matmul" not in {node.op for node in nodes}
+    assert "matmul" not in {node.op.name for node in nodes}
 
 
 def test_einsum_contracts_a_chain_from_its_vector():
     square = sample("float32", 9, 9)
     nodes = primitives("einsum", square, square, square, square[0], subscripts="ij,jk,kl,l")
-    assert [node.type.elements for node in nodes if node.op == "matmul"] == [9, 9, 9]
+    assert [node.type.elements for node in nodes if node.op is prims.MATMUL] == [9, 9, 9]
 
 
 def test_pools_follow_pytorch_for_every_small_geometry():
@@ -297,7 +298,9 @@ def test_pools_follow_pytorch_for_every_small_geometry():
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "layer_norm", "gelu", "sigmoid", "mean", "var"])
 def test_composite_op_rounds_to_half_precision_once(op):
     nodes = primitives(op, sample("float16", 2, 3))
-    assert [node.op for node in nodes if node.type.dtype == "float16" and node.op != "reshape"] == ["astype"]
+    assert [
+        node.op.name for node in nodes if node.type.dtype == "float16" and node.op is not prims.RESHAPE
+    ] == ["astype"]
 
 
 def test_manual_lists_every_op_with_its_attributes():

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from zyxc.compiler.backends.cpu.emit import numbers
 from zyxc.compiler.backends.cpu.emit.emitter import Function, Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.math import arithmetic
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.primitives import reduction_identity
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.sizes import bounds
-from zyxc.compiler.kernel.description import COMBINERS, Pass
+from zyxc.compiler.kernel.description import Pass
 from zyxc.compiler.kernel.work import volume
 
 
@@ -20,27 +22,30 @@ from zyxc.compiler.kernel.work import volume
 class Accumulator:
     """Keeps one result for each lane. `dtype` is that of the values that it takes."""
 
-    op: str
+    op: Primitive[Any]
     dtype: DType
     lanes: int
     counter: DType = DType.INT64
     """Holds the position of an `argmax` or `argmin`: that of the first lane, if lanes share a row."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
+
     @property
     def is_float_sum(self) -> bool:
-        return self.op == "sum" and self.dtype.is_float
+        return self.op is prims.SUM and self.dtype.is_float
 
     def start(self, f: Function) -> list[Reg]:
-        best = numbers.number(f, reduction_identity(self.op, self.dtype), self.dtype).stretch(self.lanes)
-        if self.op in COMBINERS:
+        best = numbers.number(f, self.op.identity(self.dtype), self.dtype).stretch(self.lanes)
+        if self.op.combiner:
             return [best]
         return [best, numbers.number(f, 0, self.counter).stretch(self.lanes)]
 
     def take(
         self, state: Sequence[Reg], value: Reg, mask: Reg | None, position: Callable[[], Reg] | None = None
     ) -> list[Reg]:
-        if self.op in COMBINERS:
-            updated = [self._combine(COMBINERS[self.op], state[0], value)]
+        if self.op.combiner:
+            updated = [self._combine(self.op.combiner, state[0], value)]
         else:
             assert position
             wins = self._beats(value, state[0])
@@ -49,27 +54,27 @@ class Accumulator:
         return [mask.select(new, old) if mask else new for new, old in zip(updated, state, strict=True)]
 
     def result(self, state: Sequence[Reg], *, across_lanes: bool) -> Reg:
-        if self.op in COMBINERS:
-            return self._fold(COMBINERS[self.op], state[0]) if across_lanes else state[0]
+        if self.op.combiner:
+            return self._fold(self.op.combiner, state[0]) if across_lanes else state[0]
         if not across_lanes:
             return state[1].cast("zext", "i64")
-        best = self._fold(COMBINERS[self.op.removeprefix("arg")], state[0])
+        best = self._fold(prims.MAXIMUM if self.op is prims.ARGMAX else prims.MINIMUM, state[0])
         positions = state[1] + best.function.lane_numbers(self.lanes, state[1].element)
         candidates = (~self._beats(best, state[0])).select(positions, self.counter.highest)
-        first = Accumulator("min", self.counter, self.lanes).result([candidates], across_lanes=True)
+        first = Accumulator(prims.MIN, self.counter, self.lanes).result([candidates], across_lanes=True)
         return first.cast("zext", "i64")
 
     def _beats(self, value: Reg, best: Reg) -> Reg:
         """For `argmax` and `argmin`, where a tie goes to the earlier and a NaN beats any number."""
-        operands = [best, value] if self.op == "argmax" else [value, best]
+        operands = [best, value] if self.op is prims.ARGMAX else [value, best]
         if self.dtype.is_float:
             return operands[0].compare("ult", operands[1]) & best.compare("ord", best)
-        return arithmetic.apply("less", operands, self.dtype, DType.BOOL)
+        return arithmetic.apply(prims.LESS, operands, self.dtype, DType.BOOL)
 
-    def _combine(self, op: str, x: Reg, y: Reg) -> Reg:
+    def _combine(self, op: Primitive[Any], x: Reg, y: Reg) -> Reg:
         return arithmetic.apply(op, [x, y], self.dtype, self.dtype)
 
-    def _fold(self, op: str, vector: Reg) -> Reg:
+    def _fold(self, op: Primitive[Any], vector: Reg) -> Reg:
         while (half := vector.lanes // 2) > 0:
             vector = self._combine(op, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
         return vector

@@ -10,6 +10,7 @@ from itertools import groupby
 from zyxc.compiler.backends.cpu.emit import numbers
 from zyxc.compiler.backends.cpu.emit.emitter import Function, Reg, hoisting_order
 from zyxc.compiler.backends.cpu.math import arithmetic
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import (
     Atom,
@@ -110,7 +111,7 @@ class Point:
         mask = self.mask if lanes > 1 else None
         if value.lanes > lanes:  # The loop has one point, so the index does not hold it.
             value = value.shuffle([0])
-        if store.scatter == "scatter_add":
+        if store.scatter is prims.SCATTER_ADD:
             old = self.f.load(pointer, numbers.memory_element(dtype), lanes, mask)
             value += numbers.from_memory(old, dtype)
         value = numbers.to_memory(value, dtype).stretch(lanes)

@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 from zyxc.compiler.backends.cpu.emit import numbers
 from zyxc.compiler.backends.cpu.emit.emitter import Reg, aligned
 from zyxc.compiler.backends.cpu.math import elementary, hyperbolic, trigonometry
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Accuracy, Primitive
 
-_NEVER_ROUND = ("where", "negative", "abs", "maximum", "minimum", "copysign", "nextafter")
 
-
-def apply(op: str, args: Sequence[Reg], source: DType, result: DType) -> Reg:
+def apply(op: Primitive[Any], args: Sequence[Reg], source: DType, result: DType) -> Reg:
     """`source` is the dtype of the last argument."""
-    if op == "astype":
+    op = prims.PRIMITIVES[op]
+    if op is prims.ASTYPE:
         return numbers.convert(args[0], source, result)
-    if op == "nextafter":
+    if op is prims.NEXTAFTER:
         return _next_after(args[0], args[1], source)
     table = _FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED
     value = table[op](*args)
-    return value if op in _NEVER_ROUND else numbers.round_to(value, result)
+    return value if op.accuracy is Accuracy.EXACT else numbers.round_to(value, result)
 
 
 def _float_extreme(beaten: Reg, x: Reg, y: Reg) -> Reg:
@@ -92,64 +95,71 @@ def _bits(x: Reg) -> int:
     return int(x.element[1:])
 
 
-_Table = dict[str, Callable[..., Reg]]
+_Table = dict[Primitive[Any], Callable[..., Reg]]
+
+
+def _of_the_same_name(module: ModuleType, *ops: Primitive[Any]) -> _Table:
+    return {op: getattr(module, op.name) for op in ops}
+
 
 _COMMON: _Table = {
-    "where": Reg.select,
-    "negative": Reg.__neg__,
-    "add": Reg.__add__,
-    "subtract": Reg.__sub__,
-    "multiply": Reg.__mul__,
-    "equal": Reg.equals,
+    prims.WHERE: Reg.select,
+    prims.NEGATIVE: Reg.__neg__,
+    prims.ADD: Reg.__add__,
+    prims.SUBTRACT: Reg.__sub__,
+    prims.MULTIPLY: Reg.__mul__,
+    prims.EQUAL: Reg.equals,
 }
 _FLOAT: _Table = {
     **_COMMON,
-    **{name: getattr(elementary, name) for name in ("exp", "expm1", "tanh", "erf", "hypot")},
-    **{name: getattr(elementary, name) for name in ("log", "log1p", "log2", "log10")},
-    **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
-    **{name: getattr(hyperbolic, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
-    "pow": elementary.power,
-    "divide": Reg.__truediv__,
-    "floor_divide": lambda x, y: _float_divmod(x, y)[0],
-    "remainder": lambda x, y: _float_divmod(x, y)[1],
-    "maximum": lambda x, y: _float_extreme(x < y, x, y),
-    "minimum": lambda x, y: _float_extreme(y < x, x, y),
-    "less": Reg.__lt__,
-    "less_equal": lambda x, y: x.compare("ole", y),
-    "abs": lambda x: x.intrinsic("fabs"),
-    "copysign": lambda x, y: x.intrinsic("copysign", y),
-    "floor": lambda x: x.intrinsic("floor"),
-    "ceil": lambda x: x.intrinsic("ceil"),
-    "trunc": lambda x: x.intrinsic("trunc"),
-    "round": lambda x: x.intrinsic("rint"),
-    "sqrt": lambda x: x.intrinsic("sqrt"),
+    **_of_the_same_name(elementary, prims.EXP, prims.EXPM1, prims.TANH, prims.ERF, prims.HYPOT),
+    **_of_the_same_name(elementary, prims.LOG, prims.LOG1P, prims.LOG2, prims.LOG10),
+    **_of_the_same_name(
+        trigonometry, prims.SIN, prims.COS, prims.TAN, prims.ASIN, prims.ACOS, prims.ATAN, prims.ATAN2
+    ),
+    **_of_the_same_name(hyperbolic, prims.SINH, prims.COSH, prims.ASINH, prims.ACOSH, prims.ATANH),
+    prims.POW: elementary.power,
+    prims.DIVIDE: Reg.__truediv__,
+    prims.FLOOR_DIVIDE: lambda x, y: _float_divmod(x, y)[0],
+    prims.REMAINDER: lambda x, y: _float_divmod(x, y)[1],
+    prims.MAXIMUM: lambda x, y: _float_extreme(x < y, x, y),
+    prims.MINIMUM: lambda x, y: _float_extreme(y < x, x, y),
+    prims.LESS: Reg.__lt__,
+    prims.LESS_EQUAL: lambda x, y: x.compare("ole", y),
+    prims.ABS: lambda x: x.intrinsic("fabs"),
+    prims.COPYSIGN: lambda x, y: x.intrinsic("copysign", y),
+    prims.FLOOR: lambda x: x.intrinsic("floor"),
+    prims.CEIL: lambda x: x.intrinsic("ceil"),
+    prims.TRUNC: lambda x: x.intrinsic("trunc"),
+    prims.ROUND: lambda x: x.intrinsic("rint"),
+    prims.SQRT: lambda x: x.intrinsic("sqrt"),
 }
 _INTEGER: _Table = {
     **_COMMON,
-    "pow": _integer_power,
-    "bitwise_and": Reg.__and__,
-    "bitwise_or": Reg.__or__,
-    "bitwise_xor": Reg.__xor__,
-    "bitwise_left_shift": partial(_shift, "shl"),
+    prims.POW: _integer_power,
+    prims.BITWISE_AND: Reg.__and__,
+    prims.BITWISE_OR: Reg.__or__,
+    prims.BITWISE_XOR: Reg.__xor__,
+    prims.BITWISE_LEFT_SHIFT: partial(_shift, "shl"),
 }
 _SIGNED: _Table = {
     **_INTEGER,
-    "abs": lambda x: (x < 0).select(-x, x),
-    "floor_divide": lambda x, y: _signed_divmod(x, y)[0],
-    "remainder": lambda x, y: _signed_divmod(x, y)[1],
-    "maximum": lambda x, y: x.intrinsic("smax", y),
-    "minimum": lambda x, y: x.intrinsic("smin", y),
-    "less": Reg.__lt__,
-    "less_equal": lambda x, y: x.compare("sle", y),
-    "bitwise_right_shift": partial(_shift, "ashr"),
+    prims.ABS: lambda x: (x < 0).select(-x, x),
+    prims.FLOOR_DIVIDE: lambda x, y: _signed_divmod(x, y)[0],
+    prims.REMAINDER: lambda x, y: _signed_divmod(x, y)[1],
+    prims.MAXIMUM: lambda x, y: x.intrinsic("smax", y),
+    prims.MINIMUM: lambda x, y: x.intrinsic("smin", y),
+    prims.LESS: Reg.__lt__,
+    prims.LESS_EQUAL: lambda x, y: x.compare("sle", y),
+    prims.BITWISE_RIGHT_SHIFT: partial(_shift, "ashr"),
 }
 _UNSIGNED: _Table = {
     **_INTEGER,
-    "floor_divide": lambda x, y: _unsigned_divmod(x, y)[0],
-    "remainder": lambda x, y: _unsigned_divmod(x, y)[1],
-    "maximum": lambda x, y: x | y if x.element == "i1" else x.intrinsic("umax", y),
-    "minimum": lambda x, y: x & y if x.element == "i1" else x.intrinsic("umin", y),
-    "less": lambda x, y: x.compare("ult", y),
-    "less_equal": lambda x, y: x.compare("ule", y),
-    "bitwise_right_shift": partial(_shift, "lshr"),
+    prims.FLOOR_DIVIDE: lambda x, y: _unsigned_divmod(x, y)[0],
+    prims.REMAINDER: lambda x, y: _unsigned_divmod(x, y)[1],
+    prims.MAXIMUM: lambda x, y: x | y if x.element == "i1" else x.intrinsic("umax", y),
+    prims.MINIMUM: lambda x, y: x & y if x.element == "i1" else x.intrinsic("umin", y),
+    prims.LESS: lambda x, y: x.compare("ult", y),
+    prims.LESS_EQUAL: lambda x, y: x.compare("ule", y),
+    prims.BITWISE_RIGHT_SHIFT: partial(_shift, "lshr"),
 }

@@ -15,6 +15,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix
 from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
 from zyxc.compiler.backends.cuda.emit.expressions import memory_type, pack_type, to_memory
 from zyxc.compiler.backends.cuda.emit.point import Point, Vector
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, stride
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Kernel, Load
@@ -42,7 +43,9 @@ class OperandLoader:
     def is_plain(self) -> bool:
         """Whether it only reads an array that is contiguous along its lines or its steps, and perhaps casts that."""
         source, *rest = (self.kernel.values[id] for id in self.kernel.cone([self.id]))
-        if not (isinstance(source, Load) and all(isinstance(v, Apply) and v.op == "astype" for v in rest)):
+        if not (
+            isinstance(source, Load) and all(isinstance(v, Apply) and v.op is prims.ASTYPE for v in rest)
+        ):
             return False
         return any(stride(source.index, loop) == 1 for loop in (self.lines, self.steps))
 
@@ -123,9 +126,9 @@ def common_half(kernel: Kernel, operands: Iterable[int]) -> DType | None:
 
     def fits(id: int, half: DType) -> bool:
         match kernel.values[id]:
-            case Apply(DType.FLOAT32, "astype", (x,)):
+            case Apply(DType.FLOAT32, prims.ASTYPE, (x,)):
                 return fits(x, half)
-            case Apply(DType.FLOAT32, "where", (_, x, y)):
+            case Apply(DType.FLOAT32, prims.WHERE, (_, x, y)):
                 return fits(x, half) and fits(y, half)
             case Constant(_, data) if not any(data):
                 return True
@@ -145,9 +148,9 @@ def _padded_load(kernel: Kernel, id: int) -> Load | None:
         match value := kernel.values[id]:
             case Load():
                 return value if predicates == set(value.predicates) else None
-            case Apply(DType.FLOAT32, "astype", (x,)):
+            case Apply(DType.FLOAT32, prims.ASTYPE, (x,)):
                 id = x
-            case Apply(_, "where", (condition, x, border)):
+            case Apply(_, prims.WHERE, (condition, x, border)):
                 inside, fill = kernel.values[condition], kernel.values[border]
                 if not (isinstance(inside, Inside) and isinstance(fill, Constant)) or any(fill.data):
                     return None

@@ -1,40 +1,43 @@
 """A thread's share of a reduction, and the merging of a team's shares in a fixed order."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from zyxc.compiler.backends.cuda.emit import expressions
 from zyxc.compiler.backends.cuda.emit.teams import Teams, TeamThread
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.primitives import reduction_identity
-from zyxc.compiler.kernel.description import COMBINERS, Reduce
+from zyxc.compiler.ir.graph import Primitive
+from zyxc.compiler.kernel.description import Reduce
 
 LONGEST_RUN = 128
 """A thread that may add more terms than this to a float sum keeps it in float64."""
 
 
-def identity(op: str, dtype: DType) -> str:
-    return expressions.number(reduction_identity(op, dtype), dtype)
+def identity(op: Primitive[Any], dtype: DType) -> str:
+    return expressions.number(op.identity(dtype), dtype)
 
 
-def combine(op: str, dtype: DType, x: str, y: str) -> str:
-    return expressions.apply(COMBINERS[op], [x, y], dtype, dtype)
+def combine(op: Primitive[Any], dtype: DType, x: str, y: str) -> str:
+    assert op.combiner
+    return expressions.apply(op.combiner, [x, y], dtype, dtype)
 
 
 class Accumulator:
     def __init__(self, w: Writer, reduction: Reduce, most_steps: int) -> None:
         self._w, self._reduction = w, reduction
         self._term = w.kernel.values[reduction.arg].dtype
-        is_long_sum = reduction.op == "sum" and self._term.is_float and most_steps > LONGEST_RUN
+        is_long_sum = reduction.op is prims.SUM and self._term.is_float and most_steps > LONGEST_RUN
         self._dtype = DType.FLOAT64 if is_long_sum else self._term
         starts = [(self._dtype, identity(reduction.op, self._dtype))]
-        if reduction.op not in COMBINERS:
+        if reduction.op.finds_position:
             starts.append((DType.INT64 if w.is_wide else DType.INT32, "0"))
         self.state = {w.variable(expressions.register_type(d), start, "total"): d for d, start in starts}
         """Its variables: the result so far and, for `argmax` and `argmin`, where that was found."""
 
     def take(self, values: Sequence[str], places: Sequence[str]) -> None:
-        if (op := self._reduction.op) not in COMBINERS:
+        if (op := self._reduction.op).finds_position:
             for value, place in zip(values, places, strict=True):
                 self._merge(value, place)
             return
@@ -51,10 +54,10 @@ class Accumulator:
 
     def _merge(self, *other: str) -> None:
         op, mine = self._reduction.op, list(self.state)
-        if op in COMBINERS:
+        if op.combiner:
             self._w.line(f"{mine[0]} = {combine(op, self._dtype, mine[0], other[0])};")
         else:
-            self._w.line(f"keep_best<{str(op == 'argmax').lower()}>({', '.join((*mine, *other))});")
+            self._w.line(f"keep_best<{str(op is prims.ARGMAX).lower()}>({', '.join((*mine, *other))});")
 
     def result(self) -> str:
         type = expressions.register_type(self._reduction.dtype)

@@ -1,64 +1,67 @@
 """Indices, numbers and elementwise primitives as C++ expressions."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType, Scalar, from_bytes, integer_between
+from zyxc.compiler.ir.graph import Accuracy, Primitive
 from zyxc.compiler.ir.sizes import Atom, Quotient, Size, Symbol, never_negative, terms
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
-_FUNCTIONS = """
-    floor ceil trunc sqrt exp expm1 log log1p log2 log10 erf pow hypot copysign nextafter
-    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
-"""
+_FUNCTIONS = (
+    *(op for op in prims.PRIMITIVES.values() if op.accuracy is Accuracy.APPROXIMATE),
+    *(prims.FLOOR, prims.CEIL, prims.TRUNC, prims.SQRT, prims.COPYSIGN, prims.NEXTAFTER),
+)
 """The primitives that have the same name in C++."""
 _COMMON = {
-    "where": "{0} ? {1} : {2}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "equal": "{0} == {1}",
-    "maximum": "{0} < {1} ? {1} : {0}",
-    "minimum": "{1} < {0} ? {1} : {0}",
+    prims.WHERE: "{0} ? {1} : {2}",
+    prims.LESS: "{0} < {1}",
+    prims.LESS_EQUAL: "{0} <= {1}",
+    prims.EQUAL: "{0} == {1}",
+    prims.MAXIMUM: "{0} < {1} ? {1} : {0}",
+    prims.MINIMUM: "{1} < {0} ? {1} : {0}",
 }
 # The intrinsics are never fused into a multiply-add, so a value rounds alike in every kernel that computes it.
 _FLOAT = {
     **_COMMON,
-    **{name: f"{name}({{args}})" for name in _FUNCTIONS.split()},
-    "add": "__{prefix}add_rn({args})",
-    "subtract": "__{prefix}sub_rn({args})",
-    "multiply": "__{prefix}mul_rn({args})",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "abs": "fabs({0})",
-    "round": "rint({0})",
-    "floor_divide": "float_floor_divide({args})",
-    "remainder": "float_remainder({args})",
-    "maximum": "{0} < {1} || {1} != {1} ? {1} : {0}",
-    "minimum": "{1} < {0} || {1} != {1} ? {1} : {0}",
+    **{op: f"{op}({{args}})" for op in _FUNCTIONS},
+    prims.ADD: "__{prefix}add_rn({args})",
+    prims.SUBTRACT: "__{prefix}sub_rn({args})",
+    prims.MULTIPLY: "__{prefix}mul_rn({args})",
+    prims.DIVIDE: "{0} / {1}",
+    prims.NEGATIVE: "-{0}",
+    prims.ABS: "fabs({0})",
+    prims.ROUND: "rint({0})",
+    prims.FLOOR_DIVIDE: "float_floor_divide({args})",
+    prims.REMAINDER: "float_remainder({args})",
+    prims.MAXIMUM: "{0} < {1} || {1} != {1} ? {1} : {0}",
+    prims.MINIMUM: "{1} < {0} || {1} != {1} ? {1} : {0}",
 }
 # Arithmetic is unsigned, where C++ lets it wrap.
 _UNSIGNED = {
     **_COMMON,
-    "add": "({wrapping}){0} + {1}",
-    "subtract": "({wrapping}){0} - {1}",
-    "multiply": "({wrapping}){0} * {1}",
-    "negative": "0 - ({wrapping}){0}",
-    "floor_divide": "{1} ? {0} / {1} : 0",
-    "remainder": "{1} ? {0} % {1} : 0",
-    "pow": "integer_power({args})",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "bitwise_left_shift": "({wrapping}){1} < {bits} ? ({wrapping}){0} << {1} : 0",
-    "bitwise_right_shift": "({wrapping}){1} < {bits} ? {0} >> {1} : 0",
+    prims.ADD: "({wrapping}){0} + {1}",
+    prims.SUBTRACT: "({wrapping}){0} - {1}",
+    prims.MULTIPLY: "({wrapping}){0} * {1}",
+    prims.NEGATIVE: "0 - ({wrapping}){0}",
+    prims.FLOOR_DIVIDE: "{1} ? {0} / {1} : 0",
+    prims.REMAINDER: "{1} ? {0} % {1} : 0",
+    prims.POW: "integer_power({args})",
+    prims.BITWISE_AND: "{0} & {1}",
+    prims.BITWISE_OR: "{0} | {1}",
+    prims.BITWISE_XOR: "{0} ^ {1}",
+    prims.BITWISE_LEFT_SHIFT: "({wrapping}){1} < {bits} ? ({wrapping}){0} << {1} : 0",
+    prims.BITWISE_RIGHT_SHIFT: "({wrapping}){1} < {bits} ? {0} >> {1} : 0",
 }
 _SIGNED = {
     **_UNSIGNED,
-    "abs": "{0} < 0 ? 0 - ({wrapping}){0} : {0}",
-    "floor_divide": "signed_floor_divide({args})",
-    "remainder": "signed_remainder({args})",
-    "bitwise_right_shift": "{0} >> (({wrapping}){1} < {bits} ? {1} : {bits} - 1)",
+    prims.ABS: "{0} < 0 ? 0 - ({wrapping}){0} : {0}",
+    prims.FLOOR_DIVIDE: "signed_floor_divide({args})",
+    prims.REMAINDER: "signed_remainder({args})",
+    prims.BITWISE_RIGHT_SHIFT: "{0} >> (({wrapping}){1} < {bits} ? {1} : {bits} - 1)",
 }
 
 
@@ -125,11 +128,11 @@ def index(size: Size, name: Callable[[Symbol], str], *, wide: bool) -> str:
     return " + ".join(products) or f"0{suffix}"
 
 
-def apply(op: str, args: Sequence[str], source: DType, result: DType) -> str:
+def apply(op: Primitive[Any], args: Sequence[str], source: DType, result: DType) -> str:
     """`args` are names, and `source` is the dtype of the last."""
-    if op == "astype":
+    if op is prims.ASTYPE:
         value = _convert(args[0], source, result)
-    elif op == "nextafter" and source.is_half:
+    elif op is prims.NEXTAFTER and source.is_half:
         value = _next_half(args[0], args[1], source)
     else:
         table = _FLOAT if source.is_float else _SIGNED if source.kind == "i" else _UNSIGNED

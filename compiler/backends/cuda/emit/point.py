@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from zyxc.compiler.backends.cuda.emit import expressions
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, Access, packing
 from zyxc.compiler.backends.cuda.emit.writer import Writer
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, product
 from zyxc.compiler.kernel.description import Apply, Constant, Inside, Load, Lookup, Loops, Position, Store
@@ -161,7 +162,7 @@ class Vector:
             for point in self.points:
                 point.store(store)
             return
-        old = self.load_pack(pointer, access) if store.scatter == "scatter_add" else ""
+        old = self.load_pack(pointer, access) if store.scatter is prims.SCATTER_ADD else ""
         elements = [
             _stored(store, access.dtype, f"{old}.at[{lane}]", point.value(store.value))
             for lane, point in enumerate(self.points)
@@ -208,6 +209,6 @@ def _extents(loops: Loops, lanes: int) -> list[Size]:
 
 
 def _stored(store: Store, dtype: DType, old: str, value: str) -> str:
-    if store.scatter == "scatter_add":
-        value = expressions.apply("add", [expressions.from_memory(old, dtype), value], dtype, dtype)
+    if store.scatter is prims.SCATTER_ADD:
+        value = expressions.apply(prims.ADD, [expressions.from_memory(old, dtype), value], dtype, dtype)
     return expressions.to_memory(value, dtype)

@@ -1,0 +1,93 @@
+"""The attributes of the primitives. A record's fields, in their order, are part of a graph's hash."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Attrs, TensorType
+from zyxc.compiler.ir.sizes import Shape, Size
+
+
+class NoAttrs(NamedTuple):
+    pass
+
+
+class Elements(NamedTuple):
+    type: TensorType
+    data: bytes
+
+
+class PrivateElements(NamedTuple):
+    type: TensorType
+    data: bytes
+    tag: Hashable
+    """Keeps it apart from equal elements with other tags."""
+
+
+class Extent(NamedTuple):
+    size: Size
+
+
+class Cast(NamedTuple):
+    dtype: DType
+
+
+class NewShape(NamedTuple):
+    shape: Shape
+
+
+class Permutation(NamedTuple):
+    axes: tuple[int, ...]
+
+
+class Slice(NamedTuple):
+    axis: int
+    start: Size
+    step: int
+    length: Size
+
+
+class Pad(NamedTuple):
+    widths: tuple[tuple[Size, Size], ...]
+    fill: bytes
+
+
+class Windows(NamedTuple):
+    """y[..., o, ..., k] = x[..., o * step + k * dilation, ...], where o lies along `axis` and k < size."""
+
+    axis: int
+    size: int
+    step: int
+    dilation: int
+
+
+class Axis(NamedTuple):
+    axis: int
+
+
+class Axes(NamedTuple):
+    axes: tuple[int, ...]
+    """They are sorted, and stay in the result with size 1."""
+
+
+class Form(NamedTuple):
+    form: int
+
+
+class BundlePart(NamedTuple):
+    """One array of a bundle, which is a flat array that holds three of these shapes, end to end."""
+
+    position: int
+    first: Shape
+    second: Shape
+    third: Shape
+
+
+class Tag(NamedTuple):
+    tag: Hashable
+
+
+class GivenDerivatives(NamedTuple):
+    derivatives: tuple[Callable[..., Any] | None, ...]
+    attrs: Attrs
+    """They follow the operands in the call of each derivative."""
