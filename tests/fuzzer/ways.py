@@ -20,6 +20,7 @@ from zyxc._api.program import make_program
 from zyxc._tensor.tensor import apply
 from zyxc.compiler.autotune import fusion_tuner
 from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.extract import initial
 from zyxc.compiler.extract.extraction import wanted_outputs
 from zyxc.compiler.extract.select import select
 from zyxc.compiler.ir.canonical import canonicalize
@@ -123,7 +124,8 @@ def _choosing_at_random(seed, bias=None):
     spread, favour = bias or random.Random(f"costs{seed}").choice(BIASES)
 
     def any_choice(egraph, candidates, roofline):
-        first_choices(egraph, candidates, roofline)  # It adds the sibling kernels.
+        with patch.object(initial, "LEAST_REGROUPING_GAIN", 0):
+            first_choices(egraph, candidates, roofline)  # It adds the sibling kernels.
 
         def cost(kernel):
             ops = sorted(node.op.name for node in kernel.members.values())
