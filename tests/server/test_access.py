@@ -11,7 +11,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import httpx
 import hypothesis
@@ -19,18 +18,13 @@ import pytest
 import schemathesis
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
+from saved_files import split_plan
 from schemathesis.specs.openapi import checks
+from server_routes import ROUTES
 from service_harness import COMMAND, PATIENCE_SECONDS, Shell, assert_refused, small_graph, wait_until
-
-import zyxc
-from zyxc.compiler.plan.file import decode_plan
-from zyxc.server.http.listening import listen, load_tls
-from zyxc.server.serve import make_team_app
 
 WRITER, READER = "writer-s3cret", "reader-s3cret"
 BODY_LIMIT = 4 << 20
-APP = make_team_app(Mock(), Mock(), None)
-ROUTES = [(method, route.path) for route in APP.routes for method in sorted(route.methods - {"HEAD"})]
 DATA_FREE = re.compile(r"/|/healthz|/docs|/openapi\.json|/assets/[a-z.-]+")
 
 
@@ -197,9 +191,9 @@ def test_a_gpus_name_is_data_and_reaches_no_kernel(server):
     targets = [{"device": "cuda", "architecture": "sm_90", "gpu_model": name}]
     request = request_for(small_graph()) | {"targets": targets}
     id = ask(server, "POST", "/v1/compile?wait=60", json=request).json()["plan"]
-    plan, _ = decode_plan(ask(server, "GET", f"/v1/plans/{id}").content)
-    assert plan.target.gpu_model == name
-    assert plan.kernels and not any("H100" in kernel.source for kernel in plan.kernels)
+    header, blobs = split_plan(ask(server, "GET", f"/v1/plans/{id}").content)
+    assert header["plan"]["target"]["gpu_model"] == name
+    assert b"__global__" in blobs and b"H100" not in blobs
     assert "<script>" not in ask(server, "GET", f"/v1/plans/{id}/explain").text
     assert {id, server.report["plan"]} <= {plan[0] for plan in state(server)[2]}
 
@@ -259,15 +253,6 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(
     check()
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "zyxc.invalid"])
-def test_without_tokens_no_socket_is_opened_beyond_loopback(host, monkeypatch):
-    monkeypatch.setattr(socket, "create_server", create_server := Mock())
-    with pytest.raises(zyxc.Error, match="--token-file"):
-        listen(host, 0, has_tokens=False)
-    create_server.assert_not_called()
-    assert listen(host, 0, has_tokens=True) is create_server.return_value
-
-
 @pytest.mark.parametrize(
     ("certificate", "key", "cause"),
     [
@@ -277,8 +262,8 @@ def test_without_tokens_no_socket_is_opened_beyond_loopback(host, monkeypatch):
     ],
 )
 def test_a_certificate_that_cannot_be_used_is_refused_with_the_cause(server, certificate, key, cause):
-    with pytest.raises(zyxc.Error, match=cause):
-        load_tls(certificate and server.folder / certificate, server.folder / key)
+    flags = ["--tls-key", key, *(["--tls-cert", certificate] if certificate else [])]
+    assert_refused(Shell(server.folder).run("serve", "--port", 0, *flags), cause)
 
 
 def test_a_size_that_could_be_misread_is_refused(tmp_path):

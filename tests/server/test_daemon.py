@@ -6,17 +6,11 @@ import shutil
 import signal
 import stat
 import sys
-from pathlib import Path
 
 import pytest
-from service_harness import Shell, has_ended, small_graph, wait_until
+from service_harness import Shell, change_rules, copy_of_zyxc, has_ended, small_graph, wait_until
 
 import zyxc
-import zyxc.compiler
-import zyxc.rules
-import zyxc.runtime
-import zyxc.server
-from zyxc.server.daemon.launcher import ensure_daemon, socket_path
 
 
 @pytest.fixture
@@ -112,12 +106,6 @@ def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does(shell):
     assert has_ended(stats["worker_pid"])
 
 
-def test_the_daemon_leaves_when_idle(shell):
-    address = ensure_daemon(shell.home, idle_seconds=0.1)
-    wait_until(lambda: not address.exists())
-    assert wait_until(lambda: "stopped" in (shell.home / "daemon" / "log").read_text())
-
-
 def test_a_long_home_gets_a_private_socket_and_its_daemon_leaves_with_it(tmp_path):
     with Shell(tmp_path, tmp_path / ("long" * 40)) as shell:
         shell.compile(small_graph())
@@ -127,15 +115,6 @@ def test_a_long_home_gets_a_private_socket_and_its_daemon_leaves_with_it(tmp_pat
         shutil.rmtree(shell.home)
         wait_until(lambda: has_ended(stats["pid"]))
         assert not address.parent.exists()
-
-
-def test_a_socket_folder_that_others_can_enter_is_not_used(shell):
-    folder = socket_path(shell.home).parent
-    folder.mkdir(parents=True)
-    folder.chmod(0o777)
-    with pytest.raises(PermissionError, match="only this user"):
-        ensure_daemon(shell.home)
-    folder.rmdir()
 
 
 def test_without_a_daemon_the_client_compiles_and_says_so_once(shell, monkeypatch, caplog):
@@ -149,18 +128,23 @@ def test_without_a_daemon_the_client_compiles_and_says_so_once(shell, monkeypatc
 
 
 def test_changed_rules_get_a_daemon_and_a_plan_of_their_own(shell):
-    copy = shell.folder / "site" / "zyxc"
-    for package in (zyxc, zyxc.compiler, zyxc.rules, zyxc.runtime, zyxc.server):
-        place = copy.joinpath(*package.__name__.split(".")[1:])
-        shutil.copytree(Path(package.__file__).parent, place, dirs_exist_ok=True)
-    changed = {"PYTHONPATH": str(copy.parent)}
+    site = copy_of_zyxc(shell.folder)
+    changed = {"PYTHONPATH": str(site)}
 
     assert shell.compile(small_graph())["cache"] == "miss"
     assert shell.compile(small_graph(), **changed)["cache"] == "hit"
-    with min((copy / "rules").glob("*.egg")).open("a") as rules:
-        rules.write("\n; A change.\n")
+    change_rules(site)
     report = shell.compile(small_graph(), **changed)
     assert (report["cache"], report["miss_reason"]) == ("miss", "compiler")
     assert len(shell.sockets()) == 2
     shell.ok("daemon", "stop")
     assert shell.sockets() == []
+
+
+def test_a_client_is_served_by_a_daemon_that_sees_its_gpus(tmp_path):
+    with Shell(tmp_path) as shell:
+        shell.ok("daemon", "start", CUDA_VISIBLE_DEVICES="")
+        shell.compile(small_graph(), "--target", "cpu", CUDA_VISIBLE_DEVICES="1")
+        for devices, compiles in (("", 0), ("1", 1)):
+            status = shell.ok("daemon", "status", CUDA_VISIBLE_DEVICES=devices)
+            assert f"compiles {compiles}" in status and "1 daemon" in status

@@ -7,9 +7,8 @@ import httpx
 import pytest
 from browser_harness import headless_chromium
 from playwright.sync_api import expect
+from server_routes import ROUTES
 from service_harness import PATIENCE_SECONDS, Shell, small_graph
-
-from zyxc.server.dashboard.routes import PUBLIC_PATHS
 
 WRITER, READER = "the-token-that-writes", "the-token-that-reads"
 MARKUP = "\"'></td></title><img src=x onerror=alert(1)>&amp;"
@@ -210,7 +209,12 @@ def test_only_pages_without_data_need_no_token_and_each_has_a_strict_policy(serv
     explain = f"/v1/plans/{server.reports[0]['plan']}/explain"
     nobody = {"Authorization": ""}
     assert server.http.get(explain, headers=nobody).status_code == 401
-    pages = [server.http.get(path, headers=nobody) for path in PUBLIC_PATHS - {"/openapi.json"}]
+    pages = [
+        server.http.get(path, headers=nobody)
+        for _, path in ROUTES
+        if re.fullmatch("/|/docs|/assets/.*", path)
+    ]
+    assert len(pages) > 2
     for response in (*pages, server.http.get(explain)):
         policy = response.raise_for_status().headers["content-security-policy"]
         assert policy.startswith("default-src 'none';") and not re.search(r"unsafe|\*|http", policy)

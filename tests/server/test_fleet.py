@@ -1,10 +1,13 @@
 """Two real servers and a real worker on one PostgreSQL, any of which may be killed in the middle of a job."""
 
+import platform
 import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import httpx
 import numpy as np
@@ -14,11 +17,8 @@ from postgres_harness import PASSWORD, execute, silence
 from service_harness import COMMAND, PATIENCE_SECONDS, Shell, has_ended, small_graph, wait_until
 
 import zyxc
-from zyxc.compiler.plan.file import decode_plan
-from zyxc.runtime.executable import Executable
-from zyxc.runtime.host.targets import host_architecture
-from zyxc.server.jobs.runner import MAX_ATTEMPTS
 
+MAX_ATTEMPTS = 3
 KEPT = 1.5
 """The scale of the graph whose plan is stored before any fault."""
 
@@ -47,7 +47,12 @@ class Member:
             with suppress(psutil.Error):
                 children = psutil.Process(self.process.pid).children()
                 return next(
-                    (child for child in children if "zyxc.server.jobs.worker" in child.cmdline()), None
+                    (
+                        child
+                        for child in children
+                        if any(word.endswith(".worker") for word in child.cmdline())
+                    ),
+                    None,
                 )
 
         return wait_until(find)
@@ -106,8 +111,12 @@ class Fleet:
 
 def assert_computes(data, scale):
     """A server's plan knows its inputs by position only."""
-    executable = Executable(decode_plan(data)[0])
-    [y] = executable.run(executable.prepare({}), [np.full((3, 5), value, np.float32) for value in (7, 4)])
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        program = zyxc.load(file.name)
+    [y] = program(
+        {f"input{n}": np.full((3, 5), value, np.float32) for n, value in enumerate((7, 4))}
+    ).values()
     np.testing.assert_array_equal(abs(y), np.full((3, 5), 3 * scale))
 
 
@@ -247,7 +256,7 @@ def test_with_no_worker_a_plan_is_estimated_until_one_of_its_hardware_joins(flee
 
 def test_a_worker_of_other_hardware_gives_an_estimate(fleet):
     fleet.worker()
-    other = "cpu:aarch64" if host_architecture() == "x86_64" else "cpu:x86-64-v3"
+    other = "cpu:aarch64" if platform.machine() == "x86_64" else "cpu:x86-64-v3"
     report = fleet.compile(10, budget=0.2, target=other).json()
     assert {kernel["cost"] for kernel in report["kernels"]} == {"estimated"}
 

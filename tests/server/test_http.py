@@ -10,11 +10,12 @@ from contextlib import contextmanager
 import httpx
 import numpy as np
 import pytest
+from saved_files import split_plan
 from service_harness import PATIENCE_SECONDS, Shell, assert_refused, has_ended, small_graph, wait_until
 
 import zyxc
-from zyxc.compiler.plan.file import decode_plan
-from zyxc.server.protocol import MAX_BODY_BYTES
+
+MAX_BODY_BYTES = 256 << 20
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def test_a_graph_is_compiled_once_and_then_found_by_graph_or_by_hash(http):
     found = http.get("/v1/plans", params={"hash": first["hash"], "target": "cpu"}).json()
     assert [report["cache"] for report in (first, second, found)] == ["miss", "hit", "hit"]
     assert first["plan"] == second["plan"] == found["plan"]
-    assert decode_plan(http.get(f"/v1/plans/{first['plan']}").content)[0].hash == first["hash"]
+    assert split_plan(http.get(f"/v1/plans/{first['plan']}").content)[0]["plan"]["hash"] == first["hash"]
     after = stats(http)
     assert [after[name] - before[name] for name in ("compiles", "misses", "hits")] == [1, 1, 2]
 

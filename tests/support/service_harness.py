@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -57,6 +59,20 @@ def assert_refused(result, *words, status=2):
     for word in words:
         assert word in message
     assert result.stdout == ""
+
+
+def copy_of_zyxc(folder):
+    """Installs another copy of this build in `folder`, and gives the entry for PYTHONPATH."""
+    for package in ("zyxc", "zyxc.compiler", "zyxc.rules", "zyxc.runtime", "zyxc.server"):
+        place = folder.joinpath("site", *package.split("."))
+        shutil.copytree(Path(find_spec(package).origin).parent, place, dirs_exist_ok=True)
+    return folder / "site"
+
+
+def change_rules(site):
+    """Makes another build of a copy."""
+    with min((site / "zyxc" / "rules").glob("*.egg")).open("a") as rules:
+        rules.write("\n; A change.\n")
 
 
 class Shell:

@@ -1,6 +1,7 @@
 """Plans to fill a store with: one real one, and variants of it that cost no compile."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -14,7 +15,9 @@ from zyxc.server.jobs.admission import admit
 from zyxc.server.protocol.limits import RequestLimits
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.plan_store import PlanOrigin
+from zyxc.server.store.sqlite_engine import SqliteEngine
 from zyxc.server.store.stored_plan import StoredPlan
+from zyxc.server.store.team import TeamStore
 
 
 def admitted(scale=2, budget=0, target="cpu"):
@@ -57,3 +60,14 @@ def publish(store, key, code="first", budget=0, is_timed=False, seconds=0):
 def codes(store, key):
     """Of the present version and its predecessor."""
     return [json.loads(version.file.report)["code"] for version in store.versions(key.id)]
+
+
+def publish_successor(home, report):
+    """As a worker does when its search has won."""
+    with closing(TeamStore(SqliteEngine(home))) as store:
+        plan = StoredPlan.decode(store.read(report["plan"]).data).plan
+        kernels = tuple(replace(kernel, source=f"{kernel.source}\n") for kernel in plan.kernels)
+        launches = [{**launch, "schedule": "a better one"} for launch in plan.report["kernels"]]
+        plan = replace(plan, kernels=kernels, report={**plan.report, "kernels": launches})
+        key = CacheKey(plan.hash, plan.target, plan.options.numerics)
+        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(incumbent=report["digest"]))

@@ -1,19 +1,18 @@
 """Programs, jit, Tensors and torch.compile's parts on arrays that lie on the emulated GPU."""
 
 import pickle
+import sys
 
 import gpu_library as library
 import ml_dtypes
 import numpy as np
 import pytest
-from compiling import document, without_nvrtc
+from compiling import document
 from emulated_gpu import EmulatedGpu
+from emulated_machine import machine_with
+from service_harness import Shell
 
 import zyxc
-from zyxc._jit.fallback import FallbackWarning
-from zyxc.runtime.cuda import cupy_device
-from zyxc.runtime.cuda.device import emulating
-from zyxc.runtime.host import targets
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((2, 4, 20), np.float32)
@@ -24,7 +23,7 @@ GPU = EmulatedGpu()
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     monkeypatch.setattr(library, "events", [])
-    with emulating(GPU), without_nvrtc():
+    with machine_with(GPU):
         GPU.counts.clear()
         yield GPU
 
@@ -180,7 +179,7 @@ def test_jit_never_drops_a_write_to_an_array_on_the_gpu():
         x += 1
 
     x = library.asarray(X, Writable)
-    with pytest.warns(FallbackWarning, match="writes to x, which lies on the GPU"):
+    with pytest.warns(RuntimeWarning, match="writes to x, which lies on the GPU"):
         zyxc.jit(bump)(x)
     np.testing.assert_array_equal(x.get(), X + 1)
 
@@ -251,24 +250,6 @@ def test_a_jitted_training_step_with_dropout_gives_the_same_on_both_devices():
     np.testing.assert_allclose(train("cuda"), train("cpu"), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda: zyxc.ones(3).to("cuda"),
-        lambda: zyxc.jit(abs, target="cuda:sm_90", budget=0)(X),
-        lambda: adder(target="cuda:sm_90")({"x": X, "w": W}),
-    ],
-)
-def test_without_a_gpu_nothing_runs_on_the_cpu_instead(run):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(zyxc.Error, match="no CUDA GPU was found"):
-        for module in ("host", "gpu"):
-            patch.setattr(f"zyxc.runtime.{module}.emulated_gpus", [])
-        for module in (targets, cupy_device):
-            patch.setattr(module, "driver_gpu", lambda: None)
-        patch.setattr(cupy_device, "open_gpu", cupy_device.open_gpu.__wrapped__)
-        run()
-
-
 def test_jit_reuses_a_donated_tensors_memory_unless_a_view_shares_it():
     double = zyxc.jit(lambda x: x * 2, budget=0, donate_argnums=0, fallback=False)
     x = double(zyxc.asarray(X, device="cuda"))
@@ -289,10 +270,32 @@ def test_a_compile_checks_kernels_on_the_gpu_and_calls_only_hardwares_timings_me
     gpu.is_hardware, gpu.name = is_hardware, f"GPU {is_hardware}"
     graph = document({"x": X, "w": W}, SUM)
     graph["nodes"][0]["device"] = "cuda"
-    with emulating(gpu):
+    with machine_with(gpu):
         program = zyxc.compile(graph, target=target, budget=1)
         np.testing.assert_array_equal(program({"x": X, "w": W})["y"], X + W)
     cost, [kernel] = "measured" if is_hardware else "estimated", program.report["kernels"]
     assert (kernel["device"], kernel["check"], kernel["cost"]) == ("cuda", "passed", cost)
     assert ("actual" in program.report) == is_hardware == gpu.counts["release_idle_memory"]
     assert target or program.report["link"]["cost"] == cost
+
+
+WITHOUT_A_GPU = f"""
+import numpy as np, zyxc
+
+x = np.ones((4, 20), np.float32)
+for run in (
+    lambda: zyxc.ones(3).to("cuda"),
+    lambda: zyxc.jit(abs, target="cuda:sm_90", budget=0)(x),
+    lambda: zyxc.compile({document({"x": X, "w": W}, SUM)!r}, target="cuda:sm_90", budget=0)(dict(x=x, w=x)),
+):
+    try:
+        run()
+    except zyxc.Error as error:
+        print(error)
+"""
+
+
+def test_without_a_gpu_nothing_runs_on_the_cpu_instead(tmp_path):
+    command = [sys.executable, "-P", "-c", WITHOUT_A_GPU]
+    errors = Shell(tmp_path).ok(command=command, CUDA_VISIBLE_DEVICES="", ZYXC_SERVER="embedded")
+    assert errors.count("no CUDA GPU was found") == 3

@@ -7,11 +7,11 @@ import gpu_library as library
 import numpy as np
 import pytest
 import torch
-from compiling import document, without_nvrtc
+from compiling import document
 from emulated_gpu import EmulatedGpu
+from emulated_machine import machine_with
 
 import zyxc
-from zyxc.runtime.cuda.device import emulating
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 SQUARE = document({"x": X}, [("y", "multiply", ["x", "x"])])
@@ -25,7 +25,7 @@ class Managed(library.Array):
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     monkeypatch.setattr(library, "events", [])
-    with emulating(gpu := EmulatedGpu()), without_nvrtc():
+    with machine_with(gpu := EmulatedGpu()):
         yield gpu
 
 

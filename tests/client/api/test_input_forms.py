@@ -6,13 +6,11 @@ from contextlib import nullcontext
 import numpy as np
 import onnx
 import pytest
+from command_line import RefusedError, command
 from safetensors.numpy import save_file
 from service_harness import small_graph
-from typer.testing import CliRunner
 
 import zyxc
-from zyxc._api.arrays import sharing_memory
-from zyxc._cli.app import app
 
 A = np.arange(15, dtype=np.float32).reshape(3, 5)
 B = A[::-1] ** 2
@@ -42,10 +40,7 @@ def source(request, tmp_path, monkeypatch):
 
 def run(source, *files):
     flags = [word for file in files for word in ("--inputs", file)]
-    result = CliRunner().invoke(
-        app, ["run", source, *flags, "--budget", "0", "-o", "out.npz"], catch_exceptions=False
-    )
-    assert result.exit_code == 0
+    command("run", source, *flags, "--budget", "0", "-o", "out.npz")
     return np.load("out.npz")["y"]
 
 
@@ -62,7 +57,7 @@ def test_a_dtype_is_converted_if_that_loses_nothing_and_else_named(source):
     save_file({"a": A.astype(np.float64), "b": B.astype(np.uint8)}, "whole.safetensors")
     np.testing.assert_array_equal(run(source, "whole.safetensors"), EXPECTED, strict=True)
     save_file({"a": A.astype(np.float64) / 10}, "tenths.safetensors")
-    with pytest.raises(zyxc.Error, match=r"input 'a'.* float32.* float64 changes values"):
+    with pytest.raises(RefusedError, match=r"input 'a'.* float32.* float64 changes values"):
         run(source, "whole.safetensors", "tenths.safetensors")
 
 
@@ -73,12 +68,3 @@ def test_jit_and_tensors_take_every_form(form):
         np.testing.assert_array_equal(jitted(a, b), (a - b) * 2, strict=True)
     assert len(jitted.programs) == a.dtype.isnative
     np.testing.assert_array_equal(((zyxc.asarray(a) - b) * 2).numpy(), (a - b) * 2, strict=True)
-
-
-def test_the_arrays_that_share_memory_are_those_that_numpy_finds_pair_by_pair():
-    memory, rng = np.zeros(200), np.random.default_rng(0)
-    for _ in range(200):
-        arrays = {n: memory[start:][: rng.integers(30)] for n, start in enumerate(rng.integers(200, size=10))}
-        chosen = range(rng.integers(11))
-        expected = {n for n in chosen for m in arrays if m != n and np.shares_memory(arrays[n], arrays[m])}
-        assert sharing_memory(chosen, arrays) == expected

@@ -1,43 +1,17 @@
 """Signals that come while a kernel runs: Ctrl-C stops the call, and a handler that returns costs it nothing."""
 
-import os
-import signal
 import subprocess
 import sys
-import threading
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from hand_plans import kernel
+from signals import sending
 
 import zyxc
-from zyxc.runtime.native.loader import LoadedKernel
-from zyxc.runtime.native.steps import KernelCall, StepTable
 
 SMALL = 1000
-
-
-@contextmanager
-def sending(handler=signal.default_int_handler, after=0.15):
-    """SIGINT comes from another thread, to the process as a whole. Yields a list that gets the time of it."""
-    sent = []
-
-    def send():
-        sent.append(time.monotonic())
-        os.kill(os.getpid(), signal.SIGINT)
-
-    timer = threading.Timer(after, send)
-    previous = signal.signal(signal.SIGINT, handler)
-    timer.start()
-    try:
-        yield sent
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGINT, previous)
 
 
 def assert_stops(call, after=0.15):
@@ -135,16 +109,6 @@ def test_ctrl_c_leaves_the_arrays_of_a_long_call_in_place_as_they_were():
     assert_stops(lambda: step(count, total, x), after=1)
     assert_stops(lambda: step(count, total, x))
     assert (count == 0).all() and (total == 1).all()
-
-
-def test_a_stage_that_has_begun_to_write_in_place_writes_everything():
-    pause = kernel("call i32 @usleep(i32 50000)", 0, chunk=8, declarations="declare i32 @usleep(i32)")
-    mark = LoadedKernel(kernel("store i8 1, ptr %a0", 1))
-    launches = [KernelCall(mark, [(0, 0)]), KernelCall(LoadedKernel(pause), []), KernelCall(mark, [(0, 1)])]
-    marks = np.zeros(2, np.uint8)
-    with sending(after=0.02), pytest.raises(KeyboardInterrupt):
-        StepTable(launches, [2], 1, in_place={0}).run(marks)
-    assert marks.tolist() == [1, 1]
 
 
 FORKED = """

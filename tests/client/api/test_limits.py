@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from saved_files import split_plan
 from service_harness import Shell, assert_refused
 
 import zyxc
@@ -17,17 +18,16 @@ HUGE = 10**12
 SIZES = {f"s{n}": {"min": 0, "max": 1, "typical": 1} for n in range(40)}
 SIZES["long"] = {"min": 1, "max": 1 << 40, "typical": 8}
 CAPPED = """
-import contextlib, io, json, resource, sys
+import contextlib, io, json, resource, runpy, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (100, 100))
-from zyxc._cli import main
 
 results = {}
 for name, args in json.load(sys.stdin).items():
     sys.argv[1:] = args
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         try:
-            main()
+            runpy.run_module("zyxc", run_name="__main__")
         except SystemExit as exit:
             results[name] = {"returncode": exit.code, "stdout": out.getvalue(), "stderr": err.getvalue()}
 print(json.dumps(results))
@@ -175,11 +175,13 @@ def test_a_long_chain_of_shuffles_compiles_and_is_right():
     np.testing.assert_array_equal(y, expected)
 
 
-def test_long_uneven_repeats_are_right_and_keep_the_plan_small():
+def test_long_uneven_repeats_are_right_and_keep_the_plan_small(tmp_path):
     x, counts = np.arange(6, dtype=np.float32), [0, 300_000, 0, 0, 7, 0]
     program = zyxc.compile(graph([6], ("repeat", 1, {"repeats": counts})), budget=0)
     np.testing.assert_array_equal(program({"h0": x})["h1"], np.repeat(x, counts))
-    assert len(program._plan.constants) + len(program._plan.graph) < 10_000
+    program.save(tmp_path / "plan.zyxc")
+    plan = split_plan((tmp_path / "plan.zyxc").read_bytes())[0]["plan"]
+    assert sum(length for _, length in (plan["constants"], plan["graph"])) < 10_000
 
 
 def test_a_tensor_too_large_to_copy_is_an_error_of_zyxc():

@@ -2,44 +2,52 @@
 
 import itertools
 import math
-from dataclasses import replace
+from contextlib import contextmanager
+from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 from compiling import document
-from hand_plans import checked_plan, copy_plan, floats, layer_plan
 
 import zyxc
-from zyxc._api.arrays import conform
-from zyxc._api.load import load
-from zyxc._api.program import make_program
-from zyxc.compiler.ir.canonical import Canonical
-from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, DeviceError
-from zyxc.compiler.ir.graph import Graph, Input, NamedGraph, TensorType
-from zyxc.compiler.plan import Check
-from zyxc.compiler.plan.file import encode_plan
-from zyxc.compiler.target import Target
 
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = [np.dtype(name) for name in (ml_dtypes.bfloat16, "float16", "float32", "float64")]
+DTYPES = [*map(np.dtype, ["bool", *INTEGERS]), *FLOATS]
 X, W, B, OTHER = np.random.default_rng(0).standard_normal((4, 5, 7), np.float32)
 
 
-def layer(**changes):
-    """x * w**2 + b. Its author lists the inputs in another order than the plan, and one more."""
-    plan = replace(layer_plan(5, 7), **changes)
-    x, w, b = plan.inputs
-    named = NamedGraph(Graph((b, Input(floats(2)), x, w), (), ()), ("bias", "unused", "x", "weight"), ("y",))
-    return make_program(plan, named, Canonical(named.graph, (2, 3, 0), ()), {"cache": "miss"})
+def compiled(graph, target="cpu"):
+    return zyxc.compile(graph, target=target, numerics="strict", budget=0)
 
 
-def program_of(plan, outputs=("y",)):
-    named = NamedGraph(Graph(plan.inputs, (), ()), ("x",), outputs, {9: "node 'rows'"})
-    return make_program(plan, named, Canonical(named.graph, (0,), (3, 9)), {})
+def layer(target="cpu"):
+    """x * w**2 + b. Its author lists the inputs in another order than it uses them, and one more."""
+    inputs = {"bias": B, "unused": X[0, :2], "x": X, "weight": W}
+    nodes = [
+        ("s", "multiply", ["weight", "weight"]),
+        ("p", "multiply", ["x", "s"]),
+        ("y", "add", ["p", "bias"]),
+    ]
+    return compiled(document(inputs, nodes, frozen=("weight", "bias")), target)
 
 
+def copies(x, *outputs):
+    return compiled(document({"x": x}, [(name, "asarray", ["x"]) for name in outputs], list(outputs)))
+
+
+@cache
 def identity(dtype, *shape):
-    program = program_of(copy_plan(TensorType(DType(dtype), shape)))
+    program = copies(np.empty(shape, dtype), "y")
     return lambda value: program({"x": value})["y"]
+
+
+@contextmanager
+def refused(kind, message):
+    with pytest.raises(kind, match=message) as refusal:
+        yield
+    assert isinstance(refusal.value, zyxc.Error)
 
 
 def assert_layer(outputs, w=W, b=B):
@@ -56,7 +64,7 @@ def test_a_program_describes_itself_in_its_authors_terms():
         ("weight", (5, 7), True),
     ]
     assert [(y.name, y.dtype, y.shape) for y in program.outputs] == [("y", np.float32, (5, 7))]
-    assert program.report == {"cache": "miss"}
+    assert program.report["numerics"] == "strict"
     assert "('x') -> ('y')" in repr(program.bind({"weight": W, "bias": B}))
 
 
@@ -74,7 +82,7 @@ def test_binding_in_parts_and_again_leaves_earlier_programs_alone():
     assert_layer(whole.bind({"weight": OTHER})({"x": X}), w=OTHER)
     assert_layer(whole({"x": X}))
     assert_layer(half({"x": X, "bias": OTHER}), b=OTHER)
-    with pytest.raises(BadValueError, match="inputs 'bias', 'weight' are missing"):
+    with refused(ValueError, "inputs 'bias', 'weight' are missing"):
         program({"x": X})
 
 
@@ -91,28 +99,28 @@ def test_mappings_of_any_kind_are_taken(tmp_path):
 
 
 def test_only_frozen_inputs_can_be_bound():
-    with pytest.raises(BadValueError, match="'x' is not frozen"):
+    with refused(ValueError, "'x' is not frozen"):
         layer().bind({"x": X})
 
 
 @pytest.mark.parametrize(
     ("inputs", "error", "message"),
     [
-        ({}, BadValueError, r"input 'x' is missing: expected float32 of shape \(5, 7\)"),
-        ({"x": X, "wieght": W}, BadValueError, "no input 'wieght': did you mean 'weight'"),
-        ({"x": X, 3: W}, BadValueError, "no input 3: the inputs are 'bias', 'unused'"),
-        ({"x": X.T}, BadValueError, r"input 'x': expected shape \(5, 7\), not \(7, 5\)"),
-        ({"x": X, "unused": X}, BadValueError, "input 'unused': expected shape"),
-        ({"x": [[1], [1, 2]]}, BadValueError, "input 'x': it is not an array"),
-        ({"x": None}, BadTypeError, "input 'x': .*NoneType"),
-        ({"x": X / np.float64(3)}, BadTypeError, "input 'x': .*float32.*float64"),
-        ({"x": X.astype(complex)}, BadTypeError, "input 'x': .*float32.*complex128"),
-        ({"x": X.astype(str)}, BadTypeError, "input 'x': expected dtype float32"),
-        ([X], BadTypeError, "mapping from names to arrays, not list"),
+        ({}, ValueError, r"input 'x' is missing: expected float32 of shape \(5, 7\)"),
+        ({"x": X, "wieght": W}, ValueError, "no input 'wieght': did you mean 'weight'"),
+        ({"x": X, 3: W}, ValueError, "no input 3: the inputs are 'bias', 'unused'"),
+        ({"x": X.T}, ValueError, r"input 'x': expected shape \(5, 7\), not \(7, 5\)"),
+        ({"x": X, "unused": X}, ValueError, "input 'unused': expected shape"),
+        ({"x": [[1], [1, 2]]}, ValueError, "input 'x': it is not an array"),
+        ({"x": None}, TypeError, "input 'x': .*NoneType"),
+        ({"x": X / np.float64(3)}, TypeError, "input 'x': .*float32.*float64"),
+        ({"x": X.astype(complex)}, TypeError, "input 'x': .*float32.*complex128"),
+        ({"x": X.astype(str)}, TypeError, "input 'x': expected dtype float32"),
+        ([X], TypeError, "mapping from names to arrays, not list"),
     ],
 )
 def test_a_mistake_in_a_call_is_named(inputs, error, message):
-    with pytest.raises(error, match=message):
+    with refused(error, message):
         layer().bind({"weight": W, "bias": B})(inputs)
 
 
@@ -149,7 +157,7 @@ def test_scalars_go_in_and_come_out_as_arrays(value):
 def test_python_floats_round_but_do_not_overflow_or_truncate():
     np.testing.assert_array_equal(identity("float32", 2)([0.1, math.inf]), np.float32([0.1, math.inf]))
     for dtype, value in ("float32", 1e300), ("int32", 0.5), ("uint8", -1), ("int64", 2**70):
-        with pytest.raises(BadTypeError, match="input 'x'"):
+        with refused(TypeError, "input 'x'"):
             identity(dtype)(value)
 
 
@@ -161,71 +169,73 @@ def test_a_dtype_is_converted_exactly_when_no_value_changes():
         """An array of `value`, or None if `dtype` does not hold it. Python compares numbers exactly."""
         try:
             with np.errstate(all="ignore"):
-                array = np.array([float(value) if dtype.is_float else value], dtype.numpy)
+                array = np.array([float(value) if dtype in FLOATS else value], dtype)
         except (OverflowError, ValueError):
             return None
-        return array if array.item() == value or (math.isnan(value) and dtype.is_float) else None
+        return array if array.item() == value or (math.isnan(value) and dtype in FLOATS) else None
 
-    for source, target, value in itertools.product(DType, DType, values):
+    for source, target, value in itertools.product(DTYPES, DTYPES, values):
         if (given := exactly(value, source)) is None:
             continue
         if (expected := exactly(value, target)) is None:
-            with pytest.raises(BadTypeError, match=f"{target}.*{source}"):
-                conform("x", given, target.numpy, (1,))
+            with refused(TypeError, f"{target}.*{source}"):
+                identity(target, 1)(given)
         else:
-            converted = conform("x", given, target.numpy, (1,))
-            assert converted.dtype == target.numpy
+            converted = identity(target, 1)(given)
+            assert converted.dtype == target
             assert converted.item() == expected.item() or (math.isnan(converted.item()) and math.isnan(value))
 
 
 def test_outputs_come_in_order_and_own_their_memory():
-    outputs = program_of(copy_plan(floats(5, 7), copies=2), outputs=("z", "a"))({"x": X})
+    outputs = copies(X, "z", "a")({"x": X})
     assert list(outputs) == ["z", "a"]
     assert not any(np.shares_memory(*pair) for pair in itertools.combinations([X, *outputs.values()], 2))
 
 
 def test_a_failed_check_names_the_node_even_after_saving(tmp_path):
-    program_of(checked_plan(Check("index", node=1, length=3))).save(tmp_path / "p.zyxc")
-    with pytest.raises(BadIndexError, match=r"^node 'rows': index 3 is out of range"):
-        load(tmp_path / "p.zyxc")({"x": 6})
+    inputs = {"table": X[:3], "x": np.zeros(1, np.int64)}
+    compiled(document(inputs, [("rows", "take", ["table", "x"], {"axis": 0})])).save(tmp_path / "p.zyxc")
+    with refused(IndexError, r"^node 'rows' \(take\): index 3 is out of range"):
+        zyxc.load(tmp_path / "p.zyxc")({"table": X[:3], "x": [3]})
 
 
 def test_weights_are_saved_only_when_asked(tmp_path):
     model = layer().bind({"weight": W, "bias": B})
     model.save(tmp_path / "bare.zyxc")
     model.save(str(tmp_path / "full.zyxc"), weights=True)
-    bare, full = load(tmp_path / "bare.zyxc"), load(str(tmp_path / "full.zyxc"))
+    bare, full = zyxc.load(tmp_path / "bare.zyxc"), zyxc.load(str(tmp_path / "full.zyxc"))
     assert (bare.inputs, bare.outputs, bare.report) == (model.inputs, model.outputs, model.report)
-    with pytest.raises(BadValueError, match="missing"):
+    with refused(ValueError, "missing"):
         bare({"x": X})
     assert_layer(full({"x": X}))
     assert_layer(full.bind({"bias": OTHER})({"x": X}), b=OTHER)
 
 
-def test_a_plan_without_names_gets_numbered_ones(tmp_path):
-    (tmp_path / "p.zyxc").write_bytes(encode_plan(copy_plan(floats(5, 7))))
-    np.testing.assert_array_equal(load(tmp_path / "p.zyxc")({"input0": X})["output0"], X)
+def test_a_plan_without_names_gets_numbered_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_HOME", str(tmp_path))
+    cached = tmp_path / "plans" / f"{copies(X, 'y').report['plan']}.zyxc"
+    np.testing.assert_array_equal(zyxc.load(cached)({"input0": X})["output0"], X)
 
 
 def test_a_plan_for_another_device_is_refused_only_when_used(tmp_path):
-    layer(target=Target("cuda", "sm_90")).save(tmp_path / "p.zyxc")
-    program = load(tmp_path / "p.zyxc")
+    layer(target="cuda:sm_90").save(tmp_path / "p.zyxc")
+    program = zyxc.load(tmp_path / "p.zyxc")
     assert len(program.inputs) == 4
     for use in program, program.bind:
-        with pytest.raises(DeviceError, match="CUDA"):
+        with pytest.raises(zyxc.Error, match="CUDA"):
             use({"weight": W})
 
 
 def test_a_file_that_cannot_be_used_is_named(tmp_path):
     (tmp_path / "graph.json").write_text("{}")
-    with pytest.raises(BadValueError, match=r"graph\.json: this is not a zyxc plan file"):
-        load(tmp_path / "graph.json")
-    for use in load, layer().save:
-        with pytest.raises(BadValueError, match=r"p\.zyxc: No such file"):
+    with refused(ValueError, r"graph\.json: this is not a zyxc plan file"):
+        zyxc.load(tmp_path / "graph.json")
+    for use in zyxc.load, layer().save:
+        with refused(ValueError, r"p\.zyxc: No such file"):
             use(tmp_path / "absent" / "p.zyxc")
-        with pytest.raises(BadValueError, match="directory"):
+        with refused(ValueError, "directory"):
             use(tmp_path)
-        with pytest.raises(BadTypeError, match="expected a path"):
+        with refused(TypeError, "expected a path"):
             use(None)
 
 
@@ -236,9 +246,9 @@ def test_binding_again_under_a_misspelt_name_is_an_error_and_spare_entries_are_n
         weights
     )
     for name in ("layer.0.wieght", "Layer.0.Weight", "model.layer.0.weight"):
-        with pytest.raises(ValueError, match=r"did you mean 'layer\.0\.weight'"):
+        with refused(ValueError, r"did you mean 'layer\.0\.weight'"):
             bound.bind({name: 2 * ones, "layer.0.bias": ones})
-    with pytest.raises(ValueError, match="no input 'w'"):
+    with refused(ValueError, "no input 'w'"):
         bound.bind({"w": ones})
     spare = {"layer.1.weight": ones, "step": 7}
     assert bound.bind({"layer.0.bias": 2 * ones, **spare})()["y"].tolist() == [3, 3]

@@ -8,15 +8,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hand_plans import layer_plan
+from compiling import document
 
 import zyxc
-from zyxc._api import weight_store
-from zyxc.compiler.plan.file import encode_plan
 
 ROWS, COLUMNS = 1100, 4096
 X, W, B = np.random.default_rng(0).standard_normal((3, ROWS, COLUMNS), np.float32)
-assert W.nbytes > weight_store.FEWEST_FILED_BYTES
+"""Each is over the 16 MiB from which weights go to a file."""
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    """x * (w * w) + b. Only the prepare stage reads w, and only calls read b."""
+    nodes = [("s", "multiply", ["w", "w"]), ("p", "multiply", ["x", "s"]), ("y", "add", ["p", "b"])]
+    graph = document({"x": X, "w": W, "b": B}, nodes, frozen=("w", "b"))
+    path = tmp_path_factory.mktemp("plan") / "layer.zyxc"
+    zyxc.compile(graph, target="cpu", numerics="strict", budget=0).save(path)
+    return path
 
 
 @pytest.fixture
@@ -27,20 +35,18 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def layer(tmp_path, home):
-    """x * (w * w) + b. Only the prepare stage reads w, and only calls read b."""
-    (tmp_path / "layer.zyxc").write_bytes(encode_plan(layer_plan(ROWS, COLUMNS)))
-    return zyxc.load(tmp_path / "layer.zyxc")
+def layer(plan, home):
+    return zyxc.load(plan)
 
 
 @pytest.fixture
 def saved(layer, tmp_path):
-    layer.bind({"input1": W, "input2": B}).save(tmp_path / "bound.zyxc", weights=True)
+    layer.bind({"w": W, "b": B}).save(tmp_path / "bound.zyxc", weights=True)
     return tmp_path / "bound.zyxc"
 
 
-def computes(program, w, b, **inputs):
-    return np.array_equal(program({"input0": X, **inputs})["output0"], X * (w * w) + b)
+def computes(program, w, b, /, **inputs):
+    return np.array_equal(program({"x": X, **inputs})["y"], X * (w * w) + b)
 
 
 def resident_bytes(folder):
@@ -51,11 +57,11 @@ def resident_bytes(folder):
 
 def test_weights_in_a_file_are_a_snapshot_that_serves_later_binds_and_calls(layer):
     w = W.copy()
-    first = layer.bind({"input1": w, "input2": B})
+    first = layer.bind({"w": w, "b": B})
     w[:] = 0
-    assert computes(first.bind({"input2": X}), W, X)
-    assert computes(first, W, X, input2=X)
-    assert computes(first.bind({"input1": X}), X, B)
+    assert computes(first.bind({"b": X}), W, X)
+    assert computes(first, W, X, b=X)
+    assert computes(first.bind({"w": X}), X, B)
     assert computes(first, W, B)
 
 
@@ -63,7 +69,7 @@ def test_a_loaded_program_outlives_its_file_and_can_be_saved_and_bound_again(sav
     program, content = zyxc.load(saved), saved.read_bytes()
     saved.write_bytes(b"")
     assert computes(program, W, B)
-    assert computes(program.bind({"input2": X}), W, X)
+    assert computes(program.bind({"b": X}), W, X)
     program.save(saved, weights=True)
     assert saved.read_bytes() == content
 
@@ -83,13 +89,13 @@ def test_with_no_room_for_a_file_the_weights_stay_in_memory(layer, saved, monkey
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     assert computes(zyxc.load(saved), W, B)
-    assert computes(layer.bind({"input1": W}).bind({"input2": B}), W, B)
+    assert computes(layer.bind({"w": W}).bind({"b": B}), W, B)
 
 
 if sys.platform == "linux":  # No other system has /proc.
 
     def test_a_weight_that_calls_do_not_read_takes_no_memory_and_leaves_no_file(layer, home):
-        program = layer.bind({"input1": W, "input2": B})
+        program = layer.bind({"w": W, "b": B})
         assert computes(program, W, B)
         assert (resident_bytes(home), list(home.iterdir())) == ([0], [])
         del program

@@ -170,8 +170,9 @@ def test_random_makes_up_only_what_is_not_given_and_its_indices_are_valid(shell)
 def test_a_warm_start_imports_neither_compiler_nor_service(shell):
     script = f"import sys, zyxc; zyxc.compile({small_graph()!r}, budget=0); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", script], env=shell.environment, text=True)
-    assert "zyxc._api.program" in modules.split()
-    assert {"egglog", "fastapi", "httpx", "pydantic", "rich", "sqlite3", "typer"}.isdisjoint(modules.split())
+    assert "numpy" in modules.split()
+    slow = {"egglog", "fastapi", "httpx", "importlib.metadata", "pydantic", "rich", "sqlite3", "typer"}
+    assert slow.isdisjoint(modules.split())
 
 
 def test_doctor_finds_that_all_works(shell):

@@ -10,42 +10,11 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-from service_harness import Shell, small_graph, wait_until
+from service_harness import Shell, wait_until
+from signals import assert_ended_cleanly
 
 import zyxc
 
-RUN = ("run", "graph.json", "--random", "--budget", 0.05, "-o", "out.npz")
-INTERRUPTED_AT = """
-import importlib, os, signal, sys
-from zyxc._cli import main
-
-module, name, mode = sys.argv.pop(1).split(":")
-*path, name = name.split(".")
-owner = importlib.import_module(module)
-for part in path:
-    owner = getattr(owner, part)
-
-def interrupt():
-    os.killpg(os.getpid(), signal.SIGINT)
-    signal.pause()
-
-class Finalized:
-    __del__ = lambda self: interrupt()
-
-def interrupted(*args, **keywords):
-    if mode == "swallowed":
-        Finalized()
-        signal.pause()
-    try:
-        interrupt()
-    except KeyboardInterrupt:
-        if mode == "converted":
-            raise ImportError("as from an extension module") from None
-        raise
-
-setattr(owner, name, interrupted)
-main()
-"""
 ENDLESS = {
     "version": 1,
     "inputs": [{"name": "x", "dtype": "float32", "shape": []}],
@@ -57,30 +26,6 @@ ENDLESS = {
     ],
     "outputs": ["y"],
 }
-
-
-def assert_ended_cleanly(shell, result):
-    assert result.returncode == 130, result.stderr
-    assert [line for line in result.stderr.splitlines() if not line.startswith("[")] == []
-    assert list(shell.folder.rglob("*.tmp")) == []
-
-
-@pytest.mark.parametrize(
-    "place",
-    [
-        "zyxc._api.compile:parse_graph:converted",
-        "zyxc._api.compile:conceal:swallowed",
-        "zyxc.runtime.profiling.cpu:summarize:raised",
-        "numpy.lib.format:write_array:raised",
-    ],
-)
-def test_ctrl_c_ends_the_command_in_silence_and_leaves_the_old_output(place, tmp_path):
-    shell = Shell(tmp_path)
-    shell.write(small_graph())
-    shell.write("old", "out.npz")
-    result = shell.run(place, *RUN, command=[sys.executable, "-c", INTERRUPTED_AT], ZYXC_SERVER="embedded")
-    assert_ended_cleanly(shell, result)
-    assert (tmp_path / "out.npz").read_text() == "old"
 
 
 def test_ctrl_c_ends_a_kernel_that_would_run_for_hours(tmp_path):

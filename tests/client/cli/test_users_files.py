@@ -3,29 +3,20 @@
 import json
 import os
 import re
-import ssl
 import struct
 import sys
-import threading
-import tracemalloc
-from contextlib import ExitStack, suppress
 from pathlib import Path
+from pipes import pipes
 
 import ml_dtypes
 import numpy as np
 import pytest
-import trustme
+from command_line import RefusedError, command
 from safetensors.numpy import load_file, save, save_file
 from service_harness import Shell, assert_refused, small_graph
-from typer.testing import CliRunner
 
 import zyxc
 from zyxc import nn
-from zyxc._cli.app import app
-from zyxc._plans.connection import Connection
-from zyxc.server.auth.tokens import Tokens
-from zyxc.server.http.listening import load_tls
-from zyxc.server.system import limited_file
 
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5) ** 2
 Y = (A - B) * 2
@@ -40,36 +31,15 @@ def files(tmp_path, monkeypatch):
     np.savez("in.npz", a=A, b=B)
 
 
-def command(*args):
-    return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+@pytest.fixture
+def pipe():
+    with pipes() as pipe:
+        yield pipe
 
 
 def output_of(source, *inputs):
     command("run", source, *(f"--inputs={each}" for each in inputs), "--budget=0", "-o", "out.npy")
     return np.load("out.npy")
-
-
-@pytest.fixture
-def pipe():
-    """Gives a name for bytes, as the shell's `<(...)` does. `then` follows them for ever."""
-
-    def pipe(data, then=b""):
-        reader, writer = os.pipe()
-
-        def write():
-            with suppress(BrokenPipeError), os.fdopen(writer, "wb") as file:
-                file.write(data)
-                while then:
-                    file.write(then * 4096)
-
-        thread = threading.Thread(target=write)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(os.close, reader)
-        return f"/dev/fd/{reader}"
-
-    with ExitStack() as stack:
-        yield pipe
 
 
 @pytest.mark.parametrize(
@@ -86,7 +56,7 @@ def pipe():
 @pytest.mark.parametrize("flags", [[], ["--random"]])
 def test_an_array_that_was_meant_for_an_input_is_never_dropped(make, argument, cause, flags):
     make()
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusedError, match=cause):
         command("run", "plan.zyxc", "--inputs", argument, *flags)
 
 
@@ -109,7 +79,7 @@ def test_spare_entries_are_ignored_and_named_if_an_input_is_made_up():
     ],
 )
 def test_a_flag_that_a_saved_plan_does_not_meet_is_an_error(flags, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusedError, match=cause):
         command("run", "plan.zyxc", "--random", *flags)
 
 
@@ -153,7 +123,7 @@ def test_an_output_that_would_belie_its_name_or_replace_its_source_is_refused(ar
     for name in ("two.json", "two"):
         Path(name).write_text(json.dumps(small_graph() | {"outputs": ["y", "difference"]}))
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RefusedError, match=cause):
         command(*args.split(), "--budget=0")
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
@@ -169,59 +139,6 @@ def test_graphs_plans_and_arrays_come_through_pipes(pipe):
         zyxc.load(pipe(plan))(nn.load_state(pipe(save({"a": A, "b": B}))))["y"],
     ):
         np.testing.assert_array_equal(result, Y)
-
-
-def trusting(path):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ZYXC_CA_FILE", path)
-        with Connection.to_url("https://localhost"):  # It connects only when it is asked something.
-            pass
-
-
-def test_tokens_and_certificates_come_through_pipes(pipe):
-    assert Tokens.read(Path(pipe(b"ada read\n"))).right_of(b"ada") == "read"
-    authority = trustme.CA()
-    issued = authority.issue_cert("localhost")
-    chain, key = (Path(pipe(pem.bytes())) for pem in (issued.cert_chain_pems[0], issued.private_key_pem))
-    assert isinstance(load_tls(chain, key), ssl.SSLContext)
-    trusting(pipe(authority.cert_pem.bytes()))
-
-
-def as_onnx(path):
-    Path("model.onnx").symlink_to(path)
-    return "model.onnx"
-
-
-READERS = {
-    "graph": zyxc.compile,
-    "graph of compile": lambda path: command("compile", path),
-    "graph of run": lambda path: command("run", path),
-    "onnx": lambda path: zyxc.compile(as_onnx(path)),
-    "onnx of explain": lambda path: command("explain", as_onnx(path)),
-    "plan": zyxc.load,
-    "arrays": lambda path: command("run", "plan.zyxc", "--inputs", path),
-    "array": lambda path: command("run", "plan.zyxc", "--inputs", f"a={path}"),
-    "checkpoint": nn.load_state,
-    "tokens": lambda path: Tokens.read(Path(path)),
-    "certificate": lambda path: load_tls(Path(path), None),
-    "authorities": trusting,
-}
-
-
-@pytest.mark.parametrize("kind", ["device", "pipe", "huge"])
-@pytest.mark.parametrize("reader", READERS)
-def test_an_endless_or_huge_file_is_refused_before_it_fills_memory(reader, kind, pipe, monkeypatch):
-    monkeypatch.setattr(limited_file, "MAX_STREAM_BYTES", 1 << 20)
-    with Path("huge").open("wb") as file:
-        file.truncate(8 << 30)
-    path = {"device": "/dev/zero", "pipe": pipe(b"", then=b" \n"), "huge": "huge"}[kind]
-    tracemalloc.start()
-    try:
-        with pytest.raises(zyxc.Error, match=r"limit of [\d,]+ MiB|not a zyxc plan|\.npy|safetensors file"):
-            READERS[reader](path)
-        assert tracemalloc.get_traced_memory()[1] < 64 << 20
-    finally:
-        tracemalloc.stop()
 
 
 def test_a_plan_is_read_no_further_than_its_length(pipe):

@@ -4,19 +4,17 @@ import gpu_library as library
 import numpy as np
 import pytest
 import torch
-from compiling import without_nvrtc
 from emulated_gpu import EmulatedGpu
+from emulated_machine import machine_with
 
 import zyxc
-from zyxc._jit.fallback import FallbackWarning
-from zyxc.runtime.cuda.device import emulating
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 @pytest.fixture(autouse=True)
 def gpu():
-    with emulating(EmulatedGpu()), without_nvrtc():
+    with machine_with(EmulatedGpu()):
         yield
 
 
@@ -73,7 +71,7 @@ class CudaTensor(torch.Tensor):
 )
 def test_what_means_another_thing_to_pytorch_is_left_to_it(function):
     args = CudaTensor.of(X), CudaTensor.of(np.arange(4))
-    with pytest.warns(FallbackWarning, match="PyTorch"):
+    with pytest.warns(RuntimeWarning, match="PyTorch"):
         result = zyxc.jit(function, budget=0)(*args)
     torch.testing.assert_close(result, function(*args), rtol=0, atol=0)
 

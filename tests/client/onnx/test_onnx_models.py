@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 
 import zyxc
-from zyxc.compiler.ir.errors import BadValueError
 
 RANDOM = np.random.default_rng(0)
 HEADS = """heads (float[batch, length, 8] x) => (float[batch, 2, length, 4] y) {
@@ -173,7 +172,7 @@ def test_the_backend_serves_sizes_outside_the_ranges_and_overridden_initialisers
     ],
 )
 def test_the_backend_refuses_bad_inputs(parse, inputs, cause):
-    with pytest.raises(BadValueError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         prepare(parse(RESHAPE)).run(inputs)
 
 
@@ -254,7 +253,7 @@ def test_attention_with_pytorchs_guard_for_nan_fuses_and_keeps_its_meaning(parse
 
 
 def test_without_the_extra_the_error_says_what_to_install(heads, save, tmp_path):
-    code = "import sys; sys.modules['onnx'] = None; from zyxc._cli import main; main()"
+    code = "import runpy, sys; sys.modules['onnx'] = None; runpy.run_module('zyxc', run_name='__main__')"
     result = subprocess.run(
         [sys.executable, "-c", code, "compile", save(heads)], cwd=tmp_path, capture_output=True, text=True
     )

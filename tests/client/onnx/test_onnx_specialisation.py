@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import zyxc
-from zyxc.compiler.ir.errors import BadValueError
 
 WEIGHT = np.arange(72, dtype=np.float32).reshape(6, 12)
 SUM = """g (float[n, 6] x, int64[1] axes) => (float[?] y) {
@@ -35,9 +34,9 @@ def test_each_value_of_an_axis_has_one_plan_for_all_sizes(program):
 def test_inputs_and_outputs_are_known_before_a_call_and_the_plan_is_not(program, tmp_path):
     assert [(x.name, x.shape) for x in program.inputs] == [("x", ("n", 6)), ("axes", (1,)), ("w", (6, 12))]
     assert [(y.name, y.dtype) for y in program.outputs] == [("y", np.float32)]
-    with pytest.raises(BadValueError, match="before the first call"):
+    with pytest.raises(ValueError, match="before the first call"):
         _ = program.report
-    with pytest.raises(BadValueError, match=r"no one plan.*\(ReduceSum\).*input 'axes'"):
+    with pytest.raises(ValueError, match=r"no one plan.*\(ReduceSum\).*input 'axes'"):
         program.save(tmp_path / "plan.zyxc")
 
 
@@ -58,9 +57,9 @@ def test_shapes_that_agree_for_some_sizes_only_are_compiled_for_each(parse, save
     path = save(parse(HALVED_AND_DOUBLED, w=np.ones((1, 1, 2), np.float32)))
     program = zyxc.compile(path, budget=0)
     assert program({"x": [[[1, 2, 4, 3]]]})["y"].tolist() == [[[1, 2, 4, 3], [2, 2, 4, 4]]]
-    with pytest.raises(BadValueError, match="Concat"):
+    with pytest.raises(ValueError, match="Concat"):
         program({"x": [[[1, 2, 3]]]})
-    with pytest.raises(BadValueError, match=r"Concat.*choose one value"):
+    with pytest.raises(ValueError, match=r"Concat.*choose one value"):
         zyxc.compile(path, sizes={"width": (2, 4, 8)})
 
 

@@ -1,12 +1,10 @@
 """The cap on a user's cache, and its pins."""
 
 import pytest
+from command_line import RefusedError, command
 from service_harness import small_graph
-from typer.testing import CliRunner
 
 import zyxc
-from zyxc._cli.app import app
-from zyxc.server.store.plan_cache import PlanCache
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +22,7 @@ def files(home):
 
 
 def cache(*args):
-    return CliRunner().invoke(app, ["cache", *args], catch_exceptions=False).stdout
+    return command("cache", *args).stdout
 
 
 def test_the_least_recently_used_plan_goes_but_never_a_pinned_one(home, monkeypatch):
@@ -41,15 +39,6 @@ def test_the_least_recently_used_plan_goes_but_never_a_pinned_one(home, monkeypa
     cache("unpin", pinned)
     report(9)
     assert set(files(home)) == {new}
-
-
-def test_many_small_files_stay_under_the_cap(home, monkeypatch):
-    monkeypatch.setenv("ZYXC_CACHE_SIZE", "20 kB")
-    ids = [f"{number:064x}" for number in range(300)]
-    for id in ids:
-        PlanCache(home).write(id, bytes(100))
-        assert sum(files(home).values()) <= 20_000
-    assert set(files(home)) >= set(ids[-190:])
 
 
 def test_a_pinned_plan_is_listed_as_such_and_no_larger_budget_replaces_it():
@@ -69,14 +58,14 @@ def test_a_name_must_fit_one_plan_and_a_rollback_needs_a_server():
         (("unpin", ""), "no plan"),
         (("rollback", graph), "--server"),
     ]:
-        with pytest.raises(ValueError, match=cause):
+        with pytest.raises(RefusedError, match=cause):
             cache(*args)
 
 
-@pytest.mark.parametrize(("text", "size"), [("", 2**30), ("500MB", 500 * 10**6), ("1.5 gib", 3 * 2**29)])
-def test_the_cap_is_a_size_with_a_unit(home, monkeypatch, text, size):
+@pytest.mark.parametrize(("text", "size"), [("", "1 GiB"), ("500MB", "476.8 MiB"), ("1.5 gib", "1.5 GiB")])
+def test_the_cap_is_a_size_with_a_unit(monkeypatch, text, size):
     monkeypatch.setenv("ZYXC_CACHE_SIZE", text)
-    assert PlanCache(home).max_bytes == size
+    assert cache("list").endswith(f" of {size}\n")
 
 
 @pytest.mark.parametrize("text", ["-1", "1,5GB", "much", "1e400", "5 iB"])

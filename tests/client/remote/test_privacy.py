@@ -13,6 +13,7 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from safetensors.numpy import load_file
+from saved_files import split_plan
 from service_harness import Shell
 from wiretap import decodings, relay_to
 
@@ -271,11 +272,12 @@ def test_a_gradient_shares_its_private_numbers_with_the_forward_pass():
     assert [node["op"] for node in nodes if node["op"] in ("exp", "sqrt")] == ["sqrt", "exp"]
 
 
-def test_arithmetic_on_private_scalars_takes_no_array():
+def test_arithmetic_on_private_scalars_takes_no_array(tmp_path):
     jitted = zyxc.jit(zyxc.grad(lambda x, s, t: zyxc.sum(x * x * s * t)), budget=0)
     x = np.ones((100, 100), np.float32)
     assert_close([jitted(x, 0.3, 7.0)], [x * 4.2])
-    assert jitted.programs[0]._plan.prepared_bytes == 0
+    jitted.programs[0].save(tmp_path / "plan.zyxc")
+    assert split_plan((tmp_path / "plan.zyxc").read_bytes())[0]["plan"]["prepared_bytes"] == 0
 
 
 def test_attention_skips_masked_blocks_under_a_private_scale():

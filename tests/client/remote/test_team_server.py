@@ -3,27 +3,19 @@
 import base64
 import json
 import logging
+import os
 import re
-from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from service_harness import Shell, small_graph
-from typer.testing import CliRunner
+from command_line import RefusedError, command, run_command
+from service_harness import Shell, change_rules, copy_of_zyxc, small_graph
+from stored_plans import publish_successor
 from wiretap import decodings, relay_to
 
 import zyxc
-from zyxc._cli.app import app
-from zyxc.compiler.plan.file import encode_plan
-from zyxc.server.store import digest
-from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.plan_store import PlanOrigin
-from zyxc.server.store.sqlite_engine import SqliteEngine
-from zyxc.server.store.stored_plan import StoredPlan
-from zyxc.server.store.team import TeamStore
 
 WRITER, READER = "token-of-a-writer", "token-of-a-reader"
 SECRET = "tamarind"
@@ -149,16 +141,12 @@ def test_a_constant_written_in_a_graph_is_sent_and_so_shows_that_a_leak_would_be
     assert all(map(leaks, (raw, raw.hex().encode(), base64.b64encode(b"x" + raw), b"%74amarind")))
 
 
-def test_a_colleague_of_another_version_gets_the_plan_and_sends_no_graph(url, sent, tmp_path, monkeypatch):
+def test_a_colleague_of_another_version_gets_the_plan_and_sends_no_graph(url, sent, tmp_path):
     first = zyxc.compile(small_graph(), server=url, budget=0).report
-    monkeypatch.setenv("ZYXC_HOME", str(tmp_path / "colleague"))
-    monkeypatch.setenv("ZYXC_TOKEN", READER)
-    monkeypatch.setattr(digest, "COMPILER_LIBRARIES", ("numpy",))
-    digest.compiler_digest.cache_clear()
-    try:
-        reports = [zyxc.compile(small_graph(), budget=0).report for _ in range(2)]
-    finally:
-        digest.compiler_digest.cache_clear()
+    change_rules(site := copy_of_zyxc(tmp_path))
+    settings = {"PYTHONPATH": str(site), "ZYXC_SERVER": os.environ["ZYXC_SERVER"], "ZYXC_TOKEN": READER}
+    colleague = Shell(tmp_path, tmp_path / "colleague")
+    reports = [colleague.compile(small_graph(), **settings) for _ in range(2)]
     for report in reports:
         assert (report["cache"], report["plan"], report["digest"]) == ("hit", first["plan"], first["digest"])
     assert b"POST" not in sent
@@ -183,31 +171,20 @@ def test_a_wrong_or_missing_token_is_an_error_and_fails_the_doctor(url, monkeypa
     monkeypatch.setenv("ZYXC_SERVER", url)
     with pytest.raises(zyxc.Error, match=cause):
         zyxc.compile(small_graph(), budget=0)
-    result = CliRunner().invoke(app, ["doctor"])
-    assert result.exit_code == 1
+    result = run_command("doctor")
+    assert result.returncode == 1
     assert re.search(f"Server +FAILED: .*{cause}", result.stdout)
 
 
 def test_the_doctor_finds_the_server(url, monkeypatch):
     monkeypatch.setenv("ZYXC_SERVER", url)
-    result = CliRunner().invoke(app, ["doctor"])
-    assert result.exit_code == 0 and f"the server at {url} answers" in result.stdout
-
-
-def publish_successor(home, report):
-    """As a worker does when its search has won."""
-    with closing(TeamStore(SqliteEngine(home))) as store:
-        plan = StoredPlan.decode(store.read(report["plan"]).data).plan
-        kernels = tuple(replace(kernel, source=f"{kernel.source}\n") for kernel in plan.kernels)
-        launches = [{**launch, "schedule": "a better one"} for launch in plan.report["kernels"]]
-        plan = replace(plan, kernels=kernels, report={**plan.report, "kernels": launches})
-        key = CacheKey(plan.hash, plan.target, plan.options.numerics)
-        store.publish(key, StoredPlan(plan, encode_plan(plan)), PlanOrigin(incumbent=report["digest"]))
+    result = run_command("doctor")
+    assert result.returncode == 0 and f"the server at {url} answers" in result.stdout
 
 
 def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, monkeypatch):
     def cache(*args):
-        return CliRunner().invoke(app, ["cache", *args, "--server", url], catch_exceptions=False).stdout
+        return command("cache", *args, "--server", url).stdout
 
     def report():
         return zyxc.compile(small_graph(scale=11), server=url, budget=0).report
@@ -215,7 +192,7 @@ def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, mo
     first = report()
     id, graph = first["plan"][:12], first["hash"][:12]
     assert "no predecessor" in cache("compare", id)
-    with pytest.raises(zyxc.Error, match="no earlier version"):
+    with pytest.raises(RefusedError, match="no earlier version"):
         cache("rollback", id)
 
     cache("pin", graph)
@@ -230,9 +207,10 @@ def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, mo
     comparison = cache("compare", id)
     assert re.search(f"Digest +{second['digest'][:12]} +{first['digest'][:12]}", comparison)
     assert re.search("1 +0 .* a better one", comparison)
-    with monkeypatch.context() as patch, pytest.raises(zyxc.Error, match="read-only"):
+    with monkeypatch.context() as patch:
         patch.setenv("ZYXC_TOKEN", READER)
-        cache("rollback", id)
+        refusal = run_command("cache", "rollback", id, "--server", url)
+    assert refusal.returncode and "read-only" in refusal.stderr
     cache("rollback", id)
     assert report()["digest"] == first["digest"]
 

@@ -12,10 +12,9 @@ import zyxc
 
 A, B = np.arange(30, dtype=np.float32).reshape(2, 3, 5)
 FULL = """
-import resource
+import resource, runpy
 resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
-from zyxc._cli import main
-main()
+runpy.run_module("zyxc", run_name="__main__")
 """
 FORKED = """
 import os, signal, sys, numpy as np, zyxc

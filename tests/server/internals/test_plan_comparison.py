@@ -100,24 +100,6 @@ def test_timings_and_checks_of_one_graph_serve_the_next(profiler, monkeypatch):
     assert ran == [fresh]
 
 
-def test_the_roofline_is_measured_once_for_each_hardware():
-    first = zyxc.compile(SOFTMAX, budget=0.01).report["roofline"]
-    assert min(first.values()) > 0
-    assert zyxc.compile(document({"x": X}, [("y", "exp", ["x"])]), budget=0.01).report["roofline"] == first
-
-
-def test_a_plan_is_timed_whole_only_if_the_budget_allows():
-    assert zyxc.compile(SOFTMAX, budget=0).report.keys().isdisjoint({"actual", "roofline"})
-    assert "actual" not in zyxc.compile(SOFTMAX, budget=1e-6, numerics="strict").report
-    assert zyxc.compile(SOFTMAX, budget=5).report["actual"]["microseconds"] > 0
-
-
-def test_a_plan_whose_made_up_indices_are_out_of_range_is_not_timed_whole():
-    nodes = [("j", "add", ["i", 1000]), ("y", "take", ["x", "j"], {"axis": 0})]
-    report = zyxc.compile(document({"x": X, "i": np.zeros(4, np.int64)}, nodes), budget=5).report
-    assert "actual" not in report
-
-
 def searched(tmp_path, budget, old=None):
     graph = canonicalize(read_graph(SOFTMAX).graph).graph
     database = LocalStore(tmp_path).measurements

@@ -4,7 +4,6 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import numpy as np
 import pytest
 from service_harness import small_graph
 
@@ -24,38 +23,9 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def compile_and_check(scale=2, budget=0):
-    program = zyxc.compile(small_graph(scale=scale), budget=budget)
-    a, b = np.random.default_rng(0).integers(99, size=(2, 3, 5)).astype(np.float32)
-    np.testing.assert_array_equal(program({"a": a, "b": b})["y"], (a - b) * scale)
-    return program.report
-
-
-def flip(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [lambda data: b"", lambda data: data[:-1], lambda data: flip(data, 0), lambda data: flip(data, -100)],
-    ids=["empty", "cut short", "first byte", "late byte"],
-)
-def test_a_damaged_plan_is_rebuilt(home, damage):
-    path = PlanCache(home).path(compile_and_check()["plan"])
-    path.write_bytes(damage(path.read_bytes()))
-    assert compile_and_check()["miss_reason"] == "file"
-    assert compile_and_check()["cache"] == "hit"
-
-
-def test_a_whole_plan_under_the_wrong_name_is_not_used(home):
-    double, triple = (PlanCache(home).path(compile_and_check(scale)["plan"]) for scale in (2, 3))
-    triple.replace(double)
-    assert compile_and_check(2)["cache"] == "miss"
-
-
 def test_writers_that_race_never_show_a_reader_half_a_plan(home):
     cache = PlanCache(home)
-    id = compile_and_check()["plan"]
+    id = zyxc.compile(small_graph(), budget=0).report["plan"]
     data = cache.path(id).read_bytes()
 
     def write_and_read(_):
@@ -65,16 +35,6 @@ def test_writers_that_race_never_show_a_reader_half_a_plan(home):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_and_read, range(100))) == {data}
     assert list(cache.folder.iterdir()) == [cache.path(id)]
-
-
-def test_a_plan_serves_budgets_up_to_its_own(home):
-    reports = [compile_and_check(budget=budget) for budget in (0, 0.05, 0.05, 0.01, 0)]
-    assert [report.get("miss_reason") for report in reports] == ["graph", "budget", None, None, None]
-
-
-def test_a_home_that_cannot_be_written_costs_only_the_caching(home):
-    home.touch()
-    assert [compile_and_check(budget=0.05)["cache"] for _ in range(2)] == ["miss", "miss"]
 
 
 def test_timings_last_and_belong_to_one_compiler_and_hardware(home):
@@ -102,3 +62,12 @@ def test_a_database_of_a_newer_schema_is_left_alone(home):
     timings.put("hardware", "new", TIMING)
     assert (timings.get("hardware", "old"), timings.get("hardware", "new")) == (None, TIMING)
     assert path.read_bytes() == before
+
+
+def test_many_small_files_stay_under_the_cap(home, monkeypatch):
+    monkeypatch.setenv("ZYXC_CACHE_SIZE", "20 kB")
+    ids = [f"{number:064x}" for number in range(300)]
+    for id in ids:
+        PlanCache(home).write(id, bytes(100))
+        assert sum(path.stat().st_size for path in home.glob("plans/*")) <= 20_000
+    assert {path.stem for path in home.glob("plans/*")} >= set(ids[-190:])

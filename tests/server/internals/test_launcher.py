@@ -1,9 +1,9 @@
-"""Which clients share a daemon."""
+"""Which clients share a daemon, and how the launcher starts one."""
 
 import pytest
-from service_harness import Shell, small_graph
+from service_harness import Shell, wait_until
 
-from zyxc.server.daemon.launcher import socket_name
+from zyxc.server.daemon.launcher import ensure_daemon, socket_name, socket_path
 
 
 @pytest.mark.parametrize(
@@ -32,10 +32,22 @@ def test_other_settings_share_a_daemon(monkeypatch):
     assert socket_name() == before
 
 
-def test_a_client_is_served_by_a_daemon_that_sees_its_gpus(tmp_path):
+@pytest.fixture
+def shell(tmp_path):
     with Shell(tmp_path) as shell:
-        shell.ok("daemon", "start", CUDA_VISIBLE_DEVICES="")
-        shell.compile(small_graph(), "--target", "cpu", CUDA_VISIBLE_DEVICES="1")
-        for devices, compiles in (("", 0), ("1", 1)):
-            status = shell.ok("daemon", "status", CUDA_VISIBLE_DEVICES=devices)
-            assert f"compiles {compiles}" in status and "1 daemon" in status
+        yield shell
+
+
+def test_the_daemon_leaves_when_idle(shell):
+    address = ensure_daemon(shell.home, idle_seconds=0.1)
+    wait_until(lambda: not address.exists())
+    assert wait_until(lambda: "stopped" in (shell.home / "daemon" / "log").read_text())
+
+
+def test_a_socket_folder_that_others_can_enter_is_not_used(shell):
+    folder = socket_path(shell.home).parent
+    folder.mkdir(parents=True)
+    folder.chmod(0o777)
+    with pytest.raises(PermissionError, match="only this user"):
+        ensure_daemon(shell.home)
+    folder.rmdir()
