@@ -1,6 +1,5 @@
 """A team's server, in the foreground."""
 
-import gc
 import ssl
 from collections.abc import Callable
 from contextlib import closing
@@ -45,8 +44,6 @@ def serve(
             log.warning("the token file is a pipe or systemd's copy, so to revoke a token takes a restart")
         if not (tls or protocol.is_loopback(host)):
             log.warning("without --tls-cert, anybody on the network can read tokens and alter plans")
-        # Otherwise each full collection walks all that was imported, and stalls every request for 60 ms.
-        gc.freeze()
         server.serve_on(listener)
     log.info("stopped")
 
