@@ -35,11 +35,12 @@ def pack_right(kernel: Kernel, columns: int, steps: int = 1) -> tuple[SubKernel,
     """A map that writes panels of `columns` columns, and the contraction with those as its last input.
 
     A row of a panel holds `steps` steps of the depth, side by side for each column. They must divide the depth.
-    What fills up the last panel is never stored in a result. Half-precision weights stay half.
+    What fills up the last panel is never stored in a result. Half-precision weights stay half, and all stay as narrow
+    as they are for an instruction that takes several steps.
     """
     parts = kernel.contraction
     source = kernel.uncast(parts.right)
-    if kernel.values[source].dtype.widened is not kernel.values[parts.right].dtype:
+    if steps == 1 and kernel.values[source].dtype.widened is not kernel.values[parts.right].dtype:
         source = parts.right
     dtype = kernel.values[source].dtype
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from zyxc.compiler.backends.cpu.contraction.tiles import Tile, multiply_tile
+from zyxc.compiler.backends.cpu.contraction.tiles import Tile, TileLoop
 from zyxc.compiler.backends.cpu.emit.accumulators import Accumulator
 from zyxc.compiler.backends.cpu.emit.blocks import Span, pack
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
@@ -157,11 +157,11 @@ class _AttentionGenerator:
                     return left.shifted(step, top).load(0, row)
                 return left.shifted(top, step).load(row, 0)
 
-            def vector(step: Reg, position: int) -> Reg:
+            def vector(position: int, step: Reg) -> Reg:
                 return right.shifted(step, first).load(0, position * tile.lanes, tile.lanes)
 
             corner = target.shifted(top, first)
-            multiply_tile(tile, corner, steps.count, factor, vector, f.literal(adds, "i1"))
+            TileLoop(tile, factor, vector).outer_products(corner, steps.count, f.literal(adds, "i1"))
 
 
 class _AttentionForward(_AttentionGenerator):

@@ -8,9 +8,9 @@ import llvmlite.binding as llvm
 
 from zyxc.compiler.backends.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.backends.cpu.attention_schedules import attention_schedules
-from zyxc.compiler.backends.cpu.contraction.dot_kernel import DotSchedule
-from zyxc.compiler.backends.cpu.contraction.matmul_kernel import Feed, TileSchedule
+from zyxc.compiler.backends.cpu.contraction.operands import Packing
 from zyxc.compiler.backends.cpu.contraction.schedules import contraction_schedules
+from zyxc.compiler.backends.cpu.contraction.tiled_kernel import ContractionSchedule, LaneAxis
 from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.backends.cpu.emit.emitter import Function
 from zyxc.compiler.backends.cpu.emit.point import Point
@@ -32,8 +32,7 @@ _FAR_BYTES_PER_CYCLE = 6
 
 _Schedule = (
     LoopSchedule
-    | TileSchedule
-    | DotSchedule
+    | ContractionSchedule
     | AttentionSchedule
     | NetworkSchedule
     | RadixSchedule
@@ -71,8 +70,8 @@ class CpuBackend:
     def variants(self, kernel: Kernel) -> list[Variant]:
         variants = []
         for schedule in _SCHEDULES.get(kernel.kind, loop_schedules)(kernel, self._core):
-            if isinstance(schedule, TileSchedule) and schedule.right is Feed.PREPARED:
-                packer, main = pack_right(kernel, schedule.tile.columns, schedule.steps_at_once)
+            if isinstance(schedule, ContractionSchedule) and schedule.right is Packing.PREPARED:
+                packer, main = pack_right(kernel, schedule.tile.columns, schedule.microkernel.steps)
                 variants.append(Variant(main, schedule, packer))
             else:
                 variants.append(Variant.of(kernel, schedule))
@@ -87,7 +86,8 @@ class CpuBackend:
         source = origin.f.module(name)
         module = llvm.parse_assembly(source)
         module.verify()
-        with _in_written_order() if isinstance(schedule, TileSchedule) else nullcontext():
+        is_outer = isinstance(schedule, ContractionSchedule) and schedule.lane_axis is not LaneAxis.DEPTH
+        with _in_written_order() if is_outer else nullcontext():
             binary = self._machine.emit_object(module)
         tasks = schedule.tasks
         return KernelCode(name, "cpu", source, binary, tasks.wanted, scratch.nbytes, most_tasks=tasks.most)

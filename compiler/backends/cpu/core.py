@@ -21,16 +21,16 @@ class Core:
     vector_bytes: int
     registers: int
     threads: int
-    multiplies_pairs: bool = False
-    """Whether it has dot products of two bfloat16 numbers."""
+    features: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, target: Target) -> Core:
-        if "avx512f" in target.features:
-            return cls(64, 32, target.threads, "avx512bf16" in target.features)
+        features = frozenset(target.features)
+        if "avx512f" in features:
+            return cls(64, 32, target.threads, features)
         if target.architecture == "aarch64":
-            return cls(16, 32, target.threads)
-        return cls(32 if "avx2" in target.features else 16, 16, target.threads)
+            return cls(16, 32, target.threads, features)
+        return cls(32 if "avx2" in features else 16, 16, target.threads, features)
 
     def lanes(self, dtypes: Iterable[DType]) -> int:
         return self.vector_bytes // (8 if DType.FLOAT64 in dtypes else 4)

@@ -1,16 +1,25 @@
-"""A tile of sums that stays in vector registers."""
+"""The innermost loop of a contraction: a tile of sums that stays in vector registers while the depth goes by."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
 
-from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.contraction.microkernels import MULTIPLY_ADD, Accumulate
+from zyxc.compiler.backends.cpu.emit.blocks import Span
+from zyxc.compiler.backends.cpu.emit.emitter import Loop, Reg
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix
-from zyxc.compiler.backends.cpu.math.elementary import multiply_add
+from zyxc.compiler.kernel.shares import is_ragged
+
+ReadFactor: TypeAlias = Callable[[int, Reg], Reg]
+"""Given a row of a tile or one of its vectors, and a step: an operand's factor there."""
+EachStep: TypeAlias = Callable[[Reg], None]
 
 
 class Tile(NamedTuple):
+    """It has `rows * vectors` vectors of sums."""
+
     rows: int
     vectors: int
     lanes: int
@@ -23,29 +32,65 @@ class Tile(NamedTuple):
         return f"{self.rows}x{self.columns}"
 
 
-def multiply_tile(
-    tile: Tile,
-    target: Matrix,
-    steps: Reg,
-    left: Callable[[int, Reg], Reg],
-    right: Callable[[Reg, int], Reg],
-    adds: Reg,
-    each_step: Callable[[Reg], None] = lambda step: None,
-    accumulate: Callable[[Reg, Reg, Reg], Reg] = multiply_add,
-) -> None:
-    """Stores the sums of `left(row, step) * right(step, vector)` at `target`, or adds them there if `adds`."""
-    f = steps.function
-    zero = f.literal(0, target.element).stretch(tile.lanes)
-    with f.loop(0, steps, [zero] * (tile.rows * tile.vectors), is_hot=True) as step:
-        vectors = [right(step.index, vector) for vector in range(tile.vectors)]
-        sums, updated = iter(step.carried), []
-        for row in range(tile.rows):
-            factor = left(row, step.index)
-            updated += [accumulate(factor, vector, next(sums)) for vector in vectors]
-        each_step(step.index)
-        step.carried = updated
-    for position, total in enumerate(step.carried):
-        row, column = divmod(position * tile.lanes, tile.columns)
-        if adds.number != 0:
-            total = adds.select(target.load(row, column, tile.lanes) + total, total)
-        target.store(row, column, total)
+class TileLoop(NamedTuple):
+    tile: Tile
+    left: ReadFactor
+    right: ReadFactor
+    accumulate: Accumulate = MULTIPLY_ADD.accumulate
+
+    def outer_products(
+        self, target: Matrix, steps: Reg, adds: Reg, each_step: EachStep | None = None
+    ) -> None:
+        """Each lane is a column. Stores the sums at `target`, or adds them there if `adds`."""
+        with self._steps(target, steps, each_step) as step:
+            # Left factors are read as they are needed, so that one register serves them all.
+            self._add_products(step, (self.left(row, step.index) for row in range(self.tile.rows)))
+        for position, total in enumerate(step.carried):
+            row, column = divmod(position * self.tile.lanes, self.tile.columns)
+            if adds.number != 0:
+                total = adds.select(target.load(row, column, self.tile.lanes) + total, total)
+            target.store(row, column, total)
+
+    def dot_products(self, target: Matrix, depth: Span, tail: TileLoop, each_step: EachStep) -> None:
+        """Each vector is a column, with lanes along the depth. `tail` takes a last step that fills too few lanes."""
+        rows, columns, lanes = self.tile
+        whole = depth.count // lanes
+        with self._steps(target, whole, each_step) as step:
+            self._add_products(step, [self.left(row, step.index) for row in range(rows)])
+        if is_ragged(depth.loop, lanes):
+            with whole.function.loop(whole, depth.vector_count(lanes), step.carried) as step:
+                tail._add_products(step, [tail.left(row, step.index) for row in range(rows)])
+        for row in range(rows):
+            target.store(row, 0, _horizontal_sums(step.carried[row * columns : (row + 1) * columns]))
+
+    @contextmanager
+    def _steps(self, target: Matrix, steps: Reg, each_step: EachStep | None) -> Iterator[Loop]:
+        f, tile = steps.function, self.tile
+        zero = f.literal(0, target.element).stretch(tile.lanes)
+        with f.loop(0, steps, [zero] * (tile.rows * tile.vectors), is_hot=True) as step:
+            yield step
+            if each_step:
+                each_step(step.index)
+
+    def _add_products(self, step: Loop, lefts: Iterable[Reg]) -> None:
+        rights, sums = (
+            [self.right(vector, step.index) for vector in range(self.tile.vectors)],
+            iter(step.carried),
+        )
+        step.carried = [self.accumulate(left, right, next(sums)) for left in lefts for right in rights]
+
+
+def _horizontal_sums(vectors: list[Reg]) -> Reg:
+    """A vector of each one's sum. Adding neighbours halves the lanes that each takes, so two then fit in one."""
+    count = len(vectors)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [_add_neighbours(2 * first.lanes, first, second) for first, second in pairs]
+    [totals] = vectors
+    while totals.lanes > count:
+        totals = _add_neighbours(totals.lanes, totals)
+    return totals
+
+
+def _add_neighbours(lanes: int, first: Reg, second: Reg | None = None) -> Reg:
+    return first.shuffle(range(0, lanes, 2), second) + first.shuffle(range(1, lanes, 2), second)

@@ -35,6 +35,8 @@ class Span:
 
     def part(self, start: Reg, length: int) -> Span:
         """At most `length` steps from `start`, which is a multiple of it."""
+        if length == self.length and start.number == 0:
+            return self
         is_whole = self.count.number is not None and self.count.number % length == 0
         count = start.like(length) if is_whole else (self.count - start).at_most(length)
         return Span(self.loop, length, self.first + start, count)
@@ -103,6 +105,15 @@ def _pack_transposed(point: Point, id: int, rows: Span, columns: Span, target: M
         corner = target.shifted(down.index * lanes, across.index * lanes)
         for row, vector in enumerate(transpose_square(square)):
             corner.store(row, 0, vector)
+
+
+def transpose_block(source: Matrix, rows: Span, columns: Span, target: Matrix, lanes: int) -> None:
+    f = source.start.function
+    with f.loop(0, rows.vector_count(lanes)) as down, f.loop(0, columns.vector_count(lanes)) as across:
+        top, side = down.index * lanes, across.index * lanes
+        square = [source.shifted(top, side).load(row, 0, lanes) for row in range(lanes)]
+        for row, vector in enumerate(transpose_square(square)):
+            target.shifted(side, top).store(row, 0, vector)
 
 
 def transpose_square(rows: list[Reg]) -> list[Reg]:

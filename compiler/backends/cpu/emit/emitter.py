@@ -116,6 +116,13 @@ class Reg:
         text = f"{opcode} {self} to {type_name(element, self.lanes)}"
         return self.function.pure(text, element, self.lanes, [self])
 
+    def reinterpret(self, bits: int) -> Reg:
+        """The bits of a vector of integers, as more or fewer integers of this width."""
+        lanes = self.lanes * int(self.element[1:]) // bits
+        return self.function.pure(
+            f"bitcast {self} to {type_name(f'i{bits}', lanes)}", f"i{bits}", lanes, [self]
+        )
+
     def select(self, x: Reg, y: Operand) -> Reg:
         condition, x, y = aligned(self, x, x.like(y))
         return self.function.pure(f"select {condition}, {x}, {y}", x.element, x.lanes, [condition, x, y])

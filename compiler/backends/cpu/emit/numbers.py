@@ -54,6 +54,13 @@ def to_memory(x: Reg, dtype: DType) -> Reg:
     return x
 
 
+def exactly_to_memory(x: Reg, dtype: DType) -> Reg:
+    """For a value that was widened from `dtype`, and so needs no rounding."""
+    if dtype is DType.BFLOAT16:
+        return (x.cast("bitcast", "i32") >> 16).cast("trunc", "i16")
+    return x.cast("trunc", memory_element(dtype)) if dtype.is_integer else to_memory(x, dtype)
+
+
 def round_to(x: Reg, dtype: DType) -> Reg:
     return from_memory(to_memory(x, dtype), dtype) if dtype.is_half else x
 

@@ -30,6 +30,9 @@ class Matrix:
         self.start.function.store(self.at(row, column), value)
 
     def shifted(self, row: Reg | int, column: Reg | int) -> Matrix:
+        zero = self.start.function.literal(0)
+        if (zero + row).number == (zero + column).number == 0:
+            return self
         return replace(self, start=self.at(row, column))
 
 

@@ -1,0 +1,284 @@
+"""Generates every contraction from one loop nest, whose parameters are a `ContractionSchedule`.
+
+for each unit of work: a chunk of rows by some panels of columns
+    for each layer of the depth: load the left operand's block
+        for each panel: load the right operand's block
+            for each band of rows
+                for each register tile: add the layer's products to the sums in scratch memory
+                after the last layer: compute the kernel's other values from the band's sums, and store them
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
+from math import lcm
+from typing import NamedTuple
+
+from zyxc.compiler.backends.cpu.contraction.microkernels import MULTIPLY_ADD, Accumulate, Microkernel
+from zyxc.compiler.backends.cpu.contraction.operands import (
+    BroadcastLoader,
+    DepthLoader,
+    OperandBlock,
+    OperandLoader,
+    Packing,
+    PanelLoader,
+)
+from zyxc.compiler.backends.cpu.contraction.tiles import EachStep, Tile, TileLoop
+from zyxc.compiler.backends.cpu.emit.access import plain_stride
+from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, transpose_block
+from zyxc.compiler.backends.cpu.emit.emitter import Reg
+from zyxc.compiler.backends.cpu.emit.point import Point
+from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
+from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
+from zyxc.compiler.kernel.description import Contraction, Kernel
+
+MOST_UNFETCHED_ROWS = 2
+"""So few leave nothing to hide a wait behind, and the hardware's own prefetching is then the quicker."""
+
+
+class LaneAxis(StrEnum):
+    """The loop of a contraction that lies in the lanes."""
+
+    COLUMNS = "columns"
+    """The usual one. A right operand that is stored transposed has to be transposed as it is packed."""
+    ROWS = "rows"
+    """Computes the product's transpose, so such an operand is read in place. The left and the sums are transposed."""
+    DEPTH = "depth"
+    """Dot products, in one layer. Few rows repay no transposing at all, and few columns would waste lanes."""
+
+    def parts(self, kernel: Kernel) -> Contraction:
+        """The contraction that is computed, of which a schedule's rows, columns, left and right speak."""
+        parts = kernel.contraction
+        if self is LaneAxis.ROWS:
+            return parts._replace(rows=parts.columns, columns=parts.rows, left=parts.right, right=parts.left)
+        return parts
+
+
+@dataclass(frozen=True)
+class ContractionSchedule:
+    lane_axis: LaneAxis
+    tile: Tile
+    """With lanes along the depth, its vectors are a power of two, and no more than its lanes."""
+    chunk_rows: int
+    """A multiple of `band_rows`."""
+    block_depth: int
+    """A multiple of the tile's lanes, or the whole depth."""
+    left: Packing
+    right: Packing
+    """With lanes along the depth, it may be packed only if one panel has all the columns."""
+    tasks: Tasks
+    panels: int = 1
+    """In a unit of work. They share each block of the left operand."""
+    microkernel: Microkernel = MULTIPLY_ADD
+    """One that needs dtypes of its own has lanes along the columns, and neither operand in place."""
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile.vectors if self.lane_axis is LaneAxis.DEPTH else self.tile.columns
+
+    @property
+    def panel_columns(self) -> int:
+        """The epilogue takes whole vectors of columns."""
+        return round_up(self.tile_columns, self.tile.lanes)
+
+    @property
+    def band_rows(self) -> int:
+        """How many rows go through the epilogue together."""
+        if self.lane_axis is LaneAxis.ROWS:
+            return lcm(self.tile.rows, self.tile.lanes)
+        return self.chunk_rows if self.lane_axis is LaneAxis.DEPTH else self.tile.rows
+
+    def __str__(self) -> str:
+        tiles = f"{self.tile.rows}x{self.tile_columns} {self.microkernel} tiles along the {self.lane_axis}"
+        blocks = f"{self.chunk_rows}x{self.block_depth}x{self.panels * self.panel_columns} blocks"
+        return f"{tiles} in {blocks}, {self.left} by {self.right}, {self.tasks}"
+
+    def generate(self, origin: Point, scratch: Scratch) -> None:
+        _ContractionGenerator(origin, scratch, self).run()
+
+
+def unit_grid(parts: Contraction, chunk_rows: int, columns: int) -> list[Size]:
+    chunks, groups = ceil_div(parts.rows.extent, chunk_rows), ceil_div(parts.columns.extent, columns)
+    return [*(loop.extent for loop in parts.batch), chunks, groups]
+
+
+class _TileSite(NamedTuple):
+    """A register tile's blocks, its first row and column in them, and where its sums go."""
+
+    left: OperandBlock
+    right: OperandBlock
+    top: Reg
+    side: Reg
+    sums: Matrix
+
+    def down(self, rows: Reg) -> _TileSite:
+        return self._replace(top=self.top + rows, sums=self.sums.shifted(rows, 0))
+
+
+class _ContractionGenerator:
+    def __init__(self, origin: Point, scratch: Scratch, schedule: ContractionSchedule) -> None:
+        self.origin, self.f, self.kernel, self.schedule = origin, origin.f, origin.kernel, schedule
+        self.axis, self.tile, self.microkernel = schedule.lane_axis, schedule.tile, schedule.microkernel
+        self.parts = parts = self.axis.parts(self.kernel)
+        self.dtype = self.kernel.values[parts.total].dtype
+        self.is_one_layer = never_negative(schedule.block_depth - parts.depth.extent)
+        layers = 1 if self.is_one_layer else ceil_div(parts.depth.extent, schedule.block_depth)
+        self.layers = origin.index(layers).at_least(1)
+        self.panels = origin.index(ceil_div(parts.columns.extent, schedule.panel_columns))
+
+        kept_rows = schedule.band_rows if self.is_one_layer else schedule.chunk_rows * schedule.panels
+        self.sums = scratch.matrix(kept_rows, schedule.panel_columns, self.dtype)
+        self.left, self.right = self._loaders()
+        depth = round_up(schedule.block_depth, self.tile.lanes)
+        self.left.reserve(scratch, round_up(schedule.chunk_rows, self.tile.lanes), depth)
+        self.right.reserve(scratch, schedule.panel_columns, depth)
+        if self.axis is LaneAxis.ROWS:
+            self.transposed_sums = scratch.matrix(schedule.panel_columns, schedule.band_rows, self.dtype)
+
+    def _loaders(self) -> tuple[OperandLoader, OperandLoader]:
+        parts, schedule, microkernel, tile = self.parts, self.schedule, self.microkernel, self.tile
+        left = (parts.left, schedule.left, microkernel.left or self.dtype, microkernel, tile.lanes)
+        right = (parts.right, schedule.right, microkernel.right or self.dtype, microkernel, tile.lanes)
+        if self.axis is LaneAxis.DEPTH:
+            return DepthLoader(*left, tile.rows), DepthLoader(*right, tile.vectors)
+        return BroadcastLoader(*left), PanelLoader(*right)
+
+    def run(self) -> None:
+        f, parts, schedule = self.f, self.parts, self.schedule
+        grid = unit_grid(parts, schedule.chunk_rows, schedule.panels * schedule.panel_columns)
+        # Dot products pack all of the right operand at once, and it serves the chunks that follow.
+        keeps_right = self.axis is LaneAxis.DEPTH and schedule.right is Packing.PACKED
+        with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.layers) as layer:
+            *batch, chunk, group = unit.coordinates
+            point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))
+            rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
+            depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
+            left = self.left.load(OperandBlock(point, rows, depth))
+            first = group * schedule.panels
+            count = (self.panels - first).at_most(schedule.panels) if schedule.panels > 1 else f.literal(1)
+            with f.loop(0, count) as panel:
+                right = self._right_block(point, layer.index, first + panel.index)
+                following = self._following(point, layer.index, first, count, panel.index)
+                is_last = layer.index + 2 > self.layers
+                with f.only_if(unit.is_first | chunk.equals(0)) if keeps_right else nullcontext():
+                    right = self.right.load(right)
+                self._panel(left, right, following, panel.index, is_last)
+
+    def _right_block(self, point: Point, layer: Reg, panel: Reg) -> OperandBlock:
+        depth = Span.of(point, self.parts.depth, self.schedule.block_depth, layer)
+        columns = Span.of(point, self.parts.columns, self.schedule.panel_columns, panel)
+        return OperandBlock(point, columns, depth)
+
+    def _panel(
+        self, left: OperandBlock, right: OperandBlock, following: Prefetch | None, panel: Reg, is_last: Reg
+    ) -> None:
+        f, schedule, full = self.f, self.schedule, self.tile.rows
+        is_dot, is_banded = self.axis is LaneAxis.DEPTH, self.axis is not LaneAxis.COLUMNS
+        with f.loop(0, 1 if is_dot else left.lines.count.ceil_div(schedule.band_rows)) as band:
+            start = band.index * schedule.band_rows
+            rows, sums = left.lines.part(start, schedule.band_rows), self.sums
+            if not self.is_one_layer:  # With just one, each band takes the place of the last.
+                sums = sums.shifted(panel * schedule.chunk_rows + start, 0)
+            with (
+                f.loop(0, right.lines.count.ceil_div(schedule.tile_columns) if is_dot else 1) as across,
+                f.loop(0, rows.count.ceil_div(full) if is_banded else 1) as down,
+            ):
+                top, side = down.index * full, across.index * schedule.tile_columns
+                site = _TileSite(left, right, start + top, side, sums.shifted(top, side))
+                number = band.index * (schedule.band_rows // full) + down.index
+                prefetch = self._prefetcher(site, number, following, panel)
+                if is_dot:
+                    self._dot_products(site, prefetch)
+                else:
+                    self._outer_products(site, rows.part(top, full).count, prefetch)
+            with f.only_if(is_last):
+                self._epilogue(left.point, rows, right.lines, sums)
+
+    def _epilogue(self, point: Point, rows: Span, columns: Span, sums: Matrix) -> None:
+        if self.axis is LaneAxis.ROWS:
+            transpose_block(sums, rows, columns, self.transposed_sums, self.tile.lanes)
+            rows, columns, sums = columns, rows, self.transposed_sums
+        epilogue(point, rows, columns, {self.parts.total: sums}, self.tile.lanes)
+
+    def _tile_loop(self, site: _TileSite, rows: int, accumulate: Accumulate | None = None) -> TileLoop:
+        left = partial(self.left.factor, site.left, site.top)
+        right = partial(self.right.factor, site.right, site.side)
+        return TileLoop(self.tile._replace(rows=rows), left, right, accumulate or self.microkernel.accumulate)
+
+    def _dot_products(self, site: _TileSite, prefetch: EachStep) -> None:
+        left, right = (block._replace(is_masked=True) for block in (site.left, site.right))
+        tail = self._tile_loop(site._replace(left=left, right=right), self.tile.rows)
+        self._tile_loop(site, self.tile.rows).dot_products(site.sums, left.depth, tail, prefetch)
+
+    def _outer_products(self, site: _TileSite, count: Reg, prefetch: EachStep) -> None:
+        """For `count` rows, which are a tile's or the last of all."""
+        f, precondition = self.f, self.microkernel.precondition
+        steps, adds = site.left.depth.count // self.microkernel.steps, site.left.depth.first > 0
+        holds = precondition.holds(*site.left.summary, *site.right.summary) if precondition else None
+        with f.only_if(holds) if holds else nullcontext():
+            for part, rows in self._fixed_heights(site, count):
+                each_step = prefetch if rows == self.tile.rows else None
+                self._tile_loop(part, rows).outer_products(part.sums, steps, adds, each_step)
+        if precondition and holds:
+            with f.only_if(~holds), f.loop(0, count) as row:
+                part = site.down(row.index)
+                self._tile_loop(part, 1, precondition.fallback).outer_products(part.sums, steps, adds)
+
+    def _fixed_heights(self, site: _TileSite, count: Reg) -> Iterator[tuple[_TileSite, int]]:
+        """Tiles that make up `count` rows, each in a branch of its own."""
+        f, full, left_over = self.f, self.tile.rows, self.parts.rows.extent % self.tile.rows
+        with f.only_if(count > full - 1):
+            yield site._replace(top=f.here(site.top)), full
+        if left_over == 0:
+            return
+        with f.only_if(count < full):
+            if isinstance(left_over, int):
+                yield site._replace(top=f.here(site.top)), left_over
+                return
+            # The rows are only known at run time, so there is a tile for each bit of what may be left over.
+            for bit in reversed(range((full - 1).bit_length())):
+                with f.only_if((count & 1 << bit) > 0):
+                    yield site.down(f.here(count) & -2 << bit), 1 << bit
+
+    def _following(self, point: Point, layer: Reg, first: Reg, count: Reg, panel: Reg) -> Prefetch | None:
+        """The right operand's next block: in the next panel, else the next layer, else the next unit."""
+        if self.axis is not LaneAxis.COLUMNS or self.schedule.chunk_rows <= MOST_UNFETCHED_ROWS:
+            return None
+        ends_layer = panel + 2 > count
+        goes_deeper = ends_layer & (layer + 1 < self.layers)
+        layer = ends_layer.select(goes_deeper.select(layer + 1, 0), layer)
+        panel = goes_deeper.select(first, (first + panel + 1 < self.panels).select(first + panel + 1, 0))
+        return self.right.prefetch(self._right_block(point, layer, panel))
+
+    def _prefetcher(self, site: _TileSite, tile: Reg, following: Prefetch | None, panel: Reg) -> EachStep:
+        """What the chunk's tile of this number fetches as it goes, for the tiles to come."""
+        schedule, (full, vectors, lanes), left, right = self.schedule, self.tile, site.left, site.right
+        tiles = max(min(schedule.chunk_rows, typical(self.parts.rows.extent)) // full, 1)
+        steps = schedule.block_depth // self.microkernel.steps
+        # Each is a block, this tile's number among those that fetch it, and how many they are.
+        shares = [(following, tile, tiles)]
+        if self.axis is LaneAxis.ROWS:
+            below = left._replace(lines=left.lines.part(site.top + full, full))
+            shares.append((self.left.prefetch(below), tile.like(0), 1))
+        elif self.axis is LaneAxis.DEPTH:
+            steps = max(typical(self.parts.depth.extent) // lanes, 1)
+            if schedule.right is Packing.IN_PLACE and schedule.chunk_rows > MOST_UNFETCHED_ROWS:
+                beside = right._replace(lines=right.lines.part(site.side + vectors, vectors))
+                shares.append((self.right.prefetch(beside), tile, schedule.chunk_rows // full))
+        elif not self.is_one_layer and plain_stride(self.kernel, self.parts.left, self.parts.rows) == 1:
+            # The hardware can follow any left operand but one that is stored transposed.
+            deeper = left._replace(depth=replace(left.depth, first=left.depth.first + left.depth.length))
+            shares.append((self.left.prefetch(deeper), panel * tiles + tile, schedule.panels * tiles))
+
+        def fetch(step: Reg) -> None:
+            for block, number, count in shares:
+                if block:
+                    block.fetch(number * steps + step, count * steps)
+
+        return fetch
