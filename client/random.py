@@ -1,6 +1,5 @@
 """Random tensors from a counter-based generator, whose state is an input of the graph that draws."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -10,11 +9,11 @@ from numpy.typing import DTypeLike
 
 import zyxc as xp
 from zyxc import Tensor
-from zyxc._composites import SIGNIFICANT_BITS
 from zyxc._tensor.conversion import to_dtype
-from zyxc._tensor.tensor import as_tensor
+from zyxc._tensor.tensor import apply, as_tensor
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.ops.random import SIGNIFICANT_BITS
 
 __all__ = [
     "Generator",
@@ -64,9 +63,8 @@ class Generator:
         bits = max(_significant_bits("normal", dtype), _SINGLE_BITS)
         if isinstance(std, numbers.Real) and not std >= 0:
             raise BadValueError(f"normal: 'std' must be 0 or more, not {std}")
-        radius = xp.sqrt(xp.log(1 - self._fractions(shape, bits)) * -2)
-        angle = self._fractions(shape, bits) * math.tau
-        return xp.astype(radius * xp.cos(angle) * std + mean, dtype)
+        standard = apply("box_muller", self._fractions(shape, bits), self._fractions(shape, bits))
+        return xp.astype(standard * std + mean, dtype)
 
     def integers(self, low: int, high: int, shape: _Shape = (), *, dtype: DTypeLike = "int64") -> Tensor:
         """Integers from `low` to `high - 1`. The chance of each is right to within 2**-64."""
@@ -80,7 +78,7 @@ class Generator:
             raise BadValueError(f"integers: 'low' must be less than 'high', but they are {low} and {high}")
         if low < limits.min or high - 1 > limits.max:
             raise BadValueError(f"integers: {empty.dtype} cannot hold every value from {low} to {high - 1}")
-        offsets = self._bits(shape, "uint64")
+        offsets = self._draw("random_bits", shape=shape, dtype=DType.UINT64)
         if high - low < 2**64:
             offsets %= high - low
         return xp.astype(offsets + low % 2**64, dtype)
@@ -101,7 +99,7 @@ class Generator:
     def permutation(self, x: Any, *, axis: int = 0) -> Tensor:
         """`x` shuffled along `axis`. An integer stands for `arange(x)`."""
         if isinstance(x, numbers.Integral):
-            return xp.argsort(self._bits(int(x), "uint64"))
+            return xp.argsort(self._draw("random_bits", shape=int(x), dtype=DType.UINT64))
         x = xp.asarray(x)
         return xp.take(x, self.permutation(xp.moveaxis(x, axis, 0).shape[0]), axis=axis)
 
@@ -111,18 +109,15 @@ class Generator:
         self.key = as_tensor(key)
         return np.random.default_rng(key.view(np.uint32).tolist())
 
-    def _bits(self, shape: _Shape, dtype: str) -> Tensor:
+    def _draw(self, op: str, **attrs: object) -> Tensor:
         # A draw uses the new key, so computing it computes the key too, and no lazy chain of keys grows.
         key = self.key + xp.arange(2, dtype="uint64")
-        bits = xp.random_bits(key, shape=shape, dtype=dtype)
+        drawn = apply(op, key, **attrs)
         self.key = key
-        return bits
+        return drawn
 
     def _fractions(self, shape: _Shape, bits: int) -> Tensor:
-        """Multiples of `2**-bits` in [0, 1), in the first of float32 and float64 that holds them all."""
-        width = 32 if bits <= _SINGLE_BITS else 64
-        whole = xp.astype(self._bits(shape, f"uint{width}") >> (width - bits), f"int{width}")
-        return xp.astype(whole, f"float{width}") * 2.0**-bits
+        return self._draw("random_uniform", shape=shape, bits=bits)
 
 
 def _significant_bits(function: str, dtype: DTypeLike) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from zyxc._array_api.data_types import finfo
-from zyxc._composites import round_to_decimals
 from zyxc._numpy.shapes import diagonal, ravel
 from zyxc._tensor.conversion import optional_dtype
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
@@ -137,10 +136,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _round(a: Any, decimals: int = 0) -> Tensor:
-    x = as_tensor(a)
-    if decimals == 0 or (decimals > 0 and not is_float(x)):
-        return apply("round", x)
-    return round_to_decimals(apply, x, decimals).astype(x.dtype)
+    return apply("round_to_decimals", a, decimals=decimals)
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
@@ -202,13 +198,7 @@ def _matrix_power(a: Any, n: int) -> Tensor:
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     if isinstance(ord, str):
         raise BadValueError(f"a vector has no norm {ord!r}")
-    v = inexact(x)
-    if ord in (math.inf, -math.inf):
-        return _reduction("max" if ord > 0 else "min", abs(v), axis, keepdims=keepdims)
-    if ord == 0:
-        return (v != 0).sum(axis, v.dtype, keepdims=keepdims)
-    power = float(ord)
-    return (v * v if ord == 2 else abs(v) ** power).sum(axis, keepdims=keepdims) ** (1 / power)
+    return apply("vector_norm", inexact(x), axis=axis, keepdims=keepdims, ord=ord)
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:

@@ -10,7 +10,6 @@ import numpy as np
 from zyxc._array_api import creation, manipulation
 from zyxc._array_api.data_types import result_type
 from zyxc._tensor.conversion import optional_dtype
-from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 from zyxc.compiler.ir.errors import BadValueError
@@ -126,21 +125,14 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         return apply("pad", x, pad_width=widths, value=constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(f"numpy.pad in mode {mode!r}, or with several values, cannot be recorded")
-    for axis, (length, pair) in enumerate(zip(x.shape, widths, strict=True)):
-        if any(pair):
-            x = apply("take", x, np.pad(np.arange(length), pair, mode), axis=axis)
-    return x
+    return apply("extend", x, pad_width=widths, mode=mode)
 
 
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = apply("moveaxis", a, source=(axis1, axis2), destination=(-2, -1))
     rows, columns = x.shape[-2:]
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = offset if offset >= 0 else -offset * columns
-    flat = x.reshape(*x.shape[:-2], rows * columns)
-    if stands_for_size(columns):  # A slice's step cannot be a named size.
-        return apply("take", flat, creation.arange(length) * (columns + 1) + start, axis=-1)
-    return flat[..., start : start + length * (columns + 1) : columns + 1]
+    return apply("diagonal", x, offset=offset, num=length)
 
 
 def _diag(v: Any, k: int = 0) -> Tensor:

@@ -13,10 +13,10 @@ from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc._tensor.unsupported import UnsupportedError
 
 _SAME_NAME = """
-    add bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh divide equal exp expm1 floor floor_divide greater
-    greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and logical_not
-    logical_or logical_xor matmul maximum minimum multiply negative nextafter not_equal positive reciprocal
-    remainder sign signbit sin sinh sqrt square subtract tan tanh trunc vecdot
+    add bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh divide equal exp expm1 floor floor_divide fmax
+    fmin greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and
+    logical_not logical_or logical_xor matmul maximum minimum multiply negative nextafter not_equal positive
+    reciprocal remainder sign signbit sin sinh sqrt square subtract tan tanh trunc vecdot
 """
 _OTHER_NAME = {
     "absolute": "abs",
@@ -37,13 +37,6 @@ def _as_float(x: Any) -> Tensor:
     return tensor if is_float(tensor) else tensor.astype(np.result_type(tensor.dtype, np.float16))
 
 
-def _ignoring_nan(op: str, x: Any, y: Any) -> Tensor:
-    result = apply(op, x, y)
-    for this, other in ((x, y), (y, x)):
-        result = apply("where", apply("isnan", this), as_tensor(other, result._node.type.dtype), result)
-    return result
-
-
 def _heaviside(x: Any, at_zero: Any) -> Tensor:
     x = _as_float(x)
     return apply("where", x == 0, at_zero, apply("relu", apply("sign", x)))
@@ -58,8 +51,6 @@ UFUNCS: dict[Any, Callable[..., Any]] = {
     np.exp2: lambda x: 2 ** _as_float(x),
     np.fabs: lambda x: abs(_as_float(x)),
     np.float_power: lambda x, y: apply("pow", as_tensor(x).astype(float), y),
-    np.fmax: partial(_ignoring_nan, "maximum"),
-    np.fmin: partial(_ignoring_nan, "minimum"),
     np.heaviside: _heaviside,
     np.rint: lambda x: apply("round", _as_float(x)),
 }

@@ -1,6 +1,6 @@
 """Flattens lazy nodes into a trace, whose key is cheap, and lowers a trace to a graph of primitives.
 
-Beside the public ops, four are recorded. `array` is a small constant. `watch` is an identity that a gradient is
+Beside the library's ops, four are recorded. `array` is a small constant. `watch` is an identity that a gradient is
 taken with respect to. `gradients` stands for all the gradients of its first argument with respect to the others,
 and `gradient` picks one of them.
 """
@@ -15,7 +15,7 @@ from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Scalar, from_bytes
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
-from zyxc.compiler.ir.ops import OPS, apply_op, find_op
+from zyxc.compiler.ir.ops import ALL_OPS, apply_op, find_op
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.typecheck.promotion import as_array
 from zyxc.compiler.transforms.gradient import gradients, without_markers
@@ -128,13 +128,13 @@ def lower(
 
 
 def numbers_of(op: str, operands: Sequence[object], attrs: Mapping[str, object]) -> list[object]:
-    """The numbers that a public op is given to compute with, but for the coarse ones."""
+    """The numbers that an op is given to compute with, but for the coarse ones."""
     return [x for x in find_op(op).numbers(operands, attrs) if not is_coarse_number(x)]
 
 
 def _has_numbers(signature: Signature, args: Sequence[object]) -> bool:
     op = signature.op
-    return op in ("array", "size") or (op in OPS and bool(numbers_of(op, args, signature.attrs)))
+    return op in ("array", "size") or (op in ALL_OPS and bool(numbers_of(op, args, signature.attrs)))
 
 
 def _expand(builder: Builder, signature: Signature, args: list[Any], position: int) -> Any:

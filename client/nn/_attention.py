@@ -5,6 +5,7 @@ from typing import Any
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._tensor.tensor import apply
 from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.nn import _initial
 from zyxc.nn._basic import Dropout, Linear, linear
@@ -62,16 +63,11 @@ class MultiheadAttention(Module):
         offsets = self._offsets(q, k, attn_mask, key_padding_mask)
         weights = None
         if need_weights or self.dropout._active:
-            scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]))
-            scores = scores if offsets is None else scores + offsets
-            weights = self.dropout(xp.softmax(_hide_future(scores) if is_causal else scores, axis=-1))
+            weights = self.dropout(apply("attention_weights", q, k, offsets, is_causal=is_causal))
             mixed = weights @ v
-        elif offsets is None:
-            mixed = xp.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
         else:
-            mixed = xp.scaled_dot_product_attention(q, k, v, _hide_future(offsets) if is_causal else offsets)
-        mixed = xp.moveaxis(mixed, -2, self._length_axis(mixed.ndim - 1))
-        result = self.out_proj(xp.reshape(mixed, (*mixed.shape[:-2], self.embed_dim)))
+            mixed = xp.scaled_dot_product_attention(q, k, v, offsets, is_causal=is_causal)
+        result = self.out_proj(apply("merge_heads", mixed, length_axis=self._length_axis(mixed.ndim - 1)))
         if weights is None or not need_weights:
             return result, None
         return result, xp.mean(weights, axis=-3) if average_attn_weights else weights
@@ -92,9 +88,8 @@ class MultiheadAttention(Module):
         else:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         biases = [None] * 3 if self.in_proj_bias is None else _thirds(self.in_proj_bias)
-        split = (self.num_heads, self.embed_dim // self.num_heads)
         return [
-            xp.moveaxis(xp.reshape(linear(x, weight, bias), (*x.shape[:-1], *split)), length_axis, -2)
+            apply("split_heads", linear(x, weight, bias), heads=self.num_heads, length_axis=length_axis)
             for x, weight, bias in zip((query, key, value), weights, biases, strict=True)
         ]
 
@@ -123,8 +118,3 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     if mask.dtype.kind == "b":
         return xp.where(mask, -math.inf, xp.zeros((), dtype=like.dtype))
     return xp.astype(mask, like.dtype)
-
-
-def _hide_future(scores: Tensor) -> Tensor:
-    queries, keys = scores.shape[-2:]
-    return xp.where(xp.arange(keys) <= xp.arange(queries)[:, None], scores, -math.inf)

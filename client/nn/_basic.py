@@ -7,6 +7,7 @@ import numpy as np
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._tensor.tensor import apply
 from zyxc.compiler.ir.errors import BadAxisError, BadValueError
 from zyxc.nn import _initial
 from zyxc.nn._module import Module
@@ -15,9 +16,7 @@ from zyxc.random import default_generator
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # With the leading axes as one, the weight's gradient is one matmul, and not a sum of many.
-    rows = xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) @ weight.mT
-    return xp.reshape(rows if bias is None else rows + bias, (*x.shape[:-1], weight.shape[0]))
+    return apply("linear", x, weight, bias)
 
 
 class Identity(Module):

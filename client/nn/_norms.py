@@ -1,6 +1,5 @@
 """The normalisation layers."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import zyxc as xp
 from zyxc import Tensor
+from zyxc._tensor.tensor import apply
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.nn import _initial
 from zyxc.nn._module import Module
@@ -31,8 +31,9 @@ class LayerNorm(Module):
 
     def forward(self, x: Any) -> Tensor:
         x = shaped(self, "the input", x, ("...", *self.normalized_shape))
-        rows = xp.layer_norm(*_merged(len(self.normalized_shape), x, self.weight, self.bias), eps=self.eps)
-        return xp.reshape(rows, x.shape)
+        return apply(
+            "trailing_norm", x, self.weight, self.bias, axis=-len(self.normalized_shape), eps=self.eps
+        )
 
 
 class RMSNorm(Module):
@@ -48,7 +49,8 @@ class RMSNorm(Module):
     def forward(self, x: Any) -> Tensor:
         x = shaped(self, "the input", x, ("...", *self.normalized_shape))
         eps = float(np.finfo(_working_dtype(x)).eps) if self.eps is None else self.eps
-        return xp.reshape(xp.rms_norm(*_merged(len(self.normalized_shape), x, self.weight), eps=eps), x.shape)
+        axis = -len(self.normalized_shape)
+        return apply("trailing_norm", x, self.weight, axis=axis, eps=eps, centered=False)
 
 
 class GroupNorm(Module):
@@ -63,10 +65,8 @@ class GroupNorm(Module):
 
     def forward(self, x: Any) -> Tensor:
         x = shaped(self, "the input", x, ("batch", self.num_channels, "..."))
-        groups = xp.reshape(x, (x.shape[0], self.num_groups, math.prod(x.shape[1:]) // self.num_groups))
-        return _scale_channels(
-            xp.reshape(xp.layer_norm(groups, eps=self.eps), x.shape), self.weight, self.bias
-        )
+        group_size = self.num_channels // self.num_groups
+        return apply("group_norm", x, self.weight, self.bias, group_size=group_size, eps=self.eps)
 
 
 class _BatchNorm(Module):
@@ -101,13 +101,11 @@ class _BatchNorm(Module):
     def forward(self, x: Any) -> Tensor:
         layouts: list[list[int | str]] = [["batch", self.num_features, *axes] for axes in self._spatial_axes]
         x = shaped(self, "the input", x, *layouts)
-        wide = xp.astype(x, _working_dtype(x))
         if self.training or not self.track_running_stats:
-            mean, variance = self._measure(wide)
+            mean, variance = self._measure(xp.astype(x, _working_dtype(x)))
         else:
-            mean, variance = self.running_mean, xp.astype(self.running_var, wide.dtype)
-        standard = (wide - _per_channel(mean, x)) * _per_channel(xp.rsqrt(variance + self.eps), x)
-        return xp.astype(_scale_channels(standard, self.weight, self.bias), x.dtype)
+            mean, variance = self.running_mean, self.running_var
+        return apply("batch_norm", x, mean, variance, self.weight, self.bias, eps=self.eps)
 
     def _measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
         count, axes = x.size // self.num_features, (0, *range(2, x.ndim))
@@ -115,8 +113,7 @@ class _BatchNorm(Module):
             raise BadValueError(
                 f"{type(self).__name__}: a batch of shape {x.shape} has too few values for a variance"
             )
-        mean = xp.mean(x, axis=axes)
-        variance = xp.mean(xp.square(x - _per_channel(mean, x)), axis=axes)
+        mean, variance = xp.mean(x, axis=axes), xp.var(x, axis=axes)
         if self.track_running_stats:
             self.num_batches_tracked = self.num_batches_tracked + 1
             self.running_mean = self._blend(self.running_mean, mean)
@@ -144,19 +141,3 @@ class BatchNorm3d(_BatchNorm):
 
 def _working_dtype(x: Tensor) -> str:
     return "float64" if x.dtype == np.float64 else "float32"
-
-
-def _merged(count: int, *tensors: Tensor | None) -> list[Any]:
-    """Each tensor with its last `count` axes as one."""
-    return [
-        None if x is None else xp.reshape(x, (*x.shape[:-count], math.prod(x.shape[-count:])))
-        for x in tensors
-    ]
-
-
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return xp.reshape(values, (-1, *[1] * (x.ndim - 2)))
-
-
-def _scale_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return x if weight is None or bias is None else x * _per_channel(weight, x) + _per_channel(bias, x)

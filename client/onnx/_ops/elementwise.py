@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import reduce, wraps
 
-from zyxc._composites import truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.elementwise import truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.typecheck.extents import always_at_least, stretch
 from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._ops.context import (
@@ -50,13 +50,13 @@ _RENAMED = {
 def div(site: NodeContext, a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return op("divide", a, b)
-    return op("floor_divide", a, b) if _are_counts(site, a, b) else truncated_quotient(op, a, b)
+    return op("floor_divide", a, b) if _are_counts(site, a, b) else truncated_quotient(a, b)
 
 
 def mod(site: NodeContext, a: Value, b: Value, *, fmod: int = 0) -> Value:
     if not fmod or _are_counts(site, a, b):
         return op("remainder", a, b)
-    return truncated_remainder(op, a, b, a.dtype)
+    return truncated_remainder(a, b)
 
 
 def _are_counts(site: NodeContext, a: Value, b: Value) -> bool:

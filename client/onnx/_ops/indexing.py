@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from zyxc._composites import scatter_extremes
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops import indexing, scans
+from zyxc.compiler.ir.ops.scatter import Combiner, scatter_along_axis, scatter_reduce
 from zyxc.compiler.ir.sizes import product
-from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch, stretch
+from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch
+from zyxc.compiler.ir.typecheck.promotion import total_type
 from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
@@ -25,20 +27,21 @@ from zyxc.onnx._ops.context import (
     where,
 )
 
+_COMBINERS: dict[str, Combiner] = {
+    "none": "replace",
+    "add": "sum",
+    "mean": "mean",
+    "mul": "prod",
+    "max": "maximum",
+    "min": "minimum",
+}
+
 
 def gather(site: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.node.op == "private" and indices.type.elements == 1:
         # One position shapes the graph, as a slice's bounds do. As a plain constant it needs no check in each call.
         indices = site.builder.constant(site.folder.need(indices))
     return op("take", x, indices, axis=axis)
-
-
-def gather_elements(site: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis = axis_of(axis, x.ndim)
-    for other, size in enumerate(indices.shape[: x.ndim]):
-        if other != axis:
-            x = op("slice", x, axis=other, stop=size)
-    return op("take_along_axis", x, indices, axis=axis)
 
 
 def gather_nd(site: NodeContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
@@ -58,11 +61,10 @@ def _coordinates(indices: Value, x: Value) -> list[Value]:
 def scatter_elements(
     site: NodeContext, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    if indices.ndim != x.ndim or indices.shape != updates.shape:
-        raise mismatch("the ranks or shapes differ", x, indices, updates)
-    axis = axis_of(axis, x.ndim)
-    coordinates = [indices if a == axis else positions(indices, a) for a in range(x.ndim)]
-    return _write(x, coordinates, updates, reduction)
+    wide, combiner = _combining(x, reduction)
+    return scatter_along_axis(wide, indices, updates.astype(wide.dtype), axis=axis, combiner=combiner).astype(
+        x.dtype
+    )
 
 
 def scatter_nd(
@@ -77,19 +79,21 @@ def scatter_nd(
 
 def _write(x: Value, coordinates: Sequence[Value], updates: Value, reduction: str) -> Value:
     key = ["array"] * len(coordinates)
-    if one_of("reduction", reduction, "none", "add", "mean", "mul", "max", "min") in ("none", "add"):
-        return op("additem" if reduction == "add" else "setitem", x, updates, *coordinates, key=key)
-    if reduction == "mul" or x.dtype is DType.BOOL:
-        raise unsupported(f"the reduction {reduction!r} of {x.dtype}")
-    if reduction == "mean":
-        wide = DType.FLOAT64 if x.dtype.is_float else DType.UINT64 if x.dtype.kind == "u" else DType.INT64
-        totals = op("additem", x.astype(wide), updates.astype(wide), *coordinates, key=key)
-        counts = op("additem", totals.like(1), 1, *coordinates, key=key)
-        return op("divide" if x.dtype.is_float else "floor_divide", totals, counts).astype(x.dtype)
+    wide, combiner = _combining(x, reduction)
+    if combiner in ("replace", "sum"):
+        return op("additem" if combiner == "sum" else "setitem", x, updates, *coordinates, key=key)
     places = op("getitem", x.iota(x.type.elements).reshape(x.shape), *coordinates, key=key)
-    places, updates = reshaped(places, -1), reshaped(stretch(updates, places.shape), -1)
-    extreme = "maximum" if reduction == "max" else "minimum"
-    return op(extreme, x, scatter_extremes(op, extreme, reshaped(x, -1), places, updates).reshape(x.shape))
+    return scatter_reduce(wide, places, updates.astype(wide.dtype), combiner=combiner).astype(x.dtype)
+
+
+def _combining(x: Value, reduction: str) -> tuple[Value, Combiner]:
+    """`x` in the dtype that a scatter's reduction is computed in, and the library's name for that reduction."""
+    combiner = _COMBINERS[one_of("reduction", reduction, *_COMBINERS)]
+    if x.dtype is DType.BOOL and combiner not in ("replace", "sum"):
+        raise unsupported(f"the reduction {reduction!r} of {x.dtype}")
+    if combiner == "mean":
+        x = x.astype(DType.FLOAT64 if x.dtype.is_float else total_type(x))
+    return x, combiner
 
 
 def tensor_scatter(
@@ -129,8 +133,7 @@ def top_k(
     site.ranges.prefer(x.shape[axis], count)
     if not (site.ranges.at_least(count, 0) and site.ranges.at_least(x.shape[axis], count)):
         raise BadValueError(f"axis {axis} of {x.type} may not have {count} elements")
-    order = op("argsort", x, axis=axis, descending=bool(largest)).slice(axis, 0, count)
-    return [op("take_along_axis", x, order, axis=axis), order]
+    return list(scans.top_k(x, k=count, axis=axis, largest=bool(largest)))
 
 
 def max_unpool(
@@ -155,7 +158,7 @@ def max_unpool(
 
 LOWERINGS: dict[str, Lowering] = {
     "Gather": gather,
-    "GatherElements": gather_elements,
+    "GatherElements": lambda site, x, indices, axis=0: indexing.gather(x, indices, axis=axis),
     "GatherND": gather_nd,
     "MaxUnpool": max_unpool,
     "ReverseSequence": reverse_sequence,

@@ -6,24 +6,25 @@ from collections.abc import Callable
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.sizes import Size, product
+from zyxc.compiler.ir.ops.norms import trailing_norm_statistics
+from zyxc.compiler.ir.ops.reductions import extreme
+from zyxc.compiler.ir.ops.shapes import flatten_from
+from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, stretch
 from zyxc.onnx._model_file import dtype_of
 from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
     add,
-    along,
     divide,
     multiply,
     op,
     positions,
-    reshaped,
     subtract,
     where,
     widened,
 )
-from zyxc.onnx._ops.reductions import extremum, log_of_exponentials
+from zyxc.onnx._ops.reductions import log_of_exponentials
 
 
 def matmul(site: NodeContext, a: Value, b: Value) -> Value:
@@ -84,14 +85,10 @@ def _along_an_axis(function: Callable[[Value, int], Value]) -> Callable[..., Val
         if site.version >= 13:
             return function(x, axis_of(-1 if axis is None else axis, x.ndim))
         # Before opset 13, the axis and all that follow it count as one.
-        rows = _joined_from(x, axis_of(1 if axis is None else axis, x.ndim))
+        rows = flatten_from(x, axis_of(1 if axis is None else axis, x.ndim))
         return function(rows, rows.ndim - 1).reshape(x.shape)
 
     return lowering
-
-
-def _joined_from(x: Value, axis: int) -> Value:
-    return x.reshape((*x.shape[:axis], product(x.shape[axis:])))
 
 
 def softmax(site: NodeContext, x: Value, *, axis: int | None = None) -> Value:
@@ -118,7 +115,7 @@ def _stepwise_softmax(x: Value, axis: int) -> Value:
 
 
 def _less_maximum(x: Value, axis: int) -> Value:
-    return subtract(widened(x), extremum("max", widened(x), (axis,)))
+    return subtract(widened(x), extreme("max", widened(x), (axis,)))
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
@@ -142,28 +139,15 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    axis = axis_of(axis, x.ndim)
-    y = _normalized("layer_norm", x, axis, epsilon, scale, bias)
-    if site.outputs == 1:
-        return [y]
-    axes, stash = list(range(axis, x.ndim)), dtype_of(stash_type)
-    mean, variance = (op(name, widened(x), axis=axes, keepdims=True) for name in ("mean", "var"))
-    return [y, mean.astype(stash), op("rsqrt", variance + epsilon).astype(stash)]
+    y = op("trailing_norm", x, scale, bias, axis=axis, eps=epsilon)
+    statistics = trailing_norm_statistics(x, axis=axis, eps=epsilon) if site.outputs > 1 else ()
+    return [y, *(statistic.astype(dtype_of(stash_type)) for statistic in statistics)]
 
 
 def rms_normalization(
     site: NodeContext, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    return _normalized("rms_norm", x, axis_of(axis, x.ndim), epsilon, scale).astype(scale.dtype)
-
-
-def _normalized(name: str, x: Value, axis: int, epsilon: float, *factors: Value | None) -> Value:
-    def joined(factor: Value) -> Value:
-        leading = factor.shape[: max(factor.ndim - (x.ndim - axis), 0)]
-        return _joined_from(stretch(factor, (*leading, *x.shape[axis:])), len(leading))
-
-    operands = (None if factor is None else joined(factor) for factor in factors)
-    return op(name, _joined_from(x, axis), *operands, eps=epsilon).reshape(x.shape)
+    return op("trailing_norm", x, scale, axis=axis, eps=epsilon, centered=False).astype(scale.dtype)
 
 
 def batch_normalization(
@@ -185,30 +169,19 @@ def batch_normalization(
         for old, new in zip((mean, variance), current, strict=True):
             running.append(add(old * momentum, new * (1 - momentum)).astype(old.dtype))
         mean, variance = current
-    factor = divide(widened(scale), op("sqrt", widened(variance) + epsilon))
-    centered = subtract(widened(x), _for_channels(mean, x))
-    return [_affine(centered, factor, bias).astype(x.dtype), *running]
-
-
-def _for_channels(vector: Value, x: Value) -> Value:
-    return along(widened(vector), min(1, x.ndim - 1), x.ndim)
-
-
-def _affine(x: Value, scale: Value, bias: Value) -> Value:
-    return add(multiply(x, _for_channels(scale, x)), _for_channels(bias, x))
+    return [op("batch_norm", x, mean, variance, scale, bias, eps=epsilon), *running]
 
 
 def instance_normalization(
     site: NodeContext, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    return _affine(_normalized("layer_norm", widened(x), 2, epsilon), scale, bias).astype(x.dtype)
+    return op("group_norm", x, scale, bias, group_size=1, eps=epsilon)
 
 
 def lp_normalization(site: NodeContext, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise BadValueError(f"'p' must be 1 or 2, not {p}")
-    total = op("sum", op("pow", op("abs", widened(x)), p), axis=axis, keepdims=True)
-    norm = op("pow", total, 1 / p)
+    norm = op("vector_norm", widened(x), axis=axis, keepdims=True, ord=p)
     return where(norm.equals(0), 0, divide(widened(x), norm)).astype(x.dtype)
 
 
@@ -262,7 +235,7 @@ def attention(
         is_open = mask if mask.dtype is DType.BOOL else op("not_equal", mask, -math.inf)
         y = where(op("any", is_open, axis=-1, keepdims=True), y, 0)
     if query.ndim == 3:
-        y = _joined_from(y.permute((0, 2, 1, 3)), 2)
+        y = op("merge_heads", y)
     return [y.astype(query.dtype), k, v]
 
 
@@ -270,10 +243,9 @@ def _heads(x: Value, count: int) -> Value:
     """`x` as batch, heads, positions and width."""
     if x.ndim == 4:
         return x
-    batch, length, width = x.shape
-    if count < 1:
-        raise BadValueError("inputs of rank 3 need 'q_num_heads' and 'kv_num_heads'")
-    return reshaped(x, batch, length, count, width // count).permute((0, 2, 1, 3))
+    if x.ndim != 3 or count < 1:
+        raise BadValueError("inputs must have rank 4, or rank 3 with 'q_num_heads' and 'kv_num_heads'")
+    return op("split_heads", x, heads=count)
 
 
 LOWERINGS: dict[str, Lowering] = {

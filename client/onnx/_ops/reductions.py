@@ -1,11 +1,11 @@
 """ONNX's reductions and running totals."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of
+from zyxc.compiler.ir.ops.reductions import extreme, vector_norm
+from zyxc.compiler.ir.typecheck.extents import axes_of, axis_of
 from zyxc.onnx._ops.context import Lowering, NodeContext, Setting, op, subtract, widened
 
 _Reduce = Callable[[Value, tuple[int, ...]], Value]
@@ -34,17 +34,6 @@ def _plain(name: str) -> _Reduce:
 
 
 _sum = _plain("sum")
-
-
-def extremum(name: str, x: Value, axes: tuple[int, ...]) -> Value:
-    """The `max` or `min` over `axes`, which stay with size 1. That of nothing is the dtype's opposite end."""
-    may_be_empty = [axis for axis in axes if not always_at_least(x.shape[axis], 1)]
-    if may_be_empty and name == "max" and x.dtype.is_float and 0 not in x.shape:
-        # This form needs no padding, so that the rules still know a softmax that is spelled out.
-        return _plain(name)(x, axes).apply("maximum", -math.inf)
-    for axis in may_be_empty:
-        x = x.pad(axis, 0, 1, x.dtype.lowest if name == "max" else x.dtype.highest)
-    return _plain(name)(x, axes)
 
 
 def _position(name: str) -> Lowering:
@@ -85,13 +74,13 @@ LOWERINGS: dict[str, Lowering] = {
     "ArgMin": _position("argmin"),
     "CumProd": _cumulative("cumulative_prod"),
     "CumSum": _cumulative("cumulative_sum"),
-    "ReduceL1": _reduction(lambda x, axes: _sum(op("abs", x), axes)),
-    "ReduceL2": _reduction(lambda x, axes: op("sqrt", _sum(op("square", widened(x)), axes))),
+    "ReduceL1": _reduction(lambda x, axes: vector_norm(x, axis=axes, keepdims=True, ord=1)),
+    "ReduceL2": _reduction(lambda x, axes: vector_norm(widened(x), axis=axes, keepdims=True)),
     "ReduceLogSum": _reduction(lambda x, axes: op("log", _sum(widened(x), axes))),
     "ReduceLogSumExp": _reduction(_plain("logsumexp")),
-    "ReduceMax": _reduction(partial(extremum, "max")),
+    "ReduceMax": _reduction(partial(extreme, "max")),
     "ReduceMean": _reduction(_plain("mean")),
-    "ReduceMin": _reduction(partial(extremum, "min")),
+    "ReduceMin": _reduction(partial(extreme, "min")),
     "ReduceProd": _reduction(_plain("prod")),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(op("square", widened(x)), axes)),

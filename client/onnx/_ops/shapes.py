@@ -9,7 +9,9 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product, with_axis
+from zyxc.compiler.ir.ops.creation import keep_diagonals
+from zyxc.compiler.ir.ops.logic import greater_equal, less_equal
+from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product
 from zyxc.compiler.ir.typecheck.attributes import check_sizes
 from zyxc.compiler.ir.typecheck.extents import (
     always_at_least,
@@ -180,12 +182,7 @@ def pad(
         x = x.slice(axis, cuts[0], left)
         widths[axis] = (before + cuts[0], after + cuts[1])
     if one_of("mode", mode, "constant", "edge", "reflect", "wrap") != "constant":
-        for axis, (before, after) in enumerate(widths):
-            if (before, after) != (0, 0):
-                places = site.make("arange", start=-before, stop=x.shape[axis] + after)
-                places = _folded_into(places, site.make("size", value=x.shape[axis]), mode)
-                x = op("take", x, places, axis=axis)
-        return x
+        return op("extend", x, pad_width=widths, mode=mode)
     if not isinstance(value, Value) or value.type.elements == 0:
         return op("pad", x, pad_width=widths, value=value if isinstance(value, float) else 0)
     if (fill := site.folder.peek(value)) is not None and fill.dtype != object:
@@ -195,22 +192,8 @@ def pad(
     return where(inside, op("pad", x, pad_width=widths), scalar(value))
 
 
-def _folded_into(places: Value, extent: Value, mode: str) -> Value:
-    """The position within an axis that stands for each of `places`, which may lie beyond its ends."""
-    last = extent - 1
-    if mode == "edge":
-        return op("clip", places, 0, last)
-    if mode == "wrap":
-        return op("remainder", places, extent)
-    phase = op("remainder", places, op("maximum", last * 2, 1))
-    return op("minimum", phase, op("subtract", last * 2, phase))
-
-
 def trilu(site: NodeContext, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    *_, rows, columns = x.shape
-    diagonals = op("subtract", x.iota(columns), reshaped(x.iota(rows), rows, 1))
-    keeps = op("greater_equal" if upper else "less_equal", diagonals, 0 if k is None else scalar(k))
-    return where(keeps, x, x.like(0))
+    return keep_diagonals(x, greater_equal if upper else less_equal, 0 if k is None else scalar(k))
 
 
 def depth_to_space(site: NodeContext, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
@@ -240,11 +223,11 @@ def _block(size: int) -> int:
 def one_hot(site: NodeContext, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     count = only(site.sizes(depth))
     count, axis = int(count) if isinstance(count, float) else count, axis_of(axis, indices.ndim + 1)
-    classes = op("expand_dims", op("astype", indices, dtype="int64"), axis=axis)
+    classes = op("astype", indices, dtype="int64")
     classes = where(classes < 0, add(classes, site.make("size", value=count)), classes)
-    every = reshaped(site.make("arange", stop=count), *with_axis((1,) * classes.ndim, axis, count))
+    is_hot = op("one_hot", classes, num_classes=count, dtype="bool")
     off, on = (op("getitem", reshaped(values, 2), key=[n]) for n in (0, 1))
-    return where(op("equal", classes, every), on, off)
+    return where(op("moveaxis", is_hot, source=-1, destination=axis), on, off)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -4,22 +4,30 @@ from collections.abc import Sequence
 
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from zyxc._composites import scatter_extremes
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.ops.creation import positions
-from zyxc.compiler.ir.sizes import Size, bounds, product, with_axis
+from zyxc.compiler.ir.ops.indexing import gather
+from zyxc.compiler.ir.ops.scatter import Combiner, scatter_along_axis, scatter_reduce
+from zyxc.compiler.ir.ops.shapes import flatten
+from zyxc.compiler.ir.sizes import Size, with_axis
 from zyxc.torch._ops.context import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
 from zyxc.torch._ops.pointwise import scaled
 from zyxc.torch._tensors import storage_order
 
 _NEGATIVE_INDEX = Fault(BadIndexError, "an index is negative")
 _WRONG_COUNT = Fault(BadValueError, "the mask does not select as many places as there are values")
-
-
-def _flat(x: Value) -> Value:
-    return x.reshape((product(x.shape),))
+_COMBINERS: dict[str | None, Combiner] = {
+    None: "replace",
+    "add": "sum",
+    "sum": "sum",
+    "mean": "mean",
+    "multiply": "prod",
+    "prod": "prod",
+    "amax": "maximum",
+    "amin": "minimum",
+}
 
 
 def _from_the_front(c: Call, index: Value) -> Value:
@@ -52,7 +60,7 @@ def _index_put(
 def _masked_put(c: Call, x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
     """The axes of the mask count as one. Along it, there is one value in all, or one for each chosen place."""
     require(mask.shape == x.shape[axis : axis + mask.ndim], "a mask of another shape")
-    before, after, mask = x.shape[:axis], x.shape[axis + mask.ndim :], _flat(mask)
+    before, after, mask = x.shape[:axis], x.shape[axis + mask.ndim :], flatten(mask)
     x = x.reshape((*before, *mask.shape, *after))
     values = c("reshape", values, shape=((1,) * x.ndim + values.shape)[-x.ndim :])
     count = values.shape[axis]
@@ -75,7 +83,7 @@ def _take(c: Call, x: Value, index: Value) -> Value:
 
 
 def _index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
-    return c("take", with_an_axis(x), _flat(_from_the_front(c, index)), axis=dim).reshape(c.shape)
+    return c("take", with_an_axis(x), flatten(_from_the_front(c, index)), axis=dim).reshape(c.shape)
 
 
 def _index_write(
@@ -83,7 +91,7 @@ def _index_write(
 ) -> Value:
     """PyTorch decomposes `index_fill`, `index_copy` and `index_add` alike, but only the first counts from the end."""
     x = with_an_axis(x)
-    indices = [*[None] * (dim % x.ndim), _flat(index)]
+    indices = [*[None] * (dim % x.ndim), flatten(index)]
     return _index_put(c, x, indices, c.cast(source), accumulate).reshape(c.shape)
 
 
@@ -98,70 +106,26 @@ def _index_add(c: Call, x: Value, dim: int, index: Value, source: Value, alpha: 
 def _gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if index.type.elements == 0:
         return c.builder.full(c.type, 0)
-    x, index = with_an_axis(x), with_an_axis(index)
-    # An index may be shorter than the tensors beside it, and then only their first elements count.
-    x = cropped(x, with_axis(index.shape, dim % x.ndim, x.shape[dim]))
-    return c("take_along_axis", x, _from_the_front(c, index), axis=dim).reshape(c.shape)
+    return gather(with_an_axis(x), _from_the_front(c, with_an_axis(index)), axis=dim).reshape(c.shape)
 
 
-def _scattered(c: Call, x: Value, dim: int, index: Value, source: Operand) -> tuple[Value, Value]:
-    """The places in the flattened `x` that a scatter writes to, and what it writes there."""
-    x, index = with_an_axis(x), with_an_axis(index)
-    if index.type.elements == 0:
-        return _flat(index), c("zeros", shape=0, dtype=x.dtype)
-    places, index = c("size", value=0), _from_the_front(c, index)
-    for axis, extent in enumerate(x.shape):
-        # Looking each index up in 0, 1, 2, ... checks it against its own axis.
-        is_indexed = axis == dim % x.ndim
-        along = c("take", x.iota(extent), index) if is_indexed else positions(c.builder, index.shape, axis)
-        places = c("add", c("multiply", places, c("size", value=extent)), along)
-    source = c.cast(source, x.dtype)
-    source = cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
-    return _flat(places), _flat(source)
-
-
-def _written(c: Call, x: Value, places: Value, values: Value, accumulate: bool) -> Value:
-    if accumulate and x.dtype is DType.BOOL:
-        x = x.astype(DType.INT64)
-    return c.cast(c("scatter_add" if accumulate else "scatter", _flat(x), places, values)).reshape(x.shape)
-
-
-def _scatter(c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Value:
-    if reduce == "multiply":
-        return _scatter_reduce(c, x, dim, index, source, "prod")
-    return _written(c, x, *_scattered(c, x, dim, index, source), accumulate=reduce == "add")
-
-
-def _running_products(c: Call, places: Value, values: Value) -> tuple[Value, Value]:
-    """The places in order, and for each the product of its values so far. Each round doubles the reach."""
-    order = c("argsort", places)
-    places, values = c("take", places, order), c("take", values, order)
-    (count,) = places.shape
-    for power in range((bounds(count)[1] - 1).bit_length()):
-        earlier = places.pad(0, 2**power, 0, -1).slice(0, 0, count)
-        factors = values.pad(0, 2**power, 0).slice(0, 0, count)
-        values = c("where", earlier.equals(places), c("multiply", factors, values), values)
-    return places, values
-
-
-def _scatter_reduce(
-    c: Call, x: Value, dim: int, index: Value, source: Operand, reduce: str, include_self: bool = True
+def _scatter(
+    c: Call,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Operand,
+    reduce: str | None = None,
+    include_self: bool = True,
 ) -> Value:
-    places, values = _scattered(c, x, dim, index, source)
-    flat = _flat(x)
-    if reduce == "prod":
-        # The last write to a place wins, and holds its whole product.
-        places, products = _running_products(c, places, c.wide(values))
-        products = c("multiply", products, c("take", flat, places)) if include_self else products
-        return c("scatter", flat, places, c.cast(products)).reshape(x.shape)
-    if reduce in ("amax", "amin"):
-        extreme = "maximum" if reduce == "amax" else "minimum"
-        y = scatter_extremes(c, extreme, flat, places, values)
-        return (c(extreme, y, flat) if include_self else y).reshape(x.shape)
-    y = c("scatter_add", flat if include_self else c("scatter", flat, places, 0), places, values)
-    if reduce == "mean":
-        counts = c("scatter_add", flat.like(int(include_self)), places, 1)
-        y = c("divide" if x.dtype.is_float else "floor_divide", y, c("maximum", counts, 1))
+    if index.type.elements == 0:
+        return x
+    index, source = _from_the_front(c, with_an_axis(index)), c.cast(source, x.dtype)
+    # An index may be shorter than the source, and then only its first elements count.
+    source = cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
+    y = scatter_along_axis(
+        with_an_axis(x), index, source, axis=dim, combiner=_COMBINERS[reduce], include_self=include_self
+    )
     return y.reshape(x.shape)
 
 
@@ -170,11 +134,11 @@ def _index_reduce(
 ) -> Value:
     source = with_an_axis(source)
     index = index.reshape(with_axis((1,) * source.ndim, dim % source.ndim, index.type.elements))
-    return _scatter_reduce(c, x, dim, index.broadcast_to(source.shape), source, reduce, include_self)
+    return _scatter(c, x, dim, index.broadcast_to(source.shape), source, reduce, include_self)
 
 
 def _put(c: Call, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    return _written(c, x, _flat(index), _flat(source), accumulate)
+    return scatter_reduce(x, flatten(index), flatten(source), combiner="sum" if accumulate else "replace")
 
 
 def _strided_places(
@@ -201,11 +165,11 @@ def _strided_scatter(
 ) -> Value:
     """How a graph writes to inputs that share memory."""
     places = _strided_places(c, x, shape, strides, offset)
-    return c("scatter", _flat(x), places, c.cast(source)).reshape(x.shape)
+    return c("scatter", flatten(x), places, c.cast(source)).reshape(x.shape)
 
 
 def _masked_scatter(c: Call, x: Value, mask: Value, source: Value) -> Value:
-    mask = _flat(c("broadcast_to", mask, shape=c.shape))
+    mask = flatten(c("broadcast_to", mask, shape=c.shape))
     places = c("maximum", c("cumulative_sum", mask) - 1, 0)
     require(source.type.elements != 0, "an empty source")
     return c("where", mask.reshape(c.shape), c("take", source, places).reshape(c.shape), x)
@@ -232,7 +196,7 @@ def _embedding_bag(
     if per_sample_weights:
         rows = c("multiply", rows, c("expand_dims", per_sample_weights, axis=1))
     spread = c("expand_dims", bags, axis=1).broadcast_to(rows.shape)
-    y = _scatter_reduce(c, totals, 0, spread, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    y = _scatter(c, totals, 0, spread, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return [y.slice(0, 0, count), None, None, None]
 
 
@@ -252,6 +216,6 @@ INDEXING: Table = {
     "aten.put": _put,
     "aten.scatter": _scatter,
     "aten.scatter_add": lambda c, x, dim, index, source: _scatter(c, x, dim, index, source, "add"),
-    "aten.scatter_reduce": _scatter_reduce,
+    "aten.scatter_reduce": _scatter,
     "aten.take": _take,
 }

@@ -6,12 +6,23 @@ from functools import partial
 from typing import Any
 
 from zyxc.compiler.ir.builder import Value
-from zyxc.compiler.ir.dtypes import Scalar
 from zyxc.compiler.ir.ops.attention import scores_and_values
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.nn import softmax_gradient
-from zyxc.compiler.ir.sizes import Size, product
-from zyxc.torch._ops.context import Call, Lowering, Table, aten, cropped, require, same_name, with_an_axis
+from zyxc.compiler.ir.ops.norms import trailing_norm_statistics
+from zyxc.compiler.ir.ops.pooling import (
+    across_planes,
+    pool_geometry,
+    window_argmax,
+    window_maxima,
+    window_sums,
+)
+from zyxc.compiler.ir.ops.reductions import extreme
+from zyxc.compiler.ir.ops.scatter import scatter_reduce
+from zyxc.compiler.ir.ops.windowing import Geometry
+from zyxc.compiler.ir.sizes import Size
+from zyxc.compiler.ir.typecheck.attributes import to_integers
+from zyxc.torch._ops.context import Call, Lowering, Table, aten, require, same_name, with_an_axis
 from zyxc.torch._ops.pointwise import scaled
 
 
@@ -29,26 +40,15 @@ def _softmax(op: str) -> Lowering:
 def _layer_norm(
     c: Call, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
-    width = product(shape)
-    rows = x.reshape((*x.shape[: x.ndim - len(shape)], width))
-    y = c("layer_norm", rows, weight and weight.reshape((width,)), bias and bias.reshape((width,)), eps=eps)
-    statistics = c("mean", c.wide(rows), axis=-1), c("rsqrt", c("var", c.wide(rows), axis=-1) + eps)
-    kept = (*rows.shape[:-1], *(1,) * len(shape))
-    return [c.cast(y).reshape(x.shape), *(statistic.reshape(kept) for statistic in statistics)]
+    y = c("trailing_norm", x, weight, bias, axis=-len(shape), eps=eps)
+    return [c.cast(y), *trailing_norm_statistics(x, axis=-len(shape), eps=eps)]
 
 
 def _fixed_batch_norm(
     c: Call, x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, _: float, eps: float
 ) -> list[Value]:
     """With one scale for each channel, where PyTorch's decomposition multiplies by two. It saves no statistics."""
-
-    def by_channel(vector: Value) -> Value:
-        return c.wide(vector).reshape((*vector.shape, *(1,) * (x.ndim - 2)))
-
-    scale = c("rsqrt", by_channel(var) + eps)
-    scale = c("multiply", scale, by_channel(weight)) if weight else scale
-    y = c("multiply", c("subtract", c.wide(x), by_channel(mean)), scale)
-    return [c("add", y, by_channel(bias)) if bias else y, *[mean.slice(0, 0, 0)] * 2]
+    return [c("batch_norm", x, mean, var, weight, bias, eps=eps), *[mean.slice(0, 0, 0)] * 2]
 
 
 def _convolution(
@@ -80,6 +80,12 @@ def _convolution_backward(
     return [*c.pull_back(forward, g, x, weight), c("sum", g, axis=(0, *range(2, g.ndim)))]
 
 
+def _geometry(x: Value, rank: int, *settings: Sequence[int], ceil_mode: bool) -> Geometry:
+    """A pool's settings may be named sizes, which are refused."""
+    kernel, stride, padding, dilation = map(to_integers, settings)
+    return pool_geometry(x, rank, kernel, stride, padding, dilation, ceil_mode)
+
+
 def _max_pool(
     rank: int,
     c: Call,
@@ -90,37 +96,12 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[Value]:
-    stride = stride or kernel
-    settings = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-    y = c(f"max_pool{rank}d", x, ceil_mode=ceil_mode, **settings)
-
-    def windows(z: Value, fill: Scalar) -> Value:
-        """For each result, the elements of its window along one last axis."""
-        for n in range(-rank, 0):
-            size, step, width, gap = (numbers[n % len(numbers)] for numbers in settings.values())
-            axis = y.ndim + n
-            # One more step leaves room for the window that `ceil_mode` may add.
-            padded = z.pad(axis, width, width + step, fill)
-            z = c("windows", padded, axis=axis, size=size, step=step, dilation=gap).slice(
-                axis, 0, y.shape[axis]
-            )
-        return z.reshape((*y.shape, product(z.shape[y.ndim :])))
-
-    # The same windows over the positions of a plane say where each maximum came from.
-    plane = x.iota(product(x.shape[-rank:])).reshape(x.shape[-rank:])
-    values, places = windows(x, x.dtype.lowest), windows(plane.broadcast_to(x.shape), -1)
-    is_maximum = c("logical_and", c("equal", values, c("expand_dims", y, axis=-1)), places >= 0)
-    # PyTorch picks the first maximum, but the last NaN. With a NaN's place inverted, either is the least.
-    ranks = c("where", is_maximum, places, places.dtype.highest)
-    least = c("min", c("where", c("isnan", values), c("bitwise_invert", places), ranks), axis=-1)
-    return [y, c("where", least < 0, c("bitwise_invert", least), least)]
+    geometry = _geometry(x, rank, kernel, stride, padding, dilation, ceil_mode=ceil_mode)
+    return [window_maxima(x, geometry), window_argmax(x, geometry)]
 
 
 def _max_pool_backward(rank: int, c: Call, g: Value, x: Value, *settings: Any) -> Value:
-    planes, indices = product(x.shape[:-rank]), settings[-1]
-    starts = c("multiply", x.iota(planes), c("size", value=product(x.shape[-rank:])))
-    places = c("add", indices, starts.reshape((*x.shape[:-rank], *(1,) * rank)))
-    return c("scatter_add", x.like(0).reshape((product(x.shape),)), places, g).reshape(x.shape)
+    return scatter_reduce(x.like(0), across_planes(settings[-1], x, rank), g, combiner="sum")
 
 
 def _average_pool(
@@ -138,13 +119,8 @@ def _average_pool(
     settings = {"kernel_size": kernel, "stride": stride or kernel, "padding": padding, "ceil_mode": ceil_mode}
     if divisor is None:
         return c(f"avg_pool{rank}d", x, count_include_pad=count_include_pad, **settings)
-    # With all the padding written out, each window has the same count, whatever the rounding.
-    for axis in range(-rank, 0):
-        width, step = padding[axis % len(padding)], (stride or kernel)[axis % len(stride or kernel)]
-        x = x.pad(x.ndim + axis, width, width + step)
-    y = c(f"avg_pool{rank}d", c.wide(x), kernel_size=kernel, stride=stride or kernel)
-    area = math.prod(kernel[axis % len(kernel)] for axis in range(rank))
-    return cropped(y, c.shape) * (area / divisor)
+    geometry = _geometry(x, rank, kernel, stride, padding, (1,), ceil_mode=ceil_mode)
+    return c("divide", window_sums(c.wide(x), geometry), divisor)
 
 
 def _adaptive_pool(rank: int, c: Call, x: Value, *output_size: object) -> Value:
@@ -156,7 +132,7 @@ def _backward_of(pool: Lowering) -> Lowering:
 
 
 def _highest(scores: Value) -> Value:
-    return scores.apply("max", attrs=((scores.ndim - 1,),)).apply("maximum", -math.inf)
+    return extreme("max", scores, (scores.ndim - 1,))
 
 
 def _safe_softmax(c: Call, scores: Value) -> Value:

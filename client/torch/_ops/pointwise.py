@@ -1,9 +1,10 @@
 """ATen's elementwise ops. Operands are cast first, so that PyTorch's promotion holds and not NumPy's."""
 
-from zyxc._composites import round_to_decimals, truncated_quotient, truncated_remainder
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.ops.elementwise import truncated_quotient, truncated_remainder
+from zyxc.compiler.ir.ops.nn import scaled_elu
 from zyxc.torch._ops.context import Call, Fault, Lowering, Operand, Table, aten, same_name
 
 _DIVISION_BY_ZERO = Fault(BadValueError, "an integer is divided by 0")
@@ -48,7 +49,7 @@ def _divide(c: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -
         return c("floor_divide", x, divisor)
     if c.dtype.is_float:
         return c("trunc", c("divide", x, divisor).astype(c.dtype))
-    return truncated_quotient(c, x, divisor)
+    return truncated_quotient(x, divisor)
 
 
 def _power(c: Call, x: Operand, y: Operand) -> Value:
@@ -71,8 +72,7 @@ def _power(c: Call, x: Operand, y: Operand) -> Value:
 
 
 def _clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    x = c.wide(x) if min is None else c("maximum", c.wide(x), c.wide(min))
-    return x if max is None else c("minimum", x, c.wide(max))
+    return c("clip", c.wide(x), *(None if bound is None else c.wide(bound) for bound in (min, max)))
 
 
 def _sign(c: Call, x: Value) -> Value:
@@ -80,24 +80,11 @@ def _sign(c: Call, x: Value) -> Value:
     return x if x.dtype is DType.BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-def _elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    x = c.wide(x)
-    return (x > 0).select(scaled(c, x, scale), c("expm1", scaled(c, x, input_scale)) * (alpha * scale))
-
-
-def _ignoring_nan(op: str) -> Lowering:
-    def lower(c: Call, x: Value, y: Value) -> Value:
-        x, y = c.wide(x), c.wide(y)
-        return c("where", c("isnan", x), y, c("where", c("isnan", y), x, c(op, x, y)))
-
-    return lower
-
-
 POINTWISE: Table = {
     **same_name(
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 "
         "neg:negative reciprocal relu rsqrt sigmoid silu sin sinh sqrt tan tanh trunc "
-        "atan2 copysign hypot logaddexp maximum minimum mul:multiply "
+        "atan2 copysign fmax fmin hypot logaddexp maximum minimum mul:multiply "
         "bitwise_and bitwise_or bitwise_xor bitwise_not:bitwise_invert "
         "bitwise_left_shift bitwise_right_shift __lshift__:bitwise_left_shift __rshift__:bitwise_right_shift",
         _arithmetic,
@@ -106,19 +93,18 @@ POINTWISE: Table = {
     **same_name("eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal", _comparison),
     **same_name("floor_divide remainder", _division),
     **same_name("add sub:subtract", _with_alpha),
-    **same_name("fmax:maximum fmin:minimum", _ignoring_nan),
     **aten("div true_divide", _divide),
     **aten("sign sgn", _sign),
     "aten.clamp": _clamp,
-    "aten.elu": _elu,
+    "aten.elu": lambda c, x, alpha=1, scale=1, input_scale=1: scaled_elu(x, alpha, scale, input_scale),
     "aten.exp2": lambda c, x: c("pow", 2.0, c.wide(x)),
-    "aten.fmod": lambda c, x, y: truncated_remainder(c, c.wide(x), _divisor(c, y), c.dtype),
+    "aten.fmod": lambda c, x, y: truncated_remainder(c.wide(x), _divisor(c, y)),
     "aten.gelu": lambda c, x, approximate="none": c("gelu", x, approximate=approximate),
     "aten.hardtanh": lambda c, x, low=-1, high=1: _clamp(c, x, low, high),
     "aten.leaky_relu": lambda c, x, slope=0.01: c("leaky_relu", x, negative_slope=slope),
     "aten.nextafter": lambda c, x, y: c("nextafter", c.cast(x), c.cast(y)),
     "aten.pow": _power,
-    "aten.round": lambda c, x, decimals=0: round_to_decimals(c, c.wide(x), decimals),
+    "aten.round": lambda c, x, decimals=0: c("round_to_decimals", c.wide(x), decimals=decimals),
     "aten.softplus": lambda c, x, beta=1, threshold=20: c("softplus", x, beta=beta, threshold=threshold),
     "aten.where.self": lambda c, mask, x, y: c("where", mask, c.cast(x), c.cast(y)),
 }

@@ -1,24 +1,24 @@
 """ATen's random draws. They follow `torch.manual_seed`, but are not the numbers that eager mode draws."""
 
-import math
-
-from zyxc._composites import SIGNIFICANT_BITS
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.random import SIGNIFICANT_BITS, box_muller
 from zyxc.torch._ops.context import Call, Operand, Table, aten, require
 
 
-def _bits(c: Call, generator: object = None) -> Value:
+def _draw(c: Call, op: str, generator: object = None, **attrs: object) -> Value:
     require(generator is None, "a generator of its own")
     with c.builder.hiding(False):  # The generator's own constants owe nothing to the op's arguments.
-        return c("random_bits", c.random_key(), shape=c.shape, dtype=DType.UINT64)
+        return c(op, c.random_key(), shape=c.shape, **attrs)
+
+
+def _bits(c: Call) -> Value:
+    return _draw(c, "random_bits", dtype=DType.UINT64)
 
 
 def _fractions(c: Call, dtype: DType, generator: object = None) -> Value:
     """From 0 up to but not including 1, even once they are rounded to `dtype`."""
-    count = SIGNIFICANT_BITS[dtype]
-    whole = c("bitwise_right_shift", _bits(c, generator), 64 - count)
-    return whole.astype(DType.INT32 if count < 32 else DType.INT64).astype(dtype.widened) * 2.0**-count
+    return _draw(c, "random_uniform", generator, bits=SIGNIFICANT_BITS[dtype])
 
 
 def _rand(c: Call, like: object, *, generator: object = None, **layout: object) -> Value:
@@ -30,9 +30,7 @@ def _uniform(c: Call, like: object, low: float = 0, high: float = 1, *, generato
 
 
 def _randn(c: Call, like: object, *, generator: object = None, **layout: object) -> Value:
-    """By Box and Muller's transform."""
-    radius, angle = (_fractions(c, c.dtype.widened, generator) for _ in range(2))
-    return c("sqrt", c("log", 1 - radius) * -2) * c("cos", angle * (2 * math.pi))
+    return box_muller(*(_fractions(c, c.dtype.widened, generator) for _ in range(2)))
 
 
 def _normal(c: Call, like: object, mean: Operand = 0, std: Operand = 1, *, generator: object = None) -> Value:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.reductions import average, center
+from zyxc.compiler.ir.ops.scans import top_k
 from zyxc.compiler.ir.sizes import Size, bounds, product
 from zyxc.compiler.ir.typecheck.extents import axes_of
 from zyxc.torch._ops.context import Call, Lowering, Table, aten, require, same_name, with_an_axis
@@ -99,8 +100,7 @@ def _sort(c: Call, x: Value, dim: int = -1, descending: bool = False, *, stable:
 
 
 def _top(c: Call, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
-    both = _sort(c, with_an_axis(x), dim, largest)
-    return [c("slice", y, axis=dim, stop=k).reshape(c.shape) for y in both]
+    return [y.reshape(c.shape) for y in top_k(with_an_axis(x), k=k, axis=dim, largest=largest)]
 
 
 def _kth(c: Call, x: Value, k: Size, dim: int = -1, keepdim: bool = False) -> list[Value]:
@@ -134,18 +134,9 @@ def _search(
     return c.cast(start)
 
 
-def _norms(c: Call, differences: Value, p: float) -> Value:
-    """The p-norms along the last axis."""
-    lengths = c("abs", differences)
-    if p == 0:
-        return c("sum", c("not_equal", lengths, 0), axis=-1, dtype=c.dtype)
-    if p == float("inf"):
-        return c("max", lengths, axis=-1)
-    return c("pow", c("sum", c("pow", lengths, p), axis=-1), 1 / p)
-
-
 def _distances(c: Call, x: Value, y: Value, p: float, compute_mode: int | None = None) -> Value:
-    return _norms(c, c("subtract", c("expand_dims", x, axis=-2), c("expand_dims", y, axis=-3)), p)
+    differences = c("subtract", c("expand_dims", x, axis=-2), c("expand_dims", y, axis=-3))
+    return c("vector_norm", differences, axis=-1, ord=p)
 
 
 def _pairwise_distances(c: Call, x: Value, p: float = 2) -> Value:

@@ -5,6 +5,8 @@ from itertools import accumulate
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.ops.indexing import diagonal_places
+from zyxc.compiler.ir.ops.shapes import flatten_from
 from zyxc.compiler.ir.sizes import Size, with_axis
 from zyxc.compiler.ir.typecheck.extents import clamp
 from zyxc.torch._ops.context import Call, Lowering, Operand, Table, aten, same_name
@@ -73,20 +75,14 @@ def _split(c: Call, x: Value, sizes: object, dim: int = 0) -> list[Value]:
 
 def _diagonal(c: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     x = c("moveaxis", x, source=(dim1, dim2), destination=(-2, -1))
-    places = _diagonal_places(c, c.shape[-1], x.shape[-1], offset)
-    return c("take", c("reshape", x, shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1])), places, axis=-1)
+    return c("diagonal", x, offset=offset, num=c.shape[-1])
 
 
 def _diagonal_scatter(c: Call, x: Value, part: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     x = c("moveaxis", x, source=(dim1, dim2), destination=(-2, -1))
-    flat = c("reshape", x, shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1]))
-    flat = c("scatter", flat, _diagonal_places(c, part.shape[-1], x.shape[-1], offset), c.cast(part), axis=-1)
+    places = diagonal_places(x, offset, part.shape[-1])
+    flat = c("scatter", flatten_from(x, x.ndim - 2), places, c.cast(part), axis=-1)
     return c("moveaxis", flat.reshape(x.shape), source=(-2, -1), destination=(dim1, dim2))
-
-
-def _diagonal_places(c: Call, length: Size, columns: Size, offset: int) -> Value:
-    steps = c("multiply", c("arange", stop=length), c("size", value=columns + 1))
-    return c("add", steps, c("size", value=offset if offset >= 0 else columns * -offset))
 
 
 def _unfold(c: Call, x: Value, dim: int, size: int, step: int) -> Value:

@@ -1,16 +1,10 @@
 """The fused ops that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` become in inference."""
 
-import math
-
 from zyxc.compiler.ir.builder import Value
 from zyxc.torch._ops.context import Call, Table
 
 _KEY_PADDING = 1
 """The `mask_type` of a mask over a batch's keys. The other types broadcast as they are."""
-
-
-def _linear(c: Call, x: Value, weight: Value, bias: Value) -> Value:
-    return c("add", c("matmul", x, weight.permute((1, 0))), bias)
 
 
 def _multi_head_attention(
@@ -30,19 +24,18 @@ def _multi_head_attention(
     mask_type: int | None = None,
 ) -> tuple[Value, Value | None]:
     def project(x: Value, start: int) -> Value:
-        y = _linear(c, x, in_weight.slice(0, start, width), in_bias.slice(0, start, width))
-        return y.reshape((*y.shape[:2], heads, width // heads)).permute((0, 2, 1, 3))
+        y = c("linear", x, in_weight.slice(0, start, width), in_bias.slice(0, start, width))
+        return c("split_heads", y, heads=heads)
 
     queries, keys, values = (project(x, n * width) for n, x in enumerate((query, key, value)))
-    scores = c("matmul", queries, c("matrix_transpose", keys)) * (1 / math.sqrt(width // heads))
     if mask:
         # Even a mask of floats is not added: it hides wherever it is not 0.
         mask = mask.reshape((mask.shape[0], 1, 1, mask.shape[-1])) if mask_type == _KEY_PADDING else mask
-        scores = c("where", c("not_equal", mask, 0), -math.inf, scores)
-    weights = c("softmax", scores, axis=-1)
-    mixed = c("matmul", weights, values).permute((0, 2, 1, 3)).reshape(query.shape)
+        mask = mask.equals(0)
+    weights = c("attention_weights", queries, keys, mask)
+    mixed = c("merge_heads", c("matmul", weights, values))
     weights = c("mean", weights, axis=1) if average_weights else weights
-    return _linear(c, mixed, out_weight, out_bias), weights if need_weights else None
+    return c("linear", mixed, out_weight, out_bias), weights if need_weights else None
 
 
 def _encoder_layer(
@@ -73,8 +66,8 @@ def _encoder_layer(
         return _multi_head_attention(c, x, x, x, width, heads, *weights, mask, mask_type=mask_type)[0]
 
     def feed_forward(x: Value) -> Value:
-        hidden = c("gelu" if use_gelu else "relu", _linear(c, x, up_weight, up_bias))
-        return _linear(c, hidden, down_weight, down_bias)
+        hidden = c("gelu" if use_gelu else "relu", c("linear", x, up_weight, up_bias))
+        return c("linear", hidden, down_weight, down_bias)
 
     for block, norm in ((attend, (first_scale, first_shift)), (feed_forward, (second_scale, second_shift))):
         if norm_first:

@@ -1,4 +1,8 @@
-"""The public ops, each written once from primitives. `schema.py` says how a signature describes one."""
+"""The library of ops, each written once from primitives. Front ends only map their arguments to these.
+
+An op is a function of a builder's values, and `typecheck/schema.py` says how its signature describes it. The two
+tables here name the ops that can be recorded on Tensors. A front end that holds values may call any op directly.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,10 +20,12 @@ from zyxc.compiler.ir.ops import (
     linear_algebra,
     logic,
     nn,
+    norms,
     pooling,
     random,
     reductions,
     scans,
+    scatter,
     shapes,
     windowing,
 )
@@ -153,8 +159,8 @@ OPS: dict[str, Op] = {
     "diff": indexing.diff,
     "repeat": indexing.repeat,
     "roll": indexing.roll,
-    "scatter": indexing.scatter,
-    "scatter_add": indexing.scatter_add,
+    "scatter": scatter.scatter,
+    "scatter_add": scatter.scatter_add,
     "searchsorted": indexing.searchsorted,
     "take": indexing.take,
     "take_along_axis": indexing.take_along_axis,
@@ -167,13 +173,13 @@ OPS: dict[str, Op] = {
     "vecdot": linear_algebra.vecdot,
     "elu": nn.elu,
     "gelu": nn.gelu,
-    "layer_norm": nn.layer_norm,
+    "layer_norm": norms.layer_norm,
     "leaky_relu": nn.leaky_relu,
     "log_softmax": nn.log_softmax,
     "logsumexp": nn.logsumexp,
     "one_hot": nn.one_hot,
     "relu": nn.relu,
-    "rms_norm": nn.rms_norm,
+    "rms_norm": norms.rms_norm,
     "rsqrt": nn.rsqrt,
     "sigmoid": nn.sigmoid,
     "silu": nn.silu,
@@ -198,12 +204,34 @@ OPS: dict[str, Op] = {
     "random_bits": random.random_bits,
     "stop_gradient": derivatives.stop_gradient,
 }
+"""The public ops: those that a graph.json may name."""
+
+INTERNAL_OPS: dict[str, Op] = {
+    "attention_weights": attention.attention_weights,
+    "batch_norm": norms.batch_norm,
+    "box_muller": random.box_muller,
+    "diagonal": indexing.diagonal,
+    "extend": indexing.extend,
+    "fmax": elementwise.ignoring_nan("maximum"),
+    "fmin": elementwise.ignoring_nan("minimum"),
+    "group_norm": norms.group_norm,
+    "linear": linear_algebra.linear,
+    "merge_heads": attention.merge_heads,
+    "random_uniform": random.random_uniform,
+    "round_to_decimals": elementwise.round_to_decimals,
+    "split_heads": attention.split_heads,
+    "trailing_norm": norms.trailing_norm,
+    "vector_norm": reductions.vector_norm,
+}
+"""No file names these, since graphs are saved and sent as their primitives. So they are free to change."""
+
+ALL_OPS = OPS | INTERNAL_OPS
 
 
 def find_op(name: str) -> Schema:
-    if name not in OPS:
+    if name not in ALL_OPS:
         raise BadValueError(unknown("op", name, OPS))
-    return schema_of(OPS[name])
+    return schema_of(ALL_OPS[name])
 
 
 def apply_op(

@@ -11,8 +11,8 @@ from zyxc.compiler.ir.ops.indexing import repeat
 from zyxc.compiler.ir.ops.linear_algebra import matmul
 from zyxc.compiler.ir.ops.logic import less_equal, where
 from zyxc.compiler.ir.ops.nn import rsqrt, softmax
-from zyxc.compiler.ir.ops.shapes import matrix_transpose
-from zyxc.compiler.ir.typecheck.extents import mismatch, stretch
+from zyxc.compiler.ir.ops.shapes import flatten_from, matrix_transpose, moveaxis
+from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch, stretch
 from zyxc.compiler.ir.typecheck.promotion import float_type, size_as_array
 
 
@@ -29,6 +29,29 @@ def scaled_dot_product_attention(
 ) -> Value:
     scores, values = scores_and_values(query, key, value, attn_mask, is_causal, scale, enable_gqa)
     return matmul(softmax(scores), values).astype(float_type(query, key, value))
+
+
+def attention_weights(
+    query: Value, key: Value, attn_mask: Value | None = None, /, *, is_causal: bool = False
+) -> Value:
+    """The weight that each query gives to each key, for a caller that returns them or drops some out."""
+    scores, _ = scores_and_values(query, key, key, attn_mask, is_causal, None, enable_gqa=False)
+    return softmax(scores).astype(float_type(query, key))
+
+
+def split_heads(x: Value, /, *, heads: int, length_axis: int = -2) -> Value:
+    """Splits the last axis among the heads, and gives (..., heads, length, width)."""
+    if heads < 1 or x.shape[-1] % heads != 0:
+        raise mismatch(f"the last axis does not split into {heads} heads", x)
+    split = x.reshape((*x.shape[:-1], heads, x.shape[-1] // heads))
+    return moveaxis(split, source=(axis_of(length_axis, x.ndim),), destination=(-2,))
+
+
+def merge_heads(x: Value, /, *, length_axis: int = -2) -> Value:
+    """The inverse of `split_heads`."""
+    return flatten_from(
+        moveaxis(x, source=(-2,), destination=(axis_of(length_axis, x.ndim - 1),)), x.ndim - 2
+    )
 
 
 def scores_and_values(

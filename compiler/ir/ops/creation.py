@@ -13,7 +13,7 @@ from zyxc.compiler.ir.ops.elementwise import Binary
 from zyxc.compiler.ir.ops.logic import equal, where
 from zyxc.compiler.ir.ops.shapes import require_matrices
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, with_axis
-from zyxc.compiler.ir.typecheck.attributes import check_sizes
+from zyxc.compiler.ir.typecheck.attributes import Operand, check_sizes
 from zyxc.compiler.ir.typecheck.extents import range_length
 from zyxc.compiler.ir.typecheck.literals import read_element, read_elements
 from zyxc.compiler.ir.typecheck.promotion import as_array, as_element, require, size_as_array, size_as_number
@@ -150,11 +150,13 @@ def eye(
 
 
 def triangle(keeps: Binary) -> Callable[..., Value]:
-    """An op that zeroes each element unless `keeps` holds between its diagonal and `k`."""
-
     def op(x: Value, /, *, k: Size = 0) -> Value:
-        require_matrices(x)
-        limit = k if isinstance(k, int) else size_as_array(x.builder, k)
-        return where(keeps(_diagonals(x.builder, x.shape[-2:]), limit), x, as_array(x.builder, 0, x.dtype))
+        return keep_diagonals(x, keeps, k if isinstance(k, int) else size_as_array(x.builder, k))
 
     return op
+
+
+def keep_diagonals(x: Value, keeps: Binary, k: Operand) -> Value:
+    """Zeroes each element unless `keeps` holds between the number of its diagonal and `k`."""
+    require_matrices(x)
+    return where(keeps(_diagonals(x.builder, x.shape[-2:]), k), x, as_array(x.builder, 0, x.dtype))

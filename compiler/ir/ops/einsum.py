@@ -10,12 +10,13 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.ops.elementwise import multiply, widen
+from zyxc.compiler.ir.ops.indexing import diagonal
 from zyxc.compiler.ir.ops.linear_algebra import matmul
 from zyxc.compiler.ir.ops.reductions import sum_
 from zyxc.compiler.ir.sizes import Size, product, typical
 from zyxc.compiler.ir.typecheck.extents import mismatch
 from zyxc.compiler.ir.typecheck.messages import counted, describe
-from zyxc.compiler.ir.typecheck.promotion import result_type, size_as_array
+from zyxc.compiler.ir.typecheck.promotion import result_type
 
 MAX_OPERANDS = 64
 """NumPy's limit. Choosing the order takes cubic time."""
@@ -127,16 +128,9 @@ def _factor(x: Value, labels: Labels) -> _Factor:
     while repeated := [axis for axis, label in enumerate(labels) if label in labels[:axis]]:
         pair = (labels.index(labels[repeated[0]]), repeated[0])
         others = tuple(axis for axis in range(x.ndim) if axis not in pair)
-        x, labels = _diagonal(x.permute((*others, *pair))), tuple(labels[a] for a in (*others, pair[0]))
+        x = diagonal(x.permute((*others, *pair)), offset=0, num=x.shape[pair[0]])
+        labels = tuple(labels[a] for a in (*others, pair[0]))
     return _Factor(x, labels)
-
-
-def _diagonal(x: Value) -> Value:
-    axis, n = x.ndim - 2, x.shape[-1]
-    flat = x.reshape((*x.shape[:axis], n * n))
-    if isinstance(n, int):
-        return flat.slice(axis, 0, n, n + 1)
-    return flat.apply("take", multiply(x.iota(n), size_as_array(x.builder, n + 1)), attrs=(axis,))
 
 
 def _split(a: _Factor, b: _Factor, uses: Mapping[Label, int]) -> tuple[Labels, Labels, Labels, Labels]:

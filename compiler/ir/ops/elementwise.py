@@ -15,6 +15,7 @@ from zyxc.compiler.ir.typecheck.promotion import (
     as_element,
     float_type,
     number_type,
+    quotient_type,
     require,
     result_type,
     unify,
@@ -98,6 +99,47 @@ def reciprocal(x: Value, /) -> Value:
 
 def round_(x: Value, /) -> Value:
     return x if x.dtype.is_integer else x.astype(float_type(x)).apply("round")
+
+
+def round_to_decimals(x: Value, /, *, decimals: float) -> Value:
+    """`decimals` is a whole number. Its type marks it as one that is computed with, and so may be private."""
+    if decimals == 0 or (decimals > 0 and not x.dtype.is_float):
+        return round_(x)
+    # The scale is never a negative power, since no float holds one exactly.
+    y, scale = x.astype(quotient_type(x)), math.pow(10, abs(decimals))
+    return (round_(y * scale) / scale if decimals > 0 else round_(y / scale) * scale).astype(x.dtype)
+
+
+def truncated_quotient(x1: Value, x2: Value, /) -> Value:
+    """C's `/` of integers, which rounds toward zero."""
+    x, y = unify(number_type(x1, x2), x1, x2)
+    floor = x.apply("floor_divide", y)
+    return _floor_differs(x, y).select(floor + 1, floor)
+
+
+def truncated_remainder(x1: Value, x2: Value, /) -> Value:
+    """C's `fmod` and `%`: the remainder with the sign of the dividend."""
+    x, y = unify(number_type(x1, x2), x1, x2)
+    if x.dtype.is_float:
+        return abs_(x).apply("remainder", abs_(y)).apply("copysign", x)
+    remainder = x.apply("remainder", y)
+    return _floor_differs(x, y).select(remainder - y, remainder)
+
+
+def _floor_differs(x: Value, y: Value) -> Value:
+    """Where a quotient of integers rounds down to another number than it truncates to."""
+    is_inexact = x.apply("remainder", y).astype(DType.BOOL)
+    return is_inexact.apply("bitwise_and", (x < 0).apply("bitwise_xor", y < 0))
+
+
+def ignoring_nan(primitive: str) -> Binary:
+    """C's `fmax` or `fmin`, whose result is NaN only where both operands are."""
+
+    def op(x1: Operand, x2: Operand, /) -> Value:
+        x, y = unify(result_type(x1, x2), x1, x2)
+        return x.equals(x).select(y.equals(y).select(x.apply(primitive, y), x), y)
+
+    return op
 
 
 def real(x: Value, /) -> Value:

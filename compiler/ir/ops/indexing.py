@@ -1,4 +1,4 @@
-"""Ops that read or write at computed positions."""
+"""Ops that read at computed positions."""
 
 from typing import Literal
 
@@ -12,19 +12,18 @@ from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import add, multiply, subtract
 from zyxc.compiler.ir.ops.logic import equal, isnan, logical_not, not_equal, where
-from zyxc.compiler.ir.ops.shapes import concat, flatten, slice_
+from zyxc.compiler.ir.ops.shapes import check_widths, concat, flatten, flatten_from, slice_
 from zyxc.compiler.ir.primitives import index_problem
 from zyxc.compiler.ir.sizes import Shape, Size, bounds, fixed, product, with_axis
-from zyxc.compiler.ir.typecheck.attributes import Integers, Operand, check_sizes
+from zyxc.compiler.ir.typecheck.attributes import Integers, Widths, check_sizes
 from zyxc.compiler.ir.typecheck.extents import (
     always_at_least,
     axis_of,
     broadcast_shapes,
     check_limits,
     mismatch,
-    stretch,
 )
-from zyxc.compiler.ir.typecheck.promotion import as_array, require, result_type, size_as_array
+from zyxc.compiler.ir.typecheck.promotion import result_type, size_as_array
 
 MOST_LISTED_REPEATS = 1024
 """Counts that differ become a constant with an index for each element that they make, if those are so few."""
@@ -32,7 +31,7 @@ MAX_DIFFERENCES = 1024
 """Each order of a difference adds nodes."""
 
 
-def _checked(indices: Value, extent: Size) -> Value:
+def checked_indices(indices: Value, extent: Size) -> Value:
     """`indices` as int64. Those that are constants are checked now, and the rest when they are used."""
     if indices.dtype.is_float:
         raise BadTypeError(f"indices must be integers, not {indices.type}")
@@ -52,7 +51,7 @@ def _checked(indices: Value, extent: Size) -> Value:
 
 def take(x: Value, indices: Value, /, *, axis: int | None = None) -> Value:
     x, axis = (flatten(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    return x.apply("take", _checked(indices, x.shape[axis]), attrs=(axis,))
+    return x.apply("take", checked_indices(indices, x.shape[axis]), attrs=(axis,))
 
 
 def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
@@ -65,21 +64,12 @@ def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
         raise BadIndexError(f"the shapes do not broadcast beside axis {axis}: {x.type} and {indices.type}")
     if x.ndim == 1:
         return take(x, indices)
-
-    def offsets(along: Value, a: int) -> Value:
-        stride = product(x.shape[a + 1 :])
-        return along if stride == 1 else multiply(along, size_as_array(x.builder, stride))
-
-    # Looking each index up in 0, 1, 2, ... checks it against its own axis, and counts it from the front.
-    chosen = take(x.iota(x.shape[axis]), indices)
-    flat = offsets(chosen, axis)
-    for a, size in enumerate(x.shape):
-        if a != axis and size != 1:
-            flat = add(flat, offsets(positions(x.builder, x.shape, a), a))
-    y = take(x, flat)
+    y = take(x, flat_places(x, indices, axis, x.shape))
     if y.shape != with_axis(x.shape, axis, 1):
         return y
-    return with_derivatives(y, (x, _to_the_chosen), (chosen, None), attrs=(axis,))
+    return with_derivatives(
+        y, (x, _to_the_chosen), (_from_the_front(indices, x.shape[axis]), None), attrs=(axis,)
+    )
 
 
 def _to_the_chosen(g: Value, y: Value, x: Value, chosen: Value, axis: int) -> Value:
@@ -87,18 +77,78 @@ def _to_the_chosen(g: Value, y: Value, x: Value, chosen: Value, axis: int) -> Va
     return where(equal(chosen, positions(x.builder, x.shape, axis)), g, 0)
 
 
-def scatter(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
-    return _scatter("scatter", x.astype(result_type(x, updates)), indices, updates, axis)
+def gather(x: Value, indices: Value, /, *, axis: int) -> Value:
+    """As `take_along_axis`, but nothing broadcasts: where `indices` is shorter, the rest of `x` is not read."""
+    if x.ndim != indices.ndim:
+        raise mismatch("the ranks differ", x, indices)
+    return take(x, flat_places(x, indices, axis_of(axis, x.ndim), indices.shape))
 
 
-def scatter_add(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
-    return _scatter("scatter_add", x.astype(require(result_type(x, updates), "iuf")), indices, updates, axis)
+def flat_places(x: Value, indices: Value, axis: int, grid: Shape) -> Value:
+    """Places in the flattened `x`: at `indices` along `axis`, and at each position of `grid` along the others."""
+    if x.ndim == 1:
+        return indices
+
+    def offsets(along: Value, a: int) -> Value:
+        stride = product(x.shape[a + 1 :])
+        return along if stride == 1 else multiply(along, size_as_array(x.builder, stride))
+
+    places = offsets(_from_the_front(indices, x.shape[axis]), axis)
+    for a, (size, extent) in enumerate(zip(grid, x.shape, strict=True)):
+        if a != axis and size != 1:
+            along = positions(x.builder, grid, a)
+            places = add(
+                places, offsets(along if always_at_least(extent, size) else _from_the_front(along, extent), a)
+            )
+    return places
 
 
-def _scatter(primitive: str, x: Value, indices: Value, updates: Operand, axis: int) -> Value:
-    axis = axis_of(axis, x.ndim)
-    updates = stretch(as_array(x.builder, updates, x.dtype), with_axis(x.shape, axis, *indices.shape))
-    return x.apply(primitive, _checked(indices, x.shape[axis]), updates, attrs=(axis,))
+def _from_the_front(indices: Value, extent: Size) -> Value:
+    """Looking each index up in 0, 1, 2, ... checks it against its own axis, and counts it from the front."""
+    return take(indices.iota(extent), indices)
+
+
+def diagonal(x: Value, /, *, offset: int, num: Size) -> Value:
+    """The first `num` elements of a diagonal of the last two axes. The caller knows that it has so many."""
+    flat, columns = flatten_from(x, x.ndim - 2), x.shape[-1]
+    if isinstance(columns, int):
+        return flat.slice(flat.ndim - 1, offset if offset > 0 else columns * -offset, num, columns + 1)
+    return take(flat, diagonal_places(x, offset, num), axis=-1)  # A slice's step cannot be a named size.
+
+
+def diagonal_places(x: Value, offset: int, count: Size) -> Value:
+    """Where a diagonal lies within the last two axes, once they are flattened."""
+    columns = x.shape[-1]
+    steps = multiply(x.iota(count), size_as_array(x.builder, columns + 1))
+    return (
+        add(steps, size_as_array(x.builder, offset if offset > 0 else columns * -offset)) if offset else steps
+    )
+
+
+def extend(x: Value, /, *, pad_width: Widths, mode: Literal["edge", "reflect", "symmetric", "wrap"]) -> Value:
+    """Pads an array with its own elements, in NumPy's modes."""
+    check_widths(x, pad_width)
+    for axis, (extent, (before, after)) in enumerate(zip(x.shape, pad_width, strict=True)):
+        if (before, after) == (0, 0):
+            continue
+        if extent == 0:
+            raise mismatch(f"axis {axis} is empty, and so has nothing to pad with", x)
+        places = subtract(x.iota(before + extent + after), size_as_array(x.builder, before))
+        length = size_as_array(x.builder, extent).broadcast_to(places.shape)
+        x = take(x, _folded_into(places, length, mode), axis=axis)
+    return x
+
+
+def _folded_into(places: Value, length: Value, mode: str) -> Value:
+    """The position within an axis that stands for each of `places`, which may lie beyond its ends."""
+    if mode == "edge":
+        return places.apply("maximum", 0).apply("minimum", length - 1)
+    if mode == "wrap":
+        return places.apply("remainder", length)
+    # Two positions mirror each other if they have this sum. Only "symmetric" repeats the ends.
+    mirror = length * 2 - (1 if mode == "symmetric" else 2)
+    phase = places.apply("remainder", length * 2 if mode == "symmetric" else mirror.apply("maximum", 1))
+    return phase.apply("minimum", mirror - phase)
 
 
 def repeat(x: Value, /, *, repeats: Shape, axis: int | None = None) -> Value:
@@ -125,7 +175,7 @@ def _sources(builder: Builder, counts: list[int]) -> Value:
         return builder.constant(np.repeat(np.arange(len(counts), dtype=np.int64), counts))
     check_limits(type := TensorType(DType.INT64, (total + 1,)))
     ends = builder.constant(np.cumsum(counts, dtype=np.int64))
-    steps = scatter_add(builder.full(type, 0), ends, 1)
+    steps = builder.full(type, 0).apply("scatter_add", ends, ends.like(1), attrs=(0,))
     return steps.apply("cumulative_sum", attrs=(0,)).slice(0, 0, total)
 
 

@@ -13,7 +13,8 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.elementwise import add, multiply
-from zyxc.compiler.ir.ops.indexing import scatter, scatter_add, take
+from zyxc.compiler.ir.ops.indexing import take
+from zyxc.compiler.ir.ops.scatter import scatter, scatter_add
 from zyxc.compiler.ir.primitives.views import unpermute, unslice
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, bounds, product
 from zyxc.compiler.ir.typecheck.attributes import Key, Operand

@@ -3,9 +3,9 @@
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.ops.elementwise import multiply, widen
+from zyxc.compiler.ir.ops.elementwise import add, multiply, widen
 from zyxc.compiler.ir.ops.reductions import sum_
-from zyxc.compiler.ir.ops.shapes import moveaxis
+from zyxc.compiler.ir.ops.shapes import matrix_transpose, moveaxis
 from zyxc.compiler.ir.sizes import product
 from zyxc.compiler.ir.typecheck.attributes import Contracted
 from zyxc.compiler.ir.typecheck.extents import axes_of, axis_of, broadcast_shapes, mismatch
@@ -32,6 +32,13 @@ def matmul(x1: Value, x2: Value, /) -> Value:
         x = x.broadcast_to((*batch, product(rows), depth))
         y = (y if columns else y.reshape((depth, 1))).broadcast_to((*batch, depth, product(columns)))
     return x.apply("matmul", y).astype(dtype).reshape((*batch, *rows, *columns))
+
+
+def linear(x: Value, weight: Value, bias: Value | None = None, /) -> Value:
+    """`x @ weight.T + bias`."""
+    # With the leading axes as one, the weight's gradient is one matmul, and not a sum of many.
+    rows = matmul(x.reshape((product(x.shape[:-1]), x.shape[-1])), matrix_transpose(weight))
+    return (add(rows, bias) if bias else rows).reshape((*x.shape[:-1], weight.shape[0]))
 
 
 def tensordot(x1: Value, x2: Value, /, *, axes: Contracted = 2) -> Value:

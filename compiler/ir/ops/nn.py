@@ -1,4 +1,4 @@
-"""The activations and normalisations of neural networks. Half precision is computed in float32.
+"""The activations and softmaxes of neural networks. Half precision is computed in float32.
 
 Most state their own derivative, which needs fewer passes and saved arrays than that of their primitives,
 and does not multiply an overflow by zero.
@@ -9,15 +9,15 @@ from typing import Literal
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.errors import BadTypeError, BadValueError
+from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import widen
 from zyxc.compiler.ir.ops.logic import equal, isfinite
-from zyxc.compiler.ir.ops.reductions import average, center, drop_axes, reduce
+from zyxc.compiler.ir.ops.reductions import drop_axes, extreme, reduce
 from zyxc.compiler.ir.sizes import Size
-from zyxc.compiler.ir.typecheck.attributes import Integers, Operand, check_sizes
-from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of, broadcast_shapes, mismatch
-from zyxc.compiler.ir.typecheck.promotion import as_array, float_type
+from zyxc.compiler.ir.typecheck.attributes import Integers, check_sizes
+from zyxc.compiler.ir.typecheck.extents import axes_of, axis_of
+from zyxc.compiler.ir.typecheck.promotion import float_type
 
 GELU_CUBIC = 0.044715
 """From Hendrycks and Gimpel's approximation."""
@@ -42,10 +42,17 @@ def leaky_relu(x: Value, /, *, negative_slope: float = 0.01) -> Value:
 
 
 def elu(x: Value, /, *, alpha: float = 1.0) -> Value:
+    return scaled_elu(x, alpha)
+
+
+def scaled_elu(x: Value, alpha: float, scale: float = 1, input_scale: float = 1) -> Value:
+    """ELU, SELU and CELU: `scale` times `x` above 0, and times `alpha * expm1(input_scale * x)` below."""
     x, dtype = _as_float(x)
     # The branch that is not taken must stay finite, or its gradient of zero turns to NaN.
-    below = (x > 0).select(x.like(0), x)
-    return (x > 0).select(x, below.apply("expm1") * alpha).astype(dtype)
+    below = (x > 0).select(x.like(0), x if input_scale == 1 else x * input_scale)
+    return (
+        (x > 0).select(x if scale == 1 else x * scale, below.apply("expm1") * (alpha * scale)).astype(dtype)
+    )
 
 
 def softplus(x: Value, /, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
@@ -109,13 +116,7 @@ def _gelu_gradient(g: Value, y: Value, x: Value, approximate: str) -> Value:
 
 def _less_maximum(x: Value, axis: int) -> Value:
     """`x` shifted so that `exp` cannot overflow."""
-    return x if x.shape[axis] == 0 else x - _highest(x, (axis,)).broadcast_to(x.shape)
-
-
-def _highest(x: Value, axes: Integers) -> Value:
-    """The maximum, which is minus infinity in a call that leaves an axis of named size empty."""
-    top = reduce("max", x, axes)
-    return top if all(always_at_least(x.shape[axis], 1) for axis in axes) else top.apply("maximum", -math.inf)
+    return x if x.shape[axis] == 0 else x - extreme("max", x, (axis,)).broadcast_to(x.shape)
 
 
 def softmax(x: Value, /, *, axis: int = -1) -> Value:
@@ -146,7 +147,7 @@ def logsumexp(x: Value, /, *, axis: Integers | None = None, keepdims: bool = Fal
     x, dtype = _as_float(x)
     axes = axes_of(axis, x.ndim)
     # An empty array has no maximum, and an infinite one has no difference from itself.
-    top = reduce("sum", x, axes) if 0 in x.shape else _highest(x, axes)
+    top = reduce("sum", x, axes) if 0 in x.shape else extreme("max", x, axes)
     top = isfinite(top).select(top, 0)
     y = reduce("sum", (x - top.broadcast_to(x.shape)).apply("exp"), axes).apply("log") + top
     return drop_axes(with_derivatives(y, (x, _logsumexp_gradient)).astype(dtype), axes, keepdims)
@@ -154,46 +155,6 @@ def logsumexp(x: Value, /, *, axis: Integers | None = None, keepdims: bool = Fal
 
 def _logsumexp_gradient(g: Value, y: Value, x: Value) -> Value:
     return g.broadcast_to(x.shape) * (x - y.broadcast_to(x.shape)).apply("exp")
-
-
-def layer_norm(
-    x: Value, weight: Operand | None = None, bias: Operand | None = None, /, *, eps: float = 1e-5
-) -> Value:
-    return _normalize(x, weight, bias, eps, centered=True)
-
-
-def rms_norm(x: Value, weight: Operand | None = None, /, *, eps: float = 1e-5) -> Value:
-    return _normalize(x, weight, None, eps, centered=False)
-
-
-def _normalize(x: Value, weight: Operand | None, bias: Operand | None, eps: float, centered: bool) -> Value:
-    if not eps >= 0:
-        raise BadValueError(f"'eps' must be 0 or more, not {eps}")
-    steps = {name: operand for name, operand in (("multiply", weight), ("add", bias)) if operand is not None}
-    dtype = float_type(x, *steps.values())
-    wide = widen(x, dtype)
-    # As an attribute of the derivative, a private `eps` would come back as a plain constant.
-    floor = as_array(x.builder, eps, wide.dtype)
-    deviation, scale = _deviation_and_scale(wide, floor, centered)
-    y = with_derivatives(deviation * scale, (wide, _normalize_gradient), (floor, None), attrs=(centered,))
-    for primitive, operand in steps.items():
-        if isinstance(operand, Value) and broadcast_shapes(x.shape, operand.shape) != x.shape:
-            raise mismatch("the second does not broadcast to the first", x, operand)
-        y = y.apply(primitive, as_array(x.builder, operand, y.dtype).broadcast_to(y.shape))
-    return y.astype(dtype)
-
-
-def _deviation_and_scale(x: Value, eps: Value, centered: bool) -> tuple[Value, Value]:
-    axes = (axis_of(-1, x.ndim),)
-    deviation = center(x, axes) if centered else x
-    variance = average(deviation * deviation, axes)
-    return deviation, rsqrt(variance + eps.broadcast_to(variance.shape)).broadcast_to(x.shape)
-
-
-def _normalize_gradient(g: Value, y: Value, x: Value, eps: Value, centered: bool) -> Value:
-    axes, (_, scale) = (x.ndim - 1,), _deviation_and_scale(x, eps, centered)
-    along_y = y * average(g * y, axes).broadcast_to(x.shape)
-    return ((center(g, axes) if centered else g) - along_y) * scale
 
 
 def one_hot(x: Value, /, *, num_classes: Size, dtype: DType = DType.INT64) -> Value:

@@ -1,4 +1,4 @@
-"""Pools, with PyTorch's layouts and attributes, as reductions over windows."""
+"""Pools, as reductions over windows. The public ones have PyTorch's layouts and attributes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,17 +8,18 @@ from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.creation import positions
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
-from zyxc.compiler.ir.ops.elementwise import add, widen
-from zyxc.compiler.ir.ops.logic import equal, where
+from zyxc.compiler.ir.ops.elementwise import add, multiply, widen
+from zyxc.compiler.ir.ops.logic import bitwise_invert, equal, isnan, where
 from zyxc.compiler.ir.ops.reductions import average, reduce
-from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, require_channels, span
-from zyxc.compiler.ir.sizes import ceil_div, product, with_axis
+from zyxc.compiler.ir.ops.shapes import expand_dims, flatten_from
+from zyxc.compiler.ir.ops.windowing import Geometry, for_each_axis, patches, require_channels
+from zyxc.compiler.ir.sizes import Size, ceil_div, product, with_axis
 from zyxc.compiler.ir.typecheck.attributes import Integers
 from zyxc.compiler.ir.typecheck.extents import MAX_BYTES, always_at_least, mismatch
-from zyxc.compiler.ir.typecheck.promotion import quotient_type
+from zyxc.compiler.ir.typecheck.promotion import quotient_type, size_as_array
 
 
-def _geometry(
+def pool_geometry(
     x: Value,
     rank: int,
     kernel: Integers,
@@ -31,13 +32,11 @@ def _geometry(
     kernel, dilation = for_each_axis("kernel_size", kernel, rank), for_each_axis("dilation", dilation, rank)
     stride = for_each_axis("stride", stride or kernel, rank)
     padding = for_each_axis("padding", padding, rank, least=0)
-    widths = []
-    for size, step, gap, width in zip(kernel, stride, dilation, padding, strict=True):
+    for size, width in zip(kernel, padding, strict=True):
         if width > size // 2:
             raise BadValueError(f"'padding' must be at most half of the kernel's size {size}, not {width}")
-        # Rounding up makes room for one more window, unless that would start in the padding.
-        widths.append((width, min(width + step, span(size, gap)) - 1 if ceil_mode else width))
-    return Geometry(kernel, stride, dilation, widths)
+    geometry = Geometry(kernel, stride, dilation, [(width, width) for width in padding])
+    return geometry.rounded_up() if ceil_mode else geometry
 
 
 def max_pool(rank: int) -> Callable[..., Value]:
@@ -51,12 +50,15 @@ def max_pool(rank: int) -> Callable[..., Value]:
         dilation: Integers = (1,),
         ceil_mode: bool = False,
     ) -> Value:
-        geometry = _geometry(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-        windows = patches(x, geometry, fill=x.dtype.lowest)
-        y = reduce("max", windows, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
-        return with_derivatives(y, (windows, _to_first_maximum))
+        return window_maxima(x, pool_geometry(x, rank, kernel_size, stride, padding, dilation, ceil_mode))
 
     return op
+
+
+def window_maxima(x: Value, geometry: Geometry) -> Value:
+    windows = patches(x, geometry, fill=x.dtype.lowest)
+    y = reduce("max", windows, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
+    return with_derivatives(y, (windows, _to_first_maximum))
 
 
 def _to_first_maximum(g: Value, y: Value, windows: Value) -> Value:
@@ -64,6 +66,27 @@ def _to_first_maximum(g: Value, y: Value, windows: Value) -> Value:
     flat = windows.reshape((*y.shape, product(windows.shape[y.ndim :])))
     is_first = equal(reduce("argmax", flat, (y.ndim,)), g.iota(flat.shape[-1]))
     return where(is_first, g.reshape((*y.shape, 1)), 0).reshape(windows.shape)
+
+
+def window_argmax(x: Value, geometry: Geometry) -> Value:
+    """Where in its flattened plane each window's first maximum lies or, as in PyTorch, its last NaN."""
+    plane = x.shape[-len(geometry.kernel) :]
+    numbers = x.iota(product(plane)).reshape(plane).broadcast_to(x.shape)
+    values = flatten_from(patches(x, geometry, fill=x.dtype.lowest), x.ndim)
+    places = flatten_from(patches(numbers, geometry, fill=-1), x.ndim)
+    is_maximum = equal(values, expand_dims(window_maxima(x, geometry), axis=(-1,)))
+    ranks = where(is_maximum.apply("bitwise_and", places >= 0), places, places.dtype.highest)
+    # With a NaN's place inverted, the place that is wanted is the least in either case.
+    least = reduce("min", where(isnan(values), bitwise_invert(places), ranks), (x.ndim,)).reshape(
+        values.shape[:-1]
+    )
+    return where(least < 0, bitwise_invert(least), least)
+
+
+def across_planes(places: Value, x: Value, rank: int) -> Value:
+    """Turns places within the planes of `x`, which have `rank` axes, into places in the whole of it."""
+    starts = multiply(x.iota(product(x.shape[:-rank])), size_as_array(x.builder, product(x.shape[-rank:])))
+    return add(places, starts.reshape((*x.shape[:-rank], *(1,) * rank)))
 
 
 def avg_pool(rank: int) -> Callable[..., Value]:
@@ -77,23 +100,29 @@ def avg_pool(rank: int) -> Callable[..., Value]:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> Value:
-        kernel, stride, _, widths = _geometry(x, rank, kernel_size, stride, padding, (1,), ceil_mode)
-        dtype = quotient_type(x)
-        totals = _totals(widen(x, dtype), kernel, stride, widths)
-        # The elements that count are found by pooling ones.
-        margins = [before if count_include_pad else 0 for before, _ in widths]
-        widths = [(a - margin, b - margin) for (a, b), margin in zip(widths, margins, strict=True)]
-        if not any(map(any, widths)):
-            return (totals / math.prod(kernel)).astype(dtype)
-        shape = tuple(size + 2 * margin for size, margin in zip(x.shape[-rank:], margins, strict=True))
-        counts = _totals(x.full(TensorType(totals.dtype, shape), 1), kernel, stride, widths)
-        return (totals / counts.broadcast_to(totals.shape)).astype(dtype)
+        geometry = pool_geometry(x, rank, kernel_size, stride, padding, (1,), ceil_mode)
+        return window_means(
+            x, geometry, [(a, a) if count_include_pad else (0, 0) for a, _ in geometry.widths]
+        )
 
     return op
 
 
-def _totals(x: Value, kernel: Integers, stride: Integers, widths: Sequence[tuple[int, int]]) -> Value:
-    windows = patches(x, Geometry(kernel, stride, (1,) * len(kernel), widths))
+def window_means(x: Value, geometry: Geometry, counted: Sequence[tuple[Size, Size]]) -> Value:
+    """`counted` is how much of the padding, at each end of each axis, counts among a window's elements."""
+    dtype = quotient_type(x)
+    totals = window_sums(widen(x, dtype), geometry)
+    rest = [(a - c, b - d) for (a, b), (c, d) in zip(geometry.widths, counted, strict=True)]
+    if all(pair == (0, 0) for pair in rest):
+        return (totals / math.prod(geometry.kernel)).astype(dtype)
+    # The elements that count are found by pooling ones.
+    shape = tuple(size + c + d for size, (c, d) in zip(x.shape[-len(rest) :], counted, strict=True))
+    counts = window_sums(x.full(TensorType(totals.dtype, shape), 1), geometry._replace(widths=rest))
+    return (totals / counts.broadcast_to(totals.shape)).astype(dtype)
+
+
+def window_sums(x: Value, geometry: Geometry) -> Value:
+    windows = patches(x, geometry)
     return windows.sum(tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
 
 

@@ -4,6 +4,8 @@ The generator is SplitMix64, by Steele, Lea and Flood, whose n-th output needs n
 generator gives each stream a seed of its own.
 """
 
+import math
+
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
@@ -12,6 +14,8 @@ from zyxc.compiler.ir.typecheck.attributes import check_sizes
 from zyxc.compiler.ir.typecheck.extents import check_shape_limits
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
+"""A random fraction with no more bits than these is exact, and so never rounds to 1."""
 
 
 def random_bits(key: Value, /, *, shape: Shape, dtype: DType = DType.UINT32) -> Value:
@@ -24,6 +28,19 @@ def random_bits(key: Value, /, *, shape: Shape, dtype: DType = DType.UINT32) -> 
     if dtype is DType.UINT32:
         bits = bits.apply("bitwise_right_shift", 32)
     return bits.astype(dtype).reshape(shape)
+
+
+def random_uniform(key: Value, /, *, shape: Shape, bits: int) -> Value:
+    """Multiples of `2**-bits` in [0, 1), in the first of float32 and float64 that holds them all."""
+    is_single = bits <= SIGNIFICANT_BITS[DType.FLOAT32]
+    signed, dtype = (DType.INT32, DType.FLOAT32) if is_single else (DType.INT64, DType.FLOAT64)
+    whole = random_bits(key, shape=shape, dtype=DType.UINT64).apply("bitwise_right_shift", 64 - bits)
+    return whole.astype(signed).astype(dtype) * 2.0**-bits
+
+
+def box_muller(radius: Value, angle: Value, /) -> Value:
+    """Standard normal values, from two independent draws of `random_uniform`."""
+    return ((1 - radius).apply("log") * -2).apply("sqrt") * (angle * math.tau).apply("cos")
 
 
 def _split_mix(seed: Value, positions: Value) -> Value:

@@ -1,11 +1,12 @@
 """Reductions and statistics along axes."""
 
+import math
 from collections.abc import Callable
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
-from zyxc.compiler.ir.ops.elementwise import widen
+from zyxc.compiler.ir.ops.elementwise import abs_, pow_, square, widen
 from zyxc.compiler.ir.ops.logic import logical_not
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.compiler.ir.typecheck.attributes import Integers
@@ -16,6 +17,17 @@ from zyxc.compiler.ir.typecheck.promotion import as_array, quotient_type, size_a
 def reduce(primitive: str, x: Value, axes: Integers) -> Value:
     """Reduces `axes`, which count from the front, to size 1."""
     return x.apply(primitive, attrs=(tuple(sorted(axes)),)) if axes else x
+
+
+def extreme(primitive: str, x: Value, axes: Integers) -> Value:
+    """As `reduce` with "max" or "min", but that of no elements is the opposite end of the dtype's range."""
+    may_be_empty = [axis for axis in axes if not always_at_least(x.shape[axis], 1)]
+    if may_be_empty and primitive == "max" and x.dtype.is_float and _count(x, axes) != 0:
+        # This form needs no padding, so that the rules still know a softmax.
+        return reduce(primitive, x, axes).apply("maximum", -math.inf)
+    for axis in may_be_empty:
+        x = x.pad(axis, 0, 1, x.dtype.lowest if primitive == "max" else x.dtype.highest)
+    return reduce(primitive, x, axes)
 
 
 def average(x: Value, axes: Integers, correction: float = 0) -> Value:
@@ -122,3 +134,16 @@ def std(x: Value, /, *, axis: Integers | None = None, correction: float = 0, kee
 def _std_gradient(g: Value, y: Value, variance: Value) -> Value:
     """Zero, and not NaN, where all elements are equal."""
     return y.equals(0).select(g.like(0), g / (y + y))
+
+
+def vector_norm(
+    x: Value, /, *, axis: Integers | None = None, keepdims: bool = False, ord: float = 2
+) -> Value:
+    """The p-norm. As in NumPy half precision is not widened, so a caller that wants that does it first."""
+    if math.isinf(ord):
+        return extremum("max" if ord > 0 else "min")(abs_(x), axis=axis, keepdims=keepdims)
+    if ord == 0:
+        return sum_(x.astype(DType.BOOL), axis=axis, dtype=x.dtype, keepdims=keepdims)
+    if ord == 1:
+        return sum_(abs_(x), axis=axis, keepdims=keepdims)
+    return pow_(sum_(square(x) if ord == 2 else pow_(abs_(x), ord), axis=axis, keepdims=keepdims), 1 / ord)

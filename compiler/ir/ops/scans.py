@@ -6,6 +6,8 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.elementwise import subtract
 from zyxc.compiler.ir.ops.indexing import take_along_axis
+from zyxc.compiler.ir.ops.shapes import slice_
+from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch
 from zyxc.compiler.ir.typecheck.promotion import size_as_array, total_type
 
@@ -36,3 +38,9 @@ def argsort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bo
 
 def sort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Value:
     return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+
+
+def top_k(x: Value, /, *, k: Size, axis: int, largest: bool) -> tuple[Value, Value]:
+    """The first `k` of a stable sort, and the positions that they came from."""
+    order = slice_(argsort(x, axis=axis, descending=largest), axis=axis, stop=k)
+    return take_along_axis(x, order, axis=axis), order

@@ -28,6 +28,11 @@ def flatten(x: Value) -> Value:
     return x.reshape((x.type.elements,))
 
 
+def flatten_from(x: Value, axis: int) -> Value:
+    """With `axis` and all the axes that follow it as one."""
+    return x.reshape((*x.shape[:axis], product(x.shape[axis:])))
+
+
 def reshape(x: Value, /, *, shape: Shape, copy: bool | None = None) -> Value:
     known = product(check_sizes(tuple(size for size in check_shape_limits(shape) if size != -1)))
     if shape.count(-1) > 1:
@@ -95,9 +100,7 @@ def flip(x: Value, /, *, axis: Integers | None = None) -> Value:
 
 
 def pad(x: Value, /, *, pad_width: Widths, value: object = 0) -> Value:
-    if len(pad_width) != x.ndim:
-        raise BadValueError(f"{x.type} needs {counted(x.ndim, 'pair')} of widths, not {len(pad_width)}")
-    widths = check_sizes(tuple(width for pair in pad_width for width in pair))
+    widths = check_widths(x, pad_width)
     fill = read_element(value, x.dtype)
     if all(width == 0 for width in widths):
         return x
@@ -106,6 +109,13 @@ def pad(x: Value, /, *, pad_width: Widths, value: object = 0) -> Value:
     # The primitive has its value as an attribute, which cannot be private.
     inside = pad(x.full(TensorType(DType.BOOL, x.shape), True), pad_width=pad_width)
     return inside.select(pad(x, pad_width=pad_width), x.builder.private(fill).broadcast_to(inside.shape))
+
+
+def check_widths(x: Value, pad_width: Widths) -> Shape:
+    """All the widths in a row, if there is a pair for each axis and none is negative."""
+    if len(pad_width) != x.ndim:
+        raise BadValueError(f"{x.type} needs {counted(x.ndim, 'pair')} of widths, not {len(pad_width)}")
+    return check_sizes(tuple(width for pair in pad_width for width in pair))
 
 
 def concat(*arrays: Value, axis: int | None = 0) -> Value:

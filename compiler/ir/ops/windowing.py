@@ -7,8 +7,9 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Scalar
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.shapes import pad
+from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.ir.typecheck.attributes import Integers
-from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, mismatch
+from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, check_limits, mismatch
 from zyxc.compiler.ir.typecheck.messages import counted
 
 
@@ -50,8 +51,17 @@ class Geometry(NamedTuple):
     kernel: Integers
     stride: Integers
     dilation: Integers
-    widths: Sequence[tuple[int, int]]
+    widths: Sequence[tuple[Size, Size]]
     """Of the padding."""
+
+    @property
+    def spans(self) -> Integers:
+        return tuple(map(span, self.kernel, self.dilation))
+
+    def rounded_up(self) -> "Geometry":
+        """A pool's `ceil_mode`: with room for one more window, unless that would start in the padding."""
+        axes = zip(self.widths, self.stride, self.spans, strict=True)
+        return self._replace(widths=[(a, min(fixed(b) + step, reach) - 1) for (a, b), step, reach in axes])
 
 
 def patches(x: Value, geometry: Geometry, fill: Scalar = 0) -> Value:
@@ -72,6 +82,7 @@ def _slide(x: Value, first: int, geometry: Geometry, fill: Scalar) -> Value:
     """Slides along the axes from `first` on, and appends the kernel's axes that are longer than 1."""
     after = x.ndim - first - len(geometry.kernel)
     x = pad(x, pad_width=(*[(0, 0)] * first, *geometry.widths, *[(0, 0)] * after), value=fill)
+    check_limits(x.type)
     steps = enumerate(zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True), first)
     for axis, (size, step, gap) in sorted(steps, key=lambda step: step[1][0] > 1):
         _require_room(x, axis, span(size, gap))
@@ -79,4 +90,5 @@ def _slide(x: Value, first: int, geometry: Geometry, fill: Scalar) -> Value:
             x = x.slice(axis, 0, (x.shape[axis] - 1) // step + 1, step)
         else:
             x = x.apply("windows", attrs=(axis, size, step, gap))
+    check_limits(x.type)
     return x
