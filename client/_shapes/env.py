@@ -103,13 +103,13 @@ class ShapeEnv(Generic[K]):
         revision = narrow(list(values), holds, values) or relate(values, holds)
         return self.specialised(used) if revision is None else self._revised(revision)
 
-    def at_least(self, size: Size, least: Size, narrow: bool = True) -> bool | None:
+    def at_least(self, size: Size, least: Size, may_narrow: bool = True) -> bool | None:
         """Whether `size >= least`, or None if that varies and no range can be narrowed to its typical outcome."""
         if always_at_least(size, least):
             return True
         if always_at_least(least - 1, size):
             return False
-        if narrow:
+        if may_narrow:
             excess = size - least if typical(size - least) >= 0 else least - 1 - size
             self._retrace(self._never_negative(excess), is_branch=True)
         return None

@@ -122,7 +122,7 @@ class Folder:
         """The primitive on sizes. A float that is made from a size stays one while it is whole."""
 
         def at_least(a: Size, b: Size) -> bool:
-            if (answer := self._env.at_least(a, b, narrow=insist)) is None:
+            if (answer := self._env.at_least(a, b, may_narrow=insist)) is None:
                 raise varying(a, b)
             return answer
 

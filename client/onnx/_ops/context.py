@@ -31,7 +31,7 @@ Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | None]
 class NodeContext:
     builder: Builder
     folder: Folder
-    ranges: ShapeEnv[str]
+    env: ShapeEnv[str]
     softmaxes: dict[int, Value]
     """By the id of each softmax so far, its form that rounds only once, and that attention takes in."""
     version: int

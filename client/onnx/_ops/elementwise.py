@@ -150,7 +150,7 @@ def _chained(name: str) -> Lowering:
 
 def _broadcasting(lowering: Lowering) -> Lowering:
     def matched(site: NodeContext, *inputs: Value, **attributes: object) -> Value | Sequence[Value] | None:
-        site.ranges.match(*(x.shape for x in inputs))
+        site.env.match(*(x.shape for x in inputs))
         return lowering(site, *inputs, **attributes)
 
     return wraps(lowering)(matched)

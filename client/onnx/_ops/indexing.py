@@ -130,8 +130,8 @@ def top_k(
     site: NodeContext, x: Value, k: Setting, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
     count, axis = only(site.sizes(k)), axis_of(axis, x.ndim)
-    site.ranges.prefer(x.shape[axis], count)
-    if not (site.ranges.at_least(count, 0) and site.ranges.at_least(x.shape[axis], count)):
+    site.env.prefer(x.shape[axis], count)
+    if not (site.env.at_least(count, 0) and site.ranges.at_least(x.shape[axis], count)):
         raise BadValueError(f"axis {axis} of {x.type} may not have {count} elements")
     return list(scans.top_k(x, k=count, axis=axis, largest=bool(largest)))
 

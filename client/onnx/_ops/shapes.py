@@ -63,7 +63,7 @@ def range_(site: NodeContext, start: Value, limit: Value, delta: Value, *, stash
         raise BadValueError("the step must not be 0")
     if not start.dtype.is_float or isinstance(first, Expr) or isinstance(stop, Expr):
         if isinstance(step, int):
-            site.ranges.prefer((stop - first) * step, 0)
+            site.env.prefer((stop - first) * step, 0)
         with site.builder.hiding():
             return site.make("arange", start=first, stop=stop, step=step, dtype=start.dtype)
     count = range_length(0, int(np.ceil((stop - first) / step)), 1)
@@ -75,7 +75,7 @@ def reshape(site: NodeContext, x: Value, shape: Setting, *, allowzero: int = 0) 
     sizes = site.sizes(shape)
     sizes = [x.shape[a] if size == 0 and not allowzero else size for a, size in enumerate(sizes)]
     if -1 not in sizes:
-        site.ranges.equate(x.type.elements, product(sizes))
+        site.env.equate(x.type.elements, product(sizes))
     return reshaped(x, *sizes)
 
 
@@ -92,7 +92,7 @@ def squeeze(site: NodeContext, x: Value, axes: Setting | None = None) -> Value:
 
 
 def _is_above_one(site: NodeContext, size: Size) -> bool:
-    answer = site.ranges.at_least(size, 2)
+    answer = site.env.at_least(size, 2)
     return known(size) > 1 if answer is None else answer
 
 
@@ -102,7 +102,7 @@ def transpose(site: NodeContext, x: Value, *, perm: Sequence[int] | None = None)
 
 def expand(site: NodeContext, x: Value, shape: Value) -> Value:
     sizes = check_sizes(tuple(site.sizes(shape)))
-    site.ranges.match(x.shape, sizes)
+    site.env.match(x.shape, sizes)
     if (both := broadcast_shapes(x.shape, sizes)) is None:
         raise BadValueError(f"{x.type} does not broadcast with {TensorType(x.dtype, sizes)}")
     return x.broadcast_to(both)
@@ -128,9 +128,9 @@ def slice_(
     for axis, start, stop, step in zip(chosen, firsts, site.sizes(ends), strides, strict=True):
         extent = x.shape[axis]
         for bound in (start, stop):
-            reach = bound if site.ranges.at_least(bound, 0) else -bound
+            reach = bound if site.env.at_least(bound, 0) else -bound
             if isinstance(reach, Expr) or not always_at_least(reach, extent):
-                site.ranges.prefer(extent, reach)
+                site.env.prefer(extent, reach)
         # Going backwards from before the first element, ONNX takes that element, and Python none.
         if step < 0 and always_at_least(-1 - extent, start):
             start = 0
@@ -176,7 +176,7 @@ def pad(
     amounts = site.sizes(pads)
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        cuts = [0 if site.ranges.at_least(width, 0) is not False else -width for width in (before, after)]
+        cuts = [0 if site.env.at_least(width, 0) is not False else -width for width in (before, after)]
         if not always_at_least(left := x.shape[axis] - cuts[0] - cuts[1], 0):
             raise unsupported(f"cutting more from axis {axis} than {x.type} has")
         x = x.slice(axis, cuts[0], left)

@@ -51,7 +51,7 @@ def _geometry(
 def _make_room(site: NodeContext, x: Value, geometry: Geometry) -> None:
     """Narrows the named sizes until a window fits each padded axis."""
     for extent, (before, after), reach in zip(x.shape[2:], geometry.widths, geometry.spans, strict=True):
-        site.ranges.prefer(before + extent + after, reach)
+        site.env.prefer(before + extent + after, reach)
 
 
 def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
@@ -98,7 +98,7 @@ def conv_transpose(
         if output_shape or is_same:
             wanted = output_shape[n - rank] if output_shape else x.shape[axis] * geometry.stride[n]
             excess = y.shape[axis] + extra - wanted
-            before, after = _halves(excess, auto_pad) if site.ranges.at_least(excess, 0) else (0, excess)
+            before, after = _halves(excess, auto_pad) if site.env.at_least(excess, 0) else (0, excess)
         length = y.shape[axis] + extra - before - after
         y = y.pad(axis, 0, clamp(extra - after, 0))
         y = op("slice", y, axis=axis, start=before, stop=before + length)
