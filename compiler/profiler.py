@@ -39,7 +39,7 @@ class Timing(NamedTuple):
 
     @property
     def noise(self) -> float:
-        """In microseconds. A gain that is smaller than the mean of two rivals' noise does not count."""
+        """In microseconds. A gain that is smaller than the mean of two candidates' noise does not count."""
         return self.microseconds * max(NOISE, self.spread)
 
 
@@ -49,7 +49,7 @@ class Profiler(Protocol):
         """Names what timings are taken on. Timings under one name can be compared."""
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
-        """Times rivals in turns, so that noise falls on all alike. None is for one too large to run."""
+        """Times candidates in turns, so that noise falls on all alike. None is for one too large to run."""
 
 
 class TimingStore(Protocol):

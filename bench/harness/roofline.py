@@ -75,7 +75,8 @@ def compiled_work(home: Path) -> Work | None:
 
 
 def work_of(plan: Plan) -> Work:
-    kernels = [plan.report["explanation"]["kernels"][launch["name"]] for launch in plan.report["kernels"]]
+    launches = (launch for launch in plan.report["kernels"] if not launch["guard"])  # A guard is overhead.
+    kernels = [plan.report["explanation"]["kernels"][launch["name"]] for launch in launches]
     read = {at.position for step in plan.call.steps for at in step.args if at.space is Space.INPUT}
     arrays = [*(plan.inputs[position].type for position in read), *plan.outputs]
     # Each count is too high for some plans, in this order: those that look up a few rows of a table, those

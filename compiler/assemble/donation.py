@@ -46,7 +46,7 @@ def allow_donation(
             waits.setdefault(step, set()).update(awaited(step, array) - {step})
 
     order = _reordered(extraction.call, waits)
-    turns = {step: turn for turn, step in enumerate(order)}
+    ranks = {step: rank for rank, step in enumerate(order)}
     early = _too_early([extraction.call[step] for step in order], donors, catalogs)
     spare = count(max(len(egraph.classes), *(max(launch.outputs) for launch in extraction.call)) + 1)
     outputs, copies = list(extraction.outputs), []
@@ -56,7 +56,7 @@ def allow_donation(
         for position, array in enumerate(launch.outputs):
             if array not in donors:
                 continue
-            is_last = all(turns[other] < turns[step] for other in awaited(step, array))
+            is_last = all(ranks[other] < ranks[step] for other in awaited(step, array))
             if array in early or not (is_last and _can_overwrite(launch, catalog, donors[array], position)):
                 outputs[outputs.index(array)] = copy = next(spare)
                 last = copy_launch(launch.group.output_types[position], array, copy, catalog.backend.roofline)

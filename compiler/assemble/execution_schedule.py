@@ -69,15 +69,15 @@ def choose_runs(extraction: Extraction, catalogs: Mapping[Device, Catalog]) -> t
 
     def run(launch: Launch) -> Run:
         catalog = catalogs[launch.device]
-        lowered, rivals = catalog.lowered(launch.group)
-        variant = catalog.best(rivals).variant
+        lowered, schedules = catalog.lowered(launch.group)
+        variant = catalog.best(schedules).variant
         uses = [
             Use(launch.inputs[source.position], launch.start(source) * operand.dtype.itemsize)
             for source, operand in zip(lowered.sources, lowered.kernel.inputs, strict=True)
         ]
         if variant.packer:
             packing = (
-                catalog.rivals(variant.packer.kernel).best,
+                catalog.schedules(variant.packer.kernel).best,
                 tuple(uses[i] for i in variant.packer.operands),
                 launch.device,
             )
@@ -85,7 +85,7 @@ def choose_runs(extraction: Extraction, catalogs: Mapping[Device, Catalog]) -> t
                 packed[packing] = next(spare)
             uses.append(Use(packed[packing]))
         inputs = tuple(uses[i] for i in variant.main.operands)
-        return Run(rivals.best, inputs, launch.outputs, launch, launch.device)
+        return Run(schedules.best, inputs, launch.outputs, launch, launch.device)
 
     prepare, call = (
         [run(launch) for launch in extraction.prepare],
@@ -101,14 +101,14 @@ def _one_weight_at_a_time(runs: list[Run]) -> list[Run]:
     Each run waits until the first result that needs it. The largest results come first, while there is room.
     """
     needed_by: dict[int, tuple[int, int]] = {}
-    turns = {}
+    priorities = {}
     for number, run in reversed(list(enumerate(runs))):
         written = sum(map(fixed, run.written.values()))
-        turn = min((needed_by[x] for x in run.outputs if x in needed_by), default=(-written, number))
+        priority = min((needed_by[x] for x in run.outputs if x in needed_by), default=(-written, number))
         for use in run.inputs:
-            needed_by[use.array] = min(turn, needed_by.get(use.array, turn))
-        turns[number] = turn
-    return [runs[number] for number in sorted(range(len(runs)), key=turns.__getitem__)]
+            needed_by[use.array] = min(priority, needed_by.get(use.array, priority))
+        priorities[number] = priority
+    return [runs[number] for number in sorted(range(len(runs)), key=priorities.__getitem__)]
 
 
 def _nbytes(operand: Operand) -> Size:

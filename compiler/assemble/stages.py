@@ -73,14 +73,14 @@ def _house_prepared(
 def _stage(works: Sequence[Run | Move], homes: Mapping[int, Address], numbers: Mapping[str, int]) -> Stage:
     """An array that has no home goes into the stage's arena. `numbers` are the kernels', by digest."""
     lifetimes: defaultdict[Device, dict[int, Lifetime]] = defaultdict(dict)
-    for turn, work in enumerate(works):
+    for step_number, work in enumerate(works):
         read = lifetimes[opposite(work.device) if isinstance(work, Move) else work.device]
         for use in work.inputs:
             if use.array not in homes:
-                read[use.array] = read[use.array]._replace(last=turn)
+                read[use.array] = read[use.array]._replace(last=step_number)
         for array, nbytes in work.written.items():
             if array not in homes:
-                lifetimes[work.device][array] = Lifetime(turn, turn, nbytes)
+                lifetimes[work.device][array] = Lifetime(step_number, step_number, nbytes)
     cpu_offsets, arena_bytes = lay_out_arena(lifetimes["cpu"])
     gpu_offsets, gpu_arena_bytes = lay_out_arena(lifetimes["cuda"])
     offsets = cpu_offsets | gpu_offsets

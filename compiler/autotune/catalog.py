@@ -49,20 +49,20 @@ class Catalog:
     def __init__(self, backend: CodeGenerator) -> None:
         self.backend = backend
         self._lowered: dict[Graph, tuple[Lowered, ScheduleCandidates]] = {}
-        self._rivals: dict[Kernel, ScheduleCandidates] = {}
+        self._schedules: dict[Kernel, ScheduleCandidates] = {}
         self._entries: dict[str, ScheduleCandidate] = {}
 
     def lowered(self, group: Graph) -> tuple[Lowered, ScheduleCandidates]:
         if (known := self._lowered.get(group)) is None:
             lowered = lower(group)
-            known = self._lowered[group] = lowered, self.rivals(lowered.kernel)
+            known = self._lowered[group] = lowered, self.schedules(lowered.kernel)
         return known
 
-    def rivals(self, kernel: Kernel) -> ScheduleCandidates:
-        if kernel not in self._rivals:
+    def schedules(self, kernel: Kernel) -> ScheduleCandidates:
+        if kernel not in self._schedules:
             entries = [self._entry(variant) for variant in self.backend.variants(kernel)]
-            self._rivals[kernel] = ScheduleCandidates(entries, entries[0])
-        return self._rivals[kernel]
+            self._schedules[kernel] = ScheduleCandidates(entries, entries[0])
+        return self._schedules[kernel]
 
     def timing(self, group: Graph) -> Timing | None:
         """That of the group's best variant. Asking lowers nothing."""
@@ -81,14 +81,16 @@ class Catalog:
             entry.code, entry.unfit = (None, built) if isinstance(built, UnfitError) else (built, None)
         return entry.code is not None
 
-    def best(self, rivals: ScheduleCandidates) -> ScheduleCandidate:
+    def best(self, schedules: ScheduleCandidates) -> ScheduleCandidate:
         """Their best, which gives way to the next if it does not fit. If none does, one that runs will do."""
-        if not self.fits(rivals.best):
-            last_resorts = (entry for entry in reversed(rivals.entries) if entry.unfit and entry.unfit.code)
-            rivals.best = next(chain(filter(self.fits, rivals.entries), last_resorts), rivals.best)
-            if rivals.best.unfit:
-                rivals.best.code = rivals.best.unfit.code
-        return rivals.best
+        if not self.fits(schedules.best):
+            last_resorts = (
+                entry for entry in reversed(schedules.entries) if entry.unfit and entry.unfit.code
+            )
+            schedules.best = next(chain(filter(self.fits, schedules.entries), last_resorts), schedules.best)
+            if schedules.best.unfit:
+                schedules.best.code = schedules.best.unfit.code
+        return schedules.best
 
     def _entry(self, variant: Variant) -> ScheduleCandidate:
         """Variants that differ only in which operands they are given share their code and their timing."""

@@ -1,6 +1,6 @@
 """Extraction by measured cost: select on the model, time what was selected, and select again.
 
-Timings are noisy, so what is chosen only gives way to a rival that beats it by more than the noise, timed in
+Timings are noisy, so what is chosen only gives way to a candidate that beats it by more than the noise, timed in
 turns with it, twice over.
 """
 
@@ -47,10 +47,10 @@ def extract(
     progress: Callable[[str], None],
 ) -> tuple[Extraction, Tuning]:
     """The cheapest extraction found. The catalog is left with the best variant of each kernel, and its timing."""
-    selection, *rivals = first_choices(egraph, candidates, catalog.backend.roofline)
+    selection, *others = first_choices(egraph, candidates, catalog.backend.roofline)
     if meter is None:
         return guarded_extraction(egraph, selection, catalog.backend.roofline), Tuning()
-    return _Tuner(egraph, candidates, catalog, meter, progress, selection).run(rivals)
+    return _Tuner(egraph, candidates, catalog, meter, progress, selection).run(others)
 
 
 class _Tuner(ScheduleTuner):
@@ -67,10 +67,10 @@ class _Tuner(ScheduleTuner):
         self._extraction = guarded_extraction(egraph, selection, catalog.backend.roofline)
         super().__init__(egraph, catalog, meter, progress, self._extraction.call)
 
-    def run(self, rivals: Sequence[Selection]) -> tuple[Extraction, Tuning]:
+    def run(self, others: Sequence[Selection]) -> tuple[Extraction, Tuning]:
         self.time_kernels()
-        for rival in rivals:
-            self._try(rival, margin=1)
+        for other in others:
+            self._try(other, margin=1)
         rounds = 0
         while rounds < EXPLORING_ROUNDS and self._has_time(EXPLORING_SHARE):
             rounds += 1

@@ -271,8 +271,8 @@ class Kernel:
             depths.append(depth + (isinstance(value, Reduce) and not value.running))
         for store in self.stores:
             groups[_Turn(depths[store.value], bool(store.scatter), store.loops)][1].append(store)
-        turns = sorted(groups, key=lambda turn: (turn.depth, turn.scatters))
-        return tuple(Pass(turn.loops, tuple(groups[turn][0]), tuple(groups[turn][1])) for turn in turns)
+        keys = sorted(groups, key=lambda key: (key.depth, key.scatters))
+        return tuple(Pass(key.loops, tuple(groups[key][0]), tuple(groups[key][1])) for key in keys)
 
     @cached_property
     def contraction(self) -> Contraction:

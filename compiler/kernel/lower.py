@@ -167,15 +167,15 @@ class _Lowering:
         operand = self.sources.setdefault(InputSlice(node.position, offset), len(self.sources))
         if operand == len(self._inputs):
             self._inputs.append(Operand(node.type.dtype, 0, self.group.inputs[node.position].frozen))
-        self._note_reach(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
+        self._note_end(operand, extreme(index - offset, highest=True) + 1, node.type.elements - offset)
         return self._values.add(Load(node.type.dtype, operand, index - offset, place.predicates))
 
-    def _note_reach(self, operand: int, reach: Size, limit: Size) -> None:
+    def _note_end(self, operand: int, end: Size, limit: Size) -> None:
         """Notes how far a load may reach. Where named sizes leave that in doubt, it is the array's end, `limit`."""
         known = self._inputs[operand].elements
-        if not never_negative(known - reach):
-            is_tight = never_negative(reach - known) and never_negative(limit - reach)
-            self._inputs[operand] = self._inputs[operand]._replace(elements=reach if is_tight else limit)
+        if not never_negative(known - end):
+            is_tight = never_negative(end - known) and never_negative(limit - end)
+            self._inputs[operand] = self._inputs[operand]._replace(elements=end if is_tight else limit)
 
     def _view(self, node: Node, place: _Place) -> int:
         index, x = place.at, node.args[0]

@@ -20,7 +20,7 @@ def add_checks(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     for id, node in enumerate(graph.nodes):
         args = [builder.value(arg) for arg in node.args]
         if node.op.takes_indices and 0 not in args[1].shape:
-            if (reach := _reach(args[1])) and _lies_within(reach, args[0].shape[node.axis]):
+            if (span := _value_range(args[1])) and _lies_within(span, args[0].shape[node.axis]):
                 continue
             check = Check("index", id, args[0].shape[node.axis], args[1].type.elements)
             evidence = _zigzag(args[1])
@@ -41,7 +41,7 @@ def _zigzag(indices: Value) -> Value:
     )
 
 
-def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
+def _value_range(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
     """The lowest and the highest of some int64 values, if they are made of counts, sizes and positions."""
     node = indices.node
     match node.op:
@@ -55,13 +55,13 @@ def _reach(indices: Value, depth: int = 8) -> tuple[Size, Size] | None:
         case op if op.finds_position and bounds(length := _searched_length(indices))[0] > 0:
             return 0, length - 1
         case prims.TAKE | prims.SLICE if depth:
-            return _reach(indices.builder.value(node.args[0]), depth - 1)
+            return _value_range(indices.builder.value(node.args[0]), depth - 1)
         case prims.MULTIPLY if depth:
-            first, second = (_reach(indices.builder.value(arg), depth - 1) for arg in node.args)
+            first, second = (_value_range(indices.builder.value(arg), depth - 1) for arg in node.args)
             if first and second and never_negative(first[0]) and never_negative(second[0]):
                 return first[0] * second[0], first[1] * second[1]
         case prims.RESHAPE | prims.BROADCAST_TO | prims.ADD if depth:
-            parts = [_reach(indices.builder.value(arg), depth - 1) for arg in node.args]
+            parts = [_value_range(indices.builder.value(arg), depth - 1) for arg in node.args]
             if all(parts):
                 lows, highs = zip(*filter(None, parts), strict=True)
                 return sum(lows), sum(highs)
@@ -73,8 +73,8 @@ def _searched_length(positions: Value) -> Size:
     return positions.args[0].shape[axis]
 
 
-def _lies_within(reach: tuple[Size, Size], length: Size) -> bool:
-    return never_negative(reach[0] + length) and never_negative(length - 1 - reach[1])
+def _lies_within(span: tuple[Size, Size], length: Size) -> bool:
+    return never_negative(span[0] + length) and never_negative(length - 1 - span[1])
 
 
 def nonempty_axes(graph: Graph) -> tuple[Nonempty, ...]:

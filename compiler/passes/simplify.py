@@ -23,10 +23,10 @@ from zyxc.compiler.passes.transposes import cancel_transposes
 def simplify(graph: Graph) -> tuple[Graph, list[int | None]]:
     """The simpler graph, and what each node of `graph` became in it, if anything."""
     folded, numbers = fold(graph)
-    turned, places = cancel_transposes(folded)
-    if turned is folded:
+    cancelled, places = cancel_transposes(folded)
+    if cancelled is folded:
         return folded, numbers
-    live, kept = _remove_dead(turned)
+    live, kept = _remove_dead(cancelled)
     return live, [None if number is None else kept.get(places[number]) for number in numbers]
 
 

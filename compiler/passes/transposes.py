@@ -41,9 +41,11 @@ def _postponed(graph: Graph) -> dict[int, Order]:
     for id, node in enumerate(nodes):
         if node.op is prims.PERMUTE_DIMS and nodes[node.args[0]].op is prims.WINDOWS:
             continue  # Windows overlap, so they have no order in memory to keep.
-        turned = [arg for arg in node.args if _is_turned(nodes[arg], orders.get(arg))]
-        if turned:
-            if (order := _inherited(node, nodes[turned[0]].type.shape, orders[turned[0]])) is not None:
+        transposed = [arg for arg in node.args if _is_transposed(nodes[arg], orders.get(arg))]
+        if transposed:
+            if (
+                order := _inherited(node, nodes[transposed[0]].type.shape, orders[transposed[0]])
+            ) is not None:
                 orders[id] = order
         elif node.op is prims.PERMUTE_DIMS and id not in graph.frozen_nodes and moves_last_axis(node):
             orders[id] = _unmoved(node, _plain(node))
@@ -112,7 +114,7 @@ def _regions(graph: Graph, orders: dict[int, Order]) -> dict[int, int]:
 
     for id in orders:
         for arg in graph.nodes[id].args:
-            if _is_turned(graph.nodes[arg], orders.get(arg)):
+            if _is_transposed(graph.nodes[arg], orders.get(arg)):
                 parents[root(id)] = root(arg)
     return {id: root(id) for id in orders}
 
@@ -125,7 +127,7 @@ class _Rewriter:
         """Each node, with its axes in the order that it has."""
         for id, node in enumerate(graph.nodes):
             self.builder.device = node.device
-            self.values.append(self._turned(node, orders[id]) if id in orders else self._as_written(node))
+            self.values.append(self._transposed(node, orders[id]) if id in orders else self._as_written(node))
 
     def ordered(self, id: int, order: Order) -> Value:
         """A node with its axes in `order`."""
@@ -148,7 +150,7 @@ class _Rewriter:
         args = (self.ordered(arg, _plain(self._nodes[arg])) for arg in node.args)
         return self.builder.add(node._replace(args=tuple(arg.id for arg in args)))
 
-    def _turned(self, node: Node, order: Order) -> Value:
+    def _transposed(self, node: Node, order: Order) -> Value:
         if node.op is prims.PERMUTE_DIMS:
             return self.ordered(node.args[0], tuple(node.axes[axis] for axis in order))
         if node.op is prims.RESHAPE:
@@ -189,5 +191,5 @@ def _long(shape: Shape, axes: Sequence[int]) -> list[int]:
     return [axis for axis in axes if shape[axis] != 1]
 
 
-def _is_turned(node: Node, order: Order | None) -> bool:
+def _is_transposed(node: Node, order: Order | None) -> bool:
     return order is not None and (axes := _long(node.type.shape, order)) != sorted(axes)

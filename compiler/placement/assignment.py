@@ -60,9 +60,9 @@ class Problem:
     def users(self) -> Mapping[int, list[int]]:
         """The tasks that write or read each array, in order."""
         users: dict[int, list[int]] = {array: [] for array in self.data}
-        for turn, task in enumerate(self.tasks):
+        for step, task in enumerate(self.tasks):
             for array in {*task.reads, *task.writes}:
-                users[array].append(turn)
+                users[array].append(step)
         return users
 
     def lifetime(self, array: int) -> range:
@@ -74,7 +74,7 @@ class Problem:
     def microseconds(self, devices: Sequence[Device]) -> float:
         total = sum(task.microseconds[device] for task, device in zip(self.tasks, devices, strict=True))
         for array, datum in self.data.items():
-            visited = [devices[turn] for turn in self.users[array]]
+            visited = [devices[step] for step in self.users[array]]
             total += sum(
                 datum.moving[to] for to in {*visited, datum.wanted} - {datum.home or visited[0]} if to
             )
@@ -84,7 +84,7 @@ class Problem:
         """The most that the GPU holds at once."""
         changes = [0] * (len(self.tasks) + 1)
         for array, datum in self.data.items():
-            if "cuda" in (datum.home, datum.wanted, *(devices[turn] for turn in self.users[array])):
+            if "cuda" in (datum.home, datum.wanted, *(devices[step] for step in self.users[array])):
                 life = self.lifetime(array)
                 changes[life.start] += datum.nbytes
                 changes[life.stop] -= datum.nbytes
@@ -115,18 +115,18 @@ def assign(problem: Problem, room: float = inf, seconds: float = MOST_SECONDS) -
 def _eviction_orders(problem: Problem) -> list[list[int]]:
     """From either end, which adds few transfers, and those first that gain the least for their bytes."""
 
-    def density(turn: int) -> float:
-        times, reads, writes = problem.tasks[turn]
+    def density(step: int) -> float:
+        times, reads, writes = problem.tasks[step]
         held = sum(problem.data[array].nbytes for array in reads + writes)
         return (times.get("cpu", 0) - times.get("cuda", 0)) / max(held, 1)
 
     # What is prepared goes with the task that it is prepared for.
     served = list(range(len(problem.tasks)))
-    for turn in reversed(range(problem.prepared)):
-        readers = (user for array in problem.tasks[turn].writes for user in problem.users[array][1:])
-        served[turn] = min((served[reader] for reader in readers), default=turn)
+    for step in reversed(range(problem.prepared)):
+        readers = (user for array in problem.tasks[step].writes for user in problem.users[array][1:])
+        served[step] = min((served[reader] for reader in readers), default=step)
     forward = sorted(range(len(served)), key=served.__getitem__)
-    return [forward, forward[::-1], sorted(forward, key=lambda turn: density(served[turn]))]
+    return [forward, forward[::-1], sorted(forward, key=lambda step: density(served[step]))]
 
 
 def _evict(problem: Problem, wishes: Sequence[Device], order: Sequence[int], room: float) -> list[Device]:
@@ -135,7 +135,7 @@ def _evict(problem: Problem, wishes: Sequence[Device], order: Sequence[int], roo
 
     def without(count: int) -> list[Device]:
         evicted = set(order[:count])
-        return [leanest[turn] if turn in evicted else wish for turn, wish in enumerate(wishes)]
+        return [leanest[step] if step in evicted else wish for step, wish in enumerate(wishes)]
 
     kept = without(bisect_left(range(len(order)), True, key=lambda n: problem.gpu_bytes(without(n)) <= room))
     tasks = [
@@ -179,16 +179,16 @@ class _Program:
         return on_gpu
 
     def limit_memory(self, room: float) -> None:
-        """A variable for each turn holds the bytes in use, as those of the turn before and what has changed."""
+        """A variable for each step holds the bytes in use, as those of the step before and what has changed."""
         changes: defaultdict[int, dict[int, float]] = defaultdict(dict)
         unit = max(room, 1) / _MEMORY_UNITS
         for array, on_gpu in self._on_gpu.items():
             life, size = self._problem.lifetime(array), self._problem.data[array].nbytes / unit
             changes[life.start][on_gpu], changes[life.stop][on_gpu] = size, -size
         before: dict[int, float] = {}
-        for turn in range(len(self._problem.tasks)):
+        for step in range(len(self._problem.tasks)):
             held = self._variable(0, -inf, room / unit)
-            self._rows.append((0, 0, {held: -1, **before, **changes[turn]}))
+            self._rows.append((0, 0, {held: -1, **before, **changes[step]}))
             before = {held: 1}
 
     def solve(self, start: Sequence[Device] | None = None, seconds: float = inf) -> list[Device] | None:

@@ -157,11 +157,11 @@ class _Placer:
             data[array] = Datum(nbytes, moving, home, wanted.get(array), is_frozen and array in called)
 
         tasks = []
-        for turn, (launch, ways) in enumerate(zip(extraction.launches, self.ways, strict=True)):
+        for step, (launch, ways) in enumerate(zip(extraction.launches, self.ways, strict=True)):
             for array in launch.inputs:
                 if array not in data and (node := classes[array].nodes[0]).op is prims.INPUT:
                     add(array, node.type, classes[array].frozen, site.homes.inputs[node.position])
-            is_prepared = turn < len(extraction.prepare)
+            is_prepared = step < len(extraction.prepare)
             for array, type in zip(launch.outputs, launch.group.output_types, strict=True):
                 add(array, type, is_prepared)
             weight = PREPARE_WEIGHT if is_prepared else 1

@@ -70,7 +70,7 @@ class Alternatives:
     def runner_up(self, launch: Launch) -> Alternative | None:
         """The best other way to make what `launch` stores."""
         own = _work(launch.group.nodes)
-        selections = self._selections(launch, self._rivals(launch))
+        selections = self._selections(launch, self._other_kernels(launch))
         return self._best(
             launch, [s for s in selections if all(_work(k.members.values()) != own for k in s.values())]
         )
@@ -85,8 +85,8 @@ class Alternatives:
             return Refusal.DEVICES, None
         if launch.device != self._lead:
             return Refusal.LEAD, None
-        rivals = [kernel for kernel in self._rivals(launch) if array in kernel.members]
-        fused = self._best(launch, self._selections(launch, rivals))
+        others = [kernel for kernel in self._other_kernels(launch) if array in kernel.members]
+        fused = self._best(launch, self._selections(launch, others))
         if fused is None:
             readers = [id for id, node in members if array in node.args]
             kind = self._catalog.lowered(self._writers[array].group)[0].kernel.kind
@@ -101,12 +101,12 @@ class Alternatives:
             return Refusal.PRUNED, None
         return Refusal.SLOWER if fused.microseconds > fused.against else Refusal.NO_GAIN, fused
 
-    def _rivals(self, launch: Launch) -> list[Candidate]:
+    def _other_kernels(self, launch: Launch) -> list[Candidate]:
         stored = (array for array in launch.outputs if array < len(self._candidates))
         return [k for array in stored for k in self._candidates[array] if k.signature != launch.signature]
 
-    def _selections(self, launch: Launch, rivals: Iterable[Candidate]) -> list[Selection]:
-        return [selection for rival in rivals if (selection := self._completed(launch, rival))]
+    def _selections(self, launch: Launch, others: Iterable[Candidate]) -> list[Selection]:
+        return [selection for other in others if (selection := self._completed(launch, other))]
 
     def _best(self, launch: Launch, selections: Iterable[Selection]) -> Alternative | None:
         changes = [(new, self._replaced(launch, new)) for new in selections]
@@ -123,18 +123,18 @@ class Alternatives:
             return Alternative(ops, round(microseconds, 3), round(against, 3), "measured")
         return Alternative(ops, round(_estimate(launches), 3), round(_estimate(old), 3), "estimated")
 
-    def _completed(self, launch: Launch, rival: Candidate) -> Selection | None:
-        """A selection of `rival`, and of kernels for all that it reads and no other launch stores."""
+    def _completed(self, launch: Launch, other: Candidate) -> Selection | None:
+        """A selection of `other`, and of kernels for all that it reads and no other launch stores."""
         classes = self._egraph.classes
-        if classes[rival.outputs[0]].frozen:
+        if classes[other.outputs[0]].frozen:
             return None
-        selection = dict.fromkeys(rival.outputs, rival)
-        waiting = [*rival.leaves, *(array for array in launch.outputs if array < len(classes))]
+        selection = dict.fromkeys(other.outputs, other)
+        waiting = [*other.leaves, *(array for array in launch.outputs if array < len(classes))]
         while waiting:
             array = waiting.pop()
             is_stored = self._writers.get(array, launch) is not launch
             if not (array in selection or is_stored or classes[array].is_given or classes[array].frozen):
-                if len(selection) >= MOST_KERNELS + len(rival.outputs) - 1 or not self._candidates[array]:
+                if len(selection) >= MOST_KERNELS + len(other.outputs) - 1 or not self._candidates[array]:
                     return None
                 selection[array] = kernel = self._candidates[array][0]
                 waiting += kernel.leaves

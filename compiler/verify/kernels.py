@@ -62,8 +62,8 @@ def verify(
     verdicts, seen = Verdicts(), set()
     for launch in (launch for launch in extraction.launches if launch.device in checkers):
         catalog, checker = catalogs[launch.device], checkers[launch.device]
-        rivals = catalog.lowered(launch.group)[1]
-        while (entry := catalog.best(rivals)) not in seen:
+        schedules = catalog.lowered(launch.group)[1]
+        while (entry := catalog.best(schedules)) not in seen:
             try:
                 if _passes(launch, entry, catalog, checker):
                     verdicts.passed.update(part.digest for part in _parts(entry, catalog))
@@ -71,21 +71,21 @@ def verify(
             except _WrongKernelError as fault:
                 name = catalog.code(entry).name
                 verdicts.failures.append(Failure(name, str(entry.variant.schedule), str(fault)))
-                rivals.entries.remove(entry)
-                if not rivals.entries:
+                schedules.entries.remove(entry)
+                if not schedules.entries:
                     ops = ", ".join(dict.fromkeys(node.op.name for node in launch.group.nodes if node.args))
                     raise ServiceError(
                         f"no variant of the kernel for {ops or 'a copy'} agrees with the reference, which is a"
                         f" fault in zyxc: in {name}, {fault}"
                     ) from None
-                rivals.best = rivals.fastest()
+                schedules.best = schedules.fastest()
     return verdicts
 
 
 def _parts(entry: ScheduleCandidate, catalog: Catalog) -> list[ScheduleCandidate]:
     """What runs for a variant, in order."""
     packer = entry.variant.packer
-    return [catalog.rivals(packer.kernel).best, entry] if packer else [entry]
+    return [catalog.schedules(packer.kernel).best, entry] if packer else [entry]
 
 
 def _passes(launch: Launch, entry: ScheduleCandidate, catalog: Catalog, checker: Checker) -> bool:
@@ -147,7 +147,7 @@ def _run(
     sources, variant = catalog.lowered(group)[0].sources, entry.variant
     operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
     if variant.packer:
-        packer = catalog.rivals(variant.packer.kernel).best
+        packer = catalog.schedules(variant.packer.kernel).best
         operands += _launch(packer, [operands[i] for i in variant.packer.operands], sizes, catalog, runner)
     return _launch(entry, [operands[i] for i in variant.main.operands], sizes, catalog, runner)
 

@@ -120,7 +120,7 @@ def _gpu(seed):
 @contextmanager
 def _choosing_at_random(seed, bias=None):
     """A choice follows from the seed and what kind of thing is chosen, so that it stays while a case shrinks."""
-    first_choices, rivals = fusion_tuner.first_choices, Catalog.rivals
+    first_choices, schedules = fusion_tuner.first_choices, Catalog.schedules
     spread, favour = bias or random.Random(f"costs{seed}").choice(BIASES)
 
     def any_choice(egraph, candidates, roofline):
@@ -136,13 +136,13 @@ def _choosing_at_random(seed, bias=None):
         return [select(candidates, wanted_outputs(egraph), cost)]
 
     def any_schedule(catalog, kernel):
-        found = rivals(catalog, kernel)
+        found = schedules(catalog, kernel)
         found.best = random.Random(f"{seed}{kernel.kind}{len(found.entries)}").choice(found.entries)
         return found
 
     with (
         patch.object(fusion_tuner, "first_choices", any_choice),
-        patch.object(Catalog, "rivals", any_schedule),
+        patch.object(Catalog, "schedules", any_schedule),
     ):
         yield
 
