@@ -131,7 +131,7 @@ def top_k(
 ) -> list[Value]:
     count, axis = only(site.sizes(k)), axis_of(axis, x.ndim)
     site.env.prefer(x.shape[axis], count)
-    if not (site.env.at_least(count, 0) and site.ranges.at_least(x.shape[axis], count)):
+    if not (site.env.at_least(count, 0) and site.env.at_least(x.shape[axis], count)):
         raise BadValueError(f"axis {axis} of {x.type} may not have {count} elements")
     return list(scans.top_k(x, k=count, axis=axis, largest=bool(largest)))
 
