@@ -1,4 +1,4 @@
-"""Times calls, and orders the turns of rivals."""
+"""Times calls, and orders the turns of candidates."""
 
 from collections.abc import Iterable
 from time import perf_counter
@@ -28,7 +28,7 @@ def time_turn(call: Call, seconds: float, fewest: int = FEWEST_CALLS) -> list[fl
     return time_calls(call, seconds, fewest)
 
 
-def turns(rivals: Iterable[T], rounds: int) -> list[T]:
-    """Every other round goes backwards, so that a drift in the machine's speed favours no rival."""
-    forwards = list(rivals)
-    return [rival for number in range(rounds) for rival in forwards[:: -1 if number % 2 else 1]]
+def turns(candidates: Iterable[T], rounds: int) -> list[T]:
+    """Every other round goes backwards, so that a drift in the machine's speed favours no candidate."""
+    forwards = list(candidates)
+    return [candidate for number in range(rounds) for candidate in forwards[:: -1 if number % 2 else 1]]
