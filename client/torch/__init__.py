@@ -4,7 +4,6 @@ The rarer differences from eager mode:
 
 - A negative index is an `IndexError` in `embedding`, `gather`, `scatter`, `index_select`, `index_add` and
   `index_copy`. In a saved graph, so is an integer divided by zero.
-- The norms and `var_mean` sum the squares of float32 in float32, where they overflow at 3e38.
 - `empty` holds zeros, and a result's storage cannot grow by `resize_`.
 - A parameter that only unused results depend on gets no gradient, but under compiled autograd it gets zeros. Turn
   that on by `torch._dynamo.config.compiled_autograd`, before the forward pass. A hook on an unused input that is

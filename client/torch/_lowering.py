@@ -119,7 +119,8 @@ class Translation:
         is_single = not isinstance(expected, list | tuple)
         types = [None if x is None else self._type(x) for x in ([expected] if is_single else expected)]
         examples = fx.node.map_arg(node.args, example)
-        call = Call(self._builder, types, examples, self._random_key, str(node.target), self.faults)
+        origin = str(node.meta.get("original_aten", ""))
+        call = Call(self._builder, types, examples, self._random_key, str(node.target), self.faults, origin)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
         require(not any(isinstance(x, complex) for x in (*args, *kwargs.values())), "a complex number")
         try:

@@ -54,6 +54,8 @@ class Call:
     name: str = ""
     faults: dict[Fault, Value] = field(default_factory=dict)
     """Those of the whole graph. For each, a scalar that says whether the data has it."""
+    origin: str = ""
+    """The op that PyTorch decomposed into this one and others."""
 
     def __call__(self, op: str, *args: object, **attrs: object) -> Value:
         result = apply_op(self.builder, op, args, attrs)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import torch
+
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.reductions import average, center
@@ -49,39 +51,49 @@ def _extremum(op: str) -> Lowering:
     return lower
 
 
-def _variance(
-    c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Value:
-    correction = 1 if correction is None else correction
-    return c("var", c.wide(x), axis=_axes(x, dim), keepdims=keepdim, correction=correction)
-
-
-def _wide_variance(c: Call, x: Value, dim: Dims, correction: float | None) -> Value:
-    """On the CPU PyTorch squares in float64, so that only a result that does not fit overflows or underflows."""
+def _variance(c: Call, x: Value, dim: Dims, correction: float | None) -> Value:
     axes = axes_of(_axes(x, dim), x.ndim)
-    deviations = center(c.wide(x), axes)
-    if not is_on_gpu(c.examples[0]) and x.dtype is not DType.FLOAT16:
-        deviations = deviations.astype(DType.FLOAT64)
+    deviations = center(_summands(c, x), axes)
     return average(deviations * deviations, axes, 1 if correction is None else correction).reshape(c.shape)
+
+
+def _summands(c: Call, x: Value) -> Value:
+    """`x` in the dtype in which PyTorch keeps the sums of its statistics.
+
+    On the CPU that is float64, so that only a result that does not fit overflows or underflows. The norms keep
+    them in float32, but for a batch norm of an input that is not dense.
+    """
+    is_norm = "norm" in c.origin and ("batch_norm" not in c.origin or _is_dense(c.examples[0]))
+    is_narrow = is_norm or is_on_gpu(c.examples[0]) or x.dtype is DType.FLOAT16
+    return c.wide(x) if is_narrow else x.astype(DType.FLOAT64)
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    """Its sizes may be symbols, and to ask PyTorch would add guards on them."""
+    sizes, strides = (
+        [n if isinstance(n, int) else n.node.hint for n in each] for each in (x.shape, x.stride())
+    )
+    twin = torch.empty_strided(sizes, strides, device="meta")
+    return twin.is_contiguous() or (x.ndim > 3 and twin.movedim(1, -1).is_contiguous())
 
 
 def _var(
     c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Value:
-    return c.cast(_wide_variance(c, x, dim, correction))
+    return c.cast(_variance(c, x, dim, correction))
 
 
 def _std(
     c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Value:
-    return c.cast(c("sqrt", _wide_variance(c, x, dim, correction)))
+    return c.cast(c("sqrt", _variance(c, x, dim, correction)))
 
 
 def _with_mean(statistic: Callable[..., Value]) -> Lowering:
     def lower(
         c: Call, x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
     ) -> list[Value]:
-        mean = c("mean", x, axis=_axes(x, dim), keepdims=keepdim)
+        mean = c.cast(c("mean", _summands(c, x), axis=_axes(x, dim), keepdims=keepdim))
         return [statistic(c, x, dim, correction=correction, keepdim=keepdim), mean]
 
     return lower
@@ -165,7 +177,7 @@ REDUCTIONS: Table = {
     "aten.topk": _top,
     "aten.var.correction": _var,
     # The norms decompose into this, and would be slower in float64.
-    "aten.var_mean.correction": _with_mean(_variance),
+    "aten.var_mean.correction": _with_mean(_var),
     "prims.sum": _reduction("sum"),
-    "prims.var": lambda c, x, dims, correction=1: _variance(c, x, dims, correction=correction),
+    "prims.var": lambda c, x, dims, correction=1: _var(c, x, dims, correction=correction),
 }

@@ -231,10 +231,17 @@ def test_gradients_are_those_of_eager_mode(name):
     assert_close(torch.autograd.grad(actual, inputs, g), torch.autograd.grad(expected, inputs, g))
 
 
-@pytest.mark.parametrize("scale", [1e25, 1e-25])
+@pytest.mark.parametrize("scale", [1e25, 1e-25, 5e37])
 def test_a_standard_deviation_is_right_where_its_square_does_not_fit(scale):
     assert_matches_eager(lambda x: (x.std(-1), torch.std_mean(x, 0)), torch.randn(5, 40) * scale)
 
 
 def test_a_variance_is_right_where_the_sum_of_its_squares_does_not_fit():
-    assert_matches_eager(torch.var, torch.randn(1000) * 5e18)
+    assert_matches_eager(lambda x: (torch.var(x), torch.var_mean(x)), torch.randn(1000) * 5e18)
+
+
+def test_a_batch_norm_of_a_strided_input_is_right_where_the_sum_of_its_squares_does_not_fit():
+    def norm(x):
+        return torch.nn.functional.batch_norm(x.T, None, None, training=True)
+
+    assert_matches_eager(norm, torch.randn(4, 1000) * 1e18)
