@@ -30,7 +30,7 @@ MEMORY_SHARE = 1 / 8
 MOST_COLD_BYTES = 256 << 20
 
 
-class Sampler(Protocol):
+class CandidateTimer(Protocol):
     """Takes the samples of one candidate."""
 
     samples: list[float]
@@ -46,7 +46,7 @@ class RacingProfiler(ABC):
         self._data, self._memory_bytes, self._threads = data, memory_bytes, threads
 
     @abstractmethod
-    def _sampler(self, trial: Trial) -> Sampler: ...
+    def _timer(self, trial: Trial) -> CandidateTimer: ...
 
     def time(self, trials: Sequence[Trial]) -> list[Timing | None]:
         timings: list[Timing | None] = [None] * len(trials)
@@ -68,7 +68,7 @@ class RacingProfiler(ABC):
     def _race(self, trials: Sequence[Trial]) -> Sequence[Timing | None]:
         try:
             self._data.provide([lay_out(trial) for trial in trials], self._memory_bytes)
-            candidates = list(map(self._sampler, trials))
+            candidates = list(map(self._timer, trials))
             while unfinished := [
                 candidate for candidate in candidates if len(candidate.samples) < candidate.samples_wanted
             ]:
@@ -95,7 +95,7 @@ class CpuProfiler(RacingProfiler):
         code = f"{target.model}+{'+'.join(target.features)}"
         return f"{target.architecture} {host_target().model} threads={target.threads} code={code}"
 
-    def _sampler(self, trial: Trial) -> Sampler:
+    def _timer(self, trial: Trial) -> CandidateTimer:
         return _CpuTrial(trial, self._data, self._threads)
 
 

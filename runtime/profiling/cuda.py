@@ -74,7 +74,7 @@ class GpuProfiler(RacingProfiler):
         self._data = TrialData(0)
         self._gpu.release_idle_memory()
 
-    def _sampler(self, trial: Trial) -> "_GpuTrial":
+    def _timer(self, trial: Trial) -> "_GpuTrial":
         return _GpuTrial(self._gpu, trial, self._data)
 
 

@@ -4,17 +4,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from service_harness import small_graph
 
 import zyxc
-from zyxc.compiler.ir.graph_json import read_graph
 
 
 def test_a_path_a_dict_and_a_graph_give_one_plan(tmp_path):
     path = tmp_path / "graph.json"
-    path.write_text(json.dumps(small_graph()))
-    sources = [path, str(path), small_graph(), read_graph(small_graph())]
+    traced = zyxc.jit(lambda a, b: (a - b) * 2).trace(*np.ones((2, 3, 5), np.float32))
+    path.write_text(json.dumps(traced.to_dict()))
+    sources = [path, str(path), traced.to_dict(), traced]
     targets = [None, "cpu", ["cpu"], ("cpu", "cpu")]
     programs = [zyxc.compile(s, target=t, budget=0) for s, t in zip(sources, targets, strict=True)]
     assert len({program.report["plan"] for program in programs}) == 1
