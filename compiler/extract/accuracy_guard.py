@@ -27,10 +27,10 @@ from zyxc.compiler.extract.magnitudes import (
     terms_of,
 )
 from zyxc.compiler.extract.select import select
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Graph, Input, Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Graph, Input, Node, Role
 from zyxc.compiler.ir.walk import postorder
 
 
@@ -44,7 +44,7 @@ def guarded_extraction(egraph: EGraph, selection: Selection, roofline: Roofline)
     failures = [failure for root in sorted(chosen.roots) if (failure := chosen.failure(root))]
     if not (failures := [*map(has_short_filters, chosen.winograd_filters), *failures]):
         return extraction
-    tripped = reduce(lambda a, b: a.apply("bitwise_or", b), failures).astype(DType.UINT64)
+    tripped = reduce(lambda a, b: a.apply(prims.BITWISE_OR, b), failures).astype(DType.UINT64)
     graph, arrays = chosen.cut_out(tripped)
     spare = max(len(egraph.classes), *(max(launch.outputs) + 1 for launch in extraction.launches))
     guard = _compile(graph, arrays, spare, roofline)
@@ -161,7 +161,7 @@ def _is_winograd(egraph: EGraph, term: tuple[int, Node]) -> bool:
 
 
 def attends(terms: Iterable[Node]) -> bool:
-    return any(PRIMITIVES[term.op].role is Role.ATTENTION for term in terms)
+    return any(term.op.role is Role.ATTENTION for term in terms)
 
 
 def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline) -> Extraction:
@@ -170,7 +170,7 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
     # Only sums are worth storing. A class with several users would look paid for, however large it is.
     pairs = zip(egraph.classes, egraph.users, strict=True)
     users = (
-        found if eclass.nodes[0].op == "sum" else frozenset(sorted(found)[:1]) for eclass, found in pairs
+        found if eclass.nodes[0].op is prims.SUM else frozenset(sorted(found)[:1]) for eclass, found in pairs
     )
     egraph = replace(egraph, users=tuple(users))
     candidates = enumerate_candidates(egraph, roofline)
@@ -178,7 +178,7 @@ def _compile(graph: Graph, arrays: Sequence[int], spare: int, roofline: Roofline
 
     def array(id: int) -> int:
         node: Node | None = egraph.classes[id].nodes[0] if id < len(egraph.classes) else None
-        return arrays[node.attrs[0]] if node and node.op == "input" else spare + id
+        return arrays[node.position] if node and node.op is prims.INPUT else spare + id
 
     def renumbered(launch: Launch) -> Launch:
         inputs, outputs = (tuple(map(array, ids)) for ids in (launch.inputs, launch.outputs))

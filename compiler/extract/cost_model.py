@@ -15,12 +15,11 @@ from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.egraph import splitting
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.magnitudes import ARITHMETIC, averaged_axis
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Node, TensorType
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir.graph import Node, Role, TensorType
 from zyxc.compiler.ir.primitives.views import moves_last_axis
 from zyxc.compiler.ir.sizes import Size, round_up, typical
-from zyxc.compiler.kernel.work import op_cost
 
 MAX_VALUES = 192
 """A node read through several views is computed for each. This bounds the code that comes of it."""
@@ -79,7 +78,7 @@ def estimate(
             return None
         for use, count in own.items():
             # A map can go block by block, and turn what it reads as a matmul turns its right operand.
-            reader = _Consumer.RIGHT if node.op == "permute_dims" and not in_domain else use.reader
+            reader = _Consumer.RIGHT if node.op is prims.PERMUTE_DIMS and not in_domain else use.reader
             ops += count * _price(egraph, node, reader, members, roofline.lanes)
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline.lanes)
@@ -93,7 +92,7 @@ def estimate(
         if typical(type.nbytes) <= roofline.cache_bytes:  # Reading it again is as good as free.
             nbytes = min(nbytes, typical(type.nbytes))
         moved, waiting = moved + nbytes, waiting + _moving_time(nbytes, roofline)
-    if any(members[id].op == "permute_dims" and moves_last_axis(members[id]) for id in in_domain):
+    if any(members[id].op is prims.PERMUTE_DIMS and moves_last_axis(members[id]) for id in in_domain):
         # What follows a transposed result meets its other operands out of order too.
         scattered = sum(egraph.classes[leaf].type.shape == members[root].type.shape for leaf in uses)
         ops += 2 * scattered * _elements(members[root].type) * _GATHER_OPS * roofline.lanes
@@ -105,7 +104,7 @@ def estimate(
 
 def _busy_share(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     """The share of the threads that have work, if `node` is a reduction or a dot product: a result has just one."""
-    if not (splitting.is_dot_product(node) or PRIMITIVES[node.op].role is Role.REDUCTION):
+    if not (splitting.is_dot_product(node) or node.op.role is Role.REDUCTION):
         return 1.0
     operand, units = egraph.classes[node.args[0]].type, _elements(node.type)
     if _elements(operand) < splitting.LEAST_ELEMENTS:
@@ -119,9 +118,11 @@ def guarding_time(egraph: EGraph, node: Node, roofline: Roofline) -> float:
     """What the accuracy guard spends on a regrouped term. It reads the result, and what a call sums for it, again."""
     if node.op not in ARITHMETIC:
         return 0
-    summed = [egraph.classes[arg] for arg in node.args if node.op in ("sum", "matmul")]
+    summed = [egraph.classes[arg] for arg in node.args if node.op in (prims.SUM, prims.MATMUL)]
     frozen = [eclass.frozen for eclass in summed]
-    first = averaged_axis(node.type.shape, frozen) - len(node.type.shape) + 2 if node.op == "matmul" else 0
+    first = (
+        averaged_axis(node.type.shape, frozen) - len(node.type.shape) + 2 if node.op is prims.MATMUL else 0
+    )
     read = [node.type, *(eclass.type for n, eclass in enumerate(summed) if n != first or not eclass.frozen)]
     return sum(roofline.launch_microseconds + storing_time(type, roofline) for type in read)
 
@@ -146,16 +147,16 @@ def _extent(size: Size) -> int:
 
 def _flops(egraph: EGraph, node: Node, members: Mapping[int, Node], roofline: Roofline) -> float:
     """What a node asks of the tiles, whose vectors are padded, in operations on float32."""
-    if node.op == "matmul":
+    if node.op is prims.MATMUL:
         columns, depth = _extent(node.type.shape[-1]), typical(egraph.classes[node.args[0]].type.shape[-1])
         padded = round_up(columns, roofline.lanes) if columns > 2 else columns
         flops = 2 * _elements(node.type) / columns * padded * depth * _width(node.type)
         is_half = roofline.half_speedup > 1 and all(_is_half(egraph, arg, members) for arg in node.args)
         return flops / roofline.half_speedup if is_half else flops
-    if PRIMITIVES[node.op].role is Role.ATTENTION:
+    if node.op.role is Role.ATTENTION:
         scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
         padded = round_up(typical(narrow.shape[-1]), roofline.lanes)
-        products = 1 if node.op == "attend" else 3
+        products = 1 if node.op is prims.ATTEND else 3
         return 2 * _elements(scores) * padded * _width(scores) * products
     return 0
 
@@ -163,9 +164,7 @@ def _flops(egraph: EGraph, node: Node, members: Mapping[int, Node], roofline: Ro
 def _is_half(egraph: EGraph, id: int, members: Mapping[int, Node]) -> bool:
     """Whether an operand is half precision, or is widened from that within the kernel."""
     while not egraph.classes[id].type.dtype.is_half:
-        if id not in members or not (
-            members[id].op == "astype" or PRIMITIVES[members[id].op].role is Role.VIEW
-        ):
+        if id not in members or not (members[id].op is prims.ASTYPE or members[id].op.role is Role.VIEW):
             return False
         id = members[id].args[0]
     return True
@@ -177,7 +176,7 @@ def _width(type: TensorType) -> float:
 
 def _price(egraph: EGraph, node: Node, reader: _Consumer, members: Mapping[int, Node], lanes: int) -> float:
     """Instructions for each element of `node` that is computed."""
-    role = PRIMITIVES[node.op].role
+    role = node.op.role
     if reader is _Consumer.PREPARED or role is Role.SOURCE:
         return 0
     if role is Role.REDUCTION:
@@ -186,42 +185,42 @@ def _price(egraph: EGraph, node: Node, reader: _Consumer, members: Mapping[int, 
         scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
         # The keys and values are packed again for each block of rows, however few those are.
         packing = _TURNING_OPS * typical(narrow.shape[-1]) / min(_extent(scores.shape[-2]), _ATTENTION_ROWS)
-        return _elements(scores) / _elements(node.type) * (op_cost("exp") + _SOFTMAX_OPS + packing)
+        return _elements(scores) / _elements(node.type) * (prims.EXP.cost + _SOFTMAX_OPS + packing)
     gather = _GATHER_OPS * lanes
     if role in (Role.SCAN, Role.SORT):
-        return gather * (1 if role is Role.SCAN else typical(node.type.shape[node.attrs[0]]).bit_length())
+        return gather * (1 if role is Role.SCAN else typical(node.type.shape[node.axis]).bit_length())
     if role is Role.SCATTER:
         return 4 * _elements(egraph.classes[node.args[2]].type) / _elements(node.type)
     if role is Role.GATHER:
-        return gather if node.attrs[0] == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
-    if node.op == "permute_dims" and moves_last_axis(node) and not _is_windows(node.args[0], members):
+        return gather if node.axis == len(egraph.classes[node.args[0]].type.shape) - 1 else 1
+    if node.op is prims.PERMUTE_DIMS and moves_last_axis(node) and not _is_windows(node.args[0], members):
         return {_Consumer.LOOP: gather, _Consumer.LEFT: 2, _Consumer.RIGHT: _TURNING_OPS}[reader]
-    is_free = node.op in ("permute_dims", "slice", "part", "windows", "broadcast_to") or (
-        node.op == "reshape" and (reader is not _Consumer.RIGHT or node.args[0] not in members)
+    is_free = node.op.is_free_view and (
+        node.op is not prims.RESHAPE or reader is not _Consumer.RIGHT or node.args[0] not in members
     )
     # Comparing two counters, as a causal mask does, is less work than fetching the answer.
     is_free |= node.type.dtype is DType.BOOL and all(_is_counter(arg, members) for arg in node.args)
     if is_free:
         return 0
-    return op_cost(node.op) * _width(node.type) + (_PACKING_OPS if reader is not _Consumer.LOOP else 0)
+    return node.op.cost * _width(node.type) + (_PACKING_OPS if reader is not _Consumer.LOOP else 0)
 
 
 def _is_counter(id: int, members: Mapping[int, Node]) -> bool:
-    while id in members and members[id].op in ("reshape", "broadcast_to"):
+    while id in members and members[id].op.keeps_order:
         [id] = members[id].args
-    return id in members and members[id].op == "iota"
+    return id in members and members[id].op is prims.IOTA
 
 
 def _is_windows(id: int, members: Mapping[int, Node]) -> bool:
     """Their last axis is not the one that runs along memory."""
-    return id in members and members[id].op == "windows"
+    return id in members and members[id].op is prims.WINDOWS
 
 
 def _passed_on(
     egraph: EGraph, node: Node, position: int, use: _Use, count: float, lanes: int
 ) -> tuple[_Use, float]:
     """How `node` reads one of its arguments, and how many times."""
-    role, arg = PRIMITIVES[node.op].role, egraph.classes[node.args[position]]
+    role, arg = node.op.role, egraph.classes[node.args[position]]
     if role is Role.ELEMENTWISE:
         return use, count
     if role is Role.CONTRACTION:
@@ -234,7 +233,7 @@ def _passed_on(
     if role in (Role.REDUCTION, Role.SCATTER, Role.SCAN, Role.SORT):
         return _Use(position, _Consumer.LOOP), _elements(arg.type)
     # What is the same all along the last axis is computed once for it, but as a scalar.
-    is_stretched = node.op == "broadcast_to" and arg.type.shape[-1] != node.type.shape[-1]
+    is_stretched = node.op is prims.BROADCAST_TO and arg.type.shape[-1] != node.type.shape[-1]
     if is_stretched:
         count *= min(1, lanes / _extent(node.type.shape[-1]))
     return _Use(hash((use.views, node.op, node.attrs, position)), use.reader), count

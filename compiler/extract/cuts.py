@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.egraph.egraph import EGraph
@@ -21,8 +21,9 @@ from zyxc.compiler.extract import cost_model
 from zyxc.compiler.extract.candidate import MAX_LEAVES, MAX_MEMBERS, PREPARE_WEIGHT, Candidate, is_orderable
 from zyxc.compiler.extract.cost_model import Estimate
 from zyxc.compiler.extract.magnitudes import has_magnitude
-from zyxc.compiler.ir.graph import Node
-from zyxc.compiler.ir.primitives import PRIMITIVES, Role
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Node, Primitive, Role
+from zyxc.compiler.ir.primitives.attributes import Slice, Windows
 from zyxc.compiler.ir.sizes import Shape, typical
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.kernel.domains import IterationDomain, UnfusibleError, domain_of
@@ -31,9 +32,9 @@ MAX_CUTS = 6
 MAX_MERGES = 5
 """Each can multiply the length of a kernel's index expressions by its rank."""
 
-_NEVER_STORED = ("fill", "size", "iota", "reshape", "broadcast_to", "part")
+_NEVER_STORED = (prims.FILL, prims.SIZE, prims.IOTA, prims.RESHAPE, prims.BROADCAST_TO, prims.PART)
 """Storing one of these saves its readers nothing, so it is only done where the rules do not let them fuse it."""
-_IN_PLACE = frozenset(("reshape", "permute_dims", "slice", "windows"))
+_IN_PLACE = frozenset((prims.RESHAPE, prims.PERMUTE_DIMS, prims.SLICE, prims.WINDOWS, prims.PAD))
 _EMPTY: frozenset[int] = frozenset()
 
 
@@ -86,7 +87,7 @@ def _users_past_views(egraph: EGraph) -> list[frozenset[int]]:
     users = list(egraph.users)
     for id in reversed(range(len(users))):
         for node in egraph.classes[id].nodes:
-            if node.op in ("reshape", "broadcast_to") and len(users[id]) > 1 and id in users[node.args[0]]:
+            if node.op.keeps_order and len(users[id]) > 1 and id in users[node.args[0]]:
                 users[node.args[0]] |= users[id]
     return users
 
@@ -140,15 +141,15 @@ class _Enumerator:
     def _cuts_of(self, id: int, node: Node) -> list[_Cut]:
         args = list(dict.fromkeys(node.args))
         # A slice costs the same wherever it starts.
-        attrs = node.attrs[:1] + node.attrs[2:] if node.op == "slice" else node.attrs
+        attrs = node.attrs._replace(start=0) if isinstance(node.attrs, Slice) else node.attrs
         label = self._sign((node.op, attrs, node.type, tuple(map(args.index, node.args))))
         ways = [self._ways_to_read(arg, id) for arg in args]
-        if PRIMITIVES[node.op].role is Role.ATTENTION:
+        if node.op.role is Role.ATTENTION:
             ways = [self._ways_to_attend(arg, id) or way[:2] for arg, way in zip(args, ways, strict=True)]
-        elif node.op == "windows" and typical(node.attrs[1]) >= 2 * node.attrs[2]:
+        elif isinstance(node.attrs, Windows) and node.attrs.size >= 2 * node.attrs.step:
             # Each element is read many times over, which the score of a cut this small does not yet show.
             # Tensor cores are the exception: they are lost if halves are widened before their kernel.
-            cheap = _IN_PLACE | ({"pad", "astype"} if self._roofline.half_speedup > 1 else {"pad"})
+            cheap = _IN_PLACE | {prims.ASTYPE} if self._roofline.half_speedup > 1 else _IN_PLACE
             ways = [[cut for cut in ways[0] if _has_only(cut, cheap)]]
         if self._is_guarded(id, node):
             ways = [[cut for cut in way if cut.domain is None] for way in ways]
@@ -199,7 +200,7 @@ class _Enumerator:
         self, id: int, node: Node, label: int, domain: IterationDomain | None, parts: Sequence[_Cut]
     ) -> _Cut | None:
         """The cut that computes `node` from `parts`, if a back end could have a kernel for it."""
-        role = PRIMITIVES[node.op].role
+        role = node.op.role
         first, *others = parts or [_NOTHING]
         members, leaves, in_domain, matmuls = (
             dict(first.members),
@@ -243,7 +244,7 @@ class _Enumerator:
             shared, storable = shared | {id}, storable | {id}
         members[id] = node
         merges = max((part.merges for part in parts), default=0)
-        merges += node.op == "reshape" and _merges_axes(
+        merges += node.op is prims.RESHAPE and _merges_axes(
             self._egraph.classes[node.args[0]].type.shape, node.type.shape
         )
         if merges > MAX_MERGES:
@@ -324,11 +325,11 @@ def _joinable_loops(domain: IterationDomain | None, shape: Shape) -> Hashable:
 
 
 def _reads_each_element_once(node: Node) -> bool:
-    role = PRIMITIVES[node.op].role
-    return role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in ("reshape", "permute_dims")
+    role = node.op.role
+    return role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in (prims.RESHAPE, prims.PERMUTE_DIMS)
 
 
-def _has_only(cut: _Cut, ops: frozenset[str]) -> bool:
+def _has_only(cut: _Cut, ops: frozenset[Primitive[Any]]) -> bool:
     return all(node.op in ops for node in cut.members.values())
 
 

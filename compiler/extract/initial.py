@@ -17,6 +17,8 @@ from zyxc.compiler.extract.candidate import (
 from zyxc.compiler.extract.choices import Choices
 from zyxc.compiler.extract.extraction import wanted_outputs
 from zyxc.compiler.extract.select import improve, merge_kernels, total_cost
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.graph import Role
 from zyxc.compiler.ir.sizes import typical
 
 FAVOUR = 0.1
@@ -24,7 +26,6 @@ FAVOUR = 0.1
 LEAST_REGROUPING_GAIN = 1.5
 """On the whole plan's time. A call whose guard trips runs twice, and a result that is truly zero always trips it."""
 SECOND_START_PASSES = 2
-_TILED = ("attend", "attend_back")
 
 
 def first_choices(egraph: EGraph, candidates: list[list[Candidate]], roofline: Roofline) -> list[Selection]:
@@ -59,7 +60,7 @@ def _starts(
         return [Choices(candidates, outputs, each.cost, each.selection()) for each in known]
     found = [Choices(candidates, outputs, estimated, {})]
     improve(found[0])
-    if any(node.op == "attend_back" for eclass in egraph.classes for node in eclass.nodes):
+    if any(node.op is prims.ATTEND_BACK for eclass in egraph.classes for node in eclass.nodes):
         # Recomputing the scores pays only once nothing stores them, which is too far for one move.
         found.append(Choices(candidates, outputs, _favouring_tiles, {}))
         improve(found[1], SECOND_START_PASSES)
@@ -85,7 +86,7 @@ def _without_regrouping(egraph: EGraph, candidates: Sequence[Sequence[Candidate]
 
 
 def _favouring_tiles(kernel: Candidate) -> float:
-    return estimated(kernel) * (FAVOUR if kernel.members[kernel.outputs[0]].op in _TILED else 1)
+    return estimated(kernel) * (FAVOUR if kernel.members[kernel.outputs[0]].op.role is Role.ATTENTION else 1)
 
 
 def _siblings(egraph: EGraph, selection: Selection, roofline: Roofline) -> Iterator[Candidate]:

@@ -8,19 +8,20 @@ to begin with has no magnitude, since the written form has no good answer there 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
+from zyxc.compiler.ir.adjoints import unpermute
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Node, TensorType
-from zyxc.compiler.ir.primitives.views import unpermute
+from zyxc.compiler.ir.graph import Node, Primitive, TensorType
+from zyxc.compiler.ir.primitives.attributes import Extent
 from zyxc.compiler.ir.sizes import Shape, Size, product, typical
 
-ARITHMETIC = frozenset(("add", "subtract", "multiply", "divide", "sum", "matmul"))
-_MOVEMENTS = frozenset(("reshape", "permute_dims", "broadcast_to", "slice", "concat", "take", "where"))
-_STEERING = {"take": 1, "where": 0, "divide": 1}
+ARITHMETIC = frozenset((prims.ADD, prims.SUBTRACT, prims.MULTIPLY, prims.DIVIDE, prims.SUM, prims.MATMUL))
+_STEERING = {prims.TAKE: 1, prims.WHERE: 0, prims.DIVIDE: 1}
 """The argument of an op that goes into its magnitude as it is."""
 
 MOST_CANCELLATION = {DType.FLOAT32: 2.0**6, DType.FLOAT64: 2.0**16}
@@ -43,7 +44,12 @@ class Magnitude(NamedTuple):
 
 def has_magnitude(node: Node) -> bool:
     """Whether that of `node` follows from its arguments'. Half precision is never regrouped."""
-    return node.type.dtype in MOST_CANCELLATION and (node.op in ARITHMETIC or node.op in _MOVEMENTS)
+    return node.type.dtype in MOST_CANCELLATION and (node.op in ARITHMETIC or _moves(node.op))
+
+
+def _moves(op: Primitive[Any]) -> bool:
+    """Windows and the parts of a bundle are taken as they are."""
+    return op.copies and op not in (prims.WINDOWS, prims.PART)
 
 
 def terms_of(node: Node) -> list[int]:
@@ -58,25 +64,26 @@ def own_magnitude(x: Value) -> Magnitude:
 
 def magnitude(x: Value, terms: Sequence[Magnitude], frozen: Sequence[bool]) -> Magnitude:
     """`terms` are the magnitudes of `terms_of` its node, and `frozen` says which of them no call changes."""
-    op, attrs, sizes = x.node.op, x.node.attrs, [term.sizes for term in terms]
+    op, sizes = x.node.op, [term.sizes for term in terms]
     averaged = frozenset[int]().union(*(term.averaged for term in terms))
-    if op in _MOVEMENTS:
+    if _moves(op):
         if op in _STEERING:
             sizes.insert(_STEERING[op], x.args[_STEERING[op]])
-        return Magnitude(x.builder.apply(op, sizes, attrs), _moved_axes(x, averaged))
-    if op in ("add", "subtract"):
+        return Magnitude(x.builder.apply(op, sizes, x.node.attrs), _moved_axes(x, averaged))
+    if op in (prims.ADD, prims.SUBTRACT):
         return Magnitude(sizes[0] + sizes[1], averaged)
-    if op in ("multiply", "divide"):
-        factor = sizes[1] if op == "multiply" else x.args[1].apply("abs")
+    if op in (prims.MULTIPLY, prims.DIVIDE):
+        factor = sizes[1] if op is prims.MULTIPLY else x.args[1].apply(prims.ABS)
         return Magnitude(sizes[0].apply(op, factor) + _smallest(x), averaged)
-    if op == "sum":
-        summed = _total(sizes[0], attrs[0])
-        noise = summed / _count(summed, product(sizes[0].shape[axis] for axis in attrs[0])).apply("sqrt")
+    if op is prims.SUM:
+        summed = _total(sizes[0], x.node.axes)
+        length = product(sizes[0].shape[axis] for axis in x.node.axes)
+        noise = summed / _count(summed, length).apply(prims.SQRT)
     else:
         axis = averaged_axis(x.shape, frozen)
         noise = _noise_of_product(sizes[0], sizes[1], axis).broadcast_to(x.shape)
         averaged = (terms[0].averaged - {x.ndim - 1}) | (terms[1].averaged - {x.ndim - 2}) | {axis}
-    return Magnitude(noise.apply("maximum", _finite_size(x)) + _smallest(x), averaged)
+    return Magnitude(noise.apply(prims.MAXIMUM, _finite_size(x)) + _smallest(x), averaged)
 
 
 def averaged_axis(shape: Shape, frozen: Sequence[bool]) -> int:
@@ -97,15 +104,15 @@ def is_inaccurate(x: Value, bound: Magnitude) -> Value:
     It is compared with its magnitude line by line, along the averaged axes. The typical line must be accurate, however
     large others are, and so must all lines together in the 2-norm.
     """
-    size, axes = x.apply("abs"), sorted(bound.averaged)
+    size, axes = x.apply(prims.ABS), sorted(bound.averaged)
     size = (size < _number(x, math.inf)).select(size + _smallest(x) * _number(x, _FLOOR), bound.sizes)
     size, allowed = (_total(each, axes) for each in (size, bound.sizes))
     allowed /= _number(size, MOST_CANCELLATION[x.dtype])
     everywhere = tuple(axis for axis, extent in enumerate(size.shape) if extent != 1)
-    peak = (size.apply("max", attrs=(everywhere,)) if everywhere else size).broadcast_to(size.shape)
-    typical_excess = (allowed / size).apply("minimum", _number(size, _WORST_LINE)) - _number(size, 1)
+    peak = (size.reduce(prims.MAX, everywhere) if everywhere else size).broadcast_to(size.shape)
+    typical_excess = (allowed / size).apply(prims.MINIMUM, _number(size, _WORST_LINE)) - _number(size, 1)
     squared_excess = (allowed / peak) * (allowed / peak) - (size / peak) * (size / peak)
-    excess = typical_excess.sum(everywhere).apply("maximum", squared_excess.sum(everywhere)).reshape(())
+    excess = typical_excess.sum(everywhere).apply(prims.MAXIMUM, squared_excess.sum(everywhere)).reshape(())
     is_accurate = excess <= _number(excess, 0)  # Not if it is NaN.
     return is_accurate.equals(_number(is_accurate, False))
 
@@ -117,7 +124,7 @@ def has_short_filters(filters: Value) -> Value:
     """
     axes = range(filters.ndim - 1)
     rounded = filters.astype(DType.BFLOAT16).astype(filters.dtype)
-    rounding, size = (_total(x.apply("abs"), axes) for x in (filters - rounded, filters))
+    rounding, size = (_total(x.apply(prims.ABS), axes) for x in (filters - rounded, filters))
     zero = _number(size, 0)
     votes = (zero < size).select((zero < rounding).select(_number(size, -1), _number(size, 1)), zero)
     majority = _total(votes, [filters.ndim - 1]).reshape(())
@@ -125,20 +132,20 @@ def has_short_filters(filters: Value) -> Value:
 
 
 def _finite_size(x: Value) -> Value:
-    if x.node.op == "permute_dims":
-        return _finite_size(*x.args).permute(*x.node.attrs)
-    size = x.apply("abs")
+    if x.node.op is prims.PERMUTE_DIMS:
+        return _finite_size(*x.args).permute(x.node.axes)
+    size = x.apply(prims.ABS)
     return (size < _number(x, math.inf)).select(size, _number(x, 0))
 
 
 def _moved_axes(x: Value, axes: frozenset[int]) -> frozenset[int]:
     """The axes of a movement's result that `axes` of its operand end up in."""
-    if x.node.op == "permute_dims":
-        return frozenset(map(x.node.attrs[0].index, axes))
+    if x.node.op is prims.PERMUTE_DIMS:
+        return frozenset(map(x.node.axes.index, axes))
     old = x.args[0].shape
-    if not axes or (x.node.op != "reshape" and len(old) == x.ndim):
+    if not axes or (x.node.op is not prims.RESHAPE and len(old) == x.ndim):
         return axes
-    if x.node.op != "reshape" or old[-1:] != x.shape[-1:]:
+    if x.node.op is not prims.RESHAPE or old[-1:] != x.shape[-1:]:
         return frozenset(range(x.ndim))
     leading = range(x.ndim - 1) if min(axes) < len(old) - 1 else ()
     return frozenset((*leading, *[x.ndim - 1] * (len(old) - 1 in axes)))
@@ -151,13 +158,13 @@ def _noise_of_product(a: Value, b: Value, axis: int) -> Value:
     line = (line * _number(line, _LIFT)).reshape((*line.shape[:-2], line.shape[-1], line.shape[-2]))
     sums = _total(second, [axis], line)
     depth, width = _count(sums, a.shape[-1]), _count(sums, first.shape[axis])
-    return sums / (depth.apply("sqrt") * width * _number(sums, _LIFT))
+    return sums / (depth.apply(prims.SQRT) * width * _number(sums, _LIFT))
 
 
 def _total(x: Value, axes: Sequence[int], weights: Value | None = None) -> Value:
     """A transposed array is read in the order of its memory."""
-    if x.node.op == "permute_dims":
-        [order] = x.node.attrs
+    if x.node.op is prims.PERMUTE_DIMS:
+        order = x.node.axes
         weights = weights and unpermute(weights, order)
         return _total(x.args[0], sorted(order[axis] for axis in axes), weights).permute(order)
     x = x * weights.broadcast_to(x.shape) if weights else x
@@ -176,5 +183,6 @@ def _count(like: Value, size: Size) -> Value:
     """A size to divide by, and so at least 1."""
     if isinstance(size, int):
         return _number(like, size)
-    count = like.builder.apply("size", (), (size,)).astype(like.dtype)
-    return count.apply("maximum", like.builder.fill(TensorType(like.dtype, ()), 1)).broadcast_to(like.shape)
+    count = like.builder.apply(prims.SIZE, (), Extent(size)).astype(like.dtype)
+    one = like.builder.fill(TensorType(like.dtype, ()), 1)
+    return count.apply(prims.MAXIMUM, one).broadcast_to(like.shape)
