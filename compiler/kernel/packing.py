@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size, ceil_div, flatten, index_symbol, product
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Lookup, Operand, Reduce, Store, Value
 from zyxc.compiler.kernel.shares import is_ragged
@@ -76,12 +77,12 @@ def _reading_right(kernel: Kernel, operand: Operand, index: Size) -> Kernel:
     dtype = kernel.values[parts.right].dtype
     values: list[Value] = [Load(operand.dtype, len(kernel.inputs), index)]
     if operand.dtype is not dtype:
-        values.append(Apply(dtype, "astype", (0,)))
+        values.append(Apply(dtype, prims.ASTYPE, (0,)))
     right = len(values) - 1
     numbers = {id: id + len(values) for id in range(len(kernel.values))}
     values += (_renumbered(value, numbers) for value in kernel.values)
     term = kernel.reductions[parts.total].arg
-    values[numbers[term]] = Apply(dtype, "multiply", (numbers[parts.left], right))
+    values[numbers[term]] = Apply(dtype, prims.MULTIPLY, (numbers[parts.left], right))
     stores = tuple(replace(store, value=numbers[store.value]) for store in kernel.stores)
     return replace(kernel, inputs=(*kernel.inputs, operand), values=tuple(values), stores=stores)
 

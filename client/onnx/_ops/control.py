@@ -39,9 +39,7 @@ def if_(
         # A branch may be valid only when it is taken. Then the condition must be known.
         with suppress(BadInputError):
             pairs = list(zip(site.run(then_branch, []), site.run(else_branch, []), strict=True))
-            may_raise = any(
-                node.op in ("take", "scatter", "scatter_add") for node in site.builder.nodes[first:]
-            )
+            may_raise = any(node.op.takes_indices for node in site.builder.nodes[first:])
             if not may_raise and all(a.type == b.type for a, b in pairs):
                 return [where(scalar(condition), a, b) for a, b in pairs]
     return site.run(then_branch if site.number(condition) else else_branch, [])

@@ -18,6 +18,7 @@ from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.backends.cpu.math import arithmetic, elementary
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up
 from zyxc.compiler.kernel.description import Kernel, Product
 
@@ -111,7 +112,7 @@ class _AttentionGenerator:
         corners = [(rows.count - 1, f.literal(0)), (f.literal(0), columns.count - 1)]
         first, second = (columns.step(rows.step(point, r), c).value(masked) for r, c in corners)
         is_likely = first & second
-        everywhere = Accumulator("min", self.kernel.values[masked].dtype, self.lanes)
+        everywhere = Accumulator(prims.MIN, self.kernel.values[masked].dtype, self.lanes)
         with f.loop(0, is_likely.select(rows.count, 0), everywhere.start(f)) as row:
             with f.loop(0, columns.vector_count(self.lanes), row.carried) as vector:
                 at = columns.vector(rows.step(point, row.index), vector.index, self.lanes)
@@ -200,7 +201,7 @@ class _AttentionForward(_AttentionGenerator):
 
     def _find_highest(self, point: Point, rows: Span, columns: Span) -> None:
         """Turns sums into scores, and notes each row's highest so far in `rising`."""
-        f, lanes, highest = self.f, self.lanes, Accumulator("max", self.dtype, self.lanes)
+        f, lanes, highest = self.f, self.lanes, Accumulator(prims.MAX, self.dtype, self.lanes)
         assert self.parts.softmax
         with f.loop(0, rows.count) as row:
             at_row = rows.step(point, row.index)
@@ -211,7 +212,7 @@ class _AttentionForward(_AttentionGenerator):
                 self.weights.store(row.index, vector.index * lanes, score)
                 vector.carried = highest.take(vector.carried, score, None)
             both = [self.highest.load(0, row.index), highest.result(vector.carried, across_lanes=True)]
-            self.rising.store(0, row.index, arithmetic.apply("maximum", both, self.dtype, self.dtype))
+            self.rising.store(0, row.index, arithmetic.apply(prims.MAXIMUM, both, self.dtype, self.dtype))
 
     def _exponentiate(self, rows: Span, columns: Span) -> None:
         f, lanes = self.f, self.lanes
@@ -237,7 +238,7 @@ class _AttentionForward(_AttentionGenerator):
         with self.f.loop(0, rows.count) as row:
             point = rows.step(point, row.index)
             sums = [self.sums.load(row.index, 0, self.lanes)]
-            total = Accumulator("sum", self.dtype, self.lanes).result(sums, across_lanes=True)
+            total = Accumulator(prims.SUM, self.dtype, self.lanes).result(sums, across_lanes=True)
             highest = point.values[softmax.highest] = self.highest.load(0, row.index)
             is_defined = (highest > -_INFINITY) | (point.index(self.parts.columns.extent) < 1)
             point.values[softmax.total] = is_defined.select(total, float("nan"))
