@@ -11,11 +11,13 @@ from typing import Any
 
 from zyxc._tensor.node import LazyNode
 from zyxc._tensor.signature import NumberType, Signature
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Scalar, from_bytes
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.ops import ALL_OPS, apply_op, find_op
+from zyxc.compiler.ir.primitives.attributes import Tag
 from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.ir.typecheck.promotion import as_array
 from zyxc.compiler.transforms.gradient import gradients, without_markers
@@ -145,7 +147,7 @@ def _expand(builder: Builder, signature: Signature, args: list[Any], position: i
                 from_bytes(signature.attrs["data"], dtype).reshape(tuple(map(fixed, shape)))
             )
         case "watch":
-            return args[0].apply("watch", attrs=(position,))
+            return args[0].apply(prims.WATCH, attrs=Tag(position))
         case "gradients":
             output: Value = args[0]
             return gradients(

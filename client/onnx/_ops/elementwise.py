@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce, wraps
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.ops.elementwise import truncated_quotient, truncated_remainder
@@ -89,8 +90,8 @@ def pow_(site: NodeContext, x: Value, exponent: Value) -> Value:
 
 
 def log(site: NodeContext, x: Value) -> Value:
-    if x.node.op == "sum" and (terms := site.builder.nodes[x.node.args[0]]).op == "exp":
-        return log_of_exponentials(widened(site.builder.value(terms.args[0])), *x.node.attrs).astype(x.dtype)
+    if x.node.op is prims.SUM and (terms := site.builder.nodes[x.node.args[0]]).op is prims.EXP:
+        return log_of_exponentials(widened(site.builder.value(terms.args[0])), x.node.axes).astype(x.dtype)
     return op("log", x)
 
 

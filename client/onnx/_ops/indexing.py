@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -38,7 +39,7 @@ _COMBINERS: dict[str, Combiner] = {
 
 
 def gather(site: NodeContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    if indices.node.op == "private" and indices.type.elements == 1:
+    if indices.node.op is prims.PRIVATE and indices.type.elements == 1:
         # One position shapes the graph, as a slice's bounds do. As a plain constant it needs no check in each call.
         indices = site.builder.constant(site.folder.need(indices))
     return op("take", x, indices, axis=axis)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -39,14 +40,14 @@ def matmul(site: NodeContext, a: Value, b: Value) -> Value:
 
 def _guarded_softmax(site: NodeContext, x: Value) -> Value | None:
     """`p`, if `x` is `where(isnan(p), 0, p)` for a softmax over rows, as in PyTorch's exported attention."""
-    if x.node.op != "where" or x.ndim < 2:
+    if x.node.op is not prims.WHERE or x.ndim < 2:
         return None
     condition, fill, weights = map(x.builder.value, x.node.args)
-    while fill.node.op in ("reshape", "broadcast_to"):
+    while fill.node.op.keeps_order:
         fill = x.builder.value(fill.node.args[0])
     if (
-        fill.node.op not in ("constant", "private")
-        or any(fill.node.attrs[1])
+        fill.node.op not in (prims.CONSTANT, prims.PRIVATE)
+        or any(fill.node.data)
         or weights.id not in site.softmaxes
     ):
         return None
@@ -115,7 +116,7 @@ def _stepwise_softmax(x: Value, axis: int) -> Value:
 
 
 def _less_maximum(x: Value, axis: int) -> Value:
-    return subtract(widened(x), extreme("max", widened(x), (axis,)))
+    return subtract(widened(x), extreme(prims.MAX, widened(x), (axis,)))
 
 
 def _log_softmax(x: Value, axis: int) -> Value:

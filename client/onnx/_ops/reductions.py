@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.ops.reductions import extreme, vector_norm
 from zyxc.compiler.ir.typecheck.extents import axes_of, axis_of
@@ -65,8 +66,8 @@ def log_of_exponentials(x: Value, axes: tuple[int, ...]) -> Value:
     ONNX's log-softmax owes them to the likeliest class, whose shifted score is 0.
     """
     is_one = x.equals(0)
-    ones, rest = is_one.astype(x.dtype).sum(axes), is_one.select(x.like(0), x.apply("exp")).sum(axes)
-    return (ones > 0).select((rest + (ones - 1)).apply("log1p"), rest.apply("log"))
+    ones, rest = is_one.astype(x.dtype).sum(axes), is_one.select(x.like(0), x.apply(prims.EXP)).sum(axes)
+    return (ones > 0).select((rest + (ones - 1)).apply(prims.LOG1P), rest.apply(prims.LOG))
 
 
 LOWERINGS: dict[str, Lowering] = {

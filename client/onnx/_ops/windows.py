@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.pooling import across_planes, window_argmax, window_maxima, window_means
@@ -169,7 +170,7 @@ LOWERINGS: dict[str, Lowering] = {
     "ConvTranspose": conv_transpose,
     "GlobalAveragePool": lambda site, x: op("mean", x, axis=[*range(2, x.ndim)], keepdims=True),
     "GlobalLpPool": lambda site, x, p=2: _lp_norm(x, 2, p, keepdims=True),
-    "GlobalMaxPool": lambda site, x: extreme("max", x, tuple(range(2, x.ndim))),
+    "GlobalMaxPool": lambda site, x: extreme(prims.MAX, x, tuple(range(2, x.ndim))),
     "LpPool": lp_pool,
     "MaxPool": max_pool,
 }

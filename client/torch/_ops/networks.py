@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.ops.attention import scores_and_values
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
@@ -132,7 +133,7 @@ def _backward_of(pool: Lowering) -> Lowering:
 
 
 def _highest(scores: Value) -> Value:
-    return extreme("max", scores, (scores.ndim - 1,))
+    return extreme(prims.MAX, scores, (scores.ndim - 1,))
 
 
 def _safe_softmax(c: Call, scores: Value) -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -127,13 +128,13 @@ def linspace(
     endpoint: bool = True,
 ) -> Value:
     indices = builder.iota(*check_sizes((num,)))
-    intervals = size_as_array(builder, num - 1 if endpoint else num).apply("maximum", 1)
+    intervals = size_as_array(builder, num - 1 if endpoint else num).apply(prims.MAXIMUM, 1)
     step = (stop - start) / intervals.astype(DType.FLOAT64)
     points = indices.astype(DType.FLOAT64) * step.broadcast_to(indices.shape) + start
     if endpoint:
         points = where(equal(indices, intervals), stop, points)
     dtype = dtype or DType.FLOAT64
-    return (points.apply("floor") if dtype.is_integer else points).astype(dtype)
+    return (points.apply(prims.FLOOR) if dtype.is_integer else points).astype(dtype)
 
 
 def _diagonals(builder: Builder, shape: Shape) -> Value:

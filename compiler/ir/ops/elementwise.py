@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.coarse import COARSE_EXPONENTS, is_coarse_number
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.primitives import NEGATIVE_POWER
+from zyxc.compiler.ir.primitives.attributes import NoAttrs
 from zyxc.compiler.ir.typecheck.attributes import Operand
 from zyxc.compiler.ir.typecheck.promotion import (
     as_element,
@@ -25,7 +28,7 @@ Unary: TypeAlias = Callable[[Value], Value]
 Binary: TypeAlias = Callable[[Operand, Operand], Value]
 
 
-def floating(primitive: str) -> Unary:
+def floating(primitive: Primitive[NoAttrs]) -> Unary:
     """A function of floats, to which other dtypes are converted."""
 
     def op(x: Value, /) -> Value:
@@ -34,7 +37,7 @@ def floating(primitive: str) -> Unary:
     return op
 
 
-def rounding(primitive: str) -> Unary:
+def rounding(primitive: Primitive[NoAttrs]) -> Unary:
     def op(x: Value, /) -> Value:
         return x.apply(primitive) if x.dtype.is_float else x
 
@@ -42,7 +45,10 @@ def rounding(primitive: str) -> Unary:
 
 
 def binary(
-    primitive: str, promote: Callable[..., DType] = result_type, kinds: str = "biuf", on_bool: str = ""
+    primitive: Primitive[NoAttrs],
+    promote: Callable[..., DType] = result_type,
+    kinds: str = "biuf",
+    on_bool: Primitive[NoAttrs] | None = None,
 ) -> Binary:
     """An op that promotes, broadcasts and applies one primitive, or `on_bool` to booleans."""
 
@@ -59,9 +65,9 @@ def widen(x: Value, dtype: DType) -> Value:
     return x.astype(dtype.widened)
 
 
-add = binary("add", on_bool="bitwise_or")
-subtract = binary("subtract", kinds="iuf")
-multiply = binary("multiply", on_bool="bitwise_and")
+add = binary(prims.ADD, on_bool=prims.BITWISE_OR)
+subtract = binary(prims.SUBTRACT, kinds="iuf")
+multiply = binary(prims.MULTIPLY, on_bool=prims.BITWISE_AND)
 
 
 def astype(x: Value, /, *, dtype: DType, copy: bool = True) -> Value:
@@ -78,14 +84,14 @@ def negative(x: Value, /) -> Value:
 
 
 def abs_(x: Value, /) -> Value:
-    return x.apply("abs") if x.dtype.kind in "if" else x
+    return x.apply(prims.ABS) if x.dtype.kind in "if" else x
 
 
 def sign(x: Value, /) -> Value:
     if positive(x).dtype.is_float:
-        zero_or_nan = x.apply("abs")
+        zero_or_nan = x.apply(prims.ABS)
         return (x > 0).select(x.like(1), (x < 0).select(x.like(-1), zero_or_nan))
-    return (x.apply("maximum", -1) if x.dtype.kind == "i" else x).apply("minimum", 1)
+    return (x.apply(prims.MAXIMUM, -1) if x.dtype.kind == "i" else x).apply(prims.MINIMUM, 1)
 
 
 def square(x: Value, /) -> Value:
@@ -98,7 +104,7 @@ def reciprocal(x: Value, /) -> Value:
 
 
 def round_(x: Value, /) -> Value:
-    return x if x.dtype.is_integer else x.astype(float_type(x)).apply("round")
+    return x if x.dtype.is_integer else x.astype(float_type(x)).apply(prims.ROUND)
 
 
 def round_to_decimals(x: Value, /, *, decimals: float) -> Value:
@@ -113,7 +119,7 @@ def round_to_decimals(x: Value, /, *, decimals: float) -> Value:
 def truncated_quotient(x1: Value, x2: Value, /) -> Value:
     """C's `/` of integers, which rounds toward zero."""
     x, y = unify(number_type(x1, x2), x1, x2)
-    floor = x.apply("floor_divide", y)
+    floor = x.apply(prims.FLOOR_DIVIDE, y)
     return _floor_differs(x, y).select(floor + 1, floor)
 
 
@@ -121,18 +127,18 @@ def truncated_remainder(x1: Value, x2: Value, /) -> Value:
     """C's `fmod` and `%`: the remainder with the sign of the dividend."""
     x, y = unify(number_type(x1, x2), x1, x2)
     if x.dtype.is_float:
-        return abs_(x).apply("remainder", abs_(y)).apply("copysign", x)
-    remainder = x.apply("remainder", y)
+        return abs_(x).apply(prims.REMAINDER, abs_(y)).apply(prims.COPYSIGN, x)
+    remainder = x.apply(prims.REMAINDER, y)
     return _floor_differs(x, y).select(remainder - y, remainder)
 
 
 def _floor_differs(x: Value, y: Value) -> Value:
     """Where a quotient of integers rounds down to another number than it truncates to."""
-    is_inexact = x.apply("remainder", y).astype(DType.BOOL)
-    return is_inexact.apply("bitwise_and", (x < 0).apply("bitwise_xor", y < 0))
+    is_inexact = x.apply(prims.REMAINDER, y).astype(DType.BOOL)
+    return is_inexact.apply(prims.BITWISE_AND, (x < 0).apply(prims.BITWISE_XOR, y < 0))
 
 
-def ignoring_nan(primitive: str) -> Binary:
+def ignoring_nan(primitive: Primitive[NoAttrs]) -> Binary:
     """C's `fmax` or `fmin`, whose result is NaN only where both operands are."""
 
     def op(x1: Operand, x2: Operand, /) -> Value:
@@ -163,13 +169,13 @@ def pow_(x1: Operand, x2: Operand, /) -> Value:
         if x2 in (1, 2):
             return base if x2 == 1 else base * base
         if x2 in (-1, 0.5) and dtype.is_float:
-            return 1 / base if x2 == -1 else base.apply("sqrt")
+            return 1 / base if x2 == -1 else base.apply(prims.SQRT)
         if not base.builder.is_hiding or is_coarse_number(x2) or x2 in COARSE_EXPONENTS:
             with base.builder.hiding(False):
-                power = base.apply("pow", as_element(x2, dtype))
+                power = base.apply(prims.POW, as_element(x2, dtype))
             return with_derivatives(power, (base, _power_rule), attrs=(x2,))
     base, exponent = unify(dtype, x1, x2)
-    return base.apply("pow", exponent)
+    return base.apply(prims.POW, exponent)
 
 
 def _power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
@@ -180,14 +186,14 @@ def _power_rule(g: Value, y: Value, x: Value, exponent: float) -> Value:
 def logaddexp(x1: Operand, x2: Operand, /) -> Value:
     dtype = float_type(x1, x2)
     x, y = (widen(operand, dtype) for operand in unify(dtype, x1, x2))
-    rest = (-(x - y).apply("abs")).apply("exp").apply("log1p")
+    rest = (-(x - y).apply(prims.ABS)).apply(prims.EXP).apply(prims.LOG1P)
     # Equal infinities have no difference.
-    total = x.apply("maximum", y) + x.equals(y).select(x.like(math.log(2)), rest)
+    total = x.apply(prims.MAXIMUM, y) + x.equals(y).select(x.like(math.log(2)), rest)
     return with_derivatives(total, (x, _share_of_first), (y, _share_of_second)).astype(dtype)
 
 
 def _share_of_first(g: Value, y: Value, a: Value, b: Value) -> Value:
-    return g / (1 + (b - a).apply("exp"))
+    return g / (1 + (b - a).apply(prims.EXP))
 
 
 def _share_of_second(g: Value, y: Value, a: Value, b: Value) -> Value:
@@ -199,7 +205,7 @@ def clip(x: Value, /, min: Operand | None = None, max: Operand | None = None) ->
         # As in NumPy, a Python integer beyond the dtype's range is a bound that nothing reaches.
         min = None if isinstance(min, int) and min <= x.dtype.lowest else min
         max = None if isinstance(max, int) and max >= x.dtype.highest else max
-    steps = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
+    steps = {op: bound for op, bound in ((prims.MAXIMUM, min), (prims.MINIMUM, max)) if bound is not None}
     x, *bounds = unify(result_type(x, *steps.values()), x, *steps.values())
     for primitive, bound in zip(steps, bounds, strict=True):
         x = with_derivatives(x.apply(primitive, bound), (x, _if_unclipped), (bound, _if_clipped))

@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.dtypes import DType, from_bytes
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError, TooLargeError
@@ -36,22 +37,22 @@ def checked_indices(indices: Value, extent: Size) -> Value:
     if indices.dtype.is_float:
         raise BadTypeError(f"indices must be integers, not {indices.type}")
     node = indices.node
-    while node.op in ("reshape", "broadcast_to"):
+    while node.op.keeps_order:
         node = indices.builder.nodes[node.args[0]]
-    if node.op in ("constant", "private") and indices.type.elements != 0:
-        values, longest = from_bytes(node.attrs[1], indices.dtype), bounds(extent)[1]
+    if node.op in (prims.CONSTANT, prims.PRIVATE) and indices.type.elements != 0:
+        values, longest = from_bytes(node.data, indices.dtype), bounds(extent)[1]
         for index in (int(values.min()), int(values.max())):
             if not -longest <= index < longest:
                 raise BadIndexError(index_problem(index, longest))
     if indices.dtype is DType.UINT64:
         # Converted as it is, a huge index would be negative, and so count from the end.
-        indices = indices.apply("minimum", DType.INT64.highest)
+        indices = indices.apply(prims.MINIMUM, DType.INT64.highest)
     return indices.astype(DType.INT64)
 
 
 def take(x: Value, indices: Value, /, *, axis: int | None = None) -> Value:
     x, axis = (flatten(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    return x.apply("take", checked_indices(indices, x.shape[axis]), attrs=(axis,))
+    return x.along(prims.TAKE, checked_indices(indices, x.shape[axis]), axis=axis)
 
 
 def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Value:
@@ -142,13 +143,14 @@ def extend(x: Value, /, *, pad_width: Widths, mode: Literal["edge", "reflect", "
 def _folded_into(places: Value, length: Value, mode: str) -> Value:
     """The position within an axis that stands for each of `places`, which may lie beyond its ends."""
     if mode == "edge":
-        return places.apply("maximum", 0).apply("minimum", length - 1)
+        return places.apply(prims.MAXIMUM, 0).apply(prims.MINIMUM, length - 1)
     if mode == "wrap":
-        return places.apply("remainder", length)
+        return places.apply(prims.REMAINDER, length)
     # Two positions mirror each other if they have this sum. Only "symmetric" repeats the ends.
     mirror = length * 2 - (1 if mode == "symmetric" else 2)
-    phase = places.apply("remainder", length * 2 if mode == "symmetric" else mirror.apply("maximum", 1))
-    return phase.apply("minimum", mirror - phase)
+    period = length * 2 if mode == "symmetric" else mirror.apply(prims.MAXIMUM, 1)
+    phase = places.apply(prims.REMAINDER, period)
+    return phase.apply(prims.MINIMUM, mirror - phase)
 
 
 def repeat(x: Value, /, *, repeats: Shape, axis: int | None = None) -> Value:
@@ -175,8 +177,8 @@ def _sources(builder: Builder, counts: list[int]) -> Value:
         return builder.constant(np.repeat(np.arange(len(counts), dtype=np.int64), counts))
     check_limits(type := TensorType(DType.INT64, (total + 1,)))
     ends = builder.constant(np.cumsum(counts, dtype=np.int64))
-    steps = builder.full(type, 0).apply("scatter_add", ends, ends.like(1), attrs=(0,))
-    return steps.apply("cumulative_sum", attrs=(0,)).slice(0, 0, total)
+    steps = builder.full(type, 0).along(prims.SCATTER_ADD, ends, ends.like(1), axis=0)
+    return steps.along(prims.CUMULATIVE_SUM, axis=0).slice(0, 0, total)
 
 
 def roll(x: Value, /, *, shift: Integers, axis: Integers | None = None) -> Value:
@@ -193,7 +195,7 @@ def roll(x: Value, /, *, shift: Integers, axis: Integers | None = None) -> Value
                 x = concat(slice_(x, axis=a, start=cut), slice_(x, axis=a, stop=cut), axis=a)
         elif total:
             length = size_as_array(x.builder, extent).broadcast_to((extent,))
-            x = take(x, subtract(x.iota(extent), total).apply("remainder", length), axis=a)
+            x = take(x, subtract(x.iota(extent), total).apply(prims.REMAINDER, length), axis=a)
     return x
 
 
@@ -231,7 +233,7 @@ def searchsorted(
     # A binary search without branches: each step settles one bit of how many entries come before a key.
     found = end.like(0)
     for bit in reversed(range(bounds(length)[1].bit_length())):
-        candidate = (found + (1 << bit)).apply("minimum", end)
+        candidate = (found + (1 << bit)).apply(prims.MINIMUM, end)
         entry = take(table, candidate - 1)
         before = _sorts_before(entry, keys) if side == "left" else logical_not(_sorts_before(keys, entry))
         found = before.select(candidate, found)
@@ -242,4 +244,4 @@ def _sorts_before(x: Value, y: Value) -> Value:
     """NumPy's order, in which NaN comes last."""
     if not x.dtype.is_float:
         return x < y
-    return (x < y).apply("bitwise_or", isnan(y).apply("bitwise_and", x.apply("equal", x)))
+    return (x < y).apply(prims.BITWISE_OR, isnan(y).apply(prims.BITWISE_AND, x.apply(prims.EQUAL, x)))

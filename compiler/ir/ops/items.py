@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from zyxc.compiler.ir.adjoints import unpermute, unslice
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadTypeError, BadValueError
@@ -15,7 +16,6 @@ from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.ops.elementwise import add, multiply
 from zyxc.compiler.ir.ops.indexing import take
 from zyxc.compiler.ir.ops.scatter import scatter, scatter_add
-from zyxc.compiler.ir.primitives.views import unpermute, unslice
 from zyxc.compiler.ir.sizes import Expr, Shape, Size, bounds, product
 from zyxc.compiler.ir.typecheck.attributes import Key, Operand
 from zyxc.compiler.ir.typecheck.extents import always_at_least, broadcast_shapes, slice_bounds, stretch

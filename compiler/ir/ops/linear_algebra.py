@@ -1,5 +1,6 @@
 """Products that contract axes."""
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
@@ -31,7 +32,7 @@ def matmul(x1: Value, x2: Value, /) -> Value:
     else:
         x = x.broadcast_to((*batch, product(rows), depth))
         y = (y if columns else y.reshape((depth, 1))).broadcast_to((*batch, depth, product(columns)))
-    return x.apply("matmul", y).astype(dtype).reshape((*batch, *rows, *columns))
+    return x.apply(prims.MATMUL, y).astype(dtype).reshape((*batch, *rows, *columns))
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None, /) -> Value:

@@ -4,10 +4,12 @@ import math
 import operator
 from collections.abc import Callable
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType, Scalar
-from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.graph import Primitive, TensorType
 from zyxc.compiler.ir.ops.elementwise import Binary
+from zyxc.compiler.ir.primitives.attributes import NoAttrs
 from zyxc.compiler.ir.typecheck.attributes import Operand
 from zyxc.compiler.ir.typecheck.extents import common_shape
 from zyxc.compiler.ir.typecheck.promotion import as_array, fits, require, result_type, unify
@@ -17,7 +19,7 @@ def _everywhere(x: Value, truth: bool) -> Value:
     return x.builder.full(TensorType(DType.BOOL, x.shape), truth)
 
 
-def _comparison(primitive: str, holds: Callable[[Scalar, Scalar], bool]) -> Binary:
+def _comparison(primitive: Primitive[NoAttrs], holds: Callable[[Scalar, Scalar], bool]) -> Binary:
     """A comparison that is exact for any two integers, even if no dtype holds both."""
 
     def op(x1: Operand, x2: Operand, /) -> Value:
@@ -39,9 +41,9 @@ def _comparison(primitive: str, holds: Callable[[Scalar, Scalar], bool]) -> Bina
     return op
 
 
-equal = _comparison("equal", operator.eq)
-less = _comparison("less", operator.lt)
-less_equal = _comparison("less_equal", operator.le)
+equal = _comparison(prims.EQUAL, operator.eq)
+less = _comparison(prims.LESS, operator.lt)
+less_equal = _comparison(prims.LESS_EQUAL, operator.le)
 
 
 def not_equal(x1: Operand, x2: Operand, /) -> Value:
@@ -66,7 +68,7 @@ def logical_not(x: Value, /) -> Value:
 
 
 def bitwise_invert(x: Value, /) -> Value:
-    return x.apply("bitwise_xor", -1 if require(x.dtype, "biu").kind == "i" else x.dtype.highest)
+    return x.apply(prims.BITWISE_XOR, -1 if require(x.dtype, "biu").kind == "i" else x.dtype.highest)
 
 
 def isnan(x: Value, /) -> Value:
@@ -74,15 +76,15 @@ def isnan(x: Value, /) -> Value:
 
 
 def isinf(x: Value, /) -> Value:
-    return x.apply("abs").apply("equal", math.inf) if x.dtype.is_float else _everywhere(x, False)
+    return x.apply(prims.ABS).apply(prims.EQUAL, math.inf) if x.dtype.is_float else _everywhere(x, False)
 
 
 def isfinite(x: Value, /) -> Value:
-    return x.apply("abs") < math.inf if x.dtype.is_float else _everywhere(x, True)
+    return x.apply(prims.ABS) < math.inf if x.dtype.is_float else _everywhere(x, True)
 
 
 def signbit(x: Value, /) -> Value:
-    return (x.like(1).apply("copysign", x) if x.dtype.is_float else x) < 0
+    return (x.like(1).apply(prims.COPYSIGN, x) if x.dtype.is_float else x) < 0
 
 
 def where(condition: Value, x1: Operand, x2: Operand, /) -> Value:

@@ -7,6 +7,7 @@ and does not multiply an overflow by zero.
 import math
 from typing import Literal
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
@@ -29,7 +30,7 @@ def _as_float(x: Value) -> tuple[Value, DType]:
 
 
 def relu(x: Value, /) -> Value:
-    return with_derivatives(x.apply("maximum", 0), (x, _relu_gradient)) if x.dtype.kind in "if" else x
+    return with_derivatives(x.apply(prims.MAXIMUM, 0), (x, _relu_gradient)) if x.dtype.kind in "if" else x
 
 
 def _relu_gradient(g: Value, y: Value, x: Value) -> Value:
@@ -50,15 +51,14 @@ def scaled_elu(x: Value, alpha: float, scale: float = 1, input_scale: float = 1)
     x, dtype = _as_float(x)
     # The branch that is not taken must stay finite, or its gradient of zero turns to NaN.
     below = (x > 0).select(x.like(0), x if input_scale == 1 else x * input_scale)
-    return (
-        (x > 0).select(x if scale == 1 else x * scale, below.apply("expm1") * (alpha * scale)).astype(dtype)
-    )
+    above = x if scale == 1 else x * scale
+    return (x > 0).select(above, below.apply(prims.EXPM1) * (alpha * scale)).astype(dtype)
 
 
 def softplus(x: Value, /, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
     x, dtype = _as_float(x)
     scaled = x * beta
-    curve = scaled.apply("maximum", 0) + (-scaled.apply("abs")).apply("exp").apply("log1p")
+    curve = scaled.apply(prims.MAXIMUM, 0) + (-scaled.apply(prims.ABS)).apply(prims.EXP).apply(prims.LOG1P)
     curve = with_derivatives(curve, (scaled, _softplus_gradient))
     return (scaled > threshold).select(x, curve / beta).astype(dtype)
 
@@ -69,7 +69,7 @@ def _softplus_gradient(g: Value, y: Value, x: Value) -> Value:
 
 def sigmoid(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return with_derivatives(1 / (1 + (-x).apply("exp")), (x, _sigmoid_gradient)).astype(dtype)
+    return with_derivatives(1 / (1 + (-x).apply(prims.EXP)), (x, _sigmoid_gradient)).astype(dtype)
 
 
 def _sigmoid_gradient(g: Value, y: Value, x: Value) -> Value:
@@ -78,7 +78,7 @@ def _sigmoid_gradient(g: Value, y: Value, x: Value) -> Value:
 
 def silu(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return with_derivatives(x / (1 + (-x).apply("exp")), (x, _silu_gradient)).astype(dtype)
+    return with_derivatives(x / (1 + (-x).apply(prims.EXP)), (x, _silu_gradient)).astype(dtype)
 
 
 def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
@@ -88,7 +88,7 @@ def _silu_gradient(g: Value, y: Value, x: Value) -> Value:
 
 def rsqrt(x: Value, /) -> Value:
     x, dtype = _as_float(x)
-    return with_derivatives(1 / x.apply("sqrt"), (x, _rsqrt_gradient)).astype(dtype)
+    return with_derivatives(1 / x.apply(prims.SQRT), (x, _rsqrt_gradient)).astype(dtype)
 
 
 def _rsqrt_gradient(g: Value, y: Value, x: Value) -> Value:
@@ -103,26 +103,26 @@ def gelu(x: Value, /, *, approximate: Literal["none", "tanh"] = "none") -> Value
 
 def _gelu_gate(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
-        return ((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)).apply("tanh")
-    return (x * math.sqrt(0.5)).apply("erf")
+        return ((x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)).apply(prims.TANH)
+    return (x * math.sqrt(0.5)).apply(prims.ERF)
 
 
 def _gelu_gradient(g: Value, y: Value, x: Value, approximate: str) -> Value:
     gate = _gelu_gate(x, approximate)
     is_exact = approximate == "none"
-    bell = (x * x * -0.5).apply("exp") if is_exact else (1 - gate * gate) * (x * x * (3 * GELU_CUBIC) + 1)
+    bell = (x * x * -0.5).apply(prims.EXP) if is_exact else (1 - gate * gate) * (x * x * (3 * GELU_CUBIC) + 1)
     return g * ((gate + 1) * 0.5 + x * bell * math.sqrt(0.5 / math.pi))
 
 
 def _less_maximum(x: Value, axis: int) -> Value:
     """`x` shifted so that `exp` cannot overflow."""
-    return x if x.shape[axis] == 0 else x - extreme("max", x, (axis,)).broadcast_to(x.shape)
+    return x if x.shape[axis] == 0 else x - extreme(prims.MAX, x, (axis,)).broadcast_to(x.shape)
 
 
 def softmax(x: Value, /, *, axis: int = -1) -> Value:
     x, dtype = _as_float(x)
     axis = axis_of(axis, x.ndim)
-    powers = _less_maximum(x, axis).apply("exp")
+    powers = _less_maximum(x, axis).apply(prims.EXP)
     y = powers / powers.sum((axis,)).broadcast_to(x.shape)
     return with_derivatives(y, (x, softmax_gradient), attrs=(axis,)).astype(dtype)
 
@@ -135,26 +135,26 @@ def log_softmax(x: Value, /, *, axis: int = -1) -> Value:
     x, dtype = _as_float(x)
     axis = axis_of(axis, x.ndim)
     shifted = _less_maximum(x, axis)
-    y = shifted - shifted.apply("exp").sum((axis,)).apply("log").broadcast_to(x.shape)
+    y = shifted - shifted.apply(prims.EXP).sum((axis,)).apply(prims.LOG).broadcast_to(x.shape)
     return with_derivatives(y, (x, _log_softmax_gradient), attrs=(axis,)).astype(dtype)
 
 
 def _log_softmax_gradient(g: Value, y: Value, x: Value, axis: int) -> Value:
-    return g - y.apply("exp") * g.sum((axis,)).broadcast_to(x.shape)
+    return g - y.apply(prims.EXP) * g.sum((axis,)).broadcast_to(x.shape)
 
 
 def logsumexp(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     x, dtype = _as_float(x)
     axes = axes_of(axis, x.ndim)
     # An empty array has no maximum, and an infinite one has no difference from itself.
-    top = reduce("sum", x, axes) if 0 in x.shape else extreme("max", x, axes)
+    top = reduce(prims.SUM, x, axes) if 0 in x.shape else extreme(prims.MAX, x, axes)
     top = isfinite(top).select(top, 0)
-    y = reduce("sum", (x - top.broadcast_to(x.shape)).apply("exp"), axes).apply("log") + top
+    y = reduce(prims.SUM, (x - top.broadcast_to(x.shape)).apply(prims.EXP), axes).apply(prims.LOG) + top
     return drop_axes(with_derivatives(y, (x, _logsumexp_gradient)).astype(dtype), axes, keepdims)
 
 
 def _logsumexp_gradient(g: Value, y: Value, x: Value) -> Value:
-    return g.broadcast_to(x.shape) * (x - y.broadcast_to(x.shape)).apply("exp")
+    return g.broadcast_to(x.shape) * (x - y.broadcast_to(x.shape)).apply(prims.EXP)
 
 
 def one_hot(x: Value, /, *, num_classes: Size, dtype: DType = DType.INT64) -> Value:

@@ -3,6 +3,7 @@
 Those over rows state their own derivative, which needs fewer passes and saved arrays than that of their primitives.
 """
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
@@ -29,7 +30,7 @@ def rms_norm(x: Value, weight: Operand | None = None, /, *, eps: float = 1e-5) -
 def _normalize(x: Value, weight: Operand | None, bias: Operand | None, eps: float, centered: bool) -> Value:
     if not eps >= 0:
         raise BadValueError(f"'eps' must be 0 or more, not {eps}")
-    steps = {name: operand for name, operand in (("multiply", weight), ("add", bias)) if operand is not None}
+    steps = {op: y for op, y in ((prims.MULTIPLY, weight), (prims.ADD, bias)) if y is not None}
     dtype = float_type(x, *steps.values())
     wide = widen(x, dtype)
     # As an attribute of the derivative, a private `eps` would come back as a plain constant.

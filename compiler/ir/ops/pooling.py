@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import TensorType
@@ -57,14 +58,14 @@ def max_pool(rank: int) -> Callable[..., Value]:
 
 def window_maxima(x: Value, geometry: Geometry) -> Value:
     windows = patches(x, geometry, fill=x.dtype.lowest)
-    y = reduce("max", windows, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
+    y = reduce(prims.MAX, windows, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
     return with_derivatives(y, (windows, _to_first_maximum))
 
 
 def _to_first_maximum(g: Value, y: Value, windows: Value) -> Value:
     """In a pool, unlike in `max`, ties do not share the gradient."""
     flat = windows.reshape((*y.shape, product(windows.shape[y.ndim :])))
-    is_first = equal(reduce("argmax", flat, (y.ndim,)), g.iota(flat.shape[-1]))
+    is_first = equal(reduce(prims.ARGMAX, flat, (y.ndim,)), g.iota(flat.shape[-1]))
     return where(is_first, g.reshape((*y.shape, 1)), 0).reshape(windows.shape)
 
 
@@ -75,11 +76,10 @@ def window_argmax(x: Value, geometry: Geometry) -> Value:
     values = flatten_from(patches(x, geometry, fill=x.dtype.lowest), x.ndim)
     places = flatten_from(patches(numbers, geometry, fill=-1), x.ndim)
     is_maximum = equal(values, expand_dims(window_maxima(x, geometry), axis=(-1,)))
-    ranks = where(is_maximum.apply("bitwise_and", places >= 0), places, places.dtype.highest)
+    ranks = where(is_maximum.apply(prims.BITWISE_AND, places >= 0), places, places.dtype.highest)
     # With a NaN's place inverted, the place that is wanted is the least in either case.
-    least = reduce("min", where(isnan(values), bitwise_invert(places), ranks), (x.ndim,)).reshape(
-        values.shape[:-1]
-    )
+    keys = where(isnan(values), bitwise_invert(places), ranks)
+    least = reduce(prims.MIN, keys, (x.ndim,)).reshape(values.shape[:-1])
     return where(least < 0, bitwise_invert(least), least)
 
 
@@ -154,11 +154,11 @@ def _uneven_bins(x: Value, axis: int, count: int) -> Value:
         raise TooLargeError(f"{count} bins over {extent} elements are too many to number")
     grid = (count, ceil_div(extent, count) + 1)
     numbers = positions(x.builder, grid, 0) * extent
-    starts = numbers.apply("floor_divide", count)
-    stops = (numbers + (extent + count - 1)).apply("floor_divide", count)
+    starts = numbers.apply(prims.FLOOR_DIVIDE, count)
+    stops = (numbers + (extent + count - 1)).apply(prims.FLOOR_DIVIDE, count)
     places = add(starts, positions(x.builder, grid, 1))
     inside = (places < stops.broadcast_to(grid)).reshape(with_axis((1,) * x.ndim, axis, *grid))
-    members = where(inside, x.apply("take", places.apply("minimum", extent - 1), attrs=(axis,)), 0)
+    members = where(inside, x.along(prims.TAKE, places.apply(prims.MINIMUM, extent - 1), axis=axis), 0)
     totals = members.sum((axis + 1,)).reshape(with_axis(x.shape, axis, count))
     lengths = (stops - starts).astype(x.dtype).reshape(with_axis((1,) * x.ndim, axis, count))
     return totals / lengths.broadcast_to(totals.shape)

@@ -6,6 +6,7 @@ generator gives each stream a seed of its own.
 
 import math
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError
@@ -26,7 +27,7 @@ def random_bits(key: Value, /, *, shape: Shape, dtype: DType = DType.UINT32) -> 
     positions = key.iota(product(check_sizes(check_shape_limits(shape)))).astype(DType.UINT64)
     bits = _split_mix(_split_mix(key.slice(0, 0, 1), key.slice(0, 1, 1)), positions)
     if dtype is DType.UINT32:
-        bits = bits.apply("bitwise_right_shift", 32)
+        bits = bits.apply(prims.BITWISE_RIGHT_SHIFT, 32)
     return bits.astype(dtype).reshape(shape)
 
 
@@ -34,13 +35,13 @@ def random_uniform(key: Value, /, *, shape: Shape, bits: int) -> Value:
     """Multiples of `2**-bits` in [0, 1), in the first of float32 and float64 that holds them all."""
     is_single = bits <= SIGNIFICANT_BITS[DType.FLOAT32]
     signed, dtype = (DType.INT32, DType.FLOAT32) if is_single else (DType.INT64, DType.FLOAT64)
-    whole = random_bits(key, shape=shape, dtype=DType.UINT64).apply("bitwise_right_shift", 64 - bits)
+    whole = random_bits(key, shape=shape, dtype=DType.UINT64).apply(prims.BITWISE_RIGHT_SHIFT, 64 - bits)
     return whole.astype(signed).astype(dtype) * 2.0**-bits
 
 
 def box_muller(radius: Value, angle: Value, /) -> Value:
     """Standard normal values, from two independent draws of `random_uniform`."""
-    return ((1 - radius).apply("log") * -2).apply("sqrt") * (angle * math.tau).apply("cos")
+    return ((1 - radius).apply(prims.LOG) * -2).apply(prims.SQRT) * (angle * math.tau).apply(prims.COS)
 
 
 def _split_mix(seed: Value, positions: Value) -> Value:
@@ -50,4 +51,4 @@ def _split_mix(seed: Value, positions: Value) -> Value:
 
 
 def _fold(x: Value, shift: int) -> Value:
-    return x.apply("bitwise_xor", x.apply("bitwise_right_shift", shift))
+    return x.apply(prims.BITWISE_XOR, x.apply(prims.BITWISE_RIGHT_SHIFT, shift))

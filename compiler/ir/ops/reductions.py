@@ -3,41 +3,44 @@
 import math
 from collections.abc import Callable
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.ops.derivatives import with_derivatives
 from zyxc.compiler.ir.ops.elementwise import abs_, pow_, square, widen
 from zyxc.compiler.ir.ops.logic import logical_not
+from zyxc.compiler.ir.primitives.attributes import Axes
 from zyxc.compiler.ir.sizes import Size, product
 from zyxc.compiler.ir.typecheck.attributes import Integers
 from zyxc.compiler.ir.typecheck.extents import always_at_least, axes_of, axis_of
 from zyxc.compiler.ir.typecheck.promotion import as_array, quotient_type, size_as_array, total_type
 
 
-def reduce(primitive: str, x: Value, axes: Integers) -> Value:
+def reduce(primitive: Primitive[Axes], x: Value, axes: Integers) -> Value:
     """Reduces `axes`, which count from the front, to size 1."""
-    return x.apply(primitive, attrs=(tuple(sorted(axes)),)) if axes else x
+    return x.reduce(primitive, tuple(sorted(axes))) if axes else x
 
 
-def extreme(primitive: str, x: Value, axes: Integers) -> Value:
-    """As `reduce` with "max" or "min", but that of no elements is the opposite end of the dtype's range."""
+def extreme(primitive: Primitive[Axes], x: Value, axes: Integers) -> Value:
+    """As `reduce` with `MAX` or `MIN`, but that of no elements is the opposite end of the dtype's range."""
     may_be_empty = [axis for axis in axes if not always_at_least(x.shape[axis], 1)]
-    if may_be_empty and primitive == "max" and x.dtype.is_float and _count(x, axes) != 0:
+    if may_be_empty and primitive is prims.MAX and x.dtype.is_float and _count(x, axes) != 0:
         # This form needs no padding, so that the rules still know a softmax.
-        return reduce(primitive, x, axes).apply("maximum", -math.inf)
+        return reduce(primitive, x, axes).apply(prims.MAXIMUM, -math.inf)
     for axis in may_be_empty:
-        x = x.pad(axis, 0, 1, x.dtype.lowest if primitive == "max" else x.dtype.highest)
+        x = x.pad(axis, 0, 1, primitive.identity(x.dtype))
     return reduce(primitive, x, axes)
 
 
 def average(x: Value, axes: Integers, correction: float = 0) -> Value:
     """The sum of floats over their count, which is less by `correction` but never negative."""
-    total, count = reduce("sum", x, axes), _count(x, axes)
+    total, count = reduce(prims.SUM, x, axes), _count(x, axes)
     if isinstance(count, int) and correction:
         divisor = as_array(x.builder, max(count - correction, 0), x.dtype)
     else:
         divisor = size_as_array(x.builder, count, x.dtype)
-        divisor = (divisor - correction).apply("maximum", 0) if correction else divisor
+        divisor = (divisor - correction).apply(prims.MAXIMUM, 0) if correction else divisor
     return total / divisor.broadcast_to(total.shape)
 
 
@@ -52,7 +55,7 @@ def drop_axes(x: Value, axes: Integers, keepdims: bool) -> Value:
 def any_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
     if always_at_least(_count(x, axes), 1):
-        return drop_axes(reduce("max", x.astype(DType.BOOL), axes), axes, keepdims)
+        return drop_axes(reduce(prims.MAX, x.astype(DType.BOOL), axes), axes, keepdims)
     # Nothing has no maximum, but it has a count.
     return count_nonzero(x, axis=axes, keepdims=keepdims) > 0
 
@@ -60,11 +63,11 @@ def any_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -
 def all_(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
     if always_at_least(_count(x, axes), 1):
-        return drop_axes(reduce("min", x.astype(DType.BOOL), axes), axes, keepdims)
+        return drop_axes(reduce(prims.MIN, x.astype(DType.BOOL), axes), axes, keepdims)
     return logical_not(any_(logical_not(x), axis=axes, keepdims=keepdims))
 
 
-def _accumulation(primitive: str, on_bool: Callable[..., Value]) -> Callable[..., Value]:
+def _accumulation(primitive: Primitive[Axes], on_bool: Callable[..., Value]) -> Callable[..., Value]:
     def op(
         x: Value, /, *, axis: Integers | None = None, dtype: DType | None = None, keepdims: bool = False
     ) -> Value:
@@ -77,15 +80,15 @@ def _accumulation(primitive: str, on_bool: Callable[..., Value]) -> Callable[...
     return op
 
 
-sum_ = _accumulation("sum", any_)
-prod = _accumulation("prod", all_)
+sum_ = _accumulation(prims.SUM, any_)
+prod = _accumulation(prims.PROD, all_)
 
 
 def count_nonzero(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
     return sum_(x.astype(DType.BOOL), axis=axis, keepdims=keepdims)
 
 
-def extremum(primitive: str) -> Callable[..., Value]:
+def extremum(primitive: Primitive[Axes]) -> Callable[..., Value]:
     def op(x: Value, /, *, axis: Integers | None = None, keepdims: bool = False) -> Value:
         axes = axes_of(axis, x.ndim)
         return drop_axes(reduce(primitive, x, axes), axes, keepdims)
@@ -93,7 +96,7 @@ def extremum(primitive: str) -> Callable[..., Value]:
     return op
 
 
-def extremum_position(primitive: str) -> Callable[..., Value]:
+def extremum_position(primitive: Primitive[Axes]) -> Callable[..., Value]:
     def op(x: Value, /, *, axis: int | None = None, keepdims: bool = False) -> Value:
         if axis is None:
             position = reduce(primitive, x.reshape((x.type.elements,)), (0,))
@@ -127,7 +130,7 @@ def var(x: Value, /, *, axis: Integers | None = None, correction: float = 0, kee
 def std(x: Value, /, *, axis: Integers | None = None, correction: float = 0, keepdims: bool = False) -> Value:
     axes = axes_of(axis, x.ndim)
     variance = _variance(x, axes, correction)
-    deviation = with_derivatives(variance.apply("sqrt"), (variance, _std_gradient))
+    deviation = with_derivatives(variance.apply(prims.SQRT), (variance, _std_gradient))
     return drop_axes(deviation.astype(quotient_type(x)), axes, keepdims)
 
 
@@ -141,7 +144,7 @@ def vector_norm(
 ) -> Value:
     """The p-norm. As in NumPy half precision is not widened, so a caller that wants that does it first."""
     if math.isinf(ord):
-        return extremum("max" if ord > 0 else "min")(abs_(x), axis=axis, keepdims=keepdims)
+        return extremum(prims.MAX if ord > 0 else prims.MIN)(abs_(x), axis=axis, keepdims=keepdims)
     if ord == 0:
         return sum_(x.astype(DType.BOOL), axis=axis, dtype=x.dtype, keepdims=keepdims)
     if ord == 1:

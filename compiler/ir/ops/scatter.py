@@ -2,13 +2,16 @@
 
 from typing import Literal, TypeAlias
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.ops.elementwise import multiply
 from zyxc.compiler.ir.ops.indexing import checked_indices, flat_places, take
 from zyxc.compiler.ir.ops.logic import bitwise_invert
 from zyxc.compiler.ir.ops.scans import argsort
 from zyxc.compiler.ir.ops.shapes import flatten
+from zyxc.compiler.ir.primitives.attributes import Axis
 from zyxc.compiler.ir.sizes import bounds, with_axis
 from zyxc.compiler.ir.typecheck.attributes import Operand
 from zyxc.compiler.ir.typecheck.extents import axis_of, mismatch, stretch
@@ -19,17 +22,18 @@ Combiner: TypeAlias = Literal["replace", "sum", "mean", "prod", "maximum", "mini
 
 
 def scatter(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
-    return _scatter("scatter", x.astype(result_type(x, updates)), indices, updates, axis)
+    return _scatter(prims.SCATTER, x.astype(result_type(x, updates)), indices, updates, axis)
 
 
 def scatter_add(x: Value, indices: Value, updates: Operand, /, *, axis: int = 0) -> Value:
-    return _scatter("scatter_add", x.astype(require(result_type(x, updates), "iuf")), indices, updates, axis)
+    dtype = require(result_type(x, updates), "iuf")
+    return _scatter(prims.SCATTER_ADD, x.astype(dtype), indices, updates, axis)
 
 
-def _scatter(primitive: str, x: Value, indices: Value, updates: Operand, axis: int) -> Value:
+def _scatter(primitive: Primitive[Axis], x: Value, indices: Value, updates: Operand, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
     updates = stretch(as_array(x.builder, updates, x.dtype), with_axis(x.shape, axis, *indices.shape))
-    return x.apply(primitive, checked_indices(indices, x.shape[axis]), updates, attrs=(axis,))
+    return x.along(primitive, checked_indices(indices, x.shape[axis]), updates, axis=axis)
 
 
 def scatter_along_axis(
@@ -54,8 +58,8 @@ def scatter_reduce(
             y = flat.astype(DType.INT64) if x.dtype is DType.BOOL else flat
             y = scatter_add(y if include_self else scatter(y, places, 0), places, updates)
             if combiner == "mean":
-                counts = scatter_add(y.like(int(include_self)), places, 1).apply("maximum", 1)
-                y = y.apply("divide" if y.dtype.is_float else "floor_divide", counts)
+                counts = scatter_add(y.like(int(include_self)), places, 1).apply(prims.MAXIMUM, 1)
+                y = y.apply(prims.DIVIDE if y.dtype.is_float else prims.FLOOR_DIVIDE, counts)
         case "prod":
             # The last write to a place holds its whole product.
             places, products = _running_products(places, updates.astype(x.dtype.widened))

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Literal
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadIndexError, BadValueError
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.primitives.attributes import Pad
 from zyxc.compiler.ir.sizes import Shape, Size, product, with_axis
 from zyxc.compiler.ir.typecheck.attributes import Integers, Widths, check_sizes
 from zyxc.compiler.ir.typecheck.extents import (
@@ -105,7 +107,7 @@ def pad(x: Value, /, *, pad_width: Widths, value: object = 0) -> Value:
     if all(width == 0 for width in widths):
         return x
     if not x.builder.hides(fill):
-        return x.apply("pad", attrs=(pad_width, fill.tobytes()))
+        return x.apply(prims.PAD, attrs=Pad(pad_width, fill.tobytes()))
     # The primitive has its value as an attribute, which cannot be private.
     inside = pad(x.full(TensorType(DType.BOOL, x.shape), True), pad_width=pad_width)
     return inside.select(pad(x, pad_width=pad_width), x.builder.private(fill).broadcast_to(inside.shape))
@@ -133,7 +135,7 @@ def concat(*arrays: Value, axis: int | None = 0) -> Value:
     # A balanced tree, so that a kernel finds an element's source in a logarithmic number of tests.
     while len(level) > 1:
         pairs = [level[i : i + 2] for i in range(0, len(level), 2)]
-        level = [x.apply("concat", *rest, attrs=(axis,)) if rest else x for x, *rest in pairs]
+        level = [x.along(prims.CONCAT, *rest, axis=axis) if rest else x for x, *rest in pairs]
     return level[0]
 
 

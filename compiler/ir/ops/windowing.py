@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Scalar
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.shapes import pad
+from zyxc.compiler.ir.primitives.attributes import Windows
 from zyxc.compiler.ir.sizes import Size, fixed
 from zyxc.compiler.ir.typecheck.attributes import Integers
 from zyxc.compiler.ir.typecheck.extents import always_at_least, axis_of, check_limits, mismatch
@@ -37,7 +39,7 @@ def windows(x: Value, /, *, size: int, axis: int = -1, step: int = 1, dilation: 
     for name, number in (("size", size), ("step", step), ("dilation", dilation)):
         for_each_axis(name, (number,), 1)
     _require_room(x, axis, span(size, dilation))
-    return x.apply("windows", attrs=(axis, size, step, dilation))
+    return x.apply(prims.WINDOWS, attrs=Windows(axis, size, step, dilation))
 
 
 def _require_room(x: Value, axis: int, reach: int) -> None:
@@ -89,6 +91,6 @@ def _slide(x: Value, first: int, geometry: Geometry, fill: Scalar) -> Value:
         if size == 1:
             x = x.slice(axis, 0, (x.shape[axis] - 1) // step + 1, step)
         else:
-            x = x.apply("windows", attrs=(axis, size, step, gap))
+            x = x.apply(prims.WINDOWS, attrs=Windows(axis, size, step, gap))
     check_limits(x.type)
     return x
