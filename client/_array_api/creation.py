@@ -5,9 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from zyxc._numpy import shapes
+from zyxc._tensor.base import DTypeLike, TensorLike
 from zyxc._tensor.conversion import check_device, gpu_node, optional_dtype, to_array
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, adopt, apply, as_tensor, wrap
-from zyxc._tensor.tracing import is_tracing
+from zyxc._tensor.node import is_tracing
+from zyxc._tensor.tensor import TENSOR_OPS, Tensor, adopt, apply, as_tensor, wrap
 from zyxc.compiler.ir.dtypes import DType, lies_on_gpu
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
@@ -167,5 +169,4 @@ def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
 
 def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
     """Coordinate grids, one for each vector of coordinates."""
-    tensors = list(map(as_tensor, arrays))
-    return [apply("meshgrid", *tensors, indexing=indexing, index=index) for index in range(len(tensors))]
+    return list(shapes.meshgrid(TENSOR_OPS, *arrays, indexing=indexing))

@@ -2,18 +2,15 @@
 
 import builtins
 import math
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zyxc._tensor.conversion import check_device, to_dtype
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply
-from zyxc.compiler.ir.builder import Builder
+from zyxc._tensor.base import DTypeLike, TensorLike
+from zyxc._tensor.conversion import check_device, dtype_or_own, float_limits, promoted_dtype, to_dtype
+from zyxc._tensor.tensor import Tensor, apply
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.graph import Input, TensorType
-from zyxc.compiler.ir.typecheck import promotion
 from zyxc.compiler.ir.typecheck.extents import MAX_RANK
 from zyxc.compiler.ir.typecheck.messages import unknown
 
@@ -88,10 +85,6 @@ def __getattr__(name: str) -> np.dtype[Any]:
     return DType.BFLOAT16.numpy  # On demand, since it loads ml_dtypes.
 
 
-def _dtype(x: object) -> DType:
-    return to_dtype(x.dtype if not isinstance(x, type) and hasattr(x, "dtype") else x)
-
-
 def astype(
     x: TensorLike, dtype: DTypeLike, /, *, copy: builtins.bool = True, device: str | None = None
 ) -> Tensor:
@@ -102,9 +95,9 @@ def astype(
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
     """The limits of a floating dtype."""
-    if not (dtype := _dtype(type)).is_float:
+    if not (dtype := dtype_or_own(type)).is_float:
         raise BadValueError(f"finfo: {dtype} is not a floating dtype")
-    info = (import_module("ml_dtypes") if dtype is DType.BFLOAT16 else np).finfo(dtype.numpy)
+    info = float_limits(dtype)
     return FloatInfo(
         dtype.bits,
         float(info.eps),
@@ -117,26 +110,19 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
 
 def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
     """The limits of an integer dtype."""
-    if not (dtype := _dtype(type)).is_integer:
+    if not (dtype := dtype_or_own(type)).is_integer:
         raise BadValueError(f"iinfo: {dtype} is not an integer dtype")
     return IntegerInfo(dtype.bits, int(dtype.highest), int(dtype.lowest), dtype.numpy)
 
 
 def result_type(*arrays_and_dtypes: DTypeLike | Tensor | float) -> np.dtype[Any]:
     """The dtype that promotion gives. A Python number takes that of the others, if it is of their kind."""
-    if not arrays_and_dtypes:
-        raise BadValueError("result_type needs at least one array or dtype")
-    builder = Builder()
-    operands: list[Any] = [
-        x if type(x) in (builtins.bool, int, float) else builder.input(Input(TensorType(_dtype(x), ())))
-        for x in arrays_and_dtypes
-    ]
-    return promotion.result_type(*operands).numpy
+    return promoted_dtype(*arrays_and_dtypes)
 
 
 def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> builtins.bool:
     """Whether promotion would turn the first dtype into the second."""
-    return result_type(_dtype(from_).numpy, to) == to_dtype(to).numpy
+    return result_type(dtype_or_own(from_).numpy, to) == to_dtype(to).numpy
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> builtins.bool:

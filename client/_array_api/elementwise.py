@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from zyxc._tensor.tensor import Tensor, TensorLike, apply
+from zyxc._tensor.base import TensorLike
+from zyxc._tensor.tensor import Tensor, apply
 
 __all__ = [
     "abs",

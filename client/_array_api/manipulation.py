@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
-from zyxc._tensor.indexing import stands_for_size
-from zyxc._tensor.tensor import Axes, Tensor, TensorLike, apply, as_tensor
+from zyxc._numpy import shapes
+from zyxc._tensor.base import Axes, TensorLike
+from zyxc._tensor.tensor import TENSOR_OPS, Tensor, apply
 
 __all__ = [
     "argsort", "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis", "pad",
@@ -17,8 +16,7 @@ __all__ = [
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     """The arrays, each stretched to their common shape."""
-    tensors = list(map(as_tensor, arrays))
-    return [apply("broadcast_arrays", *tensors, index=index) for index in range(len(tensors))]
+    return list(shapes.broadcast_arrays(TENSOR_OPS, *arrays))
 
 
 def broadcast_to(x: TensorLike, /, shape: Sequence[int]) -> Tensor:
@@ -38,9 +36,7 @@ def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
 
 def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis, without that axis."""
-    x = as_tensor(x)
-    count = x.shape[axis] if -x.ndim <= axis < x.ndim else 1  # The op itself reports a bad axis.
-    return tuple(apply("unstack", x, axis=axis, index=index) for index in range(count))
+    return shapes.unstack(TENSOR_OPS, x, axis=axis)
 
 
 def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
@@ -75,8 +71,7 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
 
 def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:
     """Each element, several times. An array of counts is read, since the shape depends on it."""
-    counts = repeats if type(repeats) is int or stands_for_size(repeats) else np.asarray(repeats).tolist()
-    return apply("repeat", x, repeats=counts, axis=axis)
+    return shapes.repeat(TENSOR_OPS, x, repeats, axis)
 
 
 def roll(x: TensorLike, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:

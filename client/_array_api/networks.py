@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from zyxc._array_api.elementwise import named
+from zyxc._tensor.base import DTypeLike, TensorLike
 from zyxc._tensor.conversion import to_dtype
-from zyxc._tensor.tensor import DTypeLike, Tensor, TensorLike, apply
+from zyxc._tensor.tensor import Tensor, apply
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d",

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from zyxc._array_api.elementwise import named
+from zyxc._tensor.base import Axes, DTypeLike, TensorLike
 from zyxc._tensor.conversion import optional_dtype
-from zyxc._tensor.tensor import Axes, DTypeLike, Tensor, TensorLike, apply
+from zyxc._tensor.tensor import Tensor, apply
 
 __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "einsum",

@@ -20,7 +20,8 @@ from zyxc._jit.tracers.number import Number, has_sizes
 from zyxc._jit.tracers.pytorch_tensors import has_pytorch_tensors
 from zyxc._jit.tracers.swap import Change
 from zyxc._jit.tracers.views import Reshape, Step, follow, is_reversal, sizes_of
-from zyxc._numpy.semantics import RESHAPES
+from zyxc._numpy.table import has
+from zyxc._numpy.traits import Trait
 from zyxc._tensor.tensor import Tensor, adopt
 
 Reconstruction: TypeAlias = Callable[[Registers], Any]
@@ -142,7 +143,7 @@ class Reconstructor:
         origin = memory.origin if is_seen and not memory.writes else None
         if origin is not None and is_on_gpu:
             function, args, kwargs, _ = origin
-            if function not in RESHAPES or any(type(x) is str for x in (*args, *kwargs.values())):
+            if not has(function, Trait.RESHAPE) or any(type(x) is str for x in (*args, *kwargs.values())):
                 raise Untraceable(
                     f"it returns the view that {function.__name__} gives of an array on the GPU"
                 )
@@ -163,7 +164,8 @@ class Reconstructor:
     def _call_again(self, origin: Origin) -> Reconstruction:
         """NumPy itself makes the view, of the caller's array or of another result."""
         function, args, kwargs, position = origin
-        if function in RESHAPES and args[0].memory.slot is None and not (args[0].is_dense or args[0].steps):
+        is_reshape = has(function, Trait.RESHAPE)
+        if is_reshape and args[0].memory.slot is None and not (args[0].is_dense or args[0].steps):
             raise Untraceable("it returns an array beside a reshape of it that may or may not be a view")
         call = self.build((args, kwargs))
 

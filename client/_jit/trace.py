@@ -28,9 +28,9 @@ from zyxc._jit.tracers.array import TracedArray
 from zyxc._jit.tracers.memory import Memory
 from zyxc._jit.tracers.module_table import tracers_for_modules
 from zyxc._jit.tracers.number import Number
+from zyxc._jit.tracers.numpy_module import tracer_for
 from zyxc._jit.tracers.opaque import Opaque
 from zyxc._jit.tracers.swap import Swap
-from zyxc._numpy.module import tracer_for
 from zyxc._shapes.env import ShapeEnv
 from zyxc._tensor.tensor import Tensor, tensor_of
 from zyxc.compiler.ir.graph import NamedGraph

@@ -1,4 +1,4 @@
-"""Sends NumPy's ufuncs and functions to their recorded forms.
+"""Sends a call of one of NumPy's ufuncs or functions to its form.
 
 `call_ufunc` and `call_function` record, or raise `UnsupportedError`. `array_ufunc` and `array_function` are
 Tensor's own, which outside `jit` fall back to NumPy on the values.
@@ -10,21 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._numpy import arithmetic, series, shapes, statistics
+from zyxc._numpy.form import Form, Ops, UnsupportedError
+from zyxc._numpy.table import has, row_of
+from zyxc._numpy.traits import Trait
 from zyxc._numpy.ufuncs import METHODS
-from zyxc._tensor.reading import is_differentiated, note_escape
-from zyxc._tensor.tensor import Tensor
-from zyxc._tensor.tracing import is_tracing
-from zyxc._tensor.unsupported import UnsupportedError
+from zyxc._tensor.base import TensorBase
+from zyxc._tensor.node import is_tracing
+from zyxc._tensor.reading import is_differentiated, note_escape, read_only
 from zyxc.compiler.ir.errors import BadTypeError, Error
 
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    **shapes.FUNCTIONS,
-    **arithmetic.FUNCTIONS,
-    **series.FUNCTIONS,
-    **statistics.FUNCTIONS,
-}
-
+_OWN_ARRAYS = (TensorBase, np.ndarray)
 _DEFAULTS = {
     "out": (None,),
     "where": (True,),
@@ -37,21 +32,25 @@ _DEFAULTS = {
 """Values of NumPy's keywords that ask for nothing special."""
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_ufunc(
+    ops: Ops, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     if method not in METHODS:
         raise UnsupportedError(f"{ufunc.__name__}.{method} cannot be recorded")
-    return _call(ufunc.__name__, METHODS[method], (ufunc, *inputs), kwargs)
+    return call_form(ufunc.__name__, METHODS[method], (ops, ufunc, *inputs), kwargs)
 
 
-def call_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_function(
+    ops: Ops, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     name = f"{function.__module__}.{function.__name__}"
-    if function not in FUNCTIONS:
+    if (form := row_of(function).form) is None:
         raise UnsupportedError(f"{name} cannot be recorded")
-    return _call(name, FUNCTIONS[function], args, kwargs)
+    return call_form(name, form, (ops, *args), kwargs)
 
 
-def _call(name: str, form: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    keywords = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
+def call_form(name: str, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    keywords = kwargs and {key: value for key, value in kwargs.items() if not _is_default(key, value)}
     try:
         return form(*args, **keywords)
     except Error:
@@ -68,32 +67,38 @@ def _is_default(key: str, value: object) -> bool:
     return key in _DEFAULTS and isinstance(value, str | bool | None) and value in _DEFAULTS[key]
 
 
-def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def array_ufunc(
+    ops: Ops, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     outputs = (*kwargs.get("out", ()), *(inputs[:1] if method == "at" else ()))
     if any(_is_foreign(type(x), "__array_ufunc__") for x in (*inputs, *outputs)):
         return NotImplemented
-    if any(isinstance(x, Tensor) for x in outputs):
+    if outputs and any(isinstance(x, TensorBase) for x in outputs):
         raise BadTypeError(f"{ufunc.__name__} cannot write into a Tensor, which never changes")
     try:
-        return call_ufunc(ufunc, method, inputs, kwargs)
+        return call_ufunc(ops, ufunc, method, inputs, kwargs)
     except UnsupportedError as error:
         return _on_values(getattr(ufunc, method), inputs, kwargs, error)
 
 
 def array_function(
-    function: Callable[..., Any], types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ops: Ops,
+    function: Callable[..., Any],
+    types: Sequence[type],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
     if any(_is_foreign(kind, "__array_function__") for kind in types):
         return NotImplemented
     try:
-        return call_function(function, args, kwargs)
+        return call_function(ops, function, args, kwargs)
     except UnsupportedError as error:
         return _on_values(function, args, kwargs, error)
 
 
 def _is_foreign(kind: type, protocol: str) -> bool:
     """Whether it is another library's array, or jit's tracer for one, which should have its own say."""
-    return kind is not Tensor and not issubclass(kind, np.ndarray) and hasattr(kind, protocol)
+    return not issubclass(kind, _OWN_ARRAYS) and hasattr(kind, protocol)
 
 
 def _on_values(
@@ -105,19 +110,12 @@ def _on_values(
     def value(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return list(map(value, x)) if isinstance(x, list) else tuple(map(value, x))
-        if not isinstance(x, Tensor):
+        if not isinstance(x, TensorBase):
             return x
-        if function not in _WITHOUT_GRADIENT:
+        if not has(function, Trait.NO_GRADIENT):
             if is_differentiated(x):
                 raise BadTypeError(f"{error}, so no gradient can flow through it") from None
             note_escape(x, f"NumPy's {getattr(function, '__self__', function).__name__}")
-        return x.numpy()
+        return read_only(x, "numpy")
 
     return function(*map(value, args), **{key: value(x) for key, x in kwargs.items()})
-
-
-_WITHOUT_GRADIENT = {
-    *(np.allclose, np.argwhere, np.array2string, np.array_equal, np.digitize, np.flatnonzero, np.nonzero),
-    *(np.array_repr, np.array_str, np.argpartition, np.isin, np.where),
-}
-"""These give no floats, so they may look at values that are being differentiated."""

@@ -1,58 +1,47 @@
-"""NumPy's ufuncs and their methods, in terms of ops."""
+"""The forms of NumPy's ufuncs and of their methods. All ufuncs have the same traits, so they need no rows."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from zyxc._numpy.arithmetic import is_float
+from zyxc._numpy.form import Form, Ops, UnsupportedError
+from zyxc._tensor.base import TensorBase
 from zyxc._tensor.conversion import optional_dtype, to_dtype
-from zyxc._tensor.tensor import Tensor, apply, as_tensor
-from zyxc._tensor.unsupported import UnsupportedError
+from zyxc.compiler.ir.ops import ALL_OPS
 
-_SAME_NAME = """
-    add bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh divide equal exp expm1 floor floor_divide fmax
-    fmin greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and
-    logical_not logical_or logical_xor matmul maximum minimum multiply negative nextafter not_equal positive
-    reciprocal remainder sign signbit sin sinh sqrt square subtract tan tanh trunc vecdot
-"""
-_OTHER_NAME = {
-    "absolute": "abs",
-    "conjugate": "conj",
-    "invert": "bitwise_invert",
-    "power": "pow",
-    "left_shift": "bitwise_left_shift",
-    "right_shift": "bitwise_right_shift",
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-}
 _OF_SCIPY = {"erf": "erf", "expit": "sigmoid"}
 """By name, since SciPy need not be installed."""
 
 
-def _as_float(x: Any) -> Tensor:
+def _as_op(op: str, ops: Ops, *operands: Any) -> TensorBase:
+    return ops.apply(op, *operands)
+
+
+def _as_float(ops: Ops, x: Any) -> TensorBase:
     """`x` in the dtype that NumPy's functions of floats would give it."""
-    tensor = as_tensor(x)
+    tensor = ops.as_tensor(x)
     return tensor if is_float(tensor) else tensor.astype(np.result_type(tensor.dtype, np.float16))
 
 
-def _heaviside(x: Any, at_zero: Any) -> Tensor:
-    x = _as_float(x)
-    return apply("where", x == 0, at_zero, apply("relu", apply("sign", x)))
+def _heaviside(ops: Ops, x: Any, at_zero: Any) -> TensorBase:
+    x = _as_float(ops, x)
+    return ops.apply("where", x == 0, at_zero, ops.apply("relu", ops.apply("sign", x)))
 
 
-UFUNCS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): partial(apply, name) for name in _SAME_NAME.split()},
-    **{getattr(np, name): partial(apply, op) for name, op in _OTHER_NAME.items()},
-    **dict.fromkeys((np.deg2rad, np.radians), lambda x: _as_float(x) * (math.pi / 180)),
-    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: _as_float(x) * (180 / math.pi)),
-    np.divmod: lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
-    np.exp2: lambda x: 2 ** _as_float(x),
-    np.fabs: lambda x: abs(_as_float(x)),
-    np.float_power: lambda x, y: apply("pow", as_tensor(x).astype(float), y),
+UFUNCS: dict[Any, Form] = {
+    # NumPy knows its ufuncs by the array API's names too, which are those of the ops.
+    **{ufunc: partial(_as_op, op) for op in ALL_OPS if isinstance(ufunc := vars(np).get(op), np.ufunc)},
+    **dict.fromkeys((np.deg2rad, np.radians), lambda ops, x: _as_float(ops, x) * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda ops, x: _as_float(ops, x) * (180 / math.pi)),
+    np.divmod: lambda ops, x, y: (ops.apply("floor_divide", x, y), ops.apply("remainder", x, y)),
+    np.exp2: lambda ops, x: 2 ** _as_float(ops, x),
+    np.fabs: lambda ops, x: abs(_as_float(ops, x)),
+    np.float_power: lambda ops, x, y: ops.apply("pow", ops.as_tensor(x).astype(float), y),
     np.heaviside: _heaviside,
-    np.rint: lambda x: apply("round", _as_float(x)),
+    np.rint: lambda ops, x: ops.apply("round", _as_float(ops, x)),
 }
 _REDUCTIONS: dict[Any, str] = {
     np.add: "sum",
@@ -66,41 +55,45 @@ _REDUCTIONS: dict[Any, str] = {
 _ACCUMULATIONS: dict[Any, str] = {np.add: "cumulative_sum", np.multiply: "cumulative_prod"}
 
 
-def _call(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Any:
+def _call(ops: Ops, ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Any:
     if ufunc not in UFUNCS:
         if ufunc.__name__ not in _OF_SCIPY or dtype is not None:
             raise UnsupportedError(f"the ufunc {ufunc.__name__} cannot be recorded")
-        return apply(_OF_SCIPY[ufunc.__name__], *inputs)
+        return ops.apply(_OF_SCIPY[ufunc.__name__], *inputs)
     if dtype is None:
-        return UFUNCS[ufunc](*inputs)
-    # NumPy chooses the loop, or refuses the casts, as it would for arrays.
-    operands = [x if type(x) in (int, float) else as_tensor(x) for x in inputs]
-    given = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in operands)
+        return UFUNCS[ufunc](ops, *inputs)
+    # NumPy chooses the loop, or rejects the casts, as it would for arrays.
+    operands = [x if type(x) in (int, float) else ops.as_tensor(x) for x in inputs]
+    given = tuple(x.dtype if isinstance(x, TensorBase) else type(x) for x in operands)
     signature = (None,) * ufunc.nin + (to_dtype(dtype).numpy,) * ufunc.nout
     loop = ufunc.resolve_dtypes(given + (None,) * ufunc.nout, signature=signature)
-    return UFUNCS[ufunc](*(as_tensor(x, to_dtype(kind)) for x, kind in zip(operands, loop, strict=False)))
+    return UFUNCS[ufunc](
+        ops, *(ops.as_tensor(x, to_dtype(kind)) for x, kind in zip(operands, loop, strict=False))
+    )
 
 
-def _reduce(ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def _reduce(
+    ops: Ops, ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False
+) -> TensorBase:
     if ufunc not in _REDUCTIONS:
         raise UnsupportedError(f"{ufunc.__name__}.reduce cannot be recorded")
-    x, op = as_tensor(x, optional_dtype(dtype)), _REDUCTIONS[ufunc]
+    x, op = ops.as_tensor(x, optional_dtype(dtype)), _REDUCTIONS[ufunc]
     attrs = {"dtype": optional_dtype(dtype)} if op in ("sum", "prod") else {}
-    return apply(op, x, axis=axis if x.ndim else None, keepdims=keepdims, **attrs)
+    return ops.apply(op, x, axis=axis if x.ndim else None, keepdims=keepdims, **attrs)
 
 
-def _accumulate(ufunc: np.ufunc, x: Any, axis: int = 0, dtype: Any = None) -> Tensor:
+def _accumulate(ops: Ops, ufunc: np.ufunc, x: Any, axis: int = 0, dtype: Any = None) -> TensorBase:
     if ufunc not in _ACCUMULATIONS:
         raise UnsupportedError(f"{ufunc.__name__}.accumulate cannot be recorded")
-    return apply(_ACCUMULATIONS[ufunc], x, axis=axis, dtype=optional_dtype(dtype))
+    return ops.apply(_ACCUMULATIONS[ufunc], x, axis=axis, dtype=optional_dtype(dtype))
 
 
-def _outer(ufunc: np.ufunc, x: Any, y: Any, dtype: Any = None) -> Any:
-    x, y = as_tensor(x), as_tensor(y)
-    return _call(ufunc, x.reshape(x.shape + (1,) * y.ndim), y, dtype=dtype)
+def _outer(ops: Ops, ufunc: np.ufunc, x: Any, y: Any, dtype: Any = None) -> Any:
+    x, y = ops.as_tensor(x), ops.as_tensor(y)
+    return _call(ops, ufunc, x.reshape(x.shape + (1,) * y.ndim), y, dtype=dtype)
 
 
-METHODS: dict[str, Callable[..., Any]] = {
+METHODS: dict[str, Form] = {
     "__call__": _call,
     "reduce": _reduce,
     "accumulate": _accumulate,

@@ -1,14 +1,18 @@
 """Checks what users give for an array, a dtype or a device, and puts it in the library's own form."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from zyxc._tensor.node import LazyNode
 from zyxc._tensor.record import data_node, dtype_of
+from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadNumberError, BadTypeError, BadValueError, OutOfMemoryError
+from zyxc.compiler.ir.graph import Input, TensorType
+from zyxc.compiler.ir.typecheck.promotion import result_type
 from zyxc.compiler.target import Device
 
 
@@ -59,6 +63,26 @@ def to_dtype(dtype: Any) -> DType:
 
 def optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else to_dtype(dtype)
+
+
+def dtype_or_own(x: object) -> DType:
+    """A dtype, or that of an array."""
+    return to_dtype(x.dtype if not isinstance(x, type) and hasattr(x, "dtype") else x)
+
+
+def promoted_dtype(*arrays_and_dtypes: object) -> np.dtype[Any]:
+    if not arrays_and_dtypes:
+        raise BadValueError("result_type needs at least one array or dtype")
+    builder = Builder()
+    operands: list[Any] = [
+        x if type(x) in (bool, int, float) else builder.input(Input(TensorType(dtype_or_own(x), ())))
+        for x in arrays_and_dtypes
+    ]
+    return result_type(*operands).numpy
+
+
+def float_limits(dtype: DType) -> Any:
+    return (import_module("ml_dtypes") if dtype is DType.BFLOAT16 else np).finfo(dtype.numpy)
 
 
 def check_device(device: object) -> Device | None:

@@ -232,3 +232,7 @@ class _ThreadScopes(threading.local):
 
 
 this_thread = _ThreadScopes()
+
+
+def is_tracing() -> bool:
+    return this_thread.scope is not None and this_thread.scope.on_read is not None

@@ -27,6 +27,13 @@ def read(x: Handle, how: str = "array") -> Array:
     return array
 
 
+def read_only(x: Handle, how: str) -> Array:
+    """As `read`, for a caller outside the library."""
+    view = read(x, how).view()
+    view.flags.writeable = False
+    return view
+
+
 def note_escape(x: Handle, reader: str, is_array: bool = True) -> None:
     """A tape learns only later what it is to differentiate by, so it keeps a list of what may lose a gradient."""
     scope = this_thread.scope

@@ -32,10 +32,6 @@ class LoweredTensors(NamedTuple):
     """The user's file and line, by node."""
 
 
-def is_tracing() -> bool:
-    return this_thread.scope is not None and this_thread.scope.on_read is not None
-
-
 class TracingScope:
     def __init__(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc._jit.fallback import Untraceable, fallback_here
 from zyxc._jit.guards.code import modules_behind
-from zyxc._tensor.tracing import is_tracing
+from zyxc._tensor.node import is_tracing
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 

@@ -31,9 +31,14 @@ from zyxc._jit.tracers.views import (
     meta_array,
     sizes_of,
 )
-from zyxc._numpy import semantics as known
+from zyxc._numpy import decompositions
+from zyxc._numpy.form import UnsupportedError
+from zyxc._numpy.table import TABLE, has, row_of
+from zyxc._numpy.traits import Trait
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
+
+_METHODS = decompositions.METHODS | {each.__name__: each for each in TABLE if has(each, Trait.METHOD)}
 
 
 class TracedArray(ArrayValue, NDArrayOperatorsMixin):
@@ -69,10 +74,10 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         if not self.is_live:
             return getattr(self.concrete(), name)
-        if name in known.METHODS:
+        if name in _METHODS:
             return lambda *args, **kwargs: self._call_method(name, args, kwargs)
-        if name in known.PROPERTIES:
-            return known.PROPERTIES[name](self)
+        if name in decompositions.PROPERTIES:
+            return decompositions.PROPERTIES[name](self)
         if name in ("item", "tolist") and self.ndim == 0 and self.dtype.kind in "biu":
             return getattr(self._decide_integer(), name)
         return getattr(self._materialize(f".{name}"), name)
@@ -115,25 +120,27 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
         if not all(issubclass(kind, Tracer | Tensor | np.ndarray) for kind in types):
             return NotImplemented
         _require_plain_arrays((args, kwargs))
-        if function in known.BY_TYPE:
+        if has(function, Trait.READS_TYPE):
             return function(*replace_within(args, _as_meta), **replace_within(kwargs, _as_meta))
-        if function in known.BY_SHAPE:
-            return known.BY_SHAPE[function](*args, **kwargs)
-        if function in known.MAY_GIVE_VIEWS and args and args[0] is self and not self.is_scalar:
+        if has(function, Trait.VIEW) and args and args[0] is self and not self.is_scalar:
             view = self._view_by(function, settle_sizes(args[1:]), settle_sizes(kwargs))
             if view is not None:
                 return view
-        if not _all_known((args, kwargs)):
+        if has(function, Trait.READS_SHAPE) or not _all_known((args, kwargs)):
             return self._record(function, args, kwargs)
         return apply(self.recorder, function, args, kwargs)
 
     def _record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A NumPy function that reads traced values, and may write."""
-        if kwargs.get("copy") is False or (function in known.RESHAPES and _asks_for_layout(args, kwargs)):
+        if kwargs.get("copy") is False or (has(function, Trait.RESHAPE) and _asks_for_layout(args, kwargs)):
             raise fallback_here(f"this call of {function.__name__} depends on where the array lies in memory")
-        if function in known.REWRITTEN:
-            return known.REWRITTEN[function](*args, **kwargs)
-        if args and args[0] is self and known.gives_its_argument(function, *args, **kwargs):
+        row = row_of(function)
+        if row.decomposition:
+            try:
+                return row.decomposition(*args, **kwargs)
+            except UnsupportedError as error:
+                raise fallback_here(str(error)) from None
+        if row.is_identity and args and args[0] is self and row.is_identity(*args, **kwargs):
             return self
         if function is np.copyto:
             return _copy_to(*args, **kwargs)
@@ -144,7 +151,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
     def _call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_method(self.recorder.registers, name, args, kwargs)
         with fallback_on_error():
-            result = known.METHODS[name](self, *args, **kwargs)
+            result = _METHODS[name](self, *args, **kwargs)
         return result[()] if self.is_scalar and isinstance(result, np.ndarray) and not result.ndim else result
 
     def _index(self, index: Any) -> tuple[Any, ...]:
@@ -163,7 +170,7 @@ class TracedArray(ArrayValue, NDArrayOperatorsMixin):
 
     def _view_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The view that `function` gives, if it is sure to give one."""
-        if function in known.MADE_OF_VIEWS:
+        if has(function, Trait.SLICES):
             return function.__wrapped__(self, *args, **kwargs)
         if self._has_names or has_sizes((args, kwargs)):
             with fallback_on_error():
@@ -222,8 +229,9 @@ def _in_place(name: str) -> Callable[[TracedArray, Any], Any]:
     return lambda self, other: NotImplemented if self.is_scalar else method(self, other)
 
 
-for _name in known.IN_PLACE_OPERATORS:
-    setattr(TracedArray, _name, _in_place(_name))
+for _name in vars(NDArrayOperatorsMixin):
+    if _name.startswith("__i") and _name != "__invert__":
+        setattr(TracedArray, _name, _in_place(_name))
 
 
 _PLAIN = frozenset({TracedArray, Number, Tensor, np.ndarray, int, float, bool, type(None)})
@@ -250,7 +258,7 @@ def apply(
     if function is not operator.getitem:
         require_quiet()
     given, keywords = args, kwargs
-    if isinstance(function, np.ufunc) or function in known.TAKE_NUMBERS:
+    if isinstance(function, np.ufunc) or has(function, Trait.WEAK_NUMBERS):
         operands = args[1:] if function is np.where else args
         args = tuple(x.as_tensor(*operands) if type(x) is Number else stacked(x) for x in args)
     if args and type(args[0]) is TracedArray:  # Some functions dispatch on their first argument alone.
@@ -264,19 +272,21 @@ def apply(
 
     sources = [array.memory for array in _possible_bases(function, given, arrays) if not array.is_scalar]
     is_ufunc = isinstance(getattr(function, "__self__", function), np.ufunc)
-    stays_dense = is_ufunc or function in known.KEEP_DENSE
-    is_dense = function in known.GIVE_DENSE or (stays_dense and all(x.is_dense or x.ndim < 2 for x in arrays))
+    stays_dense = is_ufunc or has(function, Trait.KEEPS_DENSE)
+    is_dense = has(function, Trait.GIVES_DENSE) or (
+        stays_dense and all(x.is_dense or x.ndim < 2 for x in arrays)
+    )
 
     def wrap(value: Any) -> Any:
         if type(value) is not Tensor:
             return value
-        if value.ndim == 0 and function not in known.KEEP_ARRAYS:
+        if value.ndim == 0 and not has(function, Trait.NO_SCALAR):
             return TracedArray(recorder, Memory(value), is_scalar=True)
         origin = None
         if sources and _gives_view(function, given, keywords):
             position = None if value is result else [x is value for x in result].index(True)
             origin = Origin(function, given, keywords, position)
-        is_writeable = not sources or function in known.RESHAPES
+        is_writeable = not sources or has(function, Trait.RESHAPE)
         memory = Memory(value, sources, is_writeable=is_writeable, origin=origin)
         return TracedArray(recorder, memory, (), is_dense or (value.ndim < 2 and not sources))
 
@@ -305,20 +315,15 @@ def _possible_bases(function: Any, args: Sequence[Any], arrays: list[TracedArray
         parts = args[1] if type(args[1]) is tuple else (args[1],)
         return arrays[:1] if all(is_basic(x) or getattr(x, "shape", None) == () for x in parts) else []
     is_product = function is np.einsum and len(arrays) > 1
-    return arrays if function in known.MAY_GIVE_VIEWS and not is_product else []
+    return arrays if has(function, Trait.VIEW) and not is_product else []
 
 
 def _gives_view(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Of a function that may give one: whether it does, or leaves that to the layout of its operand."""
     if function is operator.getitem:
         return all(x.is_scalar for x in found_within(args[1]) if type(x) is TracedArray)
-    if function is np.meshgrid:
-        return kwargs.get("copy") is not None and not kwargs["copy"]
-    if function in (np.diag, np.einsum):
-        probes = [np.zeros((1,) * x.ndim, x.dtype) if type(x) is TracedArray else x for x in args]
-        probe = next(x for x in probes if type(x) is np.ndarray)
-        return probe.ndim > 1 if function is np.diag else np.may_share_memory(function(*probes), probe)
-    return True
+    is_view = row_of(function).is_view
+    return is_view is None or is_view(*args, **kwargs)
 
 
 def _apply_to_known(

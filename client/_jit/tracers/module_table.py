@@ -8,7 +8,7 @@ from typing import Any
 
 from zyxc._jit.fallback import RestartTrace, fallback_here, noted, users_line
 from zyxc._jit.guards.state_walk import StateWalk
-from zyxc._tensor.tracing import is_tracing
+from zyxc._tensor.node import is_tracing
 
 
 class NewModule(RestartTrace):

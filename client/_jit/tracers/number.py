@@ -19,10 +19,11 @@ from zyxc._jit.naming import with_int
 from zyxc._jit.recorder import Recorder, Register
 from zyxc._jit.tracers.tracer import Tracer, concretize, found_within, replace_within
 from zyxc._numpy.dispatch import call_function
-from zyxc._numpy.semantics import TAKE_NUMBERS
+from zyxc._numpy.table import has
+from zyxc._numpy.traits import Trait
 from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.indexing import stands_for_size
-from zyxc._tensor.tensor import Tensor, apply
+from zyxc._tensor.tensor import TENSOR_OPS, Tensor, apply
 from zyxc.compiler.ir.sizes import Expr, Size, bounds
 from zyxc.compiler.ir.typecheck.extents import always_at_least
 
@@ -167,7 +168,7 @@ class Number(Tracer):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(issubclass(kind, Tracer) and kind is not Number for kind in types):
             return NotImplemented
-        if self.is_live and function in TAKE_NUMBERS:
+        if self.is_live and has(function, Trait.WEAK_NUMBERS):
             if Tensor in types:
                 return function(
                     *(x.as_tensor(*args) if type(x) is Number else x for x in args), **read_numbers(kwargs)
@@ -175,7 +176,7 @@ class Number(Tracer):
             if all(map(_is_number, args)) and not kwargs:
                 return self._compute(function, *args)
         if self.is_live and Tensor in types and has_sizes((args, kwargs)):
-            return call_function(function, *replace_within((args, kwargs), size_or_value))
+            return call_function(TENSOR_OPS, function, *replace_within((args, kwargs), size_or_value))
         return function(*read_numbers(args), **read_numbers(kwargs))
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zyxc._jit.fallback import fallback_here
-from zyxc._tensor.tracing import is_tracing
+from zyxc._tensor.node import is_tracing
 
 
 class Opaque:

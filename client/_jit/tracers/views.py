@@ -11,7 +11,8 @@ import numpy as np
 
 from zyxc._jit.tracers.number import Number, at_present
 from zyxc._jit.tracers.tracer import replace_within
-from zyxc._numpy.semantics import RESHAPES, TRANSPOSES, UNIT_AXES
+from zyxc._numpy.table import has
+from zyxc._numpy.traits import Trait
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 
@@ -118,11 +119,11 @@ def function_step(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Any, is_dense: bool
 ) -> Step | None:
     """What `function(array, *args, **kwargs)` is, if that is sure to be a view of an array `like` this one."""
-    if function in TRANSPOSES:
+    if has(function, Trait.TRANSPOSE):
         # Each axis is known by its stride, wherever the function puts it.
         probe = np.lib.stride_tricks.as_strided(meta_array(()), (1,) * like.ndim, range(like.ndim))
         return Transpose(function(probe, *args, **kwargs).strides)
     has_options = len(args) > (function is not np.ravel) or kwargs.keys() - {"shape", "axis"}
-    if not has_options and (function in UNIT_AXES or (function in RESHAPES and is_dense)):
+    if not has_options and (has(function, Trait.UNIT_AXES) or (has(function, Trait.RESHAPE) and is_dense)):
         return Reshape(function(like, *args, **kwargs).shape)
     return None

@@ -5,10 +5,11 @@ import pytest
 import scipy.special
 
 import zyxc
-from zyxc._numpy.dispatch import FUNCTIONS
+from zyxc._numpy.form import UnsupportedError
+from zyxc._numpy.table import TABLE, has
+from zyxc._numpy.traits import Trait
 from zyxc._numpy.ufuncs import UFUNCS
 from zyxc._tensor.tracing import TracingScope
-from zyxc._tensor.unsupported import UnsupportedError
 
 RANDOM = np.random.default_rng(0)
 ARRAYS = {
@@ -61,6 +62,7 @@ np.add(i, 1, dtype=float); np.less(v, 0, dtype=bool); np.logaddexp.reduce(v); np
 scipy.special.expit(v); scipy.special.erf(v); np.heaviside(odd, 0.5); np.ones(4) * v; np.float32(2) * v
 a.sum(1); a.mean((0, 1), keepdims=True); a.max(); a.min(0); a.std(ddof=1); a.argmax(1); a.cumsum(); a.T
 a.transpose(1, 0, 2); a.reshape(6, 4); a.reshape((-1,)); a.flatten(); a.clip(0, 1); m.dot(v); m.trace()
+np.sort(v).searchsorted(m)
 """
 CALLS = [call for line in CALLS.strip().splitlines() for call in line.split("; ")]
 BATCHES = 6
@@ -94,9 +96,15 @@ def test_functions_and_methods_give_what_they_give_for_arrays(number):
 
 
 def test_every_recorded_function_has_a_call_above():
-    assert set(FUNCTIONS) <= {
+    assert {function for function, row in TABLE.items() if row.form} <= {
         evaluate(call.partition("(")[0], {}) for call in CALLS if call[:3] == "np." and "(" in call
     }
+
+
+def test_what_the_table_calls_a_method_is_one_of_arrays_and_of_tensors():
+    names = {function.__name__ for function in TABLE if has(function, Trait.METHOD)}
+    assert "sum" in names
+    assert names <= {*dir(np.ndarray)} & {*dir(zyxc.Tensor)}
 
 
 def test_every_ufunc_gives_what_it_gives_for_arrays():

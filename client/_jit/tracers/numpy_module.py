@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._array_api import creation as xp
 from zyxc._jit.fallback import fallback_on_error
 from zyxc._jit.guards.random_sources import GENERATORS, WatchedSource
 from zyxc._jit.guards.slots import MISSING, Slot, SlotAccess
@@ -20,28 +19,18 @@ from zyxc._jit.tracers.array import TracedArray, apply, known_array, stacked
 from zyxc._jit.tracers.memory import Memory
 from zyxc._jit.tracers.number import Number, has_sizes, settle_sizes
 from zyxc._jit.tracers.tracer import Tracer, concretize, found_within
-from zyxc._tensor.tensor import Tensor
-
-_CREATORS = ("arange", "empty", "eye", "identity", "linspace", "ones", "tri", "zeros")
-_CONVERTERS = ("array", "asanyarray", "asarray", "ascontiguousarray")
-_OF_SIZES: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    np.zeros: lambda shape, dtype=None: xp.zeros(shape, dtype=dtype),
-    np.empty: lambda shape, dtype=None: xp.zeros(shape, dtype=dtype),
-    np.ones: lambda shape, dtype=None: xp.ones(shape, dtype=dtype),
-    np.full: lambda shape, fill_value, dtype: xp.full(shape, np.asarray(fill_value, dtype)),
-    np.arange: xp.arange,
-    np.linspace: xp.linspace,
-    np.eye: lambda N, M=None, k=0, dtype=None: xp.eye(N, M, k=k, dtype=dtype),
-    np.identity: lambda n, dtype=None: xp.eye(n, dtype=dtype),
-    np.tri: lambda N, M=None, k=0, dtype=None: xp.tril(xp.ones((N, N if M is None else M), dtype=dtype), k=k),
-}
-"""How an array is made if its size is named. A call that these do not take fixes the sizes."""
+from zyxc._numpy.dispatch import call_form
+from zyxc._numpy.table import TABLE, has, row_of
+from zyxc._numpy.traits import Trait
+from zyxc._tensor.tensor import TENSOR_OPS, Tensor
 
 
 def _create(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if function in _OF_SIZES and has_sizes(settled := settle_sizes((args, kwargs))):
+    """A call that the function's form does not take makes the trace start again with fixed sizes."""
+    if (form := row_of(function).creates) and has_sizes(settled := settle_sizes((args, kwargs))):
         with fallback_on_error():
-            return TracedArray(recorder, Memory(_OF_SIZES[function](*settled[0], **settled[1])))
+            tensor = call_form(function.__name__, form, (TENSOR_OPS, *settled[0]), settled[1])
+            return TracedArray(recorder, Memory(tensor))
     result = function(*args, **kwargs)
     return known_array(recorder, result) if type(result) is np.ndarray else result
 
@@ -90,10 +79,10 @@ def _in_trace(traced: Callable[..., Any], function: Callable[..., Any]) -> Calla
     return tracer
 
 
-_FUNCTIONS = {
-    **{name: _in_trace(_create, getattr(np, name)) for name in _CREATORS},
-    **{name: _in_trace(_convert, getattr(np, name)) for name in _CONVERTERS},
-    "full": _in_trace(_full, np.full),
+_FUNCTIONS: dict[object, object] = {
+    **{function: _in_trace(_create, function) for function, row in TABLE.items() if row.creates},
+    **{function: _in_trace(_convert, function) for function in TABLE if has(function, Trait.CONVERTS)},
+    np.full: _in_trace(_full, np.full),
 }
 
 
@@ -123,7 +112,7 @@ _BUILTINS = {"type": _Type(), "len": _len}
 _TRACERS = {
     id(np): _NumPy("numpy"),
     **{id(module): WatchedSource(module) for module in (np.random, random)},
-    **{id(getattr(np, name)): each for name, each in _FUNCTIONS.items()},
+    **{id(function): tracer for function, tracer in _FUNCTIONS.items()},
 }
 
 
