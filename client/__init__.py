@@ -1,8 +1,13 @@
-"""An optimizing tensor compiler that runs as a service. This is also the array API namespace of `Tensor`."""
+"""An optimizing tensor compiler that runs as a service. This is also the array API namespace of `Tensor`.
+
+It is a facade: it imports the parts, and no part imports it.
+"""
 
 import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
+
+from zyxc._machine import check_machine as _check_machine
 
 if _sys.platform != "win32":
     # Now, since a fork may come while another thread is still loading the first name that it uses.
@@ -28,12 +33,6 @@ _FAMILIES = ("creation", "elementwise", "reductions", "manipulation", "networks"
 _NAMESPACES = ("nn", "optim", "random")
 _EXTRAS = ("onnx",)
 """Namespaces that need an extra, and so stay out of `import *`."""
-
-
-def _check_machine() -> None:
-    """On Windows, the other modules would first fail on some function that it lacks."""
-    if _sys.platform != "linux":  # On Linux, recording must not wait for the runtime to load.
-        _import_module("zyxc.runtime.host.targets").host_architecture()
 
 
 if TYPE_CHECKING:

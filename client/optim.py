@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._module import Module
 from zyxc.nn._settings import check_range

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
 from zyxc._tensor.conversion import to_dtype
-from zyxc._tensor.tensor import apply, as_tensor
+from zyxc._tensor.tensor import Tensor, apply, as_tensor
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.ops.random import SIGNIFICANT_BITS

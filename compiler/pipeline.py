@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from zyxc import rules
+import zyxc.rules as rules
 from zyxc.compiler.assemble.finish import finish_plan
 from zyxc.compiler.autotune.fusion_tuner import extract
 from zyxc.compiler.autotune.schedule_tuner import Meter

@@ -2,9 +2,9 @@
 
 import sys
 
-from zyxc import _check_machine
 from zyxc._cli.interrupt import STATUS, Interrupt
 from zyxc._cli.terminal import tell
+from zyxc._machine import check_machine
 from zyxc.compiler.ir.errors import BadInputError, Error
 from zyxc.server.system.log import configure_log, log
 
@@ -12,7 +12,7 @@ from zyxc.server.system.log import configure_log, log
 def main() -> None:
     interrupt = None
     try:
-        _check_machine()
+        check_machine()
         interrupt = Interrupt()
         configure_log()
         from zyxc._cli.app import app  # Here, so that Ctrl-C during its imports is caught too.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from zyxc import rules
+import zyxc.rules as rules
 from zyxc._cli.terminal import show_table
 
 

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-import zyxc as xp
-from zyxc import Tensor
-from zyxc._tensor.tensor import apply
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor, apply
 from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.nn import _initial
 from zyxc.nn._basic import Dropout, Linear, linear

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
-from zyxc._tensor.tensor import apply
+import zyxc._array_api as xp
+from zyxc._tensor.autodiff.grad import stop_gradient
+from zyxc._tensor.tensor import Tensor, apply
 from zyxc.compiler.ir.errors import BadAxisError, BadValueError
 from zyxc.nn import _initial
 from zyxc.nn._module import Module
@@ -60,7 +60,7 @@ class Embedding(Module):
         rows = xp.take(self.weight, indices, axis=0)
         if self.padding_idx is None:
             return rows
-        return xp.where((indices == self.padding_idx)[..., None], xp.stop_gradient(rows), rows)
+        return xp.where((indices == self.padding_idx)[..., None], stop_gradient(rows), rows)
 
 
 class Dropout(Module):

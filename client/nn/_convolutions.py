@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.nn import _initial
 from zyxc.nn._module import Module

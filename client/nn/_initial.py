@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.random import default_generator
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, TypeAlias
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._settings import check_choice, check_range, shaped
 

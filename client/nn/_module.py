@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.autodiff.grad import value_and_grad as _value_and_grad
 from zyxc._tensor.autodiff.versions import is_built_on_old_version, mark_current, mark_replaced
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.nn._state import FilePath, conform, converted, load_state, save_state
 from zyxc.random import default_generator
@@ -234,7 +235,7 @@ def value_and_grad(
 
         original = model.parameters()
         try:
-            (_, (result, *_)), gradients = xp.value_and_grad(of_parameters, has_aux=True)(original)
+            (_, (result, *_)), gradients = _value_and_grad(of_parameters, has_aux=True)(original)
         finally:
             model.set_parameters(original)
         return result, gradients

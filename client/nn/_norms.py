@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
-from zyxc._tensor.tensor import apply
+import zyxc._array_api as xp
+from zyxc._tensor.autodiff.grad import stop_gradient
+from zyxc._tensor.tensor import Tensor, apply
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.nn import _initial
 from zyxc.nn._module import Module
@@ -124,7 +124,7 @@ class _BatchNorm(Module):
         share = (
             1 / xp.astype(self.num_batches_tracked, latest.dtype) if self.momentum is None else self.momentum
         )
-        return xp.astype(running * (1 - share) + xp.stop_gradient(latest) * share, running.dtype)
+        return xp.astype(running * (1 - share) + stop_gradient(latest) * share, running.dtype)
 
 
 class BatchNorm1d(_BatchNorm):

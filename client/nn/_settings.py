@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 
 

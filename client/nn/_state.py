@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import zyxc as xp
-from zyxc import Tensor
+import zyxc._array_api as xp
+from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error, TooLargeError
 from zyxc.server.system.limited_file import as_regular_file

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from zyxc import Tensor
+from zyxc._tensor.tensor import Tensor
 from zyxc.nn._activations import GELU, ReLU
 from zyxc.nn._attention import MultiheadAttention
 from zyxc.nn._basic import Dropout, Linear

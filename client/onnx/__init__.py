@@ -17,7 +17,7 @@ The rarer cases:
 
 from importlib.util import find_spec as _find_spec
 
-from zyxc import _check_machine
+from zyxc._machine import check_machine as _check_machine
 from zyxc.compiler.ir.errors import MissingExtraError as _MissingExtraError
 
 _check_machine()

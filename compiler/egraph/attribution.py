@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from zyxc import rules
+import zyxc.rules as rules
 from zyxc.compiler.egraph.egraph import Term
 from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field
 from zyxc.compiler.ir.graph import Graph

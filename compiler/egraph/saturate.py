@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from zyxc import rules
+import zyxc.rules as rules
 from zyxc.compiler.egraph.egraph import EGraph, order_classes
 from zyxc.compiler.egraph.engine import EgglogEngine, load
 from zyxc.compiler.ir.graph import Graph
