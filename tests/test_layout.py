@@ -1,6 +1,7 @@
 """The shape of the source: who may import whom, what stays light, and what is packaged."""
 
 import ast
+import fnmatch
 import subprocess
 import sys
 import tomllib
@@ -29,6 +30,7 @@ LIGHT = (
     "zyxc.server.protocol",
 )
 HEAVY = {"egglog", "fastapi", "pydantic", "torch"}
+IMPORTERS = ("import_module", "__import__")
 
 
 def source_files():
@@ -48,22 +50,46 @@ def within(module, *packages):
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
-def imports_of(file):
-    """The project's modules that a file imports, inside functions and for type checking too."""
-    names = set()
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            names.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
-            members = (f"{node.module}.{alias.name}" for alias in node.names)
-            names.update(member if member in FILES else node.module for member in members)
+def named_by(argument, tree):
+    """The modules that an argument of `import_module` may name. A variable may hold any string of the file."""
+    match argument:
+        case ast.Constant(value=name):
+            return {name}
+        case ast.JoinedStr(values=parts):
+            pattern = "".join(part.value if isinstance(part, ast.Constant) else "*" for part in parts)
+            return set(fnmatch.filter(FILES, pattern))
+    return {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and node.value in FILES}
+
+
+def imports_of(source):
+    """The project's modules that some code imports: inside functions, for type checking, or by a string."""
+    names, tree = set(), ast.parse(source)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import():
+                names.update(alias.name for alias in node.names)
+            case ast.ImportFrom():
+                assert node.level == 0, f"{ast.unparse(node)} is relative"
+                # Even for a subpackage, `from zyxc import` first asks the facade, which loads its parts to answer.
+                members = (f"{node.module}.{alias.name}" for alias in node.names if node.module != "zyxc")
+                names.update([member if member in FILES else node.module for member in members] or ["zyxc"])
+            case ast.Call(args=[first, *_]) if ast.unparse(node.func).endswith(IMPORTERS):
+                names |= named_by(first, tree)
+            case (
+                ast.Subscript(value=table, slice=ast.Constant(value=name))
+                | ast.Call(func=ast.Attribute(value=table, attr="get"), args=[ast.Constant(value=name), *_])
+            ) if ast.unparse(table).endswith("sys.modules"):
+                names.add(name)
     return {name for name in names if within(name, "zyxc")}
 
 
 @pytest.fixture(scope="module")
 def imports():
-    return {module: imports_of(file) for module, file in FILES.items()}
+    sources = {module: file.read_text() for module, file in FILES.items()}
+    # The array API standard has an array hand its namespace to the caller. Tensor itself makes no use of it.
+    tensor = "zyxc._tensor.tensor"
+    sources[tensor] = sources[tensor].replace('return sys.modules["zyxc"]', "pass", 1)
+    return {module: imports_of(source) for module, source in sources.items()}
 
 
 def imports_leaving(imports, sources, allowed):
@@ -85,6 +111,26 @@ def test_a_layer_imports_only_those_below_it(imports, layer):
 
 def test_the_ground_floor_imports_nothing_above_it(imports):
     assert imports_leaving(imports, GROUND_FLOOR, []) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f():\n    from zyxc.nn import Module",
+        'importlib.import_module("zyxc.nn")',
+        'import_module(f"zyxc.{name}")',
+        'LAZY = {"Module": "zyxc.nn"}\n_import_module(LAZY[name])',
+        '__import__("zyxc.nn")',
+        'sys.modules["zyxc.nn"]',
+        'sys.modules.get("zyxc.nn")',
+    ],
+)
+def test_an_import_is_seen_however_it_is_written(source):
+    assert "zyxc.nn" in imports_of(source)
+
+
+def test_no_part_imports_the_facade(imports):
+    assert [module for module, others in imports.items() if "zyxc" in others] == []
 
 
 def test_files_form_no_import_cycle(imports):

@@ -14,7 +14,7 @@ warning about ops that run in PyTorch says `zyxc.eager_resize` for a resize whos
 of kernel.
 """
 
-from zyxc import _check_machine
+from zyxc._machine import check_machine as _check_machine
 
 _check_machine()
 
