@@ -127,7 +127,7 @@ TABLE: dict[Callable[..., Any], Row] = {
     np.nanmin: Row(partial(statistics.nan_extreme, "min", math.inf)),
     np.nanvar: Row(statistics.nanvar),
     np.nanstd: Row(statistics.nanstd),
-    np.cov: Row(statistics.cov),
+    np.cov: Row(statistics.cov, NO_SCALAR),
     np.corrcoef: Row(statistics.corrcoef),
     # Element by element
     np.clip: Row(arithmetic.clip, KEEPS_DENSE | Trait.WEAK_NUMBERS | METHOD),

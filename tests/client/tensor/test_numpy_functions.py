@@ -1,5 +1,7 @@
 """NumPy's own functions, called on Tensors, against the same calls on arrays."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.special
@@ -105,6 +107,15 @@ def test_what_the_table_calls_a_method_is_one_of_arrays_and_of_tensors():
     names = {function.__name__ for function in TABLE if has(function, Trait.METHOD)}
     assert "sum" in names
     assert names <= {*dir(np.ndarray)} & {*dir(zyxc.Tensor)}
+
+
+def test_the_table_knows_of_each_view_and_each_scalar_that_numpy_gives():
+    calls = {call: evaluate(call.partition("(")[0], {}) for call in CALLS if re.match(r"np\.[\w.]+\(", call)}
+    for call, function in calls.items():
+        if function in TABLE and isinstance(result := evaluate(call, ARRAYS), np.ndarray | np.generic):
+            is_view = any(np.shares_memory(result, array) for array in ARRAYS.values())
+            assert has(function, Trait.VIEW) or not is_view, call
+            assert result.ndim or has(function, Trait.NO_SCALAR) == isinstance(result, np.ndarray), call
 
 
 def test_every_ufunc_gives_what_it_gives_for_arrays():
