@@ -134,10 +134,3 @@ def same_name(names: str, make: Callable[[str], Lowering]) -> Table:
 def with_an_axis(x: Value) -> Value:
     """PyTorch lets an op along an axis take a scalar, as if it had one."""
     return x if x.ndim else x.reshape((1,))
-
-
-def cropped(x: Value, shape: Shape) -> Value:
-    """The first elements along each axis."""
-    for axis, length in enumerate(shape):
-        x = x.slice(axis, 0, length)
-    return x

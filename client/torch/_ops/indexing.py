@@ -12,7 +12,8 @@ from zyxc.compiler.ir.ops.indexing import gather
 from zyxc.compiler.ir.ops.scatter import Combiner, scatter_along_axis, scatter_reduce
 from zyxc.compiler.ir.ops.shapes import flatten
 from zyxc.compiler.ir.sizes import Size, with_axis
-from zyxc.torch._ops.context import Call, Fault, Operand, Table, aten, cropped, require, with_an_axis
+from zyxc.compiler.ir.typecheck.extents import always_at_least
+from zyxc.torch._ops.context import Call, Fault, Operand, Table, aten, require, with_an_axis
 from zyxc.torch._ops.pointwise import scaled
 from zyxc.torch._tensors import storage_order
 
@@ -122,7 +123,10 @@ def _scatter(
         return x
     index, source = _from_the_front(c, with_an_axis(index)), c.cast(source, x.dtype)
     # An index may be shorter than the source, and then only its first elements count.
-    source = cropped(source, index.shape) if source.ndim else source.broadcast_to(index.shape)
+    for axis, length in enumerate(index.shape[: source.ndim]):
+        fits = always_at_least(source.shape[axis], length)
+        source = source.slice(axis, 0, length) if fits else c("take", source, source.iota(length), axis=axis)
+    source = source.broadcast_to(index.shape)
     y = scatter_along_axis(
         with_an_axis(x), index, source, axis=dim, combiner=_COMBINERS[reduce], include_self=include_self
     )

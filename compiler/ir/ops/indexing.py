@@ -112,9 +112,15 @@ def _from_the_front(indices: Value, extent: Size) -> Value:
 def diagonal(x: Value, /, *, offset: int, num: Size) -> Value:
     """The first `num` elements of a diagonal of the last two axes. The caller knows that it has so many."""
     flat, columns = flatten_from(x, x.ndim - 2), x.shape[-1]
-    if isinstance(columns, int):
-        return flat.slice(flat.ndim - 1, offset if offset > 0 else columns * -offset, num, columns + 1)
-    return take(flat, diagonal_places(x, offset, num), axis=-1)  # A slice's step cannot be a named size.
+    start = offset if offset > 0 else columns * -offset
+    # A slice's step must be fixed, and it must end within the array whatever the named sizes are.
+    if (
+        isinstance(columns, int)
+        and isinstance(num, int)
+        and always_at_least(x.shape[-2], num - min(offset, 0))
+    ):
+        return flat.slice(flat.ndim - 1, start, num, columns + 1)
+    return take(flat, diagonal_places(x, offset, num), axis=-1)
 
 
 def diagonal_places(x: Value, offset: int, count: Size) -> Value:

@@ -127,6 +127,18 @@ def through_a_tape(s, folder):
     assert_close(results, expected)
 
 
+def through_internal_ops(s, folder):
+    norms = nn.Sequential(nn.BatchNorm1d(4, eps=s[0], momentum=1 / s[1]), nn.GroupNorm(2, 4, eps=s[2]))
+
+    def step(x):
+        return norms(x * 1e4), np.fmax(x, s[3]), np.linalg.norm(x, 1 + 1 / s[4], axis=1)
+
+    expected = [each.numpy() for each in step(zyxc.asarray(X))]
+    with zyxc.Tape(budget=0):
+        results = step(zyxc.asarray(X))
+    assert_close(results, expected)
+
+
 def through_an_optimizer(s, folder):
     def trained(compiled):
         model = nn.LayerNorm(4, eps=s[0])
