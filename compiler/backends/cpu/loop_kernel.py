@@ -130,9 +130,8 @@ class _LoopGenerator:
         self._kept = {}
         for position, each in enumerate(self.kernel.passes):
             with self._unless_in_place(each):
-                self._pass(
-                    point, each, self.kernel.passes[position + 1 :], transposed if each.loops else None
-                )
+                later = self.kernel.passes[position + 1 :]
+                self._pass(point, each, later, transposed if each.loops else None)
 
     def _unless_in_place(self, each: Pass) -> AbstractContextManager[None]:
         """A scatter starts by copying its operand, unless that was donated and is the output already."""
@@ -154,11 +153,8 @@ class _LoopGenerator:
         reused = self._kept | (transposed.loads if transposed else {}) if each.loops else {}
         computed = self._computed(each, set(reused))
         kept = self._reserve(each, later, lanes) if lanes > 1 else {}
-        deferred = {
-            store: transposed.stores[store]
-            for store in each.stores
-            if transposed and store in transposed.stores
-        }
+        waiting = transposed.stores if transposed else {}
+        deferred = {store: waiting[store] for store in each.stores if store in waiting}
         fetches = self.schedule.prefetches and leaves_memory_idle(kernel, each, computed)
 
         def body(point: Point, state: State) -> State:

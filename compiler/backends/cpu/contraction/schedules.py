@@ -1,12 +1,13 @@
 """Proposes the few tilings of a contraction that are worth timing, the likeliest first."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf, isqrt, lcm
 
 from zyxc.compiler.backends.cpu.contraction.microkernels import MULTIPLY_ADD, Microkernel, best_microkernel
 from zyxc.compiler.backends.cpu.contraction.operands import Packing
 from zyxc.compiler.backends.cpu.contraction.tile_model import best_tiles, tuned_for
-from zyxc.compiler.backends.cpu.contraction.tiled_kernel import ContractionSchedule, LaneAxis, unit_grid
+from zyxc.compiler.backends.cpu.contraction.tiled_kernel import ContractionSchedule, LaneAxis
 from zyxc.compiler.backends.cpu.contraction.tiles import Tile
 from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.backends.cpu.emit.access import gathers, plain_index, plain_stride, run_length
@@ -66,9 +67,9 @@ def _outer_product_schedules(kernel: Kernel, core: Core, lanes: int) -> list[Con
     lefts, rights = _left_packings(kernel), _right_packings(kernel, lanes)
     best, *close = best_tiles(core, lanes, m, n)
     found = [
-        *(_blocked(kernel, core, best, lefts[0], right) for right in rights),
-        *(_blocked(kernel, core, best, left, rights[0]) for left in lefts[1:]),
-        *(_blocked(kernel, core, tile, lefts[0], rights[0]) for tile in close),
+        *(_blocked(kernel, core, best, lefts[0], right, MULTIPLY_ADD) for right in rights),
+        *(_blocked(kernel, core, best, left, rights[0], MULTIPLY_ADD) for left in lefts[1:]),
+        *(_blocked(kernel, core, tile, lefts[0], rights[0], MULTIPLY_ADD) for tile in close),
     ]
     if (microkernel := best_microkernel(kernel, core)) is not MULTIPLY_ADD:
         right = Packing.PREPARED if Packing.PREPARED in rights else Packing.PACKED
@@ -104,22 +105,15 @@ def _along_rows(kernel: Kernel, core: Core, lanes: int) -> list[ContractionSched
         chunks = ceil_div(m, share) * ceil_div(share, TRANSPOSED_CHUNK_ROWS)
         chunk_rows = even_share(m, ceil_div(m, chunks), lcm(tile.rows, lanes))
         panels = even_share(all_panels, max(BLOCK_BYTES // (chunk_rows * row_bytes), 1))
-        units = product(unit_grid(parts, chunk_rows, panels * tile.columns))
-        tasks = core.tasks(_ops(kernel, parts.rows.extent), lanes, units)
-        return ContractionSchedule(
-            LaneAxis.ROWS, tile, chunk_rows, depth, Packing.IN_PLACE, Packing.PACKED, tasks, panels
-        )
+        packings = Packing.IN_PLACE, Packing.PACKED
+        found = ContractionSchedule(LaneAxis.ROWS, tile, chunk_rows, depth, *packings, panels)
+        return _with_tasks(found, kernel, core, 1)
 
     return [schedule(tile) for tile in best_tiles(core, lanes, m, n)[:2]]
 
 
 def _blocked(
-    kernel: Kernel,
-    core: Core,
-    tile: Tile,
-    left: Packing,
-    right: Packing,
-    microkernel: Microkernel = MULTIPLY_ADD,
+    kernel: Kernel, core: Core, tile: Tile, left: Packing, right: Packing, microkernel: Microkernel
 ) -> ContractionSchedule:
     """Cuts the product into blocks that stay in cache, and into the units that should take the least time."""
     parts, lanes = kernel.contraction, tile.lanes
@@ -152,11 +146,8 @@ def _blocked(
         return longest_share * (loading + IMBALANCE / waves)
 
     chunk_rows, panels = min(chunkings(), key=price)
-    units = product(unit_grid(parts, chunk_rows, panels * tile.columns))
-    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, lanes)), lanes, units)
-    return ContractionSchedule(
-        LaneAxis.COLUMNS, tile, chunk_rows, depth, left, right, tasks, panels, microkernel
-    )
+    found = ContractionSchedule(LaneAxis.COLUMNS, tile, chunk_rows, depth, left, right, panels, microkernel)
+    return _with_tasks(found, kernel, core, lanes)
 
 
 def _loading_price(kernel: Kernel, operand: int, packing: Packing, along: Symbol, lanes: int) -> int:
@@ -207,35 +198,29 @@ def _along_depth(kernel: Kernel, core: Core, lanes: int) -> list[ContractionSche
     columns = power_of_two(n, min(4 if core.registers > 16 else 2, lanes))
     rows = even_share(m, 6 if core.registers > 16 else 4)
     chunk_rows = rows if is_narrow else round_up(m, rows)
-    units = product(unit_grid(parts, chunk_rows, lanes))
-    tasks = core.tasks(_ops(kernel, round_up(parts.columns.extent, columns)), lanes, units)
     tile, depth = Tile(rows, columns, lanes), round_up(bounds(parts.depth.extent)[1], lanes)
-    return [ContractionSchedule(LaneAxis.DEPTH, tile, chunk_rows, depth, Packing.IN_PLACE, packing, tasks)]
+    found = ContractionSchedule(LaneAxis.DEPTH, tile, chunk_rows, depth, Packing.IN_PLACE, packing)
+    return [_with_tasks(found, kernel, core, columns)]
 
 
-def _ops(kernel: Kernel, columns: Size) -> Size:
+def _with_tasks(schedule: ContractionSchedule, kernel: Kernel, core: Core, least: int) -> ContractionSchedule:
+    """The kernel's columns take as long as the next multiple of `least` would."""
     parts = kernel.contraction
     # One row takes as long as a few, since the right operand must come from memory all the same.
     rows = volume((*parts.batch, parts.rows)) + 4 * volume(parts.batch)
-    return rows * columns * (parts.depth.extent + body_cost(kernel))
+    ops = rows * round_up(parts.columns.extent, least) * (parts.depth.extent + body_cost(kernel))
+    return replace(schedule, tasks=core.tasks(ops, schedule.tile.lanes, product(schedule.unit_grid(kernel))))
 
 
 def _left_packings(kernel: Kernel) -> list[Packing]:
     parts = kernel.contraction
-    step = plain_stride(kernel, parts.left, parts.depth)
-    if step is None:
-        # A convolution's windows are read in place too: all rows of a tile share each step's offset.
-        return (
-            [Packing.PACKED]
-            if plain_index(kernel, parts.left) is None
-            else [Packing.IN_PLACE, Packing.PACKED]
-        )
+    if plain_index(kernel, parts.left) is None:
+        return [Packing.PACKED]
+    # A convolution's windows are read in place too: all rows of a tile share each step's offset.
     # Down a column each step is another cache line, and a packed copy may stay in cache where those do not.
-    return (
-        [Packing.IN_PLACE]
-        if typical(step) <= 1 or points((parts.rows,)) < 16
-        else [Packing.IN_PLACE, Packing.PACKED]
-    )
+    step = plain_stride(kernel, parts.left, parts.depth)
+    is_near = step is not None and (typical(step) <= 1 or points((parts.rows,)) < 16)
+    return [Packing.IN_PLACE] if is_near else [Packing.IN_PLACE, Packing.PACKED]
 
 
 def _right_packings(kernel: Kernel, lanes: int) -> list[Packing]:

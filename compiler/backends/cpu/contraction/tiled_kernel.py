@@ -34,7 +34,7 @@ from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
-from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK, Tasks, each_unit
 from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
 from zyxc.compiler.kernel.description import Contraction, Kernel
 
@@ -72,11 +72,11 @@ class ContractionSchedule:
     left: Packing
     right: Packing
     """With lanes along the depth, it may be packed only if one panel has all the columns."""
-    tasks: Tasks
     panels: int = 1
     """In a unit of work. They share each block of the left operand."""
     microkernel: Microkernel = MULTIPLY_ADD
     """One that needs dtypes of its own has lanes along the columns, and neither operand in place."""
+    tasks: Tasks = ONE_TASK
 
     @property
     def tile_columns(self) -> int:
@@ -94,6 +94,11 @@ class ContractionSchedule:
             return lcm(self.tile.rows, self.tile.lanes)
         return self.chunk_rows if self.lane_axis is LaneAxis.DEPTH else self.tile.rows
 
+    def unit_grid(self, kernel: Kernel) -> list[Size]:
+        parts = self.lane_axis.parts(kernel)
+        groups = ceil_div(parts.columns.extent, self.panels * self.panel_columns)
+        return [*(loop.extent for loop in parts.batch), ceil_div(parts.rows.extent, self.chunk_rows), groups]
+
     def __str__(self) -> str:
         tiles = f"{self.tile.rows}x{self.tile_columns} {self.microkernel} tiles along the {self.lane_axis}"
         blocks = f"{self.chunk_rows}x{self.block_depth}x{self.panels * self.panel_columns} blocks"
@@ -101,11 +106,6 @@ class ContractionSchedule:
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
         _ContractionGenerator(origin, scratch, self).run()
-
-
-def unit_grid(parts: Contraction, chunk_rows: int, columns: int) -> list[Size]:
-    chunks, groups = ceil_div(parts.rows.extent, chunk_rows), ceil_div(parts.columns.extent, columns)
-    return [*(loop.extent for loop in parts.batch), chunks, groups]
 
 
 class _TileSite(NamedTuple):
@@ -151,7 +151,7 @@ class _ContractionGenerator:
 
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
-        grid = unit_grid(parts, schedule.chunk_rows, schedule.panels * schedule.panel_columns)
+        grid = schedule.unit_grid(self.kernel)
         # Dot products pack all of the right operand at once, and it serves the chunks that follow.
         keeps_right = self.axis is LaneAxis.DEPTH and schedule.right is Packing.PACKED
         with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.layers) as layer:

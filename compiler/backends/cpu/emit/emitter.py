@@ -118,10 +118,8 @@ class Reg:
 
     def reinterpret(self, bits: int) -> Reg:
         """The bits of a vector of integers, as more or fewer integers of this width."""
-        lanes = self.lanes * int(self.element[1:]) // bits
-        return self.function.pure(
-            f"bitcast {self} to {type_name(f'i{bits}', lanes)}", f"i{bits}", lanes, [self]
-        )
+        element, lanes = f"i{bits}", self.lanes * int(self.element[1:]) // bits
+        return self.function.pure(f"bitcast {self} to {type_name(element, lanes)}", element, lanes, [self])
 
     def select(self, x: Reg, y: Operand) -> Reg:
         condition, x, y = aligned(self, x, x.like(y))

@@ -118,10 +118,8 @@ def _matmul(kernel: Kernel, dtype: DType, rows: int, columns: int) -> MatmulSche
         if tile.share[0] * tile.share[1] * dtype.widened.itemsize * (1 + is_deep) > _RESULT_BYTES:
             return None
         for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
-            a, b = (
-                Matrix(dtype, rows, steps, left.is_transposed),
-                Matrix(dtype, columns, steps, right.is_transposed),
-            )
+            a = Matrix(dtype, rows, steps, left.is_transposed)
+            b = Matrix(dtype, columns, steps, right.is_transposed)
             schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep)
             slots = left.slots(a, schedule.threads) + right.slots(b, schedule.threads)
             is_shortest = steps == splits * at_once
