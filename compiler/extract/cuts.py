@@ -34,7 +34,7 @@ MAX_MERGES = 5
 
 _NEVER_STORED = (prims.FILL, prims.SIZE, prims.IOTA, prims.RESHAPE, prims.BROADCAST_TO, prims.PART)
 """Storing one of these saves its readers nothing, so it is only done where the rules do not let them fuse it."""
-_IN_PLACE = frozenset((prims.RESHAPE, prims.PERMUTE_DIMS, prims.SLICE, prims.WINDOWS))
+_IN_PLACE: tuple[Primitive[Any], ...] = (prims.RESHAPE, prims.PERMUTE_DIMS, prims.SLICE, prims.WINDOWS)
 _EMPTY: frozenset[int] = frozenset()
 
 
@@ -149,7 +149,9 @@ class _Enumerator:
         elif isinstance(node.attrs, Windows) and node.attrs.size >= 2 * node.attrs.step:
             # Each element is read many times over, which the score of a cut this small does not yet show.
             # Tensor cores are the exception: they are lost if halves are widened before their kernel.
-            cheap = _IN_PLACE | {prims.PAD} | ({prims.ASTYPE} if self._roofline.half_speedup > 1 else set())
+            cheap = _IN_PLACE + (
+                (prims.PAD, prims.ASTYPE) if self._roofline.half_speedup > 1 else (prims.PAD,)
+            )
             ways = [[cut for cut in ways[0] if _has_only(cut, cheap)]]
         if self._is_guarded(id, node):
             ways = [[cut for cut in way if cut.domain is None] for way in ways]
@@ -329,7 +331,7 @@ def _reads_each_element_once(node: Node) -> bool:
     return role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in (prims.RESHAPE, prims.PERMUTE_DIMS)
 
 
-def _has_only(cut: _Cut, ops: frozenset[Primitive[Any]]) -> bool:
+def _has_only(cut: _Cut, ops: tuple[Primitive[Any], ...]) -> bool:
     return all(node.op in ops for node in cut.members.values())
 
 

@@ -253,11 +253,8 @@ class Builder:
         return self.apply(prims.IOTA, (), Extent(length))
 
     def apply(self, op: Primitive[A], args: Sequence[Value], attrs: A | tuple[()] = ()) -> Value:
-        op = prims.PRIMITIVES[op]
-        if attrs and type(attrs) is tuple:
-            attrs = op.attributes(*attrs)
-        result = infer(op, tuple(arg.type for arg in args), attrs)
-        return self.add(Node(op, tuple(arg.id for arg in args), attrs, result, self.device))
+        type = infer(op, tuple(arg.type for arg in args), attrs)
+        return self.add(Node(op, tuple(arg.id for arg in args), attrs, type, self.device))
 
     def add(self, node: Node) -> Value:
         """Adds a node whose type is known to be right."""

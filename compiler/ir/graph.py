@@ -72,8 +72,8 @@ class Accuracy(Enum):
     APPROXIMATE = auto()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Primitive(str, Generic[A]):
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Primitive(Generic[A]):
     """An operation of the IR, with what passes need to know about it. `primitives/` has one object for each."""
 
     name: str
@@ -109,9 +109,6 @@ class Primitive(str, Generic[A]):
     finds_position: bool = False
     needs_elements: bool = False
     """It is a reduction that has no result over an empty axis."""
-
-    def __new__(cls, name: str, *rest: Any, **traits: Any) -> Primitive[A]:
-        return super().__new__(cls, name)
 
     @property
     def is_free_view(self) -> bool:

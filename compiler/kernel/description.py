@@ -82,9 +82,6 @@ class Apply:
     op: Primitive[Any]
     args: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
-
 
 @dataclass(frozen=True)
 class Lookup:
@@ -109,9 +106,6 @@ class Reduce:
     running: bool = False
     """Whether it has a value at each step of its one loop: the result so far or, for `argsort`, the position of
     the element that sorts there."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
 
 
 Value: TypeAlias = Constant | Position | Inside | Load | Apply | Lookup | Reduce

@@ -50,4 +50,4 @@ class Values:
 
     def sum_of_products(self, left: int, right: int, loop: Symbol) -> int:
         term = self.apply(prims.MULTIPLY, left, right)
-        return self.add(Reduce(self.all[term].dtype, "sum", term, (loop,)))
+        return self.add(Reduce(self.all[term].dtype, prims.SUM, term, (loop,)))

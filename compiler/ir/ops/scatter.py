@@ -69,7 +69,11 @@ def scatter_reduce(
             mirrored = -updates if updates.dtype.is_float else bitwise_invert(updates)
             order = argsort(updates if combiner == "maximum" else mirrored)
             y = scatter(flat, take(places, order), take(updates, order))
-            y = y.apply(combiner, flat) if include_self else y
+            y = (
+                y.apply(prims.MAXIMUM if combiner == "maximum" else prims.MINIMUM, flat)
+                if include_self
+                else y
+            )
     return y.astype(x.dtype).reshape(x.shape)
 
 

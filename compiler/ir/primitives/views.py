@@ -1,6 +1,5 @@
 """The type rules and references of the primitives that only rearrange elements."""
 
-import pkgutil
 from typing import Any
 
 import numpy as np
@@ -92,9 +91,3 @@ def windows_type(x: TensorType, axis: int, size: int, step: int, dilation: int) 
 def windows(x: Array, axis: int, size: int, step: int, dilation: int) -> Array:
     every = np.lib.stride_tricks.sliding_window_view(x, (size - 1) * dilation + 1, axis)
     return every[(slice(None),) * axis + (slice(None, None, step), ..., slice(None, None, dilation))]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("add_windows", "unpermute", "unslice"):
-        raise AttributeError(name)
-    return getattr(pkgutil.resolve_name("zyxc.compiler.ir.adjoints"), name)

@@ -28,9 +28,6 @@ class Accumulator:
     counter: DType = DType.INT64
     """Holds the position of an `argmax` or `argmin`: that of the first lane, if lanes share a row."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "op", prims.PRIMITIVES[self.op])
-
     @property
     def is_float_sum(self) -> bool:
         return self.op is prims.SUM and self.dtype.is_float

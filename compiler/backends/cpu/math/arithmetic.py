@@ -15,7 +15,6 @@ from zyxc.compiler.ir.graph import Accuracy, Primitive
 
 def apply(op: Primitive[Any], args: Sequence[Reg], source: DType, result: DType) -> Reg:
     """`source` is the dtype of the last argument."""
-    op = prims.PRIMITIVES[op]
     if op is prims.ASTYPE:
         return numbers.convert(args[0], source, result)
     if op is prims.NEXTAFTER:
