@@ -107,6 +107,8 @@ def _on_values(
     if is_tracing():
         raise error
 
+    escaped: list[TensorBase] = []
+
     def value(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return list(map(value, x)) if isinstance(x, list) else tuple(map(value, x))
@@ -115,7 +117,10 @@ def _on_values(
         if not has(function, Trait.NO_GRADIENT):
             if is_differentiated(x):
                 raise BadTypeError(f"{error}, so no gradient can flow through it") from None
-            note_escape(x, f"NumPy's {getattr(function, '__self__', function).__name__}")
+            escaped.append(x)
         return read_only(x, "numpy")
 
-    return function(*map(value, args), **{key: value(x) for key, x in kwargs.items()})
+    result = function(*map(value, args), **{key: value(x) for key, x in kwargs.items()})
+    for x in escaped:
+        note_escape(x, f"NumPy's {getattr(function, '__self__', function).__name__}", result)
+    return result

@@ -143,7 +143,8 @@ class Escape(NamedTuple):
     time: int
     """Both are serial numbers."""
     reader: str
-    is_array: bool
+    sample: Array | None
+    """The first elements of what the reader made of it. None if that is a Python number."""
 
 
 class History:

@@ -1,11 +1,15 @@
 """Gives a Tensor's value to Python, and tells whether doing so would lose a gradient."""
 
+import numpy as np
+
 from zyxc._tensor.autodiff.ancestry import note_version
 from zyxc._tensor.autodiff.derivative import carries_gradient, dependents
 from zyxc._tensor.node import Escape, Handle, next_serial, this_thread
 from zyxc._tensor.realize import evaluate, value_of
 from zyxc._tensor.trace import walk
 from zyxc.compiler.ir.dtypes import Array
+
+_SAMPLE_LENGTH = 16
 
 
 def read(x: Handle, how: str = "array") -> Array:
@@ -34,12 +38,19 @@ def read_only(x: Handle, how: str) -> Array:
     return view
 
 
-def note_escape(x: Handle, reader: str, is_array: bool = True) -> None:
+def note_escape(x: Handle, reader: str, result: object) -> None:
     """A tape learns only later what it is to differentiate by, so it keeps a list of what may lose a gradient."""
     scope = this_thread.scope
     if scope and scope.history and x._node.type.dtype.is_float and (history := scope.history()):
         note_version(x._node.serial, x._node.version)
-        history.escapes.append(Escape(x._node.serial, next_serial(), reader, is_array))
+        history.escapes.append(Escape(x._node.serial, next_serial(), reader, _sample(result)))
+
+
+def _sample(result: object) -> Array | None:
+    if type(result) is float:
+        return None
+    is_real = issubclass(type(result), np.ndarray | np.generic) and np.asarray(result).dtype.kind == "f"
+    return np.asarray(result).flat[:_SAMPLE_LENGTH] if is_real else np.empty(0)
 
 
 def is_differentiated(x: Handle) -> bool:

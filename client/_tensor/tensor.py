@@ -80,8 +80,9 @@ class Tensor(TensorBase):
             warnings.warn(
                 "float() of a Tensor loses its gradient: if that is meant, use .item()", stacklevel=2
             )
-        note_escape(self, "float()", is_array=False)
-        return float(self._scalar("float", BadTypeError))
+        number = float(self._scalar("float", BadTypeError))
+        note_escape(self, "float()", number)
+        return number
 
     def __int__(self) -> int:
         return int(self._scalar("int", BadTypeError))
@@ -120,8 +121,9 @@ class Tensor(TensorBase):
                 "this Tensor is being differentiated, and a NumPy array of it would lose the gradient: use "
                 "zyxc.asarray or zyxc.stack to keep it, or .numpy() for the value alone"
             )
-        note_escape(self, "a conversion to a NumPy array")
-        return np.asarray(read_only(self, "array"), dtype, copy=copy)
+        array = np.asarray(read_only(self, "array"), dtype, copy=copy)
+        note_escape(self, "a conversion to a NumPy array", array)
+        return array
 
     def __dlpack__(self, *, copy: bool | None = None, max_version: Any = None, **options: Any) -> Any:
         # Consumers such as PyTorch ignore the read-only flag, so they share memory only if they insist.

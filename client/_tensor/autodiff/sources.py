@@ -4,10 +4,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
+
 from zyxc._tensor.autodiff.ancestry import first_ancestor, inherits, note_version
 from zyxc._tensor.autodiff.derivative import carries_gradient, dependents
 from zyxc._tensor.autodiff.versions import is_replaced, is_stepped, parameter_of
 from zyxc._tensor.node import Escape, LazyNode, Parameter
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 
 
@@ -80,7 +83,7 @@ def check_recorded(
             _check_earlier_work(leaves, unused)
     for escape in escapes:
         if oldest <= escape.node and escape.time < output.serial and first_ancestor([escape.node], sources):
-            _report(escape, seen)
+            _report(escape, seen, sources)
 
 
 def _used(seen: set[LazyNode], start: int) -> set[LazyNode]:
@@ -106,15 +109,38 @@ def _check_earlier_work(leaves: Collection[LazyNode], sources: Sequence[LazyNode
         )
 
 
-def _report(escape: Escape, seen: Collection[LazyNode]) -> None:
-    """What NumPy made of the value cannot be followed, but it can only have come back as new data or a number."""
+def _report(escape: Escape, seen: Collection[LazyNode], sources: Sequence[LazyNode]) -> None:
+    """The value may only have been logged, so it takes evidence to make this an error."""
     advice = "If that is meant, pass it through stop_gradient, or read it with .numpy() or .item()"
-    has_come_back = any(
-        x.signature is None and x.serial > escape.time and x.type.dtype.is_float for x in seen
-    )
-    if escape.is_array and has_come_back:
+    if _is_lost(escape, seen, sources):
         raise BadValueError(
             f"{escape.reader} took the value of a Tensor within the tape, and no gradient flows through its "
             f"result, which the output may use. {advice}"
         )
     warnings.warn(f"{escape.reader} of a Tensor within the tape loses its gradient. {advice}", stacklevel=4)
+
+
+def _is_lost(escape: Escape, seen: Collection[LazyNode], sources: Sequence[LazyNode]) -> bool:
+    """What NumPy made of the value cannot be followed, but it can only have come back as new data.
+
+    Labels are new data too. So the data must either start as the reader's result did, or be the only way in which
+    the value's sources can have reached the output.
+    """
+    new_data = [x for x in seen if x.signature is None and x.serial > escape.time and x.type.dtype.is_float]
+    if escape.sample is None or not new_data:
+        return False
+    is_source = any(x.serial == escape.node for x in sources)
+    if not is_source and any(x.serial == escape.node for x in seen):
+        return False  # A prediction, which may well equal its labels.
+    if any(_starts_with(x.data, escape.sample) for x in new_data):
+        return True
+    used = [x for x in sources if x in seen]
+    return not used or not (is_source or first_ancestor([escape.node], used))
+
+
+def _starts_with(data: object, sample: Array) -> bool:
+    """Zeros and ones are too common to show where data came from."""
+    if not isinstance(data, np.ndarray) or np.isin(sample, (0, 1)).all():
+        return False
+    with np.errstate(all="ignore"):
+        return np.array_equal(data.flat[: len(sample)], sample.astype(data.dtype))

@@ -267,6 +267,32 @@ def test_a_gradient_through_numpy_is_an_error(detour):
         assert_allclose(t.gradient(loss, other), (w.numpy() * result).sum(0))
 
 
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda y, model: np.abs(np.asarray(y) - Y).mean(),
+        lambda y, model: np.asarray(zyxc.tanh(y)).max(),
+        lambda y, model: np.linalg.cond(model.weight),
+        lambda y, model: np.asarray(model.weight).std(),
+    ],
+)
+def test_a_value_that_numpy_only_logs_before_the_loss_leaves_the_gradient_whole(metric):
+    model = nn.Linear(3, 2)
+    with tape() as t:
+        metric(y := model(X), model)
+        with pytest.warns(UserWarning, match="loses its gradient"):
+            gradient = t.gradient(nn.mse_loss(y, Y), model.weight)
+    assert_allclose(gradient, 2 / Y.size * (y.numpy() - Y).T @ X, rtol=1e-4, atol=1e-6)
+
+
+def test_a_layer_that_reaches_the_loss_only_through_numpy_is_an_error():
+    model = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 2)])
+    with tape() as t:
+        loss = nn.mse_loss(model[1](np.tanh(np.asarray(model[0](X)))), Y)
+        with pytest.raises(ValueError, match="no gradient flows through its result"):
+            t.gradient(loss, model.parameters())
+
+
 def test_values_that_are_read_on_purpose_or_after_the_loss_are_constants():
     w = zyxc.asarray(np.eye(2) + 1)
     with tape() as t:
