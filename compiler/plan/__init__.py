@@ -3,12 +3,10 @@
 Like a canonical graph, a plan knows its inputs and outputs by position alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Input, TensorType
@@ -20,6 +18,7 @@ CONVENTION = 1
 """Counts the changes to what a plan and the runtime expect of each other, which this file describes.
 
 Raise it whenever a saved plan would no longer be read or run rightly. Such plans are then compiled again.
+The fields of these classes are the keys of a plan file, so to add or rename one is such a change.
 """
 
 ALIGNMENT = 64
@@ -94,7 +93,7 @@ class KernelCode:
     gemm: Gemm | None = None
     """If set, the launch is this call of cuBLAS, and there is no other code."""
 
-    def at(self, values: Mapping[Symbol, int]) -> KernelCode:
+    def at(self, values: Mapping[Symbol, int]) -> Self:
         """The same code, with the numbers of tasks and of scratch bytes that it has at these named sizes."""
         tasks = self.tasks
         if not isinstance(tasks, int):

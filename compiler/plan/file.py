@@ -48,17 +48,8 @@ from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, could_be, symbols
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import CONVENTION, Plan
-from zyxc.compiler.plan.serialization import (
-    read_options,
-    read_plan,
-    read_symbol,
-    read_target,
-    read_type,
-    typed,
-    write_atom,
-    write_plan,
-    write_type,
-)
+from zyxc.compiler.plan.serialization import from_json, read_text, to_json, typed
+from zyxc.compiler.plan.validation import validate_plan
 from zyxc.compiler.target import Target
 
 MAGIC = b"\x89zyxc\r\n\x1a"
@@ -143,7 +134,7 @@ def encode_in_parts(plan: Plan, attachment: Attachment | None) -> list[bytes | m
     """The parts that hold weights are views, so writing them in turn takes no copy."""
     writer = _FileWriter()
     content = {
-        "plan": write_plan(plan, writer.blob),
+        "plan": {"convention": CONVENTION, **to_json(plan, writer.blob)},
         "attachment": attachment and writer.attachment(attachment),
     }
     header = json.dumps(content, separators=(",", ":")).encode()
@@ -175,9 +166,7 @@ def decode_saved(
     reader = _FileReader(memoryview(data)[header_end + len(_padding(header_end)) :])
     try:
         content = json.loads(data[HEADER_START:header_end])
-        convention = typed(typed(content["plan"], dict).get("convention", 1), int)
-        can_call = convention == CONVENTION
-        plan = read_plan(content["plan"], reader.blob) if can_call else reader.recipe(content["plan"])
+        plan = reader.plan(typed(content["plan"], dict))
         return plan, None if content["attachment"] is None else reader.attachment(content["attachment"], plan)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -233,12 +222,12 @@ class _FileWriter:
         self._length = 0
 
     def attachment(self, attachment: Attachment) -> dict[str, Any]:
+        inputs = to_json(attachment.inputs, self.blob)
+        for x in inputs:
+            if not x["private"]:
+                del x["private"]
         return {
-            "inputs": [
-                {"name": x.name, "type": write_type(x.type), "frozen": x.frozen, "position": x.position}
-                | ({"private": True} if x.private else {})
-                for x in attachment.inputs
-            ],
+            "inputs": inputs,
             "output_names": attachment.output_names,
             "places": list(attachment.places.items()),
             "report": attachment.report,
@@ -246,7 +235,7 @@ class _FileWriter:
                 name: {"shape": array.shape, "data": self.blob(array.ravel().view(np.uint8).data)}
                 for name, array in attachment.weights.items()
             },
-            "sizes": [write_atom(symbol) for symbol in attachment.sizes],
+            "sizes": to_json(attachment.sizes, self.blob),
         }
 
     def blob(self, data: bytes | memoryview) -> list[int]:
@@ -257,30 +246,29 @@ class _FileWriter:
 
 
 class _FileReader:
-    """Finds blobs, and reads the lasting part. A misfit raises a built-in error, which `decode_saved` words."""
+    """Finds blobs, and reads the header. A misfit raises a built-in error, which `decode_saved` words."""
 
     def __init__(self, blobs: memoryview) -> None:
         self._blobs = blobs
 
-    def recipe(self, value: Any) -> Recipe:
-        hash, graph = typed(value["hash"], str), str(self.blob(value["graph"]), "utf-8")
-        return Recipe.parse(hash, graph, read_target(value["target"]), read_options(value["options"]))
+    def plan(self, value: Any) -> Plan | Recipe:
+        if typed(value.get("convention", 1), int) == CONVENTION:
+            plan = from_json(Plan, value, self.blob)
+            validate_plan(plan)
+            return plan
+        return Recipe.parse(
+            typed(value["hash"], str),
+            read_text(value["graph"], self.blob),
+            from_json(Target, value["target"], self.blob),
+            from_json(Options, value["options"], self.blob),
+        )
 
     def attachment(self, value: Any, plan: Plan | Recipe) -> Attachment:
-        inputs = tuple(
-            NamedInput(
-                typed(x["name"], str),
-                read_type(x["type"]),
-                typed(x["frozen"], bool),
-                x["position"],
-                typed(x.get("private", False), bool),
-            )
-            for x in value["inputs"]
-        )
+        inputs = tuple(from_json(NamedInput, {"private": False, **x}, self.blob) for x in value["inputs"])
         output_names = tuple(typed(name, str) for name in value["output_names"])
-        sizes = tuple(map(read_symbol, value["sizes"]))
+        sizes = tuple(from_json(Symbol, symbol, self.blob) for symbol in value["sizes"])
         names = {ours: theirs.expr for ours, theirs in zip(plan.sizes, sizes, strict=False)}
-        needed = {typed(x.position, int): (x.type, x.frozen) for x in inputs if x.position is not None}
+        needed = {x.position: (x.type, x.frozen) for x in inputs if x.position is not None}
         expected = {position: (x.type.substitute(names), x.frozen) for position, x in enumerate(plan.inputs)}
         is_each_once = len({x.name for x in inputs}) == len(inputs)
         is_each_once &= len(needed) == sum(x.position is not None for x in inputs)

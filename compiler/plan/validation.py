@@ -9,6 +9,8 @@ from zyxc.compiler.plan import Address, KernelCode, Plan, Space, Step, Transfer
 def validate_plan(plan: Plan) -> None:
     if any(x.donate not in range(len(plan.outputs)) for x in plan.inputs if x.donate is not None):
         raise ValueError("it donates an input to an output that is not there")
+    if any(x.device not in (None, "cpu", "cuda") for x in plan.inputs):
+        raise ValueError("an input's device is neither cpu nor cuda")
     if not set(plan.sizes).issuperset(s for size in _sizes_in(plan) for s in symbols(size)):
         raise ValueError("it uses a named size that it does not list")
     for positions, count in ((plan.gpu_inputs, len(plan.inputs)), (plan.gpu_outputs, len(plan.outputs))):
