@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._numpy import creation
 from zyxc._numpy.arithmetic import inexact, is_float
 from zyxc._numpy.form import Ops, UnsupportedError
 from zyxc._numpy.shapes import along
 from zyxc._tensor.base import TensorBase
 from zyxc._tensor.conversion import promoted_dtype
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.sizes import with_axis
 from zyxc.compiler.ir.typecheck.extents import axis_of
-
-MAX_SLICED_WINDOW = 16
-"""A window up to this wide is made of slices, which fuse with their readers. A wider one is gathered."""
 
 
 def _axes(axis: Any, rank: int) -> list[int]:
@@ -24,15 +21,9 @@ def _axes(axis: Any, rank: int) -> list[int]:
 
 def _windows_along(ops: Ops, x: TensorBase, axis: int, width: int) -> TensorBase:
     """Every run of `width` elements along `axis`, laid along a new last axis."""
-    count = x.shape[axis] - width + 1
-    if width < 0 or count < 1:
-        raise BadValueError(f"a window of {width} does not fit axis {axis} of shape {x.shape}")
-    if 0 < width <= MAX_SLICED_WINDOW:
-        return ops.apply("stack", *(along(x, axis, slice(n, n + count)) for n in range(width)), axis=-1)
-    windows = ops.apply(
-        "take", x, creation.arange(ops, count)[:, None] + creation.arange(ops, width), axis=axis
-    )
-    return ops.apply("moveaxis", windows, source=axis + 1, destination=-1)
+    if width == 0:
+        return ops.apply("zeros", shape=(*with_axis(x.shape, axis, x.shape[axis] + 1), 0), dtype=x.dtype)
+    return ops.apply("windows", x, axis=axis, size=width)
 
 
 def sliding_window_view(ops: Ops, x: Any, window_shape: Any, axis: Any = None) -> TensorBase:

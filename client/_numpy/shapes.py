@@ -169,7 +169,7 @@ def pad(
         return ops.apply("pad", x, pad_width=widths, value=constant_values)
     if mode not in ("edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(f"numpy.pad in mode {mode!r}, or with several values, cannot be recorded")
-    return ops.apply("extend", x, pad_width=widths, mode=mode)
+    return ops.apply("pad_by_mode", x, pad_width=widths, mode=mode)
 
 
 def diagonal(ops: Ops, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> TensorBase:

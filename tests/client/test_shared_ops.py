@@ -31,6 +31,14 @@ def test_an_empty_axis_has_nothing_to_pad_with():
         np.pad(zyxc.zeros((2, 0)), 1, "edge")
 
 
+@pytest.mark.parametrize("width", [0, 1, 3])
+def test_a_sliding_window_may_be_empty_or_span_its_whole_axis(width):
+    windows = np.lib.stride_tricks.sliding_window_view
+    np.testing.assert_array_equal(
+        windows(zyxc.asarray(X), width, 1).numpy(), windows(X, width, 1), strict=True
+    )
+
+
 @pytest.mark.parametrize("offset", [-7, -1, 2, 9])
 def test_a_diagonal_may_lie_outside_the_matrix(offset):
     np.testing.assert_array_equal(np.diagonal(zyxc.asarray(X), offset, 2, 1), np.diagonal(X, offset, 2, 1))

@@ -182,7 +182,7 @@ def pad(
         x = x.slice(axis, cuts[0], left)
         widths[axis] = (before + cuts[0], after + cuts[1])
     if one_of("mode", mode, "constant", "edge", "reflect", "wrap") != "constant":
-        return op("extend", x, pad_width=widths, mode=mode)
+        return op("pad_by_mode", x, pad_width=widths, mode=mode)
     if not isinstance(value, Value) or value.type.elements == 0:
         return op("pad", x, pad_width=widths, value=value if isinstance(value, float) else 0)
     if (fill := site.folder.peek(value)) is not None and fill.dtype != object:

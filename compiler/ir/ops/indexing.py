@@ -132,7 +132,9 @@ def diagonal_places(x: Value, offset: int, count: Size) -> Value:
     )
 
 
-def extend(x: Value, /, *, pad_width: Widths, mode: Literal["edge", "reflect", "symmetric", "wrap"]) -> Value:
+def pad_by_mode(
+    x: Value, /, *, pad_width: Widths, mode: Literal["edge", "reflect", "symmetric", "wrap"]
+) -> Value:
     """Pads an array with its own elements, in NumPy's modes."""
     check_widths(x, pad_width)
     for axis, (extent, (before, after)) in enumerate(zip(x.shape, pad_width, strict=True)):

@@ -69,11 +69,8 @@ def scatter_reduce(
             mirrored = -updates if updates.dtype.is_float else bitwise_invert(updates)
             order = argsort(updates if combiner == "maximum" else mirrored)
             y = scatter(flat, take(places, order), take(updates, order))
-            y = (
-                y.apply(prims.MAXIMUM if combiner == "maximum" else prims.MINIMUM, flat)
-                if include_self
-                else y
-            )
+            if include_self:
+                y = y.apply(prims.MAXIMUM if combiner == "maximum" else prims.MINIMUM, flat)
     return y.astype(x.dtype).reshape(x.shape)
 
 
