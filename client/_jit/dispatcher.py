@@ -5,7 +5,7 @@ from typing import Any
 
 from zyxc._api.graph import Graph
 from zyxc._api.program import Program
-from zyxc._jit.fallback import Disturbed, FallbackWarning, TraceError, Untraceable, Unwatchable
+from zyxc._jit.fallback import FallbackWarning, TraceError, TraceRace, Unmonitorable, Untraceable
 from zyxc._jit.guards.key import Registers
 from zyxc._jit.guards.kinds import Unwalked
 from zyxc._jit.specialise import KeyChange, Specialisation, Specialiser, tracing_lock
@@ -90,7 +90,7 @@ class Dispatcher(Unwalked):
                     return Untraceable(reason)
             try:
                 made = self._specialiser.specialise(args, kwargs)
-            except (Disturbed, Unwatchable) as fallback:
+            except (TraceRace, Unmonitorable) as fallback:
                 return fallback
             if made.fallback is None:
                 self._keep(made)
@@ -127,7 +127,7 @@ class Dispatcher(Unwalked):
             raise error from None
 
     def _run_plain(self, fallback: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(fallback, Disturbed):
+        if isinstance(fallback, TraceRace):
             return self._function(*args, **kwargs)
         if not self._may_fall_back:
             raise self._as_error(fallback) from fallback.__cause__

@@ -46,11 +46,11 @@ class RestartTrace(Untraceable):
         return Untraceable(self.reason, self.place)
 
 
-class Unwatchable(Untraceable):
+class Unmonitorable(Untraceable):
     """No trace can be made now, but one may be later."""
 
 
-class Disturbed(Untraceable):
+class TraceRace(Untraceable):
     """The trace is of no use, but the next one may be."""
 
     def __init__(self) -> None:
@@ -88,17 +88,17 @@ def reraising_fallback() -> Iterator[None]:
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
+def unmonitored() -> Iterator[None]:
     """For zyxc's own work in the middle of a trace, which the side-effect monitor would slow down."""
-    watch = sys.getprofile()
-    was_watching = type(watch) is MethodType and watch.__module__ == "zyxc._jit.guards.side_effects"
-    if was_watching:
+    monitor = sys.getprofile()
+    was_monitoring = type(monitor) is MethodType and monitor.__module__ == "zyxc._jit.guards.side_effects"
+    if was_monitoring:
         sys.setprofile(None)
     try:
         yield
     finally:
-        if was_watching:
-            sys.setprofile(watch)
+        if was_monitoring:
+            sys.setprofile(monitor)
 
 
 def fallback_for(error: BaseException) -> Untraceable:

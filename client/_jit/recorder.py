@@ -14,7 +14,7 @@ from zyxc._jit.fallback import (
     Untraceable,
     fallback_here,
     fallback_on_error,
-    unwatched,
+    unmonitored,
     users_line,
 )
 from zyxc._jit.guards.key import Registers, same
@@ -154,7 +154,7 @@ class Recorder:
         elif is_foreign_gpu_array(value):
             from zyxc._api.gpu_exchange import borrow  # Here, so that work on the CPU never loads it.
 
-            with unwatched(), fallback_on_error():
+            with unmonitored(), fallback_on_error():
                 array, device = borrow(value), "cuda"
         node = _Placeholder(array, shape_in(self.env, register, array.shape), self.tracing.scope, device)
         node.version = copy(value._node.version) if type(value) is Tensor else None
@@ -214,7 +214,7 @@ class Recorder:
 
     def decide(self, tensor: Tensor) -> Array:
         """The Tensor's value, which each replay computes by a program of its own and must find the same."""
-        with unwatched(), fallback_on_error():
+        with unmonitored(), fallback_on_error():
             graph, leaves, _ = self.tracing.lower([tensor])
             question = graph, tuple(leaf._node for leaf in leaves)
             if question not in self._decided:

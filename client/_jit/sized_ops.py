@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from zyxc._jit.fallback import unwatched
+from zyxc._jit.fallback import unmonitored
 from zyxc._jit.index_checks import checked_operands
 from zyxc._jit.recorder import Recorder
 from zyxc._jit.tracers.number import Number, size_number
@@ -52,7 +52,7 @@ class SizedOps:
             types = [x.type if isinstance(x, LazyNode) else x for x in operands]
             if not (used := symbols_in((types, attrs))):
                 raise
-            with unwatched():
+            with unmonitored():
                 revised = env.revised_for(used, partial(can_type, op, types, attrs))
             raise self._recorder.start_again(revised) from None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc._api.graph import Graph
-from zyxc._jit.fallback import Disturbed, RestartTrace, Untraceable, Unwatchable
+from zyxc._jit.fallback import RestartTrace, TraceRace, Unmonitorable, Untraceable
 from zyxc._jit.guards.cached_calls import again_after_a_miss
 from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
 from zyxc._jit.guards.kinds import is_array
@@ -145,7 +145,7 @@ class Specialiser:
             attempt = _Attempt(state, function_slot, env, recorder)
             try:
                 attempt.trace = trace_call(state, function_slot, recorder, self.donated)
-            except (Disturbed, Unwatchable):
+            except (TraceRace, Unmonitorable):
                 raise
             except Untraceable as fallback:
                 attempt.fallback = fallback

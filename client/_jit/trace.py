@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zyxc._jit.donation import Donation, plan_donations
-from zyxc._jit.fallback import Disturbed, Untraceable, fallback_for, reraising_fallback
+from zyxc._jit.fallback import TraceRace, Untraceable, fallback_for, reraising_fallback
 from zyxc._jit.guards.cached_calls import cached_tracer
 from zyxc._jit.guards.error_modes import keeping_settings
 from zyxc._jit.guards.key import Aspect, Guard
@@ -81,8 +81,8 @@ def trace_call(
         try:
             with no_draws(state.generators), swap:
                 result = keeping_settings(lambda: monitor.run(call))
-            if swap.was_disturbed or not state.unloaded.isdisjoint(sys.modules):
-                raise Disturbed
+            if swap.has_raced or not state.unloaded.isdisjoint(sys.modules):
+                raise TraceRace
             return _conclude(state, swap, recorder, result, donated)
         except Exception as error:
             raise fallback_for(error) from error

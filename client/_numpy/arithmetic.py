@@ -11,16 +11,10 @@ from zyxc._numpy.shapes import diagonal, ravel
 from zyxc._tensor.base import TensorBase
 from zyxc._tensor.conversion import float_limits, optional_dtype
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.typecheck.extents import axis_of
 
 
 def is_float(x: TensorBase) -> bool:
     return x._node.type.dtype.is_float
-
-
-def widened(x: TensorBase) -> TensorBase:
-    """Half precision as float32, in which counts and sums do not overflow."""
-    return x.astype(x._node.type.dtype.widened.numpy)
 
 
 def inexact(ops: Ops, x: Any) -> TensorBase:
@@ -38,33 +32,6 @@ def total(
     return ops.apply(op, a, axis=axis, dtype=optional_dtype(dtype), keepdims=keepdims)
 
 
-def _in_dtype(ops: Ops, a: Any, dtype: Any) -> TensorBase:
-    x = ops.as_tensor(a, optional_dtype(dtype))
-    if dtype is not None and not is_float(x):
-        raise UnsupportedError("a statistic in an integer dtype cannot be recorded")
-    return x
-
-
-def mean(ops: Ops, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> TensorBase:
-    return ops.apply("mean", _in_dtype(ops, a, dtype), axis=axis, keepdims=keepdims)
-
-
-def spread(
-    op: str,
-    ops: Ops,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-    correction: float = 0,
-) -> TensorBase:
-    return ops.apply(
-        op, _in_dtype(ops, a, dtype), axis=axis, correction=ddof or correction, keepdims=keepdims
-    )
-
-
 def running(op: str, ops: Ops, a: Any, axis: int | None = None, dtype: Any = None) -> TensorBase:
     return ops.apply(op, ravel(ops, a) if axis is None else a, axis=axis, dtype=optional_dtype(dtype))
 
@@ -79,47 +46,6 @@ def ptp(ops: Ops, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor
     return reduction("max", ops, a, axis, keepdims=keepdims) - reduction(
         "min", ops, a, axis, keepdims=keepdims
     )
-
-
-def average(
-    ops: Ops, a: Any, axis: int | None = None, weights: Any = None, *, keepdims: bool = False
-) -> TensorBase:
-    x = inexact(ops, a)
-    if weights is None:
-        return x.mean(axis, keepdims=keepdims)
-    w = ops.as_tensor(weights)
-    if w.shape != x.shape:
-        if not isinstance(axis, int) or w.shape != (x.shape[axis_of(axis, x.ndim)],):
-            raise UnsupportedError("numpy.average with such weights cannot be recorded")
-        w = w.reshape([w.size if n == axis % x.ndim else 1 for n in range(x.ndim)])
-    products = x * w
-    return products.sum(axis, keepdims=keepdims) / w.sum(axis, products.dtype, keepdims=keepdims)
-
-
-def median(ops: Ops, a: Any, axis: int | None = None, *, keepdims: bool = False) -> TensorBase:
-    x = inexact(ops, a)
-    if not isinstance(axis, int | None) or x.size == 0:
-        raise UnsupportedError("numpy.median of nothing, or over several axes, cannot be recorded")
-    ordered = ops.apply(
-        "sort", ravel(ops, x) if axis is None else ops.apply("moveaxis", x, source=axis, destination=-1)
-    )
-    count, last = ordered.shape[-1], ordered[..., -1]
-    middle = ops.apply(
-        "where", ops.apply("isnan", last), last, ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
-    )
-    return middle.reshape(x.sum(axis, keepdims=True).shape) if keepdims else middle
-
-
-def nansum(ops: Ops, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> TensorBase:
-    x = ops.as_tensor(a)
-    return (ops.apply("where", x == x, x, 0) if is_float(x) else x).sum(axis, dtype, keepdims=keepdims)
-
-
-def nanmean(ops: Ops, a: Any, axis: Any = None, *, keepdims: bool = False) -> TensorBase:
-    x = inexact(ops, a)
-    wide = widened(x)
-    count = (x == x).sum(axis, keepdims=keepdims).astype(wide.dtype)
-    return (nansum(ops, wide, axis, keepdims=keepdims) / count).astype(x.dtype)
 
 
 def nan_to_num(

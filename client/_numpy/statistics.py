@@ -1,4 +1,4 @@
-"""The forms of NumPy's quantiles, covariances and statistics that skip NaN."""
+"""The forms of NumPy's averages, quantiles, covariances and statistics that skip NaN."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,85 @@ from typing import Any
 
 import numpy as np
 
-from zyxc._numpy.arithmetic import inexact, is_float, widened
+from zyxc._numpy.arithmetic import inexact, is_float
 from zyxc._numpy.form import Ops, UnsupportedError
 from zyxc._numpy.shapes import diagonal, ravel
 from zyxc._tensor.base import TensorBase
+from zyxc._tensor.conversion import optional_dtype
+from zyxc.compiler.ir.typecheck.extents import axis_of
+
+
+def widened(x: TensorBase) -> TensorBase:
+    """Half precision as float32, in which counts and sums do not overflow."""
+    return x.astype(x._node.type.dtype.widened.numpy)
+
+
+def _in_dtype(ops: Ops, a: Any, dtype: Any) -> TensorBase:
+    x = ops.as_tensor(a, optional_dtype(dtype))
+    if dtype is not None and not is_float(x):
+        raise UnsupportedError("a statistic in an integer dtype cannot be recorded")
+    return x
+
+
+def mean(ops: Ops, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> TensorBase:
+    return ops.apply("mean", _in_dtype(ops, a, dtype), axis=axis, keepdims=keepdims)
+
+
+def spread(
+    op: str,
+    ops: Ops,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float = 0,
+) -> TensorBase:
+    return ops.apply(
+        op, _in_dtype(ops, a, dtype), axis=axis, correction=ddof or correction, keepdims=keepdims
+    )
+
+
+def average(
+    ops: Ops, a: Any, axis: int | None = None, weights: Any = None, *, keepdims: bool = False
+) -> TensorBase:
+    x = inexact(ops, a)
+    if weights is None:
+        return x.mean(axis, keepdims=keepdims)
+    w = ops.as_tensor(weights)
+    if w.shape != x.shape:
+        if not isinstance(axis, int) or w.shape != (x.shape[axis_of(axis, x.ndim)],):
+            raise UnsupportedError("numpy.average with such weights cannot be recorded")
+        w = w.reshape([w.size if n == axis % x.ndim else 1 for n in range(x.ndim)])
+    products = x * w
+    return products.sum(axis, keepdims=keepdims) / w.sum(axis, products.dtype, keepdims=keepdims)
+
+
+def median(ops: Ops, a: Any, axis: int | None = None, *, keepdims: bool = False) -> TensorBase:
+    x = inexact(ops, a)
+    if not isinstance(axis, int | None) or x.size == 0:
+        raise UnsupportedError("numpy.median of nothing, or over several axes, cannot be recorded")
+    ordered = ops.apply(
+        "sort", ravel(ops, x) if axis is None else ops.apply("moveaxis", x, source=axis, destination=-1)
+    )
+    count, last = ordered.shape[-1], ordered[..., -1]
+    middle = ops.apply(
+        "where", ops.apply("isnan", last), last, ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
+    )
+    return middle.reshape(x.sum(axis, keepdims=True).shape) if keepdims else middle
+
+
+def nansum(ops: Ops, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> TensorBase:
+    x = ops.as_tensor(a)
+    return (ops.apply("where", x == x, x, 0) if is_float(x) else x).sum(axis, dtype, keepdims=keepdims)
+
+
+def nanmean(ops: Ops, a: Any, axis: Any = None, *, keepdims: bool = False) -> TensorBase:
+    x = inexact(ops, a)
+    wide = widened(x)
+    count = (x == x).sum(axis, keepdims=keepdims).astype(wide.dtype)
+    return (nansum(ops, wide, axis, keepdims=keepdims) / count).astype(x.dtype)
 
 
 def quantile(
@@ -58,8 +133,8 @@ def nanvar(ops: Ops, a: Any, axis: Any = None, *, ddof: float = 0, keepdims: boo
     x = inexact(ops, a)
     wide, present = widened(x), x == x
     count = present.sum(axis, keepdims=True).astype(wide.dtype)
-    mean = ops.apply("where", present, wide, 0).sum(axis, keepdims=True) / count
-    squares = (ops.apply("where", present, wide - mean, 0) ** 2).sum(axis, keepdims=keepdims)
+    centre = ops.apply("where", present, wide, 0).sum(axis, keepdims=True) / count
+    squares = (ops.apply("where", present, wide - centre, 0) ** 2).sum(axis, keepdims=keepdims)
     freedom = count.reshape(squares.shape) - float(ddof)
     return ops.apply("where", freedom > 0, squares / freedom, math.nan).astype(x.dtype)
 
@@ -90,5 +165,5 @@ def corrcoef(ops: Ops, x: Any, y: Any = None, rowvar: bool = True) -> TensorBase
     covariance = cov(ops, x, y, rowvar)
     if covariance.ndim == 0:
         return covariance / covariance
-    spread = ops.apply("sqrt", diagonal(ops, covariance))
-    return ops.apply("clip", covariance / spread[:, None] / spread, -1, 1)
+    deviations = ops.apply("sqrt", diagonal(ops, covariance))
+    return ops.apply("clip", covariance / deviations[:, None] / deviations, -1, 1)

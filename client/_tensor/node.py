@@ -192,7 +192,7 @@ class SizeHooks(Protocol):
     """How `jit` sees to named sizes."""
 
     def show(self, size: Expr) -> Any:
-        """What stands for the size in a Tensor's shape, and behaves as an int."""
+        """The tracer that a Tensor's shape shows for the size. It behaves as an int."""
 
     def record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> LazyNode:
         """Records an op whose attributes may hold what `show` gave."""
@@ -208,7 +208,7 @@ class Scope:
     on_read: Callable[[Any, str], Array] | None = None
     """Set while `jit` traces."""
     as_array: Callable[[Any], Any] | None = None
-    """While `jit` traces, makes what stands for a Tensor's value as a NumPy array."""
+    """While `jit` traces, makes the tracer that shows a Tensor's value as a NumPy array."""
     sizes: SizeHooks | None = None
     caller: FrameType | None = None
     """While `jit` traces, the user's frame that made the call. Its literals are the trace's arguments."""

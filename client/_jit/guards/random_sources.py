@@ -16,7 +16,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator
 
 
 class WatchedSource:
-    """Stands for a generator or a module of draws, so that a fallback can name the line that draws."""
+    """The tracer for a generator or a module of draws, so that a fallback can name the line that draws."""
 
     def __init__(self, source: object) -> None:
         self._source = source

@@ -11,7 +11,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from zyxc._jit.fallback import RestartTrace, Unwatchable, fallback_here, noted, users_line
+from zyxc._jit.fallback import RestartTrace, Unmonitorable, fallback_here, noted, users_line
 from zyxc._jit.guards.code import is_library_module, package_of
 from zyxc._jit.guards.library_settings import LibrarySettings
 from zyxc._jit.guards.purity import (
@@ -138,7 +138,7 @@ def _resumption(profiler: Any) -> Callable[[], None] | None:
     if profiler is None or callable(profiler):
         return None
     if not any(base.__module__ == "_lsprof" for base in type(profiler).__mro__):
-        raise Unwatchable(f"a profiler ({type(profiler).__name__}) keeps it from watching for side effects")
+        raise Unmonitorable(f"a profiler ({type(profiler).__name__}) keeps it from watching for side effects")
     enable: Callable[[], None] = profiler.enable
     return enable
 

@@ -31,7 +31,7 @@ class Swap:
         self.values = _with_tracers(state, tracers)
         """What the function finds in each slot."""
         self.changes: list[Change] = []
-        self.was_disturbed = False
+        self.has_raced = False
         """Whether another thread set a variable meanwhile, so that the function may have seen it unguarded."""
         self._originals = [self._contents(holder) for holder in state.holders]
         self._given: list[dict[Any, Any]] = []
@@ -84,7 +84,7 @@ class Swap:
             return
         changed = _difference(given, now)
         foreign = {key for key in changed if not self._may_be_own(holder, key)}
-        self.was_disturbed |= not foreign.isdisjoint(holder.children)
+        self.has_raced |= not foreign.isdisjoint(holder.children)
         if own := {key: value for key, value in changed.items() if key not in foreign}:
             self.changes.append(Change(holder, own))
         for key, value in _difference(now, original).items():
