@@ -30,9 +30,8 @@ class Field(Enum):
     """A place in the side table."""
 
 
-_SORTS = {Field.TERM: "Term", Field.SIZES: "Ints"} | dict.fromkeys(
-    (Field.OP, Field.DTYPE, Field.TEXT), "String"
-)
+_TEXTS = (Field.OP, Field.DTYPE, Field.TEXT)
+_SORTS = {Field.TERM: "Term", Field.SIZES: "Ints", **dict.fromkeys(_TEXTS, "String")}
 _FIELDS: dict[object, Field] = {
     DType: Field.DTYPE,
     int: Field.INT,

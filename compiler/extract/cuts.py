@@ -327,8 +327,10 @@ def _joinable_loops(domain: IterationDomain | None, shape: Shape) -> Hashable:
 
 
 def _reads_each_element_once(node: Node) -> bool:
-    role = node.op.role
-    return role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in (prims.RESHAPE, prims.PERMUTE_DIMS)
+    return node.op.role in (Role.ELEMENTWISE, Role.REDUCTION) or node.op in (
+        prims.RESHAPE,
+        prims.PERMUTE_DIMS,
+    )
 
 
 def _has_only(cut: _Cut, ops: tuple[Primitive[Any], ...]) -> bool:

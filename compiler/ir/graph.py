@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, StrEnum, auto
@@ -126,10 +125,6 @@ class Primitive(Generic[A]):
     def __repr__(self) -> str:
         """A kernel is named by a digest of its `repr`, which must not depend on the process."""
         return repr(self.name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Primitives are compared by identity, so a copy is the primitive itself."""
-        return pkgutil.resolve_name, (f"{__package__}.primitives:{self.name.upper()}",)
 
 
 class InputRef(NamedTuple):

@@ -99,7 +99,7 @@ def _attention(
     depth, features = scores.inner[0].extent, shapes[-1][-1]
     if scores.at[-2:] != (rows.expr, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
         return None
-    if not isinstance(attrs, Form):
+    if not isinstance(attrs, Form):  # It is `attend_back`.
         return (
             IterationDomain(Kind.ATTENTION, tuple(batch), (), (), is_final=True)
             if depth == features
@@ -116,23 +116,22 @@ def _start(
     op: Primitive[Any], attrs: tuple[object, ...], operand: Shape, shape: Shape
 ) -> IterationDomain | None:
     """The domain of a node whose arguments have none. `operand` is the shape of the first."""
-    role = op.role
     if isinstance(attrs, Axes):
         outer, index = loops_over("i", shape)
         return IterationDomain(
             Kind.ROW, outer, loops_over("k", tuple(operand[axis] for axis in attrs.axes))[0], index
         )
-    if role is Role.CONTRACTION:
+    if op.role is Role.CONTRACTION:
         batch, index = loops_over("i", shape[:-2])
         tile = (index_symbol("m", shape[-2]), index_symbol("n", shape[-1]))
         index += tuple(0 if loop.extent == 1 else loop.expr for loop in tile)
         return IterationDomain(Kind.CONTRACTION, batch + tile, (index_symbol("k", operand[-1]),), index)
-    if role in _ALONG_AN_AXIS and isinstance(attrs, Axis):
+    if op.role in _ALONG_AN_AXIS and isinstance(attrs, Axis):
         outer, index = loops_over("i", interleave(shape, [attrs.axis], (1,)))
         inner, along = loops_over("k", (shape[attrs.axis],))
         at = interleave(index, [attrs.axis], along)
         return IterationDomain(
-            _ALONG_AN_AXIS[role], outer, inner, at, in_row=True, is_final=role is not Role.SCAN
+            _ALONG_AN_AXIS[op.role], outer, inner, at, in_row=True, is_final=op.role is not Role.SCAN
         )
     return None
 

@@ -1,18 +1,12 @@
 """Rough prices of kernels, in plain vector instructions and in bytes, for estimates and for sizing tasks."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from zyxc.compiler.ir.graph import Primitive
 from zyxc.compiler.ir.sizes import Size, product, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Loops, Operand
 
 COSTLY = 8
 """From this price up, keeping a value is cheaper than computing it again."""
-
-
-def op_cost(op: Primitive[Any]) -> int:
-    return op.cost
 
 
 def volume(loops: Loops) -> Size:

@@ -109,9 +109,8 @@ def _fold(builder: Builder, node: Node, args: Sequence[Value]) -> Value | None:
     """`node` as a constant, if its arguments are constants."""
     if node.op.keeps_fill and args[0].node.op is prims.FILL:
         return builder.fill(node.type, args[0].node.data)
-    if node.op in (prims.INPUT, prims.IOTA, prims.FILL) or any(
-        arg.node.op not in (prims.CONSTANT, prims.FILL) for arg in args
-    ):
+    is_known = all(arg.node.op in (prims.CONSTANT, prims.FILL) for arg in args)
+    if not is_known or node.op in (prims.INPUT, prims.IOTA, prims.FILL):
         return None
     if node.op.role is Role.ELEMENTWISE and all(arg.node.op is prims.FILL for arg in args):
         arrays = [from_bytes(arg.node.data, arg.dtype) for arg in args]

@@ -25,12 +25,8 @@ ELEMENTARY_ULPS = 16
 
 _TURN_AT_ZERO = {prims.ABS, prims.COSH, prims.HYPOT}
 _JUMP_AT_ZERO = {
-    prims.DIVIDE: 1,
-    prims.FLOOR_DIVIDE: 1,
-    prims.REMAINDER: 1,
-    prims.COPYSIGN: 1,
-    prims.ATAN2: 0,
-    prims.POW: 0,
+    **dict.fromkeys((prims.DIVIDE, prims.FLOOR_DIVIDE, prims.REMAINDER, prims.COPYSIGN), 1),
+    **dict.fromkeys((prims.ATAN2, prims.POW), 0),
 }
 """At which argument. The sign of a zero is never known, and these are the ops that could show it."""
 
@@ -86,7 +82,7 @@ def elementwise(node: Node, args: Sequence[Bounds], source: DType) -> Bounds:
         np.asarray(op.evaluate(*corner))
         if is_approximate
         else Bounds.exactly(evaluate_node(node, [x.astype(source.numpy) for x in corner]), dtype).low
-        for corner in product(*(_corners(arg, op) for arg in args))
+        for corner in product(*(_corners(arg, op in _TURN_AT_ZERO) for arg in args))
     ]
     result = _hull(results)
     if is_approximate:
@@ -100,10 +96,10 @@ def elementwise(node: Node, args: Sequence[Bounds], source: DType) -> Bounds:
     return _finite(result).only_where(is_sure, dtype)
 
 
-def _corners(arg: Bounds, op: Primitive[Any]) -> list[Array]:
+def _corners(arg: Bounds, with_zero: bool = False) -> list[Array]:
     if arg.high is arg.low:
         return [arg.low]
-    return [*arg, np.clip(0.0, *arg)] if op in _TURN_AT_ZERO else [*arg]
+    return [*arg, np.clip(0.0, *arg)] if with_zero else [*arg]
 
 
 def _corners_suffice(op: Primitive[Any], args: Sequence[Bounds], dtype: DType) -> Array:
@@ -143,9 +139,7 @@ def dot(left: Bounds, right: Bounds, dtype: DType) -> Bounds:
     if not dtype.is_float:
         terms = Bounds.exactly(left.low * right.low, dtype)
         return total(terms.only_where(left.is_exact & right.is_exact, dtype), dtype)
-    terms = _hull(
-        [x * y for x, y in product(_corners(left, prims.MULTIPLY), _corners(right, prims.MULTIPLY))]
-    )
+    terms = _hull([x * y for x, y in product(_corners(left), _corners(right))])
     return total(terms, dtype, may_be_exact=is_on_grain(left, GRAIN) and is_on_grain(right, GRAIN))
 
 

@@ -4,9 +4,11 @@ Primitives never promote or broadcast: the ops in `ops/` spell that out. Where a
 op, it means the same. Their derivatives are in `transforms/derivatives.py`, since those build graphs of them.
 """
 
+import copyreg
 import math
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -158,4 +160,12 @@ WITH_DERIVATIVES = marker("with_derivatives", 3, GivenDerivatives)
 """Its first argument, as a function of the one or two others with the given derivatives."""
 
 PRIMITIVES = {op.name: op for op in globals().values() if isinstance(op, Primitive)}
-"""By name, in the order above, for where primitives are written as text."""
+"""In the order above, which is that of the e-graph's constructors and so breaks the search's ties."""
+
+
+def named(name: str) -> Primitive[Any]:
+    return PRIMITIVES[name]
+
+
+# Primitives are compared by identity, so a copy of one must be the primitive itself.
+copyreg.pickle(Primitive, lambda op: (named, (op.name,)))

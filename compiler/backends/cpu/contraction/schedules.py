@@ -17,7 +17,7 @@ from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, roun
 from zyxc.compiler.kernel.description import Apply, Kernel
 from zyxc.compiler.kernel.packing import can_pack
 from zyxc.compiler.kernel.shares import even_share, power_of_two
-from zyxc.compiler.kernel.work import body_cost, op_cost, points, volume
+from zyxc.compiler.kernel.work import body_cost, points, volume
 
 BLOCK_BYTES = 384 << 10
 """An operand's block takes about this much of a core's second-level cache."""
@@ -155,7 +155,7 @@ def _loading_price(kernel: Kernel, operand: int, packing: Packing, along: Symbol
     if packing is not Packing.PACKED:
         return READING_PRICE
     cone = kernel.cone([operand])
-    arithmetic = sum(op_cost(value.op) for id in cone if isinstance(value := kernel.values[id], Apply))
+    arithmetic = sum(value.op.cost for id in cone if isinstance(value := kernel.values[id], Apply))
     return PACKING_PRICE + arithmetic + TRANSPOSING_PRICE * gathers(kernel, cone, along, lanes)
 
 
