@@ -20,7 +20,7 @@ from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
 from zyxc.compiler.backends.cpu.math import arithmetic, elementary
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, round_up
-from zyxc.compiler.kernel.description import Kernel, Product
+from zyxc.compiler.kernel.description import Product
 
 _INFINITY = float("inf")
 
@@ -39,15 +39,8 @@ class AttentionSchedule:
         return f"{tiles} in {self.block_rows}x{self.block_columns} blocks, {self.tasks}"
 
     def generate(self, origin: Point, scratch: Scratch) -> None:
-        (_AttentionForward if origin.kernel.attention.softmax else _AttentionBackward)(
-            origin, scratch, self
-        ).run()
-
-
-def unit_grid(kernel: Kernel, block_rows: int) -> list[Size]:
-    parts = kernel.attention
-    batch = [loop.extent for loop in kernel.outer]
-    return [*batch, ceil_div(parts.rows.extent, block_rows)] if parts.softmax else batch
+        generator = _AttentionForward if origin.kernel.attention.softmax else _AttentionBackward
+        generator(origin, scratch, self).run()
 
 
 class _AttentionGenerator:
@@ -174,9 +167,7 @@ class _AttentionForward(_AttentionGenerator):
         self.highest, self.rising, self.decay = (
             self.scratch.row(schedule.block_rows, self.dtype) for _ in range(3)
         )
-        with each_unit(self.origin, unit_grid(self.kernel, schedule.block_rows), schedule.tasks) as unit:
-            *batch, band = unit.coordinates
-            point = self.origin.at(dict(zip(self.kernel.outer, batch, strict=True)))
+        with each_unit(self.origin, {parts.rows: schedule.block_rows}, schedule.tasks) as (point, [band], _):
             rows = Span.of(point, parts.rows, schedule.block_rows, band)
             self.pack(point, score.left, rows, self.depth)
             self._start()
@@ -258,8 +249,7 @@ class _AttentionBackward(_AttentionGenerator):
         self.of_columns = {
             p: self.results(schedule.block_columns) for p in parts.results if p.over == parts.rows
         }
-        with each_unit(self.origin, unit_grid(self.kernel, schedule.block_rows), schedule.tasks) as unit:
-            point = self.origin.at(dict(zip(self.kernel.outer, unit.coordinates, strict=True)))
+        with each_unit(self.origin, {}, schedule.tasks) as (point, _, _):
             for matrix in self.of_rows.values():
                 self.clear(matrix, point.index(all_rows))
             with f.loop(0, point.index(ceil_div(parts.columns.extent, schedule.block_columns))) as block:

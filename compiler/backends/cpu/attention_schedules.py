@@ -2,11 +2,12 @@
 
 from math import lcm
 
-from zyxc.compiler.backends.cpu.attention_kernel import AttentionSchedule, unit_grid
+from zyxc.compiler.backends.cpu.attention_kernel import AttentionSchedule
 from zyxc.compiler.backends.cpu.contraction.tile_model import fitting_tiles, tuned_for
 from zyxc.compiler.backends.cpu.contraction.tiles import Tile
 from zyxc.compiler.backends.cpu.core import Core
-from zyxc.compiler.ir.sizes import fixed, product, round_up
+from zyxc.compiler.backends.cpu.emit.tasks import count_units
+from zyxc.compiler.ir.sizes import fixed, round_up
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import even_share
 from zyxc.compiler.kernel.work import volume
@@ -31,7 +32,8 @@ def attention_schedules(kernel: Kernel, core: Core) -> list[AttentionSchedule]:
         score_tile = tile(min(m, most_rows), columns)
         result_tile = tile(min(m, most_rows), fixed(parts.features.extent))
         rows = even_share(m, most_rows, lcm(score_tile.rows, result_tile.rows, lanes))
-        tasks = core.tasks(ops, lanes, product(unit_grid(kernel, rows)), 16 * core.threads)
+        units = count_units(kernel, {parts.rows: rows} if parts.softmax else {})
+        tasks = core.tasks(ops, lanes, units, 16 * core.threads)
         return AttentionSchedule(score_tile, result_tile, rows, round_up(columns, score_tile.columns), tasks)
 
     blocks = BLOCKS if parts.masked is None else MASKED_BLOCKS

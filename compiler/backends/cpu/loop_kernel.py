@@ -16,10 +16,10 @@ from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.nests import MAX_RUN, MOST_TAPS, Nests, State
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
-from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.emit.tasks import Blocking, Tasks, each_unit
 from zyxc.compiler.backends.cpu.emit.transpose import TransposedRows, load_by_steps, short_step
 from zyxc.compiler.ir import primitives as prims
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
+from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel, Kind, Load, Pass
 from zyxc.compiler.kernel.pieces import pieces
 from zyxc.compiler.kernel.shares import is_ragged
@@ -75,12 +75,9 @@ def leaves_memory_idle(kernel: Kernel, each: Pass, computed: Iterable[int]) -> b
     return is_slow and bool(each.loops) and each != kernel.passes[0]
 
 
-def unit_grid(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> list[Size]:
-    """The units of work: one for each point of the other outer loops, and each stretch of the vector loop."""
-    grid = [loop.extent for loop in kernel.outer if loop != vector_loop]
-    if vector_loop in kernel.outer:
-        grid.append(ceil_div(vector_loop.extent, lanes * _unit_blocks(kernel, lanes)))
-    return grid
+def loop_blocking(kernel: Kernel, vector_loop: Symbol | None, lanes: int) -> Blocking:
+    """A unit of work has a stretch of the vector loop, if that is an outer one."""
+    return {vector_loop: lanes * _unit_blocks(kernel, lanes)} if vector_loop in kernel.outer else {}
 
 
 def _unit_blocks(kernel: Kernel, lanes: int) -> int:
@@ -99,13 +96,11 @@ class _LoopGenerator:
 
     def run(self) -> None:
         kernel, vector_loop, lanes = self.kernel, self.schedule.vector_loop, self.schedule.lanes
-        with each_unit(self.origin, unit_grid(kernel, vector_loop, lanes), self.schedule.tasks) as unit:
-            others = [loop for loop in kernel.outer if loop != vector_loop]
-            point = self.origin.at(dict(zip(others, unit.coordinates, strict=False)))
+        with each_unit(self.origin, loop_blocking(kernel, vector_loop, lanes), self.schedule.tasks) as unit:
             if vector_loop in kernel.outer:
-                self._outer_vectors(point, vector_loop, unit.coordinates[-1])
+                self._outer_vectors(unit.point, vector_loop, unit.blocks[0])
             else:
-                self._passes(point)
+                self._passes(unit.point)
         if self.schedule.streaming:
             self.f.fence()
 

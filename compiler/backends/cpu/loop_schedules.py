@@ -7,20 +7,19 @@ from typing import NamedTuple
 
 from zyxc.compiler.backends.cpu.core import Core, fitted
 from zyxc.compiler.backends.cpu.emit.access import gathers, is_scattered
-from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK
+from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK, count_units
 from zyxc.compiler.backends.cpu.emit.transpose import (
     is_interleaved,
     short_step,
     transposed_loads,
     transposed_stores,
 )
-from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, unit_grid, with_inner
+from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule, leaves_memory_idle, loop_blocking, with_inner
 from zyxc.compiler.ir.sizes import (
     Size,
     Symbol,
     bounds,
     ceil_div,
-    product,
     round_up,
     stride,
     substitute,
@@ -56,7 +55,8 @@ def loop_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule]:
     def schedule(way: _Vectorization | None, lanes: int) -> LoopSchedule:
         loop, transposed = way or (None, None)
         lanes = fitted(lanes, loop) if loop else 1
-        units = product(unit_grid(with_inner(kernel, transposed), loop, lanes))
+        nest = with_inner(kernel, transposed)
+        units = count_units(nest, loop_blocking(nest, loop, lanes))
         return LoopSchedule(loop, lanes, core.tasks(ops, min(lanes, native), units), transposed=transposed)
 
     ranked = sorted(_vectorizations(kernel, inner, native), key=price)

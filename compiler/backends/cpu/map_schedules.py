@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from zyxc.compiler.backends.cpu.core import Core
-from zyxc.compiler.backends.cpu.emit.access import is_scattered, plain_stride
+from zyxc.compiler.backends.cpu.emit.tasks import count_units
+from zyxc.compiler.backends.cpu.emit.transpose import transposed_loads
 from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.backends.cpu.loop_schedules import STREAMING_BYTES, TRANSPOSE_PRICE, loop_schedules
-from zyxc.compiler.backends.cpu.transpose_kernel import TransposeSchedule, unit_grid
-from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, product, stride, typical
+from zyxc.compiler.backends.cpu.transpose_kernel import TransposeSchedule
+from zyxc.compiler.ir.sizes import Symbol, stride, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.pieces import borders
 from zyxc.compiler.kernel.work import body_cost, nbytes, points, volume
@@ -30,17 +30,12 @@ def _transpose_schedules(kernel: Kernel, core: Core, lanes: int) -> list[Transpo
     columns = next((loop for loop in long if all(stride(s.index, loop) == 1 for s in kernel.stores)), None)
     if columns is None:
         return []
-    across = [
-        id
-        for id, load in kernel.loads.items()
-        if load.dtype is not DType.BOOL and is_scattered(load.index, columns, lanes)
-    ]
     found = []
     for rows in long:
-        if transposed := tuple(id for id in across if plain_stride(kernel, id, rows) == 1):
+        if transposed := tuple(transposed_loads(kernel, columns, rows, lanes)):
             ops = volume(kernel.outer) * (body_cost(kernel) + TRANSPOSE_PRICE * len(transposed))
             for block in _blocks(kernel, rows, columns):
-                tasks = core.tasks(ops, lanes, product(unit_grid(kernel, rows, columns, block)))
+                tasks = core.tasks(ops, lanes, count_units(kernel, {rows: block[0], columns: block[1]}))
                 found.append(TransposeSchedule(rows, columns, transposed, block, lanes, tasks))
             break
     return found

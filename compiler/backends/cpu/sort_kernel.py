@@ -11,9 +11,9 @@ from zyxc.compiler.backends.cpu.core import Core, fitted
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
-from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
+from zyxc.compiler.backends.cpu.emit.tasks import Tasks, count_units, each_unit
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, typical
+from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import is_ragged
 from zyxc.compiler.kernel.work import points, volume
@@ -30,7 +30,8 @@ def sort_schedules(kernel: Kernel, core: Core) -> list[NetworkSchedule | RadixSc
     radix = [RadixSchedule(bits, core.tasks(ops, 1, volume(kernel.outer))) for bits in widths]
     rows = max(reversed(kernel.outer), key=lambda loop: min(typical(loop.extent), 32), default=None)
     lanes = fitted(core.vector_bytes // 8, rows) if rows else 1
-    network = NetworkSchedule(rows, lanes, core.tasks(ops, 1, product(_network_grid(kernel, rows, lanes))))
+    units = count_units(kernel, {rows: lanes} if rows else {})
+    network = NetworkSchedule(rows, lanes, core.tasks(ops, 1, units))
     if bounds(volume(row))[1] > 8 * lanes * MOST_NETWORKED:
         return [*radix]
     return [network, *radix] if points(row) <= lanes * MOST_NETWORKED else [*radix, network]
@@ -63,8 +64,7 @@ class RadixSchedule:
             counts.store(digit, bucket(of, digit), before + 1)
             return before.cast("zext", "i64")
 
-        with each_unit(origin, [outer.extent for outer in kernel.outer], self.tasks) as unit:
-            row = origin.at(dict(zip(kernel.outer, unit.coordinates, strict=True)))
+        with each_unit(origin, {}, self.tasks) as (row, _, _):
             with f.loop(0, digits * buckets) as step:
                 counts.store(0, step.index, f.literal(0, counts.element))
             with f.loop(0, length) as step:
@@ -104,11 +104,9 @@ class NetworkSchedule:
         loop, is_packed = kernel.stores[0].loops[0], _half_item(kernel) == 32
         length = origin.index(loop.extent)
         words = [Matrix(scratch.take(loop.extent * lanes * 8), "i64", lanes) for _ in range(2 - is_packed)]
-        others = [outer for outer in kernel.outer if outer != self.rows]
-        with each_unit(origin, _network_grid(kernel, self.rows, lanes), self.tasks) as unit:
-            rows = origin.at(dict(zip(others, unit.coordinates, strict=False)))
+        with each_unit(origin, {self.rows: lanes} if self.rows else {}, self.tasks) as (rows, blocks, _):
             if self.rows:
-                rows = rows.along(self.rows, unit.coordinates[-1], lanes, masked=is_ragged(self.rows, lanes))
+                rows = rows.along(self.rows, blocks[0], lanes, masked=is_ragged(self.rows, lanes))
             with f.loop(0, length) as step:
                 key = _key(rows.at({loop: step.index})).cast("zext", "i64")
                 item = [key << 32 | step.index] if is_packed else [key, step.index]
@@ -118,11 +116,6 @@ class NetworkSchedule:
             with f.loop(0, length) as step:
                 last = words[-1].load(step.index, 0, lanes)
                 _store(rows.at({loop: step.index}), last.cast("trunc", "i32") if is_packed else last)
-
-
-def _network_grid(kernel: Kernel, rows: Symbol | None, lanes: int) -> list[Size]:
-    grid = [loop.extent for loop in kernel.outer if loop != rows]
-    return [*grid, ceil_div(rows.extent, lanes)] if rows else grid
 
 
 def _sorted_value(kernel: Kernel) -> int:

@@ -9,8 +9,7 @@ from zyxc.compiler.backends.cpu.emit.blocks import Span, epilogue, pack
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.scratch import Scratch
 from zyxc.compiler.backends.cpu.emit.tasks import Tasks, each_unit
-from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div
-from zyxc.compiler.kernel.description import Kernel
+from zyxc.compiler.ir.sizes import Symbol
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,10 @@ class TransposeSchedule:
     def generate(self, origin: Point, scratch: Scratch) -> None:
         kernel, lanes = origin.kernel, self.lanes
         blocks = {id: scratch.matrix(*self.block, kernel.values[id].dtype.widened) for id in self.transposed}
-        others = [loop for loop in kernel.outer if loop not in (self.rows, self.columns)]
-        with each_unit(origin, unit_grid(kernel, self.rows, self.columns, self.block), self.tasks) as unit:
-            *position, band, panel = unit.coordinates
-            point = origin.at(dict(zip(others, position, strict=True)))
+        blocking = {self.rows: self.block[0], self.columns: self.block[1]}
+        with each_unit(origin, blocking, self.tasks) as (point, [band, panel], _):
             rows = Span.of(point, self.rows, self.block[0], band)
             columns = Span.of(point, self.columns, self.block[1], panel)
             for id, block in blocks.items():
                 pack(point, id, rows, columns, block, lanes)
             epilogue(point, rows, columns, blocks, lanes)
-
-
-def unit_grid(kernel: Kernel, rows: Symbol, columns: Symbol, block: tuple[int, int]) -> list[Size]:
-    others = [loop.extent for loop in kernel.outer if loop not in (rows, columns)]
-    return [*others, ceil_div(rows.extent, block[0]), ceil_div(columns.extent, block[1])]

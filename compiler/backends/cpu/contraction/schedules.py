@@ -11,9 +11,10 @@ from zyxc.compiler.backends.cpu.contraction.tiled_kernel import ContractionSched
 from zyxc.compiler.backends.cpu.contraction.tiles import Tile
 from zyxc.compiler.backends.cpu.core import Core
 from zyxc.compiler.backends.cpu.emit.access import gathers, plain_index, plain_stride, run_length
+from zyxc.compiler.backends.cpu.emit.tasks import count_units
 from zyxc.compiler.backends.cpu.loop_kernel import LoopSchedule
 from zyxc.compiler.backends.cpu.loop_schedules import loop_schedules
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, product, round_up, typical
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, round_up, typical
 from zyxc.compiler.kernel.description import Apply, Kernel
 from zyxc.compiler.kernel.packing import can_pack
 from zyxc.compiler.kernel.shares import even_share, power_of_two
@@ -209,7 +210,8 @@ def _with_tasks(schedule: ContractionSchedule, kernel: Kernel, core: Core, least
     # One row takes as long as a few, since the right operand must come from memory all the same.
     rows = volume((*parts.batch, parts.rows)) + 4 * volume(parts.batch)
     ops = rows * round_up(parts.columns.extent, least) * (parts.depth.extent + body_cost(kernel))
-    return replace(schedule, tasks=core.tasks(ops, schedule.tile.lanes, product(schedule.unit_grid(kernel))))
+    units = count_units(kernel, schedule.blocking(kernel))
+    return replace(schedule, tasks=core.tasks(ops, schedule.tile.lanes, units))
 
 
 def _left_packings(kernel: Kernel) -> list[Packing]:

@@ -34,8 +34,8 @@ from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
 from zyxc.compiler.backends.cpu.emit.prefetch import Prefetch
 from zyxc.compiler.backends.cpu.emit.scratch import Matrix, Scratch
-from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK, Tasks, each_unit
-from zyxc.compiler.ir.sizes import Size, ceil_div, never_negative, round_up, typical
+from zyxc.compiler.backends.cpu.emit.tasks import ONE_TASK, Blocking, Tasks, each_unit
+from zyxc.compiler.ir.sizes import ceil_div, never_negative, round_up, typical
 from zyxc.compiler.kernel.description import Contraction, Kernel
 
 MOST_UNFETCHED_ROWS = 2
@@ -94,10 +94,9 @@ class ContractionSchedule:
             return lcm(self.tile.rows, self.tile.lanes)
         return self.chunk_rows if self.lane_axis is LaneAxis.DEPTH else self.tile.rows
 
-    def unit_grid(self, kernel: Kernel) -> list[Size]:
+    def blocking(self, kernel: Kernel) -> Blocking:
         parts = self.lane_axis.parts(kernel)
-        groups = ceil_div(parts.columns.extent, self.panels * self.panel_columns)
-        return [*(loop.extent for loop in parts.batch), ceil_div(parts.rows.extent, self.chunk_rows), groups]
+        return {parts.rows: self.chunk_rows, parts.columns: self.panels * self.panel_columns}
 
     def __str__(self) -> str:
         tiles = f"{self.tile.rows}x{self.tile_columns} {self.microkernel} tiles along the {self.lane_axis}"
@@ -151,12 +150,11 @@ class _ContractionGenerator:
 
     def run(self) -> None:
         f, parts, schedule = self.f, self.parts, self.schedule
-        grid = schedule.unit_grid(self.kernel)
+        blocking = schedule.blocking(self.kernel)
         # Dot products pack all of the right operand at once, and it serves the chunks that follow.
         keeps_right = self.axis is LaneAxis.DEPTH and schedule.right is Packing.PACKED
-        with each_unit(self.origin, grid, schedule.tasks) as unit, f.loop(0, self.layers) as layer:
-            *batch, chunk, group = unit.coordinates
-            point = self.origin.at(dict(zip(parts.batch, batch, strict=True)))
+        with each_unit(self.origin, blocking, schedule.tasks) as unit, f.loop(0, self.layers) as layer:
+            point, (chunk, group) = unit.point, unit.blocks
             rows = Span.of(point, parts.rows, schedule.chunk_rows, chunk)
             depth = Span.of(point, parts.depth, schedule.block_depth, layer.index)
             left = self.left.load(OperandBlock(point, rows, depth))

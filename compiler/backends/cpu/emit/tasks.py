@@ -1,12 +1,16 @@
 """Shares a kernel's independent units of work among its tasks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from zyxc.compiler.backends.cpu.emit.emitter import Reg
 from zyxc.compiler.backends.cpu.emit.point import Point
-from zyxc.compiler.ir.sizes import Size, product, typical
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, product, typical
+from zyxc.compiler.kernel.description import Kernel
+
+Blocking: TypeAlias = Mapping[Symbol, int]
+"""The length of a block of some loops. A unit of work is one block of each, at one point of the other outer loops."""
 
 
 class Tasks(NamedTuple):
@@ -24,15 +28,27 @@ ONE_TASK = Tasks(1, 1)
 
 
 class Unit(NamedTuple):
-    coordinates: list[Reg]
+    point: Point
+    blocks: list[Reg]
+    """The number of its block of each blocked loop."""
     is_first: Reg
     """Whether it is the first of its task."""
 
 
+def count_units(kernel: Kernel, blocking: Blocking) -> Size:
+    return product(_grid(kernel, blocking))
+
+
+def _grid(kernel: Kernel, blocking: Blocking) -> list[Size]:
+    others = [loop.extent for loop in kernel.outer if loop not in blocking]
+    return [*others, *(ceil_div(loop.extent, length) for loop, length in blocking.items())]
+
+
 @contextmanager
-def each_unit(origin: Point, grid: Sequence[Size], tasks: Tasks) -> Iterator[Unit]:
-    """Loops over this task's run of the points of `grid`, in row-major order."""
-    f = origin.f
+def each_unit(origin: Point, blocking: Blocking, tasks: Tasks) -> Iterator[Unit]:
+    """Loops over this task's run of the units, in row-major order, with the blocked loops innermost."""
+    f, grid = origin.f, _grid(origin.kernel, blocking)
+    others = [loop for loop in origin.kernel.outer if loop not in blocking]
     units, count = origin.index(product(grid)), origin.index(tasks.wanted).at_most(tasks.most).at_least(1)
     start, stop = (task * units // count for task in (f.task, f.task + 1))
     extents = [origin.index(size).at_least(1) for size in grid]
@@ -47,4 +63,5 @@ def each_unit(origin: Point, grid: Sequence[Size], tasks: Tasks) -> Iterator[Uni
         with f.loop((start - first).at_least(0), (stop - first).at_most(length)) as step:
             if fastest is not None:
                 coordinates[fastest] = step.index
-            yield Unit(coordinates, (first + step.index).equals(start))
+            point = origin.at(dict(zip(others, coordinates, strict=False)))
+            yield Unit(point, coordinates[len(others) :], (first + step.index).equals(start))

@@ -71,7 +71,8 @@ class MatmulSchedule:
         def fetch(slab: str) -> list[Callable[[], None]]:
             span = Span(depth, w.integer(f"{slab} * {steps}"), steps)
             sides = zip(operand_loaders(w.kernel), (rows, columns), matrices(slab), strict=True)
-            return [side.fetch(point, lines, span, matrix, tile.threads) for side, lines, matrix in sides]
+            fetched = [side.fetch(point, lines, span, matrix, tile.threads) for side, lines, matrix in sides]
+            return fetched[0] + fetched[1]
 
         def stash(pending: list[Callable[[], None]]) -> None:
             for finish in pending:

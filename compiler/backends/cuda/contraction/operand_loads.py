@@ -55,16 +55,10 @@ class OperandLoader:
 
     def fetch(
         self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int
-    ) -> Callable[[], None]:
-        """Starts loading into registers. The result finishes the values, and puts them in the matrix."""
+    ) -> list[Callable[[], None]]:
+        """Starts loading into registers. Each result finishes a vector's values, and puts them in the matrix."""
         slots = range(self.slots(matrix, threads))
-        pending = [self._fetch(point, lines, steps, matrix, threads, str(slot)) for slot in slots]
-
-        def stash() -> None:
-            for finish in pending:
-                finish()
-
-        return stash
+        return [self._fetch(point, lines, steps, matrix, threads, str(slot)) for slot in slots]
 
     def copy(self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int) -> None:
         with point.w.loop(self.slots(matrix, threads), unroll=_LOADS_IN_FLIGHT) as slot:

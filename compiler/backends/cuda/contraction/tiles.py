@@ -181,7 +181,7 @@ class ScalarTile(Tile):
 
 @dataclass(frozen=True)
 class TensorTile(Tile):
-    """For half-precision operands and float32 sums. `tile_helpers.py` says which of them a lane has."""
+    """For half-precision operands and float32 sums. `tensor_cores.py` says which of them a lane has."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} tensor-core tiles"

@@ -142,7 +142,9 @@ class Vector:
         multiples = packing(self.w.kernel, access, self.loop, lanes) if self.loop else None
         if multiples is None:
             return False
-        self.w.align(pointer, min(PACK_BYTES, lanes * access.dtype.itemsize))
+        self.w.require(
+            f"(unsigned long long){pointer} % {min(PACK_BYTES, lanes * access.dtype.itemsize)} == 0"
+        )
         for size in multiples:
             self.w.require(f"{self.w.size(size)} % {lanes} == 0")
         return True

@@ -155,12 +155,8 @@ class Writer:
         else:
             yield self.integer("blockIdx.x", "block")
 
-    def align(self, pointer: str, nbytes: int) -> None:
-        """Adds a condition to the C++ constant `aligned`. The body is built both for true and for false."""
-        self.require(f"(unsigned long long){pointer} % {nbytes} == 0")
-
     def require(self, condition: str) -> None:
-        """As `align`, for any condition on the kernel's parameters."""
+        """Adds a condition on the parameters to the C++ constant `aligned`. The body is built for both its values."""
         self._alignments[condition] = None
 
     def source(self, name: str, threads: int) -> str:
