@@ -72,9 +72,8 @@ class Pieces:
             nodes = eclass.nodes
             if nodes[0].op is prims.INPUT:
                 pins[id] = input_pins[position := nodes[0].position]
-                if (
-                    position >= own_inputs
-                ):  # Counted from the end, a cut's input and output have one position.
+                if position >= own_inputs:
+                    # Counted from the end, a cut's input and output have one position.
                     sources[id] = egraph.outputs[position - len(input_pins)]
                     continue
             elif constant := tuple(node for node in nodes if pins.keys().isdisjoint(node.args)):

@@ -17,9 +17,8 @@ from zyxc.compiler.extract.extraction import Extraction, Launch
 from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Symbol, fixed, value_of
-from zyxc.compiler.profiler import Checker, KernelRunner
+from zyxc.compiler.profiler import Checker
 from zyxc.compiler.target import Device
 from zyxc.compiler.verify.intervals import Bounds
 from zyxc.compiler.verify.sampling import Index, OutOfReachError, Sampler
@@ -61,12 +60,13 @@ def verify(
     """
     verdicts, seen = Verdicts(), set()
     for launch in (launch for launch in extraction.launches if launch.device in checkers):
-        catalog, checker = catalogs[launch.device], checkers[launch.device]
+        catalog = catalogs[launch.device]
         schedules = catalog.lowered(launch.group)[1]
         while (entry := catalog.best(schedules)) not in seen:
+            check = _VariantCheck(launch, entry, catalog, checkers[launch.device])
             try:
-                if _passes(launch, entry, catalog, checker):
-                    verdicts.passed.update(part.digest for part in _parts(entry, catalog))
+                if check.passes():
+                    verdicts.passed.update(check.digests)
                 seen.add(entry)
             except _WrongKernelError as fault:
                 name = catalog.code(entry).name
@@ -82,105 +82,87 @@ def verify(
     return verdicts
 
 
-def _parts(entry: ScheduleCandidate, catalog: Catalog) -> list[ScheduleCandidate]:
-    """What runs for a variant, in order."""
-    packer = entry.variant.packer
-    return [catalog.schedules(packer.kernel).best, entry] if packer else [entry]
+class _VariantCheck:
+    """Checks one variant of a launch's kernel, together with its packer if it has one."""
 
+    def __init__(self, launch: Launch, entry: ScheduleCandidate, catalog: Catalog, checker: Checker) -> None:
+        self._launch, self._entry, self._catalog, self._checker = launch, entry, catalog, checker
+        self._packer = catalog.schedules(entry.variant.packer.kernel).best if entry.variant.packer else None
+        self.digests = [part.digest for part in (self._packer, entry) if part]
 
-def _passes(launch: Launch, entry: ScheduleCandidate, catalog: Catalog, checker: Checker) -> bool:
-    """False if nothing could be told."""
-    key = "+".join(part.digest for part in _parts(entry, catalog))
-    if key in checker.passes:
-        return True
-    # Every set of sizes is tried, since a kernel that is right at one may be wrong at the next.
-    agreements = [
-        _agrees(launch, entry, sizes, catalog, checker.runner) for sizes in trial_sizes(launch.group)
-    ]
-    if any(agreements):
-        checker.passes.add(key)
-    return any(agreements)
+    def passes(self) -> bool:
+        """False if nothing could be told."""
+        key = "+".join(self.digests)
+        if key in self._checker.passes:
+            return True
+        # Every set of sizes is tried, since a kernel that is right at one may be wrong at the next.
+        agreements = [self._agrees(sizes) for sizes in trial_sizes(self._launch.group)]
+        if any(agreements):
+            self._checker.passes.add(key)
+        return any(agreements)
 
+    def _agrees(self, sizes: Mapping[Symbol, int]) -> bool:
+        group = substitute_sizes(self._launch.group, sizes)
+        types = (*(spec.type for spec in group.inputs), *group.output_types)
+        microseconds = self._entry.timing.microseconds if self._entry.timing else self._launch.estimate
+        if sum(fixed(type.nbytes) for type in types) > MOST_BYTES or microseconds > MOST_MICROSECONDS:
+            return False
+        random, known = np.random.default_rng(0), 0.0
+        plain, pieces = unbundle(group)
+        samples = sample_outputs(plain, random)
+        try:
+            for draw in Draw:
+                inputs = draw_inputs(group, draw, random)
+                sampler = Sampler(plain, inputs)
+                expected = [sampler.at(id, index) for id, index in zip(plain.outputs, samples, strict=True)]
+                if not any(each.is_known.any() for each in expected):
+                    continue
+                outputs = self._run(inputs, sizes)
+                for piece, type, index, each in zip(
+                    pieces, plain.output_types, samples, expected, strict=True
+                ):
+                    stored = outputs[piece.output][fixed(piece.start) :][: fixed(type.elements)]
+                    _compare(piece.output, stored.reshape(tuple(map(fixed, type.shape))), index, each)
+                known += min(float(each.is_known.mean()) for each in expected)
+                if known > 0.5:
+                    break
+        except (OutOfReachError, MemoryError):
+            return False
+        return known > 0
 
-def _agrees(
-    launch: Launch,
-    entry: ScheduleCandidate,
-    sizes: Mapping[Symbol, int],
-    catalog: Catalog,
-    runner: KernelRunner,
-) -> bool:
-    group = substitute_sizes(launch.group, sizes)
-    types = (*(spec.type for spec in group.inputs), *group.output_types)
-    microseconds = entry.timing.microseconds if entry.timing else launch.estimate
-    if sum(fixed(type.nbytes) for type in types) > MOST_BYTES or microseconds > MOST_MICROSECONDS:
-        return False
-    random, known = np.random.default_rng(0), 0.0
-    plain, pieces = unbundle(group)
-    samples = sample_outputs(plain, random)
-    try:
-        for draw in Draw:
-            inputs = draw_inputs(group, draw, random)
-            sampler = Sampler(plain, inputs)
-            expected = [sampler.at(id, index) for id, index in zip(plain.outputs, samples, strict=True)]
-            if not any(each.is_known.any() for each in expected):
-                continue
-            outputs = _run(launch.group, entry, inputs, sizes, catalog, runner)
-            for piece, type, index, each in zip(pieces, plain.output_types, samples, expected, strict=True):
-                stored = outputs[piece.output][fixed(piece.start) :][: fixed(type.elements)]
-                _compare(piece.output, stored.reshape(tuple(map(fixed, type.shape))), index, each)
-            known += min(float(each.is_known.mean()) for each in expected)
-            if known > 0.5:
-                break
-    except (OutOfReachError, MemoryError):
-        return False
-    return known > 0
+    def _run(self, inputs: Sequence[Array], sizes: Mapping[Symbol, int]) -> list[Array]:
+        sources, variant = self._catalog.lowered(self._launch.group)[0].sources, self._entry.variant
+        operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
+        if self._packer and variant.packer:
+            operands += self._run_kernel(self._packer, [operands[i] for i in variant.packer.operands], sizes)
+        return self._run_kernel(self._entry, [operands[i] for i in variant.main.operands], sizes)
 
-
-def _run(
-    group: Graph,
-    entry: ScheduleCandidate,
-    inputs: Sequence[Array],
-    sizes: Mapping[Symbol, int],
-    catalog: Catalog,
-    runner: KernelRunner,
-) -> list[Array]:
-    sources, variant = catalog.lowered(group)[0].sources, entry.variant
-    operands = [inputs[source.position].reshape(-1)[source.offset :] for source in sources]
-    if variant.packer:
-        packer = catalog.schedules(variant.packer.kernel).best
-        operands += _launch(packer, [operands[i] for i in variant.packer.operands], sizes, catalog, runner)
-    return _launch(entry, [operands[i] for i in variant.main.operands], sizes, catalog, runner)
-
-
-def _launch(
-    entry: ScheduleCandidate,
-    inputs: Sequence[Array],
-    sizes: Mapping[Symbol, int],
-    catalog: Catalog,
-    runner: KernelRunner,
-) -> list[Array]:
-    operands, code = entry.variant.main.kernel.outputs, catalog.code(entry).at(sizes)
-    values = [sizes[symbol] for symbol in entry.variant.main.kernel.sizes]
-    blocks = [
-        runner.allocate(value_of(x.elements, sizes) * x.dtype.itemsize + 2 * _GUARD_BYTES) for x in operands
-    ]
-    outputs = [
-        block[_GUARD_BYTES:-_GUARD_BYTES].view(f"u{x.dtype.itemsize}")
-        for block, x in zip(blocks, operands, strict=True)
-    ]
-    untouched: list[Array | bool] = [True] * len(outputs)
-    for poison in _POISONS:
-        for block in blocks:
-            block.fill(poison)
-        runner.run(code, [*inputs, *outputs], values)
-        for number, (block, output) in enumerate(zip(blocks, outputs, strict=True)):
-            if (block[:_GUARD_BYTES] != poison).any() or (block[-_GUARD_BYTES:] != poison).any():
-                raise _WrongKernelError(f"memory beside output {number} is written")
-            untouched[number] &= output == block[: output.itemsize].view(output.dtype)[0]
-        if not any(map(np.any, untouched)):
-            return [output.view(x.dtype.numpy) for output, x in zip(outputs, operands, strict=True)]
-    number = next(number for number, places in enumerate(untouched) if np.any(places))
-    raise _WrongKernelError(f"element {np.argmax(untouched[number])} of output {number} is never stored")
+    def _run_kernel(
+        self, entry: ScheduleCandidate, inputs: Sequence[Array], sizes: Mapping[Symbol, int]
+    ) -> list[Array]:
+        operands, code = entry.variant.main.kernel.outputs, self._catalog.code(entry).at(sizes)
+        runner, values = self._checker.runner, [sizes[symbol] for symbol in entry.variant.main.kernel.sizes]
+        blocks = [
+            runner.allocate(value_of(x.elements, sizes) * x.dtype.itemsize + 2 * _GUARD_BYTES)
+            for x in operands
+        ]
+        outputs = [
+            block[_GUARD_BYTES:-_GUARD_BYTES].view(f"u{x.dtype.itemsize}")
+            for block, x in zip(blocks, operands, strict=True)
+        ]
+        untouched: list[Array | bool] = [True] * len(outputs)
+        for poison in _POISONS:
+            for block in blocks:
+                block.fill(poison)
+            runner.run(code, [*inputs, *outputs], values)
+            for number, (block, output) in enumerate(zip(blocks, outputs, strict=True)):
+                if (block[:_GUARD_BYTES] != poison).any() or (block[-_GUARD_BYTES:] != poison).any():
+                    raise _WrongKernelError(f"memory beside output {number} is written")
+                untouched[number] &= output == block[: output.itemsize].view(output.dtype)[0]
+            if not any(map(np.any, untouched)):
+                return [output.view(x.dtype.numpy) for output, x in zip(outputs, operands, strict=True)]
+        number = next(number for number, places in enumerate(untouched) if np.any(places))
+        raise _WrongKernelError(f"element {np.argmax(untouched[number])} of output {number} is never stored")
 
 
 def _compare(number: int, output: Array, index: Index, expected: Bounds) -> None:
