@@ -68,9 +68,8 @@ class Dispatcher(Unwalked):
             self._keep(found)
             return result
         registers = found.fit(args, kwargs)
-        if isinstance(
-            registers, KeyChange
-        ):  # Another thread changed the state, or has its own tracers in it.
+        if isinstance(registers, KeyChange):
+            # Another thread changed the state, or has its own tracers in it.
             return self._function(*args, **kwargs)
         return self._run(found, registers, args, kwargs)
 

@@ -64,10 +64,8 @@ def jit(  # type: ignore[misc]
     search = SearchSettings(
         () if target is None else resolve_targets(target), Options(numerics, budget), server
     )
-    static, donated = (
-        _listed("static_argnums", static_argnums, int),
-        _listed("donate_argnums", donate_argnums, int),
-    )
+    static = _listed("static_argnums", static_argnums, int)
+    donated = _listed("donate_argnums", donate_argnums, int)
     names = _listed("static_argnames", static_argnames, str)
     keywords = _Keywords(
         fallback=fallback, static_argnums=static, static_argnames=names, donate_argnums=donated, sizes=sizes

@@ -66,7 +66,7 @@ def _repeat_ancestry(
 
 def _guard_versions(recorder: Recorder, slots: Mapping[LazyNode, int]) -> None:
     """A tape within the trace chose its sources by which Tensors are old versions of which others."""
-    asked = [slots[node] for node in dict.fromkeys(recorder.tracing.scope.sources) if node in slots]
+    asked = [slots[node] for node in dict.fromkeys(recorder.scope.sources) if node in slots]
     every = list(slots.values())
 
     def kinship(registers: Registers) -> object:

@@ -115,12 +115,13 @@ def current_recorder() -> Recorder | None:
     return _running.recorder
 
 
-class Recorder:
+class Recorder(TracingScope):
     """`slots` are the traced call's values. `as_array` makes the tracer for a NumPy array of a Tensor."""
 
     def __init__(
         self, slots: Sequence[Any], env: ShapeEnv[Place], as_array: Callable[[Recorder, Tensor], object]
     ) -> None:
+        super().__init__(_read, lambda tensor: as_array(self, tensor), slots)
         self.registers: Registers = [*slots, *env.values.values()]
         self.env = env
         self.revised: ShapeEnv[Place] | None = None
@@ -131,20 +132,18 @@ class Recorder:
         self.has_writes = False
         self.indexing: list[LazyNode] = []
         """The ops that an index or an exponent among their data can make fail."""
-        self.tracing = TracingScope(_read, lambda tensor: as_array(self, tensor), slots)
         self.placeholders: dict[int, Tensor] = {}
         self._sources: dict[LazyNode, Source] = {}
         self._decided: dict[object, Array] = {}
         self._required: set[int] = set()
 
     def __enter__(self) -> Self:
-        self.tracing.__enter__()
         _running.recorder = self
-        return self
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
         _running.recorder = None
-        self.tracing.__exit__()
+        super().__exit__()
 
     def placeholder(self, register: int, name: str) -> Tensor:
         value = self.registers[register]
@@ -156,15 +155,14 @@ class Recorder:
 
             with unmonitored(), fallback_on_error():
                 array, device = borrow(value), "cuda"
-        node = _Placeholder(array, shape_in(self.env, register, array.shape), self.tracing.scope, device)
+        node = _Placeholder(array, shape_in(self.env, register, array.shape), self.scope, device)
         node.version = copy(value._node.version) if type(value) is Tensor else None
         self._sources[node] = Source(name, register)
         self.placeholders[register] = wrap(node)
         return self.placeholders[register]
 
-    def sources(self, leaves: Sequence[Tensor]) -> list[Source]:
-        nodes = (leaf._node for leaf in leaves)
-        return [self._sources.get(node) or Source("constant", None, value_of(node)) for node in nodes]
+    def sources(self, leaves: Sequence[LazyNode]) -> list[Source]:
+        return [self._sources.get(node) or Source("constant", None, value_of(node)) for node in leaves]
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Register:
         """Calls `function` now and in each replay. An operand is a `Register` or a constant."""
@@ -215,15 +213,13 @@ class Recorder:
     def decide(self, tensor: Tensor) -> Array:
         """The Tensor's value, which each replay computes by a program of its own and must find the same."""
         with unmonitored(), fallback_on_error():
-            graph, leaves, _ = self.tracing.lower([tensor])
-            question = graph, tuple(leaf._node for leaf in leaves)
+            graph, leaves, _ = self.lower([tensor])
+            question = graph, tuple(leaves)
             if question not in self._decided:
                 if len(self._decided) == MOST_DECISIONS:
                     raise fallback_here(f"it branches on data more than {MOST_DECISIONS} times")
-                runner, feed = (
-                    CompiledGraph(graph, None, ["cpu"]),
-                    InputFeed(self.sources(leaves), self.registers),
-                )
+                runner = CompiledGraph(graph, None, ["cpu"])
+                feed = InputFeed(self.sources(leaves), self.registers)
                 sizes = [self.symbols[symbol] for symbol in runner.sizes]
 
                 def answer(registers: Registers) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 from zyxc._jit.fallback import unmonitored
 from zyxc._jit.index_checks import checked_operands
 from zyxc._jit.recorder import Recorder
-from zyxc._jit.tracers.number import Number, size_number
+from zyxc._jit.tracers.number import Number, read_numbers, size_number
 from zyxc._jit.tracers.tracer import replace_within
 from zyxc._tensor.node import LazyNode
 from zyxc._tensor.record import record, record_as_given
@@ -36,7 +36,7 @@ class SizedOps:
 
     def _record(self, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> LazyNode:
         attrs = {
-            name: replace_within(value, _as_size if name in SIZE_ATTRIBUTES else _as_number)
+            name: replace_within(value, _as_size) if name in SIZE_ATTRIBUTES else read_numbers(value)
             for name, value in attrs.items()
         }
         if not (env := self._recorder.env).values:
@@ -96,8 +96,6 @@ def _span(entry: Any) -> tuple[Size, Size] | None:
 
 
 def _as_size(x: Any) -> Any:
-    return x.as_size() if type(x) is Number and x.is_live else _as_number(x)
-
-
-def _as_number(x: Any) -> Any:
-    return x.read() if type(x) is Number else x
+    if type(x) is not Number:
+        return x
+    return x.as_size() if x.is_live else x.read()

@@ -56,7 +56,6 @@ class Specialisation:
 @dataclass
 class _Attempt:
     state: StateWalk
-    function_slot: int = 0
     env: ShapeEnv[Place] = field(default_factory=ShapeEnv)
     recorder: Recorder | None = None
     trace: FunctionTrace | None = None
@@ -84,7 +83,7 @@ class Specialiser:
                 except Exception as error:
                     # If the names were not the cause, the fixed graph raises it again.
                     log.info("jit: sizes stay fixed, since %s", error)
-                    attempt = self._trace(attempt.state, attempt.function_slot, ShapeEnv())
+                    attempt = self._trace(attempt.state, ShapeEnv())
             state = attempt.state
             has_numbers = not all(is_array(state.values[slot]) for slot in state.leaves)
             if attempt.fallback is not None and has_numbers:
@@ -121,12 +120,12 @@ class Specialiser:
         """Traces with names for as long as each trace asks for others, and in the end with fixed sizes."""
         state = StateWalk(self.function, positional_parameters(self.function), is_changing)
         try:
-            function_slot = state.walk_call(args, dict(kwargs))
+            state.walk_call(args, dict(kwargs))
         except Untraceable as fallback:
             return _Attempt(state, fallback=fallback)
 
         def trace_in(env: ShapeEnv[Place]) -> _Attempt:
-            attempt = self._trace(state, function_slot, env)
+            attempt = self._trace(state, env)
             if attempt.recorder is not None and attempt.recorder.revised is not None:
                 raise Retrace(attempt.recorder.revised)
             return attempt
@@ -136,15 +135,15 @@ class Specialiser:
             if attempt.fallback is None or not (attempt.env.values or attempt.env.latent):
                 return attempt
             log.info("jit: sizes stay fixed, since %s", attempt.fallback.reason)
-        return self._trace(state, function_slot, ShapeEnv())
+        return self._trace(state, ShapeEnv())
 
-    def _trace(self, state: StateWalk, function_slot: int, env: ShapeEnv[Place]) -> _Attempt:
+    def _trace(self, state: StateWalk, env: ShapeEnv[Place]) -> _Attempt:
         """Starts again for as long as the function runs code, or makes a cached call, that was not walked."""
         while True:
             recorder = start_recording(state, env)
-            attempt = _Attempt(state, function_slot, env, recorder)
+            attempt = _Attempt(state, env, recorder)
             try:
-                attempt.trace = trace_call(state, function_slot, recorder, self.donated)
+                attempt.trace = trace_call(state, recorder, self.donated)
             except (TraceRace, Unmonitorable):
                 raise
             except Untraceable as fallback:

@@ -16,7 +16,7 @@ from zyxc._jit.guards.key import Aspect, Guard
 from zyxc._jit.guards.kinds import is_array, is_foreign_gpu_array
 from zyxc._jit.guards.random_sources import no_draws
 from zyxc._jit.guards.side_effects import SideEffectMonitor
-from zyxc._jit.guards.slots import ARGS, KWARGS
+from zyxc._jit.guards.slots import ARGS, FUNCTION, KWARGS
 from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.index_checks import unchecked
 from zyxc._jit.lineage import repeat_lineage
@@ -60,13 +60,11 @@ class FunctionTrace:
 
 def start_recording(state: StateWalk, env: ShapeEnv[Place]) -> Recorder:
     recorder = Recorder(state.values, env, _as_array)
-    recorder.tracing.scope.sizes = SizedOps(recorder)
+    recorder.scope.sizes = SizedOps(recorder)
     return recorder
 
 
-def trace_call(
-    state: StateWalk, function_slot: int, recorder: Recorder, donated: Collection[object]
-) -> FunctionTrace:
+def trace_call(state: StateWalk, recorder: Recorder, donated: Collection[object]) -> FunctionTrace:
     """Leaves arguments and state as it found them, whether it succeeds or not."""
     with recorder, reraising_fallback():
         tracers = _tracers(state, recorder)
@@ -76,7 +74,7 @@ def trace_call(
         monitor = SideEffectMonitor(state, recorder.prologue)
 
         def call() -> Any:
-            return swap.values[function_slot](*swap.values[ARGS], **swap.values[KWARGS])
+            return swap.values[FUNCTION](*swap.values[ARGS], **swap.values[KWARGS])
 
         try:
             with no_draws(state.generators), swap:
@@ -146,9 +144,7 @@ def _conclude(
         guards += [Guard(slot, Aspect.LAYOUT, array.is_dense) for slot, array in arrays.items()]
 
     arguments = [recorder.placeholders[slot] for slot in state.leaves if _is_input(state, slot, written)]
-    graph, leaves, places = recorder.tracing.lower(
-        [output.tensor for output in reconstructor.outputs], arguments
-    )
+    graph, leaves, places = recorder.lower([output.tensor for output in reconstructor.outputs], arguments)
     sources = recorder.sources(leaves)
     written_names = {position: f"new {state.slots[slot].label}" for slot, position in writes.items()}
     names = _unique(

@@ -5,9 +5,6 @@ from typing import Any
 
 from zyxc._tensor.node import Handle
 
-NAMESPACE = "zyxc"
-"""The optree namespace in which the library's own containers are registered."""
-
 
 def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """The leaves, and a function that puts others in their places."""
@@ -22,4 +19,4 @@ def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
 def flatten_with_structure(tree: Any) -> tuple[list[Any], Any]:
     import optree  # Here, since it is slow to load, and flat lists do without it.
 
-    return optree.tree_flatten(tree, namespace=NAMESPACE)
+    return optree.tree_flatten(tree)

@@ -12,7 +12,7 @@ from typing import Any
 from zyxc._shapes.automatic import Generaliser, History, NamingPolicy, ObservedAxis
 from zyxc._shapes.env import Retrace, ShapeEnv
 from zyxc._shapes.guards import ShapeGuard
-from zyxc._tensor.outline import map_sizes
+from zyxc._tensor.outline import map_sizes, outline_of
 from zyxc._tensor.signature import NumberType, Signature, can_type, lower_alone, symbols_in
 from zyxc._tensor.trace import Trace
 from zyxc.compiler.ir.errors import BadValueError
@@ -44,9 +44,7 @@ def _leaf_axes(trace: Trace, histories: Sequence[History]) -> Iterator[ObservedA
                 yield ObservedAxis(at, histories[at], fixed(step.elements) // max(fixed(size), 1))
             position += len(step.shape)
         else:
-            counted: list[int] = []
-            map_sizes(step[0].attrs, counted.append)
-            position += len(counted) + len(step[0].type.shape)
+            position += len(outline_of(step[0]).sizes)
 
 
 class _Retyper:

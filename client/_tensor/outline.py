@@ -27,7 +27,7 @@ def outline(trace: Trace, outputs: Sequence[LazyNode]) -> Outline:
             forms.append((step.dtype, len(step.shape)))
             sizes += step.shape
         else:
-            own = _outline_of(step[0])
+            own = outline_of(step[0])
             forms.append((own.form, *step[1:]))
             sizes += own.sizes
     return Outline((tuple(forms), tuple(trace.positions[output] for output in outputs)), tuple(sizes))
@@ -45,7 +45,7 @@ def map_sizes(attrs: Mapping[str, Any], change: Callable[[int], object]) -> dict
 
 
 @lru_cache(maxsize=1 << 12)
-def _outline_of(signature: Signature) -> Outline:
+def outline_of(signature: Signature) -> Outline:
     sizes: list[Any] = []
 
     def take(size: int) -> type:

@@ -13,23 +13,15 @@ run the graph with greedy fusion. A tape or `grad` within the trace only records
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from zyxc._tensor.node import LazyNode, Scope, this_thread
 from zyxc._tensor.record import users_frame
-from zyxc._tensor.tensor import Tensor, tensor_of
+from zyxc._tensor.tensor import Tensor
 from zyxc._tensor.trace import lower, walk
 from zyxc.compiler.ir.coarse import is_coarse_number
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import Graph
-
-
-class LoweredTensors(NamedTuple):
-    graph: Graph
-    inputs: list[Tensor]
-    """One for each input of the graph."""
-    places: dict[int, str]
-    """The user's file and line, by node."""
 
 
 class TracingScope:
@@ -55,18 +47,19 @@ class TracingScope:
         self.scope.recorded.clear()
         self.scope.caller = None
 
-    def lower(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> LoweredTensors:
-        """The graph of `outputs`, in which Python numbers and small arrays are private constants, or literals.
+    def lower(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()
+    ) -> tuple[Graph, list[LazyNode], dict[int, str]]:
+        """The graph of `outputs`, the node behind each of its inputs, and the user's file and line by node.
 
-        Its inputs are `inputs`, used or not, and then the other leaves: placeholders, arrays past 64 elements,
-        and Tensors from outside the trace, which may be lazy.
+        Python numbers and small arrays are private constants, or literals. The inputs are `inputs`, used or not, and
+        then the other leaves: placeholders, arrays past 64 elements, and Tensors from outside, which may be lazy.
         """
         roots, first = [x._node for x in outputs], [x._node for x in inputs]
         given = set(first)
         trace = walk(roots, lambda node: node.scope is not self.scope or node in given)
         self._share_origins(trace.positions)
-        graph, leaves, places = lower(trace, roots, first=first, hides=True)
-        return LoweredTensors(graph, list(map(tensor_of, leaves)), places)
+        return lower(trace, roots, first=first, hides=True)
 
     def _share_origins(self, nodes: Iterable[LazyNode]) -> None:
         """Makes all uses of one float one private constant, so that `x / t` written twice is computed once.

@@ -15,12 +15,13 @@ from onnx.backend import base
 from zyxc._api import compile as api
 from zyxc._api.paths import MAX_ONNX_BYTES, read_file
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError
 from zyxc.compiler.ir.typecheck.messages import counted, describe
 from zyxc.onnx._dimensions import SizeChoices
 from zyxc.onnx._model_file import ELEMENT_TYPES, Model
 from zyxc.onnx._specialisations import Compile, Specialisations
 from zyxc.onnx._structure import check_model
+from zyxc.onnx._translate import open_model
 
 
 class Backend(base.Backend):
@@ -76,7 +77,6 @@ class Backend(base.Backend):
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: Model, sizes: SizeChoices, compile: Compile) -> None:
-        check_model(model.proto)
         self._specialisations = Specialisations(model, sizes, compile)
         self._output_names = [x.name for x in model.proto.graph.output]
         self._outputs = base.namedtupledict("Outputs", self._output_names)
@@ -98,12 +98,9 @@ def _by_name(inputs: object, names: Sequence[str]) -> Mapping[str, Any]:
 
 def _as_model(model: object) -> Model:
     if isinstance(model, onnx.ModelProto):
+        check_model(model)
         # Translation waits for a call, and must not see changes that are made until then.
         return Model(copy.deepcopy(model))
     if not isinstance(model, str | os.PathLike):
         raise BadTypeError(f"a model must be a ModelProto or a path, not {type(model).__name__}")
-    data = read_file(Path(model), MAX_ONNX_BYTES)
-    try:
-        return Model.parse(data, Path(model))
-    except Error as error:
-        raise error.at(os.fspath(model)) from None
+    return open_model(read_file(Path(model), MAX_ONNX_BYTES), Path(model))

@@ -101,9 +101,7 @@ class DeferredProgram(Program):
         raise BadValueError(f"{self._place}: there is no one plan to save: {self._reason}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The programs of earlier calls stay behind. The cache has their plans."""
-        own = self._specialisations
-        return _unpickle, (own.model, own.sizes, own.compile, self._place, self._reason)
+        return DeferredProgram, (self._specialisations, self._place, self._reason)
 
     def __repr__(self) -> str:
         return f"<zyxc.Program of {self._place}, compiled for each kind of call>"
@@ -113,10 +111,6 @@ class DeferredProgram(Program):
             return self._specialisations.program_for_some(arrays)
         except Error as error:
             raise error.at(self._place) from None
-
-
-def _unpickle(model: Model, sizes: SizeChoices, compile: Compile, place: str, reason: str) -> Program:
-    return DeferredProgram(Specialisations(model, sizes, compile), place, reason)
 
 
 def _spec(value: onnx.ValueInfoProto) -> ArraySpec:

@@ -58,6 +58,10 @@ class Specialisations:
         self._kept: list[tuple[_Specialisation, Program]] = []
         self._lock = fork_safe_lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The programs of earlier calls stay behind. The cache has their plans."""
+        return Specialisations, (self.model, self.sizes, self.compile)
+
     @property
     def latest(self) -> Program | None:
         return self._kept[0][1] if self._kept else None

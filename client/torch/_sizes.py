@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import sympy
 import torch
@@ -47,14 +47,11 @@ def _convert(expression: sympy.Expr, sizes: Sizes) -> Size:
     return reduce(combine, (_convert(term, sizes) for term in expression.args))
 
 
-def symbolic_numbers(example: object) -> list[Any]:
-    """The symbolic numbers in a node's example value: itself, or the sizes of its tensors."""
-    parts = (n for x in tree_leaves(example) for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
-    return [n for n in parts if isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool)]
-
-
 def symbols_in(example: object) -> set[sympy.Symbol]:
-    return {symbol for number in symbolic_numbers(example) for symbol in number.node.expr.free_symbols}
+    """Those of a node's example value: of itself if it is a number, or of the sizes of its tensors."""
+    parts = (n for x in tree_leaves(example) for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    numbers = (n for n in parts if isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool))
+    return {symbol for number in numbers for symbol in number.node.expr.free_symbols}
 
 
 def size_request(size: torch.SymInt, value: int, name: str) -> SizeRequest:

@@ -87,9 +87,8 @@ def _is_native(kind: type) -> bool:
 def is_pure_type(kind: type) -> bool:
     """Whether all that is native about its instances is known."""
     base = native_base(kind)
-    if (
-        base.__module__ == "builtins"
-    ):  # Which is also what an extension's type says if it was given no module.
+    # An extension's type also says "builtins" if it was given no module.
+    if base.__module__ == "builtins":
         return not base.__flags__ & _HEAP_TYPE or issubclass(base, BaseException)
     return is_pure_module(base.__module__) or is_listed_type(base)
 

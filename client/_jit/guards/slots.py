@@ -8,8 +8,8 @@ from typing import Any
 
 MISSING: Any = object()
 """The value of a slot that is empty. Writing it deletes."""
-ARGS, KWARGS = 0, 1
-"""The first two slots hold a call's arguments."""
+ARGS, KWARGS, FUNCTION = 0, 1, 2
+"""The first slots hold a call's arguments, and the function that it calls."""
 
 
 class SlotAccess(Enum):

@@ -73,14 +73,12 @@ class StateWalk(CapturedState):
         self._first: dict[int, int] = {}
         self._namespaces: dict[int, Holder] = {}
 
-    def walk_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        """Returns the slot of the function."""
+    def walk_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._add(-1, SlotAccess.ARGUMENTS, None, "the arguments", args)
         self._add(-1, SlotAccess.KEYWORDS, None, "the keyword arguments", kwargs)
-        function_slot = self._root(self._function, getattr(self._function, "__name__", "the function"))
+        self._root(self._function, getattr(self._function, "__name__", "the function"))
         self._add(-1, SlotAccess.ERROR_MODES, None, "np.errstate", acting_modes())
         self._walk()
-        return function_slot
 
     def walk_result(self, call: tuple[Any, ...], slot: Slot, result: object) -> None:
         """Goes on into what a cached function gave. Earlier slots keep their positions."""

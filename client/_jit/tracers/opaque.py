@@ -56,17 +56,7 @@ def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, /, *args, **kwargs: function(self._used(), *args, **kwargs)
 
 
+_BUILTINS = (bool, float, format, hash, int, iter, len, repr, str)
 _OPERATORS = "add call contains eq ge getitem gt index le lt matmul mul ne setitem sub truediv"
-for _function in (
-    bool,
-    float,
-    format,
-    hash,
-    int,
-    iter,
-    len,
-    repr,
-    str,
-    *map(vars(operator).get, _OPERATORS.split()),
-):
+for _function in (*_BUILTINS, *map(vars(operator).get, _OPERATORS.split())):
     setattr(Opaque, f"__{_function.__name__}__", _forwarded(_function))  # type: ignore[arg-type, union-attr]

@@ -61,9 +61,8 @@ class Frozen:
         graph, leaves, _ = lower(
             walk(self._outputs), self._outputs, first=self._inputs, hides=self._search is not None
         )
-        return CompiledGraph(graph, self._search, self._homes), list(
-            map(value_of, leaves[len(self._inputs) :])
-        )
+        runner = CompiledGraph(graph, self._search, self._homes)
+        return runner, [value_of(leaf) for leaf in leaves[len(self._inputs) :]]
 
     def _array(self, position: int, value: Any) -> Array:
         if isinstance(value, Tensor):

@@ -28,13 +28,7 @@ def grad(
 
     With `has_aux`, it gives `(gradient, aux)`.
     """
-    _check(function, argnums)
-
-    @wraps(function, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        return _differentiate(function, args, kwargs, argnums, has_aux, with_value=False)
-
-    return gradient
+    return _transformed(function, argnums, has_aux, with_value=False)
 
 
 def value_and_grad(
@@ -50,20 +44,22 @@ def value_and_grad(
             argument is a float, an array or nested containers of them, and its gradient has the same form.
         has_aux: `function` returns `(value, aux)`, and the result is `((value, aux), gradient)`.
     """
-    _check(function, argnums)
-
-    @wraps(function, updated=())
-    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        return _differentiate(function, args, kwargs, argnums, has_aux, with_value=True)
-
-    return value_and_gradient
+    return _transformed(function, argnums, has_aux, with_value=True)
 
 
-def _check(function: object, argnums: object) -> None:
+def _transformed(
+    function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, with_value: bool
+) -> Callable[..., Any]:
     if not callable(function):
         raise BadTypeError(f"only a function has a gradient, not {type(function).__name__}")
     if not all(type(n) is int for n in (argnums if isinstance(argnums, Sequence) else [argnums])):
         raise BadTypeError(f"argnums must be an integer or several, not {argnums!r}")
+
+    @wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        return _differentiate(function, args, kwargs, argnums, has_aux, with_value)
+
+    return differentiated
 
 
 def _differentiate(

@@ -115,7 +115,7 @@ def test_a_trace_records_gradients_runs_nothing_and_reports_reads(work):
         x = wrap(LazyNode(outside._node.type, scope=tracer.scope))
         y = zyxc.grad(lambda x: (x * x * outside + [1, 2, 3, 4]).sum() if x.sum() > 0 else 0.0)(x)
     graph, inputs, places = tracer.lower([y], [x])
-    assert (reads, work["runs"], [inputs[0] is x, inputs[1] is outside, len(inputs)]) == (
+    assert (reads, work["runs"], [inputs[0] is x._node, inputs[1] is outside._node, len(inputs)]) == (
         ["bool"],
         0,
         [1, 1, 2],
