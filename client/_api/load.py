@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import IO
@@ -19,7 +18,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import Attachment, NamedInput, Recipe
 from zyxc.compiler.target import Target
 from zyxc.runtime.host.targets import can_run, check_runnable, host_target
-from zyxc.server.system.log import configure_log, log
+from zyxc.server.system.log import configure_log, warn_once
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -52,7 +51,8 @@ def read_saved(stream: IO[bytes], file: str, server: str | None, *, to_run: bool
             plan = Recipe.of(plan)
         if not (targets := _targets_like(plan.target)):
             check_runnable(plan.target)  # It names what is missing.
-        _warn_once(f"{file} was made for {made_for}, so zyxc compiles it again. Save it here to avoid that")
+        configure_log()
+        warn_once(f"{file} was made for {made_for}, so zyxc compiles it again. Save it here to avoid that")
         return _compile_again(plan, attachment, targets, server)
     except Error as error:
         raise error.at(f"{file} was made for {made_for}, and cannot be compiled again") from None
@@ -63,12 +63,6 @@ def _targets_like(target: Target) -> tuple[Target, ...]:
     present = working_targets() if "cuda" in target.devices else (host_target(),)
     here = tuple(each for each in present if each.device in target.devices)
     return here if len(here) == len(target.devices) else ()
-
-
-@cache
-def _warn_once(message: str) -> None:
-    configure_log()
-    log.warning("%s", message)
 
 
 def _compile_again(

@@ -24,13 +24,12 @@ from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
 from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
+from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
 from zyxc.compiler.plan.file import Attachment, NamedInput, decode_plan, encode_in_parts
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import fixed_shape
 from zyxc.server.system.atomic_file import write_atomically
-
-_MOST_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -211,8 +210,8 @@ class Program:
         return copy.copy(self)
 
     def __repr__(self) -> str:
-        inputs = _list([name for name in self._inputs if name in self._unbound])
-        outputs = _list(self._attachment.output_names)
+        inputs = format_names([name for name in self._inputs if name in self._unbound])
+        outputs = format_names(self._attachment.output_names)
         return f"<zyxc.Program ({inputs}) -> ({outputs}) on {self._plan.target}>"
 
     def _for_inputs(self, arrays: Mapping[str, Array]) -> Program:
@@ -267,13 +266,13 @@ class Program:
 
     def _unknown(self, name: object) -> Error:
         nearest = difflib.get_close_matches(str(name), self._inputs, n=1)
-        hint = f"did you mean {nearest[0]!r}?" if nearest else f"the inputs are {_list(list(self._inputs))}"
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"the inputs are {format_names(self._inputs)}"
         return BadValueError(f"the graph has no input {name!r}: {hint if self._inputs else 'it takes none'}")
 
     def _missing(self, missing: set[str]) -> Error:
         specs = [spec for spec in self._inputs.values() if spec.name in missing]
         if len(specs) > 1:
-            return BadValueError(f"inputs {_list([spec.name for spec in specs])} are missing")
+            return BadValueError(f"inputs {format_names([spec.name for spec in specs])} are missing")
         [spec] = specs
         return BadValueError(
             f"input {spec.name!r} is missing: expected {spec.dtype} of shape {spell_shape(spec.shape)}"
@@ -348,9 +347,8 @@ def make_program(
 
 
 def _load_as_written(plan: Plan, places: Mapping[int, str]) -> Executable:
-    from zyxc._plans.greedy import (
-        load_as_written,
-    )  # Here, so that a saved plan starts without the cache and the reader.
+    # Here, so that a saved plan starts without the cache and the reader.
+    from zyxc._plans.greedy import load_as_written
 
     return load_as_written(plan, places)
 
@@ -369,8 +367,3 @@ def require_mapping(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise BadTypeError(f"{what} must be a mapping from names to arrays, not {type(value).__name__}")
     return value
-
-
-def _list(names: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN]))
-    return shown if len(names) <= _MOST_NAMES_SHOWN else f"{shown} and {len(names) - _MOST_NAMES_SHOWN} more"

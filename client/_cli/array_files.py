@@ -5,7 +5,6 @@ import os
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
-from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, NamedTuple, TypeAlias
@@ -15,6 +14,7 @@ import numpy as np
 from zyxc._api.paths import refuse_lfs_pointer
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.errors import BadValueError, Error
+from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.server.system.atomic_file import replacing
 from zyxc.server.system.limited_file import as_regular_file
 
@@ -31,27 +31,12 @@ Found: TypeAlias = tuple[dict[str, Array], list[str]]
 OUTPUT_SUFFIXES = (".npz", ".safetensors", ".npy")
 UNNAMED = re.compile("arr_[0-9]+")
 """What `np.savez` calls an array that it is given by position."""
-NAMES_SHOWN = 5
 SPARE_BYTES = 1 << 20
 """An array that is too large by less is read all the same, for the Program to say what is wrong with it."""
 WIDEST_ELEMENT = 16
 ZIP_MAGIC = b"PK"
 SAFETENSORS_HEADER_START = 8
-SAFETENSORS_DTYPES = (
-    "BOOL",
-    "I8",
-    "I16",
-    "I32",
-    "I64",
-    "U8",
-    "U16",
-    "U32",
-    "U64",
-    "F16",
-    "BF16",
-    "F32",
-    "F64",
-)
+SAFETENSORS_DTYPES = {"BOOL", "BF16", *(f"{x.kind.upper()}{x.bits}" for x in DType if x is not DType.BOOL)}
 
 
 class Inputs(dict[str, Array]):
@@ -123,11 +108,6 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
                     for name, array in arrays.items():
                         with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                             _write_npy(entry, array)
-
-
-def format_names(names: Collection[str]) -> str:
-    shown = ", ".join(map(repr, islice(names, NAMES_SHOWN)))
-    return shown + f" and {len(names) - NAMES_SHOWN:,} more" * (len(names) > NAMES_SHOWN)
 
 
 def _write_npy(file: IO[bytes], array: Array) -> None:

@@ -28,7 +28,6 @@ from zyxc._cli.array_files import (
     OUTPUT_SUFFIXES,
     Expected,
     check_output_names,
-    format_names,
     read_inputs,
     write_outputs,
 )
@@ -37,6 +36,7 @@ from zyxc.compiler.ir.canonical import substitute_sizes
 from zyxc.compiler.ir.dtypes import Array, DType
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.graph_json import parse_graph
+from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.runtime.profiling.random_inputs import make_up_inputs
 
 VALUES_SHOWN = 4

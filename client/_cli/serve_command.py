@@ -55,7 +55,7 @@ def serve_command(
     from zyxc.server.store.copy import warn_of_plans_left_behind
     from zyxc.server.system.json_log import log_as_json
 
-    tokens, tls = None if token_file is None else Tokens.read(token_file), load_tls(tls_cert, tls_key)
+    tokens, tls = None if token_file is None else Tokens(token_file), load_tls(tls_cert, tls_key)
     limits = RequestLimits(
         _bytes("--max-body", max_body), max_nodes, _bytes("--max-tensor", max_tensor), max_budget
     )

@@ -12,9 +12,7 @@ import httpx
 from zyxc.compiler.ir.errors import ServiceError, TooLargeError
 from zyxc.server.protocol import UnauthorizedError, is_loopback
 from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
-from zyxc.server.system.log import log
-
-_warned_of: set[str] = set()
+from zyxc.server.system.log import warn_once
 
 
 class Token(httpx.Auth):
@@ -60,11 +58,8 @@ def _trusting(authorities: str | None) -> ssl.SSLContext:
 
 
 def warn_if_exposed(url: httpx.URL) -> None:
-    origin = url.netloc.decode()
-    if url.scheme == "http" and not is_loopback(url.host) and origin not in _warned_of:
-        _warned_of.add(origin)
-        log.warning(
-            "zyxc reaches %s over plain HTTP, so others on the network can read the token and change the code"
-            " that this machine will run: use https://",
-            origin,
+    if url.scheme == "http" and not is_loopback(url.host):
+        warn_once(
+            f"zyxc reaches {url.netloc.decode()} over plain HTTP, so others on the network can read the token"
+            " and change the code that this machine will run: use https://"
         )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,11 +12,10 @@ import zyxc._array_api as xp
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error, TooLargeError
+from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.server.system.limited_file import as_regular_file
 
 FilePath: TypeAlias = str | os.PathLike[str]
-
-NAMES_SHOWN = 5
 
 
 def conform(
@@ -27,8 +26,8 @@ def conform(
         raise BadTypeError(f"{owner}: a state must map names to arrays, but is a {type(given).__name__}")
     strays = {"lacks": current.keys() - given.keys(), "has the unexpected": given.keys() - current.keys()}
     if strict and any(strays.values()):
-        faults = ", and ".join(f"{fault} {_listing(names)}" for fault, names in strays.items() if names)
-        raise BadValueError(f"{owner}: the state {faults}")
+        faults = (f"{fault} {format_names(sorted(x, key=repr))}" for fault, x in strays.items() if x)
+        raise BadValueError(f"{owner}: the state {', and '.join(faults)}")
     conformed = {}
     for name, tensor in current.items():
         if name in given:
@@ -49,11 +48,6 @@ def _like(value: Any, current: Tensor) -> Tensor:
 def converted(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """`astype` by NumPy, which saves compiling a kernel for each shape."""
     return tensor if tensor.dtype == dtype else xp.asarray(tensor.numpy().astype(dtype), device=tensor.device)
-
-
-def _listing(names: Collection[str]) -> str:
-    shown = ", ".join(sorted(map(repr, names))[:NAMES_SHOWN])
-    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
 
 
 def save_state(state: Mapping[str, Tensor], path: FilePath) -> None:

@@ -25,19 +25,12 @@ class Gpu(Protocol):
     Any number of threads may use it at once. It is never asked to allocate, copy or launch nothing.
     """
 
-    @property
-    def architecture(self) -> str:
-        """Such as `sm_90`."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def memory_bytes(self) -> int: ...
-
-    @property
-    def is_hardware(self) -> bool:
-        """Only then is what `microseconds` gives a measurement."""
+    architecture: str
+    """Such as `sm_90`."""
+    name: str
+    memory_bytes: int
+    is_hardware: bool
+    """Only then is what `microseconds` gives a measurement."""
 
     def allocate(self, nbytes: int) -> DeviceMemory: ...
 

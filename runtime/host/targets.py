@@ -24,7 +24,7 @@ NO_GPU = "no CUDA GPU was found: NVIDIA's driver is missing, or sees no device"
 NO_CUPY = "running on a GPU needs CuPy: install zyxc[cuda]"
 
 emulated_gpus: list[Any] = []
-"""The last is this process's GPU, in place of a real one. `gpu.emulating` fills it."""
+"""The last is this process's GPU, in place of a real one. `cuda.device.emulating` fills it."""
 
 _DRIVER = "libcuda.so.1"
 _CPU_NAMES = {**{level: ("x86_64", level) for level in X86_LEVELS}, "aarch64": ("aarch64", "generic")}

@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from zyxc.compiler.ir.errors import DeviceError
 from zyxc.compiler.plan import KernelCode
+from zyxc.compiler.target import Target
 
 LOCK = llvm.ffi.lib._lock._lock
 """The re-entrant lock that llvmlite takes for every call. It guards the runtime's set-up too."""
@@ -55,18 +56,22 @@ class LoadedKernel:
         self.address = self._library.address(code.name)
 
 
-def build_object(source: str) -> bytes:
-    """Object code for any CPU of this machine's architecture, from LLVM IR."""
+def build_object(source: str, target: Target | None = None) -> bytes:
+    """Object code from LLVM IR, for `target` or else for any CPU of this machine's architecture."""
     with LOCK:
-        return bytes(_machine().emit_object(llvm.parse_assembly(source)))
+        return bytes(_machine(target).emit_object(llvm.parse_assembly(source)))
 
 
-def _machine() -> Any:
+def _machine(target: Target | None = None) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    triple = target.triple if target else llvm.get_process_triple()
+    create = llvm.Target.from_triple(triple).create_target_machine
+    if target:
+        features = ",".join(f"+{name}" for name in target.features)
+        return create(cpu=target.model, features=features, reloc="pic", codemodel="small")
     # Every new process builds the pool. Level 0 takes 10 ms and not 50, and costs a step a few nanoseconds.
-    return target.create_target_machine(opt=0, reloc="pic", codemodel="small")
+    return create(opt=0, reloc="pic", codemodel="small")
 
 
 @cache

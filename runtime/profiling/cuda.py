@@ -113,7 +113,7 @@ class _GpuTrial:
 
 
 class GpuRunner:
-    """A `Runner`. All the memory that its arguments are views of goes to the GPU and back, so overruns show."""
+    """A `KernelRunner`. All the memory that its arguments are views of goes to the GPU and back, so overruns show."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu

@@ -11,7 +11,7 @@ from zyxc.runtime.native.steps import NUMBER, KernelCall, StepTable
 
 
 class CpuRunner:
-    """A `Runner` for kernels whose target this machine can run."""
+    """A `KernelRunner` for kernels whose target this machine can run."""
 
     def allocate(self, count: int) -> Array:
         return aligned_bytes(count)

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.plan import KernelCode
 from zyxc.compiler.profiler import Profiler, TimingStore, Trial, TrialBuffer
 from zyxc.compiler.target import Target
 from zyxc.runtime.host.limits import last_level_cache_bytes
-from zyxc.runtime.native.loader import LOCK
+from zyxc.runtime.native.loader import build_object
 
 CHAINS = 12
 """Independent sums: enough to hide the latency of a multiply and add, and few enough for 16 registers."""
@@ -102,16 +100,7 @@ def _arithmetic_probe(lanes: int) -> _Probe:
 
 def _trial(probe: _Probe, target: Target, lanes: int) -> Trial:
     source = _source(probe, lanes)
-    with LOCK:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.model,
-            features=",".join(f"+{name}" for name in target.features),
-            reloc="pic",
-            codemodel="small",
-        )
-        binary = bytes(machine.emit_object(llvm.parse_assembly(source)))
+    binary = build_object(source, target)
     elements = target.threads * max(probe.buffer_bytes // 4, lanes * CHAINS)
     data = TrialBuffer(DType.FLOAT32, elements, cold=probe.cold)
     sums = TrialBuffer(DType.FLOAT32, target.threads * lanes * CHAINS)

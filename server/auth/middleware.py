@@ -1,6 +1,7 @@
 """Authenticates and authorises each request from its head alone, so that no route has to remember to."""
 
 from collections.abc import Collection
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -8,10 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from zyxc.compiler.ir.errors import Error
 from zyxc.server import protocol
-from zyxc.server.auth.loopback import refuse_foreign_pages
 from zyxc.server.auth.tokens import Right, Tokens
 from zyxc.server.http.responses import error_response
-from zyxc.server.protocol import ForbiddenError, ProtocolError, UnauthorizedError
+from zyxc.server.protocol import ForbiddenError, ProtocolError, UnauthorizedError, is_loopback
 
 _RIGHT = "zyxc.right"
 _READING = ("GET", "HEAD")
@@ -37,7 +37,7 @@ class AuthMiddleware:
     def _right(self, scope: Scope, headers: Headers) -> Right:
         method, path = scope["method"], scope["path"]
         if self._tokens is None:
-            refuse_foreign_pages(scope["scheme"], headers)
+            _refuse_foreign_pages(scope["scheme"], headers)
             return "write"
         if method in _READING and path in self._public_paths:
             return "read"
@@ -54,6 +54,19 @@ class AuthMiddleware:
 
 def may_write(request: Request) -> bool:
     return request.scope.get(_RIGHT) == "write"
+
+
+def _refuse_foreign_pages(scheme: str, headers: Headers) -> None:
+    """A browser lets any web page send requests to loopback, and by DNS rebinding read the answers too."""
+    host = headers.get("host", "")
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        name = ""
+    if not is_loopback(name):
+        raise ForbiddenError(f"the Host header {host!r} does not name this machine")
+    if (origin := headers.get("origin")) not in (None, f"{scheme}://{host}"):
+        raise ForbiddenError(f"requests from the origin {origin!r} are refused")
 
 
 def _check_version(headers: Headers) -> None:

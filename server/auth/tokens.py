@@ -8,7 +8,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.server.protocol import UnavailableError
@@ -39,14 +39,9 @@ class Tokens:
         """None while the file cannot be read."""
         self._fault: str | None = None
         self._faulty_since = 0.0
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        tokens = cls(path)
-        tokens._load()
-        if tokens._fault:
-            raise BadValueError(tokens._fault)
-        return tokens
+        self._load()
+        if self._fault:
+            raise BadValueError(self._fault)
 
     @property
     def is_snapshot(self) -> bool:

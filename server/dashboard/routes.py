@@ -1,8 +1,7 @@
 """Serves the pages. Those that need no token are plain files: a script fetches the data, with the token."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import FastAPI, Response
@@ -43,17 +42,10 @@ def add_pages(app: FastAPI, service: Service) -> None:
 
 def _file_sender(package: str, folder: str, name: str) -> Callable[[], Response]:
     def send_file() -> Response:
-        path = _folder_of(package) / folder / name
-        return Response(path.read_bytes(), 200, _headers(_policy(), "no-cache"), _MEDIA_TYPES[path.suffix])
+        content = files(package).joinpath(folder, name).read_bytes()
+        return Response(content, 200, _headers(_policy(), "no-cache"), _MEDIA_TYPES[Path(name).suffix])
 
     return send_file
-
-
-@cache
-def _folder_of(package: str) -> Path:
-    spec = find_spec(package)
-    assert spec and spec.origin, f"{package} is installed with zyxc"
-    return Path(spec.origin).parent
 
 
 def _policy() -> str:

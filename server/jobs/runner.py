@@ -47,7 +47,17 @@ class JobRunner:
     ) -> Json | Error:
         """Leaves the plan in the store, and gives the report's `cache` and `miss_reason`. It never raises."""
         try:
-            return self._run(key, budget, request, progress, should_yield)
+            if self._store.find(key, budget):  # It may have come while this job waited.
+                return {"cache": "hit"}
+            reason = self._store.miss_reason(key, budget)
+            self._store.count("compiles")
+            for _ in range(MAX_ATTEMPTS):
+                try:
+                    self.search(key, budget, request, progress, should_yield)
+                    return {"cache": "miss", "miss_reason": reason}
+                except WorkerLostError as error:
+                    log.warning("graph %.12s: %s", key.graph, cause := str(error))
+            failure: Error = ServiceError(f"the job failed {MAX_ATTEMPTS} times; the last time, {cause}")
         except JobCancelledError as error:
             return JobCancelledError(*error.args)
         except Error as error:
@@ -121,24 +131,3 @@ class JobRunner:
 
     def close(self) -> None:
         self._worker.close()
-
-    def _run(
-        self,
-        key: CacheKey,
-        budget: float,
-        request: bytes,
-        progress: Callable[[str], None],
-        should_yield: Callable[[], bool] | None,
-    ) -> Json:
-        if self._store.find(key, budget):  # It may have come while this job waited.
-            return {"cache": "hit"}
-        reason = self._store.miss_reason(key, budget)
-        self._store.count("compiles")
-        for _ in range(MAX_ATTEMPTS):
-            try:
-                self.search(key, budget, request, progress, should_yield)
-            except WorkerLostError as error:
-                log.warning("graph %.12s: %s", key.graph, cause := str(error))
-            else:
-                return {"cache": "miss", "miss_reason": reason}
-        raise ServiceError(f"the job failed {MAX_ATTEMPTS} times; the last time, {cause}")

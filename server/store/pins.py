@@ -2,14 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import cache
 
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import decode_saved
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.plan_cache import PlanCache
-from zyxc.server.system.log import log
+from zyxc.server.system.log import warn_once
 
 
 def find_pinned(plans: PlanCache, key: CacheKey) -> tuple[str, Plan] | None:
@@ -23,13 +22,13 @@ def find_pinned(plans: PlanCache, key: CacheKey) -> tuple[str, Plan] | None:
         except FileNotFoundError:
             continue
         except (OSError, BadInputError) as error:
-            _warn_once(id, str(error))
+            _warn_unused(id, str(error))
             continue
         if key.matches(plan):
             if isinstance(plan, Plan):
                 plans.note_use(id)
                 return id, plan
-            _warn_once(id, "its kernels were made for another release of zyxc")
+            _warn_unused(id, "its kernels were made for another release of zyxc")
     return None
 
 
@@ -44,12 +43,10 @@ def warn_of_outdated_pins(plans: PlanCache, key: CacheKey, new: Plan) -> None:
         is_anothers = old.hash != key.graph and its_key.id != id and its_key.matches(old)
         fits = Counter(x.type for x in old.inputs) <= Counter(x.type for x in new.inputs)
         if is_anothers and fits and old.outputs == new.outputs:
-            _warn_once(id, "another build or a server made it, for a graph that differs from this one")
+            _warn_unused(id, "another build or a server made it, for a graph that differs from this one")
 
 
-@cache
-def _warn_once(id: str, cause: str) -> None:
-    log.warning(
-        "the pinned plan %.12s is not used, since %s. It is kept until `zyxc cache unpin %.12s`",
-        *(id, cause, id),
+def _warn_unused(id: str, cause: str) -> None:
+    warn_once(
+        f"the pinned plan {id:.12} is not used, since {cause}. It is kept until `zyxc cache unpin {id:.12}`"
     )

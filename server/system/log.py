@@ -2,12 +2,18 @@
 
 import logging
 import os
+from functools import cache
 
 from zyxc.compiler.ir.errors import BadValueError
 
 LEVELS = ("debug", "info", "warning", "error")
 
 log = logging.getLogger("zyxc")
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def configure_log(default: str | None = None) -> None:

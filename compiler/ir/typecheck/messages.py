@@ -2,8 +2,10 @@
 
 import difflib
 from collections.abc import Collection, Mapping
+from itertools import islice
 
 LONGEST_QUOTE = 200
+NAMES_SHOWN = 5
 
 
 def describe(value: object) -> str:
@@ -35,6 +37,11 @@ def suggestion(word: object, known: Collection[str]) -> str:
         *others, last = map(describe, known)
         return f"; expected {', '.join(others)} or {last}" if others else f"; expected {last}"
     return ""
+
+
+def format_names(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, islice(names, NAMES_SHOWN)))
+    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN:,} more"
 
 
 def counted(count: int, noun: str) -> str:

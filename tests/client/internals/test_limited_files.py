@@ -45,7 +45,7 @@ def trusting(path):
 
 
 def test_tokens_and_certificates_come_through_pipes(pipe):
-    assert Tokens.read(Path(pipe(b"ada read\n"))).right_of(b"ada") == "read"
+    assert Tokens(Path(pipe(b"ada read\n"))).right_of(b"ada") == "read"
     authority = trustme.CA()
     issued = authority.issue_cert("localhost")
     chain, key = (Path(pipe(pem.bytes())) for pem in (issued.cert_chain_pems[0], issued.private_key_pem))
@@ -68,7 +68,7 @@ READERS = {
     "arrays": lambda path: command("run", "plan.zyxc", "--inputs", path),
     "array": lambda path: command("run", "plan.zyxc", "--inputs", f"a={path}"),
     "checkpoint": nn.load_state,
-    "tokens": lambda path: Tokens.read(Path(path)),
+    "tokens": lambda path: Tokens(Path(path)),
     "certificate": lambda path: load_tls(Path(path), None),
     "authorities": trusting,
 }

@@ -15,8 +15,9 @@ from service_harness import small_graph
 
 import zyxc
 from zyxc._plans import connection as _connection
-from zyxc._plans import credentials, team_server
+from zyxc._plans import team_server
 from zyxc._plans.connection import Connection
+from zyxc.server.system.log import warn_once
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def new_process(monkeypatch):
     monkeypatch.setattr(team_server, "_outages", {})
     monkeypatch.setattr(team_server, "_announced", set())
     monkeypatch.setattr(team_server, "PAUSES", (0, 0))
-    monkeypatch.setattr(credentials, "_warned_of", set())
+    warn_once.cache_clear()
     monkeypatch.setenv("ZYXC_TOKEN", TOKEN)
 
 

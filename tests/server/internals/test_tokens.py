@@ -10,7 +10,7 @@ TEXT = "# The team, and José\n\nAda+1/x==\n  ci#7\tREAD  # nightly\n\t\n#retire
 
 def read(folder, data):
     (folder / "tokens").write_bytes(data)
-    return Tokens.read(folder / "tokens")
+    return Tokens(folder / "tokens")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -43,6 +43,6 @@ def test_a_bad_line_is_named_but_not_shown(tmp_path, line):
 
 def test_a_file_that_is_absent_or_has_no_token_does_not_open_the_server(tmp_path):
     with pytest.raises(zyxc.Error, match="cannot read the token file"):
-        Tokens.read(tmp_path / "absent")
+        Tokens(tmp_path / "absent")
     with pytest.raises(zyxc.Error, match="holds no token"):
         read(tmp_path, b"# nobody yet\n")
