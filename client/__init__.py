@@ -28,6 +28,7 @@ _MODULES = {
     "stop_gradient": "zyxc._tensor.autodiff.grad",
     "value_and_grad": "zyxc._tensor.autodiff.grad",
 }
+_INNER_NAMES = {"Graph": "UserGraph"}
 _FAMILIES = ("creation", "elementwise", "reductions", "manipulation", "networks", "data_types")
 """The modules of `zyxc._array_api` whose `__all__` make up the array namespace."""
 _NAMESPACES = ("nn", "optim", "random")
@@ -37,7 +38,7 @@ _EXTRAS = ("onnx",)
 
 if TYPE_CHECKING:
     from zyxc._api.compile import compile as compile
-    from zyxc._api.graph import Graph as Graph
+    from zyxc._api.graph import UserGraph
     from zyxc._api.load import load as load
     from zyxc._api.program import Program as Program
     from zyxc._array_api.creation import *  # noqa: F403
@@ -55,6 +56,8 @@ if TYPE_CHECKING:
     from zyxc._tensor.tensor import Tensor as Tensor
     from zyxc.compiler.ir.errors import Error as Error
     from zyxc.server.system.version import __version__ as __version__
+
+    Graph = UserGraph
 else:
     # Names load on first use, so that a process pays only for the parts that it needs.
     def __getattr__(name):
@@ -68,7 +71,7 @@ else:
             module = _import_module(_MODULES[name])
         elif (module := next((x for x in _families() if name in x.__all__), None)) is None:
             raise AttributeError(f"module 'zyxc' has no attribute {name!r}")
-        value = globals()[name] = getattr(module, name)
+        value = globals()[name] = getattr(module, _INNER_NAMES.get(name, name))
         return value
 
     def __dir__():

@@ -5,6 +5,7 @@ import fnmatch
 import subprocess
 import sys
 import tomllib
+from collections import Counter, defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -162,3 +163,19 @@ def test_every_data_file_among_the_source_is_packaged():
         for pattern in SETUPTOOLS["package-data"].get(package, ()):
             packaged.update(folder.glob(pattern))
     assert present <= packaged
+
+
+def test_no_folder_holds_more_than_twenty_modules():
+    counts = Counter(file.parent for file in FILES.values() if file.name != "__init__.py")
+    assert [folder for folder, count in counts.items() if count > 20] == []
+
+
+def test_no_class_name_means_two_things():
+    """The two back ends may have twins."""
+    homes = defaultdict(set)
+    for module, file in FILES.items():
+        place = "a back end" if within(module, "zyxc.compiler.backends") else module
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].add(place)
+    assert {name: places for name, places in homes.items() if len(places) > 1} == {}

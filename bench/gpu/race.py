@@ -62,14 +62,14 @@ def race(
     torch.compiler.reset()  # Or Dynamo would stop compiling after a few graphs, whose code it takes for the same.
     eager = as_module(graph, weights).to(device)
     compiled = torch.compile(eager, fullgraph=True, dynamic=False)
-    rivals: dict[str, Callable[[], Any]] = {
+    contenders: dict[str, Callable[[], Any]] = {
         # A transpose is only a view in PyTorch, where the others must store it.
         "torch": lambda: [x.contiguous() for x in eager(*data.values())],
         "torch.compile": lambda: [x.contiguous() for x in compiled(*data.values())],
     }
     calls: dict[str, Callable[[], Any]] = {
         "zyxc": lambda: model(data),
-        **{peer: rivals[peer] for peer in peers},
+        **{peer: contenders[peer] for peer in peers},
     }
     if path.stem in MEMORY_BOUND:
         half = sum(x.nbytes for x in (*data.values(), *results)) // 2

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._api.paths import MAX_GRAPH_BYTES, MAX_ONNX_BYTES, read_file
 from zyxc._api.program import Program, make_program, program_of
 from zyxc._api.targets import resolve_targets, target_names
@@ -21,7 +21,7 @@ from zyxc.compiler.placement.targets import choose_target
 from zyxc.compiler.target import Target
 from zyxc.server.system.log import configure_log
 
-GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | Graph | NamedGraph
+GraphSource: TypeAlias = str | os.PathLike[str] | dict[str, Any] | UserGraph | NamedGraph
 Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
 
 
@@ -56,18 +56,18 @@ def compile(
     return compile_graph(read_source(graph, sizes))
 
 
-def _compile_graph(names: tuple[str, ...], options: Options, server: str | None, graph: Graph) -> Program:
+def _compile_graph(names: tuple[str, ...], options: Options, server: str | None, graph: UserGraph) -> Program:
     """It takes the targets by name, since a pickled Program may call it on another machine."""
     return bind_constants(compile_named(graph._named, resolve_targets(names), options, server), graph)
 
 
-def compile_onnx(path: Path, sizes: Sizes, compile_graph: Callable[[Graph], Program]) -> Program:
+def compile_onnx(path: Path, sizes: Sizes, compile_graph: Callable[[UserGraph], Program]) -> Program:
     from zyxc.onnx._deferred import compile_file  # Here, because onnx is an extra.
 
     return compile_file(read_file(path, MAX_ONNX_BYTES), path, sizes, compile_graph)
 
 
-def bind_constants(program: Program, graph: Graph) -> Program:
+def bind_constants(program: Program, graph: UserGraph) -> Program:
     """A plan for another machine cannot be loaded here, and so holds them unprepared, to be saved."""
     if not graph._constants:
         return program
@@ -105,14 +105,14 @@ def is_onnx(graph: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(graph, str | os.PathLike) and Path(graph).suffix.lower() == ".onnx"
 
 
-def read_source(graph: GraphSource, sizes: Sizes | None = None) -> Graph:
+def read_source(graph: GraphSource, sizes: Sizes | None = None) -> UserGraph:
     if is_onnx(graph):
         from zyxc.onnx._translate import read_model  # Here, because onnx is an extra.
 
         return read_model(read_file(Path(graph), MAX_ONNX_BYTES), Path(graph), {} if sizes is None else sizes)
     if sizes:
         raise BadValueError("sizes are given to ONNX models only: a graph declares its own")
-    return graph if isinstance(graph, Graph) else Graph(_read(graph), {})
+    return graph if isinstance(graph, UserGraph) else UserGraph(_read(graph), {})
 
 
 def _read(graph: GraphSource) -> NamedGraph:

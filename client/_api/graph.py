@@ -1,4 +1,4 @@
-"""`Graph`, a traced function as its user holds it."""
+"""A graph with its names and constants, as a front end gives it. Users know it as `zyxc.Graph`."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.server.system.atomic_file import write_atomically
 
 
-class Graph:
+class UserGraph:
     """What `trace` of a jitted function gives. `zyxc.compile` takes it, and binds its `constants`."""
 
     def __init__(self, named: NamedGraph, constants: Mapping[str, Array]) -> None:

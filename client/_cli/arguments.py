@@ -19,7 +19,7 @@ from zyxc._api.compile import (
     parse_graph_at,
     read_source,
 )
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._api.load import read_saved
 from zyxc._api.paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._api.program import Program
@@ -94,7 +94,7 @@ def read_sizes(flags: Iterable[str] | None) -> Sizes:
     return sizes
 
 
-def read_graph_argument(argument: str, sizes: Sizes) -> Graph:
+def read_graph_argument(argument: str, sizes: Sizes) -> UserGraph:
     if is_onnx(argument):
         return read_source(argument, sizes)
     with _open_argument(argument) as (place, stream):
@@ -111,14 +111,14 @@ def _open_argument(argument: str) -> Iterator[tuple[str, BufferedReader]]:
             yield argument, stream
 
 
-def _read_graph(place: str, stream: BufferedReader, sizes: Sizes) -> Graph:
+def _read_graph(place: str, stream: BufferedReader, sizes: Sizes) -> UserGraph:
     with naming_errors(place):
         data = read_limited(stream, MAX_GRAPH_BYTES)
     return read_source(parse_graph_at(place, data), sizes)
 
 
 def compile_with_flags(
-    graph: Graph, target: list[str] | None, server: str | None, numerics: str, budget: float
+    graph: UserGraph, target: list[str] | None, server: str | None, numerics: str, budget: float
 ) -> Program:
     options = Options(cast(Numerics, numerics), budget)
     with progress_display() as progress:

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._api.program import Program
 from zyxc._jit.fallback import FallbackWarning, TraceError, TraceRace, Unmonitorable, Untraceable
 from zyxc._jit.guards.key import Registers
@@ -48,7 +48,7 @@ class Dispatcher(Unwalked):
         registers = []  # Or the references in them would stop a donation.
         return self._call_anew(args, kwargs)
 
-    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UserGraph:
         try:
             return self._specialiser.graph(args, kwargs)
         except Untraceable as fallback:

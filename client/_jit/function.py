@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._api.program import Program
 from zyxc._api.targets import resolve_targets
 from zyxc._jit.declared import Declarations, Sizes
@@ -132,7 +132,7 @@ class Jitted(Generic[P, R]):
         """One for each compiled specialisation so far, oldest first."""
         return self._dispatcher.programs
 
-    def trace(self, *args: P.args, **kwargs: P.kwargs) -> Graph:
+    def trace(self, *args: P.args, **kwargs: P.kwargs) -> UserGraph:
         """The graph of this call. Nothing is compiled for it, and nothing is changed."""
         return self._dispatcher.graph(args, kwargs)
 
@@ -147,7 +147,7 @@ class _BoundJitted(functools.partial[Any]):
     def programs(self) -> list[Program]:
         return cast("Jitted[..., Any]", self.func).programs
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, *args: Any, **kwargs: Any) -> UserGraph:
         return cast("Jitted[..., Any]", self.func).trace(*self.args, *args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._jit.fallback import RestartTrace, TraceRace, Unmonitorable, Untraceable
 from zyxc._jit.guards.cached_calls import again_after_a_miss
 from zyxc._jit.guards.key import Key, Matcher, Miss, Registers, make_matcher, same
@@ -92,13 +92,13 @@ class Specialiser:
                 attempt = plain if plain.fallback is None else attempt
         return self._finish(attempt)
 
-    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UserGraph:
         with tracing_lock:
             attempt = self._attempt(args, kwargs, self._is_declared, learn=False)
         if attempt.trace is None:
             assert attempt.fallback is not None
             raise attempt.fallback
-        return Graph(*finished_graph(attempt.trace))
+        return UserGraph(*finished_graph(attempt.trace))
 
     def _finish(self, attempt: _Attempt) -> Specialisation:
         key = attempt.state.key(attempt.trace.guards if attempt.trace else (), attempt.env)

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from zyxc._api.arrays import conform
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._api.program import Program
 from zyxc._shapes.guards import ShapeGuard
 from zyxc.compiler.ir.dtypes import Array
@@ -23,7 +23,7 @@ MOST_PROGRAMS = 64
 MOST_WEIGHT_BYTES = 2**30
 """Each program has its own copy of the weights, so fewer are kept of a large model."""
 
-Compile: TypeAlias = Callable[[Graph], Program]
+Compile: TypeAlias = Callable[[UserGraph], Program]
 
 
 class _Specialisation(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from zyxc._api.graph import Graph
+from zyxc._api.graph import UserGraph
 from zyxc._shapes.env import ShapeEnv
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.coarse import is_coarse
@@ -47,7 +47,7 @@ _signature = cache(inspect.signature)
 
 
 class ModelTranslation(NamedTuple):
-    graph: Graph
+    graph: UserGraph
     """With the model's weights as its constants."""
     relied_on: frozenset[str]
     """The inputs for whose given values alone the graph holds."""
@@ -65,7 +65,7 @@ def open_model(data: bytes, path: Path) -> Model:
     return model
 
 
-def read_model(data: bytes, path: Path, sizes: SizeChoices) -> Graph:
+def read_model(data: bytes, path: Path, sizes: SizeChoices) -> UserGraph:
     """For a command that needs the one plan of an .onnx file."""
     model = open_model(data, path)
     try:
@@ -174,7 +174,7 @@ class _Translator:
         finished = self._builder.finish(list(outputs.values()))
         named = NamedGraph(finished, tuple(self._names), tuple(outputs), self._places)
         relied_on = frozenset(self._folder.relied_on & types.keys())
-        return ModelTranslation(Graph(named, self._weights), relied_on, self._env.branching)
+        return ModelTranslation(UserGraph(named, self._weights), relied_on, self._env.branching)
 
     def _input(self, name: str, spec: Input) -> Value:
         check_limits(spec.type)

@@ -1,6 +1,6 @@
 """Estimates a kernel's time from its nodes, without lowering it.
 
-The estimate is a roofline, and so is optimistic: measurement replaces it, and an untimed rival gets its turn
+The estimate is a roofline, and so is optimistic: measurement replaces it, and an untimed candidate gets its turn
 for as long as it might win.
 """
 

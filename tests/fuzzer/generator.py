@@ -82,7 +82,7 @@ def with_donations(case):
     free = dict(zip(named.output_names, named.graph.output_types, strict=True))
     inputs = []
     for entry, spec in zip(case.document["inputs"], named.graph.inputs, strict=True):
-        taker = next((name for name, type in free.items() if type == spec.type and not spec.frozen), None)
-        inputs.append(entry | {"donate": taker} if taker else entry)
-        free.pop(taker, None)
+        heir = next((name for name, type in free.items() if type == spec.type and not spec.frozen), None)
+        inputs.append(entry | {"donate": heir} if heir else entry)
+        free.pop(heir, None)
     return replace(case, document=case.document | {"inputs": inputs})

@@ -242,13 +242,13 @@ def test_weights_move_once_and_named_sizes_move_only_what_a_call_has(gpu):
         assert gpu.counts["upload"] == uploads + 1
 
 
-@pytest.mark.parametrize(("taker", "adder"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
-def test_a_donor_is_written_only_after_its_readers_and_never_if_an_index_is_bad(gpu, taker, adder):
+@pytest.mark.parametrize(("gatherer", "adder"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
+def test_a_donor_is_written_only_after_its_readers_and_never_if_an_index_is_bad(gpu, gatherer, adder):
     x, i = normal(24, 16), np.array([3, -1])
     nodes = [("y", "add", ["x", 1]), ("z", "multiply", ["y", "x"]), ("t", "take", ["x", "j"], {"axis": 0})]
     graph = document({"x": x, "i": i}, [("j", "negative", ["i"]), *nodes], ["y", "z", "t"])
     graph["inputs"][0]["donate"] = "y"
-    program, given = build(placed(graph, j=taker, t=taker, y=adder, z="cpu")), x.copy()
+    program, given = build(placed(graph, j=gatherer, t=gatherer, y=adder, z="cpu")), x.copy()
     with pytest.raises(IndexError):
         program({"x": given, "i": np.array([0, 25])})
     np.testing.assert_array_equal(given, x)
