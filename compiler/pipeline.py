@@ -10,13 +10,13 @@ from zyxc.compiler.assemble.finish import finish_plan
 from zyxc.compiler.autotune.fusion_tuner import extract
 from zyxc.compiler.autotune.schedule_tuner import Meter
 from zyxc.compiler.egraph.saturate import saturate
-from zyxc.compiler.ir.collector import without_cycle_collection
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.passes.preprocess import start_plan
-from zyxc.compiler.placement.link import measure_link
 from zyxc.compiler.placement.place import lead_candidates, place
 from zyxc.compiler.placement.topology import Topology
+from zyxc.compiler.placement.transfer_cost import measure_link
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.profiler import Checker, GpuInstruments, Profiler, TimingStore
 from zyxc.compiler.report.summary import search_report

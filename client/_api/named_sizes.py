@@ -5,8 +5,8 @@ from numbers import Integral
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.ir.sizes import Symbol, typical
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes
 from zyxc.compiler.ir.typecheck.messages import unknown
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import Attachment

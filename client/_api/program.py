@@ -22,8 +22,8 @@ from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import NamedGraph, TensorType
-from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import symbols
+from zyxc.compiler.ir.sizes_from_inputs import spell_shape
 from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.compiler.plan import Plan, SizeRange, Space, size_ranges
 from zyxc.compiler.plan.file import Attachment, NamedInput, decode_plan, encode_in_parts

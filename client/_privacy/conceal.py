@@ -14,9 +14,9 @@ import numpy as np
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.canonical import Canonical, canonicalize
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import MOST_FOLDED_ELEMENTS, Graph, Input, Node, Role, TensorType
 from zyxc.compiler.ir.reference import evaluate_node
 from zyxc.compiler.ir.sizes import fixed

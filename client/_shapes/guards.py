@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from zyxc.compiler.ir.size_solving import spell_shape
 from zyxc.compiler.ir.sizes import (
     Atom,
     Expr,
@@ -20,6 +19,7 @@ from zyxc.compiler.ir.sizes import (
     symbols,
     terms,
 )
+from zyxc.compiler.ir.sizes_from_inputs import spell_shape
 
 
 @dataclass(frozen=True)

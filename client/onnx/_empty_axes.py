@@ -10,8 +10,8 @@ import onnx
 
 from zyxc._api.program import Program
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.ir.sizes import Symbol, typical
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes
 from zyxc.onnx._dimensions import SizeChoices
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._specialisations import Compile, Specialisations

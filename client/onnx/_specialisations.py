@@ -11,8 +11,8 @@ from zyxc._api.program import Program
 from zyxc._shapes.guards import ShapeGuard
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
-from zyxc.compiler.ir.size_solving import solve_sizes, spell_shape
 from zyxc.compiler.ir.sizes import Shape, typical
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes, spell_shape
 from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.onnx._dimensions import SizeChoices, declared_shape, input_type, shape_env_of
 from zyxc.onnx._model_file import Model, dtype_of

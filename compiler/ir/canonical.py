@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from zyxc.compiler.ir import primitives as prims
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph, InputRef, Node, expressions
 from zyxc.compiler.ir.sizes import Expr, Size, Symbol, substitute
 from zyxc.compiler.ir.unmarking import unmark

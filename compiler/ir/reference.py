@@ -10,8 +10,8 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.empty_axes import empty_axis_problem, maxima_with_an_initial
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Graph, Node
-from zyxc.compiler.ir.size_solving import solve_sizes
 from zyxc.compiler.ir.sizes import Symbol, fixed
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes
 
 
 def evaluate_node(node: Node, args: Sequence[Array]) -> Array:

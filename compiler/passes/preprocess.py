@@ -7,7 +7,7 @@ from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.passes.bounds_checks import add_checks
 from zyxc.compiler.passes.simplify import simplify
-from zyxc.compiler.placement.pins import Pieces, cut_at_pins
+from zyxc.compiler.placement.device_pins import Pieces, cut_at_pins
 from zyxc.compiler.placement.topology import Topology
 from zyxc.compiler.plan import Check
 

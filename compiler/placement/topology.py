@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from zyxc.compiler.autotune.catalog import Catalog
 from zyxc.compiler.backends.registry import backend_for
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.placement.link import ASSUMED_LINK, Link
+from zyxc.compiler.placement.transfer_cost import ASSUMED_LINK, Link
 from zyxc.compiler.target import Device, Target
 
 USABLE_MEMORY = 0.9

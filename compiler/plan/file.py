@@ -41,9 +41,9 @@ from typing import IO, Any, cast
 import numpy as np
 
 from zyxc.compiler.ir.canonical import named_sizes
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph, Input, TensorType
 from zyxc.compiler.ir.sizes import Symbol, could_be, symbols
 from zyxc.compiler.options import Options

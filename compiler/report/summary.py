@@ -13,9 +13,9 @@ from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import nbytes
-from zyxc.compiler.placement.link import Link
 from zyxc.compiler.placement.place import Decision, Placement
 from zyxc.compiler.placement.topology import Topology
+from zyxc.compiler.placement.transfer_cost import Link
 from zyxc.compiler.verify.kernels import Verdicts
 
 if TYPE_CHECKING:  # Eager mode writes reports too, and must not load egglog.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.size_solving import solve_sizes
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes
 from zyxc.compiler.plan import Plan
 from zyxc.runtime.check_results import Limits, refuse_empty_axes
 from zyxc.runtime.memory import varying_allocator

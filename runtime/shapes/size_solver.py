@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from zyxc.compiler.ir.size_solving import Shapes, solve_sizes
 from zyxc.compiler.ir.sizes import Expr, Shape, Symbol, fixed
+from zyxc.compiler.ir.sizes_from_inputs import Shapes, solve_sizes
 from zyxc.runtime.shapes.formulas import Formulas, spans
 
 

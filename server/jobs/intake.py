@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.server.jobs.admission import Admitted, admit
-from zyxc.server.jobs.reader import Reader, TooSlowError
+from zyxc.server.jobs.admission_process import Reader, TooSlowError
 from zyxc.server.protocol import QueueFullError, UnavailableError
 from zyxc.server.protocol.limits import RequestLimits
 

@@ -169,7 +169,9 @@ def test_hits_pass_a_large_graph_that_is_being_read(server):
     def readers():
         lists = Path(f"/proc/{server.pid}/task").glob("*/children")
         pids = [pid for children in lists for pid in children.read_text().split()]
-        return {int(pid) for pid in pids if b"jobs.reader" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+        return {
+            int(pid) for pid in pids if b"jobs.admission_process" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        }
 
     before, large = readers(), request_for(small_graph() | {"meta": " " * (2 << 20)})
     with ThreadPoolExecutor(1) as pool:

@@ -24,7 +24,7 @@ from zyxc._jit.guards.purity import (
 )
 from zyxc._jit.guards.state_walk import StateWalk
 from zyxc._jit.tracers.module_table import require_module
-from zyxc.compiler.ir.collector import without_cycle_collection
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from zyxc.compiler.ir.builder import Builder, Value
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
 from zyxc.compiler.ir.graph_json.spellings import DEVICE_WORDS, DTYPE_WORDS, OP_WORDS
 from zyxc.compiler.ir.ops import apply_op, find_op

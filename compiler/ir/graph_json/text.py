@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.typecheck.messages import describe
 
 _BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes
-from zyxc.compiler.ir.collector import without_cycle_collection
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.graph import Graph, Input, Node, Role, TensorType
 from zyxc.compiler.ir.graph_json.reader import VERSION
 from zyxc.compiler.ir.primitives.attributes import (

@@ -17,7 +17,6 @@ from zyxc.compiler.ir.ops import (
     einsum,
     elementwise,
     indexing,
-    items,
     linear_algebra,
     logic,
     nn,
@@ -28,6 +27,7 @@ from zyxc.compiler.ir.ops import (
     scans,
     scatter,
     shapes,
+    subscripts,
     windowing,
 )
 from zyxc.compiler.ir.ops.elementwise import binary, floating, rounding
@@ -165,9 +165,9 @@ OPS: dict[str, Op] = {
     "searchsorted": indexing.searchsorted,
     "take": indexing.take,
     "take_along_axis": indexing.take_along_axis,
-    "getitem": items.getitem,
-    "setitem": items.setitem,
-    "additem": items.additem,
+    "getitem": subscripts.getitem,
+    "setitem": subscripts.setitem,
+    "additem": subscripts.additem,
     "einsum": einsum.einsum,
     "matmul": linear_algebra.matmul,
     "tensordot": linear_algebra.tensordot,

@@ -13,7 +13,7 @@ from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.runtime.host.targets import resolve_target
 from zyxc.server.jobs import intake
 from zyxc.server.jobs.admission import admit
-from zyxc.server.jobs.reader import Reader, TooSlowError
+from zyxc.server.jobs.admission_process import Reader, TooSlowError
 from zyxc.server.protocol import QueueFullError
 from zyxc.server.protocol.limits import RequestLimits
 

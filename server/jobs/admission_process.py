@@ -41,7 +41,9 @@ class Reader:
             with theirs:
                 limits = json.dumps(asdict(self._limits))
                 self._process = subprocess.Popen(
-                    python_command("zyxc.server.jobs.reader", theirs.fileno(), limits, self._seconds),
+                    python_command(
+                        "zyxc.server.jobs.admission_process", theirs.fileno(), limits, self._seconds
+                    ),
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
