@@ -7,8 +7,6 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from zyxc._machine import check_machine as _check_machine
-
 if _sys.platform != "win32":
     # Now, since a fork may come while another thread is still loading the first name that it uses.
     _import_module("zyxc.server.system.forks")
@@ -64,7 +62,7 @@ else:
         if name == "__all__":
             return __dir__()
         if name != "Error" and not name.startswith("_"):
-            _check_machine()
+            _import_module("zyxc._machine").check_machine()
         if name in _NAMESPACES or name in _EXTRAS:
             return _import_module(f"zyxc.{name}")
         if name in _MODULES:

@@ -7,6 +7,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import gc
 import hashlib
 import importlib
 import itertools
@@ -338,7 +339,7 @@ def test_a_cached_function_of_a_library_is_followed(jit, alike, monkeypatch):
 
 
 @pytest.mark.parametrize("profiler", [cProfile.Profile, profile.Profile])
-def test_side_effects_are_seen_while_a_profiler_runs(profiler, lenient_jit, capsys):
+def test_side_effects_are_seen_while_a_profiler_runs(profiler, lenient_jit, capsys, request):
     noisy, quiet = lenient_jit(lambda x: print("called") or x), lenient_jit(lambda x: x + 1)
 
     def work():
@@ -346,6 +347,8 @@ def test_side_effects_are_seen_while_a_profiler_runs(profiler, lenient_jit, caps
         noisy(X), noisy(X), quiet(X)
         return sys.getprofile() == before
 
+    gc.disable()  # `profile` loses track of the stack when a collector's callback, such as JAX's, interrupts a call.
+    request.addfinalizer(gc.enable)
     with pytest.warns(RuntimeWarning, match="print"):
         assert profiler().runcall(work)
     assert capsys.readouterr().out == "called\n" * 2 and len(quiet.programs) == 1

@@ -1,6 +1,5 @@
 """A graph as people spell and save it is the clean graph, by whichever way it comes in."""
 
-import io
 import json
 import math
 import re
@@ -68,8 +67,10 @@ def read(request, tmp_path, monkeypatch):
         return hash_of(read_source(tmp_path / "graph.json")._named)
 
     def from_standard_input(text, encoding="utf-8"):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode(encoding))))
-        return hash_of(read_graph_argument("-", {})._named)
+        (tmp_path / "typed").write_bytes(text.encode(encoding))
+        with (tmp_path / "typed").open() as redirected:
+            monkeypatch.setattr(sys, "stdin", redirected)
+            return hash_of(read_graph_argument("-", {})._named)
 
     def from_request(text, encoding="utf-8"):
         return admit(f'{{"targets": ["cpu"], "graph": {text}}}'.encode(encoding), RequestLimits()).key.graph
