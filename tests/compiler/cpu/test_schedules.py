@@ -41,6 +41,21 @@ def test_matmuls(m, k, n, frozen):
     check_each_schedule({"a": (m, k), "b": (k, n)}, [("y", "matmul", ["a", "b"])], frozen)
 
 
+@pytest.mark.parametrize("frozen", [(), ("b",)])
+@pytest.mark.parametrize(
+    ("k", "n", "dtype"), [(1024, 8, np.float32), (2048, 7, np.float32), (512, 4, np.float64)]
+)
+def test_thin_matmuls_whose_rows_share_a_cache_set(k, n, dtype, frozen):
+    check_each_schedule({"a": (101, k), "b": (k, n)}, [("y", "matmul", ["a", "b"])], frozen, dtype)
+
+
+@pytest.mark.parametrize(("k", "rows"), [(1024, 6), (1000, 12)])
+def test_a_thin_matmul_starts_from_a_short_tile_only_if_its_rows_share_a_cache_set(k, rows):
+    inputs = {"a": np.ones((96, k), np.float32), "b": np.ones((k, 8), np.float32)}
+    first = next(iter(each_schedule(document(inputs, [("y", "matmul", ["a", "b"])]), AVX2)))
+    assert first.report["kernels"][0]["schedule"].startswith(f"{rows}x8 ")
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("m", "k", "n"), MATMULS[1:7])
 def test_batched_matmuls_by_a_transpose(m, k, n, dtype):

@@ -45,6 +45,10 @@ MOST_DOT_ROWS = 24
 MOST_UNPACKED_ROWS = 48
 MOST_DOT_DEPTH = 1 << 15
 """A dot product's lanes add up all their terms in one run, which must not be so long that it loses accuracy."""
+WAY_BYTES = 4096
+"""Addresses this far apart share a set of the first-level cache."""
+MOST_ALIASED_ROWS = 6
+"""A set holds eight lines, and the right operand needs some of them."""
 
 
 def contraction_schedules(kernel: Kernel, core: Core) -> list[LoopSchedule | ContractionSchedule]:
@@ -80,10 +84,22 @@ def _outer_product_schedules(kernel: Kernel, core: Core, lanes: int) -> list[Con
             return [*narrow, found[0]]
         if m > FEW_ROWS // 2:
             return [*found, narrow[0]]
+    if best.vectors == 1 and best.rows > MOST_ALIASED_ROWS and _rows_alias(kernel, core, lanes):
+        short = best._replace(rows=MOST_ALIASED_ROWS)
+        found.insert(0, _blocked(kernel, core, short, lefts[0], rights[0], MULTIPLY_ADD))
     if by_rows := _along_rows(kernel, core, lanes):
         is_full = m <= 2 * lanes or m > 0.9 * round_up(m, by_rows[0].tile.columns)
         return [*by_rows, found[0]] if is_full else [*found[:2], by_rows[0]]
     return found
+
+
+def _rows_alias(kernel: Kernel, core: Core, lanes: int) -> bool:
+    """Whether the left operand's rows, read in place, all compete for one set of the first-level cache."""
+    parts = kernel.contraction
+    along, across = (plain_stride(kernel, parts.left, loop) for loop in (parts.depth, parts.rows))
+    if along != 1 or not isinstance(across, int) or across == 0:
+        return False
+    return across * (core.vector_bytes // lanes) % WAY_BYTES == 0
 
 
 def _along_rows(kernel: Kernel, core: Core, lanes: int) -> list[ContractionSchedule]:
