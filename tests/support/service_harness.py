@@ -89,7 +89,7 @@ class Shell:
 
     def __exit__(self, *exception):
         if self.sockets():
-            self.ok("daemon", "stop")
+            self.ok("daemon", "stop", ZYXC_HOME=str(self.home))
 
     def start(self, *args, command=COMMAND, **environment):
         return subprocess.Popen(
