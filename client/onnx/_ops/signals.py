@@ -7,6 +7,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.ir.typecheck.extents import axis_of
+from zyxc.onnx._ops import bluestein
 from zyxc.onnx._ops.context import (
     Lowering,
     NodeContext,
@@ -90,6 +91,10 @@ def stft(
     site.env.prefer(signal.shape[1], size)
     frames = op("windows", signal, axis=1, size=size, step=site.number(frame_step))
     frames = frames if window is None else multiply(frames, widened(window))
+    if x.dtype.widened is DType.FLOAT32 and not frames.dtype.is_complex and bluestein.suits(size):
+        columns = op("permute_dims", frames.astype(DType.FLOAT32), axes=(2, 0, 1))
+        spectra = bluestein.transform(columns, size // 2 + 1 if onesided else size)
+        return _parts(op("permute_dims", spectra, axes=(1, 2, 0))).astype(x.dtype)
     return _parts(_forward(frames, 2, size, onesided)).astype(x.dtype)
 
 

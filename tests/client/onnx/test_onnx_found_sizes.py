@@ -109,6 +109,17 @@ def test_linear_resizing_and_spectra_take_named_lengths(parse, save):
     assert_agrees(program, path, [{"x": RANDOM.random((1, 1, n), np.float32)} for n in (1, 7)])
 
 
+@pytest.mark.parametrize(("size", "onesided"), [(20, 1), (6, 0)])
+def test_the_real_bins_of_short_frames_fall_on_onnx_runtime_s_side_of_the_branch_cut(parse, size, onesided):
+    text = f"g (float[2, n, 1] x) => (float[2, ?, ?, 2] y) {{ y = STFT <onesided = {onesided}> (x, step, window) }}"
+    window = np.hanning(size + 1)[:size].astype(np.float32)
+    model = parse(text, step=np.array(5), window=window).SerializeToString()
+    x = {"x": RANDOM.normal(-0.03, 0.01, (2, 2000, 1)).astype(np.float32)}
+    ours, [theirs] = zyxc.compile(model, budget=0)(x)["y"], onnxruntime.InferenceSession(model).run(None, x)
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert np.mean((ours > 0) == (theirs > 0), axis=(0, 1)).min() > 0.9
+
+
 def test_cubic_sampling_pads_each_neighbour_as_pytorch_does(tmp_path):
     import torch
 

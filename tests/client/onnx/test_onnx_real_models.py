@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import zyxc
+import zyxc.onnx
 
 
 def relative_error(ours, theirs):
@@ -97,17 +98,17 @@ def test_a_piper_voice_matches_onnx_runtime_at_twenty_lengths_without_a_third_pl
 
 
 @pytest.mark.models
-def test_kokoro_has_one_plan_and_matches_onnx_runtime_on_both_sides_of_its_phases(tmp_path):
-    """Its vocoder takes the phases of bins that hold only rounding errors, so no two runtimes give the same samples.
+@pytest.mark.filterwarnings("error:zyxc has made a third plan")
+def test_kokoro_matches_onnx_runtime_in_a_session_on_both_sides_of_its_phases(tmp_path):
+    """Its vocoder takes the phases of bins that hold only rounding errors, which a made-up voice amplifies.
 
-    The two must find the same magnitudes, and make the same samples from one spectrum.
+    The two must find the same magnitudes, phases that lean the same way, and the same samples from one spectrum.
     """
     model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
     [joined] = (node for node in model.graph.node if node.name == "/decoder/decoder/generator/Concat_3")
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, joined.input))
     onnx.save(model, path := tmp_path / "published.onnx")
-    published = zyxc.compile(path, budget=0)
-    assert "sequence_length" in published.sizes
+    published = zyxc.onnx.InferenceSession(path, fallback=False, budget=0)
 
     # ONNX Runtime then gets zyxc's spectrum in the place of its own.
     for position, name in enumerate(["magnitudes", "phases"]):
@@ -119,13 +120,13 @@ def test_kokoro_has_one_plan_and_matches_onnx_runtime_on_both_sides_of_its_phase
         onnxruntime.InferenceSession(model.SerializeToString(), options),
         np.random.default_rng(0),
     )
-    voice = {"style": random.normal(0, 0.1, (1, 256)).astype(np.float32), "speed": np.ones(1, np.float32)}
+    voice = {"style": random.normal(0, 0.1, (1, 256)).astype(np.float32), "speed": np.full(1, 2, np.float32)}
     drifts = []
     for length in range(3, 23):
         inputs = {"input_ids": random.integers(43, 100, (1, length)), **voice}
-        samples, magnitudes, phases = published(inputs).values()
+        samples, magnitudes, phases = published.run(None, inputs)
         theirs = session.run(None, inputs | {"magnitudes": magnitudes, "phases": phases})
         assert relative_error(samples, theirs[0]) < 1e-3
-        drifts.append(relative_error(magnitudes, theirs[1]))
+        drifts.append((relative_error(magnitudes, theirs[1]), abs((phases - theirs[2]).mean(-1)).max()))
     # An oscillator sums the pitch over thousands of radians, and with it the pitch's rounding errors.
-    assert np.median(drifts) < 1e-2
+    assert (np.median(drifts, axis=0) < (1e-2, np.pi / 10)).all()
