@@ -49,8 +49,8 @@ def _butterflies(x: Value) -> Value:
     return reshaped(x, period, *rest)
 
 
-def _turns(angles: NDArray[np.float32]) -> NDArray[np.complex64]:
-    return np.exp(1j * angles.astype(np.float64)).astype(np.complex64)
+def _turns(angles: NDArray[np.floating]) -> NDArray[np.complex64]:
+    return np.asarray(np.exp(1j * angles.astype(np.float64)), np.complex64)
 
 
 def _scaled(x: Value, factors: NDArray[np.complex64]) -> Value:
