@@ -1,11 +1,12 @@
 """Writes an export's header and example. A user's names enter them only as escaped strings and plain identifiers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from string import Template
 
-from zyxc._export.interface import CallInterface
+from zyxc._api.reserved_names import FoundAxis
+from zyxc._export.interface import CallInterface, PassedArray
 from zyxc._export.status import MESSAGES
 from zyxc.compiler.ir.sizes import fixed, typical
 from zyxc.compiler.target import Target
@@ -19,8 +20,8 @@ def c_header(name: str, target: Target, interface: CallInterface) -> str:
     output_names = _identifiers(f"{prefix}_OUTPUT_", (x.name for x in interface.outputs))
     sizes = [f"{{{_string(x.name)}, {x.low}, {fixed(x.high)}, {typical(x.expr)}}}" for x in interface.sizes]
     arrays = [
-        f"{{{_string(text)}, {_string(type.dtype)}, {_string('[' + ', '.join(map(str, type.shape)) + ']')}}}"
-        for text, type in interface.arrays
+        *(_array_info(x, ()) for x in interface.inputs),
+        *(_array_info(x, interface.found) for x in interface.outputs),
     ]
     return _fill(
         "model.h.in",
@@ -42,6 +43,12 @@ def c_header(name: str, target: Target, interface: CallInterface) -> str:
 
 def c_example(name: str) -> str:
     return _fill("example.c.in", name)
+
+
+def _array_info(array: PassedArray, found: Container[FoundAxis]) -> str:
+    axes = ("?" if FoundAxis(array.name, n) in found else str(x) for n, x in enumerate(array.type.shape))
+    texts = array.name, array.type.dtype, f"[{', '.join(axes)}]"
+    return f"{{{', '.join(map(_string, texts))}}}"
 
 
 def _fill(template: str, name: str, **parts: object) -> str:

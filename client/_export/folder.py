@@ -37,7 +37,7 @@ def exported_files(plan: Plan, attachment: Attachment, name: str) -> dict[str, S
     stamp = weights.stamp(code.binary for form in forms for code in form.kernels)
     return {
         f"{name}.o": [
-            build_model_object(name, plan.target, interface, prepare, calls, stamp, weights.nbytes)
+            build_model_object(name, plan.target, interface, prepare, calls, stamp, weights)
         ],
         f"{name}.h": [c_header(name, plan.target, interface).encode()],
         f"{name}.weights": [stamp, *weights.parts],

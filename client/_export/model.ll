@@ -24,7 +24,7 @@
   i64           ; 3: their number
 }
 %Source = type {
-  i64,          ; 0: one of the caller's buffers, or -1 for the workspace, -2 for the weights, or -3 for the words
+  i64,          ; 0: one of the caller's buffers, or -1 for the workspace, -2 the weights, -3 the words, -4 the %Reserved
   i64           ; 1: an offset into it
 }
 ; It fails if its count is not zero, and its scalar is at least its limit.
@@ -40,6 +40,17 @@
   i64,          ; 1: its rank
   [$MAX_RANK x i64]
 }
+; The inputs and outputs of a call that its caller does not see.
+%Reserved = type {
+  [2 x i64],    ; 0: the random key
+  [$FOUND_AXES x i64] ; 1: the length of each of @found_axes
+}
+; An axis whose length depends on data.
+%FoundAxis = type {
+  i64,          ; 0: the array
+  i64,          ; 1: the axis
+  i64           ; 2: the bytes of an element
+}
 
 ; By their numbers of threads. All handles share them, and they last as long as the process.
 @pools = internal global [$POOLS x ptr] zeroinitializer
@@ -48,6 +59,8 @@
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memmove(ptr, ptr, i64)
+declare i32 @getentropy(ptr, i64)
 declare i32 @memcmp(ptr, ptr, i64)
 declare i32 @open(ptr, i32, ...)
 declare i32 @close(i32)
@@ -91,7 +104,7 @@ each_stage:
   br i1 %more, label %prepare, label %done
 prepare:
   %stage = getelementptr %Stage, ptr @prepare_stages, i64 %number
-  %status = call i32 @run_stage(ptr %handle, ptr %stage, ptr null, ptr null)
+  %status = call i32 @run_stage(ptr %handle, ptr %stage, ptr null, ptr null, ptr null)
   %next = add i64 %number, 1
   %prepared = icmp eq i32 %status, $OK
   br i1 %prepared, label %each_stage, label %fail
@@ -144,34 +157,118 @@ exit:
   ret i32 %answer
 }
 
-define i32 @model_run(ptr %handle, ptr %sizes, ptr %buffers) nounwind {
+define i32 @model_run(ptr %handle, ptr %sizes, ptr %buffers, ptr %layouts) nounwind {
 entry:
   %words.at = alloca ptr
   %no_handle = icmp eq ptr %handle, null
   %no_buffers = icmp eq ptr %buffers, null
-  %is_bad = or i1 %no_handle, %no_buffers
+  %no_layouts = icmp eq ptr %layouts, null
+  %finds_lengths = icmp ne i64 $FOUND_AXES, 0
+  %loses_lengths = and i1 %no_layouts, %finds_lengths
+  %is_null = or i1 %no_handle, %no_buffers
+  %is_bad = or i1 %is_null, %loses_lengths
   br i1 %is_bad, label %exit, label %find
 find:
   %finding = call i32 @find_shapes(ptr %sizes, ptr %words.at)
   %found = icmp eq i32 %finding, $OK
-  br i1 %found, label %compare, label %exit
-compare:
+  br i1 %found, label %run, label %exit
+run:
   %shapes = load ptr, ptr %words.at
-  %fit = call i1 @buffers_fit(ptr %buffers, ptr %shapes)
+  %status = call i32 @run_call(ptr %handle, ptr %sizes, ptr %buffers, ptr %shapes)
+  br i1 %no_layouts, label %free, label %report
+report:
+  call ptr @memcpy(ptr %layouts, ptr %shapes, i64 ptrtoint (ptr getelementptr (%Shape, ptr null, i64 $ARRAYS) to i64))
+  br label %free
+free:
   call void @free(ptr %shapes)
-  br i1 %fit, label %each_form, label %exit
-each_form:
-  %stage = phi ptr [ @call_stages, %compare ], [ %next, %each_form ]
-  %status = call i32 @run_stage(ptr %handle, ptr %stage, ptr %sizes, ptr %buffers)
-  %next = getelementptr %Stage, ptr %stage, i64 1
-  %tripped = icmp eq i32 %status, $AS_WRITTEN
-  br i1 %tripped, label %each_form, label %exit
+  br label %exit
 exit:
-  %answer = phi i32 [ $BAD_ARGUMENT, %entry ], [ %finding, %find ], [ $BAD_BUFFER, %compare ], [ %status, %each_form ]
+  %answer = phi i32 [ $BAD_ARGUMENT, %entry ], [ %finding, %find ], [ %status, %free ]
   ret i32 %answer
 }
 
-; Gives null unless the file has the length and the stamp of the one that was exported.
+; Puts the lengths that it finds into %shapes. A form that runs after a guard has tripped gets the same random key.
+define internal i32 @run_call(ptr %handle, ptr %sizes, ptr %buffers, ptr %shapes) nounwind {
+entry:
+  %reserved = alloca %Reserved
+  %fit = call i1 @buffers_fit(ptr %buffers, ptr %shapes)
+  br i1 %fit, label %fitting, label %exit
+fitting:
+  br i1 $DRAWS, label %draw, label %each_form
+draw:
+  %error = call i32 @getentropy(ptr %reserved, i64 16)
+  %has_key = icmp eq i32 %error, 0
+  br i1 %has_key, label %each_form, label %exit
+each_form:
+  %stage = phi ptr [ @call_stages, %fitting ], [ @call_stages, %draw ], [ %next_stage, %each_form ]
+  %status = call i32 @run_stage(ptr %handle, ptr %stage, ptr %sizes, ptr %buffers, ptr %reserved)
+  %next_stage = getelementptr %Stage, ptr %stage, i64 1
+  switch i32 %status, label %exit [ i32 $AS_WRITTEN, label %each_form  i32 $OK, label %each_axis ]
+each_axis:
+  %number = phi i64 [ 0, %each_form ], [ %next, %trim ]
+  %more = icmp ult i64 %number, $FOUND_AXES
+  br i1 %more, label %trim, label %exit
+trim:
+  %found = getelementptr %FoundAxis, ptr @found_axes, i64 %number
+  %length.at = getelementptr %Reserved, ptr %reserved, i64 0, i32 1, i64 %number
+  %length = load i64, ptr %length.at
+  call void @trim_axis(ptr %found, i64 %length, ptr %buffers, ptr %shapes)
+  %next = add i64 %number, 1
+  br label %each_axis
+exit:
+  %answer = phi i32 [ $BAD_BUFFER, %entry ], [ $NO_ENTROPY, %draw ], [ %status, %each_form ], [ $OK, %each_axis ]
+  ret i32 %answer
+}
+
+; Cuts an output to a length along one axis, and moves what is left together.
+define internal void @trim_axis(ptr %found, i64 %wanted, ptr %buffers, ptr %shapes) nounwind {
+entry:
+  %fields = load %FoundAxis, ptr %found
+  %array = extractvalue %FoundAxis %fields, 0
+  %axis = extractvalue %FoundAxis %fields, 1
+  %element_bytes = extractvalue %FoundAxis %fields, 2
+  %data.at = getelementptr %Buffer, ptr %buffers, i64 %array
+  %shape = getelementptr %Shape, ptr %shapes, i64 %array
+  %room.at = getelementptr %Shape, ptr %shape, i64 0, i32 2, i64 %axis
+  %data = load ptr, ptr %data.at
+  %bytes = load i64, ptr %shape
+  %room = load i64, ptr %room.at
+  %length = call i64 @llvm.umin.i64(i64 %wanted, i64 %room)
+  br label %each_axis
+each_axis: ; The axes beyond an array's rank have a length of 1.
+  %previous = phi i64 [ %axis, %entry ], [ %inner, %widen ]
+  %stride = phi i64 [ %element_bytes, %entry ], [ %wider, %widen ]
+  %inner = add i64 %previous, 1
+  %more_axes = icmp ult i64 %inner, $MAX_RANK
+  br i1 %more_axes, label %widen, label %measure
+widen:
+  %extent.at = getelementptr %Shape, ptr %shape, i64 0, i32 2, i64 %inner
+  %extent = load i64, ptr %extent.at
+  %wider = mul i64 %stride, %extent
+  br label %each_axis
+measure:
+  %padded_row = mul i64 %stride, %room
+  %row = mul i64 %stride, %length
+  br label %each_row
+each_row:
+  %read = phi i64 [ 0, %measure ], [ %read.next, %move ]
+  %written = phi i64 [ 0, %measure ], [ %written.next, %move ]
+  %more_rows = icmp ult i64 %read, %bytes
+  br i1 %more_rows, label %move, label %exit
+move:
+  %from = getelementptr i8, ptr %data, i64 %read
+  %to = getelementptr i8, ptr %data, i64 %written
+  call ptr @memmove(ptr %to, ptr %from, i64 %row)
+  %read.next = add i64 %read, %padded_row
+  %written.next = add i64 %written, %row
+  br label %each_row
+exit:
+  store i64 %length, ptr %room.at
+  store i64 %written, ptr %shape
+  ret void
+}
+
+; Gives null unless the file has the length, the stamp and the checksum of the one that was exported.
 define internal ptr @map_weights(ptr %path) nounwind {
 entry:
   %file = call i32 (ptr, i32, ...) @open(ptr %path, i32 524288) ; O_RDONLY | O_CLOEXEC
@@ -192,7 +289,10 @@ close:
 compare:
   %order = call i32 @memcmp(ptr %weights, ptr @stamp, i64 $STAMP_BYTES)
   %is_ours = icmp eq i32 %order, 0
-  br i1 %is_ours, label %done, label %unmap
+  br i1 %is_ours, label %verify, label %unmap
+verify:
+  %is_intact = call i1 @has_checksum(ptr %weights)
+  br i1 %is_intact, label %done, label %unmap
 done:
   ret ptr %weights
 unmap:
@@ -200,6 +300,34 @@ unmap:
   br label %fail
 fail:
   ret ptr null
+}
+
+; As `WeightsFile.checksum`, over the lines of 64 bytes that follow the stamp.
+define internal i1 @has_checksum(ptr %weights) nounwind {
+entry:
+  br label %each_line
+each_line:
+  %offset = phi i64 [ $STAMP_BYTES, %entry ], [ %next, %add ]
+  %sums = phi <8 x i64> [ zeroinitializer, %entry ], [ %new_sums, %add ]
+  %totals = phi <8 x i64> [ zeroinitializer, %entry ], [ %new_totals, %add ]
+  %more = icmp ult i64 %offset, $WEIGHT_BYTES
+  br i1 %more, label %add, label %compare
+add:
+  %line.at = getelementptr i8, ptr %weights, i64 %offset
+  %line = load <8 x i64>, ptr %line.at, align 64
+  %high = lshr <8 x i64> %line, splat (i64 32)
+  %folded = xor <8 x i64> %line, %high
+  %new_sums = add <8 x i64> %sums, %folded
+  %new_totals = add <8 x i64> %totals, %new_sums
+  %next = add i64 %offset, 64
+  br label %each_line
+compare:
+  %actual = shufflevector <8 x i64> %sums, <8 x i64> %totals, <16 x i32> <
+    i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %expected = load <16 x i64>, ptr @checksum, align 8
+  %alike = icmp eq <16 x i64> %actual, %expected
+  %all = call i1 @llvm.vector.reduce.and.v16i1(<16 x i1> %alike)
+  ret i1 %all
 }
 
 define internal void @release(ptr %handle) nounwind {
@@ -381,7 +509,7 @@ exit:
   ret i1 %all_fit
 }
 
-define internal i32 @run_stage(ptr %handle, ptr %stage, ptr %sizes, ptr %buffers) nounwind {
+define internal i32 @run_stage(ptr %handle, ptr %stage, ptr %sizes, ptr %buffers, ptr %reserved) nounwind {
 entry:
   %threads.at = getelementptr %Handle, ptr %handle, i64 0, i32 1
   %idle.at = getelementptr %Handle, ptr %handle, i64 0, i32 2
@@ -403,7 +531,7 @@ allocate:
 run:
   %workspace = getelementptr i8, ptr %block, i64 $ALIGNMENT
   %weights = load ptr, ptr %handle
-  call void @run_table(ptr %stage, ptr %words, ptr %weights, ptr %workspace, ptr %buffers, i64 %threads)
+  call void @run_table(ptr %stage, ptr %words, ptr %weights, ptr %workspace, ptr %buffers, ptr %reserved, i64 %threads)
   %displaced = atomicrmw xchg ptr %idle.at, ptr %block acq_rel
   call void @free(ptr %displaced)
   %after = call i32 @first_failure(ptr %stage, ptr %words)
@@ -440,15 +568,19 @@ exit:
   ret ptr %block
 }
 
-define internal void @run_table(ptr %stage, ptr %table, ptr %weights, ptr %workspace, ptr %buffers, i64 %threads) nounwind {
+define internal void @run_table(
+  ptr %stage, ptr %table, ptr %weights, ptr %workspace, ptr %buffers, ptr %reserved, i64 %threads
+) nounwind {
 entry:
-  %own = alloca [3 x %Buffer]
-  %own.end = getelementptr %Buffer, ptr %own, i64 3
+  %own = alloca [4 x %Buffer]
+  %own.end = getelementptr %Buffer, ptr %own, i64 4
   %workspace.at = getelementptr %Buffer, ptr %own.end, i64 -1
   %weights.at = getelementptr %Buffer, ptr %own.end, i64 -2
+  %words.at = getelementptr %Buffer, ptr %own.end, i64 -3
   store ptr %workspace, ptr %workspace.at
   store ptr %weights, ptr %weights.at
-  store ptr %table, ptr %own
+  store ptr %table, ptr %words.at
+  store ptr %reserved, ptr %own
   %sources.at = getelementptr %Stage, ptr %stage, i64 0, i32 1
   %sources = load ptr, ptr %sources.at
   %slots = load i64, ptr %table

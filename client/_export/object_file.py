@@ -11,6 +11,7 @@ from zyxc._export.elf import join_objects
 from zyxc._export.interface import CallInterface
 from zyxc._export.stages import THREADS, ExportedStage
 from zyxc._export.status import ExportStatus
+from zyxc._export.weights_file import WeightsFile
 from zyxc.compiler.backends.cpu.object_code import emit_object
 from zyxc.compiler.ir.sizes import Size, Symbol, fixed
 from zyxc.compiler.plan import ALIGNMENT, KernelCode
@@ -31,19 +32,23 @@ def build_model_object(
     prepare: Sequence[ExportedStage],
     calls: Sequence[ExportedStage],
     stamp: bytes,
-    weight_bytes: int,
+    weights: WeightsFile,
 ) -> bytes:
     """`calls` are the plan's call, and then its form as written if it has a guard."""
     data = _ModelData()
     data.define("stamp", "i8", stamp)
+    data.define("checksum", "i64", weights.checksum)
     data.define("ranges", "i64", [end for size in interface.sizes for end in (size.low, fixed(size.high))])
     data.define("shapes", "%Formulas", [data.formulas(_shapes(interface), interface.sizes, {})])
+    data.define("found_axes", "%FoundAxis", _found_axes(interface))
     data.define("prepare_stages", "%Stage", [data.stage(stage) for stage in prepare])
     data.define("call_stages", "%Stage", [data.stage(stage) for stage in calls])
     functions = Template(Path(__file__).with_name("model.ll").read_text(encoding="utf-8")).substitute(
         {status.name: status.value for status in ExportStatus},
         ALIGNMENT=ALIGNMENT,
         ARRAYS=len(interface.arrays),
+        DRAWS=int(interface.draws),
+        FOUND_AXES=len(interface.found),
         INPUTS=len(interface.inputs),
         MAX_RANK=interface.max_rank,
         MAX_THREADS=MAX_THREADS,
@@ -52,7 +57,7 @@ def build_model_object(
         PROTECTION=_PROT_READ | _PROT_WRITE * bool(prepare),
         SIZES=len(interface.sizes),
         STAMP_BYTES=len(stamp),
-        WEIGHT_BYTES=weight_bytes,
+        WEIGHT_BYTES=weights.nbytes,
     )
     runtime = plain_source(target.architecture, _CLOCK_MONOTONIC)
     source = "\n".join((runtime, functions, cpu_check_source(target), *data.lines))
@@ -70,6 +75,14 @@ def _shapes(interface: CallInterface) -> list[Size]:
     for _, type in interface.arrays:
         words += type.nbytes, len(type.shape), *type.shape, *[1] * (interface.max_rank - len(type.shape))
     return words
+
+
+def _found_axes(interface: CallInterface) -> list[str]:
+    numbers = [interface.output_numbers[x.output] for x in interface.found]
+    return [
+        f"{{ i64 {n}, i64 {x.axis}, i64 {interface.arrays[n].type.dtype.numpy.itemsize} }}"
+        for n, x in zip(numbers, interface.found, strict=True)
+    ]
 
 
 class _ModelData:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zyxc._api.reserved_names import RANDOM_KEY
 from zyxc._export.interface import CallInterface
 from zyxc._export.status import ExportStatus
 from zyxc._export.weights_file import WeightsFile
@@ -24,12 +25,16 @@ from zyxc.runtime.native.steps import PlacedKernel, StepTable, table_words
 from zyxc.runtime.shapes.formulas import Clamped
 
 THREADS = Symbol("threads", 1, MAX_THREADS, 1)
-_WORKSPACE, _WEIGHTS, _WORDS = -1, -2, -3
+_WORKSPACE, _WEIGHTS, _WORDS, _RESERVED = -1, -2, -3, -4
 """As in a `%Source`."""
+_FIRST_LENGTH = 16
+"""Its offset in a `%Reserved`."""
 _UNUSED = (_WEIGHTS, 0)
 _STATUSES = {
     Violation.INDEX: ExportStatus.BAD_INDEX,
-    **dict.fromkeys((Violation.SIZE, Violation.EMPTY, Violation.CAPACITY), ExportStatus.BAD_SIZE),
+    Violation.SIZE: ExportStatus.BAD_SIZE,
+    Violation.EMPTY: ExportStatus.BAD_SIZE,
+    Violation.CAPACITY: ExportStatus.NO_ROOM,
 }
 
 
@@ -79,15 +84,17 @@ def export_stages(
     length = fixed(plan.prepared_bytes)
     prepared = file.reserve(length) if is_deferred else file.add(_prepare(plan, constants, frozen))
 
-    passed = {x.name: number for number, x in enumerate(interface.inputs)}
+    inputs = {x.name: (number, 0) for number, x in enumerate(interface.inputs)} | {RANDOM_KEY: (_RESERVED, 0)}
+    outputs = {name: (number, 0) for name, number in interface.output_numbers.items()}
+    outputs |= {x.length_name: (_RESERVED, _FIRST_LENGTH + 8 * n) for n, x in enumerate(interface.found)}
     steps = (*plan.call.steps, *(plan.prepare.steps if is_deferred else ()))
     read = {at.position for step in steps for at in step.args if at.space is Space.INPUT}
     sources = {
         (Space.CONSTANT, 0): (_WEIGHTS, file.add(constants)),
         (Space.PREPARED, 0): (_WEIGHTS, prepared),
         **{(Space.INPUT, n): (_WEIGHTS, file.add(x)) for n, x in frozen.items() if n in read},
-        **{(Space.INPUT, n): (passed[x.name], 0) for n, x in named.items() if not x.frozen},
-        **{(Space.OUTPUT, n): (len(passed) + n, 0) for n in range(len(plan.outputs))},
+        **{(Space.INPUT, n): inputs[x.name] for n, x in named.items() if not x.frozen},
+        **{(Space.OUTPUT, n): outputs[name] for n, name in enumerate(attachment.output_names)},
     }
     # The others are sizes that only the shapes of unused inputs hold. Their names could be the plan's too.
     others = enumerate(attachment.sizes[len(plan.sizes) :])

@@ -15,6 +15,8 @@ class ExportStatus(IntEnum):
     BAD_WEIGHTS = 6
     BAD_CPU = 7
     NO_MEMORY = 8
+    NO_ROOM = 9
+    NO_ENTROPY = 10
 
 
 MESSAGES = {
@@ -24,7 +26,9 @@ MESSAGES = {
     ExportStatus.BAD_INDEX: "an index is out of range",
     ExportStatus.BAD_VALUE: "the data fails a check of the graph, such as an assertion",
     ExportStatus.BAD_ARGUMENT: "a pointer is null, or the number of threads or of an array is out of range",
-    ExportStatus.BAD_WEIGHTS: "the file of weights cannot be read, or is not the one that was exported with this code",
+    ExportStatus.BAD_WEIGHTS: "the file of weights cannot be read, is damaged, or was not exported with this code",
     ExportStatus.BAD_CPU: "this CPU lacks instructions that the model was compiled for",
     ExportStatus.NO_MEMORY: "out of memory",
+    ExportStatus.NO_ROOM: "a size that depends on the data is outside the range that the plan has room for",
+    ExportStatus.NO_ENTROPY: "the system gives no random bytes",
 }

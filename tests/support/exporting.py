@@ -1,6 +1,7 @@
 """Exports a Program with `zyxc export`, links it with `cc`, and calls it."""
 
 import ctypes
+import re
 import subprocess
 
 import numpy as np
@@ -37,10 +38,11 @@ class StatusError(Exception):
 class Linked:
     """An export as a shared library in this process."""
 
-    def __init__(self, program, folder, threads=3):
+    def __init__(self, program, folder, threads=3, sources=()):
         export(program, folder)
         self.program, self.folder, self.handle = program, folder, ctypes.c_void_p()
-        self.library = ctypes.CDLL(cc(folder, "-shared", "model.o", output="model.so"))
+        self.library = ctypes.CDLL(cc(folder, "-shared", "-fPIC", *sources, "model.o", output="model.so"))
+        self._max_rank = int(re.search(r"MAX_RANK = (\d+)", (folder / "model.h").read_text())[1])
         self.open(folder / "model.weights", threads)
 
     def open(self, weights, threads):
@@ -53,8 +55,11 @@ class Linked:
             raise StatusError(next(line.split()[0] for line in lines if line.endswith(f" = {status}")))
 
     def run(self, sizes, arrays):
+        """Gives the shape that each array has after the run."""
         buffers = np.array([(x.ctypes.data, x.nbytes) for x in arrays], np.uint64)
-        self.check(self.library.model_run(self.handle, self._sizes(sizes), buffers.ctypes))
+        layouts = np.zeros((len(arrays), 2 + self._max_rank), np.int64)
+        self.check(self.library.model_run(self.handle, self._sizes(sizes), buffers.ctypes, layouts.ctypes))
+        return [tuple(layout[2 : 2 + layout[1]]) for layout in layouts]
 
     def shape(self, sizes, array):
         layout = np.zeros(34, np.int64)
@@ -65,8 +70,9 @@ class Linked:
         arrays = [inputs[x.name] for x in self.program.inputs if not x.frozen]
         specs = enumerate(self.program.outputs, len(arrays))
         outputs = {x.name: np.empty(self.shape(sizes, n), x.dtype) for n, x in specs}
-        self.run(sizes, [*arrays, *outputs.values()])
-        return outputs
+        shapes = self.run(sizes, [*arrays, *outputs.values()])[len(arrays) :]
+        pairs = zip(outputs.items(), shapes, strict=True)
+        return {name: np.ndarray(shape, x.dtype, x) for (name, x), shape in pairs}
 
     def assert_same_bits(self, inputs, **sizes):
         actual, expected = self(inputs, **sizes), self.program(inputs, sizes=sizes)

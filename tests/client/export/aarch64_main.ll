@@ -7,7 +7,7 @@ declare i64 @lseek(i32, i64, i32)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare void @_exit(i32)
 declare i32 @model_open(ptr, i32, ptr)
-declare i32 @model_run(ptr, ptr, ptr)
+declare i32 @model_run(ptr, ptr, ptr, ptr)
 
 define void @_start() nounwind {
 entry:
@@ -30,7 +30,7 @@ run:
   %b3 = insertvalue { ptr, i64, ptr, i64 } %b2, i64 %output.bytes, 3
   store { ptr, i64, ptr, i64 } %b3, ptr %buffers
   %handle = load ptr, ptr %handle.at
-  %running = call i32 @model_run(ptr %handle, ptr %file, ptr %buffers)
+  %running = call i32 @model_run(ptr %handle, ptr %file, ptr %buffers, ptr null)
   br label %exit
 exit:
   %status = phi i32 [ %opening, %entry ], [ %running, %run ]

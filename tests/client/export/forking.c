@@ -14,7 +14,7 @@ static float y[2][ROWS][96];
 static int run(model_handle *handle, int turn) {
     int64_t sizes[] = {[MODEL_SIZE_n] = ROWS};
     model_buffer buffers[] = {[MODEL_INPUT_tokens] = {tokens, sizeof tokens}, [MODEL_OUTPUT_y] = {y[turn], sizeof *y}};
-    return model_run(handle, sizes, buffers);
+    return model_run(handle, sizes, buffers, NULL);
 }
 
 static int threads(void) {

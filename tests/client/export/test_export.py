@@ -97,7 +97,7 @@ def test_bad_sizes_buffers_and_indices_each_have_a_status(model):
     with refused("BAD_ARGUMENT"):
         model.shape({"n": 4}, 2)
     with refused("BAD_ARGUMENT"):
-        model.check(model.library.model_run(model.handle, None, y.ctypes))
+        model.check(model.library.model_run(model.handle, None, y.ctypes, None))
     model.assert_same_bits({"tokens": given}, n=4)
 
 
