@@ -24,12 +24,12 @@ from zyxc._cli.arguments import (
     read_graph_argument,
     read_sizes,
 )
+from zyxc._cli.output_folder import write_folder
 from zyxc._cli.sample_files import read_samples
 from zyxc._cli.summary import show_summary
 from zyxc._precision.tolerance import ErrorBudget, read_error_budget
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics
-from zyxc.server.system.atomic_file import write_atomically
 
 
 def compile_command(
@@ -88,10 +88,9 @@ def compile_command(
     if output is not None:
         program.save(output, weights=True)
     if emit is not None:
-        from zyxc._export.manifest import emitted_files  # Here, since it loads LLVM.
+        from zyxc._export.manifest import MANIFEST, WEIGHTS, emitted_files  # Here, since it loads LLVM.
 
-        for name, content in emitted_files(program._plan, program._attachment).items():
-            write_atomically(emit / name, content)
+        write_folder(emit, emitted_files(program._plan, program._attachment), [MANIFEST, WEIGHTS])
     if as_json:
         print(json.dumps(program.report, indent=2))
     elif "saturation" in program.report:  # A plan of eager mode has no search to summarise.

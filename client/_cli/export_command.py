@@ -6,10 +6,8 @@ from typing import Annotated
 import typer
 
 from zyxc._api.load import open_saved
-from zyxc._api.paths import naming_errors
-from zyxc._cli.arguments import make_folder
+from zyxc._cli.output_folder import file_start, write_folder
 from zyxc._cli.terminal import show
-from zyxc.server.system.atomic_file import write_atomically
 
 
 def export_command(
@@ -20,12 +18,16 @@ def export_command(
     ] = "model",
 ) -> None:
     """Write a plan as an object file, a C header, its weights and an example."""
-    from zyxc._export.folder import exported_files  # Here, so that no other command waits for it.
+    from zyxc._export.folder import EXAMPLE, exported_files  # Here, so that no other command waits for it.
 
     program = open_saved(plan, None, to_run=False)
     files = exported_files(program._plan, program._attachment, name)
-    make_folder(output)
+    [example] = files[EXAMPLE]
+    # An example is there to be edited.
+    if file_start(output / EXAMPLE, len(example) + 1) not in (b"", example):
+        del files[EXAMPLE]
+    write_folder(output, files, common_names=files)
     for file, parts in files.items():
-        with naming_errors(output / file):
-            write_atomically(output / file, *parts)
         show(f"{output / file}  {sum(map(len, parts)):,} bytes")
+    if EXAMPLE not in files:
+        show(f"{output / EXAMPLE}  kept, since it differs from this export's example")

@@ -17,6 +17,8 @@ from zyxc.compiler.plan.file import Attachment
 from zyxc.runtime.host.target_validation import validate_target
 from zyxc.runtime.host.targets import host_architecture
 
+EXAMPLE = "example.c"
+
 
 def exported_files(plan: Plan, attachment: Attachment, name: str) -> dict[str, Sequence[bytes | memoryview]]:
     """The parts of each file, by its name. `name` begins the names of the files and of all that C sees."""
@@ -36,12 +38,10 @@ def exported_files(plan: Plan, attachment: Attachment, name: str) -> dict[str, S
     prepare, calls = [x for deferred, _ in stages for x in deferred], [call for _, call in stages]
     stamp = weights.stamp(code.binary for form in forms for code in form.kernels)
     return {
-        f"{name}.o": [
-            build_model_object(name, plan.target, interface, prepare, calls, stamp, weights)
-        ],
+        f"{name}.o": [build_model_object(name, plan.target, interface, prepare, calls, stamp, weights)],
         f"{name}.h": [c_header(name, plan.target, interface).encode()],
         f"{name}.weights": [stamp, *weights.parts],
-        "example.c": [c_example(name).encode()],
+        EXAMPLE: [c_example(name).encode()],
     }
 
 

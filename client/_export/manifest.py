@@ -1,27 +1,48 @@
-"""Writes each kernel's source, and a manifest that says how a plan launches them."""
+"""Writes each kernel's source, the bound weights, and a manifest that says how a plan launches the kernels."""
 
 import json
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
+from zyxc._export.weights_file import WeightsFile
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.sizes import Size, fixed, substitute, typical
-from zyxc.compiler.plan import ALIGNMENT, Address, Gemm, KernelCode, Plan, Space, Stage, Step, Transfer
-from zyxc.compiler.plan.file import Attachment
+from zyxc.compiler.ir.sizes import Size, fixed, typical
+from zyxc.compiler.plan import (
+    ALIGNMENT,
+    FAULTS,
+    Address,
+    Gemm,
+    KernelCode,
+    Plan,
+    Space,
+    Stage,
+    Step,
+    Transfer,
+)
+from zyxc.compiler.plan.file import Attachment, NamedInput
 
+MANIFEST, WEIGHTS = "manifest.json", "weights.bin"
 _SUFFIXES = {"cpu": ".ll", "cuda": ".cu"}
-_CONSTANTS = "constants.bin"
 
 
-def emitted_files(plan: Plan, attachment: Attachment) -> dict[str, bytes]:
-    """The content of each file, by its name."""
-    files = {_file_name(code): code.source.encode() for code in plan.kernels}
-    if plan.constants:
-        files[_CONSTANTS] = plan.constants
-    manifest = json.dumps(_ManifestWriter(plan, attachment).manifest(), indent=2)
-    return files | {"manifest.json": f"{manifest}\n".encode()}
+def emitted_files(plan: Plan, attachment: Attachment) -> dict[str, Sequence[bytes | memoryview]]:
+    """The parts of each file, by its name."""
+    weights = WeightsFile()
+    manifest = json.dumps(_ManifestWriter(plan, attachment, weights).manifest(), indent=2)
+    return {
+        **{_file_name(code): [code.source.encode()] for code in plan.kernels},
+        WEIGHTS: [weights.stamp(()), *weights.parts],
+        MANIFEST: [f"{manifest}\n".encode()],
+    }
+
+
+def _size(size: Size) -> int | str:
+    """In the plan's own symbols, since a user's name for a size may be any text."""
+    return size if isinstance(size, int) else str(size)
 
 
 def _file_name(code: KernelCode) -> str:
@@ -29,9 +50,8 @@ def _file_name(code: KernelCode) -> str:
 
 
 class _ManifestWriter:
-    def __init__(self, plan: Plan, attachment: Attachment) -> None:
-        self._plan, self._attachment = plan, attachment
-        self._names = {ours: theirs.expr for ours, theirs in zip(plan.sizes, attachment.sizes, strict=False)}
+    def __init__(self, plan: Plan, attachment: Attachment, weights: WeightsFile) -> None:
+        self._plan, self._attachment, self._weights = plan, attachment, weights
 
     def manifest(self) -> dict[str, Any]:
         plan, attachment, target = self._plan, self._attachment, self._plan.target
@@ -44,11 +64,17 @@ class _ManifestWriter:
             "cuda": target.on("cuda").architecture if "cuda" in target.devices else None,
             "alignment": ALIGNMENT,
             "sizes": [
-                {"name": x.name, "min": x.low, "max": fixed(x.high), "typical": typical(x.expr)}
-                for x in attachment.sizes[: len(plan.sizes)]
+                {
+                    "name": x.name,
+                    "symbol": ours.name,
+                    "min": x.low,
+                    "max": fixed(x.high),
+                    "typical": typical(x.expr),
+                }
+                for ours, x in zip(plan.sizes, attachment.sizes, strict=False)
             ],
             "inputs": [
-                self._array(named[n].name, x.type, n in plan.gpu_inputs) | {"frozen": x.frozen}
+                self._array(named[n].name, x.type, n in plan.gpu_inputs) | self._given(named[n])
                 for n, x in enumerate(plan.inputs)
             ],
             "outputs": [
@@ -56,26 +82,28 @@ class _ManifestWriter:
                 for n, (name, type) in enumerate(zip(attachment.output_names, plan.outputs, strict=True))
             ],
             "checks": [
-                {"kind": x.kind, "length": self._size(x.length), "count": self._size(x.count)}
-                for x in plan.checks
+                {"kind": x.kind, "length": _size(x.length), "count": _size(x.count)} for x in plan.checks
             ],
-            "nonempty": [self._size(axis.length) for axis in plan.nonempty],
+            "faults": FAULTS if plan.stops_at_a_fault else [],
+            "nonempty": [_size(axis.length) for axis in plan.nonempty],
             "callees": [callee.name for callee in plan.callees],
-            "constants": _CONSTANTS if plan.constants else None,
+            "constants_offset": self._weights.add(np.frombuffer(plan.constants, np.uint8)),
             "prepared_bytes": self._by_device(plan.prepared_bytes, plan.gpu_prepared_bytes),
             "prepare": self._stage(plan.prepare),
             "call": self._stage(plan.call),
         }
 
-    def _size(self, size: Size) -> int | str:
-        size = substitute(size, self._names)
-        return size if isinstance(size, int) else str(size)
+    def _given(self, x: NamedInput) -> dict[str, Any]:
+        """A private constant, or a weight that a front end has rearranged, can come from nowhere but this file."""
+        array = self._attachment.weights.get(x.name)
+        value = None if array is None else {"offset": self._weights.add(array), "shape": array.shape}
+        return {"frozen": x.frozen, "bounds": x.bounds, "value": value}
 
     def _by_device(self, cpu: Size, cuda: Size) -> dict[str, int | str]:
-        return {"cpu": self._size(cpu), "cuda": self._size(cuda)}
+        return {"cpu": _size(cpu), "cuda": _size(cuda)}
 
     def _array(self, name: str, type: TensorType, is_on_gpu: bool) -> dict[str, Any]:
-        shape = [self._size(size) for size in type.shape]
+        shape = [_size(size) for size in type.shape]
         return {"name": name, "dtype": type.dtype, "shape": shape, "device": "cuda" if is_on_gpu else "cpu"}
 
     def _stage(self, stage: Stage) -> dict[str, Any]:
@@ -87,13 +115,13 @@ class _ManifestWriter:
     def _launch(self, step: Step | Transfer) -> dict[str, Any]:
         arguments = [self._argument(at) for at in step.args]
         if isinstance(step, Transfer):
-            return {"copy_bytes": self._size(step.nbytes), "arguments": arguments}
+            return {"copy_bytes": _size(step.nbytes), "arguments": arguments}
         code = self._plan.kernels[step.kernel]
         launch = self._kernel(code) | {
             "arguments": arguments,
-            "scratch_bytes": self._size(code.scratch_bytes),
+            "scratch_bytes": _size(code.scratch_bytes),
         }
-        tasks = self._size(code.tasks)
+        tasks = _size(code.tasks)
         if not isinstance(code.tasks, int):
             tasks = f"max(1, min({tasks}, {code.most_tasks}))"
         if code.gemm:
@@ -106,16 +134,16 @@ class _ManifestWriter:
         return {"kernel": code.name, "file": _file_name(code), "device": code.device}
 
     def _gemm(self, gemm: Gemm) -> dict[str, Any]:
-        sizes = {key: self._size(getattr(gemm, key)) for key in ("batch", "rows", "columns", "depth")}
-        pairs = {key: [self._size(x) for x in getattr(gemm, key)] for key in ("leading", "strides")}
+        sizes = {key: _size(getattr(gemm, key)) for key in ("batch", "rows", "columns", "depth")}
+        pairs = {key: [_size(x) for x in getattr(gemm, key)] for key in ("leading", "strides")}
         return {"dtype": gemm.dtype, "transposed": gemm.transposed, **sizes, **pairs}
 
     def _argument(self, at: Address) -> dict[str, Any]:
         space: dict[str, Any] = {"space": at.space}
-        memory = {"offset": self._size(at.offset), "device": at.device}
+        memory = {"offset": _size(at.offset), "device": at.device}
         match at.space:
             case Space.SIZE:
-                return space | {"value": self._size(at.offset)}
+                return space | {"value": _size(at.offset)}
             case Space.KERNEL:
                 return space | self._kernel(self._plan.kernels[at.position])
             case Space.CALLEE:

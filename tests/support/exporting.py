@@ -38,10 +38,10 @@ class StatusError(Exception):
 class Linked:
     """An export as a shared library in this process."""
 
-    def __init__(self, program, folder, threads=3, sources=()):
+    def __init__(self, program, folder, threads=3, flags=()):
         export(program, folder)
         self.program, self.folder, self.handle = program, folder, ctypes.c_void_p()
-        self.library = ctypes.CDLL(cc(folder, "-shared", "-fPIC", *sources, "model.o", output="model.so"))
+        self.library = ctypes.CDLL(cc(folder, "-shared", "-fPIC", *flags, "model.o", output="model.so"))
         self._max_rank = int(re.search(r"MAX_RANK = (\d+)", (folder / "model.h").read_text())[1])
         self.open(folder / "model.weights", threads)
 

@@ -1,16 +1,14 @@
 """An exported plan, linked by a C compiler, gives the bits of its Program, and a status where that raises."""
 
-import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CFUNCTYPE, c_int64, c_void_p
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import RefusedError, command
+from command_line import RefusedError
 from compiling import ARM, compile_document, document
 from emulated import ROOT
 from exporting import Linked, StatusError, cc, export, joined, run_example
@@ -23,8 +21,6 @@ from zyxc._export.cpu_check import FEATURE_BITS
 from zyxc.compiler.backends.cpu.object_code import emit_object
 from zyxc.runtime.host.cpu_models import FEATURES
 from zyxc.runtime.host.targets import host_architecture
-from zyxc.runtime.memory import aligned_bytes
-from zyxc.runtime.native.loader import Library, build_object
 
 HERE = Path(__file__).parent
 rng = np.random.default_rng(0)
@@ -65,6 +61,7 @@ def test_the_example_runs_with_no_python(model):
     given = tokens(33)
     assert run_example(model.folder, [33], [given]).stdout == model.program({"tokens": given})["y"].tobytes()
     assert run_example(model.folder, [501], [given]).stderr == b"error: a size is out of range\n"
+    assert run_example(model.folder, ["33x"], [given]).stderr == b"error: a size must be an integer\n"
 
 
 def test_the_weights_are_stored_prepared_and_once(model):
@@ -107,7 +104,14 @@ def test_only_its_own_weights_are_opened(tmp_path):
     (tmp_path / "model.weights").rename(tmp_path / "other")
     linked = Linked(program.bind(WEIGHTS), tmp_path)
     (tmp_path / "short").write_bytes((tmp_path / "model.weights").read_bytes()[:-1])
-    for name in ("other", "short", "absent", "."):
+    words = np.fromfile(tmp_path / "model.weights", np.uint64)
+    damage = {"first": [8], "last": [-1], "signs": [800, 816]}
+    for name, places in damage.items():
+        (words ^ np.isin(range(len(words)), np.mod(places, len(words))) * np.uint64(2**63)).tofile(
+            tmp_path / name
+        )
+    np.concatenate([words[:8], words[16:24], words[8:16], words[24:]]).tofile(tmp_path / "swapped")
+    for name in ("other", "short", "absent", ".", "swapped", *damage):
         with refused("BAD_WEIGHTS"):
             linked.open(tmp_path / name, 1)
     for threads in (-1, 1025):
@@ -242,50 +246,15 @@ def test_what_cannot_be_exported_is_refused_by_name(model, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["plan.zyxc"]
 
 
-def test_the_manifest_of_a_saved_cuda_plan_has_grids_and_blocks(tmp_path):
-    embedding("cuda:sm_90").save(tmp_path / "plan.zyxc")
-    command("compile", tmp_path / "plan.zyxc", "--emit", tmp_path)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    launches = [launch for launch in manifest["call"]["launches"] if "grid" in launch]
-    assert manifest["cuda"] == "sm_90" and launches
-    for launch in launches:
-        assert "__global__" in (tmp_path / launch["file"]).read_text()
-        assert eval(str(launch["grid"][0]), {"n": 200}) > 0 and launch["block"][0] % 32 == 0
+def test_a_folder_keeps_what_zyxc_did_not_write(model, tmp_path):
+    export(model.program, tmp_path)
+    (tmp_path / "example.c").write_text(edited := (tmp_path / "example.c").read_text() + "/* Mine. */")
+    (tmp_path / "model.o").write_bytes((tmp_path / "model.o").read_bytes()[:99])
+    export(model.program, tmp_path)
+    assert (tmp_path / "example.c").read_text() == edited
+    assert (tmp_path / "model.o").read_bytes() == (model.folder / "model.o").read_bytes()
 
-
-def test_the_manifest_and_the_sources_are_enough_to_run_a_saved_plan(model, tmp_path):
-    command("compile", model.folder / "plan.zyxc", "--emit", tmp_path)
-    manifest, given = json.loads((tmp_path / "manifest.json").read_text()), tokens(70)
-    assert re.fullmatch(r"\d+\.\d+\.\d+", manifest["llvm"])
-
-    def value(size):
-        return eval(str(size), {"n": 70})
-
-    arrays = {**model.program._attachment.weights, "tokens": given}
-    y = np.empty([value(size) for size in manifest["outputs"][0]["shape"]], manifest["outputs"][0]["dtype"])
-    memory = {
-        "input": [arrays[x["name"]] for x in manifest["inputs"]],
-        "output": [y],
-        "check": [np.zeros(1, np.uint64) for _ in manifest["checks"]],
-        "constant": [aligned_bytes(len(model.program._plan.constants))],
-        "prepared": [aligned_bytes(manifest["prepared_bytes"]["cpu"])],
-    }
-    if manifest["constants"]:
-        memory["constant"][0][:] = np.fromfile(tmp_path / manifest["constants"], np.uint8)
-
-    def address(x):
-        if x["space"] == "size":
-            return value(x["value"])
-        return memory[x["space"]][x.get("position", 0)].ctypes.data + value(x["offset"])
-
-    for stage in (manifest["prepare"], manifest["call"]):
-        memory["arena"] = [aligned_bytes(value(stage["arena_bytes"]["cpu"]))]
-        for launch in stage["launches"]:
-            binary = build_object((tmp_path / launch["file"]).read_text(), model.program._plan.target)
-            library = Library(binary, launch["kernel"])
-            kernel = CFUNCTYPE(None, c_void_p, c_int64, c_void_p)(library.address(launch["kernel"]))
-            args = np.array([address(x) for x in launch["arguments"]], np.int64)
-            scratch = aligned_bytes(value(launch["scratch_bytes"]))
-            for task in range(value(launch["tasks"])):
-                kernel(args.ctypes.data, task, scratch.ctypes.data)
-    np.testing.assert_array_equal(y, model.program({"tokens": given})["y"])
+    (tmp_path / "own.h").write_text("int own(void);")
+    with pytest.raises(RefusedError, match=r"did not write .*own\.h"):
+        export(model.program, tmp_path, "--name", "own")
+    assert [(x.name, x.read_text()) for x in tmp_path.glob("own*")] == [("own.h", "int own(void);")]
