@@ -171,7 +171,9 @@ class Recorder(TracingScope):
         self.streams: dict[int, Any] = {}
         """By the id of a NumPy generator, its draws."""
         self.given: Sequence[Any] = ()
-        """What the function finds in each slot, and then the stand-in for the value of each."""
+        """What the function finds in each slot."""
+        self.stand_ins: Sequence[Any] = ()
+        """The stand-in for the value of each slot."""
         self.holders: Sequence[tuple[Any, SlotAccess, Iterable[Any]]] = ()
         """The captured containers and namespaces, as `contents` takes them."""
         self._size_count = 0

@@ -88,7 +88,8 @@ def trace_call(state: StateWalk, recorder: Recorder, donated: Collection[object]
         swap: Swap = Swap(state, tracers)
         monitor = SideEffectMonitor(state, recorder.prologue)
 
-        recorder.given = [*swap.values, *map(twins.stand_in, state.values)]
+        recorder.given = list(swap.values)
+        recorder.stand_ins = [twins.stand_in(value) for value in state.values]
         recorder.holders = [(state.values[each.slot], each.access, each.children) for each in state.holders]
 
         def call() -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zyxc._api.versioned_json import parse_versioned
 from zyxc._quantized.array import QuantizedArray, from_rows
 from zyxc._quantized.panels import BITS, BlockLayout
 from zyxc.compiler.ir.dtypes import Array
@@ -67,13 +68,7 @@ def _shapes(layout: BlockLayout) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _entries(text: str | None) -> dict[str, Any]:
     if text is None:
         return {}
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        document = None
-    match document:
-        case {"version": int(version)} if version > VERSION:
-            raise BadValueError(f"its quantised arrays are of version {version}, which needs a newer zyxc")
+    match parse_versioned(text, VERSION, "its quantised arrays are"):
         case {"version": 1, "arrays": dict(entries)}:
             return entries
     raise BadValueError(f"its metadata {METADATA_KEY!r} is damaged")

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from zyxc._api.versioned_json import parse_versioned
 from zyxc._quantized.array import QuantizedArray
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import DType
@@ -34,13 +35,7 @@ def join_nested(arrays: dict[str, Any], metadata: Mapping[str, str] | None) -> d
     """Undoes `split_nested`, taking the arrays out of `arrays`."""
     if (text := (metadata or {}).get(METADATA_KEY)) is None:
         return arrays
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        document = None
-    match document:
-        case {"version": int(version)} if version > VERSION:
-            raise BadValueError(f"its nesting is of version {version}, which needs a newer zyxc")
+    match parse_versioned(text, VERSION, "its nesting is"):
         case {"version": 1, "state": {"dict": _} as tree}:
             state: dict[Any, Any] = _rebuilt(tree, arrays, 0)
             return state | arrays  # Another program may have added some.

@@ -119,7 +119,7 @@ class Snapshot:
     def __init__(self, recorder: Recorder, roots: Iterable[Any], own: Iterable[CellType] = ()) -> None:
         self._holders: list[tuple[Any, SlotAccess, dict[Any, Any]]] = []
         self._arrays: list[tuple[Any, bytes]] = []
-        self.objects: dict[int, Any] = {id(x): x for x in recorder.given}
+        self.objects: dict[int, Any] = {id(x): x for x in (*recorder.given, *recorder.stand_ins)}
         """All that was there before the body ran."""
         self._own = set(map(id, own))
         waiting = list(roots)

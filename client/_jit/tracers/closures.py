@@ -23,7 +23,7 @@ _CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, np.ufunc)
 
 def closed(recorder: Recorder, name: str, function: Any) -> tuple[Callable[..., Any], list[Tensor]]:
     """A function that holds what `function` holds now, and the traced values among those, which it takes last."""
-    slots = {id(x): Register(n) for n, x in enumerate(recorder.given[: len(recorder.given) // 2])}
+    slots = {id(x): Register(n) for n, x in enumerate(recorder.given)}
     traced: list[Any] = []
 
     def copier(value: Any, within: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
