@@ -16,6 +16,7 @@ _MODULES = {
     "Graph": "zyxc._api.graph",
     "Program": "zyxc._api.program",
     "QuantizedArray": "zyxc._quantized.array",
+    "Rule": "zyxc._jit.rule",
     "Size": "zyxc._jit.declared",
     "Tape": "zyxc._tensor.autodiff.tape",
     "Tensor": "zyxc._tensor.tensor",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from zyxc._array_api.sets import *  # noqa: F403
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
+    from zyxc._jit.rule import Rule as Rule
     from zyxc._quantized.array import QuantizedArray as QuantizedArray
     from zyxc._quantized.rounding import quantize as quantize
     from zyxc._tensor.autodiff.grad import grad as grad

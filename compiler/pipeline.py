@@ -13,7 +13,7 @@ from zyxc.compiler.autotune.schedule_tuner import Meter
 from zyxc.compiler.egraph.saturate import saturate
 from zyxc.compiler.extract.blockwise import Explored, explore_blocks
 from zyxc.compiler.ir.gc_pause import without_cycle_collection
-from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.graph import Graph, UserRule
 from zyxc.compiler.loops.pipeline import compile_loops
 from zyxc.compiler.lowering.pipeline import lower_graph
 from zyxc.compiler.options import Options
@@ -25,6 +25,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.compiler.profiler import Checker, GpuInstruments, KernelStore, Profiler, TimingStore
 from zyxc.compiler.report.summary import search_report
 from zyxc.compiler.target import Device, Target, opposite
+from zyxc.compiler.user_rules.search import UserRules
 
 TUNING_SHARE = 0.9
 """Of the budget. The rest is for whoever times the plan as a whole."""
@@ -57,26 +58,30 @@ def compile_graph(
     profilers, checkers = _by_device(target, profiler, gpu.profiler), _by_device(target, checker, gpu.checker)
     meters = _meters(profilers, checkers, timings, options.budget, target.device)
     timer = CallTimer.of(target, meters.get("cpu"))
-    lowered = lower_graph(graph, options.numerics, timer)
-    if (graph := lowered.graph).has_control_flow:
+    saturable = tuple(rule for rule in graph.rules if rule.is_saturable)
 
-        def region(graph: Graph, target: Target, options: Options) -> Plan:
-            timer, check = profilers.get(target.device), checkers.get(target.device)
-            return compile_graph(
-                graph, target, options, timer, timings, progress, check, rule_files, kernels=kernels
-            )
-
-        progress("compiling loops")
-        return lowered.as_written(
-            compile_loops(lowered, target, options, region, meters, checkers, timer, kernels)
+    def region(part: Graph, target: Target, options: Options) -> Plan:
+        timer, check = profilers.get(target.device), checkers.get(target.device)
+        part = replace(part, rules=saturable)
+        return compile_graph(
+            part, target, options, timer, timings, progress, check, rule_files, kernels=kernels
         )
+
+    users = UserRules(
+        graph, options, lambda part, each: region(part, target.on(target.device), each), timer.roofline
+    )
+    lowered = lower_graph(graph, options.numerics, timer, users.contests)
+    if (graph := lowered.graph).has_control_flow:
+        progress("compiling loops")
+        plan = compile_loops(lowered, target, options, region, meters, checkers, timer, kernels)
+        return users.reported(lowered.as_written(plan))
     site = Topology.of(
         graph, target, measure_link(gpu.transfers if options.budget else None, timings), kernels
     )
 
     progress("saturating")
     start = start_plan(graph, site)
-    lead, (egraph, saturation, candidates) = _explore(start, options, rule_files, progress)
+    lead, (egraph, saturation, candidates) = _explore(start, options, rule_files, saturable, progress)
 
     meters = _meters(profilers, checkers, timings, options.budget, lead)
     may_band = target.devices == ("cpu",)  # Placement could not move one stage of a banded kernel.
@@ -88,20 +93,24 @@ def compile_graph(
     progress("building and checking kernels")
     report = search_report(egraph, saturation, replace(tuning, timed=tuning.timed + placement.timed))
     plan = finish_plan(start, options, egraph, placement, report, checkers, candidates)
-    plan = lowered.as_written(plan)
+    plan = users.reported(lowered.as_written(plan))
     return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - began, 3)})
 
 
 def _explore(
-    start: Start, options: Options, rule_files: Sequence[str], progress: Callable[[str], None]
+    start: Start,
+    options: Options,
+    rule_files: Sequence[str],
+    user_rules: tuple[UserRule, ...],
+    progress: Callable[[str], None],
 ) -> tuple[Device, Explored]:
     """The device that does most of the work, the saturated e-graph, and its candidate kernels for that device."""
     site = start.site
-    if not site.target.gpu and not start.pieces.pins:
+    if not (site.target.gpu or start.pieces.pins or user_rules):  # A match might lie across a cut.
         roofline = site.catalogs[site.target.device].backend.roofline
         if explored := explore_blocks(start.simpler, options.numerics, rule_files, roofline):
             return site.target.device, explored
-    egraph, saturation = saturate(start.simpler, options.numerics, rule_files)
+    egraph, saturation = saturate(replace(start.simpler, rules=user_rules), options.numerics, rule_files)
     egraph = start.joined(egraph)
     progress("finding kernels")
     lead, candidates = lead_candidates(egraph, site)

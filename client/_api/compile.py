@@ -11,6 +11,7 @@ from zyxc._api.compiler import Compiler
 from zyxc._api.graph import UserGraph
 from zyxc._api.paths import MAX_GRAPH_BYTES, read_file
 from zyxc._api.program import Program, require_mapping
+from zyxc._api.rules import Rules, collect_rules
 from zyxc._api.targets import resolve_targets, target_names
 from zyxc._plans.progress import showing_progress
 from zyxc._plans.source import start_daemon
@@ -38,6 +39,7 @@ def compile(
     samples: Iterable[Mapping[str, Any]] | None = None,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     fallback: bool = True,
+    rules: Rules = (),
 ) -> Program:
     """Compiles a graph, or finds its plan in the cache.
 
@@ -58,8 +60,11 @@ def compile(
         functions: By name, your own functions that a graph.json calls.
         fallback: Whether the nodes of an ONNX model that zyxc lacks run in ONNX Runtime, with a warning. Otherwise
             they are an error.
+        rules: Identities of your own for the search, each a `zyxc.Rule` or the path of a file with some.
     """
-    compiler = Compiler(target_names(target), Options(numerics, budget), server)
+    compiler = Compiler(
+        target_names(target), Options(numerics, budget), server, collect_rules(rules, numerics)
+    )
     resolve_targets(compiler.targets)  # An ONNX model may compile only when it is called.
     error_budget = read_error_budget(tolerance, samples, numerics)
     with showing_progress():

@@ -14,7 +14,7 @@ from zyxc._privacy.conceal import conceal
 from zyxc._privacy.functions import without_functions
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import DeviceError
-from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.graph import NamedGraph, UserRule
 from zyxc.compiler.options import Options
 from zyxc.compiler.placement.targets import choose_target, join_targets
 from zyxc.compiler.target import Target
@@ -29,11 +29,16 @@ class Compiler:
     targets: tuple[str, ...]
     options: Options
     server: str | None
+    rules: tuple[UserRule, ...] = ()
 
     def __call__(self, graph: UserGraph, error_budget: ErrorBudget | None = None) -> Program:
         if error_budget is None:
             program = compile_named(
-                graph._named, resolve_targets(self.targets), self.options, self.server, graph._functions
+                graph._named.with_rules(self.rules),
+                resolve_targets(self.targets),
+                self.options,
+                self.server,
+                graph._functions,
             )
             return bind_constants(program, graph)
         from zyxc._precision.user_graphs import calibrate_graph  # Here, since a warm start needs none of it.
@@ -51,7 +56,15 @@ class Compiler:
         from zyxc._precision.calibrate import calibrate
 
         targets = resolve_targets(self.targets)
-        program = calibrate(graph._named, weights, samples, tolerance, targets, self.options, self.server)
+        program = calibrate(
+            graph._named.with_rules(self.rules),
+            weights,
+            samples,
+            tolerance,
+            targets,
+            self.options,
+            self.server,
+        )
         return bind_constants(program, graph)
 
 
@@ -88,5 +101,6 @@ def compile_named(
     graph, own = without_functions(named.graph)
     canonical, private = conceal(graph)
     target = choose_target(canonical.graph, targets)
-    plan, report = obtain_plan(canonical.graph, target, options, server)
-    return make_program(plan, named, canonical, report, private, {**own, **(functions or {})})
+    callees = {**own, **(functions or {})}
+    plan, report = obtain_plan(canonical.graph, target, options, server, callees)
+    return make_program(plan, named, canonical, report, private, callees)

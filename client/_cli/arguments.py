@@ -23,6 +23,7 @@ from zyxc._api.graph import UserGraph
 from zyxc._api.load import read_saved
 from zyxc._api.paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._api.program import Program
+from zyxc._api.rules import Rules, collect_rules
 from zyxc._api.targets import resolve_targets, target_names
 from zyxc._plans.progress import showing_progress
 from zyxc._precision.tolerance import ErrorBudget
@@ -73,6 +74,14 @@ NumericsFlag = Annotated[
 BudgetFlag = Annotated[
     float,
     typer.Option("--budget", metavar="SECONDS", help="Time for measuring kernels; 0 is the model alone."),
+]
+RulesFlag = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--rules",
+        metavar="FILE",
+        help="Rules of your own: a saved zyxc.Rule, or a Python file that makes some. May repeat.",
+    ),
 ]
 SizeFlag = Annotated[
     list[str] | None,
@@ -127,9 +136,11 @@ def compile_with_flags(
     error_budget: ErrorBudget | None = None,
     *,
     one_plan: bool = True,
+    rules: Rules = (),
 ) -> Program:
     """`graph` may be the path of an ONNX model, with its sizes."""
-    compiler = Compiler(target_names(target), Options(cast(Numerics, numerics), budget), server)
+    options = Options(cast(Numerics, numerics), budget)
+    compiler = Compiler(target_names(target), options, server, collect_rules(rules, options.numerics))
     with showing_progress(is_command=True):
         if isinstance(graph, UserGraph):
             return compiler(graph, error_budget)
@@ -150,13 +161,18 @@ def load_or_compile(
     budget: float,
     *,
     to_run: bool = False,
+    rules: Rules = (),
 ) -> Program:
     if is_onnx(source):
-        return compile_with_flags((Path(source), sizes), target, server, numerics, budget)
+        return compile_with_flags((Path(source), sizes), target, server, numerics, budget, rules=rules)
     with _open_argument(source) as (place, stream):
         # A pipe can be opened only once, and may have yielded only one byte. No JSON starts with this one.
         if not (is_saved_plan(source) or stream.peek(1).startswith(MAGIC[:1])):
-            return compile_with_flags(_read_graph(place, stream, sizes), target, server, numerics, budget)
+            return compile_with_flags(
+                _read_graph(place, stream, sizes), target, server, numerics, budget, rules=rules
+            )
+        if rules:
+            raise BadValueError("a saved plan keeps its rules: for other --rules, compile its graph again")
         if sizes:
             raise BadValueError(
                 "a saved plan keeps the ranges that it was compiled for: --size cannot set them"

@@ -13,6 +13,7 @@ from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
     NumericsFlag,
+    RulesFlag,
     ServerFlag,
     SizeFlag,
     TargetFlag,
@@ -54,6 +55,7 @@ def compile_command(
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
+    rules: RulesFlag = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -77,14 +79,16 @@ def compile_command(
     if tolerance is None and samples is None:
         if not (is_onnx(graph) or is_saved_plan(graph)):
             expect_compile(graph, server)
-        program = load_or_compile(graph, sizes, target, server, numerics, budget)
+        program = load_or_compile(graph, sizes, target, server, numerics, budget, rules=rules or ())
     elif is_saved_plan(graph):
         raise BadValueError("a saved plan keeps its precisions: for a --tolerance, compile its graph again")
     else:
         expect_compile(graph, server)
         source = read_graph_argument(graph, sizes)
         error_budget = _read_error_budget(tolerance, samples, source, numerics)
-        program = compile_with_flags(source, target, server, numerics, budget, error_budget)
+        program = compile_with_flags(
+            source, target, server, numerics, budget, error_budget, rules=rules or ()
+        )
     if output is not None:
         program.save(output, weights=True)
     if emit is not None:

@@ -13,6 +13,7 @@ from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
     NumericsFlag,
+    RulesFlag,
     ServerFlag,
     SizeFlag,
     SourceArgument,
@@ -44,10 +45,11 @@ def explain_command(
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
+    rules: RulesFlag = None,
 ) -> None:
     """Say why the plan of a graph, or a saved plan, is what it is."""
     check_writable(html, [".html", ".htm"], source)
-    program = load_or_compile(source, read_sizes(size), target, server, numerics, budget)
+    program = load_or_compile(source, read_sizes(size), target, server, numerics, budget, rules=rules or ())
     explanation = make_explanation(
         program.report, program._attachment.places, [x.name for x in program.outputs], program.sizes
     )

@@ -14,6 +14,7 @@ from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
     NumericsFlag,
+    RulesFlag,
     ServerFlag,
     SizeFlag,
     SourceArgument,
@@ -61,6 +62,7 @@ def run_command(
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
+    rules: RulesFlag = None,
 ) -> None:
     """Run a graph or a saved plan, and save or describe its outputs.
 
@@ -74,12 +76,16 @@ def run_command(
     given = read_sizes(size)
     sizes: dict[str, int] = {}
     if is_onnx(source):
-        program = compile_with_flags((Path(source), given), target, server, numerics, budget, one_plan=False)
+        program = compile_with_flags(
+            (Path(source), given), target, server, numerics, budget, one_plan=False, rules=rules or ()
+        )
     else:
         # An ONNX model is compiled for its sizes. For a graph or a plan, a number is this call's.
         sizes = {name: n for name, n in given.items() if isinstance(n, int)}
         ranges = {name: size for name, size in given.items() if name not in sizes}
-        program = load_or_compile(source, ranges, target, server, numerics, budget, to_run=True)
+        program = load_or_compile(
+            source, ranges, target, server, numerics, budget, to_run=True, rules=rules or ()
+        )
     if output is not None:
         check_output_names(output, [spec.name for spec in program.outputs])
     arrays = read_inputs(inputs or [], {spec.name: _expected(program, spec) for spec in program.inputs})

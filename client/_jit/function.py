@@ -6,13 +6,14 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from zyxc._api.graph import UserGraph
 from zyxc._api.program import Program
+from zyxc._api.rules import Rules, collect_rules
 from zyxc._api.targets import resolve_targets
 from zyxc._jit.declared import Declarations, Sizes
 from zyxc._jit.dispatcher import Dispatcher
@@ -49,11 +50,12 @@ def jit(  # type: ignore[misc]
     wait: bool = True,
     tolerance: float | None = None,
     samples: Iterable[Any] | None = None,
+    rules: Rules = (),
 ) -> Any:
     """Compiles a function of NumPy arrays or Tensors. It is a decorator, bare or with keywords.
 
     The result returns what the function returns, and does what it does to its arguments and to the state that it
-    captures. `target`, `server`, `numerics` and `budget` are those of `zyxc.compile`, but by default the
+    captures. `target`, `server`, `numerics`, `budget` and `rules` are those of `zyxc.compile`, but by default the
     function runs on the device of its arrays.
 
     Args:
@@ -69,8 +71,13 @@ def jit(  # type: ignore[misc]
         samples: Typical calls, each as a tuple of arguments, a dict of keywords, or the one argument.
     """
     target = tuple(target) if isinstance(target, Iterable) and not isinstance(target, str) else target
+    rules = list(rules) if isinstance(rules, Iterator) else rules
     search = SearchSettings(
-        () if target is None else resolve_targets(target), Options(numerics, budget), server, read_wait(wait)
+        () if target is None else resolve_targets(target),
+        Options(numerics, budget),
+        server,
+        read_wait(wait),
+        collect_rules(rules, numerics),
     )
     static = _listed("static_argnums", static_argnums, int)
     donated = _listed("donate_argnums", donate_argnums, int)
@@ -78,7 +85,7 @@ def jit(  # type: ignore[misc]
     keywords = _Keywords(
         fallback=fallback, static_argnums=static, static_argnames=names, donate_argnums=donated, sizes=sizes
     )
-    keywords.update(target=target, server=server, numerics=numerics, budget=budget, wait=wait)
+    keywords.update(target=target, server=server, numerics=numerics, budget=budget, wait=wait, rules=rules)
     if error_budget := read_error_budget(tolerance, samples, numerics):
         keywords.update(tolerance=tolerance, samples=list(error_budget.samples.values()))
 

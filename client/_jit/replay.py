@@ -164,4 +164,4 @@ def finished_graph(trace: FunctionTrace) -> tuple[NamedGraph, dict[str, Array]]:
 def _compile(trace: FunctionTrace, search: SearchSettings, is_on_gpu: bool, compile: Compile) -> Program:
     named, constants = finished_graph(trace)
     targets = search.targets or default_targets(is_on_gpu)
-    return compile(named, targets, search.options, search.server).bind(constants)
+    return compile(named.with_rules(search.rules), targets, search.options, search.server).bind(constants)

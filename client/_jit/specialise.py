@@ -140,7 +140,8 @@ class Specialiser:
             Source(x.name, None, parts[x.register]) if x.register in parts else x
             for x in attempt.trace.sources
         ]
-        return UserGraph(*finished_graph(replace(attempt.trace, sources=sources)))
+        named, constants = finished_graph(replace(attempt.trace, sources=sources))
+        return UserGraph(named.with_rules(self.search.rules), constants)
 
     def note_fixed(self, reason: str) -> None:
         self.why_fixed = reason

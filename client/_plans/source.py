@@ -8,9 +8,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -65,12 +66,18 @@ class PlanRequest:
     given: Graph | None
     key: CacheKey
     options: Options
+    functions: Mapping[str, Any] | None = None
 
-    @property
+    @cached_property
     def graph(self) -> Graph:
+        """Only a compile asks for it, so a hit times none of the functions that its rules call."""
         if self.given is None:
             raise _GraphNeededError
-        return self.given
+        if not self.functions or all(rule.is_saturable for rule in self.given.rules):
+            return self.given
+        from zyxc.compiler.user_rules.contests import with_timings
+
+        return with_timings(self.given, self.functions)
 
 
 def chosen_server(server: str | None) -> str | None:
@@ -78,11 +85,16 @@ def chosen_server(server: str | None) -> str | None:
     return (os.environ.get("ZYXC_SERVER") if server is None else server) or None
 
 
-def obtain_plan(graph: Graph, target: Target, options: Options, server: str | None) -> Answer:
+def obtain_plan(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    server: str | None,
+    functions: Mapping[str, Any] | None = None,
+) -> Answer:
+    key = CacheKey(structural_hash(graph), target, options.numerics)
     with showing_progress():
-        return _obtain(
-            PlanRequest(graph, CacheKey(structural_hash(graph), target, options.numerics), options), server
-        )
+        return _obtain(PlanRequest(graph, key, options, functions), server)
 
 
 def find_plan(hash: str, target: Target, options: Options, server: str | None) -> Answer | None:

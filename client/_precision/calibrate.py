@@ -41,6 +41,10 @@ def calibrate(
 ) -> Program:
     """`weights` are the values of the frozen inputs, by position. The Program is yet to be bound to them."""
     configure_log()
+    if not all(rule.is_saturable for rule in named.graph.rules):
+        raise BadValueError(
+            "a tolerance cannot be calibrated with a rule that makes a call or has complex numbers"
+        )
     started, named, samples = time.monotonic(), _without_markers(named), distinct(samples)
     if len(samples) < FEWEST_SAMPLES:
         raise BadValueError(f"a tolerance needs {WHY_SO_MANY}, and these are all the same")
@@ -48,8 +52,10 @@ def calibrate(
     target = choose_target(canonical.graph, targets)
     prints = {named.input_names[n]: fingerprint(weights[n]) for n in canonical.input_origins if n in weights}
     answers: dict[tuple[str, Target], Answer] = {}
+    rules = canonical.graph.rules
 
     def answer(graph: Graph, target: Target) -> Answer:
+        graph = replace(graph, rules=rules)
         if (key := (structural_hash(graph), target)) not in answers:
             answers[key] = obtain_plan(graph, target, options, server)
         return answers[key]
@@ -103,4 +109,4 @@ def _without_markers(named: NamedGraph) -> NamedGraph:
     """A `stop_gradient` does not stop an error."""
     graph, origins = unmark(named.graph)
     places = {id: named.places[origin] for id, origin in enumerate(origins) if origin in named.places}
-    return replace(named, graph=graph, places=places)
+    return replace(named, graph=graph, places=places).with_rules(named.graph.rules)

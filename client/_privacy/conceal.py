@@ -47,7 +47,7 @@ def conceal(graph: Graph) -> Concealed:
     """The canonical graph that may leave this process, and the values that stay behind."""
     if not any(node.op is prims.PRIVATE for node in graph.nodes):
         return Concealed(canonicalize(graph), {})
-    graph, written = unmark(graph)
+    rules, (graph, written) = graph.rules, unmark(graph)
     known = _fold(graph.nodes)
     builder = Builder(graph.inputs)
     inputs: dict[_Known, Value] = {}
@@ -71,7 +71,7 @@ def conceal(graph: Graph) -> Concealed:
         outputs.append(value(id))
         origins += [written[id]] * (len(builder.nodes) - len(origins))
 
-    canonical = canonicalize(builder.finish(outputs))
+    canonical = canonicalize(replace(builder.finish(outputs), rules=rules))
     arrays = dict(enumerate((own.array for own in inputs), len(graph.inputs)))
     values = {n: arrays[origin] for n, origin in enumerate(canonical.input_origins) if origin in arrays}
     return Concealed(

@@ -33,4 +33,7 @@ def without_functions(graph: Graph) -> tuple[Graph, dict[str, Any]]:
     def bare(graph: G) -> G:
         return replace(graph, nodes=tuple(map(bare_node, graph.nodes))) if graph.has_control_flow else graph
 
-    return bare(graph), functions
+    bared = bare(graph)
+    if graph.rules:
+        bared = replace(bared, rules=tuple(replace(rule, sides=bare(rule.sides)) for rule in graph.rules))
+    return bared, functions

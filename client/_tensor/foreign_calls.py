@@ -21,7 +21,7 @@ from zyxc.compiler.ir.control import Results
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.library.calls import add_call, store_results
+from zyxc.compiler.ir.library.calls import add_call, made_up, store_results
 from zyxc.compiler.ir.primitives.attributes import Foreign, FunctionCall
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.ir.typecheck.attributes import check_sizes, to_shape
@@ -84,17 +84,6 @@ def record_call(
 ) -> list[Tensor]:
     op = _CallOp(FunctionCall(name, (), tuple(x._node.type for x in args), tuple(types), foreign))
     return apply_control(op, args, [], types, may_fail=True)
-
-
-def made_up(type: TensorType, seed: int = 0) -> Array:
-    """One that most functions take: a vector is sorted and within (0, 1), and a square matrix positive definite."""
-    shape = tuple(map(typical, type.shape))
-    array = np.random.default_rng(seed).uniform(0.1, 0.9, shape)
-    if not type.dtype.is_inexact:
-        return np.asarray(array < 0.5 * bool(seed), type.dtype.numpy)
-    if len(shape) >= 2 and shape[-1] == shape[-2]:
-        array = array + np.swapaxes(array, -1, -2) + 2 * shape[-1] * np.eye(shape[-1])
-    return np.asarray(np.sort(array) if len(shape) == 1 else array, type.dtype.numpy)
 
 
 def time_call(function: Callable[..., Any], args: Sequence[Array]) -> tuple[float, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from zyxc._tensor.signature import Signature
 from zyxc.compiler.ir.dtypes import Array, Number
-from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.graph import TensorType, UserRule
 from zyxc.compiler.ir.sizes import Expr, Size
 from zyxc.compiler.options import Options
 from zyxc.compiler.target import Device, Target
@@ -193,6 +193,7 @@ class SearchSettings:
     options: Options
     server: str | None
     wait: bool = True
+    rules: tuple[UserRule, ...] = ()
 
 
 class SizeHooks(Protocol):

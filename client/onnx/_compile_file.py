@@ -25,7 +25,7 @@ def compile_file(
 ) -> Program:
     """With `one_plan`, a branch on a size keeps one side, and a model that needs a call is refused."""
     with reading(source) as (outline, finish):
-        is_plain = error_budget is None and isinstance(sizes, Mapping)
+        is_plain = error_budget is None and not compiler.rules and isinstance(sizes, Mapping)
         cache = TranslationCache(outline, (dict(sizes), one_plan)) if is_plain else None
         record = cache.recall() if cache else None
         if record and (answer := compiler.find(record.hash)):

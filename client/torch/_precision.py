@@ -42,7 +42,13 @@ class CalibratedPrograms:
         by_position = {n: arrays[name] for n, name in enumerate(self._graph.input_names) if name in arrays}
         assert self._settings.tolerance is not None
         settings = self._settings.for_device(self._is_on_gpu)
-        self._latest = calibrate(self._graph, by_position, self._samples, self._settings.tolerance, *settings)
+        self._latest = calibrate(
+            self._graph.with_rules(self._settings.rules),
+            by_position,
+            self._samples,
+            self._settings.tolerance,
+            *settings,
+        )
         return self._latest.bind(arrays)
 
 

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from zyxc._api.compiler import compile_named
 from zyxc._api.program import Program
+from zyxc._api.rules import collect_rules
 from zyxc._api.targets import default_targets, resolve_targets, target_names
 from zyxc._precision.tolerance import ErrorBudget, read_error_budget
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
-from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.ir.graph import NamedGraph, UserRule
 from zyxc.compiler.ir.typecheck.messages import unknown
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.target import Target
@@ -26,6 +27,7 @@ class Settings:
     budget: float = Options.budget
     tolerance: float | None = None
     samples: Iterable[Any] | None = None
+    rules: tuple[UserRule, ...] = ()
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> Self:
@@ -38,6 +40,7 @@ class Settings:
                 raise BadTypeError(f"option {name!r} must be True or False, not {value!r}")
         settings = cls(**options)
         Options(settings.numerics, settings.budget)
+        settings = replace(settings, rules=collect_rules(options.get("rules", ()), settings.numerics))
         if targets := target_names(settings.target):
             resolve_targets(targets)
         if (error_budget := settings.error_budget) is None:
@@ -61,4 +64,4 @@ class Settings:
         return targets, Options(self.numerics, self.budget), self.server
 
     def compile(self, graph: NamedGraph, is_on_gpu: bool = False) -> Program:
-        return compile_named(graph, *self.for_device(is_on_gpu))
+        return compile_named(graph.with_rules(self.rules), *self.for_device(is_on_gpu))

@@ -26,7 +26,7 @@ LEAST_TIMED_MICROSECONDS = 50
 MOST_SAMPLES = 5
 SAMPLING_SECONDS = 0.01
 
-_NATIVE_MICROSECONDS, _PYTHON_MICROSECONDS = 0.15, 10
+PYTHON_MICROSECONDS, _NATIVE_MICROSECONDS = 10, 0.15
 _SHARE_OF_PEAK = 0.25
 """Of the rate for float32, which LAPACK is taken to reach in float64."""
 
@@ -51,18 +51,18 @@ class CallTimer:
     def price(self, call: FunctionCall) -> CallPrice:
         if call.foreign and call.foreign.microseconds is not None:
             return CallPrice(call.foreign.microseconds, True)
-        timing = self._timings.get(_key(call))
+        timing = self._timings.get(call.signature)
         return CallPrice(timing.microseconds, True) if timing else CallPrice(self._estimate(call), False)
 
     def measure(self, call: FunctionCall) -> bool:
         """Says whether it has a timing now that it did not have."""
-        meter, key = self._meter, _key(call)
+        meter, key = self._meter, call.signature
         if meter is None or call.foreign or key in self._timings:
             return False
         timing = meter.store.get(meter.profiler.hardware, key) if meter.store else None
         if timing is None and LEAST_TIMED_MICROSECONDS <= self._estimate(call) <= 1e6 * self._seconds:
             start = time.perf_counter()
-            timing = _timed(_trial(call))
+            timing = time_trial(_trial(call))
             self._seconds -= time.perf_counter() - start
             if meter.store:
                 meter.store.put(meter.profiler.hardware, key, timing)
@@ -73,12 +73,12 @@ class CallTimer:
     def _estimate(self, call: FunctionCall) -> float:
         moved = sum(typical(type.nbytes) for type in (*call.arguments, *call.results)) / self.roofline.bytes
         if call.foreign:
-            return _PYTHON_MICROSECONDS + moved
+            return PYTHON_MICROSECONDS + moved
         work = flops(call) / (_SHARE_OF_PEAK * self.roofline.flops) + moved
         return work + (
             _NATIVE_MICROSECONDS * typical(call.results[-1].elements)
             if is_lapack(call)
-            else _PYTHON_MICROSECONDS
+            else PYTHON_MICROSECONDS
         )
 
 
@@ -94,11 +94,6 @@ def flops(call: FunctionCall) -> float:
         return scale * 20 * points * min(map(typical, first.shape[-2:]))
     one = LAPACK[call.name].flops(typical(first.shape[-1]), typical(call.arguments[-1].shape[-2]))
     return scale * one * typical(product(first.shape[:-2]))
-
-
-def _key(call: FunctionCall) -> str:
-    types = ",".join(f"{dtype}{list(map(typical, shape))}" for dtype, shape in call.arguments)
-    return f"call {call.name}{call.settings} {types}"
 
 
 def _trial(call: FunctionCall) -> Callable[[], object]:
@@ -120,7 +115,7 @@ def _made_up(type: TensorType) -> Array:
     return np.asarray(array, type.dtype.numpy)
 
 
-def _timed(trial: Callable[[], object]) -> Timing:
+def time_trial(trial: Callable[[], object]) -> Timing:
     """The first run may load a library, and does not count."""
     samples: list[float] = []
     while len(samples) < 2 or (len(samples) <= MOST_SAMPLES and sum(samples[1:]) < SAMPLING_SECONDS):

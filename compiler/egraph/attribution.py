@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import zyxc.rules as rules
 from zyxc.compiler.egraph.egraph import Term
 from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field
+from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.graph import Graph
 
 
@@ -36,6 +37,14 @@ def find_makers(
         if names and (op, args, attrs) not in written:
             makers[place] = tuple(sorted(names))
     return makers
+
+
+def made_terms(result: Value, args: Container[int], classes: Sequence[int]) -> list[tuple[int, int]]:
+    """As keys of `records`, the term that stands for a user's rule. Other rules may bypass views at the top of it."""
+    while result.node.op.is_free_view and result.node.args[0] not in args:
+        [result] = result.args
+    owner, operands = classes[result.id], result.node.args
+    return [] if result.id in args else [(owner, classes[operands[0]] if operands else owner)]
 
 
 def _first_operand(text: str) -> str | None:

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import zyxc.rules as rules
-from zyxc.compiler.egraph.attribution import find_makers, recording
+from zyxc.compiler.egraph.attribution import find_makers, made_terms, recording
 from zyxc.compiler.egraph.egglog_import import bindings
 from zyxc.compiler.egraph.egraph import Contents, Term
-from zyxc.compiler.egraph.loading import Tables, loader_rules
+from zyxc.compiler.egraph.loading import Equality, Tables, loader_rules
 from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, datatype, from_term
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
@@ -90,7 +90,18 @@ class EgglogEngine:
         self._execute = partial(_execute, egraph)
         self._table = SideTable()
         self._is_marked = False
-        for relation, rows in Tables(graph, self._table).rows.items():
+        self._tables, self._equalities = Tables(graph, self._table), list[Equality]()
+        self.builder = self._tables.builder
+        """It has every node that was loaded. `equate` loads those that were added to it since."""
+        self._load()
+
+    def equate(self, equalities: Sequence[Equality]) -> None:
+        self._equalities += equalities
+        self._tables.equate(equalities)
+        self._load()
+
+    def _load(self) -> None:
+        for relation, rows in self._tables.take_rows().items():
             with _as_file("".join("\t".join(map(str, row)) + "\n" for row in rows)) as path:
                 quoted = path.replace("\\", "\\\\").replace('"', '\\"')
                 self._execute(f'(input {relation} "{quoted}")')
@@ -152,7 +163,7 @@ class EgglogEngine:
             Field.OPAQUE: lambda value: table.values[egraph.value_to_i64(value)],
         }
         nodes = {egraph.value_to_i64(row.inputs[0]): row.output for row in tables["Node"].rows}
-        node_classes = [number(nodes[id]) for id in range(len(self._graph.nodes))]
+        node_classes = [number(nodes[id]) for id in range(len(self.builder.nodes))]
         terms: list[Term] = []
         regrouped = set()
         for name, constructor in CONSTRUCTORS.items():
@@ -169,6 +180,9 @@ class EgglogEngine:
         for owner, rule, operand in (row.inputs for row in tables["rewrote"].rows):
             records[number(owner), number(operand)].add(readers[Field.TEXT](rule))
         resorts = {(number(row.inputs[0]), number(row.inputs[1])) for row in tables["last-resort"].rows}
+        for equality in self._equalities:
+            for key in made_terms(self.builder.value(equality.right), equality.args, node_classes):
+                records[key].add(equality.rule)
         makers = find_makers(self._graph, terms, node_classes, records)
         return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped)
 

@@ -6,12 +6,13 @@ That takes linear time, where a command for each node takes quadratic time.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from zyxc.compiler.egraph.facts import TABLES, graph_facts
+from zyxc.compiler.egraph.facts import TABLES, Fact, graph_facts
 from zyxc.compiler.egraph.forms import other_forms
 from zyxc.compiler.egraph.terms import CONSTRUCTORS, Field, SideTable, to_term
+from zyxc.compiler.ir.builder import Builder
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.sizes import Shape, Size, bounds, typical
 
@@ -27,12 +28,23 @@ _LOADER = """
 (relation size-row (i64 f64))
 (relation never-zero-row (i64))
 (relation type-row (i64 String i64))
+(relation equal-row (i64 i64))
+(rule ((equal-row a b)) ((union (Node a) (Node b))) :ruleset load)
 (rule ((list-row id front last) (= v (list front))) ((set (list id) (vec-push v last))) :ruleset load-lists)
 (rule ((size-row code value)) ((set (typical code) value)) :ruleset load)
 (rule ((never-zero-row code)) ((never-zero code)) :ruleset load)
 (rule ((type-row id t s) (= v (list s)))
       ((set (dtype (Node id)) t) (set (shape (Node id)) v)) :ruleset load)
 """
+
+
+class Equality(NamedTuple):
+    """An instance of a user's rule, by the numbers of nodes."""
+
+    rule: str
+    left: int
+    right: int
+    args: tuple[int, ...]
 
 
 def loader_rules() -> list[str]:
@@ -75,32 +87,51 @@ def _term_loader(name: str) -> str:
 
 
 class Tables:
-    """A graph as the rows that the loader rules read."""
+    """A graph as the rows that the loader rules read. Its `builder` takes further nodes."""
 
     def __init__(self, graph: Graph, table: SideTable) -> None:
-        self.rows: defaultdict[str, list[Sequence[object]]] = defaultdict(list)
+        self._rows: defaultdict[str, list[Sequence[object]]] = defaultdict(list)
         self._table = table
         self._lists: dict[Shape, int] = {(): 0}
         self._sizes: set[Size] = set()
-        writers: dict[Field, Callable[[Any], object]] = {
-            Field.SIZE: table.size_code,
-            Field.SIZES: self._list,
-            Field.OPAQUE: table.number,
-        }
         forms = other_forms(graph)
-        for id, node in enumerate(forms.graph.nodes):
+        self.builder, self._spelled = Builder(graph.inputs, forms.graph.nodes), 0
+        self._spell_nodes()
+        self._state(graph_facts(graph, forms))
+
+    def equate(self, equalities: Sequence[Equality]) -> None:
+        added = range(self._spelled, len(self.builder.nodes))
+        frozen = self.builder.finish([]).frozen_nodes
+        self._spell_nodes()
+        self._state(("changes", (id, float(id not in frozen))) for id in added)
+        self._rows["equal-row"] += [(each.left, each.right) for each in equalities]
+
+    def take_rows(self) -> dict[str, list[Sequence[object]]]:
+        """By relation, those that were not taken before."""
+        table, rows, sizes = self._table, self._rows, self._sizes
+        rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in sizes]
+        rows["never-zero-row"] += [(table.size_code(size),) for size in sizes if bounds(size)[0] > 0]
+        self._rows, self._sizes = defaultdict(list), set()
+        return rows
+
+    def _spell_nodes(self) -> None:
+        writers: dict[Field, Callable[[Any], object]] = {
+            Field.SIZE: self._table.size_code,
+            Field.SIZES: self._list,
+            Field.OPAQUE: self._table.number,
+        }
+        for id, node in enumerate(self.builder.nodes[self._spelled :], self._spelled):
             name, values = to_term(node)
             fields = zip(CONSTRUCTORS[name].fields, values, strict=True)
-            self.rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
-            self.rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
+            self._rows[f"{name}-row"].append([id, *(writers.get(field, str)(v) for field, v in fields)])
+            self._rows["type-row"].append((id, node.type.dtype, self._list(node.type.shape)))
+        self._spelled = len(self.builder.nodes)
+
+    def _state(self, facts: Iterable[Fact]) -> None:
         coders: dict[str, Callable[[Any], object]] = {"Size": self._size, "Ints": self._list}
-        for name, row in graph_facts(graph, forms):
+        for name, row in facts:
             columns = zip(TABLES[name].replace("->", "").split(), row, strict=True)
-            self.rows[f"{name}-row"].append([coders.get(sort, str)(value) for sort, value in columns])
-        self.rows["size-row"] += [(table.size_code(size), float(typical(size))) for size in self._sizes]
-        self.rows["never-zero-row"] += [
-            (table.size_code(size),) for size in self._sizes if bounds(size)[0] > 0
-        ]
+            self._rows[f"{name}-row"].append([coders.get(sort, str)(value) for sort, value in columns])
 
     def _size(self, size: Size) -> int:
         self._sizes.add(size)
@@ -110,5 +141,5 @@ class Tables:
         if sizes not in self._lists:
             front = self._list(sizes[:-1])
             self._lists[sizes] = len(self._lists)
-            self.rows["list-row"].append((self._lists[sizes], front, self._size(sizes[-1])))
+            self._rows["list-row"].append((self._lists[sizes], front, self._size(sizes[-1])))
         return self._lists[sizes]

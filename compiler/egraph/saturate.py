@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,6 +11,7 @@ import zyxc.rules as rules
 from zyxc.compiler.egraph.backoff import BackOff
 from zyxc.compiler.egraph.egraph import EGraph, order_classes
 from zyxc.compiler.egraph.engine import EgglogEngine, load
+from zyxc.compiler.egraph.instances import Instantiator
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Numerics
 
@@ -64,11 +66,14 @@ def saturate(
     files: Sequence[str] = rules.FILES,
     limits: SaturationLimits | None = None,
 ) -> tuple[EGraph, Saturation]:
-    """The rules that regroup come last, so that the terms which depend on them can be told from the others."""
+    """The rules that regroup come last, so that the terms which depend on them can be told from the others.
+
+    The graph's own rules need no guard, and so run before them.
+    """
     for may_regroup in (numerics == "default", False):
         with load(graph, map(rules.source, files)) as engine:
             run = _Scheduler(engine, limits or SaturationLimits())
-            stop = run.until_saturated(_FAITHFUL[numerics])
+            stop = run.until_saturated(_FAITHFUL[numerics], Instantiator(engine, graph))
             if may_regroup and stop is Stop.SATURATED:
                 classes = engine.mark()
                 run.keep_room()
@@ -99,18 +104,27 @@ class _Scheduler:
 
     def apply(self, tag: str) -> bool:
         """Says whether anything changed."""
-        updated, matches = self._engine.run(tag, without=self._back_off.banned(self._room))
+        return self._note(*self._engine.run(tag, without=self._back_off.banned(self._room)))
+
+    def _instantiate(self, users: Instantiator) -> bool:
+        matches = users.run(self._back_off.banned(self._room), int(min(self._room, self._limits.spare_nodes)))
+        return self._note(bool(matches), matches)
+
+    def _note(self, updated: bool, matches: Counter[str]) -> bool:
         self._back_off.matches += matches
         if updated:
             self._engine.analyse()
             self._terms = self._engine.term_count()
         return updated
 
-    def until_saturated(self, tags: Sequence[str]) -> Stop:
+    def until_saturated(self, tags: Sequence[str], users: Instantiator | None = None) -> Stop:
         """Saturated means that no rule finds anything new, apart from those that are held back."""
         while True:
             self._iterations += 1
-            changed = [tag for tag in tags if self.apply(tag)]
+            changed = bool([tag for tag in tags if self.apply(tag)])
+            # They read the whole e-graph back, so after their first turn they wait until it is at rest.
+            if users and (self._iterations == 1 or not changed):
+                changed |= self._instantiate(users)
             if self._iterations == 1:
                 self._most_terms = self._limits.growth * self._terms + self._limits.spare_nodes
             if not (changed or self._back_off.relax(self._room)):

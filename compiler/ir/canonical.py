@@ -31,7 +31,7 @@ def canonicalize(graph: Graph) -> Canonical:
 
     Markers end here too, so no hash or compiler meets one.
     """
-    graph, origins = unmark(graph)
+    rules, (graph, origins) = graph.rules, unmark(graph)
     numbers: dict[int, int] = {}
     nodes: list[Node] = []
     input_origins: list[int] = []
@@ -51,7 +51,7 @@ def canonicalize(graph: Graph) -> Canonical:
             nodes.append(Node(node.op, tuple(numbers[a] for a in node.args), attrs, node.type, node.device))
     inputs = tuple(graph.inputs[origin] for origin in input_origins)
     outputs = tuple(numbers[output] for output in graph.outputs)
-    numbered = Graph(inputs, tuple(nodes), outputs)
+    numbered = Graph(inputs, tuple(nodes), outputs, rules=tuple(sorted(rules, key=lambda rule: rule.name)))
     sizes = named_sizes(numbered)
     node_origins = tuple(origins[id] for id in numbers)
     names = {symbol: replace(symbol, name=f"s{number}").expr for number, symbol in enumerate(sizes)}
@@ -90,6 +90,8 @@ def structural_hash(graph: Graph) -> str:
             label = labels[node.label] = _spell(node.label)
         digest.update(f"{label}{node.args}".encode())
     digest.update(_spell(graph.outputs).encode())
+    for rule in graph.rules:
+        digest.update(ascii((rule.name, rule.widest, structural_hash(rule.sides))).encode())
     return digest.hexdigest()
 
 

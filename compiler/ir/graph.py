@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
@@ -214,11 +214,13 @@ class Input:
 
 @dataclass(frozen=True)
 class Graph:
-    """Structure alone: inputs and outputs are known by position, and no text of the user's is here."""
+    """Structure alone: inputs and outputs are known by position, and only functions and rules have names."""
 
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    rules: tuple[UserRule, ...] = field(default=(), kw_only=True)
+    """Those that its search may use beside zyxc's own."""
 
     @property
     def output_types(self) -> tuple[TensorType, ...]:
@@ -273,6 +275,23 @@ class Body(Graph):
 
 
 @dataclass(frozen=True)
+class UserRule:
+    """A user's identity. `sides` is canonical, and its two outputs are the left side and the right."""
+
+    name: str
+    sides: Graph
+    widest: int
+    """A named size whose range reaches this has no upper bound. No graph could hold products of such sizes."""
+    timings: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """By `FunctionCall.signature`, the microseconds of the user's own functions where the rule would call them."""
+
+    @property
+    def is_saturable(self) -> bool:
+        """Whether the e-graph has terms for all of it."""
+        return not (self.sides.has_control_flow or self.sides.has_complex)
+
+
+@dataclass(frozen=True)
 class NamedGraph:
     """A graph as its author knows it."""
 
@@ -281,6 +300,11 @@ class NamedGraph:
     output_names: tuple[str, ...]
     places: Mapping[int, str] = field(default_factory=dict)
     """For messages: where each node was written."""
+
+    def with_rules(self, rules: tuple[UserRule, ...]) -> NamedGraph:
+        """With these after its own."""
+        both = tuple(dict.fromkeys((*self.graph.rules, *rules)))
+        return replace(self, graph=replace(self.graph, rules=both)) if rules else self
 
 
 def can_be_frozen(node: Node, inputs: Sequence[Input]) -> bool:

@@ -2,14 +2,14 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
-from zyxc.compiler.ir.control import Copier, all_nodes, with_effects
+from zyxc.compiler.ir.control import all_nodes, with_effects
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.unmarking import without_dead_nodes
@@ -21,6 +21,7 @@ from zyxc.compiler.plan import Plan
 
 if TYPE_CHECKING:
     from zyxc.compiler.autotune.call_timer import CallTimer
+    from zyxc.compiler.user_rules.contests import Contests
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,19 @@ class LoweredGraph:
         )
 
 
-def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = None) -> LoweredGraph:
-    """Products with inverses are rewritten only if there is a `timer` to price them."""
+def lower_graph(
+    written: Graph, numerics: Numerics, timer: "CallTimer | None" = None, contests: "Contests | None" = None
+) -> LoweredGraph:
+    """Products with inverses are rewritten only if there is a `timer` to price them. The result has no rules."""
     origins: Sequence[int] = range(len(written.nodes))
-    graph, matches = written, dict[str, int]()
-    ops = {node.op for node in all_nodes(written)} if written.has_control_flow else set()
+    graph, matches = replace(written, rules=()) if written.rules else written, dict[str, int]()
+    if contests:
+        rewritten, matches = _after(contests.rewrite, graph, origins), contests.matches
+        graph, origins = rewritten if contests.wins else (graph, origins)
+    ops = {node.op for node in all_nodes(graph)} if graph.has_control_flow else set()
     is_strict = numerics == "strict"
     if prims.NONZERO in ops:
-        graph, origins = _after(SelectionRemover, graph, origins)
+        graph, origins = _after(SelectionRemover.run, graph, origins)
     if prims.CALL in ops:
         if timer and not is_strict:
             from zyxc.compiler.lowering.inverses import (
@@ -69,16 +75,18 @@ def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = 
             )
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
-            origins, matches = [0] * len(graph.nodes), rewriter.matches
-        graph, origins = _after(StrictFactorizer if is_strict else Factorizer, graph, origins)
+            origins, matches = [0] * len(graph.nodes), {**matches, **rewriter.matches}
+        graph, origins = _after((StrictFactorizer if is_strict else Factorizer).run, graph, origins)
     if graph.has_complex:
-        graph, origins = _after(StrictComplexSplitter if is_strict else ComplexSplitter, graph, origins)
+        graph, origins = _after((StrictComplexSplitter if is_strict else ComplexSplitter).run, graph, origins)
     return LoweredGraph(written, graph, origins, matches)
 
 
-def _after(rewrite: type[Copier], graph: Graph, origins: Sequence[int]) -> tuple[Graph, Sequence[int]]:
+def _after(
+    rewrite: Callable[[Graph], tuple[Graph, list[int]]], graph: Graph, origins: Sequence[int]
+) -> tuple[Graph, Sequence[int]]:
     """Without dead nodes. A new node comes from the first old one whose copy is not before it."""
-    changed, copies = rewrite.run(graph)
+    changed, copies = rewrite(graph)
     reached = list(accumulate(copies, max))
     live, kept = without_dead_nodes(with_effects(changed), range(len(changed.nodes)))
     return live, [origins[min(bisect_left(reached, id), len(origins) - 1)] for id in kept]

@@ -20,7 +20,7 @@ def is_table(document: Mapping[str, Any]) -> bool:
 @without_cycle_collection()
 def write_table(graph: Graph, hash: str) -> dict[str, Any]:
     """Each node is the number of its label, the number of its type, and then its arguments."""
-    if graph.has_control_flow:  # A table has no form for bodies, and a loop keeps its graph short.
+    if graph.has_control_flow or graph.rules:  # A table has no form for graphs within a graph.
         from zyxc.compiler.ir.graph_json import write_graph  # Here, since it loads all the ops.
 
         return write_graph(graph)

@@ -152,6 +152,7 @@ def graph_schema():
             "sizes": {"type": "object", "additionalProperties": size_range},
             "inputs": list_of(ref("input")),
             "nodes": list_of(ref("node")),
+            "rules": list_of(ref("rule")),
             "meta": {},
             "$schema": STRING,
         },
@@ -173,6 +174,10 @@ def graph_schema():
         ),
         "body": record(
             {}, {"inputs": list_of(NAME), "nodes": list_of(ref("node")), "outputs": list_of(NAME)}
+        ),
+        "rule": record(
+            {"name": NAME, "left": {"$ref": "#"}, "right": {"$ref": "#"}},
+            {"widest": INTEGER, "timings": {"type": "object", "additionalProperties": NUMBER}},
         ),
         "node": node(),
     }

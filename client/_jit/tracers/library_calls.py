@@ -18,11 +18,12 @@ from zyxc._jit.tracers.tracer import Tracer, replace_within
 from zyxc._numpy.table import has
 from zyxc._numpy.traits import Trait
 from zyxc._tensor.containers import flatten
-from zyxc._tensor.foreign_calls import made_up, record_call, time_call
+from zyxc._tensor.foreign_calls import record_call, time_call
 from zyxc._tensor.record import dtype_of
 from zyxc._tensor.tensor import Tensor
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.library.calls import made_up
 from zyxc.compiler.ir.local_sizes import locals_in
 from zyxc.compiler.ir.primitives.attributes import Foreign
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from zyxc.compiler.ir.builder import Builder, Value
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.control import Copier
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.gc_pause import without_cycle_collection
-from zyxc.compiler.ir.graph import Input, NamedGraph, TensorType
+from zyxc.compiler.ir.graph import Graph, Input, NamedGraph, TensorType, UserRule
 from zyxc.compiler.ir.graph_json.control_ops import CONTROL_OPS, ControlReader
 from zyxc.compiler.ir.graph_json.spellings import DEVICE_WORDS, DTYPE_WORDS, OP_WORDS
 from zyxc.compiler.ir.local_sizes import locals_in
@@ -20,17 +22,18 @@ from zyxc.compiler.ir.typecheck.attributes import (
     check_sizes,
     to_dtype,
     to_flag,
+    to_float,
     to_integer,
     to_list,
     to_size,
     to_text,
     wrong_type,
 )
-from zyxc.compiler.ir.typecheck.extents import MAX_BYTES, check_limits
+from zyxc.compiler.ir.typecheck.extents import MAX_BYTES, check_limits, check_rule_count
 from zyxc.compiler.ir.typecheck.messages import LONGEST_QUOTE, describe, suggestion, unknown
 
 VERSION = 2
-"""The first has no control flow, calls or complex numbers, and is still written for a graph that has none."""
+"""The first has no control flow, calls, complex numbers or rules, and is still written for a graph that has none."""
 CYCLE_MEMBERS_SHOWN = 12
 JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 """Python calls them unprintable, but Persian, Sinhala and emoji are spelt with them."""
@@ -71,8 +74,12 @@ class _WrittenNode(NamedTuple):
     place: str
 
 
+def _any_count(written: int, count: int) -> None:
+    pass
+
+
 @without_cycle_collection()
-def read_graph(document: object, check_count: CountCheck = lambda written, count: None) -> NamedGraph:
+def read_graph(document: object, check_count: CountCheck = _any_count) -> NamedGraph:
     """The graph that `document` describes, with its dead nodes and in no canonical order.
 
     One op may become thousands of primitives, so `check_count` is told their number as it grows, after
@@ -80,17 +87,54 @@ def read_graph(document: object, check_count: CountCheck = lambda written, count
     """
     try:
         version = _read_version(_to_object(document))
-        top = _Fields(document, ("version", "sizes", "inputs", "nodes", "outputs", "meta", "$schema"))
+        top = _Fields(
+            document, ("version", "sizes", "inputs", "nodes", "outputs", "rules", "meta", "$schema")
+        )
         outputs = top.required("outputs", _to_outputs)
         sizes = top.optional("sizes", _to_object) or {}
-        inputs, nodes = (top.optional(key, to_list) or () for key in ("inputs", "nodes"))
+        inputs, nodes, rules = (top.optional(key, to_list) or () for key in ("inputs", "nodes", "rules"))
+        if rules and version < 2:
+            raise BadValueError("'rules' need version 2")
     except BadInputError as error:
         raise error.at("the graph") from None
     named = {name: _read_size(name, entry) for name, entry in sizes.items()}
     reader = _GraphReader(Builder(), named, outputs, check_count, version)
     _read_each("input", inputs, reader.declare_input)
     _read_each("node", nodes, reader.declare_node)
-    return reader.build()
+    return reader.build().with_rules(_read_rules(rules, check_count))
+
+
+def read_rule_file(document: object) -> tuple[UserRule, ...]:
+    _read_version(_to_object(document))
+    return _read_rules(_Fields(document, ("version", "rules", "meta")).required("rules", to_list), _any_count)
+
+
+def _read_rules(entries: Sequence[object], check_count: CountCheck) -> tuple[UserRule, ...]:
+    rules: list[UserRule] = []
+
+    def side(document: object) -> Graph:
+        if _to_object(document).get("rules"):
+            raise BadValueError("a side has no rules of its own")
+        return read_graph(document, check_count).graph
+
+    def read(entry: object, place: str) -> None:
+        fields = _Fields(entry, ("name", "left", "right", "widest", "timings"))
+        name, widest = fields.required("name", _to_name), fields.optional("widest", to_integer) or MAX_BYTES
+        timings = {key: to_float(x) for key, x in (fields.optional("timings", _to_object) or {}).items()}
+        sides = _joined(fields.required("left", side), fields.required("right", side))
+        rules.append(UserRule(name, canonicalize(sides).graph, widest, timings))
+
+    check_rule_count(len(entries))
+    _read_each("rule", entries, read)
+    return tuple(rules)
+
+
+def _joined(left: Graph, right: Graph) -> Graph:
+    if left.inputs != right.inputs or len(left.outputs) != 1 or len(right.outputs) != 1:
+        raise BadValueError("its two sides must have the same inputs, and one output each")
+    builder = Builder()
+    inputs = [builder.input(spec) for spec in left.inputs]
+    return builder.finish([Copier(builder).copy(each, inputs)[each.outputs[0]] for each in (left, right)])
 
 
 class _GraphReader:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from zyxc.compiler.ir.canonical import named_sizes
 from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.gc_pause import without_cycle_collection
-from zyxc.compiler.ir.graph import Body, Graph, Input, Node, Role, TensorType
+from zyxc.compiler.ir.graph import Body, Graph, Input, Node, Role, TensorType, UserRule
 from zyxc.compiler.ir.graph_json.reader import VERSION
 from zyxc.compiler.ir.primitives.attributes import (
     Assertion,
@@ -39,7 +40,7 @@ from zyxc.compiler.ir.substitution import Substitution
 from zyxc.compiler.ir.typecheck.extents import slice_bounds
 from zyxc.compiler.ir.typecheck.literals import write_elements
 from zyxc.compiler.ir.typecheck.messages import describe
-from zyxc.compiler.ir.unmarking import without_markers
+from zyxc.compiler.ir.unmarking import without_dead_nodes, without_markers
 
 Json: TypeAlias = dict[str, Any]
 
@@ -52,7 +53,7 @@ def write_graph(
     graph: Graph, input_names: Sequence[str] | None = None, output_names: Sequence[str] | None = None
 ) -> Json:
     """A document of public ops, in strict JSON. The names default to x0, x1, ... and y0, y1, ..."""
-    graph = without_markers(graph)
+    rules, graph = [_rule(rule) for rule in graph.rules], without_markers(graph)
     if graph.has_control_flow:
         taken = {symbol.name for symbol in named_sizes(graph)}
         graph = Substitution({}, (name for n in itertools.count() if (name := f"l{n}") not in taken)).graph(
@@ -73,12 +74,22 @@ def write_graph(
             nodes.append({"name": name, "op": "asarray", "args": [names[id]]})
     sizes = {s.name: {"min": s.low, "max": s.high, "typical": s.typical} for s in named_sizes(graph)}
     return {
-        "version": VERSION if graph.has_control_flow or graph.has_complex else 1,
+        "version": VERSION if graph.has_control_flow or graph.has_complex or rules else 1,
         **({"sizes": sizes} if sizes else {}),
         "inputs": [_input(*pair, output_names) for pair in zip(input_names, graph.inputs, strict=True)],
         "nodes": nodes,
         "outputs": list(output_names),
+        **_present(rules=rules),
     }
+
+
+def _rule(rule: UserRule) -> Json:
+    left, right = (
+        write_graph(without_dead_nodes(replace(rule.sides, outputs=(output,)), ())[0])
+        for output in rule.sides.outputs
+    )
+    entry = {"name": rule.name, "left": left, "right": right, "widest": rule.widest}
+    return entry | _present(timings=dict(rule.timings))
 
 
 def _node_names(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ from zyxc.compiler.ir.library.lapack import LAPACK
 from zyxc.compiler.ir.library.routines import ROUTINES
 from zyxc.compiler.ir.primitives.attributes import FunctionCall, Result, Setting
 from zyxc.compiler.ir.primitives.control import MatrixError, in_pairs
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import fixed, typical
 from zyxc.compiler.ir.typecheck.messages import counted, describe
 
 
@@ -78,3 +78,14 @@ def evaluate_call(attrs: FunctionCall, args: Sequence[Array], types: Sequence[Te
     results = [np.empty(list(map(fixed, shape)), dtype.numpy) for dtype, shape in types]
     store_results(attrs.name, function(*args), results, is_exact=attrs.foreign is not None)
     return results
+
+
+def made_up(type: TensorType, seed: int = 0) -> Array:
+    """One that most functions take: a vector is sorted and within (0, 1), and a square matrix positive definite."""
+    shape = tuple(map(typical, type.shape))
+    array = np.random.default_rng(seed).uniform(0.1, 0.9, shape)
+    if not type.dtype.is_inexact:
+        return np.asarray(array < 0.5 * bool(seed), type.dtype.numpy)
+    if len(shape) >= 2 and shape[-1] == shape[-2]:
+        array = array + np.swapaxes(array, -1, -2) + 2 * shape[-1] * np.eye(shape[-1])
+    return np.asarray(np.sort(array) if len(shape) == 1 else array, type.dtype.numpy)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Attrs, Body, TensorType
 from zyxc.compiler.ir.local_sizes import LocalSize
-from zyxc.compiler.ir.sizes import Shape, Size
+from zyxc.compiler.ir.sizes import Shape, Size, typical
 
 
 class NoAttrs(NamedTuple):
@@ -149,6 +149,12 @@ class FunctionCall(NamedTuple):
     foreign: Foreign | None = None
     is_split: bool = False
     """Whether the graph has the complex ones among these arrays as pairs of floats."""
+
+    @property
+    def signature(self) -> str:
+        """What a timing is kept under."""
+        types = ",".join(f"{dtype}{list(map(typical, shape))}" for dtype, shape in self.arguments)
+        return f"call {self.name}{self.settings} {types}"
 
 
 class Pullback(NamedTuple):

@@ -25,6 +25,7 @@ from zyxc.compiler.ir.sizes import (
     terms,
 )
 
+MAX_RULES = 64
 MAX_RANK = 64
 """NumPy's limit."""
 MAX_BYTES = 2**62
@@ -250,3 +251,8 @@ def check_limits(type: TensorType) -> None:
         nbytes *= max(bounds(size)[1], 1)
     if nbytes > MAX_BYTES:
         raise TooLargeError(f"{type} is too large: it passes the limit of 2**62 bytes")
+
+
+def check_rule_count(count: int) -> None:
+    if count > MAX_RULES:
+        raise TooLargeError(f"{count:,} rules are past the limit of {MAX_RULES}")

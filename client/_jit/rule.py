@@ -1,0 +1,86 @@
+"""`zyxc.Rule`: an identity, stated as two NumPy functions and traced into two graphs."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from zyxc._api.graph import save_document
+from zyxc._api.rules import StatedRule
+from zyxc._jit.declared import Size
+from zyxc._jit.function import jit
+from zyxc._privacy.functions import without_functions
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
+from zyxc.compiler.ir.graph import Graph, UserRule
+from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.typecheck.messages import describe
+from zyxc.compiler.user_rules.identity import identity
+from zyxc.compiler.user_rules.validation import validate
+
+SIZE_BITS = 56
+"""The ranges of a rule's sizes share these, so that an array may hold the product of them all."""
+FEWEST_BITS, MOST_BITS = 9, 40
+
+
+class Rule(StatedRule):
+    """Says that `left(*args)` equals `right(*args)`. The search uses it where it measures faster.
+
+    It is first tried on random inputs, and a false one raises a ValueError with a counter-example.
+
+    Args:
+        name: What reports call it. A server sees this name, and the ops of both sides.
+        left: What to look for: a function of arrays, without loops or branches on data, that returns one array.
+        right: What may take its place. It may use `custom_call`.
+        example: Arguments for both. They fix ranks and dtypes, and an axis of 1 stays 1. Other axes may have any size.
+    """
+
+    def __init__(
+        self, name: str, left: Callable[..., Any], right: Callable[..., Any], *, example: Sequence[Any]
+    ) -> None:
+        if not (isinstance(name, str) and callable(left) and callable(right)):
+            raise BadTypeError("a Rule takes a name and two functions")
+        if not isinstance(example, list | tuple):
+            raise BadTypeError(
+                f"rule {describe(name)}: example must be a list with an array for each argument"
+            )
+        args = [np.asarray(x) for x in example]
+        axes = [size for x in args for size in x.shape if size > 1]
+        widest = max(1 << min(max(SIZE_BITS // max(len(axes), 1), FEWEST_BITS), MOST_BITS), *axes, 1)
+        try:
+            sides, positions = _trace(left, right, args, widest)
+        except Error as error:
+            raise error.at(f"rule {describe(name)}") from None
+        self._rule = UserRule(name, sides, widest)
+        validate(self._rule, [args[position] for position in positions])
+
+    @property
+    def name(self) -> str:
+        return self._rule.name
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON, for `--rules` or `rules=`. A function that it calls leaves only its name there."""
+        document = write_graph(without_functions(Graph((), (), (), rules=(self._rule,)))[0])
+        save_document({key: document[key] for key in ("version", "rules")}, path)
+
+    def __repr__(self) -> str:
+        return f"<zyxc.Rule {self.name!r}: {identity(self._rule)}>"
+
+
+def _trace(
+    left: Callable[..., Any], right: Callable[..., Any], args: Sequence[Any], widest: int
+) -> tuple[Graph, Sequence[int]]:
+    """Both sides in one canonical graph, so that they learn the same of their sizes, and the argument of each input."""
+    names = (f"n{number}" for number in count())
+    sizes = [tuple(Size(next(names), max=widest) if size > 1 else None for size in x.shape) for x in args]
+    traced = jit(lambda *args: (left(*args), right(*args)), sizes=sizes, fallback=False).trace(*args)._named
+    labels = {f"args[{position}]": position for position in range(len(args))}
+    canonical = canonicalize(traced.graph)
+    used = [traced.input_names[origin] for origin in canonical.input_origins]
+    if not labels.keys() >= set(used):
+        raise BadValueError("it may use only its arguments and the numbers that its code spells out")
+    if len(traced.output_names) != 2 or any(spec.donate is not None for spec in traced.graph.inputs):
+        raise BadValueError("its sides must differ, return one array each, and write to no argument")
+    return canonical.graph, [labels[name] for name in used]
