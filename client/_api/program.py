@@ -6,7 +6,7 @@ import copy
 import difflib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -73,7 +73,7 @@ class Program:
     """
 
     _out_of_range: Callable[[Program, Mapping[str, Array]], dict[str, Array] | None] | None = None
-    """May answer a call whose sizes the plan does not take. An ONNX model does so for an empty axis."""
+    """May answer a call whose sizes the plan does not take. An ONNX model does so beyond a default range."""
     _out_of_room: Callable[[Program, Mapping[str, Array], int], dict[str, Array] | None] | None = None
     """May answer a call that finds a size of this length, for which the plan has no room."""
 
@@ -87,6 +87,8 @@ class Program:
         self._bounds = {x.name: x.bounds for x in attachment.inputs if x.bounds}
         self._positions = {x.name: x.position for x in attachment.inputs if x.position is not None}
         self._key_position = self._positions.get(RANDOM_KEY)
+        self._draws: Iterator[int] = count()
+        """Numbers the calls that draw."""
         self._found_axes = found_axes(attachment.output_names)
         self._donors = [position for position, spec in enumerate(plan.inputs) if spec.donate is not None]
         # Loading waits for the first use, so that a plan for another machine can be inspected and saved.
@@ -194,7 +196,7 @@ class Program:
                 return answer
 
         if self._key_position is not None:
-            arrays[self._key_position] = new_random_key()
+            arrays[self._key_position] = new_random_key(next(self._draws))
         if brings_weights:
             prepared = self._prepare(arrays)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 from zyxc.compiler.ir.dtypes import Array
 
 RANDOM_KEY = "zyxc.random_key"
-"""An input of uint64[2], which is new in each call."""
+"""An input of uint64[2]: bits that are new in each call, and the number of earlier calls, by which a seed advances."""
 
 
 class FoundAxis(NamedTuple):
@@ -41,5 +41,5 @@ def trimmed(outputs: Mapping[str, Any], axes: Iterable[FoundAxis]) -> dict[str, 
     return results
 
 
-def new_random_key() -> Array:
-    return np.frombuffer(os.urandom(16), np.uint64)
+def new_random_key(earlier_calls: int = 0) -> Array:
+    return np.array([int.from_bytes(os.urandom(8), "little"), earlier_calls], np.uint64)

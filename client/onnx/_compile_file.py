@@ -9,7 +9,7 @@ from zyxc._api.program import Program, program_of
 from zyxc._plans.source import start_daemon
 from zyxc._precision.tolerance import ErrorBudget
 from zyxc.compiler.ir.errors import DeviceError
-from zyxc.onnx._empty_axes import allow_empty_axes
+from zyxc.onnx._beyond_plan import allow_calls_beyond
 from zyxc.onnx._outline import ModelFile, reading
 from zyxc.onnx._translation_cache import TranslationCache
 from zyxc.onnx._unsupported import UnsupportedModelError
@@ -34,7 +34,7 @@ def compile_file(
                 program._load()
             if file := record.completed(finish()):
                 program = bind_weights(program, constants := record.constants(file.held))
-                allow_empty_axes(program, file, constants, sizes, compiler)
+                allow_calls_beyond(program, file, constants, sizes, compiler)
                 return program
         start_daemon(compiler.server)
         from zyxc.onnx._deferred import compile_model  # While the daemon starts.

@@ -17,8 +17,8 @@ from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.plan import SizeRange
+from zyxc.onnx._beyond_plan import allow_calls_beyond
 from zyxc.onnx._dimensions import SizeChoices, declared_shape, shape_env_of
-from zyxc.onnx._empty_axes import allow_empty_axes
 from zyxc.onnx._folding import UnknownError, VaryingError
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._outline import ModelFile
@@ -52,7 +52,7 @@ def compile_model(
             )
             if cache and model.is_traceable:
                 cache.remember(program, constants, model.held, translation.read)
-            allow_empty_axes(program, _without_bound(model, program), constants, sizes, compile)
+            allow_calls_beyond(program, _without_bound(model, program), constants, sizes, compile)
             return program
         names = " and ".join(map(describe, sorted(translation.branching)))
         reason = f"the model branches on {names}: choose one value, or a range on one side, with sizes="

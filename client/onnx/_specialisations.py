@@ -1,9 +1,9 @@
 """Keeps a program for each kind of call of a model: each value of the inputs that give shapes or axes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple, TypeAlias
 
 from zyxc._api.arrays import conform, within
@@ -23,6 +23,7 @@ from zyxc.onnx._found_sizes import SPARE_ROOM
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._translate import ModelTranslation, required_inputs, specialise, translate
 from zyxc.onnx._values import SUB_BYTE_TYPES, dtype_of, sub_byte_tensors
+from zyxc.onnx._widening import Widening
 from zyxc.server.system.forks import fork_safe_lock
 
 ROOM_GROWTH = 2
@@ -45,7 +46,7 @@ class _Specialisation(NamedTuple):
         named = translation.graph._named
         specs = zip(named.input_names, named.graph.inputs, strict=True)
         shapes = {name: spec.type.shape for name, spec in specs if name in arrays}
-        guard = ShapeGuard(_joined(shapes.values()))
+        guard = ShapeGuard(joined_shapes(shapes.values()))
         values = {name: arrays[name].tobytes() for name in translation.relied_on}
         return cls(list(shapes), guard, values, translation.finds_sizes)
 
@@ -53,24 +54,34 @@ class _Specialisation(NamedTuple):
         return (
             arrays.keys() == set(self.names)
             and all(arrays[name].tobytes() == value for name, value in self.values.items())
-            and self.guard.passes(_joined(arrays[name].shape for name in self.names))
+            and self.guard.passes(joined_shapes(arrays[name].shape for name in self.names))
         )
 
 
+_Compiled: TypeAlias = tuple[_Specialisation, Program]
+
+
 class Specialisations:
-    """A program holds over named sizes if the model allows it, and else for one call's shapes."""
+    """A program holds over ranges of sizes if the model allows it, and else for one call's shapes."""
 
     def __init__(
-        self, model: Model, sizes: SizeChoices, compile: Compile, error_budget: ErrorBudget | None = None
+        self,
+        model: Model,
+        sizes: SizeChoices,
+        compile: Compile,
+        error_budget: ErrorBudget | None = None,
+        draws: Iterator[int] | None = None,
     ) -> None:
+        """`draws` is that of a Program beside these, so that no plan repeats the random numbers of another."""
         self.model, self.sizes, self.compile, self.error_budget = model, sizes, compile, error_budget
         self.required = {x.name: x for x in required_inputs(model.proto.graph)}
         self.initialisers = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._sub_byte = sub_byte_tensors(model.proto.graph)
         self._env = shape_env_of(list(self.required.values()), sizes)
-        self._kept: list[tuple[_Specialisation, Program]] = []
+        self._kept: list[_Compiled] = []
         self._spare_room = SPARE_ROOM
-        self._lock = fork_safe_lock()
+        self._widening, self._draws = Widening(model, sizes), draws or count()
+        self._lock, self._compiling = fork_safe_lock(), fork_safe_lock()
         self._plans = PlanCount(str(model.path or "an ONNX model"))
         samples = error_budget.samples if error_budget else {}
         self._samples = {label: self._read_sample(label, sample) for label, sample in samples.items()}
@@ -100,17 +111,27 @@ class Specialisations:
         """Later plans take a size that depends on data up to well beyond `length`."""
         self._spare_room = max(self._spare_room, ROOM_GROWTH << length.bit_length())
 
-    def _find(self, arrays: Mapping[str, Array], finds_sizes: bool) -> tuple[_Specialisation, Program]:
+    def _find(self, arrays: Mapping[str, Array], finds_sizes: bool) -> _Compiled:
         """Unless it `finds_sizes`, the program is one for the very values that its sizes come from."""
-        with self._lock:
-            usable = (kept for kept in self._kept if finds_sizes or not kept[0].finds_sizes)
-            if (found := next((kept for kept in usable if kept[0].serves(arrays)), None)) is None:
+        if (found := self._kept_for(arrays, finds_sizes)) is not None:
+            return self._keep(found)
+        with self._compiling:  # Calls that have a plan go on meanwhile.
+            if (found := self._kept_for(arrays, finds_sizes)) is None:
                 found = self._add(arrays, self._spare_room if finds_sizes else None)
                 shapes = ", ".join(dict.fromkeys(str(array.shape) for array in arrays.values()))
                 cause = f"no earlier plan serves the shapes {shapes}"
                 if found[0].values:
                     cause += f" and these values of {' and '.join(map(describe, found[0].values))}"
                 self._plans.add(cause)
+            return self._keep(found)
+
+    def _kept_for(self, arrays: Mapping[str, Array], finds_sizes: bool) -> _Compiled | None:
+        usable = (kept for kept in self._kept if finds_sizes or not kept[0].finds_sizes)
+        return next((kept for kept in usable if kept[0].serves(arrays)), None)
+
+    def _keep(self, found: _Compiled) -> _Compiled:
+        """As the latest. Those that have been idle for longest make way for it."""
+        with self._lock:
             weight_bytes = sum(x.nbytes for x in found[1]._attachment.weights.values())
             room = min(MOST_PROGRAMS, MOST_WEIGHT_BYTES // max(weight_bytes, 1))
             self._kept = [found, *(kept for kept in self._kept if kept is not found)][: max(room, 2)]
@@ -119,8 +140,12 @@ class Specialisations:
     def program_for_some(self, inputs: Mapping[str, object]) -> Program:
         """A program that takes these inputs, and the others at their typical sizes."""
         arrays = {name: self.conform(name, x) for name, x in inputs.items()}
-        if (general := self._general(arrays, self._spare_room)) is not None:
-            return general[1]
+        if self._env.sizes:
+            # What is wrong with the model itself, translating for fixed sizes finds again.
+            with suppress(BadInputError):
+                translation = translate(self.model, self.sizes, arrays, self._spare_room)
+                if (specialisation := _Specialisation.of(translation, arrays)).serves(arrays):
+                    return self._compile(specialisation, translation.graph)
         given = [name for name in self.required if name in arrays]
         declared = {
             f"input {describe(name)}": input_type(self.required[name], self._env).shape for name in given
@@ -172,13 +197,18 @@ class Specialisations:
             raise BadValueError(f"input {describe(name)}: expected shape {expected}, not {array.shape}")
         return array
 
-    def _add(self, arrays: Mapping[str, Array], spare_room: int | None) -> tuple[_Specialisation, Program]:
-        if (general := self._general(arrays, spare_room)) is not None:
-            return general
-        translation = specialise(self.model, arrays, spare_room)
-        return self._compile(_Specialisation.of(translation, arrays), translation.graph)
+    def _add(self, arrays: Mapping[str, Array], spare_room: int | None) -> _Compiled:
+        def serves(translation: ModelTranslation) -> bool:
+            return _Specialisation.of(translation, arrays).serves(arrays)
 
-    def _compile(self, specialisation: _Specialisation, graph: UserGraph) -> tuple[_Specialisation, Program]:
+        general = self._widening.translate(arrays, spare_room, serves)
+        translation = general or specialise(self.model, arrays, spare_room)
+        specialisation = _Specialisation.of(translation, arrays)
+        program = self._compile(specialisation, translation.graph)
+        program._draws = self._draws
+        return specialisation, program
+
+    def _compile(self, specialisation: _Specialisation, graph: UserGraph) -> Program:
         """Each kind of call is calibrated on the samples of its own kind."""
         if self.error_budget:
             served = {
@@ -187,24 +217,11 @@ class Specialisations:
                 if specialisation.serves(arrays)
             }
             if len(served) >= FEWEST_SAMPLES:
-                return specialisation, self.compile(
-                    graph, error_budget=replace(self.error_budget, samples=served)
-                )
+                return self.compile(graph, error_budget=replace(self.error_budget, samples=served))
             warn_of_full_precision(TOO_FEW_ALIKE)
-        return specialisation, self.compile(graph)
-
-    def _general(
-        self, arrays: Mapping[str, Array], spare_room: int | None
-    ) -> tuple[_Specialisation, Program] | None:
-        if self._env.sizes:
-            # What is wrong with the model itself, translating for fixed sizes finds again.
-            with suppress(BadInputError):
-                translation = translate(self.model, self.sizes, arrays, spare_room)
-                if (specialisation := _Specialisation.of(translation, arrays)).serves(arrays):
-                    return self._compile(specialisation, translation.graph)
-        return None
+        return self.compile(graph)
 
 
-def _joined(shapes: Iterable[Shape]) -> tuple[Any, ...]:
+def joined_shapes(shapes: Iterable[Shape]) -> tuple[Any, ...]:
     """Each shape follows its rank, which a model need not declare."""
     return tuple(chain.from_iterable((len(shape), *shape) for shape in shapes))

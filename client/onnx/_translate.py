@@ -241,10 +241,12 @@ class _Translator:
 
     def _new_key(self, seed: float | None) -> Value:
         self._streams += 1
-        if seed is not None:
-            return self._builder.private(np.array([seed, self._streams], np.float64).view(np.uint64))
         self._key = self._key or self._input(RANDOM_KEY, Input(TensorType(DType.UINT64, (2,))), None)
-        return self._key + self._builder.constant(np.array([0, self._streams], np.uint64))
+        if seed is None:
+            return self._key + self._builder.constant(np.array([0, self._streams], np.uint64))
+        # As floats, the numbers of two streams lie too far apart for any number of calls to bridge.
+        start = self._builder.private(np.array([seed, self._streams], np.float64).view(np.uint64))
+        return start + self._key * self._builder.constant(np.array([0, 1], np.uint64))
 
     def _tensor(self, name: str, tensor: onnx.TensorProto, is_initialiser: bool, scope: _GraphScope) -> Value:
         array = self._model.read(tensor)

@@ -1,17 +1,15 @@
-"""Gives a call that lies beyond the ranges of a model's plans a plan with wider ranges, not one for its shapes."""
+"""Translates a model for ranges that hold a call, so that one beyond the usual ranges needs no plan for its shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from zyxc._api.program import Program
 from zyxc._shapes.ranges import HEADROOM
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.sizes import Size, fixed, substitute, symbols, typical
-from zyxc.onnx._dimensions import SizeChoices, WideRange, dimensions
+from zyxc.onnx._dimensions import SizeChoices, WideRange, dimensions, shape_env_of
 from zyxc.onnx._model_file import Model
-from zyxc.onnx._specialisations import Compile, Specialisations, _Specialisation
-from zyxc.onnx._translate import ModelTranslation, translate
+from zyxc.onnx._translate import ModelTranslation, required_inputs, translate
 
 WIDE = 1 << 24
 """Where a widened range ends, if the arrays of the model then stay within a graph's limits."""
@@ -19,23 +17,26 @@ MOST_SIDES = 8
 """How often a model is translated to find the ranges that hold a call, before the call gets a plan of its own."""
 
 
-class WideningSpecialisations(Specialisations):
-    def __init__(self, model: Model, sizes: SizeChoices, compile: Compile) -> None:
-        super().__init__(model, sizes, compile)
-        self._ranges = {name: _range_of(size) for name, size in self._env.sizes.items()}
+class Widening:
+    def __init__(self, model: Model, sizes: SizeChoices) -> None:
+        self._model, self._sizes = model, sizes
+        self._required = {x.name: x for x in required_inputs(model.proto.graph)}
+        env = shape_env_of(list(self._required.values()), sizes)
+        self._ranges = {name: _range_of(size) for name, size in env.sizes.items()}
         self._largest = dict.fromkeys(self._ranges, 0)
 
-    def _general(
-        self, arrays: Mapping[str, Array], spare_room: int | None
-    ) -> tuple[_Specialisation, Program] | None:
+    def translate(
+        self, arrays: Mapping[str, Array], spare_room: int | None, serves: Callable[[ModelTranslation], bool]
+    ) -> ModelTranslation | None:
+        """A translation over named sizes that `serves` the call, if the model has one."""
         values, most = self._bounds(arrays)
         self._largest = {name: max(size, most.get(name, 0)) for name, size in self._largest.items()}
         widest, wide = self._widened(values, WIDE), self._widened(values, 0)
         for ranges in [widest] if wide == widest else [widest, wide]:
             # What is wrong with the model itself, translating for fixed sizes finds again.
             with suppress(BadInputError):
-                if found := self._translate_around(arrays, values, ranges, spare_room):
-                    return self._compile(_Specialisation.of(found, arrays), found.graph)
+                if found := self._translate_around(arrays, values, ranges, spare_room, serves):
+                    return found
         return None
 
     def _widened(self, values: Mapping[str, int], end: int) -> dict[str, WideRange]:
@@ -55,11 +56,12 @@ class WideningSpecialisations(Specialisations):
         values: Mapping[str, int],
         ranges: Mapping[str, WideRange],
         spare_room: int | None,
+        serves: Callable[[ModelTranslation], bool],
     ) -> ModelTranslation | None:
         """A translation may narrow a range to one side of a branch. Then it tries what that left out."""
         for _ in range(MOST_SIDES if ranges else 0):
-            translation = translate(self.model, {**self.sizes, **ranges}, arrays, spare_room)
-            if _Specialisation.of(translation, arrays).serves(arrays):
+            translation = translate(self._model, {**self._sizes, **ranges}, arrays, spare_room)
+            if serves(translation):
                 return translation
             kept = self._kept_sizes(translation)
             rest = {name: _beside(x, kept[name], values[name]) for name, x in ranges.items() if name in kept}
@@ -74,7 +76,7 @@ class WideningSpecialisations(Specialisations):
         shapes = {name: x.type.shape for name, x in zip(named.input_names, named.graph.inputs, strict=True)}
         return {
             addends[0]: size
-            for name, value in self.required.items()
+            for name, value in self._required.items()
             for addends, size in zip(dimensions(value), shapes[name], strict=False)
             if len(addends) == 1 and isinstance(addends[0], str)
         }
@@ -82,7 +84,7 @@ class WideningSpecialisations(Specialisations):
     def _bounds(self, arrays: Mapping[str, Array]) -> tuple[dict[str, int], dict[str, int]]:
         """The value of each name that is an axis by itself, and a bound on each that is in any axis."""
         alone, most = dict[str, int](), dict[str, int]()
-        for name, value in self.required.items():
+        for name, value in self._required.items():
             for addends, size in zip(dimensions(value), arrays[name].shape, strict=False):
                 for addend in addends:
                     if isinstance(addend, str):

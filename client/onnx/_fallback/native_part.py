@@ -17,7 +17,6 @@ from zyxc.onnx._specialisations import Compile, Specialisations
 from zyxc.onnx._structure import _reads, place_of
 from zyxc.onnx._translate import required_inputs, translate_once
 from zyxc.onnx._unsupported import UnsupportedModelError, UnsupportedTypeError
-from zyxc.onnx._widening import WideningSpecialisations
 
 _InputType: TypeAlias = tuple[int, tuple[int | str | None, ...]]
 """An element type and a shape."""
@@ -55,7 +54,7 @@ class NativePart:
         if kind not in self._kinds:
             declared = zip(self.part.inputs, kind, strict=True)
             model = self._extract(helper.make_tensor_value_info(name, *type) for name, type in declared)
-            self._kinds.setdefault(kind, WideningSpecialisations(model, self._sizes_of(model), self._compile))
+            self._kinds.setdefault(kind, Specialisations(model, self._sizes_of(model), self._compile))
         return self._kinds[kind].run(inputs)
 
     def _extract(self, inputs: Iterable[onnx.ValueInfoProto]) -> Model:

@@ -45,7 +45,7 @@ class NodeContext:
     expansion: Expansion
     found: FoundSizes
     new_key: Callable[[float | None], Value]
-    """Gives a random key that differs from every other. Without a seed, it also differs from call to call."""
+    """Gives a random key that differs from every other, and from call to call. A seed makes the sequence repeat."""
 
     def make(self, name: str, **attrs: object) -> Value:
         """Applies a public op that takes no arrays."""

@@ -13,7 +13,7 @@ from zyxc.onnx._values import dtype_of
 
 
 def _fractions(site: NodeContext, shape: Shape, dtype: DType, seed: float | None) -> Value:
-    """From 0 up to 1. A seed gives the same ones in every call."""
+    """From 0 up to 1. A seed gives the same ones in the first call of every Program, and so on."""
     if site.found.is_in_body:
         raise unsupported("drawing random numbers in a loop or a branch that depends on data")
     if not dtype.is_float:

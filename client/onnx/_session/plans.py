@@ -1,8 +1,7 @@
 """Chooses what runs each call of a session: its first plan, a wider one, or parts that share it with ONNX Runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from zyxc._api.compiler import Compiler
@@ -15,8 +14,7 @@ from zyxc.onnx._fallback.program import ProgramInParts
 from zyxc.onnx._fallback.runner import LIMITATIONS, PartRunner
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._outline import ModelFile
-from zyxc.onnx._specialisations import _joined
-from zyxc.onnx._widening import WideningSpecialisations
+from zyxc.onnx._specialisations import Specialisations, joined_shapes
 from zyxc.server.system.forks import fork_safe_lock
 
 
@@ -34,17 +32,19 @@ class SessionPlans:
         self._parts = first.runner if isinstance(first, ProgramInParts) else None
         self._names: list[str] = []
         self._guard: ShapeGuard | None = None
+        self._others: Callable[[Mapping[str, Any]], dict[str, Any]] = first
         if not isinstance(first, ProgramInParts | DeferredProgram):
+            self._others = Specialisations(model, sizes, compiler, draws=first._draws).run
             self._names = [x.name for x in first.inputs if not x.frozen]
             shapes = {x.name: x.type.shape for x in first._attachment.inputs}
-            self._guard = ShapeGuard(_joined(shapes[name] for name in self._names))
+            self._guard = ShapeGuard(joined_shapes(shapes[name] for name in self._names))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if self._first_serves(inputs):
             return self._first(inputs)
         if self._parts is None:
             try:
-                return self._others.run(inputs)
+                return self._others(inputs)
             except LIMITATIONS as error:
                 if not self._fallback:
                     raise
@@ -56,9 +56,5 @@ class SessionPlans:
         return (
             self._guard is not None
             and len(inputs) == len(self._names)
-            and self._guard.passes(_joined(inputs[name].shape for name in self._names))
+            and self._guard.passes(joined_shapes(inputs[name].shape for name in self._names))
         )
-
-    @cached_property
-    def _others(self) -> WideningSpecialisations:
-        return WideningSpecialisations(self._model, self._sizes, self._compiler)

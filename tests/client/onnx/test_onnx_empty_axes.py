@@ -1,4 +1,4 @@
-"""A model takes an empty axis as ONNX Runtime does, though its default range starts at 1."""
+"""A model takes an empty or a long axis as ONNX Runtime does, though its default range excludes it."""
 
 import pickle
 
@@ -62,3 +62,12 @@ def test_a_range_that_the_user_gave_stays_binding(shape, tmp_path):
     program = zyxc.compile(save(tmp_path / "model.onnx"), budget=0, sizes={"n": (1, 4, 8)})
     with pytest.raises(ValueError, match=r"\bn\b"):
         program(ones(*shape))
+
+
+def test_a_default_range_widens_and_a_given_one_does_not(tmp_path):
+    program = zyxc.compile(save(tmp_path / "model.onnx"), budget=0, sizes={"n": (1, 4, 8)})
+    for batch in (1025, 3000):
+        x = np.arange(2 * batch, dtype=np.float32).reshape(batch, 2)
+        assert_allclose(program({"x": x})["y"], np.maximum(x[:, 1:], BIAS), strict=True)
+    with pytest.raises(ValueError, match=r"\bn\b"):
+        program(ones(2, 9))

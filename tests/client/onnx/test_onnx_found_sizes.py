@@ -123,7 +123,7 @@ def test_cubic_sampling_pads_each_neighbour_as_pytorch_does(tmp_path):
     np.testing.assert_allclose(list(nodes.run(tmp_path).values()), expected, atol=1e-5)
 
 
-def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_them(tmp_path):
+def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_their_sequence(tmp_path):
     nodes, shape = Nodes(), [20_000]
     nodes.add("RandomNormal", shape=shape, mean=3.0, scale=2.0)
     nodes.add("RandomNormalLike", Given(np.zeros(shape, np.float32)))
@@ -136,7 +136,11 @@ def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_them(tmp_
     np.testing.assert_allclose(first.mean(axis=1), [3, 0, 2.5, 0.25, 1.5], atol=0.1)
     np.testing.assert_allclose(first.std(axis=1), [2, 1, 0.866, 0.433, 0.866], rtol=0.05)
     np.testing.assert_allclose(np.corrcoef(first), np.eye(5), atol=0.05)
-    assert (first == second).all(axis=1).tolist() == [False, False, True, False, False]
+    assert not (first == second).all(axis=1).any()
+    again = zyxc.compile(nodes.save(tmp_path), budget=0)
+    for earlier in (first, second):
+        later = np.array([y.ravel() for y in again(nodes.inputs).values()])
+        assert (earlier == later).all(axis=1).tolist() == [False, False, True, False, False]
 
 
 @pytest.mark.parametrize("settings", ["dtype = 11", "dtype = 11, seed = 1.0"])
