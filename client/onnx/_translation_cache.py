@@ -75,7 +75,7 @@ class Record:
                 **file.held,
                 **hold_external(file.path, (x for x in extents if x.location and x not in file.held)),
             }
-            if all(fingerprint(held[extent]) == known for extent, known in self.fingerprints):
+            if all(x in held and fingerprint(held[x]) == known for x, known in self.fingerprints):
                 return replace(file, held=held)
         return None
 

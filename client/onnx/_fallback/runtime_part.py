@@ -29,15 +29,16 @@ class RuntimePart:
 
     def check(self) -> None:
         """Raises now if ONNX Runtime refuses the part, as far as that shows without a call."""
-        if self._types.keys() >= set(self.part.inputs):
-            self._session = self._open(self._types)
-            return
         from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
         known = {(x.domain, x.name) for x in (*get_all_operator_schema(), *self._model.proto.functions)}
         for node in self.part.nodes:
             if ("" if node.domain == "ai.onnx" else node.domain, node.op_type) not in known:
-                raise BadValueError(f"ONNX Runtime lacks {op_name(node)} too")
+                raise BadValueError(
+                    f"ONNX Runtime lacks {op_name(node)} too, and zyxc loads no library of custom ops"
+                )
+        if self._types.keys() >= set(self.part.inputs):
+            self._session = self._open(self._types)
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._session is None:

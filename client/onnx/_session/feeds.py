@@ -17,6 +17,10 @@ from zyxc.onnx._session.errors import as_kind
 from zyxc.onnx._values import dtype_of
 
 
+def unwrapped(value: Any) -> Any:
+    return value.numpy() if type(value).__name__ == "OrtValue" else value
+
+
 class FeedReader:
     def __init__(self, graph: onnx.GraphProto) -> None:
         initialised = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
@@ -41,8 +45,7 @@ class FeedReader:
         if (declared := self._declared.get(name)) is None:
             raise BadValueError(unknown("input", name, self._declared))
         if (dtype := self._dtypes.get(name)) is not None:
-            if type(value).__name__ == "OrtValue":
-                value = value.numpy()
+            value = unwrapped(value)
             if isinstance(value, np.ndarray) and value.dtype.newbyteorder("=") != dtype:
                 raise BadTypeError(f"input {describe(name)}: expected dtype {dtype}, not {value.dtype}")
             value = conform(name, value, dtype, None)

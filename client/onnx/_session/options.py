@@ -1,7 +1,7 @@
 """`SessionOptions`, and what a session makes of them and of its providers."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -28,6 +28,21 @@ class SessionOptions:
         self.logid = self.optimized_model_filepath = self.profile_file_prefix = ""
         self._entries: dict[str, str] = {}
         self._sizes: dict[str, int] = {}
+        self._shared: dict[str, Any] = {}
+        self._external: dict[str, Any] = {}
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """An array or an `OrtValue` that takes the place of an initialiser, if the model has it."""
+        self._shared[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        """They take the place of initialisers that the model must have, whose files need not exist."""
+        if len(names) != len(values):
+            raise BadValueError(f"there are {len(names)} names for {len(values)} values")
+        self._external.update(zip(names, values, strict=True))
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise BadValueError(f"zyxc loads no library of custom ops, so a model that needs {path} cannot run")
 
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
         """Makes the first plan for this value of a symbolic dimension, if the model has it."""
@@ -50,13 +65,21 @@ def threads_of(options: Any) -> int:
     return min(max(int(threads), 0), MAX_THREADS)
 
 
-def choose_providers(providers: Providers) -> list[str]:
+def choose_providers(providers: Providers, provider_options: Sequence[Mapping[Any, Any]]) -> list[str]:
     """Those that the session uses. As in ONNX Runtime, one that is not available is passed over with a warning."""
     if isinstance(providers, str) or not isinstance(providers, Iterable | None):
         raise BadValueError("providers must be a sequence of names, or of pairs of a name and its options")
-    names = [x[0] if isinstance(x, tuple) else x for x in providers or ()]
+    providers = list(providers or ())
+    names = [x[0] if isinstance(x, tuple) else x for x in providers]
     before_cpu = names[: names.index(CPU)] if CPU in names else names
     has_gpu = CUDA in before_cpu and any(target.device == "cuda" for target in working_targets())
+    settings = dict(zip(names, provider_options, strict=False)) | dict(
+        x for x in providers if isinstance(x, tuple)
+    )
+    if has_gpu and str(device := settings.get(CUDA, {}).get("device_id", 0)) != "0":
+        raise BadValueError(
+            f"zyxc uses the first GPU, not device {device}: choose it with CUDA_VISIBLE_DEVICES"
+        )
     chosen = [CUDA, CPU] if has_gpu else [CPU]
     if absent := [str(name) for name in before_cpu if name not in chosen]:
         warnings.warn(f"zyxc cannot use {' or '.join(absent)} here, and uses {chosen[0]}", stacklevel=1)

@@ -3,11 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from onnx.parser import parse_model
 
 from zyxc._api.compiler import Compiler
 from zyxc._api.targets import AUTO
@@ -19,9 +17,11 @@ from zyxc.onnx._model_file import Model
 from zyxc.onnx._outline import DAMAGED, ModelFile
 from zyxc.onnx._session.errors import as_kind
 from zyxc.onnx._session.feeds import FeedReader
+from zyxc.onnx._session.initialisers import replacements
 from zyxc.onnx._session.metadata import ModelMetadata, NodeArg, metadata_of, outputs_of
-from zyxc.onnx._session.options import CPU, CUDA, Providers, SessionOptions, choose_providers, threads_of
+from zyxc.onnx._session.options import CUDA, Providers, SessionOptions, choose_providers, threads_of
 from zyxc.onnx._session.plans import SessionPlans
+from zyxc.onnx._session.runtime_options import check_run_options, empty_session, is_onnx_runtimes
 from zyxc.runtime.host.targets import chosen_threads
 
 
@@ -32,7 +32,7 @@ class InferenceSession:
         path_or_bytes: The model.
         sess_options: A `SessionOptions`, of zyxc or of ONNX Runtime.
         providers: With `CUDAExecutionProvider`, plans may use the first GPU. Otherwise they use the CPU.
-        provider_options: They mean nothing here, and nor do ONNX Runtime's other keywords.
+        provider_options: Only a `device_id` is read, which must be 0. ONNX Runtime's other keywords mean nothing here.
         fallback, server, numerics, budget: As for `zyxc.compile`.
         sizes: The ranges of the first plan, and the values that it is tuned for, as for `zyxc.compile`.
     """
@@ -59,7 +59,7 @@ class InferenceSession:
         # Optimum reads this member of ONNX Runtime's sessions.
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._file, self._model = _open(
-            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes), self._options
         )
         self._feeds = FeedReader(self._model.proto.graph)
         self._output_names = [x.name for x in self._model.proto.graph.output]
@@ -72,12 +72,14 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """The named outputs, or all of them if there are no names. `run_options` mean nothing here."""
+        """The named outputs, or all of them if there are no names."""
         inputs = self._feeds.read(input_feed)
         for name in output_names or ():
             if name not in self._output_names:
                 raise as_kind(BadValueError(unknown("output", name, self._output_names)), "InvalidArgument")
         with self._working():
+            if run_options is not None and is_onnx_runtimes(run_options):
+                check_run_options(run_options)
             outputs = self._plans.run(inputs)
         return [outputs[name] for name in output_names or self._output_names]
 
@@ -109,23 +111,19 @@ class InferenceSession:
         self, providers: Providers = None, provider_options: Sequence[Mapping[Any, Any]] | None = None
     ) -> None:
         """Compiles the model again, if that changes its devices."""
-        if (chosen := choose_providers(providers)) != self._providers:
+        if (chosen := choose_providers(providers, provider_options or ())) != self._providers:
             compiler = Compiler((AUTO if CUDA in chosen else "cpu",), self._search, self._server)
             with self._working():
                 self._plans = SessionPlans(self._file, self._model, self._sizes, compiler, self._fallback)
             self._providers = chosen
 
-    @cached_property
+    @property
     def _sess(self) -> Any:
         """Optimum wraps this in an `IOBinding` even on a CPU, where it binds nothing, and only ONNX Runtime's will do.
 
         It has none of the model's inputs or outputs, so to bind one is an error.
         """
-        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
-
-        text = """<ir_version: 8, opset_import: ["": 13]>
-            empty () => (float unbound) { unbound = Constant <value_float = 0.0> () }"""
-        return InferenceSession(parse_model(text).SerializeToString(), providers=[CPU])._sess
+        return empty_session()._sess
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -140,12 +138,16 @@ class InferenceSession:
             chosen_threads.reset(token)
 
 
-def _open(source: Path | bytes) -> tuple[ModelFile, Model]:
+def _open(source: Path | bytes, options: Any) -> tuple[ModelFile, Model]:
     """It holds all the weights, since a wider plan may be made when the files have changed."""
     try:
         file = ModelFile.read(source)
         try:
-            return file, Model.parse(file).holding_external()
+            model = Model.parse(file)
+            if arrays := replacements(options, model.proto.graph):
+                model = model.with_initialisers(arrays)
+                file = replace(file, outline=model.proto.SerializeToString())
+            return file, model.holding_external()
         except BadInputError as error:
             raise error.at(file.place) from None
     except BadInputError as error:

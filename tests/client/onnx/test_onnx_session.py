@@ -72,6 +72,57 @@ def test_an_initialiser_is_overridden_for_one_call(sessions):
     assert_agree(sessions, ids(2, 3))
 
 
+@pytest.mark.parametrize("kind", [SessionOptions, onnxruntime.SessionOptions])
+def test_an_initialiser_in_the_options_replaces_the_models_own(data, kind, tmp_path):
+    options, table = kind(), onnxruntime.OrtValue.ortvalue_from_numpy(-TABLE)
+    options.optimized_model_filepath = path = str(tmp_path / "optimized.onnx")
+    for name in ("table", "of another model"):
+        options.add_initializer(name, table)
+    session = InferenceSession(data, options, budget=0)
+    for feed in (ids(2, 3), ids(1025, 1)):
+        assert_array_equal(session.run(["y"], feed)[0], -2 * TABLE[feed["ids"]])
+    assert (options.optimized_model_filepath, list(tmp_path.iterdir())) == (path, [])
+
+
+def test_external_initialisers_are_honoured_or_refused(data, save):
+    path = save(onnx.load_from_string(data), save_as_external_data=True, location="weights.bin")
+    ours, theirs, table = SessionOptions(), onnxruntime.SessionOptions(), -TABLE
+    for options in (ours, theirs):
+        options.add_external_initializers(["table"], [onnxruntime.OrtValue.ortvalue_from_numpy(table)])
+    session = InferenceSession(path.read_bytes(), ours, budget=0)
+    assert_array_equal(session.run(["y"], {"ids": [[3]]})[0], -2 * TABLE[None, 3:4])
+    with pytest.raises(ValueError, match=r"give them to a zyxc\.onnx\.SessionOptions"):
+        InferenceSession(path, theirs)
+
+
+def test_run_options_that_would_change_the_result_are_not_passed_over(sessions, tmp_path):
+    options, file, adapter = onnxruntime.RunOptions(), onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    assert_array_equal(sessions[0].run(["y"], {"ids": [[3]]}, options)[0], 2 * TABLE[None, 3:4])
+    file.set_parameters({"gain": onnxruntime.OrtValue.ortvalue_from_numpy(TABLE[0])})
+    file.export_adapter(path := str(tmp_path / "gain.onnx_adapter"))
+    adapter.Load(path)
+    options.add_active_adapter(adapter)
+    with pytest.raises(ValueError, match="adapters"):
+        sessions[0].run(None, ids(1, 1), options)
+    options = onnxruntime.RunOptions()
+    options.terminate = True
+    assert_fails_alike(
+        *(lambda session=session: session.run(None, ids(1, 1), options) for session in sessions)
+    )
+
+
+def test_a_seed_advances_from_call_to_call_whichever_plan_runs(parse):
+    data = parse(
+        "g (float[n] x) => (float[n] y) { y = RandomUniformLike <seed = 1.0> (x) }"
+    ).SerializeToString()
+    first, second = (
+        [session.run(None, {"x": np.zeros(n, np.float32)})[0][0] for n in (1, 1025, 1, 1025)]
+        for session in (InferenceSession(data, budget=0), InferenceSession(data, budget=0))
+    )
+    assert first == second
+    assert len(set(first)) == 4
+
+
 def test_a_session_describes_itself_alike(sessions):
     def description(session):
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
@@ -134,6 +185,19 @@ def test_a_wider_plan_needs_the_files_no_more(data, sessions, save):
 def test_threads_share_a_session(sessions):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda batch: assert_agree(sessions, ids(batch, 3)), [1, 1025, 2, 2000] * 3))
+
+
+def test_a_call_that_has_a_plan_does_not_wait_for_another_calls_compile(data, sessions, monkeypatch):
+    pair, compile = (InferenceSession(data, budget=0), sessions[1]), Compiler.__call__
+    assert_agree(pair, ids(1025, 3))
+
+    def compile_after_a_call(*args, **kwargs):
+        pool.submit(assert_agree, pair, ids(1026, 3)).result(timeout=20)
+        return compile(*args, **kwargs)
+
+    monkeypatch.setattr(Compiler, "__call__", compile_after_a_call)
+    with ThreadPoolExecutor(1) as pool:
+        assert_agree(pair, ids(0, 3))
 
 
 def test_an_input_that_is_an_output_is_kept(parse):
