@@ -10,6 +10,7 @@ from onnx.defs import OpSchema
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.ir.typecheck.messages import counted, unknown
+from zyxc.onnx._ops.microsoft.signatures import DOMAIN
 from zyxc.onnx._unsupported import UnsupportedNodeError, UnsupportedTypeError
 from zyxc.onnx._values import (
     SUB_BYTE_TYPES,
@@ -22,6 +23,19 @@ from zyxc.onnx._values import (
 
 
 def check_node(
+    schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+) -> None:
+    """The schemas of ONNX Runtime's domain are zyxc's own, so a node that breaks one may still be valid."""
+    try:
+        _check_node(schema, inputs, attributes)
+    except (BadTypeError, BadValueError) as error:
+        if schema.domain != DOMAIN:
+            raise
+        kind = UnsupportedTypeError if isinstance(error, BadTypeError) else UnsupportedNodeError
+        raise kind(str(error)) from None
+
+
+def _check_node(
     schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
 ) -> None:
     if not schema.min_input <= len(inputs) <= schema.max_input:

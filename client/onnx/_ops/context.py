@@ -107,6 +107,11 @@ def positions(x: Value, axis: int) -> Value:
     return along(x.iota(x.shape[axis]), axis, x.ndim)
 
 
+def never_from_the_end(indices: Value) -> Value:
+    """With each negative one out of range, so that a look-up fails the call."""
+    return where(indices < 0, indices.dtype.highest, indices)
+
+
 def scalar(x: Value) -> Value:
     """The one element of `x`, whatever its rank."""
     return reshaped(x)

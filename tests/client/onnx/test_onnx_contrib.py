@@ -78,10 +78,37 @@ def test_group_query_attention(tmp_path):
 
     add(2, 3, 0, [2, 2], 3, *tables(9, 8), do_rotary=1, is_packed=True)
     add(2, 1, 4, [4, 2], 5, *tables(9, 8), do_rotary=1, rotary_interleaved=1, local_window_size=2)
+    add(2, 4, 6, [3, 1], 4)
     add(1, 2, 8, [4], 5, softcap=1.5, scale=0.4, smooth_softmax=1)
     add(1, 2, 3, [4], 5, None, None, None, normal(1, 4, 2, 5), normal(4), softcap=2.0)
     add(1, 2, 3, [4], 5, *tables(9, 8), ints([[8, 1]], np.int64), do_rotary=1)
     assert_agree(nodes, tmp_path)
+
+
+def test_forms_that_zyxc_lacks_run_in_onnx_runtime(tmp_path):
+    nodes, x = Nodes(), normal(1, 3, 16)
+    nodes.add("ms.MultiHeadAttention", x, x, x, None, ints([2, 0, 3, 0, 3]), num_heads=2)
+    nodes.add(
+        "ms.RotaryEmbedding", x, ints([2], np.int64), *tables(9, 4), num_heads=2, rotary_embedding_dim=4
+    )
+    args = x, x, x, None, None, ints([2]), ints(3)
+    nodes.add("ms.GroupQueryAttention", *args, num_heads=1, kv_num_heads=1, k_quant_type="NONE", outputs=3)
+    nodes.add("ms.FusedConv", x, normal(2, 3, 3), activation="HardSwish")
+    with pytest.warns(
+        UserWarning, match="FusedConv.*GroupQueryAttention.*MultiHeadAttention.*RotaryEmbedding"
+    ):
+        assert_agree(nodes, tmp_path)
+
+
+@pytest.mark.parametrize("op", ["EmbedLayerNormalization", "RotaryEmbedding"])
+def test_a_negative_id_does_not_count_from_the_end(tmp_path, op):
+    nodes = Nodes()
+    if op == "RotaryEmbedding":
+        nodes.add(f"ms.{op}", normal(1, 2, 8), ints([[-1, 0]], np.int64), *tables(4, 4))
+    else:
+        nodes.add(f"ms.{op}", ints([[-1, 0]]), None, *tables(4, 4), None, normal(4), normal(4))
+    with pytest.raises(IndexError):
+        run(nodes, tmp_path)
 
 
 def test_a_decoder_has_one_plan_as_its_cache_grows(parse, save):

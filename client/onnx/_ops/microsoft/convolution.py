@@ -6,8 +6,8 @@ from typing import Any
 
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.errors import BadValueError
-from zyxc.compiler.ir.typecheck.messages import counted
-from zyxc.onnx._ops.context import NodeContext, add, one_of, op
+from zyxc.compiler.ir.typecheck.messages import counted, describe
+from zyxc.onnx._ops.context import NodeContext, add, op, unsupported
 from zyxc.onnx._ops.microsoft.signatures import ContribOp
 from zyxc.onnx._ops.windows import conv
 
@@ -39,7 +39,9 @@ def fused_conv(
         y = add(y, addend)
     if not activation:
         return y
-    count, function = _ACTIVATIONS[one_of("activation", activation, *_ACTIVATIONS)]
+    if activation not in _ACTIVATIONS:
+        raise unsupported(f"the activation {describe(activation)}")
+    count, function = _ACTIVATIONS[activation]
     if len(activation_params) < count:
         raise BadValueError(f"{activation} needs {counted(count, 'number')} in 'activation_params'")
     return function(y, *activation_params[:count])

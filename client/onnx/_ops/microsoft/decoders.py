@@ -14,6 +14,7 @@ from zyxc.onnx._ops.context import (
     along,
     known,
     multiply,
+    never_from_the_end,
     op,
     reshaped,
     scalar,
@@ -48,7 +49,7 @@ def rotary_embedding(
         count = num_heads if rotary_embedding_dim else known(x.shape[2]) // turned
         heads = op("split_heads", x, heads=count)
     if turned != (rotary_embedding_dim or heads.shape[3]):
-        raise mismatch("the tables must be half as wide as what they turn", x, cosines)
+        raise unsupported(f"a table {label(cosines)} that is not half as wide as what it turns")
     if places.shape in ((), (1,)):
         places = add(along(x.iota(heads.shape[2]), 1, 2), scalar(places))
     y = _rotated(site, heads, places, cosines, sines, interleaved)
@@ -65,6 +66,7 @@ def _rotated(
     half, width = known(cosines.shape[1]), known(x.shape[3])
     if 2 * half > width:
         raise mismatch("the tables are more than half as wide as a head", x, cosines)
+    places = never_from_the_end(places)
     cos, sin = (
         op("expand_dims", widened(op("take", table, places, axis=0)), axis=1) for table in (cosines, sines)
     )
@@ -114,7 +116,7 @@ def group_query_attention(
     ends = reshaped(last_places, batch, 1).astype(DType.INT64) + 1
     starts = where(total.equals(count), 0, subtract(ends, count))
     # The look-up changes nothing, but fails a call whose start lies outside the cache.
-    starts = op("take", q.iota(room + 1), where(starts < 0, DType.INT64.highest, starts))
+    starts = op("take", q.iota(room + 1), never_from_the_end(starts))
     places = add(starts, q.iota(length))
     if do_rotary:
         if cosines is None or sines is None:
@@ -122,7 +124,9 @@ def group_query_attention(
         q, k = (_rotated(site, x, place_ids or places, cosines, sines, rotary_interleaved) for x in (q, k))
     k, v = _appended(site, past_key, k, starts), _appended(site, past_value, v, starts)
 
-    distances = subtract(reshaped(places, batch, 1, length, 1), q.iota(room + length))
+    # A query in the padding sees what the last real one does.
+    latest = op("minimum", places, op("maximum", ends - 1, 0))
+    distances = subtract(reshaped(latest, batch, 1, length, 1), q.iota(room + length))
     is_visible = distances >= 0
     if local_window_size > 0:
         is_visible = op("logical_and", is_visible, distances < local_window_size)

@@ -11,7 +11,18 @@ from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.ops.network.norms import trailing_norm_statistics
 from zyxc.compiler.ir.sizes import Size
 from zyxc.compiler.ir.typecheck.extents import axis_of, stretch
-from zyxc.onnx._ops.context import NodeContext, add, along, known, multiply, op, unsupported, where, widened
+from zyxc.onnx._ops.context import (
+    NodeContext,
+    add,
+    along,
+    known,
+    multiply,
+    never_from_the_end,
+    op,
+    unsupported,
+    where,
+    widened,
+)
 from zyxc.onnx._ops.microsoft.qlinear import matmul_integer_to_float
 from zyxc.onnx._ops.microsoft.signatures import ContribOp
 from zyxc.onnx._ops.networks import matmul
@@ -169,8 +180,8 @@ def _is_visible(site: NodeContext, mask: Value, batch: Size, length: Size, keys:
         site.env.match(flags.shape, (batch, 1, length, keys))
         return flags > 0
     if mask.shape not in ((batch,), (2 * batch,)):
-        raise BadValueError(
-            f"the mask {label(mask)} must have 2 or 3 axes, or 1 or 2 numbers for each sequence"
+        raise unsupported(
+            f"the mask {label(mask)}, with neither 2 or 3 axes nor 1 or 2 numbers for each sequence,"
         )
     before_end = op("less", mask.iota(keys), along(mask.slice(0, 0, batch), 0, 4))
     if mask.shape == (batch,):
@@ -196,6 +207,7 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> list[Value]:
     def rows(table: Value, indices: Value) -> Value:
+        indices = never_from_the_end(indices)
         return widened(
             table.take(indices, 0) if isinstance(table, Dequantized) else op("take", table, indices, axis=0)
         )
