@@ -14,6 +14,7 @@ The rarer cases:
 - `MatMul` and `Gemm` take a half-precision weight in blocks before `DequantizeLinear` rounds it.
 - `Cast` to 4 or 2 bits wraps an integer, and gives 0 for a float that is out of range. Such values cannot enter or
   leave `If`, `Loop` or `Scan`, though a subgraph may read them from outside. `Backend` gives them in their own dtype.
+- `GroupQueryAttention` reads all its `position_ids`, where ONNX Runtime counts on from the first in a first prompt.
 - `GatherBlockQuantized` gives zeros for an index that is out of range. `DynamicQuantizeLSTM` finds one scale for the
   states of a whole batch, as ONNX Runtime does on one thread.
 - With `count_include_pad`, `AveragePool` does not count what `ceil_mode` lets overhang, as in ONNX Runtime but not

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,12 +28,19 @@ class WideRange(NamedTuple):
     high: int
 
 
-def shape_env_of(inputs: Sequence[onnx.ValueInfoProto], choices: SizeChoices) -> ShapeEnv[str]:
+@dataclass(frozen=True)
+class SameAs:
+    """zyxc's choice that a name stands for the size of another."""
+
+    name: str
+
+
+def shape_env_of(inputs: Sequence[onnx.ValueInfoProto], choices: Mapping[str, object]) -> ShapeEnv[str]:
     """Its sources are the names in the inputs' shapes. A range that the user chose never changes."""
     if not isinstance(choices, Mapping):
         raise BadTypeError(f"sizes must be a mapping from names, not {type(choices).__name__}")
     env: ShapeEnv[str] = ShapeEnv(
-        rigid=frozenset(name for name, x in choices.items() if not isinstance(x, WideRange))
+        rigid=frozenset(name for name, x in choices.items() if not isinstance(x, WideRange | SameAs))
     )
     for value in inputs:
         for axis, addends in enumerate(dimensions(value)):
@@ -44,11 +52,14 @@ def shape_env_of(inputs: Sequence[onnx.ValueInfoProto], choices: SizeChoices) ->
             raise BadValueError(
                 unknown("size", name, env.sizes) if env.sizes else "the model has no named sizes"
             )
+        if isinstance(choice, SameAs):
+            continue
         low, usual, high = _read_choice(name, choice)
         if low == high:
             env.sizes[name] = low
         else:
             env.create_symbol([name], SizeRequest(name, LENGTH, low, usual, high))
+    env.sizes |= {name: env.sizes[x.name] for name, x in choices.items() if isinstance(x, SameAs)}
     return env
 
 
@@ -77,10 +88,12 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...]:
 
 
 def check_shape(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> None:
-    """Holds an input to its declared rank and numbers. As in ONNX Runtime, a name binds nothing."""
-    if not value.type.tensor_type.HasField("shape"):
+    """Holds an input to its declared rank and numbers.
+
+    As in ONNX Runtime, a name binds nothing, and what is declared as a scalar may have any shape.
+    """
+    if not (dims := value.type.tensor_type.shape.dim):
         return
-    dims = value.type.tensor_type.shape.dim
     if len(dims) != len(shape) or any(
         dim.HasField("dim_value") and 0 <= dim.dim_value != size
         for dim, size in zip(dims, shape, strict=True)

@@ -16,9 +16,9 @@ from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError, BadValueError
 from zyxc.compiler.ir.primitives.control import CapacityError
 from zyxc.compiler.ir.sizes import Shape, typical
-from zyxc.compiler.ir.sizes_from_inputs import solve_sizes, spell_shape
+from zyxc.compiler.ir.sizes_from_inputs import solve_sizes
 from zyxc.compiler.ir.typecheck.messages import describe, unknown
-from zyxc.onnx._dimensions import SizeChoices, declared_shape, input_type, shape_env_of
+from zyxc.onnx._dimensions import SizeChoices, check_shape, input_type, shape_env_of
 from zyxc.onnx._found_sizes import SPARE_ROOM
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._translate import ModelTranslation, required_inputs, specialise, translate
@@ -188,13 +188,7 @@ class Specialisations:
         elif (declared := self.required.get(name)) is None:
             raise BadValueError(unknown("input", name, self.required))
         array = conform(name, value, dtype_of(declared.type.tensor_type.elem_type).numpy, None)
-        shape = declared_shape(declared)
-        fits = len(shape) == array.ndim and all(
-            isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, array.shape, strict=True)
-        )
-        if declared.type.tensor_type.HasField("shape") and not fits:
-            expected = describe(spell_shape(shape))[1:-1]
-            raise BadValueError(f"input {describe(name)}: expected shape {expected}, not {array.shape}")
+        check_shape(declared, array.shape)
         return array
 
     def _add(self, arrays: Mapping[str, Array], spare_room: int | None) -> _Compiled:

@@ -45,7 +45,8 @@ from zyxc.onnx._structure import (
     opsets_of,
     place_of,
 )
-from zyxc.onnx._unsupported import UnsupportedNodeError
+from zyxc.onnx._unsupported import UnsupportedModelError, UnsupportedNodeError
+from zyxc.onnx._value_types import passes_inference
 from zyxc.onnx._values import SUB_BYTE_TYPES, dtype_of, named, sub_byte_tensors, typed
 
 _signature = cache(inspect.signature)
@@ -95,22 +96,27 @@ def translate_once(model: Model, sizes: SizeChoices) -> ModelTranslation:
     except BadValueError as error:
         # Shapes may agree for some sizes only, as where a U-Net halves a side and doubles it again.
         usual = {name: typical(size) for name, size in named_sizes.items()}
-        if isinstance(error, UnknownError) or usual == named_sizes or not _may_translate(model, usual):
+        if isinstance(error, UnknownError) or usual == named_sizes or not _may_translate(model, usual, error):
             raise
         raise VaryingError(f"{error}: choose one value for each size with --size or sizes=") from None
 
 
-def _may_translate(model: Model, sizes: SizeChoices) -> bool:
+def _may_translate(model: Model, usual: SizeChoices, problem: Error) -> bool:
+    """Whether some sizes may be free of the `problem` that named ones have."""
     try:
-        translate(model, sizes)
+        translate(model, usual)
+    except UnknownError:
+        return True
     except Error as error:
-        return isinstance(error, UnknownError)
+        # The typical sizes need not fit each other, as where two inputs of a product have unnamed axes.
+        has_sizes = str(error) != str(problem) and not isinstance(problem, UnsupportedModelError)
+        return has_sizes and passes_inference(model.proto)
     return True
 
 
 def translate(
     model: Model,
-    sizes: SizeChoices,
+    sizes: Mapping[str, object],
     arrays: Mapping[str, Array] | None = None,
     spare_room: int | None = SPARE_ROOM,
 ) -> ModelTranslation:

@@ -7,7 +7,7 @@ from zyxc._shapes.ranges import HEADROOM
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.sizes import Size, fixed, substitute, symbols, typical
-from zyxc.onnx._dimensions import SizeChoices, WideRange, dimensions, shape_env_of
+from zyxc.onnx._dimensions import SameAs, SizeChoices, WideRange, dimensions, shape_env_of
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._translate import ModelTranslation, required_inputs, translate
 
@@ -32,11 +32,15 @@ class Widening:
         values, most = self._bounds(arrays)
         self._largest = {name: max(size, most.get(name, 0)) for name, size in self._largest.items()}
         widest, wide = self._widened(values, WIDE), self._widened(values, 0)
-        for ranges in [widest] if wide == widest else [widest, wide]:
-            # What is wrong with the model itself, translating for fixed sizes finds again.
-            with suppress(BadInputError):
-                if found := self._translate_around(arrays, values, ranges, spare_room, serves):
-                    return found
+        apart, alike = (widest, wide), (_as_in_call(widest, values), _as_in_call(wide, values))
+        tried: list[Mapping[str, WideRange | SameAs]] = []
+        for choices in (*apart, *alike):
+            if choices not in tried:
+                tried.append(choices)
+                # What is wrong with the model itself, translating for fixed sizes finds again.
+                with suppress(BadInputError):
+                    if found := self._translate_around(arrays, values, choices, spare_room, serves):
+                        return found
         return None
 
     def _widened(self, values: Mapping[str, int], end: int) -> dict[str, WideRange]:
@@ -54,7 +58,7 @@ class Widening:
         self,
         arrays: Mapping[str, Array],
         values: Mapping[str, int],
-        ranges: Mapping[str, WideRange],
+        ranges: Mapping[str, WideRange | SameAs],
         spare_room: int | None,
         serves: Callable[[ModelTranslation], bool],
     ) -> ModelTranslation | None:
@@ -64,7 +68,11 @@ class Widening:
             if serves(translation):
                 return translation
             kept = self._kept_sizes(translation)
-            rest = {name: _beside(x, kept[name], values[name]) for name, x in ranges.items() if name in kept}
+            rest = {
+                name: _beside(x, kept[name], values[name])
+                for name, x in ranges.items()
+                if name in kept and isinstance(x, WideRange)
+            }
             if rest.items() <= ranges.items():
                 break
             ranges = {**ranges, **rest}
@@ -92,6 +100,18 @@ class Widening:
                         if len(addends) == 1:
                             alone[addend] = size
         return alone, most
+
+
+def _as_in_call(ranges: Mapping[str, WideRange], values: Mapping[str, int]) -> dict[str, WideRange | SameAs]:
+    """For a model that broadcasts an axis, or needs two to be equal: a 1 stays 1, and equal sizes stay equal."""
+    choices: dict[str, WideRange | SameAs] = dict(ranges)
+    firsts = dict[int, str]()
+    for name, value in values.items():
+        if value == 1:
+            choices[name] = WideRange(1, 1, 1)
+        elif (first := firsts.setdefault(value, name)) != name:
+            choices[name] = SameAs(first)
+    return choices
 
 
 def _range_of(size: Size) -> WideRange:

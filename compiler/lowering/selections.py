@@ -3,14 +3,15 @@
 So `a[m] = f(a[m])` becomes a `where`, and `x[m].mean()` two masked sums. What is left is gathered by its positions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.control import Copier, check
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Node, Role, TensorType
+from zyxc.compiler.ir.empty_axes import maxima_with_an_initial
+from zyxc.compiler.ir.graph import Graph, Node, Role, TensorType
 from zyxc.compiler.ir.local_sizes import locals_in
 from zyxc.compiler.ir.ops.reductions import count_nonzero
 from zyxc.compiler.ir.primitives.attributes import Extent, Violation
@@ -45,6 +46,18 @@ class SelectionRemover(Copier):
         self._counts: dict[Size, tuple[Symbol, Value]] = {}
         self._selections: dict[int, _Selected] = {}
         self._positions: set[int] = set()
+
+    def copy(
+        self, graph: Graph, args: Sequence[Value], sizes: Mapping[Symbol, Size] | None = None
+    ) -> list[Value]:
+        """An extreme under a mask still fails if that selects nothing, unless it has an initial value."""
+        values, exempt = super().copy(graph, args, sizes), maxima_with_an_initial(graph)
+        for id, node in enumerate(graph.nodes):
+            if node.op.needs_elements and node.op.combiner and id not in exempt:
+                selected = self._selections.get(values[node.args[0]].id)
+                if selected and selected.axis in node.axes:
+                    check(self._counts[selected.length.expr][1] > 0, Violation.EMPTY)
+        return values
 
     def bind(self, value: Value, high: Size, problem: Violation) -> tuple[Value, Size]:
         token, size = super().bind(value, high, problem)
@@ -82,8 +95,6 @@ class SelectionRemover(Copier):
         """For a node whose own shape does not depend on the mask."""
         op = node.op
         if op.role is Role.REDUCTION and op.combiner and first.axis in node.axes:
-            if op.needs_elements:
-                check(self._counts[first.length.expr][1] > 0, Violation.EMPTY)
             identity = first.whole.like(op.identity(node.type.dtype))
             return first.masked(identity).reduce(op, node.axes)
         if op is prims.MATMUL and _contracts_selected(*found):

@@ -9,7 +9,6 @@ from onnx import helper
 
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.typecheck.messages import describe
-from zyxc.onnx._fallback.value_types import is_array
 from zyxc.onnx._structure import (
     Opsets,
     _reads,
@@ -21,6 +20,7 @@ from zyxc.onnx._structure import (
     op_name,
     opsets_of,
 )
+from zyxc.onnx._value_types import is_array
 
 SHAPE_OPS = frozenset({"Shape", "Size"})
 SHAPE_ARITHMETIC = frozenset(

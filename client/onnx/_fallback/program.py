@@ -15,10 +15,10 @@ from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.compiler.plan import SizeRange
 from zyxc.onnx._dimensions import SizeChoices, check_shape, declared_shape, shape_env_of
 from zyxc.onnx._fallback.runner import PartRunner
-from zyxc.onnx._fallback.value_types import is_array
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._outline import ModelFile
 from zyxc.onnx._specialisations import Compile
+from zyxc.onnx._value_types import is_array
 from zyxc.onnx._values import dtype_of
 
 

@@ -13,12 +13,12 @@ from zyxc.onnx._dimensions import SizeChoices
 from zyxc.onnx._fallback.native_part import NativePart
 from zyxc.onnx._fallback.partition import Partitioner
 from zyxc.onnx._fallback.runtime_part import RuntimePart
-from zyxc.onnx._fallback.value_types import infer_types
 from zyxc.onnx._folding import UnknownError
 from zyxc.onnx._model_file import Model
 from zyxc.onnx._specialisations import Compile
 from zyxc.onnx._structure import place_of
 from zyxc.onnx._unsupported import UnsupportedModelError
+from zyxc.onnx._value_types import infer_types
 from zyxc.server.system.forks import fork_safe_lock
 
 LIMITATIONS = (UnsupportedModelError, UnknownError)

@@ -31,6 +31,7 @@ from zyxc.onnx._values import Dequantized, dtype_of
 
 
 def matmul(site: NodeContext, a: Value, b: Value) -> Value:
+    site.env.match(a.shape[-1:], b.shape[-2:][:1])
     if b.ndim < 2 or (weights := _guarded_softmax(site, a)) is None:
         return op("matmul", site.softmaxes.get(a.id, a), b)
     # The guard moves behind the product, so that attention fuses. A softmax is NaN in whole rows, and they

@@ -9,9 +9,10 @@ from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
+from zyxc.compiler.ir.local_sizes import locals_in
 from zyxc.compiler.ir.ops.creation import keep_diagonals
 from zyxc.compiler.ir.ops.logic import greater_equal, less_equal
-from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product
+from zyxc.compiler.ir.sizes import Expr, Size, ceil_div, product, with_axis
 from zyxc.compiler.ir.typecheck.attributes import check_sizes
 from zyxc.compiler.ir.typecheck.extents import (
     always_at_least,
@@ -96,6 +97,11 @@ def _is_above_one(site: NodeContext, size: Size) -> bool:
     return known(size) > 1 if answer is None else answer
 
 
+def concat(site: NodeContext, *inputs: Value, axis: int) -> Value:
+    site.env.match(*(with_axis(x.shape, axis_of(axis, x.ndim), 1) for x in inputs if x.ndim))
+    return op("concat", *inputs, axis=axis)
+
+
 def transpose(site: NodeContext, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return op("permute_dims", x, axes=list(reversed(range(x.ndim))) if perm is None else perm)
 
@@ -131,6 +137,9 @@ def slice_(
             reach = bound if site.env.at_least(bound, 0) else -bound
             if isinstance(reach, Expr) or not always_at_least(reach, extent):
                 site.env.prefer(extent, reach)
+        if step > 0 and locals_in(stop) and always_at_least(stop, 0) and not always_at_least(extent, stop):
+            ends_there = op("minimum", *(site.make("size", value=size) for size in (stop, extent)))
+            stop = site.found.size(ends_there, extent)
         # Going backwards from before the first element, ONNX takes that element, and Python none.
         if step < 0 and always_at_least(-1 - extent, start):
             start = 0
@@ -231,7 +240,7 @@ def one_hot(site: NodeContext, indices: Value, depth: Value, values: Value, *, a
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "Concat": lambda site, *inputs, axis: op("concat", *inputs, axis=axis),
+    "Concat": concat,
     "Constant": constant,
     "ConstantOfShape": constant_of_shape,
     "DepthToSpace": depth_to_space,

@@ -12,8 +12,8 @@ from zyxc._api.program import require_mapping
 from zyxc.compiler.ir.errors import BadInputError, BadTypeError, BadValueError
 from zyxc.compiler.ir.typecheck.messages import describe, unknown
 from zyxc.onnx._dimensions import check_shape
-from zyxc.onnx._fallback.value_types import is_array
 from zyxc.onnx._session.errors import as_kind
+from zyxc.onnx._value_types import is_array
 from zyxc.onnx._values import dtype_of
 
 
@@ -22,11 +22,13 @@ def unwrapped(value: Any) -> Any:
 
 
 class FeedReader:
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
         initialised = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         self.inputs = [x for x in graph.input if x.name not in initialised]
-        self.overridable = [x for x in graph.input if x.name in initialised]
-        self._declared = {x.name: x for x in graph.input}
+        self.overridable = [x for x in graph.input if x.name in initialised and model.ir_version >= 4]
+        """Older models had to list every initialiser as an input."""
+        self._declared = {x.name: x for x in (*self.inputs, *self.overridable)}
         self._required = [x.name for x in self.inputs if not x.type.HasField("optional_type")]
         self._dtypes = {
             x.name: dtype_of(x.type.tensor_type.elem_type).numpy for x in graph.input if is_array(x.type)

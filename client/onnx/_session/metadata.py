@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from zyxc.onnx._fallback.value_types import infer_types, is_known
+from zyxc.onnx._value_types import infer_types, is_known
 from zyxc.onnx._values import type_name
 
 NO_VERSION = 2**63 - 1

@@ -61,7 +61,7 @@ class InferenceSession:
         self._file, self._model = _open(
             path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes), self._options
         )
-        self._feeds = FeedReader(self._model.proto.graph)
+        self._feeds = FeedReader(self._model.proto)
         self._output_names = [x.name for x in self._model.proto.graph.output]
         names = shape_env_of(self._feeds.inputs, sizes or {}).sizes
         overrides = self._options._sizes if isinstance(self._options, SessionOptions) else {}

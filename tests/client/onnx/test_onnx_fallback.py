@@ -97,6 +97,12 @@ def test_a_scikit_learn_pipeline_agrees(steps, rows, labels, ops):
     sessions = open_both(model, ops)
     for count in (1, 7, 1025):
         assert_agree(sessions, {"X": rows[:count]})
+    if isinstance(steps[-1], MLPClassifier):
+        for session in sessions:
+            with pytest.raises(Exception, match=r"ArrayFeatureExtractor.*num_indices = 0"):
+                session.run(None, {"X": rows[:0]})
+    else:
+        assert_agree(sessions, {"X": rows[:0]})
     ours, theirs = (
         [(x.name, x.type, x.shape) for x in (*s.get_inputs(), *s.get_outputs())] for s in sessions
     )

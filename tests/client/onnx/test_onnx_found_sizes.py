@@ -65,6 +65,24 @@ def test_a_range_that_depends_on_data_has_one_plan_until_it_needs_more_room(pars
         assert_agrees(each, path, totals(5000, 3, -2))
 
 
+def test_an_empty_selection_has_a_softmax_and_a_maximum(parse, save):
+    text = """g (float[n] x, bool[n] keep) => (float[?] y, float[1] top) {
+        kept = Compress (x, keep)
+        y = Softmax (kept)
+        top = ReduceMax (kept) }"""
+    program, x = zyxc.compile(path := save(parse(text)), budget=0), np.arange(3, dtype=np.float32)
+    assert_agrees(program, path, [{"x": x, "keep": x > least} for least in (0, 2)])
+
+
+def test_a_slice_ends_where_the_data_says_in_one_plan(parse, save, tmp_path):
+    text = (
+        "g (float[n] x, int64[n] ends) => (float[?] y) { end = ReduceMax (ends) y = Slice (x, start, end) }"
+    )
+    zyxc.compile(path := save(parse(text, start=np.array([0]))), budget=0).save(tmp_path / "plan.zyxc")
+    calls = [{"x": RANDOM.random(5, np.float32), "ends": np.full(5, end)} for end in (2, 0, 5, 9)]
+    assert_agrees(zyxc.load(tmp_path / "plan.zyxc"), path, calls)
+
+
 def test_a_convolution_takes_a_found_size_and_refuses_an_empty_one(parse, save):
     path = save(parse(SMOOTHED, w=np.array([[[1, 2, 4]]], np.float32)))
     program = zyxc.compile(path, budget=0)

@@ -173,6 +173,36 @@ def test_each_side_of_a_branch_on_a_size_has_one_plan(parse, plans):
     assert len(plans) <= 2
 
 
+@pytest.mark.parametrize(
+    ("node", "shapes"),
+    [
+        ("MatMul", lambda n: [(2, n), (n, 3)]),
+        ("Gemm", lambda n: [(2, n), (n, 3)]),
+        ("Concat <axis = 1>", lambda n: [(n, 2), (n, 3)]),
+        ("Add", lambda n: [(n, 3), (1, 3)]),
+    ],
+)
+def test_unnamed_axes_that_are_equal_or_broadcast_need_no_plan_for_each_size(parse, plans, node, shapes):
+    data = parse(
+        f"g (float[?, ?] a, float[?, ?] b) => (float[?, ?] y) {{ y = {node} (a, b) }}"
+    ).SerializeToString()
+    sessions = InferenceSession(data, budget=0), onnxruntime.InferenceSession(data)
+    for n in range(4, 24):
+        assert_agree(
+            sessions,
+            {
+                name: TABLE.ravel()[: r * c].reshape(r, c)
+                for name, (r, c) in zip("ab", shapes(n), strict=True)
+            },
+        )
+    assert len(plans) <= 2
+
+
+def test_a_scalar_may_be_given_with_an_axis(parse):
+    data = parse("g (float x) => (float y) { y = Neg (x) }").SerializeToString()
+    assert_agree((InferenceSession(data, budget=0), onnxruntime.InferenceSession(data)), {"x": TABLE[1, :1]})
+
+
 def test_a_wider_plan_needs_the_files_no_more(data, sessions, save):
     path = save(onnx.load_from_string(data), save_as_external_data=True, location="weights.bin")
     session = InferenceSession(path, budget=0)

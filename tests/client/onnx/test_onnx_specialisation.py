@@ -68,6 +68,18 @@ def test_an_input_may_have_no_declared_rank(parse, save):
     assert [program({"x": x})["y"].tolist() for x in (1, [[2, 3]])] == [-1, [[-2, -3]]]
 
 
+def test_sizes_below_a_branch_share_one_plan(parse, save):
+    text = """g (float[length] x) => (float[?] y) <int64[1] start = {0}, int64[1] most = {5}> {
+        shape = Shape (x)
+        end = Min (shape, most)
+        y = Slice (x, start, end) }"""
+    program, plans = zyxc.compile(save(parse(text)), budget=0), set()
+    for length in range(1, 9):
+        assert program({"x": np.arange(length)})["y"].tolist() == [*range(min(length, 5))]
+        plans.add(program.report["hash"])
+    assert len(plans) == 2
+
+
 def test_both_sides_of_a_branch_on_a_size_are_served(parse, save):
     program = zyxc.compile(
         save(parse("g (float[batch, 2, 1] x) => (float[] y) { y = Squeeze (x) }")), budget=0

@@ -9,10 +9,29 @@ from onnx import helper
 from zyxc.onnx._values import ELEMENT_TYPES, SUB_BYTE_TYPES
 
 _HELD_TYPES = {*ELEMENT_TYPES.values(), *SUB_BYTE_TYPES}
+_REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 
 
 def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """By name, for the main graph. A value is left out if not even its element type is known."""
+    graph = (bare := _without_large_tensors(model)).graph
+    with suppress(*_REFUSALS):
+        graph = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
+    types = {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in graph.initializer}
+    values = (*graph.value_info, *graph.output, *graph.input)
+    return types | {x.name: x.type for x in values if is_known(x.type)}
+
+
+def passes_inference(model: onnx.ModelProto) -> bool:
+    """Whether ONNX finds no shapes that disagree for all sizes."""
+    try:
+        onnx.shape_inference.infer_shapes(_without_large_tensors(model), strict_mode=True)
+    except _REFUSALS:
+        return False
+    return True
+
+
+def _without_large_tensors(model: onnx.ModelProto) -> onnx.ModelProto:
     bare = copy.deepcopy(model)
     graph, inputs = bare.graph, {x.name for x in model.graph.input}
     del graph.initializer[:]
@@ -23,11 +42,7 @@ def infer_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         else:
             graph.initializer.append(tensor)
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        graph = onnx.shape_inference.infer_shapes(bare, data_prop=True).graph
-    types = {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in graph.initializer}
-    values = (*graph.value_info, *graph.output, *graph.input)
-    return types | {x.name: x.type for x in values if is_known(x.type)}
+    return bare
 
 
 def is_known(type: onnx.TypeProto) -> bool:
