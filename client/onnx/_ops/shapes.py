@@ -137,7 +137,8 @@ def slice_(
             reach = bound if site.env.at_least(bound, 0) else -bound
             if isinstance(reach, Expr) or not always_at_least(reach, extent):
                 site.env.prefer(extent, reach)
-        if step > 0 and locals_in(stop) and always_at_least(stop, 0) and not always_at_least(extent, stop):
+        is_found = bool(locals_in(stop)) and not site.found.is_in_body
+        if step > 0 and is_found and always_at_least(stop, 0) and not always_at_least(extent, stop):
             ends_there = op("minimum", *(site.make("size", value=size) for size in (stop, extent)))
             stop = site.found.size(ends_there, extent)
         # Going backwards from before the first element, ONNX takes that element, and Python none.
