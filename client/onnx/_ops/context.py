@@ -45,7 +45,7 @@ class NodeContext:
     expansion: Expansion
     found: FoundSizes
     new_key: Callable[[float | None], Value]
-    """Gives a random key that differs from every other. Without a seed, it also differs from call to call."""
+    """Gives a random key that differs from every other, and from call to call. A seed makes the sequence repeat."""
 
     def make(self, name: str, **attrs: object) -> Value:
         """Applies a public op that takes no arrays."""
@@ -105,6 +105,11 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 
 def positions(x: Value, axis: int) -> Value:
     return along(x.iota(x.shape[axis]), axis, x.ndim)
+
+
+def never_from_the_end(indices: Value) -> Value:
+    """With each negative one out of range, so that a look-up fails the call."""
+    return where(indices < 0, indices.dtype.highest, indices)
 
 
 def scalar(x: Value) -> Value:
