@@ -58,20 +58,29 @@ def compile_graph(
     profilers, checkers = _by_device(target, profiler, gpu.profiler), _by_device(target, checker, gpu.checker)
     meters = _meters(profilers, checkers, timings, options.budget, target.device)
     timer = CallTimer.of(target, meters.get("cpu"))
-    saturable = tuple(rule for rule in graph.rules if rule.is_saturable)
 
-    def region(part: Graph, target: Target, options: Options) -> Plan:
+    def compile_part(part: Graph, target: Target, options: Options) -> Plan:
         timer, check = profilers.get(target.device), checkers.get(target.device)
-        part = replace(part, rules=saturable)
         return compile_graph(
-            part, target, options, timer, timings, progress, check, rule_files, kernels=kernels
+            part,
+            target,
+            options,
+            timer,
+            timings,
+            progress,
+            check,
+            rule_files,
+            gpu if target.gpu else _NO_INSTRUMENTS,
+            kernels,
         )
 
-    users = UserRules(
-        graph, options, lambda part, each: region(part, target.on(target.device), each), timer.roofline
-    )
+    users = UserRules(graph, options, lambda part, each: compile_part(part, target, each), timer.roofline)
     lowered = lower_graph(graph, options.numerics, timer, users.contests)
     if (graph := lowered.graph).has_control_flow:
+
+        def region(part: Graph, target: Target, options: Options) -> Plan:
+            return compile_part(replace(part, rules=users.saturable), target, options)
+
         progress("compiling loops")
         plan = compile_loops(lowered, target, options, region, meters, checkers, timer, kernels)
         return users.reported(lowered.as_written(plan))
@@ -81,7 +90,7 @@ def compile_graph(
 
     progress("saturating")
     start = start_plan(graph, site)
-    lead, (egraph, saturation, candidates) = _explore(start, options, rule_files, saturable, progress)
+    lead, (egraph, saturation, candidates) = _explore(start, options, rule_files, users.saturable, progress)
 
     meters = _meters(profilers, checkers, timings, options.budget, lead)
     may_band = target.devices == ("cpu",)  # Placement could not move one stage of a banded kernel.
@@ -93,7 +102,7 @@ def compile_graph(
     progress("building and checking kernels")
     report = search_report(egraph, saturation, replace(tuning, timed=tuning.timed + placement.timed))
     plan = finish_plan(start, options, egraph, placement, report, checkers, candidates)
-    plan = users.reported(lowered.as_written(plan))
+    plan = users.reported(lowered.as_written(users.or_without(plan, graph)))
     return replace(plan, report=plan.report | {"seconds": round(time.monotonic() - began, 3)})
 
 

@@ -6,7 +6,8 @@
 %Handle = type {
   ptr,          ; 0: the mapped file of weights
   i64,          ; 1: the number of threads
-  ptr           ; 2: a workspace that no run is using, or null
+  ptr,          ; 2: a workspace that no run is using, or null
+  i64           ; 3: the number of runs that have drawn a key
 }
 %Buffer = type { ptr, i64 }
 %Formulas = type {
@@ -87,7 +88,7 @@ cpu:
   %suits = call i1 @cpu_suits()
   br i1 %suits, label %allocate, label %bad_cpu
 allocate:
-  %handle = call ptr @malloc(i64 24)
+  %handle = call ptr @malloc(i64 32)
   %no_handle = icmp eq ptr %handle, null
   br i1 %no_handle, label %no_memory, label %map
 map:
@@ -196,7 +197,11 @@ entry:
 fitting:
   br i1 $DRAWS, label %draw, label %each_form
 draw:
-  %error = call i32 @getentropy(ptr %reserved, i64 16)
+  %runs.at = getelementptr %Handle, ptr %handle, i64 0, i32 3
+  %runs = atomicrmw add ptr %runs.at, i64 1 monotonic
+  %stream.at = getelementptr %Reserved, ptr %reserved, i64 0, i32 0, i64 1
+  store i64 %runs, ptr %stream.at
+  %error = call i32 @getentropy(ptr %reserved, i64 8)
   %has_key = icmp eq i32 %error, 0
   br i1 %has_key, label %each_form, label %exit
 each_form:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -46,7 +47,7 @@ class Rule(StatedRule):
             raise BadTypeError(
                 f"rule {describe(name)}: example must be a list with an array for each argument"
             )
-        args = [np.asarray(x) for x in example]
+        args = [np.array(x) for x in example]  # One array that is given twice must be two arguments.
         axes = [size for x in args for size in x.shape if size > 1]
         widest = max(1 << min(max(SIZE_BITS // max(len(axes), 1), FEWEST_BITS), MOST_BITS), *axes, 1)
         try:
@@ -73,14 +74,25 @@ def _trace(
     left: Callable[..., Any], right: Callable[..., Any], args: Sequence[Any], widest: int
 ) -> tuple[Graph, Sequence[int]]:
     """Both sides in one canonical graph, so that they learn the same of their sizes, and the argument of each input."""
+    for side, function in {"left": left, "right": right}.items():
+        if not isinstance(result := function(*(x.copy() for x in args)), np.ndarray | np.generic):
+            raise BadTypeError(f"its {side} side must return one array, not {type(result).__name__}")
     names = (f"n{number}" for number in count())
     sizes = [tuple(Size(next(names), max=widest) if size > 1 else None for size in x.shape) for x in args]
-    traced = jit(lambda *args: (left(*args), right(*args)), sizes=sizes, fallback=False).trace(*args)._named
+
+    def both(*args: Any) -> tuple[Any, ...]:
+        """Stacking them makes their sizes agree. Each side is then an output, even if it is an argument."""
+        results = [side(*args) for side in (left, right)]
+        if np.ndim(results[0]) == np.ndim(results[1]):
+            np.stack(results)
+        return tuple(np.copy(x) for x in results)
+
+    traced = jit(both, sizes=sizes, fallback=False).trace(*args)._named
     labels = {f"args[{position}]": position for position in range(len(args))}
-    canonical = canonicalize(traced.graph)
+    canonical = canonicalize(replace(traced.graph, outputs=traced.graph.outputs[:2]))
     used = [traced.input_names[origin] for origin in canonical.input_origins]
     if not labels.keys() >= set(used):
         raise BadValueError("it may use only its arguments and the numbers that its code spells out")
-    if len(traced.output_names) != 2 or any(spec.donate is not None for spec in traced.graph.inputs):
-        raise BadValueError("its sides must differ, return one array each, and write to no argument")
+    if any(spec.donate is not None for spec in traced.graph.inputs):
+        raise BadValueError("it must write to no argument")
     return canonical.graph, [labels[name] for name in used]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container
+from dataclasses import replace
 from itertools import islice
 
 from zyxc.compiler.egraph.egraph import order_classes
@@ -10,7 +11,8 @@ from zyxc.compiler.egraph.loading import Equality
 from zyxc.compiler.ir.builder import Value
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.walk import postorder
-from zyxc.compiler.user_rules.matching import RIGHT, RuleMatcher
+from zyxc.compiler.user_rules.matching import RuleMatcher
+from zyxc.compiler.user_rules.pattern import RIGHT
 
 
 class Instantiator:
@@ -24,8 +26,9 @@ class Instantiator:
         if not (rules := [rule for rule in self._rules if rule.name not in without]):
             return Counter()
         builder = self._engine.builder
-        loaded = Graph(self._graph.inputs, tuple(builder.nodes), self._graph.outputs)
-        egraph = order_classes(loaded, self._engine.read())
+        egraph = order_classes(
+            replace(self._graph, nodes=tuple(builder.nodes)), replace(self._engine.read(), last_resorts=set())
+        )
         values = {owner: builder.value(id) for id, owner in enumerate(egraph.written) if owner is not None}
         known = {(x.rule, *(egraph.written[id] for id in (x.left, *x.args))) for x in self._stated}
 

@@ -1,4 +1,4 @@
-"""Applies the rules for which the e-graph has no terms, such as those that call a user's own kernel.
+"""Applies users' rules where saturation cannot: across loops and branches, and if a rule makes a call.
 
 Wherever one matches, its two sides are compiled alone, and the right side takes the left's place if it is faster. Only
 the user's process can time the user's function, so it does that first, and sends the timings with the rule.
@@ -7,6 +7,7 @@ the user's process can time the user's function, so it does that first, and send
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from enum import IntEnum, auto
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -14,24 +15,35 @@ from zyxc.compiler.autotune.call_timer import PYTHON_MICROSECONDS, time_trial
 from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.control import PARAMETER
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import Graph, Node, UserRule, can_be_frozen
 from zyxc.compiler.ir.library.calls import made_up
+from zyxc.compiler.ir.local_sizes import LocalSize
 from zyxc.compiler.ir.primitives.attributes import FunctionCall
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.ir.substitution import Substitution
 from zyxc.compiler.profiler import NOISE
-from zyxc.compiler.user_rules.matching import LEFT, RIGHT, Folding, Match, RuleMatcher
+from zyxc.compiler.user_rules.matching import Folding, Match, RuleMatcher
+from zyxc.compiler.user_rules.pattern import LEFT, RIGHT
 
 Judge: TypeAlias = Callable[[UserRule, Graph, Graph], bool]
 """Whether the right side is to replace the left. Both are canonical, and have typical sizes."""
 
 
+class _Changes(IntEnum):
+    """How often a value does."""
+
+    NEVER = auto()
+    EACH_CALL = auto()
+    EACH_STEP = auto()
+
+
 class Contests(Folding):
     def __init__(self, rules: Sequence[UserRule], judge: Judge) -> None:
         super().__init__(Builder())
-        self._matchers = [RuleMatcher(rule, self._terms) for rule in rules if not rule.is_saturable]
-        self._judge, self._is_frozen = cache(judge), list[bool]()
+        self._matchers = [RuleMatcher(rule, self._terms) for rule in rules]
+        self._judge, self._changes = cache(judge), list[_Changes]()
         self.matches: Counter[str] = Counter()
         self.wins: Counter[str] = Counter()
 
@@ -43,7 +55,7 @@ class Contests(Folding):
 
     def node(self, node: Node, args: Sequence[Value]) -> Value:
         value = super().node(node, args)
-        if node.device is not None or self._frozen(value.id):
+        if node.device is not None or self._changes_of(value.id) is _Changes.NEVER:
             return value
         for match in (match for matcher in self._matchers for match in matcher.matches(value.id)):
             self.matches[match.rule.name] += 1
@@ -60,20 +72,27 @@ class Contests(Folding):
     def _terms(self, id: int) -> Sequence[Node]:
         return (self.builder.nodes[id],)
 
-    def _frozen(self, id: int) -> bool:
-        known = self._is_frozen
+    def _changes_of(self, id: int) -> _Changes:
+        known = self._changes
         for node in self.builder.nodes[len(known) : id + 1]:
-            known.append(all(known[arg] for arg in node.args) and can_be_frozen(node, self.builder.inputs))
+            if node.op is PARAMETER or any(isinstance(symbol, LocalSize) for symbol in node.symbols):
+                own = _Changes.EACH_STEP
+            else:
+                own = _Changes.NEVER if can_be_frozen(node, self.builder.inputs) else _Changes.EACH_CALL
+            known.append(max([own, *(known[arg] for arg in node.args)]))
         return known[id]
 
     def _alone(self, match: Match, side: int) -> Graph:
+        """What a loop does not change is frozen in it, since work on that alone would be hoisted."""
+
         def terms(id: int) -> Sequence[Node]:
             node = self.builder.nodes[id]
             sizes = {symbol: typical(symbol.expr) for symbol in node.symbols}
             return (Substitution(sizes).node(node),)
 
         at_typical = match._replace(sizes=tuple((symbol, typical(size)) for symbol, size in match.sizes))
-        return canonicalize(at_typical.instance(side, terms, self._frozen)).graph
+        often = self._changes_of(match.root)
+        return canonicalize(at_typical.instance(side, terms, lambda id: self._changes_of(id) < often)).graph
 
 
 def by_time(microseconds: Callable[[Graph], float], roofline: Roofline) -> Judge:
@@ -84,8 +103,8 @@ def by_time(microseconds: Callable[[Graph], float], roofline: Roofline) -> Judge
         if any(call.signature not in rule.timings for call in calls):
             return False
         right = replace(right, nodes=tuple(_timed(node, rule.timings) for node in right.nodes))
-        overhead = len(calls) * PYTHON_MICROSECONDS
-        overhead += right.has_control_flow * 2 * typical(right.output_types[0].nbytes) / roofline.bytes
+        one_pass = 2 * typical(right.output_types[0].nbytes) / roofline.bytes
+        overhead = len(calls) * PYTHON_MICROSECONDS + right.has_control_flow * one_pass
         return microseconds(right) + overhead < (1 - NOISE) * microseconds(left)
 
     return judge
@@ -103,7 +122,7 @@ def with_timings(graph: Graph, functions: Mapping[str, Any]) -> Graph:
                 )
         return False
 
-    Contests(graph.rules, time).rewrite(graph)
+    Contests([rule for rule in graph.rules if _own_calls(rule.sides)], time).rewrite(graph)
     return replace(
         graph, rules=tuple(replace(x, timings={**x.timings, **timings[x.name]}) for x in graph.rules)
     )

@@ -1,7 +1,7 @@
 """E-matching of a user's rule, whose left side has named sizes.
 
-What a front end spells depends on the sizes: a view that changes nothing is left out, and a mean's count is folded. So a
-loose walk first finds arguments for the rule. Their types give its sizes, and only that instance is compared exactly.
+What a front end spells depends on the sizes: a view that changes nothing is left out, and a mean's count is folded.
+So a loose walk first finds arguments for the rule. Their types give its sizes, and that instance is compared exactly.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,12 +12,14 @@ from typing import NamedTuple, TypeAlias
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.control import Copier
+from zyxc.compiler.ir.dtypes import from_bytes
 from zyxc.compiler.ir.errors import BadInputError
 from zyxc.compiler.ir.graph import Graph, Input, Node, Role, TensorType, UserRule
 from zyxc.compiler.ir.primitives.attributes import Slice
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, fixed, stride, substitute, symbols
-from zyxc.compiler.ir.unmarking import without_dead_nodes
+from zyxc.compiler.ir.sizes import Size, Symbol, bounds, fixed
+from zyxc.compiler.ir.typecheck.extents import always_at_least
 from zyxc.compiler.passes.simplify import simpler_node
+from zyxc.compiler.user_rules.pattern import LEFT, RIGHT, pattern_of, solve_axes
 
 Terms: TypeAlias = Callable[[int], Sequence[Node]]
 """The equal terms of a class. In a plain graph, each node is a class."""
@@ -26,7 +28,6 @@ Bindings: TypeAlias = Mapping[int, int]
 
 MOST_STEPS = 2000
 """Of the loose walk from one class. Commutative ops would otherwise make it exponential."""
-LEFT, RIGHT = 0, 1
 
 _COMMUTATIVE = (
     *(prims.ADD, prims.MULTIPLY, prims.MAXIMUM, prims.MINIMUM, prims.EQUAL, prims.HYPOT),
@@ -43,15 +44,15 @@ class Match(NamedTuple):
 
     def build(self, side: int, builder: Builder, args: Sequence[Value]) -> Value:
         """One side at the sizes of this match, on values for `self.args`."""
-        graph = side_of(self.rule, side)
+        graph = pattern_of(self.rule)[side]
         scalars = [
-            builder.fill(spec.type, x.node.data) if x.node.op is prims.FILL and not spec.type.shape else x
+            builder.fill(spec.type, x.node.data) if x.node.op is prims.FILL and spec.type.elements == 1 else x
             for spec, x in zip(graph.inputs, args, strict=True)
         ]
         return Folding(builder).copy(graph, scalars, dict(self.sizes))[graph.outputs[0]]
 
     def instance(self, side: int, terms: Terms, frozen: Callable[[int], bool] = lambda id: False) -> Graph:
-        """One side as a graph of its own. It has an input for each distinct class in `args`, and does not read fills."""
+        """One side as a graph of its own. It has an input for each distinct class in `args`."""
         builder, values = Builder(), {}
         for arg in dict.fromkeys(self.args):
             fill = next((term for term in terms(arg) if term.op is prims.FILL), None)
@@ -66,18 +67,14 @@ class Folding(Copier):
     def node(self, node: Node, args: Sequence[Value]) -> Value:
         if node.op.role is Role.VIEW and _changes_nothing(node, args[0].type):
             return args[0]
+        if node.op is prims.TAKE and (sliced := _as_slice(args[0], args[1], node.axis)):
+            return sliced
         return simpler_node(self.builder, node, args) or super().node(node, args)
-
-
-@cache
-def side_of(rule: UserRule, side: int) -> Graph:
-    sides = rule.sides
-    return without_dead_nodes(Graph(sides.inputs, sides.nodes, (sides.outputs[side],)), ())[0]
 
 
 class RuleMatcher:
     def __init__(self, rule: UserRule, terms: Terms) -> None:
-        self._rule, self._terms, self._left = rule, terms, side_of(rule, LEFT)
+        self._rule, self._terms, self._left = rule, terms, pattern_of(rule)[LEFT]
         self._variable: set[int] = set()
         for id, node in enumerate(self._left.nodes):
             if node.op is prims.INPUT or self._variable.intersection(node.args):
@@ -110,6 +107,10 @@ class RuleMatcher:
         else:
             for operands in _operands_of(node, self._terms(found)):
                 yield from self._walk_all(node.args, operands, bindings)
+            if node.op is prims.TAKE and node.args[1] not in self._variable:
+                for term in self._terms(found):
+                    if term.op is prims.SLICE:
+                        yield from self._walk(node.args[0], term.args[0], bindings)
             if len(node.args) == 1 and node.op.role in (Role.VIEW, Role.REDUCTION):
                 yield from self._walk(node.args[0], found, bindings)
 
@@ -122,19 +123,23 @@ class RuleMatcher:
 
     def _may_be(self, type: TensorType, found: int) -> bool:
         terms = self._terms(found)
-        is_scalar = not type.shape and any(term.op is prims.FILL for term in terms)
-        return type.dtype is terms[0].type.dtype and (
-            is_scalar or len(type.shape) == len(terms[0].type.shape)
-        )
+        dtype, shape = terms[0].type
+        if type.elements == 1:
+            return type.dtype is dtype and (
+                type.shape == shape or any(term.op is prims.FILL for term in terms)
+            )
+        return type.dtype is dtype and len(type.shape) == len(shape)
 
     def _sizes(self, args: Sequence[int]) -> dict[Symbol, Size] | None:
-        pairs = zip(self._left.inputs, args, strict=True)
+        pairs = (
+            (spec, arg) for spec, arg in zip(self._left.inputs, args, strict=True) if spec.type.elements != 1
+        )
         axes = [
             x
             for spec, arg in pairs
             for x in zip(spec.type.shape, self._terms(arg)[0].type.shape, strict=False)
         ]
-        if (sizes := _solve(axes)) is None:
+        if (sizes := solve_axes(axes)) is None:
             return None
         for symbol, size in sizes.items():
             low, high = bounds(size)
@@ -168,19 +173,20 @@ def _operands_of(node: Node, terms: Sequence[Node]) -> Iterator[tuple[int, ...]]
             yield from islice(dict.fromkeys((term.args, term.args[::-1])), 1 + (node.op in _COMMUTATIVE))
 
 
-def _solve(axes: Sequence[tuple[Size, Size]]) -> dict[Symbol, Size] | None:
-    """Values for the symbols of the first size of each pair, under which it equals the second."""
-    sizes: dict[Symbol, Size] = {}
-    for _ in axes:
-        for pattern, size in axes:
-            if len(unknown := symbols(pattern) - sizes.keys()) == 1:
-                [symbol] = unknown
-                if bounds(step := substitute(stride(pattern, symbol) or 0, sizes))[0] > 0:
-                    sizes[symbol] = (size - substitute(pattern, {**sizes, symbol: 0})) // step
-    holds = all(
-        symbols(pattern) <= sizes.keys() and substitute(pattern, sizes) == size for pattern, size in axes
-    )
-    return sizes if holds else None
+def _as_slice(x: Value, indices: Value, axis: int) -> Value | None:
+    """A diagonal is a gather while its step is a named size, and a slice once that is a number."""
+    start = 0
+    if indices.node.op is prims.ADD and indices.args[1].node.op is prims.FILL:
+        indices, start = indices.args[0], _integer(indices.args[1])
+    if [each.node.op for each in (indices, *indices.args)] != [prims.MULTIPLY, prims.IOTA, prims.FILL]:
+        return None
+    [length], step = indices.shape, _integer(indices.args[1])
+    is_inside = start >= 0 and step > 0 and always_at_least(x.shape[axis], start + step * (length - 1) + 1)
+    return x.slice(axis, start, length, step) if is_inside else None
+
+
+def _integer(fill: Value) -> int:
+    return int(from_bytes(fill.node.data, fill.dtype)[0])
 
 
 def _changes_nothing(view: Node, operand: TensorType) -> bool:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 
 import zyxc.rules as library
@@ -19,7 +18,7 @@ from zyxc.compiler.ir.sizes import Symbol, fixed, value_of
 from zyxc.compiler.ir.typecheck.extents import check_rule_count
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.options import Numerics
-from zyxc.compiler.user_rules.matching import LEFT, RIGHT, side_of
+from zyxc.compiler.user_rules.pattern import LEFT, RIGHT, side_of
 
 LONGEST_NAME = 80
 SPREADS = (1, 2, 3, 4, 6, 9, 40)
@@ -58,7 +57,7 @@ def validate(rule: UserRule, *examples: Sequence[Array]) -> None:
 
 
 def _check_form(rule: UserRule) -> None:
-    left, right = side_of(rule, LEFT), side_of(rule, RIGHT)
+    left, right = side_of(rule.sides, LEFT), side_of(rule.sides, RIGHT)
     if not (rule.name.isprintable() and 0 < len(rule.name) <= LONGEST_NAME):
         raise BadValueError(f"its name must have 1 to {LONGEST_NAME} printable characters")
     if rule.name in (each.name for each in library.library((*library.FILES, library.INVERSES))):
@@ -112,17 +111,17 @@ def _drawn(type: TensorType, sizes: dict[Symbol, int], draw: str, random: np.ran
 def _compare(rule: UserRule, inputs: Sequence[Array], tolerance: float | None) -> bool:
     """Says whether there was anything to compare. Where the left side is not finite, the right may be anything."""
     try:
-        [left] = evaluate(side_of(rule, LEFT), inputs)
+        [left] = evaluate(side_of(rule.sides, LEFT), inputs)
     except BadInputError:
         return False
     try:
-        [right] = evaluate(side_of(rule, RIGHT), inputs)
+        [right] = evaluate(side_of(rule.sides, RIGHT), inputs)
     except Exception as error:  # A user's own function may raise anything.
         raise _false(inputs, left, f"raises {type(error).__name__}: {error}") from None
     finite, dtype = np.isfinite(left), rule.sides.output_types[LEFT].dtype
     if dtype.is_inexact:
         expected, got = left[finite].astype(np.complex128), right[finite].astype(np.complex128)
-        allowed = (tolerance or float(ml_dtypes.finfo(dtype.real.numpy).eps) ** 0.5) * (
+        allowed = (tolerance or float(np.spacing(dtype.real.numpy.type(1))) ** 0.5) * (
             1 + np.linalg.norm(expected)
         )
         agrees = bool(np.linalg.norm(got - expected) <= allowed)

@@ -51,15 +51,24 @@ def test_each_run_takes_its_key_from_the_system(tmp_path, monkeypatch):
 
     (other := tmp_path / "other").mkdir()
     (other / "key.c").write_text(
-        "int __wrap_getentropy(char *key) { static int runs; for (int n = 0; n < 16; n++) key[n] = n; return runs++; }"
+        "int __wrap_getentropy(char *key) { static int runs; for (int n = 0; n < 8; n++) key[n] = n; return runs++; }"
     )
     linked = Linked(program, other, flags=["key.c", "-Wl,--wrap=getentropy"])
     monkeypatch.setattr(
-        "zyxc._api.program.new_random_key", lambda: np.frombuffer(bytes(range(16)), np.uint64)
+        "zyxc._api.program.new_random_key", lambda calls: np.frombuffer(bytes(range(8)) + bytes(8), np.uint64)
     )
     linked.assert_same_bits(inputs)
     with refused("NO_ENTROPY"):
         linked(inputs)
+
+
+def test_a_seeded_node_gives_the_sequence_that_its_program_does(tmp_path):
+    program = program_of(
+        "g (float[40] x) => (float[40] y) { y = RandomUniformLike <seed = 3.0> (x) }", tmp_path
+    )
+    linked = Linked(program, tmp_path)
+    for _ in range(3):
+        linked.assert_same_bits({"x": np.zeros(40, np.float32)})
 
 
 @pytest.mark.parametrize(("x", "y"), [("zyxc.random_key", "y"), ("x", "zyxc.length.0.x")])

@@ -219,3 +219,28 @@ def test_the_password_in_a_bad_url_is_not_shown():
     with pytest.raises(zyxc.Error, match="http") as caught:
         zyxc.compile(small_graph(), server="https://ada:s3cret@127.0.0.1:87500")
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_rules_reach_a_server_or_the_daemon_as_graphs_and_change_no_other_plan(
+    sent, monkeypatch, tmp_path, is_local
+):
+    def tamarind(x):
+        return np.sort(x)[-1] + np.sort(x * 2)
+
+    example, x = [np.ones(5, np.float32)], np.linspace(1, 0, 30000, dtype=np.float32)
+    rules = [
+        zyxc.Rule("last", lambda a: np.sort(a)[-1], np.max, example=example),
+        zyxc.Rule(
+            "own", lambda a: np.sort(a * 2), lambda a: zyxc.custom_call(np.sort, a, a * 2), example=example
+        ),
+    ]
+    with Shell(tmp_path) as local:
+        if is_local:
+            monkeypatch.setenv("ZYXC_HOME", str(local.home))
+            monkeypatch.delenv("ZYXC_SERVER")
+        mine, colleague = (zyxc.jit(tamarind, rules=each, budget=0) for each in (rules, []))
+        assert np.array_equal(mine(x), tamarind(x)) and np.array_equal(colleague(x), tamarind(x))
+    assert {"last", "own"} <= mine.programs[0].report["rules"].keys()
+    assert not {"last", "own"} & colleague.programs[0].report["rules"].keys()
+    assert bool(sent) != is_local and not leaks(bytes(sent))
