@@ -31,7 +31,7 @@ INVERSES = "inverses.egg"
 _RULE = re.compile(r"^(?P<comment>(?:;.*\n)*)(?P<text>\(rule\s.*(?:\n[ \t].*)*)", re.MULTILINE)
 
 
-class Rule(NamedTuple):
+class NamedRule(NamedTuple):
     name: str
     tag: str
     """Its rule set: exact, reordering, regrouping, rounding or fusion."""
@@ -44,16 +44,16 @@ def source(name: str) -> str:
     return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def named_rules(text: str) -> list[Rule]:
+def named_rules(text: str) -> list[NamedRule]:
     """The rules of a source that have names. The others only derive facts."""
     found = []
     for rule in _RULE.finditer(text):
         options = dict(re.findall(r':(ruleset|name) "?([\w-]+)', rule["text"]))
         if "name" in options:
             identity = " ".join(line.lstrip("; ") for line in rule["comment"].splitlines())
-            found.append(Rule(options["name"], options["ruleset"], identity, rule["text"]))
+            found.append(NamedRule(options["name"], options["ruleset"], identity, rule["text"]))
     return found
 
 
-def library(files: Sequence[str] = FILES) -> list[Rule]:
+def library(files: Sequence[str] = FILES) -> list[NamedRule]:
     return [rule for name in files for rule in named_rules(source(name))]

@@ -84,7 +84,7 @@ def _as_file(text: str) -> Iterator[str]:
 
 
 class EgglogEngine:
-    def __init__(self, egraph: bindings.EGraph, graph: Graph, library: Sequence[rules.Rule]) -> None:
+    def __init__(self, egraph: bindings.EGraph, graph: Graph, library: Sequence[rules.NamedRule]) -> None:
         self._egraph, self._graph, self._library = egraph, graph, library
         self._rulesets: dict[tuple[str, ...], str] = {}
         self._execute = partial(_execute, egraph)
