@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import cast
 
 from zyxc.compiler.backends.cuda import nvrtc
+from zyxc.compiler.backends.cuda.attention.schedules import attention_variants
 from zyxc.compiler.backends.cuda.contraction.byte_dots import BYTES
 from zyxc.compiler.backends.cuda.contraction.cublas import CublasSchedule
-from zyxc.compiler.backends.cuda.contraction.schedules import attention_variants, contraction_variants
+from zyxc.compiler.backends.cuda.contraction.schedules import contraction_variants
 from zyxc.compiler.backends.cuda.emit.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
 from zyxc.compiler.backends.cuda.map_kernel import map_schedules
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules

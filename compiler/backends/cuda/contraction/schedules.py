@@ -1,10 +1,9 @@
-"""Picks the tiles that are worth timing, for contractions and attention. The first is the largest that fills a GPU."""
+"""Picks the tiles that are worth timing, for a contraction. The first is the largest that fills a GPU."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from zyxc.compiler.backends.cuda.attention_kernel import AttentionSchedule
 from zyxc.compiler.backends.cuda.contraction.byte_dots import BYTES, ByteTile, byte_operands
 from zyxc.compiler.backends.cuda.contraction.cublas import cublas_variant
 from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, operand_loaders
@@ -22,10 +21,10 @@ from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Sch
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, fixed, typical
+from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.packing import SubKernel, can_pack, pack_right
-from zyxc.compiler.kernel.shares import even_share, power_of_two
+from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points
 
 _ENOUGH_BLOCKS = 96
@@ -43,7 +42,7 @@ _DEEP = 8192
 _TINY = 1024
 """A product of no more multiplies than this is too little for a block."""
 _FEW = 8
-_RESULT_BYTES = 256
+RESULT_BYTES = 256
 """How much of a tile's results a thread may keep in registers."""
 
 _S = TypeVar("_S")
@@ -64,14 +63,18 @@ def _packed(kernel: Kernel) -> tuple[SubKernel, SubKernel] | None:
         return None
     if kernel.values[kernel.uncast(parts.right)].dtype in BYTES:
         # Bytes stay bytes, and those of one column lie side by side, as `dp4a` takes them.
-        return pack_right(kernel, 1, _planned(parts.depth))
-    return pack_right(kernel, power_of_two(_planned(parts.columns), _SHAPES[0][1]))
+        return pack_right(kernel, 1, planned(parts.depth))
+    return pack_right(kernel, power_of_two(planned(parts.columns), _SHAPES[0][1]))
 
 
 def _contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     parts = kernel.contraction
-    rows, columns, depth = map(_planned, (parts.rows, parts.columns, parts.depth))
-    half = _half(kernel, architecture, (parts.left, parts.right)) if max(rows, columns) >= _FEW else None
+    rows, columns, depth = map(planned, (parts.rows, parts.columns, parts.depth))
+    half = (
+        tensor_core_dtype(kernel, architecture, (parts.left, parts.right))
+        if max(rows, columns) >= _FEW
+        else None
+    )
     dtype, least = half or sum_dtype(kernel.values[parts.total].dtype), FRAGMENT if half else 1
     dtypes = byte_operands(kernel) or (dtype, dtype)
     shapes = [(max(least, power_of_two(rows, m)), max(least, power_of_two(columns, n))) for m, n in _SHAPES]
@@ -85,38 +88,21 @@ def _contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     plain = reduction_schedules(kernel)[:1]
     if rows * columns * depth <= _TINY or min(rows, columns) * depth <= WARP or not tiled:
         return [*plain, *tiled[:1]]
-    return [*_likeliest_first(tiled, blocks), *(plain if min(rows, columns) <= 2 else ())]
+    return [*likeliest_first(tiled, blocks), *(plain if min(rows, columns) <= 2 else ())]
 
 
-def attention_variants(kernel: Kernel, architecture: str) -> list[Variant]:
-    parts = kernel.attention
-    rows, columns = _planned(parts.rows), _planned(parts.columns)
-    lines = rows if parts.softmax else max(rows, columns)
-    # Totals are kept for a gradient, whose scores must round as these did. Its weights are too wide for halves.
-    is_inference = bool(parts.softmax) and all(parts.features in store.loops for store in kernel.stores)
-    operands = (*(id for p in parts.scores for id in (p.left, p.right)), parts.results[0].right)
-    half = _half(kernel, architecture, operands) if is_inference else None
-    sizes = dict.fromkeys(max(FRAGMENT, power_of_two(lines, most)) for most in (64, 32, 16))
-    found = [each for kept in sizes if (each := next(_attention(kernel, half, kept), None))]
-
-    def blocks(schedule: AttentionSchedule) -> int:
-        return points(kernel.outer) * ceil_div(lines, schedule.score_tile.rows)
-
-    return [Variant.of(kernel, schedule) for schedule in _likeliest_first(found, blocks)]
-
-
-def _likeliest_first(shrinking: list[_S], blocks: Callable[[_S], int]) -> list[_S]:
+def likeliest_first(shrinking: list[_S], blocks: Callable[[_S], int]) -> list[_S]:
     counts = list(map(blocks, shrinking))
     first = next(n for n, count in enumerate(counts) if count >= min(_ENOUGH_BLOCKS, max(counts)))
     return [shrinking[n] for n in sorted(range(len(counts)), key=lambda n: abs(n - first))[:_MOST_OFFERED]]
 
 
-def _planned(loop: Symbol) -> int:
+def planned(loop: Symbol) -> int:
     """The extent to choose tiles for. One that is named may well be more than its typical 0 or 1."""
     return max(typical(loop.extent), min(bounds(loop.extent)[1], _FEW), 1)
 
 
-def _half(kernel: Kernel, architecture: str, operands: Iterable[int]) -> DType | None:
+def tensor_core_dtype(kernel: Kernel, architecture: str, operands: Iterable[int]) -> DType | None:
     """The dtype in which tensor cores can take these operands, if there is one."""
     generation = int("".join(filter(str.isdigit, architecture)))
     return common_half(kernel, operands) if generation >= _FIRST_WITH_MMA else None
@@ -128,12 +114,12 @@ def _matmul(kernel: Kernel, dtypes: tuple[DType, DType], rows: int, columns: int
     dtype, sums = dtypes[0], sum_dtype(dtypes[0])
     transposed = [side.is_transposed and dtype not in BYTES for side in (left, right)]
     tile = _tile(dtype, rows, columns, transposed)
-    at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)
-    for splits in _halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
+    at_once, longest = tile.steps_at_once(dtype), power_of_two(planned(depth), _THREADS * PACK_BYTES)
+    for splits in halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
         is_deep = sums is DType.FLOAT32 and bounds(depth.extent)[1] > _DEEP * splits
-        if tile.share[0] * tile.share[1] * sums.itemsize * (1 + is_deep) > _RESULT_BYTES:
+        if tile.share[0] * tile.share[1] * sums.itemsize * (1 + is_deep) > RESULT_BYTES:
             return None
-        for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
+        for steps in halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
             a = Matrix(dtypes[0], rows, steps, transposed[0])
             b = Matrix(dtypes[1], columns, steps, transposed[1])
             schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep)
@@ -161,32 +147,7 @@ def _tile(dtype: DType, rows: int, columns: int, transposed: Iterable[bool]) -> 
     return ScalarTile(rows, columns, down, across, 1, (row_run, column_run))
 
 
-def _attention(kernel: Kernel, half: DType | None, kept: int) -> Iterator[AttentionSchedule]:
-    """Those that keep this many lines and fit, with the longest slabs first."""
-    parts = kernel.attention
-    dtype, features = half or kernel.values[parts.scores[0].total].dtype, fixed(parts.features.extent)
-    scores: Tile
-    results: Tile
-    if half:
-        scores = TensorTile(kept, 2 * WARP, kept // FRAGMENT, 1, 1)
-        results = replace(scores, columns=even_share(features, 128, FRAGMENT))
-    else:
-        scores = ScalarTile(kept, WARP, 16, 8, 1)
-        run = power_of_two(ceil_div(features, scores.across), PACK_BYTES // dtype.itemsize)
-        each = _RESULT_BYTES // dtype.itemsize // scores.share[0] // (1 if parts.softmax else 2)
-        widest = min(each * scores.across, 512 // dtype.itemsize)
-        if kept > FRAGMENT and widest < min(features, 512 // dtype.itemsize):
-            return  # Fewer lines are better than computing the scores for each part of the features.
-        results = replace(scores, columns=even_share(features, widest, scores.across * run), runs=(1, run))
-    totals_bytes = 2 * kept * dtype.widened.itemsize
-    for longest in _halvings(1024 // dtype.itemsize, FRAGMENT):
-        slab = even_share(fixed(parts.depth.extent), longest, scores.steps_at_once(dtype))
-        schedule = AttentionSchedule(scores, results, dtype, slab)
-        if schedule.shared_bytes(parts) + totals_bytes <= MOST_SHARED_BYTES:
-            yield schedule
-
-
-def _halvings(first: int, last: int = 1) -> Iterator[int]:
+def halvings(first: int, last: int = 1) -> Iterator[int]:
     while first >= last:
         yield first
         first //= 2

@@ -1,0 +1,1 @@
+"""Generates tiled attention and its gradient."""
