@@ -103,7 +103,8 @@ class KernelCode:
 
     For CUDA, `binary` is a cubin, and `name` takes the step's addresses as its parameters. It is launched as
     `tasks` blocks of `block_threads` threads, each in one dimension, and its shared memory is static. Its addresses
-    may be aligned to no more than their elements. A driver, whose step has a `RUNTIME` address, is Python there.
+    may be aligned to no more than their elements. It may have a workspace in its module, so two
+    launches of it must not overlap. A driver, whose step has a `RUNTIME` address, is Python there.
     """
 
     name: str

@@ -28,6 +28,7 @@ VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(longlong, long long) VECTORS(u
 VECTORS(float, float) VECTORS(double, double)
 
 template <class T> static inline T __ldg(const T* from) { return *from; }
+template <class T> static inline T __ldcg(const T* from) { return *from; }
 template <class T> static inline T __ldcs(const T* from) { return *from; }
 template <class T> static inline void __stcs(T* to, T value) { *to = value; }
 
@@ -131,6 +132,7 @@ INTRINSIC int __all_sync(unsigned mask, int vote, HERE) { return __ballot_sync(m
   ATOMIC(Add, T, (unsigned long long)old + x) ATOMIC(Min, T, min(old, x)) ATOMIC(Max, T, max(old, x)) \
   ATOMIC(And, T, old & x) ATOMIC(Or, T, old | x) ATOMIC(Exch, T, x) \
   static inline T atomicCAS(T* at, T expected, T x) { T old = *at; if (old == expected) *at = x; return old; }
+ATOMIC(Inc, unsigned, old >= x ? 0 : old + 1)
 ATOMICS(int) ATOMICS(unsigned) ATOMICS(unsigned long long)
 
 #if __has_include("cuda_tiles_shim.h")

@@ -64,3 +64,14 @@ template <class A, class B> static inline unsigned emulated_dp4a(unsigned a, uns
 #define dot_int8_uint8 emulated_dp4a<signed char, unsigned char>
 #define dot_uint8_int8 emulated_dp4a<unsigned char, signed char>
 #define dot_uint8_uint8 emulated_dp4a<unsigned char, unsigned char>
+
+// The PTX manual's "cp.async". The target holds poison from when a copy starts until its thread has waited for it.
+template <class P> static inline void start_copy(P* to, const P* from, bool is_inside) {
+  if ((unsigned long)from % sizeof(P)) emulated_fault("an asynchronous copy's source is not aligned");
+  P value = is_inside ? *from : P(), poison;
+  __builtin_memset(&poison, 0xff, sizeof poison);
+  *to = poison;
+  emulated_start_copy(to, &value, sizeof value);
+}
+INTRINSIC void commit_copies() { emulated_commit_copies(); }
+template <int later> INTRINSIC void await_copies() { emulated_await_copies(later); }

@@ -34,14 +34,18 @@ struct Launch {
 
 namespace {
 
-constexpr int LANES = 32, WARPS = 32, SLOT_BYTES = 128, POISON = 0xff;
+constexpr int LANES = 32, WARPS = 32, SLOT_BYTES = 128, MOST_COPIES = 128, POISON = 0xff;
 constexpr long STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10;
 constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
 
 using Context = void* [5];  // For __builtin_setjmp, which saves no signal mask and so makes no system call.
 
+struct Copy { void* to; char value[16]; unsigned bytes, group; };
+
 struct Thread {
   Context context;
+  Copy copies[MOST_COPIES];  // A ring of those that are under way.
+  unsigned started, finished, groups;
   unsigned mask, partners;
   int line;
   const char* received;
@@ -120,7 +124,10 @@ bool mark_started() {
 // A thread that never waits leaves its stack to the next, so a kernel without barriers never switches.
 [[noreturn, gnu::noinline]] void run_threads() {
   do {
+    Thread& self = threads[threadIdx.x];
+    self.started = self.finished = self.groups = 0;
     launch->entry(launch->args);
+    if (self.started != self.finished) emulated_fault("it never waits for some of its asynchronous copies");
     if (!advance()) jump(host);
   } while (mark_started());
   jump(threads[threadIdx.x].context);
@@ -233,6 +240,24 @@ const void* emulated_exchange(unsigned mask, const void* mine, unsigned bytes, i
   }
   switch_from(self.context);
   return self.received;
+}
+
+void emulated_start_copy(void* to, const void* value, unsigned bytes) {
+  Thread& self = threads[threadIdx.x];
+  if (self.started - self.finished == MOST_COPIES) emulated_fault("the emulator cannot hold so many copies");
+  Copy& copy = self.copies[self.started++ % MOST_COPIES];
+  copy.to = to, copy.bytes = bytes, copy.group = self.groups;
+  memcpy(copy.value, value, bytes);
+}
+
+void emulated_commit_copies() { ++threads[threadIdx.x].groups; }
+
+void emulated_await_copies(unsigned later_groups) {
+  for (Thread& self = threads[threadIdx.x]; self.finished < self.started; ++self.finished) {
+    const Copy& copy = self.copies[self.finished % MOST_COPIES];
+    if (copy.group + later_groups >= self.groups) return;
+    memcpy(copy.to, copy.value, copy.bytes);
+  }
 }
 
 unsigned emulated_partners() { return threads[threadIdx.x].partners; }

@@ -16,6 +16,11 @@ const void* emulated_exchange(unsigned mask, const void* mine, unsigned bytes, i
 // The lanes that took part in this thread's last exchange.
 unsigned emulated_partners();
 
+// Asynchronous copies of this thread. Each is written only once a wait covers its group.
+void emulated_start_copy(void* to, const void* value, unsigned bytes);
+void emulated_commit_copies();
+void emulated_await_copies(unsigned later_groups);
+
 // Ends the launch, which raises a KernelFault in Python.
 [[noreturn]] void emulated_fault(const char* format, ...);
 

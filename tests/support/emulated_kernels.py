@@ -67,6 +67,8 @@ class Kernel:
             raise KernelFault(f"{name} has more than {MOST_PARAMETER_BYTES} bytes of parameters")
         self._patience = OPTIMISING_NANOSECONDS * len(source)
         self.entry, self.shared, self.is_optimised = None, [], False
+        self.workspace = {}
+        """By name, its arrays in global memory."""
 
     def run(self, blocks, threads, args, order, random):
         first, stride = {"forward": (0, 1), "reverse": (blocks - 1, blocks - 1)}.get(order, (0, 0))
@@ -77,6 +79,8 @@ class Kernel:
             args=ctypes.addressof(words), blocks=blocks, threads=threads, first=first, stride=stride
         )
         launch.order, launch.random = ORDERS.index(order), random.getrandbits(63)
+        for name, array in self.workspace.items():
+            ctypes.memset(array, 0 if "counts" in name else POISON, len(array))
         try:
             self._continue(launch)
         except KernelFault:
@@ -87,6 +91,8 @@ class Kernel:
         if launch.done < blocks:
             self.optimise()
             self._continue(launch)
+        if any(any(array.raw) for name, array in self.workspace.items() if "counts" in name):
+            raise KernelFault(f"{self.name} leaves a count in its workspace for its next launch to find")
 
     def optimise(self):
         if not self.is_optimised:
@@ -147,12 +153,18 @@ def _build(kernels, *flags):
     _scheduler()
     path = _gxx("\n".join(parts), *_KERNEL_FLAGS, *flags)
     library = ctypes.CDLL(path)
-    has_shared = any("__shared__" in kernel.source for kernel in kernels)
-    variables = _variables(path, library) if has_shared else []
+    has_variables = any(re.search("__shared__|workspace_", kernel.source) for kernel in kernels)
+    variables = _variables(path, library) if has_variables else []
     path.unlink()
     for number, kernel in enumerate(kernels):
         kernel.entry = ctypes.cast(library[f"launch{number}"], ctypes.c_void_p).value
-        kernel.shared = [_guard(*place) for name, *place in variables if f"kernel{number}_" in name]
+        own = {name: place for name, *place in variables if f"kernel{number}_" in name}
+        kernel.shared = [_guard(*place) for name, place in own.items() if "workspace_" not in name]
+        for name, (start, size, _) in own.items():
+            if found := re.search(r"workspace_[a-z]+_\d+", name):
+                array = (ctypes.c_char * size).from_address(start)
+                # A launch may be under way.
+                array.raw, kernel.workspace[found[0]] = kernel.workspace.get(found[0], array).raw, array
         if (total := sum(size for _, size, _ in kernel.shared)) > MOST_SHARED_BYTES:
             raise KernelFault(
                 f"{kernel.name} has {total} bytes of shared memory, and may have {MOST_SHARED_BYTES}"

@@ -105,7 +105,8 @@ def turned(name, is_turned):
 def test_products_of_whole_numbers_are_exact_however_they_lie_in_memory(
     monkeypatch, each_schedule, dtype, m, k, n, turns
 ):
-    monkeypatch.setattr(tile_schedules, "_ENOUGH_BLOCKS", 1)  # Or only a huge product gets the largest tiles.
+    # Or only a huge product gets the largest tiles.
+    monkeypatch.setattr(tile_schedules, "quickest_first", lambda schedules, depth: schedules)
     x = whole_numbers(dtype, a=(k, m) if "a" in turns else (m, k), b=(n, k) if "b" in turns else (k, n))
     nodes = [*(turned(name, name in turns) for name in "ab"), ("y", "matmul", ["a2", "b2"])]
     expected = product(*(x[name].T if name in turns else x[name] for name in "ab"))
@@ -160,6 +161,43 @@ def test_an_infinity_at_an_edge_reaches_only_its_own_row_and_column(each_schedul
     x["a"][8, 34] = x["b"][34, 10] = np.inf
     for run, _ in each_schedule(document(x, PLAIN)):
         np.testing.assert_array_equal(run(x)[0], (x["a"][:, None] * x["b"].T).sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "k", "n"),
+    [(np.float32, 16, 9000, 16), (np.float16, 40, 6001, 24), (np.int8, 3, 40000, 20)],
+)
+def test_blocks_that_share_a_depth_give_one_result_in_every_order(each_schedule, dtype, m, k, n):
+    x = whole_numbers(dtype, a=(m, k), b=(k, n), c=(n,))
+    nodes, seen = [("p", "matmul", ["a", "b"]), ("y", "subtract", ["p", "c"])], []
+    for run, schedules in itertools.islice(each_schedule(document(x, nodes)), 3):
+        np.testing.assert_array_equal(run(x)[0], product(x["a"], x["b"]) - x["c"], str(schedules))
+        seen += schedules
+    assert "across" in str(seen)
+
+
+def test_a_shared_depth_follows_named_sizes():
+    graph = document(whole_numbers(a=(1, 1), b=(1, 1)), PLAIN)
+    graph["inputs"][0]["shape"], graph["inputs"][1]["shape"] = ["m", "k"], ["k", 8]
+    graph["sizes"] = {
+        "m": {"min": 0, "max": 9999, "typical": 8},
+        "k": {"min": 0, "max": 99999, "typical": 65536},
+    }
+    program = compile_document(graph, TARGET)
+    assert "across" in program.report["kernels"][0]["schedule"]
+    for m, k in [(0, 5), (3, 0), (1, 1), (8, 20001), (50, 700), (2500, 130)]:
+        x = whole_numbers(a=(m, k), b=(k, 8))
+        np.testing.assert_array_equal(program(x)["y"], product(x["a"], x["b"]))
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+def test_a_deep_product_fills_a_gpu_and_is_copied_ahead_where_that_can_be(architecture):
+    graph = document({"a": np.empty((16, 65536), np.float32), "b": np.empty((65536, 16), np.float32)}, PLAIN)
+    [code] = compile_document(graph, f"cuda:{architecture}")._plan.kernels
+    assert code.tasks >= 132
+    assert ("cp.async.cg" in nvrtc.build(code.source, code.name, architecture).ptx) == (
+        architecture != "sm_75"
+    )
 
 
 def test_a_deep_product_keeps_small_terms_that_follow_a_large_one():

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from zyxc.compiler.backends.cuda.contraction.async_copies import COPIED_BYTES, copy_pack
 from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in, staged_lanes
 from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix
-from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
+from zyxc.compiler.backends.cuda.emit.access import Access, packing, runs_along
 from zyxc.compiler.backends.cuda.emit.expressions import memory_type, pack_type, to_memory
 from zyxc.compiler.backends.cuda.emit.point import Point, Vector
 from zyxc.compiler.ir import primitives as prims
@@ -31,6 +32,8 @@ class OperandLoader:
     id: int
     lines: Symbol
     steps: Symbol
+    may_copy_ahead: bool = False
+    """If so, its user must commit and await the asynchronous copies."""
 
     @cached_property
     def is_transposed(self) -> bool:
@@ -53,10 +56,20 @@ class OperandLoader:
         """How many vectors each thread moves."""
         return ceil_div(matrix.lines * matrix.steps // self._lanes(matrix), threads)
 
+    def copies_ahead(self, matrix: Matrix) -> bool:
+        """Whether the matrix takes the bits of an array as they lie, in pieces that an asynchronous copy can move."""
+        load, lanes = _padded_load(self.kernel, self.id, matrix.dtype), self._lanes(matrix)
+        if not (self.may_copy_ahead and load and load.dtype is matrix.dtype):
+            return False
+        loop = self.lines if self.is_transposed else self.steps
+        is_whole = lanes == 1 or packing(self.kernel, Access.reading(load), loop, lanes) is not None
+        is_alike = self.is_transposed == matrix.is_transposed
+        return is_whole and is_alike and lanes * matrix.dtype.itemsize in COPIED_BYTES
+
     def fetch(
         self, point: Point, lines: Span, steps: Span, matrix: Matrix, threads: int
     ) -> list[Callable[[], None]]:
-        """Starts loading into registers. Each result finishes a vector's values, and puts them in the matrix."""
+        """Starts the loads. Each result finishes a vector's values and puts them in the matrix, if a copy does not."""
         slots = range(self.slots(matrix, threads))
         return [self._fetch(point, lines, steps, matrix, threads, str(slot)) for slot in slots]
 
@@ -84,6 +97,12 @@ class OperandLoader:
         wide_lines, wide_steps = (lanes, 1) if self.is_transposed else (1, lanes)
         point = point.at(lines.clamped(w, line, wide_lines) | steps.clamped(w, step, wide_steps))
         vector = point.vector(self.lines if self.is_transposed else self.steps, lanes)
+        guard = f"if ({number} < {count}) " if count % threads else ""
+        if self.copies_ahead(matrix):
+            w.line(
+                guard + self._copy(vector, matrix.pack(line, step, lanes), matrix.dtype, steps.holds(w, step))
+            )
+            return lambda: None
         copied = self._bits(vector, matrix.dtype)
         loaded = vector if copied else vector.computed(list(self._loads))
 
@@ -94,7 +113,6 @@ class OperandLoader:
                 pack = w.let(whole, f"{{{{{', '.join(elements)}}}}}", "pack")
             if not steps.is_whole:
                 pack = w.let(whole, f"{steps.holds(w, step)} ? {pack} : {whole}()", "pack")
-            guard = f"if ({number} < {count}) " if count % threads else ""
             if self.is_transposed == matrix.is_transposed:
                 w.line(f"{guard}{matrix.pack(line, step, lanes)} = {pack};")
                 return
@@ -103,6 +121,14 @@ class OperandLoader:
                 w.line(f"{guard}*({matrix.address(*at)}) = {pack}.at[{lane}];")
 
         return finish
+
+    def _copy(self, vector: Vector, target: str, dtype: DType, is_step: str) -> str:
+        load, first = _padded_load(self.kernel, self.id, dtype), vector.points[0]
+        assert load
+        array = f"in{load.operand}"
+        is_aligned = "aligned" if vector.packs(array, Access.reading(load)) else "true"
+        is_inside = f"{is_step} && {first.inside(load.predicates)}"
+        return copy_pack(vector.w, target, array, first.index(load.index), is_inside, is_aligned)
 
     def _bits(self, vector: Vector, dtype: DType) -> str | None:
         """A pack of halves or bytes as they lie in memory, if the value is just those, perhaps padded with zeros."""

@@ -7,8 +7,9 @@ from typing import TypeVar
 from zyxc.compiler.backends.cuda.attention_kernel import AttentionSchedule
 from zyxc.compiler.backends.cuda.contraction.byte_dots import BYTES, ByteTile, byte_operands
 from zyxc.compiler.backends.cuda.contraction.cublas import cublas_variant
-from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, operand_loaders
+from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule, operand_loaders, tile_loops
 from zyxc.compiler.backends.cuda.contraction.operand_loads import common_half
+from zyxc.compiler.backends.cuda.contraction.ranking import quickest_first
 from zyxc.compiler.backends.cuda.contraction.tiles import (
     FRAGMENT,
     Matrix,
@@ -18,6 +19,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import (
     sum_dtype,
 )
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
+from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.backends.interface import Variant
@@ -26,7 +28,7 @@ from zyxc.compiler.ir.sizes import Symbol, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.packing import SubKernel, can_pack, pack_right
 from zyxc.compiler.kernel.shares import even_share, power_of_two
-from zyxc.compiler.kernel.work import points
+from zyxc.compiler.kernel.work import points, volume
 
 _ENOUGH_BLOCKS = 96
 """Nearly as many as an A100 or an H100 has multiprocessors. To fill the rest is not worth a smaller tile."""
@@ -34,6 +36,9 @@ _FIRST_WITH_MMA = 80
 _THREADS = 256
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 32), (16, 16), (8, 8))
 _MOST_OFFERED = 4
+_MOST_STAGES = 4
+_SHORT_SLAB_BYTES = 64
+"""Of a line. One more stage is not worth shorter slabs, which are a third padding and need more barriers."""
 _MOST_SLOTS = 12
 """Loads that a thread has in flight. Each holds registers."""
 _MOST_STEPS = 64
@@ -75,17 +80,16 @@ def _contraction_schedules(kernel: Kernel, architecture: str) -> list[Schedule]:
     dtype, least = half or sum_dtype(kernel.values[parts.total].dtype), FRAGMENT if half else 1
     dtypes = byte_operands(kernel) or (dtype, dtype)
     shapes = [(max(least, power_of_two(rows, m)), max(least, power_of_two(columns, n))) for m, n in _SHAPES]
-    tiled = [each for shape in dict.fromkeys(shapes) if (each := _matmul(kernel, dtypes, *shape))]
-
-    def blocks(schedule: MatmulSchedule) -> int:
-        tile = schedule.tile
-        return points(parts.batch) * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    copies_ahead = _generation(architecture) >= _FIRST_WITH_MMA
+    tiled = [
+        each for shape in dict.fromkeys(shapes) if (each := _matmul(kernel, dtypes, *shape, copies_ahead))
+    ]
 
     # The plain loops of a reduction need no shared memory, and waste nothing on a tile's edges.
     plain = reduction_schedules(kernel)[:1]
     if rows * columns * depth <= _TINY or min(rows, columns) * depth <= WARP or not tiled:
         return [*plain, *tiled[:1]]
-    return [*_likeliest_first(tiled, blocks), *(plain if min(rows, columns) <= 2 else ())]
+    return [*quickest_first(tiled, depth)[:_MOST_OFFERED], *(plain if min(rows, columns) <= 2 else ())]
 
 
 def attention_variants(kernel: Kernel, architecture: str) -> list[Variant]:
@@ -118,16 +122,22 @@ def _planned(loop: Symbol) -> int:
 
 def _half(kernel: Kernel, architecture: str, operands: Iterable[int]) -> DType | None:
     """The dtype in which tensor cores can take these operands, if there is one."""
-    generation = int("".join(filter(str.isdigit, architecture)))
-    return common_half(kernel, operands) if generation >= _FIRST_WITH_MMA else None
+    return common_half(kernel, operands) if _generation(architecture) >= _FIRST_WITH_MMA else None
 
 
-def _matmul(kernel: Kernel, dtypes: tuple[DType, DType], rows: int, columns: int) -> MatmulSchedule | None:
+def _generation(architecture: str) -> int:
+    return int("".join(filter(str.isdigit, architecture)))
+
+
+def _matmul(
+    kernel: Kernel, dtypes: tuple[DType, DType], rows: int, columns: int, copies_ahead: bool
+) -> MatmulSchedule | None:
     """With the most splits, and then the longest slabs, that registers and shared memory hold."""
-    (left, right), depth = operand_loaders(kernel), kernel.contraction.depth
+    (left, right), depth = operand_loaders(kernel, copies_ahead), kernel.contraction.depth
     dtype, sums = dtypes[0], sum_dtype(dtypes[0])
     transposed = [side.is_transposed and dtype not in BYTES for side in (left, right)]
     tile = _tile(dtype, rows, columns, transposed)
+    grid = GridSplit(volume(tile_loops(kernel, tile)))
     at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)
     for splits in _halvings(max(1, min(_THREADS // tile.threads, longest // at_once))):
         is_deep = sums is DType.FLOAT32 and bounds(depth.extent)[1] > _DEEP * splits
@@ -136,11 +146,16 @@ def _matmul(kernel: Kernel, dtypes: tuple[DType, DType], rows: int, columns: int
         for steps in _halvings(max(at_once, min(longest, _MOST_STEPS * splits)), splits * at_once):
             a = Matrix(dtypes[0], rows, steps, transposed[0])
             b = Matrix(dtypes[1], columns, steps, transposed[1])
-            schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep)
+            are_copied = left.copies_ahead(a), right.copies_ahead(b)
+            schedule = MatmulSchedule(replace(tile, splits=splits), a, b, is_deep, grid, any(are_copied))
+            stages = min(MOST_SHARED_BYTES // schedule.slab_bytes, _MOST_STAGES if all(are_copied) else 2)
             slots = left.slots(a, schedule.threads) + right.slots(b, schedule.threads)
             is_shortest = steps == splits * at_once
-            if 2 * schedule.slab_bytes <= MOST_SHARED_BYTES and (slots <= _MOST_SLOTS or is_shortest):
-                return schedule
+            is_ahead = stages > 2 or not all(are_copied) or steps * dtype.itemsize <= _SHORT_SLAB_BYTES
+            if stages >= 2 and ((is_ahead and slots <= _MOST_SLOTS) or is_shortest):
+                return replace(
+                    schedule, stages=min(stages, ceil_div(max(bounds(depth.extent)[1], 1), steps) + 1)
+                )
     return None
 
 

@@ -95,6 +95,12 @@ class Writer:
         self.shared_bytes += round_up(itemsize * elements, 16)
         return name
 
+    def workspace(self, type: str, elements: int, prefix: str) -> str:
+        """A flat array in global memory, which starts as zeros and lasts from one launch to the next."""
+        name = self.fresh(f"workspace_{prefix}")
+        self._declarations.append(f"__device__ __attribute__((aligned(128))) {type} {name}[{elements}];")
+        return name
+
     def barrier(self) -> None:
         self.line("__syncthreads();")
 
