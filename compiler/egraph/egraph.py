@@ -24,7 +24,7 @@ class Contents:
 
     terms: list[Term]
     node_classes: list[int]
-    """The class of each node of the loaded graph, and then of those that were loaded beside it."""
+    """The class of each node of the loaded graph."""
     fusible: set[tuple[int, int, str]]
     makers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By their places in `terms`, those that the graph did not have, each with the rules that made it."""
@@ -120,7 +120,7 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
             back_nodes = [list(map(node_of, terms)) for terms in back_terms]
             classes[start:] = _closed(back_nodes, classes, graph.inputs)
 
-    written = [numbers.get(owner) for owner in contents.node_classes[: len(graph.nodes)]]
+    written = [numbers.get(owner) for owner in contents.node_classes]
     fusible = ((numbers.get(a), numbers.get(b), kind) for a, b, kind in contents.fusible)
     return EGraph(
         graph.inputs,

@@ -141,7 +141,7 @@ class EgglogEngine:
         [output] = self._execute("(print-size)")
         return sum(size for name, size in output.sizes if name in tables)
 
-    def read(self) -> Contents:
+    def read(self, with_added_nodes: bool = False) -> Contents:
         egraph, table = self._egraph, self._table
         tables = egraph.freeze().functions
         classes: dict[bindings.Value, int] = {}
@@ -184,6 +184,7 @@ class EgglogEngine:
             for key in made_terms(self.builder.value(equality.right), equality.args, node_classes):
                 records[key].add(equality.rule)
         makers = find_makers(self._graph, terms, node_classes, records)
+        node_classes = node_classes if with_added_nodes else node_classes[: len(self._graph.nodes)]
         return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped)
 
 

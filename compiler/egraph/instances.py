@@ -27,7 +27,8 @@ class Instantiator:
             return Counter()
         builder = self._engine.builder
         egraph = order_classes(
-            replace(self._graph, nodes=tuple(builder.nodes)), replace(self._engine.read(), last_resorts=set())
+            replace(self._graph, nodes=tuple(builder.nodes)),
+            replace(self._engine.read(with_added_nodes=True), last_resorts=set()),
         )
         values = {owner: builder.value(id) for id, owner in enumerate(egraph.written) if owner is not None}
         known = {(x.rule, *(egraph.written[id] for id in (x.left, *x.args))) for x in self._stated}

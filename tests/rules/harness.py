@@ -166,7 +166,7 @@ def equal_pairs(graph, contents, inputs):
         return evaluate_node(Node(op, (), attrs, infer(op, types, attrs)), args)
 
     written, values = [], {}
-    for node, owner in zip(graph.nodes, contents.node_classes[: len(graph.nodes)], strict=True):
+    for node, owner in zip(graph.nodes, contents.node_classes, strict=True):
         written.append(evaluate(node.op, [written[arg] for arg in node.args], node.attrs))
         if owner in values:
             yield values[owner], written[-1]

@@ -94,7 +94,7 @@ def test_nvrtc_builds_the_instruction_of_each_pair_of_signs(left, right):
     kernel = built(compile_document(document(x, widened("matmul"), frozen="b"), TARGET))
     types = ".".join({"int8": "s32", "uint8": "u32"}[dtype] for dtype in (left, right))
     assert set(re.findall(r"dp4a\.(\w+\.\w+)", kernel.ptx)) == {types}
-    assert re.search(r"ld\.global(\.nc)?\.v4\.[ub]32", kernel.ptx)
+    assert re.search(r"cp\.async\.cg.* 16,", kernel.ptx)
     assert not kernel.spilled_bytes and ".local" not in kernel.ptx
 
 

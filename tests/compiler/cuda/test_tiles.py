@@ -343,7 +343,9 @@ def test_half_precision_matmuls_use_tensor_cores_where_there_are_such(dtype, nam
     assert (f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32" in kernel.ptx) == (
         architecture != "sm_75"
     )
-    assert re.search(r"ld\.global(\.nc)?\.v[24]", kernel.ptx)
+    assert re.search(
+        r"ld\.global(\.nc)?\.v[24]" if architecture == "sm_75" else r"cp\.async\.cg.* 16,", kernel.ptx
+    )
     assert not kernel.spilled_bytes and ".local" not in kernel.ptx
 
 
