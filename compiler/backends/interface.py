@@ -33,6 +33,8 @@ class Roofline:
     """How many results one thread takes at once, in a reduction down columns."""
     thin_rows: int = 0
     """A matmul or attention with no more rows than this reads its right operands in place, in either order."""
+    fuses_one_query: bool = False
+    """Whether attention may be one kernel even if it has just one row."""
     has_stencils: bool = False
     """Whether a reduction over windows skips their padding without a test for each element."""
     half_speedup: float = 1.0

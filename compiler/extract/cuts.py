@@ -283,6 +283,8 @@ class _Enumerator:
         ):
             return None
         if role is Role.ATTENTION:
+            if self._egraph.classes[node.args[0]].type.shape[-2] == 1 and not self._roofline.fuses_one_query:
+                return None
             # It sums the scores in its own dtype, which would round wider floats, and integers.
             summed = (members[matmul].type.dtype for matmul in matmuls)
             if not all(dtype.is_float and dtype.bits <= node.type.dtype.bits for dtype in summed):

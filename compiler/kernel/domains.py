@@ -97,7 +97,8 @@ def _attention(
         return None
     *batch, rows, columns = scores.outer
     depth, features = scores.inner[0].extent, shapes[-1][-1]
-    if scores.at[-2:] != (rows.expr, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
+    row = 0 if rows.extent == 1 and op is prims.ATTEND else rows.expr
+    if scores.at[-2:] != (row, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
         return None
     if not isinstance(attrs, Form):  # It is `attend_back`.
         return (

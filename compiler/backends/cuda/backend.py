@@ -48,6 +48,7 @@ class CudaBackend:
         kinds=frozenset(Kind) - {Kind.BANDED},
         threads=256,  # Blocks, really: a whole block can share a result.
         columns=8,
+        fuses_one_query=True,
         half_speedup=8.0,
         integer_speedups={(left, right): 2.0 for left in BYTES for right in BYTES},
     )
