@@ -16,6 +16,7 @@ from bench.harness.race import race
 from bench.harness.result import Result
 from bench.studies import (
     ablation,
+    cuda_counts,
     decode,
     export_start,
     growth,
@@ -39,7 +40,7 @@ from bench.studies import (
     startup,
     tolerance,
 )
-from bench.workloads import catalogue, matvec, models
+from bench.workloads import catalogue, counted, matvec, models
 from bench.workloads.calibrated import SUBJECTS
 from bench.workloads.quantized import MODELS as QUANTIZED
 from bench.workloads.quantized import minilm_file
@@ -54,6 +55,7 @@ DEFAULT_STUDIES = (
     "linear_algebra",
     "sessions",
     "export_start",
+    "cuda_counts",
 )
 
 
@@ -98,6 +100,10 @@ def _command(name: str, options: argparse.Namespace) -> str:
     words = [name, *options.workloads * (name in _TAKE_WORKLOADS)]
     words += options.quantized * (name == "quantized")
     words += ["--models", *options.models] * (name == "tolerance" and options.models != list(SUBJECTS))
+    words += ["--graphs", *options.graphs] * (
+        name == "cuda_counts" and options.graphs != list(counted.SOURCES)
+    )
+    words += ["--kernel", options.kernel] * (name == "cuda_counts" and bool(options.kernel))
     words += ["--runners", *options.runners] * (options.runners != RUNNERS)
     words += ["--rounds", str(options.rounds)] * (options.rounds != ROUNDS)
     words += ["--turn", str(options.turn)] * (options.turn is not None)
@@ -293,6 +299,15 @@ def _server(options: argparse.Namespace) -> Section:
     return Section(server.markdown("minilm", figures), asdict(figures))
 
 
+def _cuda_counts(options: argparse.Namespace) -> Section:
+    """the sectors, bank conflicts and occupancy of the CUDA kernels of the --graphs, counted without a GPU"""
+    if not cuda_counts.can_count():
+        return Section("CUDA kernels are not counted: that needs Linux, g++ and NVRTC.", {})
+    counts = cuda_counts.measure(options.graphs, options.kernel)
+    print(cuda_counts.listing(counts), end="\n\n")
+    return Section(cuda_counts.summary(counts), {name: list(map(asdict, x)) for name, x in counts.items()})
+
+
 STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "workloads": _races,
     "published": _published,
@@ -319,6 +334,7 @@ STUDIES: dict[str, Callable[[argparse.Namespace], Section]] = {
     "memory": _memory,
     "neighbour": _neighbour,
     "server": _server,
+    "cuda_counts": _cuda_counts,
 }
 """Each one's docstring is its help."""
 _TAKE_WORKLOADS = {"workloads", "published", "ablation", "first_call", "memory", "neighbour"}
@@ -354,6 +370,20 @@ def _parse() -> argparse.Namespace:
         "--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS), help="only these, under tolerances"
     )
     parser.add_argument(
+        "--graphs",
+        nargs="+",
+        type=_counted_graph,
+        default=list(counted.SOURCES),
+        metavar="GRAPH",
+        help=f"only these, in cuda_counts: any of {', '.join(counted.SOURCES)}, or a graph.json or an ONNX file",
+    )
+    parser.add_argument(
+        "--kernel",
+        default="",
+        metavar="TEXT",
+        help="only the kernels with this in their names, in cuda_counts",
+    )
+    parser.add_argument(
         "--rounds",
         type=int,
         default=ROUNDS,
@@ -382,6 +412,12 @@ def _parse() -> argparse.Namespace:
 def _name(name: str) -> str:
     if name not in (*STUDIES, *catalogue.WORKLOADS, *catalogue.LARGE) and not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"{name!r} is neither a workload nor a file")
+    return name
+
+
+def _counted_graph(name: str) -> str:
+    if name not in counted.SOURCES and not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"{name!r} is neither a counted graph nor a file")
     return name
 
 

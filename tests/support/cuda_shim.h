@@ -13,6 +13,8 @@
 // Further apart than any can be long, which leaves room for guard pages.
 #define __shared__ static __attribute__((aligned(1 << 16)))
 #define INTRINSIC static inline __attribute__((always_inline, no_sanitize("undefined")))
+// For a function whose own accesses are not those of the instruction that it stands for.
+#define UNCOUNTED __attribute__((no_sanitize("thread")))
 
 constexpr int warpSize = 32;
 

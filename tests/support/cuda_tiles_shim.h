@@ -11,8 +11,12 @@ static inline float emulated_float16(unsigned short bits) {
 }
 
 // Lane 8 * i + r names row r of matrix i. Four neighbouring lanes get a row, or with `.trans` a column.
-static inline void emulated_ldmatrix(unsigned* into, const unsigned short* row, bool trans, int line) {
+UNCOUNTED static inline void emulated_ldmatrix(unsigned* into, const unsigned short* row, bool trans, int line) {
   if ((unsigned long)row % 16) emulated_fault("ldmatrix is given a row that is not aligned to 16 bytes");
+#ifdef __SANITIZE_THREAD__
+  // The eight rows of a matrix are read at once, like the 16 bytes of each of eight lanes.
+  emulated_load(row, 16, __builtin_return_address(0));
+#endif
   const unsigned short* const* rows = emulated_gather(row, ~0u, line);
   int group = emulated_lane() / 4, first = emulated_lane() % 4 * 2;
   for (int i = 0; i < 4; ++i, rows += 8) {

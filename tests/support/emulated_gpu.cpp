@@ -237,6 +237,9 @@ const void* emulated_exchange(unsigned mask, const void* mine, unsigned bytes, i
 
 unsigned emulated_partners() { return threads[threadIdx.x].partners; }
 
+[[gnu::visibility("hidden")]] extern char __ehdr_start, _end;  // The linker's names for the ends of this library.
+bool emulated_owns(const void* address) { return &__ehdr_start <= address && address < &_end; }
+
 void emulated_fault(const char* format, ...) {
   int length = snprintf(launch->fault, sizeof launch->fault, "block %u, thread %u: ", blockIdx.x, threadIdx.x);
   va_list args;

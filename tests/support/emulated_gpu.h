@@ -16,6 +16,12 @@ const void* emulated_exchange(unsigned mask, const void* mine, unsigned bytes, i
 // The lanes that took part in this thread's last exchange.
 unsigned emulated_partners();
 
+// Whether an address is that of the emulator's own state, such as `threadIdx` or what lanes exchange.
+bool emulated_owns(const void* address);
+
+// Counts a load that the source does not spell. It is in memory_counters.cpp, and so only for a kernel that is counted.
+void emulated_load(const void* start, unsigned bytes, const void* site);
+
 // Ends the launch, which raises a KernelFault in Python.
 [[noreturn]] void emulated_fault(const char* format, ...);
 

@@ -81,20 +81,32 @@ class Kernel:
             self._continue(launch)
         except KernelFault:
             if launch.fault.endswith(b"trap") and not self.is_optimised:
-                _build([self], "-O0")
+                build([self], "-O0")
                 self._continue(launch)  # The same block again, to learn the cause.
             raise
         if launch.done < blocks:
             self.optimise()
             self._continue(launch)
 
+    def run_singly(self, blocks, threads, args, stride):
+        """Yields after each block. They run `stride` apart, and the kernel is not optimised."""
+        words = (ctypes.c_longlong * len(args))(*args)
+        launch = _Launch(args=ctypes.addressof(words), blocks=blocks, threads=threads, stride=stride)
+        self._patience = 0
+        while launch.done < blocks:
+            self._continue(launch)
+            yield
+
+    def shared_spans(self):
+        return (ctypes.c_long * (2 * len(self.shared)))(*(word for x in self.shared for word in x[:2]))
+
     def optimise(self):
         if not self.is_optimised:
-            _build([self], "-O2", "-march=native")
+            build([self], "-O2", "-march=native")
             self.is_optimised = True
 
     def _continue(self, launch):
-        spans = (ctypes.c_long * (2 * len(self.shared)))(*(word for x in self.shared for word in x[:2]))
+        spans = self.shared_spans()
         launch.entry, launch.shared, launch.shared_count = (
             self.entry,
             ctypes.addressof(spans),
@@ -119,7 +131,7 @@ def load_kernels(codes):
     """Builds those that this process has not yet built, all in one run of g++."""
     keys = [(code.name, code.source) for code in codes]
     if new := {key: Kernel(*key) for key in keys if key not in _kernels}:
-        _build(list(new.values()), "-O0", _BARE_TRAPS)
+        build(list(new.values()), "-O0", _BARE_TRAPS)
         _kernels.update(new)
     return [_kernels[key] for key in keys]
 
@@ -134,14 +146,15 @@ def is_poison(start, nbytes):
     return ctypes.string_at(start, nbytes).count(POISON) == nbytes
 
 
-def _build(kernels, *flags):
-    parts = [f'#include "{_HERE / "cuda_shim.h"}"', 'char origin [[gnu::visibility("default")]] = 1;']
+def build(kernels, *flags, headers=()):
+    parts = [f'#include "{_HERE / header}"' for header in ("cuda_shim.h", *headers)]
+    parts.append('char origin [[gnu::visibility("default")]] = 1;')
     for number, kernel in enumerate(kernels):
         args = ", ".join(f"({type})args[{n}]" for n, type in enumerate(kernel.parameters))
         parts += [
             f'namespace kernel{number}_ {{\n#line 1 "{kernel.name}.cu"',
             kernel.source.replace('extern "C" ', ""),
-            f'extern "C" [[gnu::visibility("default")]] void launch{number}(const long long* args) {{',
+            f'extern "C" [[gnu::visibility("default")]] UNCOUNTED void launch{number}(const long long* args) {{',
             f"{kernel.name}({args}); }} }}",
         ]
     _scheduler()
@@ -179,8 +192,19 @@ def _guard(start, size, limit):
 
 @cache
 def _scheduler():
-    source = f'#include "{_HERE / "emulated_gpu.cpp"}"'
-    path = _gxx(source, "-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition", "-Wl,--no-as-needed")
+    return _load("emulated_gpu.cpp", "-U_FORTIFY_SOURCE")
+
+
+def load_library(file, *flags):
+    """Builds C++ of this folder that may call the scheduler, and that kernels may call."""
+    _scheduler()
+    return _load(file, *flags)
+
+
+def _load(file, *flags):
+    path = _gxx(
+        f'#include "{_HERE / file}"', "-O2", "-fno-semantic-interposition", "-Wl,--no-as-needed", *flags
+    )
     return ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)  # With the GIL held, since its state is global.
 
 

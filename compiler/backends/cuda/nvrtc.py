@@ -14,6 +14,7 @@ class Built(NamedTuple):
     registers: int = 0
     """For each thread."""
     spilled_bytes: int = 0
+    shared_bytes: int = 0
 
 
 class Toolkit(NamedTuple):
@@ -46,6 +47,7 @@ def build(source: str, name: str, architecture: str) -> Built:
             _text(_fetch(nvrtc, unit, "PTX")),
             max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
             sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+            max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0),
         )
     finally:
         nvrtc.nvrtcDestroyProgram(unit)
