@@ -25,6 +25,7 @@ BODIES = {
     "shared_doubles": "y[t] = ((double*)s)[t * n];",
     "shared_vectors": "float4 v = ((float4*)s)[t * n]; y[t] = v.x;",
     "ldmatrix": "unsigned f[4]; load_fragments(f, (unsigned short*)s + t * n); y[t] = f[0];",
+    "copied": "start_copy((float4*)s + t * n, (const float4*)x + t, true); commit_copies(); await_copies<0>();",
     "registers": "float a[4] = {}; for (int r = 0; r < 4; ++r) a[r] = __shfl_xor_sync(~0u, t, r); y[t] = a[n];",
     "some_blocks": "if (blockIdx.x < n) for (int r = 0; r < 1000; ++r) y[t] = 0;",
 }
@@ -91,6 +92,7 @@ def test_a_transpose_needs_shared_memory_to_coalesce_and_padding_to_avoid_confli
         ("shared_words", 1, {0: 1, 1: 1, 2: 2, 3: 1, 8: 8}),
         ("shared_doubles", 2, {1: 1, 2: 2, 3: 1, 16: 16}),
         ("shared_vectors", 4, {1: 1, 2: 2, 5: 1, 8: 8}),
+        ("copied", 4, {1: 1, 4: 4}),
         ("ldmatrix", 4, {8: 1, 32: 4, 40: 1, 64: 8}),
     ],
 )

@@ -22,6 +22,11 @@ bool emulated_owns(const void* address);
 // Counts a load that the source does not spell. It is in memory_counters.cpp, and so only for a kernel that is counted.
 void emulated_load(const void* start, unsigned bytes, const void* site);
 
+// Asynchronous copies of this thread. Each is written only once a wait covers its group.
+void emulated_start_copy(void* to, const void* value, unsigned bytes);
+void emulated_commit_copies();
+void emulated_await_copies(unsigned later_groups);
+
 // Ends the launch, which raises a KernelFault in Python.
 [[noreturn]] void emulated_fault(const char* format, ...);
 
