@@ -8,7 +8,7 @@ pairs, and then the blocks that share the queries.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from zyxc.compiler.backends.cuda.emit.split import BlockShare, GridSplit, Reader
 from zyxc.compiler.backends.cuda.emit.teams import SMALL_BLOCK
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir import primitives as prims
-from zyxc.compiler.ir.sizes import Symbol, ceil_div, fixed, index_symbol
+from zyxc.compiler.ir.sizes import Size, Symbol, ceil_div, fixed, index_symbol
 from zyxc.compiler.kernel.description import Kernel, Loops
 
 
@@ -64,10 +64,11 @@ class DecodingSchedule:
 
     def generate(self, w: Writer) -> None:
         *_, band = loops = band_loops(w.kernel, self.rows)
-        with self.grid.blocks(w) as share:
+        steps = ceil_div(w.kernel.attention.columns.extent, self.step)
+        with self.grid.blocks(w, steps) as share:
             point = Point(w).at(unit_indices(w, loops, share.unit))
             rows = Span(w.kernel.attention.rows, w.integer(f"{point.names[band]} * {self.rows}"), self.rows)
-            _Decoder(self, point, rows).run(share)
+            _Decoder(self, point, rows).run(share, steps)
 
 
 def band_loops(kernel: Kernel, rows: int) -> Loops:
@@ -85,10 +86,10 @@ class _Decoder:
         )
         self.teams, self.member = schedule.threads // schedule.team, f"{THREAD} % {schedule.team}"
 
-    def run(self, share: BlockShare) -> None:
+    def run(self, share: BlockShare, steps: Size) -> None:
         w, parts, step = self.w, self.parts, self.schedule.step
         queries = {each.total: self._load(each.left, self.schedule.depth, self.rows) for each in parts.scores}
-        first, end = share.steps(ceil_div(parts.columns.extent, step))
+        first, end = share.steps(steps)
         with w.loop(end, first, unroll=1) as number:
             self._take(queries, Span(parts.columns, w.integer(f"{number} * {step}"), step))
         w.barrier_between_shares()
@@ -131,24 +132,20 @@ class _Decoder:
         w.line(f"{self.softmax.type} {name}[{count}][{width.elements}];")
         with unrolled(w, count) as line:
             offset = line if is_query else self._key(line)
-            with self._each_vector(self.point.at(lines.clamped(w, offset)), width) as (
-                vector,
-                first,
-                is_inside,
-            ):
-                is_inside += f" && {lines.holds(w, offset)}"
-                for lane, element in enumerate(vector.value(id)):
-                    w.line(f"{name}[{line}][{first} + {lane}] = {is_inside} ? {element} : 0;")
+            for vector, slots, is_inside in self._vectors(self.point.at(lines.clamped(w, offset)), width):
+                for slot, element in zip(slots, vector.value(id), strict=True):
+                    w.line(
+                        f"{name}[{line}][{slot}] = {is_inside} && {lines.holds(w, offset)} ? {element} : 0;"
+                    )
         return name
 
-    @contextmanager
-    def _each_vector(self, point: Point, width: Width) -> Iterator[tuple[Vector, str, str]]:
-        """Gives it, where it starts in this thread's share, and whether it is inside its loop."""
+    def _vectors(self, point: Point, width: Width) -> Iterator[tuple[Vector, range, str]]:
+        """Gives each of this thread's, its place in the thread's share, and whether it is inside its loop."""
         w, span = self.w, Span(width.loop, "0", width.elements * width.team)
-        with unrolled(w, width.elements, width.lanes) as first:
-            offset = f"{first} * {width.team} + {self.member} * {width.lanes}"
+        for first in range(0, width.elements, width.lanes):
+            offset = f"{first * width.team} + {self.member} * {width.lanes}"
             vector = point.at(span.clamped(w, offset, width.lanes)).vector(width.loop, width.lanes)
-            yield vector, first, span.holds(w, offset)
+            yield vector, range(first, first + width.lanes), span.holds(w, offset)
 
     def _dot(self, query: str, key: str) -> str:
         w, depth = self.w, self.schedule.depth
@@ -190,7 +187,7 @@ class _Decoder:
         with unrolled(w, self.rows.length) as i:
             totals = {parts.softmax.highest: softmax.highest(i), parts.softmax.total: softmax.final_total(i)}
             point = self.point.at(self.rows.clamped(w, i)).given(totals)
-            with self._each_vector(point, features) as (vector, first, is_inside):
-                sums = [f"{softmax.sums}[{i}][{first} + {lane}]" for lane in range(features.lanes)]
+            for vector, slots, is_inside in self._vectors(point, features):
+                sums = [f"{softmax.sums}[{i}][{slot}]" for slot in slots]
                 with w.only_if(self.rows.holds(w, i), is_inside):
                     vector.given({parts.results[0].total: sums}).store(*w.kernel.stores)

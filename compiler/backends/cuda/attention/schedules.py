@@ -40,8 +40,8 @@ _MOST_STAGED = 8
 _FEW_QUERIES = 8
 _FEW_FOR_TENSOR_CORES = 4
 """More queries than this keep the ordinary cores too busy to read halves at the speed of memory."""
-_DECODING_BYTES = 192
-"""Of a thread's registers for its sums, and as many for the keys and values that it loads at once."""
+_QUERY_BYTES, _KEY_BYTES = 288, 128
+"""Of a decoding thread's registers: for its queries and their sums, and for the keys and values that it loads."""
 _MOST_KEYS = 4
 _DECODING_WAVES = 3
 """A multiprocessor holds so many decoding blocks, and needs the loads of several to keep its memory busy."""
@@ -84,9 +84,9 @@ def _decoding(kernel: Kernel) -> list[DecodingSchedule]:
     lanes = {loop: _lanes(kernel, id, loop) for loop, id in operands.items()}
     team = power_of_two(max(fixed(loop.extent) // lanes[loop] for loop in lanes), WARP)
     depth, features = (Width(loop, lanes[loop], team) for loop in lanes)
-    room, for_depth = _DECODING_BYTES // itemsize, depth.elements * len(parts.scores)
-    rows = even_share(queries, max(1, room // (max(for_depth, features.elements) + 2)))
-    at_once = max(1, min(_MOST_KEYS, room // (for_depth + features.elements)))
+    line_bytes = (depth.elements * len(parts.scores) + features.elements) * itemsize
+    rows = even_share(queries, max(1, _QUERY_BYTES // (line_bytes + 2 * itemsize)))
+    at_once = max(1, min(_MOST_KEYS, _KEY_BYTES // line_bytes))
     units = volume(band_loops(kernel, rows))
     whole = DecodingSchedule(rows, depth, features, at_once, GridSplit(units))
     return [*(replace(whole, grid=_grid(kernel, units, whole.step, n)) for n in (_DECODING_WAVES, 1)), whole]
@@ -134,7 +134,7 @@ def _tensor_tiles(kernel: Kernel, kept: int) -> Iterator[tuple[Tile, Tile]]:
     """Of the scores and of the results. A gradient has two of each, which leaves registers for fewer scores."""
     parts = kernel.attention
     features = even_share(fixed(parts.features.extent), 128, FRAGMENT)
-    for swept in (64, 32) if parts.softmax else (32,):
+    for swept in (64, 32) if parts.softmax else (32 if features <= 64 else 16,):
         scores = TensorTile(kept, swept, kept // FRAGMENT, 1, 1)
         yield scores, replace(scores, columns=features)
 

@@ -176,6 +176,9 @@ class SweepAhead(Sweep):
             self._start_loads(self._early, self._following)
 
     def _start_loads(self, operand: Operand, swept: Span) -> None:
+        if operand.loader.copies_ahead(operand.matrix):
+            self._copy(operand, swept)
+            return
         spans = self._spans(operand, swept)
         self._pending = operand.loader.fetch(self.point, *spans, operand.matrix, self.tile.threads)
 

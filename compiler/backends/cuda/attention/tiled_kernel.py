@@ -23,7 +23,7 @@ from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices
 from zyxc.compiler.backends.cuda.emit.split import BlockShare, GridSplit, Reader
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import ceil_div, index_symbol
+from zyxc.compiler.ir.sizes import Size, ceil_div, index_symbol
 from zyxc.compiler.kernel.description import Kernel, Loops, Product, Store
 
 
@@ -48,7 +48,8 @@ class TiledSchedule:
         memory = w.shared("unsigned char", 1, max(each.nbytes for each in layouts(w.kernel, tiling)))
         *_, line, part = loops = block_loops(w.kernel, tiling)
         bands = ceil_div(parts.rows.extent, length)
-        with self.grid.blocks(w) as share:
+        tiles = ceil_div(parts.columns.extent, tiling.score_tile.columns)
+        with self.grid.blocks(w, tiles) as share:
             point = Point(w).at(unit_indices(w, loops, share.unit))
             number = point.names[line]
             features = Span(parts.features, w.integer(f"{point.names[part]} * {width}"), width)
@@ -60,7 +61,7 @@ class TiledSchedule:
             # Under a causal mask the last rows have the most to do, so they start first.
             rows = Span(parts.rows, w.integer(f"({w.size(bands - 1)} - {number}) * {length}"), length)
             if parts.softmax:
-                _forward(keeping(rows), share)
+                _forward(keeping(rows), share, tiles)
                 return
             with w.scope(f"if ({number} < {w.size(bands)})"):
                 _backward(keeping(rows))
@@ -91,12 +92,12 @@ def _kept_loops(kernel: Kernel) -> Loops:
     return (parts.rows,) if parts.softmax else (parts.rows, parts.columns)
 
 
-def _forward(sweep: Sweep, share: BlockShare) -> None:
+def _forward(sweep: Sweep, share: BlockShare, tiles: Size) -> None:
     w, parts, tile, [result] = sweep.w, sweep.parts, sweep.tile, sweep.layout.results
     assert parts.softmax
     result_tile, is_scaled = sweep.layout.tiling.result_tile, sweep.layout.dtype(result) is DType.FLOAT16
     softmax = OnlineSoftmax(w, sweep.dtype, *result_tile.share)
-    with sweep.each_tile(*share.steps(ceil_div(parts.columns.extent, tile.columns))) as (columns, scores):
+    with sweep.each_tile(*share.steps(tiles)) as (columns, scores):
         weights = tile.zeros(w, sweep.dtype)
         with unrolled(w, tile.share[0]) as i:
             with unrolled(w, tile.share[1]) as j:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.backends.cuda.emit import expressions
 from zyxc.compiler.backends.cuda.emit.writer import Writer
-from zyxc.compiler.ir.sizes import Size, typical
+from zyxc.compiler.ir.sizes import Expr, Size, typical
 
 Reader: TypeAlias = Callable[[str, str], str]
 """From a part's number and a place among its partial results, to an expression that reads that one."""
@@ -60,15 +60,22 @@ class GridSplit:
         )
 
     @contextmanager
-    def blocks(self, w: Writer) -> Iterator[BlockShare]:
-        """In the place of `w.blocks`."""
+    def blocks(self, w: Writer, steps: Size | None = None) -> Iterator[BlockShare]:
+        """In the place of `w.blocks`. If a call gives a unit fewer `steps` than parts, the spare blocks do nothing."""
         if self.parts == 1:
             with w.blocks(self.units) as block:
-                yield BlockShare(w, self, block, "0")
+                yield BlockShare(w, self, block, "0", "1")
             return
         with w.blocks(self.units * self.parts) as block:
             unit, part = (expressions.divide(block, op, w.size(self.parts), wide=w.is_wide) for op in "/%")
-            yield BlockShare(w, self, w.integer(unit, "unit"), w.integer(part, "part"))
+            unit, part, parts = w.integer(unit, "unit"), w.integer(part, "part"), w.size(self.parts)
+            is_needed = None
+            if isinstance(steps, Expr):
+                wanted = w.integer(f"{w.size(steps)} > 1 ? {w.size(steps)} : 1")
+                parts = w.integer(f"{wanted} < {parts} ? {wanted} : {parts}", "parts")
+                is_needed = f"{part} < {parts}"
+            with w.only_if(is_needed):
+                yield BlockShare(w, self, unit, part, parts)
 
     @property
     def _reach(self) -> int:
@@ -82,10 +89,7 @@ class BlockShare:
     split: GridSplit
     unit: str
     part: str
-
-    @property
-    def parts(self) -> str:
-        return self.w.size(self.split.parts)
+    parts: str
 
     def steps(self, count: Size) -> tuple[str, str]:
         """The first of this block's share of `count` steps, and the end of them. The share may be empty."""
@@ -116,7 +120,7 @@ class BlockShare:
             w.workspace("unsigned", units, "counts"),
         )
         is_last = w.variable("bool", "true", "is_last")
-        with w.only_if(None if isinstance(self.split.parts, int) else f"{self.parts} > 1"):
+        with w.only_if(None if self.parts.isdigit() else f"{self.parts} > 1"):
             own = w.let(f"{type}*", f"{partials} + {self.unit} * {self.parts} * {elements}", "partials")
             store(f"({partials} + ({self.unit} * {self.parts} + {self.part}) * {elements})")
             w.line(f"{is_last} = is_last_to_arrive({counts} + {self.unit}, {self.parts});")
