@@ -175,7 +175,7 @@ class _Decoder:
 
         def combine(read: Reader) -> None:
             softmax.clear()
-            with w.loop(share.parts, f"{THREAD} / {team}", self.teams, unroll=2) as part:
+            with w.loop(share.parts, f"{THREAD} / {team}", self.teams, unroll=1) as part:
                 softmax.merge(lambda slot: read(part, f"{slot} * {team} + {self.member}"))
             self._merge_teams()
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader, common_half
+from zyxc.compiler.backends.cuda.contraction.staging import staged_lanes
 from zyxc.compiler.backends.cuda.contraction.tiles import (
     FRAGMENT,
     THREAD,
@@ -15,10 +16,13 @@ from zyxc.compiler.backends.cuda.contraction.tiles import (
     TensorTile,
     Tile,
 )
+from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
 from zyxc.compiler.backends.cuda.emit.writer import WARP
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol, fixed
-from zyxc.compiler.kernel.description import Kernel, Product
+from zyxc.compiler.kernel.description import Kernel, Load, Product
+
+_K = TypeVar("_K")
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,14 @@ class Tiling:
     """If it holds the whole depth, the operands of the lines that are kept stay in shared memory."""
     loads_ahead: bool
     """Whether the two swept operands have a place each, so that one is loaded while the other is multiplied."""
+    stages_masks: bool
+    """Whether arrays with an element for each score pass through shared memory, so as to be read in whole sectors."""
     may_copy_ahead: bool
     """Whether the GPU has asynchronous copies."""
 
 
 class Operand(NamedTuple):
-    """A tile of a value, as it is loaded into shared memory."""
+    """A tile of a value in shared memory, in the order in which it lies in global memory."""
 
     loader: OperandLoader
     matrix: Matrix
@@ -68,7 +74,12 @@ class Layout:
         for product in self.results:
             matrix = Matrix(self.dtype(product), tiling.result_tile.columns, steps, is_transposed=True)
             self.swept[product] = self._operand(product.right, parts.features, self.swept_loop, matrix)
+        masks = {
+            id: self._operand(id, kept, self.swept_loop, Matrix(load.dtype, lines, steps))
+            for id, load in (mask_loads(kernel) if tiling.stages_masks else {}).items()
+        }
         self._share_loads()
+        self.masks = self._placed(masks, take_turns=False)
         self.kept = self._placed(self.kept, take_turns=not self.is_resident)
         self.swept = self._placed(self.swept, take_turns=not tiling.loads_ahead)
 
@@ -99,10 +110,7 @@ class Layout:
 
     def _operand(self, id: int, lines: Symbol, steps: Symbol, matrix: Matrix) -> Operand:
         loader = OperandLoader(self._kernel, id, lines, steps, self.tiling.may_copy_ahead)
-        # Tensor cores read either order, so their operands stay as they lie in global memory.
-        return Operand(
-            loader, replace(matrix, is_transposed=loader.is_transposed) if matrix.dtype.is_half else matrix
-        )
+        return Operand(loader, replace(matrix, is_transposed=loader.is_transposed))
 
     def _share_loads(self) -> None:
         """A gradient's swept operands are those of its scores too. One load serves both, if it is of whole lines."""
@@ -115,13 +123,13 @@ class Layout:
             own = self.swept[product]
             self.swept[product] = loaded.get((own.loader.id, own.matrix.dtype), own)
 
-    def _placed(self, operands: dict[Product, Operand], take_turns: bool) -> dict[Product, Operand]:
+    def _placed(self, operands: dict[_K, Operand], take_turns: bool) -> dict[_K, Operand]:
         start, placed = self.nbytes, {}
         for operand in distinct(operands.values()):
             offset = start if take_turns else self.nbytes
             placed[operand] = operand._replace(matrix=operand.matrix.placed(self.memory, offset))
             self.nbytes = max(self.nbytes, offset + operand.matrix.nbytes)
-        return {product: placed[operand] for product, operand in operands.items()}
+        return {key: placed[operand] for key, operand in operands.items()}
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,25 @@ class _ScalarFragments(ScalarTile):
 def sum_dtype_of(kernel: Kernel) -> DType:
     """Attention does all its arithmetic in this."""
     return kernel.values[kernel.attention.scores[0].total].dtype
+
+
+def mask_loads(kernel: Kernel) -> dict[int, Load]:
+    """Those of masks and biases that vary along both loops of the scores, and are contiguous along one."""
+    loops = (kernel.attention.rows, kernel.attention.columns)
+    return {
+        id: load
+        for id, load in kernel.loads.items()
+        if kernel.varies_with[id].issuperset(loops)
+        and not kernel.needs[id]
+        and any(runs_along(load.index, loop) for loop in loops)
+    }
+
+
+def vector_lanes(kernel: Kernel, id: int, loop: Symbol, length: int) -> int:
+    """Of the longest vectors in which a value can be read along so much of a loop."""
+    reads = [Access.reading(x) for each, x in kernel.loads_of(id).items() if loop in kernel.varies_with[each]]
+    widest = max((each.dtype for each in reads), key=lambda dtype: dtype.itemsize, default=DType.BOOL)
+    return staged_lanes(kernel, reads, loop, length, widest)
 
 
 def distinct(operands: Iterable[Operand]) -> list[Operand]:

@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from zyxc.compiler.backends.cuda.attention.decoding_kernel import DecodingSchedule, Width, band_loops
 from zyxc.compiler.backends.cuda.attention.grouped_queries import with_groups_as_rows
-from zyxc.compiler.backends.cuda.attention.layout import Tiling, distinct, sum_dtype_of
+from zyxc.compiler.backends.cuda.attention.layout import (
+    Tiling,
+    distinct,
+    mask_loads,
+    sum_dtype_of,
+    vector_lanes,
+)
 from zyxc.compiler.backends.cuda.attention.sweeps import SweepAhead
 from zyxc.compiler.backends.cuda.attention.tiled_kernel import (
     TiledSchedule,
@@ -22,14 +28,12 @@ from zyxc.compiler.backends.cuda.contraction.schedules import (
     planned,
     tensor_core_dtype,
 )
-from zyxc.compiler.backends.cuda.contraction.staging import staged_lanes
 from zyxc.compiler.backends.cuda.contraction.tiles import FRAGMENT, ScalarTile, TensorTile, Tile
-from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, Access
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
 from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
 from zyxc.compiler.backends.interface import Variant
-from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, Symbol, bounds, ceil_div, fixed, typical
+from zyxc.compiler.ir.sizes import Size, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import even_share, power_of_two
 from zyxc.compiler.kernel.work import volume
@@ -42,7 +46,7 @@ _FEW_FOR_TENSOR_CORES = 4
 """More queries than this keep the ordinary cores too busy to read halves at the speed of memory."""
 _QUERY_BYTES, _KEY_BYTES = 288, 128
 """Of a decoding thread's registers: for its queries and their sums, and for the keys and values that it loads."""
-_MOST_KEYS = 4
+_MOST_KEYS, _MOST_LANES = 4, 8
 _DECODING_WAVES = 3
 """A multiprocessor holds so many decoding blocks, and needs the loads of several to keep its memory busy."""
 _LEAST_SHARED_STEPS = 4
@@ -81,7 +85,10 @@ def _decoding(kernel: Kernel) -> list[DecodingSchedule]:
     operands = {parts.depth: keys, parts.features: values}
     if any(OperandLoader(kernel, id, parts.columns, loop).is_transposed for loop, id in operands.items()):
         return []
-    lanes = {loop: _lanes(kernel, id, loop) for loop, id in operands.items()}
+    lanes = {
+        loop: min(vector_lanes(kernel, id, loop, fixed(loop.extent)), _MOST_LANES)
+        for loop, id in operands.items()
+    }
     team = power_of_two(max(fixed(loop.extent) // lanes[loop] for loop in lanes), WARP)
     depth, features = (Width(loop, lanes[loop], team) for loop in lanes)
     line_bytes = (depth.elements * len(parts.scores) + features.elements) * itemsize
@@ -90,13 +97,6 @@ def _decoding(kernel: Kernel) -> list[DecodingSchedule]:
     units = volume(band_loops(kernel, rows))
     whole = DecodingSchedule(rows, depth, features, at_once, GridSplit(units))
     return [*(replace(whole, grid=_grid(kernel, units, whole.step, n)) for n in (_DECODING_WAVES, 1)), whole]
-
-
-def _lanes(kernel: Kernel, id: int, loop: Symbol) -> int:
-    """Of the vectors in which a key or a value is read. Those of bytes would take too many registers if longer."""
-    loads = [load for each, load in kernel.loads_of(id).items() if loop in kernel.varies_with[each]]
-    widest = max([DType.FLOAT16, *(load.dtype for load in loads)], key=lambda dtype: dtype.itemsize)
-    return staged_lanes(kernel, [Access.reading(load) for load in loads], loop, fixed(loop.extent), widest)
 
 
 def _tiled(kernel: Kernel, architecture: str, on_tensor_cores: bool) -> list[TiledSchedule]:
@@ -118,16 +118,21 @@ def _tiled(kernel: Kernel, architecture: str, on_tensor_cores: bool) -> list[Til
 
 def _tilings(kernel: Kernel, kept: int, on_tensor_cores: bool, may_copy_ahead: bool) -> Iterator[Tiling]:
     """Those that keep this many lines. The first load ahead, and the others have ever shorter slabs."""
-    depth, dtype = fixed(kernel.attention.depth.extent), sum_dtype_of(kernel)
+    parts, dtype = kernel.attention, sum_dtype_of(kernel)
     tiles = list(_tensor_tiles(kernel, kept) if on_tensor_cores else _scalar_tiles(kernel, kept))
-    for scores, results in tiles:
-        yield Tiling(
-            scores, results, even_share(depth, depth, scores.steps_at_once(dtype)), True, may_copy_ahead
-        )
-    for scores, results in tiles[:1]:
-        for longest in halvings(power_of_two(max(depth, FRAGMENT), 512), FRAGMENT):
+    depth, masks = fixed(parts.depth.extent), mask_loads(kernel).values()
+    slabs = [(each, depth, True) for each in tiles]
+    slabs += [
+        (each, n, False)
+        for each in tiles[:1]
+        for n in halvings(power_of_two(max(depth, FRAGMENT), 512), FRAGMENT)
+    ]
+    # The eight threads of a row of scalar tiles read whole sectors of a float32 mask where it lies.
+    is_coalesced = parts.softmax and not on_tensor_cores and all(load.dtype.itemsize >= 4 for load in masks)
+    for stages_masks in (False,) if is_coalesced or not masks else (True, False):
+        for (scores, results), longest, loads_ahead in slabs:
             slab = even_share(depth, longest, scores.steps_at_once(dtype))
-            yield Tiling(scores, results, slab, False, may_copy_ahead)
+            yield Tiling(scores, results, slab, loads_ahead, stages_masks, may_copy_ahead)
 
 
 def _tensor_tiles(kernel: Kernel, kept: int) -> Iterator[tuple[Tile, Tile]]:
@@ -142,7 +147,8 @@ def _tensor_tiles(kernel: Kernel, kept: int) -> Iterator[tuple[Tile, Tile]]:
 def _scalar_tiles(kernel: Kernel, kept: int) -> Iterator[tuple[Tile, Tile]]:
     parts, itemsize = kernel.attention, sum_dtype_of(kernel).itemsize
     scores, features = ScalarTile(kept, WARP, 16, 8, 1), fixed(parts.features.extent)
-    run = power_of_two(ceil_div(features, scores.across), PACK_BYTES // itemsize)
+    in_runs = all(OperandLoader(kernel, p.right, parts.features, p.over).is_transposed for p in parts.results)
+    run = power_of_two(ceil_div(features, scores.across), PACK_BYTES // itemsize) if in_runs else 1
     each = RESULT_BYTES // itemsize // scores.share[0] // (1 if parts.softmax else 2)
     widest = min(each * scores.across, 512 // itemsize)
     # Fewer lines are better than computing the scores for each part of the features.

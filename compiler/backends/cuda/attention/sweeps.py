@@ -9,12 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from zyxc.compiler.backends.cuda.attention.layout import Layout, Operand, distinct, sum_dtype_of
+from zyxc.compiler.backends.cuda.attention.layout import Layout, Operand, distinct, sum_dtype_of, vector_lanes
 from zyxc.compiler.backends.cuda.contraction.async_copies import await_copies, commit_copies
-from zyxc.compiler.backends.cuda.contraction.staging import Span
-from zyxc.compiler.backends.cuda.contraction.tiles import TensorTile
+from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
+from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in
+from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, TensorTile, unrolled
+from zyxc.compiler.backends.cuda.emit.expressions import from_memory
 from zyxc.compiler.backends.cuda.emit.point import Point
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.dtypes import DType
+from zyxc.compiler.ir.sizes import ceil_div, fixed
 from zyxc.compiler.kernel.description import Product
 
 
@@ -37,13 +40,17 @@ class Sweep(ABC):
             scores = {product.total: self.tile.zeros(w, self.dtype) for product in layout.scores}
             for product in layout.scores:
                 self._score(product, scores[product.total], swept)
+            self._await_masks()
             yield swept, scores
         self._arrive()
 
     def at_score(self, swept: Span, scores: dict[int, str], i: str, j: str) -> Point:
-        w = self.w
-        point = self.point.at(self.kept.clamped(w, self.tile.row(i)) | swept.clamped(w, self.tile.column(j)))
-        return point.given({id: w.let(w.type_of(id), f"{sums}[{i}][{j}]") for id, sums in scores.items()})
+        w, line, step = self.w, self.tile.row(i), self.tile.column(j)
+        known = {id: f"{sums}[{i}][{j}]" for id, sums in scores.items()}
+        for id, (_, matrix) in self.layout.masks.items():
+            known[id] = from_memory(f"*({matrix.address(line, step)})", matrix.dtype)
+        point = self.point.at(self.kept.clamped(w, line) | swept.clamped(w, step))
+        return point.given({id: w.let(w.type_of(id), value) for id, value in known.items()})
 
     def add_product(self, product: Product, sums: str, weights: str, swept: Span) -> None:
         """The weights lie as the scores do, and are used up."""
@@ -67,6 +74,9 @@ class Sweep(ABC):
     def _bring(self, product: Product, swept: Span) -> None:
         """Makes a product's swept operand ready for all threads."""
 
+    @abstractmethod
+    def _await_masks(self) -> None: ...
+
     def _score(self, product: Product, sums: str, swept: Span) -> None:
         self._bring(product, swept)
         self._multiply(product, sums)
@@ -85,11 +95,29 @@ class Sweep(ABC):
         number = w.variable(w.index_type, first, "tile")
         if self.parts.masked is not None:
             with w.scope(f"for (; {number} < {end}; ++{number})"):
-                swept, hidden = self._span(number), w.variable("bool", "true", "hidden")
-                with self.tile.each_sum(w) as (i, j):
-                    w.line(f"{hidden} &= {self.at_score(swept, {}, i, j).value(self.parts.masked)};")
-                w.line(f"if (!__syncthreads_and({hidden})) break;")
+                w.line(
+                    f"if (!__syncthreads_and({self._is_hidden(self._span(number), self.parts.masked)})) break;"
+                )
         return number
+
+    def _is_hidden(self, swept: Span, masked: int) -> str:
+        """Whether this thread's share of a tile is masked. The shares follow the masks' memory, not the scores."""
+        w, kernel, threads = self.w, self.w.kernel, self.tile.threads
+        is_transposed = OperandLoader(kernel, masked, self.kept.loop, swept.loop).is_transposed
+        order = Matrix(DType.BOOL, self.kept.length, swept.length, is_transposed)
+        along = self.kept if is_transposed else swept
+        lanes = vector_lanes(kernel, masked, along.loop, along.length)
+        count, hidden = order.lines * order.steps // lanes, w.variable("bool", "true", "hidden")
+        with unrolled(w, ceil_div(count, threads)) as slot:
+            line, step = place_in(w, order, w.let("int", f"({slot} * {threads} + {THREAD}) % {count}"), lanes)
+            wide_lines, wide_steps = (lanes, 1) if is_transposed else (1, lanes)
+            point = self.point.at(self.kept.clamped(w, line, wide_lines) | swept.clamped(w, step, wide_steps))
+            w.line(f"{hidden} &= {' & '.join(point.vector(along.loop, lanes).value(masked))};")
+        return hidden
+
+    def _copy_masks(self, swept: Span) -> None:
+        for loader, matrix in self.layout.masks.values():
+            loader.copy(self.point, self.kept, swept, matrix, self.tile.threads)
 
     def _spans(self, operand: Operand, along: Span, first_step: str = "0") -> tuple[Span, Span]:
         """An operand's lines and steps, of which one is `along` a loop of the scores."""
@@ -117,6 +145,7 @@ class SweepInTurns(Sweep):
         w = self.w
         number = self._next_tile(first, end)
         with w.scope(f"while ({number} < {end})"):
+            self._copy_masks(self._span(number))
             yield self._span(number)
             w.line(f"{number} = {self._next_tile(f'{number} + 1', end)};")
 
@@ -124,6 +153,9 @@ class SweepInTurns(Sweep):
         self.w.barrier()
         self._copy(self.layout.swept[product], swept)
         self._arrive()
+
+    def _await_masks(self) -> None:
+        """They came with the first operand."""
 
     def _score(self, product: Product, sums: str, swept: Span) -> None:
         w, layout = self.w, self.layout
@@ -172,8 +204,15 @@ class SweepAhead(Sweep):
             self._arrive()
         if place == 0:
             self._start_loads(self._late, swept)
+            self._copy_masks(swept)
         elif frees_early:
             self._start_loads(self._early, self._following)
+
+    def _await_masks(self) -> None:
+        """They come with the late operand, which is here already if the scores need it."""
+        layout = self.layout
+        if layout.masks and all(layout.swept[product] != self._late for product in layout.scores):
+            self._arrive()
 
     def _start_loads(self, operand: Operand, swept: Span) -> None:
         if operand.loader.copies_ahead(operand.matrix):
