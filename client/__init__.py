@@ -28,6 +28,7 @@ _MODULES = {
     "jacobian": "zyxc._tensor.transforms.linearize",
     "jit": "zyxc._jit.function",
     "jvp": "zyxc._tensor.transforms.linearize",
+    "labelled": "zyxc._plans.label",
     "load": "zyxc._api.load",
     "quantize": "zyxc._quantized.rounding",
     "scan": "zyxc._tensor.control_flow",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from zyxc._array_api.sets import *  # noqa: F403
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
+    from zyxc._plans.label import labelled as labelled
     from zyxc._quantized.array import QuantizedArray as QuantizedArray
     from zyxc._quantized.rounding import quantize as quantize
     from zyxc._tensor.autodiff.grad import grad as grad

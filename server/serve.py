@@ -13,6 +13,7 @@ from zyxc.server.dashboard.routes import PUBLIC_PATHS, add_pages
 from zyxc.server.http.app import make_app
 from zyxc.server.http.listening import listen
 from zyxc.server.http.metrics import Metrics, RecordRequests
+from zyxc.server.http.openapi import answers
 from zyxc.server.http.uvicorn_server import HttpServer
 from zyxc.server.jobs.intake import Intake, IsolatedIntake
 from zyxc.server.protocol.limits import RequestLimits
@@ -53,7 +54,7 @@ def make_team_app(service: Service, intake: Intake, tokens: Tokens | None) -> Fa
     app.add_middleware(RecordRequests, metrics=metrics)
     add_pages(app, service)
 
-    @app.get(protocol.METRICS, response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    @app.get(protocol.METRICS, response_class=Response, responses=answers(media="text/plain"))
     def get_metrics() -> Response:
         """Prometheus's text format."""
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -12,6 +12,7 @@ from zyxc._plans.source import Answer, find_plan, obtain_plan
 from zyxc._precision.tolerance import ErrorBudget
 from zyxc._privacy.conceal import conceal
 from zyxc._privacy.functions import without_functions
+from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import DeviceError
 from zyxc.compiler.ir.graph import NamedGraph
@@ -19,6 +20,7 @@ from zyxc.compiler.options import Options
 from zyxc.compiler.placement.targets import choose_target, join_targets
 from zyxc.compiler.target import Target
 from zyxc.runtime.callees import Functions
+from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.system.log import configure_log
 
 
@@ -75,6 +77,12 @@ def bind_weights(program: Program, weights: Mapping[str, Array]) -> Program:
         return program_of(
             program._plan, replace(program._attachment, weights={**program._attachment.weights, **used})
         )
+
+
+def request_key(named: NamedGraph, targets: tuple[Target, ...], options: Options) -> CacheKey:
+    """What `compile_named` would look up."""
+    graph = conceal(without_functions(named.graph)[0]).canonical.graph
+    return CacheKey(structural_hash(graph), choose_target(graph, targets), options.numerics)
 
 
 def compile_named(

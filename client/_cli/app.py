@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from zyxc._cli import cache_command, daemon_command, store_command
+from zyxc._cli import daemon_command, store_command
+from zyxc._cli.cache import command as cache_command
 from zyxc._cli.compile_command import compile_command
 from zyxc._cli.doctor_command import doctor_command
 from zyxc._cli.explain_command import explain_command

@@ -24,12 +24,13 @@ from zyxc._api.load import read_saved
 from zyxc._api.paths import MAX_GRAPH_BYTES, naming_errors, open_file
 from zyxc._api.program import Program
 from zyxc._api.targets import resolve_targets, target_names
+from zyxc._api.weight_store import read_plan
 from zyxc._plans.progress import showing_progress
 from zyxc._precision.tolerance import ErrorBudget
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics, Options
 from zyxc.compiler.plan import Plan
-from zyxc.compiler.plan.file import MAGIC
+from zyxc.compiler.plan.file import MAGIC, Attachment, Recipe
 from zyxc.server.system.atomic_file import replaced_file
 from zyxc.server.system.limited_file import read_limited
 
@@ -102,6 +103,22 @@ def read_graph_argument(argument: str, sizes: Sizes) -> UserGraph:
         return _read_graph(place, stream, sizes)
 
 
+def read_graph_or_plan(argument: str) -> UserGraph | tuple[Plan | Recipe, Attachment | None]:
+    """Compiles nothing."""
+    if is_onnx(argument):
+        return read_source(argument)
+    with _open_argument(argument) as (place, stream):
+        if not _holds_plan(argument, stream):
+            return _read_graph(place, stream, {})
+        with naming_errors(place):
+            return read_plan(stream)
+
+
+def _holds_plan(argument: str, stream: BufferedReader) -> bool:
+    # A pipe can be opened only once, and may have yielded only one byte. No JSON starts with this one.
+    return is_saved_plan(argument) or stream.peek(1).startswith(MAGIC[:1])
+
+
 @contextmanager
 def _open_argument(argument: str) -> Iterator[tuple[str, BufferedReader]]:
     """What to call a file in messages, and the file. `-` is standard input."""
@@ -154,8 +171,7 @@ def load_or_compile(
     if is_onnx(source):
         return compile_with_flags((Path(source), sizes), target, server, numerics, budget)
     with _open_argument(source) as (place, stream):
-        # A pipe can be opened only once, and may have yielded only one byte. No JSON starts with this one.
-        if not (is_saved_plan(source) or stream.peek(1).startswith(MAGIC[:1])):
+        if not _holds_plan(source, stream):
             return compile_with_flags(_read_graph(place, stream, sizes), target, server, numerics, budget)
         if sizes:
             raise BadValueError(

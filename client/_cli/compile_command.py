@@ -26,6 +26,7 @@ from zyxc._cli.arguments import (
 )
 from zyxc._cli.sample_files import read_samples
 from zyxc._cli.summary import show_summary
+from zyxc._plans.label import labelled
 from zyxc._precision.tolerance import ErrorBudget, read_error_budget
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics
@@ -33,6 +34,7 @@ from zyxc.server.system.atomic_file import write_atomically
 
 
 def compile_command(
+    context: typer.Context,
     graph: Annotated[
         str,
         typer.Argument(
@@ -49,6 +51,12 @@ def compile_command(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    label: Annotated[
+        str | None,
+        typer.Option(
+            "--label", metavar="TEXT", help="What to call the plan.  [default: ZYXC_LABEL, or none]"
+        ),
+    ] = None,
     size: SizeFlag = None,
     target: TargetFlag = None,
     server: ServerFlag = None,
@@ -70,6 +78,7 @@ def compile_command(
     ] = None,
 ) -> None:
     """Compile a graph, and print a summary of its plan."""
+    context.with_resource(labelled(label))
     sizes = read_sizes(size)
     if emit is not None:
         make_folder(emit)

@@ -8,12 +8,14 @@ from typing import Any
 
 import typer
 
-from zyxc._cli.terminal import show
+from zyxc._cli.terminal import show, show_table
 from zyxc.compiler.ir.errors import ServiceError
 from zyxc.server.explain.formatting import format_count
 from zyxc.server.system.home import find_home
 
 EXIT_SECONDS = 15
+COUNTS = ("jobs", "compiles", "failures", "lookups", "hits")
+RECENT_JOBS = 10
 
 app = typer.Typer(
     help="Start, inspect or stop the local daemon.", no_args_is_help=True, rich_markup_mode=None
@@ -47,7 +49,8 @@ def status() -> None:
         show(f"The daemon is running, with pid {stats['pid']}, for {stats['uptime']:.0f} s now.")
         show(f"Socket  {own}")
         show(f"Log     {log_path(home)}")
-        show("Counts  " + ", ".join(f"{name} {stats[name]}" for name in ("jobs", "compiles", "failures")))
+        show("Counts  " + ", ".join(f"{name} {stats[name]}" for name in COUNTS))
+        _show_jobs(own)
     else:
         show("The daemon is not running.")
     if others := len(sockets) - (own in sockets):
@@ -82,6 +85,26 @@ def _stats(address: Path) -> dict[str, Any]:
 
     with Connection.to_daemon(address) as connection:
         return connection.stats()
+
+
+def _show_jobs(address: Path) -> None:
+    from zyxc._plans.connection import Connection
+
+    with Connection.to_daemon(address) as connection:
+        jobs = connection.jobs(RECENT_JOBS)
+    rows = [
+        (
+            *(f"{job[name]:.12}" for name in ("id", "plan")),
+            job["label"] or "",
+            job["state"],
+            f"{job['seconds']:.1f} s",
+            job["failure"]["detail"] if job["failure"] else job["progress"] or "",
+        )
+        for job in jobs
+    ]
+    if rows:
+        show()
+        show_table(("Job", "Plan", "Label", "State", "Time", "Progress or cause"), rows, numeric=("Time",))
 
 
 def _wait_for_exit(pid: int) -> None:

@@ -25,6 +25,7 @@ def show_summary(report: Mapping[str, Any], sizes: Mapping[str, SizeRange]) -> N
     kernels, saturation = report["kernels"], report["saturation"]
     rules = [f"{name} x{count}" for name, count in Counter(report["rules"]).most_common() if count]
     facts = {
+        **({"Plan": report["plan"][:12]} if "plan" in report else {}),
         "Graph": report["hash"][:12],
         "Target": f"{report['target']}, {report['numerics']} numerics",
         "Cache": _cache_fact(report),

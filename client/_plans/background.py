@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 from weakref import ref
 
+from zyxc._plans.label import chosen_label, labelled
 from zyxc.compiler.ir.errors import BadTypeError, ServiceError
 from zyxc.server.system.forks import fork_safe_lock
 
@@ -21,6 +22,7 @@ class BackgroundCompile(Generic[T]):
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work: Callable[[], T] | None = work
+        self._label = chosen_label()
         self._result: T | None = None
         self._error: Exception | None = None
         self._submit()
@@ -39,7 +41,8 @@ class BackgroundCompile(Generic[T]):
 
     def _run(self) -> None:
         try:
-            self._result = self._work() if self._work else self._result
+            with labelled(self._label):
+                self._result = self._work() if self._work else self._result
         except BaseException as error:  # A panic in native code is no Exception, and must not end the thread.
             self._error = error if isinstance(error, Exception) else ServiceError(repr(error))
         self._work = None

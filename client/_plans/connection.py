@@ -12,6 +12,7 @@ import httpx
 
 from zyxc._plans.credentials import Token, read_token, tls_context, warn_if_exposed
 from zyxc._plans.deadline import Allowance, Watchdog
+from zyxc._plans.label import chosen_label
 from zyxc.compiler.ir.errors import BadInputError, BadValueError, Error, ServiceError
 from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.options import Options
@@ -126,6 +127,7 @@ class Connection:
     def look_up(self, key: CacheKey, budget: float, held: Plan | None) -> tuple[Plan, Json] | None:
         """`held` is a plan that an earlier download gave. It is the answer if the server still has that one."""
         query = {"hash": key.graph, "target": key.parts["target"], "numerics": key.numerics, "budget": budget}
+        query |= {"will_compile": True, **_label_query()}
         headers = {"If-None-Match": protocol.etag(held.report["digest"])} if held else {}
         try:
             response = self._send("GET", protocol.PLANS, params=query, headers=headers)
@@ -141,10 +143,10 @@ class Connection:
         """Sends the document of a canonical graph, which holds none of the user's names."""
         body = protocol.write_request(CompileRequest(graph, (key.target,), options))
         wait = {"wait": POLL_SECONDS}
-        headers = {"content-type": "application/json"}
+        query, headers = wait | _label_query(), {"content-type": "application/json"}
         try:
             response = self._send(
-                "POST", protocol.COMPILE, params=wait, content=body, headers=headers, timeout=COMPILE_TIMEOUT
+                "POST", protocol.COMPILE, params=query, content=body, headers=headers, timeout=COMPILE_TIMEOUT
             )
         except ForbiddenError as error:
             raise ReadOnlyError(str(error)) from None
@@ -157,12 +159,14 @@ class Connection:
             answer = self._ask("GET", f"{protocol.JOBS}/{answer['job']}", "plan", "job", params=wait)
         return self._download(answer, key)
 
-    def plans(self) -> list[Json]:
+    def jobs(self, limit: int) -> list[Json]:
+        return list(self._ask("GET", protocol.JOBS, "jobs", params={"limit": limit})["jobs"])
+
+    def plans(self, search: str = "") -> list[Json]:
         plans: list[Json] = []
         while True:
-            page = self._ask(
-                "GET", protocol.PLANS, "plans", params={"limit": PAGE_LENGTH, "offset": len(plans)}
-            )
+            query = {"search": search, "limit": PAGE_LENGTH, "offset": len(plans)}
+            page = self._ask("GET", protocol.PLANS, "plans", params=query)
             plans += page["plans"]
             if len(page["plans"]) < PAGE_LENGTH:
                 return plans
@@ -280,6 +284,11 @@ class Connection:
 
     def _quote(self, text: str) -> str:
         return self._token.hide(text) if self._token else text
+
+
+def _label_query() -> dict[str, str]:
+    """It goes in the query, which an earlier server ignores, and so never reaches a worker or a plan."""
+    return {} if (label := chosen_label()) is None else {"label": label}
 
 
 def _status(response: httpx.Response) -> str:

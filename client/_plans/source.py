@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from zyxc._plans.background import BackgroundCompile, is_in_background
+from zyxc._plans.label import chosen_label
 from zyxc._plans.progress import report_progress, showing_progress
 from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
@@ -103,7 +104,7 @@ def start_daemon(server: str | None) -> None:
 
 def _obtain(request: PlanRequest, server: str | None) -> Answer:
     started = time.monotonic()
-    server, home = chosen_server(server), find_home()
+    server, home, label = chosen_server(server), find_home(), chosen_label()
     if pinned := find_pinned(PlanCache(home), request.key):
         answer: Answer | None = _hit(*pinned)
     else:
@@ -111,6 +112,10 @@ def _obtain(request: PlanRequest, server: str | None) -> Answer:
     plan, report = answer or _from_own_compiler(request, home)
     if report["cache"] == "miss":
         warn_of_outdated_pins(PlanCache(home), request.key, plan)
+    if label is not None:
+        from zyxc.server.store.local import LocalStore
+
+        LocalStore(home).labels.assign(report["plan"], label)
     log.info("graph %.12s: cache %s", request.key.graph, report["cache"])
     return plan, {**report, "seconds": time.monotonic() - started}
 

@@ -7,17 +7,21 @@ from pathlib import Path
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 
-from zyxc.server import protocol
 from zyxc.server.explain.explanation import make_nameless_explanation
 from zyxc.server.explain.page import page_policy, render_page, style_source
+from zyxc.server.http.app import PLAN, PlanId
+from zyxc.server.http.openapi import BY_ID, answers
 from zyxc.server.service import Service
 from zyxc.server.store.stored_plan import StoredPlan
 
 _OWN, _SWAGGER = ("zyxc.server.dashboard", "."), ("fastapi_offline", "static")
+_ASSETS = sorted(
+    file.name for file in files(_OWN[0]).iterdir() if file.name.endswith((".css", ".js", ".svg"))
+)
 _FILES = {
     "/": (*_OWN, "dashboard.html"),
     "/docs": (*_OWN, "docs.html"),
-    **{f"/assets/{name}": (*_OWN, name) for name in ("dashboard.css", "dashboard.js", "docs.js", "icon.svg")},
+    **{f"/assets/{name}": (*_OWN, name) for name in _ASSETS},
     **{f"/assets/{name}": (*_SWAGGER, name) for name in ("swagger-ui.css", "swagger-ui-bundle.js")},
 }
 """By path: a package, a folder of it, and a file there."""
@@ -32,12 +36,15 @@ def add_pages(app: FastAPI, service: Service) -> None:
     for path, place in _FILES.items():
         app.add_api_route(path, _file_sender(*place), include_in_schema=False)
 
-    @app.get(protocol.PLANS + "/{id}/explain", response_class=HTMLResponse)
-    def explain_plan(id: str) -> Response:
+    @app.get(PLAN + "/explain", response_class=HTMLResponse, responses=answers(media="text/html", also=BY_ID))
+    def explain_plan(id: PlanId) -> Response:
         """Why the plan is what it is, as the page of `zyxc explain --html`."""
+        id = service.plan_id(id)
         plan = StoredPlan.decode(service.plan_file(id).data).plan
         page = render_page(make_nameless_explanation(plan), f"Plan {id[:12]}")
-        return HTMLResponse(page, headers=_headers(page_policy(), "no-store"))
+        return HTMLResponse(
+            page, headers={**_headers(page_policy(), "no-store"), "Content-Location": f"../{id}/explain"}
+        )
 
 
 def _file_sender(package: str, folder: str, name: str) -> Callable[[], Response]:

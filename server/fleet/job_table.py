@@ -74,6 +74,10 @@ class JobTable:
         with self._engine.connection() as connection:
             return _Statements(connection).jobs("outcome IS NULL")
 
+    def finished_jobs(self) -> list[Job]:
+        with self._engine.connection() as connection:
+            return _Statements(connection).jobs("outcome IS NOT NULL")
+
     def heartbeat(self, consumer: int | None, queue: HardwareQueue) -> int:
         """The consumer's id, which is a new one if it had none, or was given up for dead."""
         with self._engine.connection() as connection, connection.transaction():
@@ -152,7 +156,8 @@ class _Statements:
 
     def jobs(self, condition: str, *parameters: object) -> list[Job]:
         rows = self.execute(
-            f"SELECT {_KEY}, budget, id, extract(epoch FROM now() - created)::float, taker, progress, outcome"
+            f"SELECT {_KEY}, budget, id, extract(epoch FROM now() - created)::float,"
+            " extract(epoch FROM finished - created)::float, taker, progress, outcome"
             f" FROM jobs WHERE {condition} ORDER BY created",
             parameters,
         )
@@ -219,10 +224,17 @@ class _Statements:
 
 
 def _job(
-    key: CacheKey, budget: float, id: str, age: float, consumer: int | None, progress: str, text: str | None
+    key: CacheKey,
+    budget: float,
+    id: str,
+    age: float,
+    seconds: float,
+    consumer: int | None,
+    progress: str,
+    text: str | None,
 ) -> Job:
     job = Job(key, budget, id, time.monotonic() - age, "queued" if consumer is None else "running", progress)
     if text is not None:
-        outcome = json.loads(text)
+        outcome, job.finished = json.loads(text), job.created + seconds
         job.outcome.set_result(read_error(outcome) if "error" in outcome else outcome)
     return job

@@ -63,6 +63,9 @@ class SharedQueue:
     def open_jobs(self) -> list[Job]:
         return self._table.open_jobs()
 
+    def finished_jobs(self) -> list[Job]:
+        return self._table.finished_jobs()
+
     def close(self) -> None:
         """The jobs go on, for the other servers to answer."""
         with self._changed:

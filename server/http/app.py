@@ -3,10 +3,10 @@
 import asyncio
 import os
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from weakref import WeakKeyDictionary
 
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import Depends, FastAPI, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -19,19 +19,38 @@ from zyxc.server.auth.middleware import AuthMiddleware, may_write
 from zyxc.server.auth.tokens import Tokens
 from zyxc.server.http import openapi
 from zyxc.server.http.health import Health
-from zyxc.server.http.openapi import answers
-from zyxc.server.http.responses import error_response, tagged_response
+from zyxc.server.http.openapi import BY_ID, OF_A_JOB, answers
+from zyxc.server.http.responses import error_response, json_response, tagged_response
 from zyxc.server.jobs.intake import Intake
 from zyxc.server.jobs.queue import Job
-from zyxc.server.protocol import NotFoundError
-from zyxc.server.service import Report, Service
+from zyxc.server.protocol import JobState, NotFoundError
+from zyxc.server.service import Caller, Report, Service
 from zyxc.server.store.cache_key import CacheKey
+from zyxc.server.store.inventory.listing import PlanQuery, SortKey
 from zyxc.server.system.version import __version__
 
 PLAN = protocol.PLANS + "/{id}"
 JSON = "application/json"
 
 Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job to end.")]
+Limit = Annotated[int, Query(ge=0, le=1000)]
+PlanId = Annotated[
+    str, Path(description="The start of a plan's id or of its graph's hash, if it fits one plan.")
+]
+JobId = Annotated[str, Path(description="The start of a job's id, if it fits one job.")]
+Label = Annotated[
+    str | None,
+    Query(description="What to call the plan. An empty one removes it, and a read-only token's is ignored."),
+]
+
+
+async def _read_caller(request: Request, label: Label = None) -> Caller:
+    if label is not None:
+        protocol.check_label(label)
+    return Caller(may_write(request), label)
+
+
+RequestCaller = Annotated[Caller, Depends(_read_caller)]
 
 
 def make_app(
@@ -41,7 +60,6 @@ def make_app(
     app = openapi.DescribedApp(
         title="zyxc",
         version=__version__,
-        responses=openapi.errors(),
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
@@ -55,24 +73,34 @@ def make_app(
 
 
 def _add_plans(app: FastAPI, service: Service) -> None:
-    @app.get(protocol.PLANS, responses=answers("Report", "Plans", also=(304,)))
+    @app.get(protocol.PLANS, responses=answers("Report", "Plans", also=(304, *BY_ID, 422)))
     def find_plans(
         request: Request,
-        hash: str | None = None,
+        caller: RequestCaller,
+        hash: Annotated[str | None, Query(description="A graph's hash, or its start.")] = None,
         target: Annotated[str, Query(description="A name, or the JSON of a description.")] = "cpu",
         numerics: Numerics = "default",
         budget: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
-        limit: Annotated[int, Query(ge=0, le=1000)] = 100,
+        will_compile: Annotated[bool, Query(description="If so, that compile counts as the miss.")] = False,
+        search: Annotated[
+            str, Query(max_length=256, description="Words that each listed plan must have.")
+        ] = "",
+        sort: SortKey = "last_used",
+        order: Literal["asc", "desc"] = "desc",
+        limit: Limit = 100,
         offset: Annotated[int, Query(ge=0, le=1 << 30)] = 0,
     ) -> Response:
         """With a graph's `hash`, the report of its plan. Without, a page of the stored plans."""
         if hash is None:
-            return JSONResponse(service.plans(limit, offset))
-        report = service.look_up(CacheKey(hash, protocol.read_target(target), numerics), budget)
+            return json_response(service.plans(limit, offset, PlanQuery(search, sort, order == "desc")))
+        key = CacheKey(hash, protocol.read_target(target), numerics)
+        report = service.look_up(key, budget, caller, will_compile)
         return tagged_response(request, report.digest, report.body, JSON)
 
-    @app.get(PLAN, response_class=Response, responses=answers(media="application/octet-stream", also=(304,)))
-    def get_plan(request: Request, id: str) -> Response:
+    @app.get(
+        PLAN, response_class=Response, responses=answers(media="application/octet-stream", also=(304, *BY_ID))
+    )
+    def get_plan(request: Request, id: PlanId) -> Response:
         """The plan file. Its ETag is its SHA-256."""
         file = service.plan_file(id)
         return tagged_response(request, file.digest, file.data, "application/octet-stream")
@@ -92,16 +120,25 @@ def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
             return JSONResponse({"job": job.id, "state": job.state, "progress": job.progress}, 202)
         return Response((await run_in_threadpool(service.result, job)).body, media_type=JSON)
 
-    @app.post(protocol.COMPILE, responses=answers("Report", also=(202,)), openapi_extra=openapi.COMPILE_BODY)
-    async def compile_graph(request: Request, wait: Wait = 20) -> Response:
+    @app.post(
+        protocol.COMPILE,
+        responses=answers("Report", also=(*OF_A_JOB, 429)),
+        openapi_extra=openapi.COMPILE_BODY,
+    )
+    async def compile_graph(request: Request, caller: RequestCaller, wait: Wait = 20) -> Response:
         """The report of the graph's plan, or the job that is making it. A read-only token gets only hits."""
-        found = await run_in_threadpool(service.compile, await intake.take(request), may_write(request))
+        found = await run_in_threadpool(service.compile, await intake.take(request), caller)
         return (
             Response(found.body, media_type=JSON) if isinstance(found, Report) else await answer(found, wait)
         )
 
-    @app.get(protocol.JOBS + "/{id}", responses=answers("Report", also=(202,)))
-    async def get_job(id: str, wait: Wait = 0) -> Response:
+    @app.get(protocol.JOBS, responses=answers("Jobs", also=(422,)))
+    def list_jobs(state: JobState | None = None, limit: Limit = 100) -> Response:
+        """The open jobs and then the latest finished ones, each with its time and the cause of a failure."""
+        return json_response(service.jobs(limit, state))
+
+    @app.get(protocol.JOBS + "/{id}", responses=answers("Report", also=(*OF_A_JOB, *BY_ID)))
+    async def get_job(id: JobId, wait: Wait = 0) -> Response:
         """A job's progress, its report, or its error."""
         return await answer(await run_in_threadpool(service.job, id), wait)
 
@@ -109,23 +146,23 @@ def _add_jobs(app: FastAPI, service: Service, intake: Intake) -> None:
 def _add_upkeep(app: FastAPI, service: Service) -> None:
     health = Health(service.check_store)
 
-    @app.get(PLAN + "/versions", responses=answers("Versions"))
-    def get_versions(id: str) -> Response:
+    @app.get(PLAN + "/versions", responses=answers("Versions", also=BY_ID))
+    def get_versions(id: PlanId) -> Response:
         """The plan's present version and then its predecessor, each with its report."""
         return JSONResponse(service.versions(id))
 
-    @app.put(PLAN + "/pin", responses=answers("Pin"))
-    def pin_plan(id: str) -> Response:
+    @app.put(PLAN + "/pin", responses=answers("Pin", also=BY_ID))
+    def pin_plan(id: PlanId) -> Response:
         """Keeps the plan from being evicted or replaced."""
         return JSONResponse(service.pin(id, True))
 
-    @app.delete(PLAN + "/pin", responses=answers("Pin"))
-    def unpin_plan(id: str) -> Response:
+    @app.delete(PLAN + "/pin", responses=answers("Pin", also=BY_ID))
+    def unpin_plan(id: PlanId) -> Response:
         """Lets the plan be evicted and replaced again."""
         return JSONResponse(service.pin(id, False))
 
-    @app.post(PLAN + "/rollback", responses=answers("Versions"))
-    def roll_back_plan(id: str) -> Response:
+    @app.post(PLAN + "/rollback", responses=answers("Versions", also=(*BY_ID, 422)))
+    def roll_back_plan(id: PlanId) -> Response:
         """Serves the plan's predecessor again."""
         return JSONResponse(service.roll_back(id))
 
@@ -134,7 +171,7 @@ def _add_upkeep(app: FastAPI, service: Service) -> None:
         """Counts, the open jobs and the workers."""
         return JSONResponse({**service.stats(), "pid": os.getpid(), "version": __version__})
 
-    @app.get(protocol.HEALTH, responses=answers("Health"), openapi_extra={"security": []})
+    @app.get(protocol.HEALTH, responses=answers("Health", needs_token=False), openapi_extra={"security": []})
     async def get_health() -> Response:
         """Answers 503 if the server cannot use its store or read its token file."""
         await health.check()

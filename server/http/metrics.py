@@ -16,8 +16,10 @@ _BUCKETS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 20, 60)
 _COUNTERS = {
     "compiles": "Searches run.",
     "failures": "Jobs that failed.",
-    "hits": "Requests that a stored plan answered.",
-    "misses": "Requests that needed a job.",
+    "lookups": "Requests for a plan, each of which is a hit or a miss.",
+    "hits": "Look-ups that a stored plan answered.",
+    "misses": "Look-ups that found no plan.",
+    "read_only_misses": "Those of the misses that could start no search, since their token is read-only.",
     "saved_seconds": "The compile time that hits have saved.",
 }
 

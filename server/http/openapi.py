@@ -1,5 +1,7 @@
 """The part of the OpenAPI description that FastAPI cannot see, since no body goes through its models."""
 
+from typing import get_args
+
 from fastapi import FastAPI
 
 from zyxc.compiler.ir.dtypes import DType
@@ -12,13 +14,24 @@ COST = {"enum": ["measured", "estimated"]}
 NUMERICS = {"enum": ["default", "strict"]}
 DEVICE = {"enum": ["cpu", "cuda"]}
 
-_STATUSES: dict[int | str, str] = {
+BY_ID = (404, 409)
+OF_A_JOB = (202, 404, 413, 422)
+"""Its plan may be evicted before it is fetched, and its graph may prove too large or bad only in the compiler."""
+
+_OF_ANY_ROUTE = (400, 403, 500, 503)
+_STATUSES = {
     202: "The job is not done.",
     304: "The plan's digest is the one in If-None-Match.",
-    "4XX": f"400: another `{protocol.VERSION_HEADER}` than {protocol.VERSION}. 401: no known token."
-    " 403: a read-only token, or a foreign Host or Origin. 404: no such plan or job. 413: past a limit."
-    " 422: a bad request or graph, or no version to roll back to. 429: the queue is full.",
-    "5XX": "500: the job failed. 503: the server is stopping, or has lost its database.",
+    400: f"The request's `{protocol.VERSION_HEADER}` is not {protocol.VERSION}.",
+    401: "The server needs a token, and got none that it knows.",
+    403: "The token is read-only, and may not do this. Or the server has no tokens, and the Host or Origin is foreign.",
+    404: "The server has no such plan or job.",
+    409: "The prefix fits several plans, graphs or jobs. The error names them.",
+    413: "The request or its graph is past one of the server's limits.",
+    422: "A parameter, the request or its graph is not valid, or the plan has no version to roll back to.",
+    429: "The queue is full. Retry-After says when to try again.",
+    500: "The job failed, or the server did.",
+    503: "The server is stopping, or cannot use its store or its token file.",
 }
 
 
@@ -40,6 +53,8 @@ def _request(*required: str, **properties: Json) -> Json:
     return {**_answer(**properties), "required": list(required), "additionalProperties": False}
 
 
+_TEXT_OR_NULL = {"type": ["string", "null"]}
+_COUNTS = {"type": "object", "additionalProperties": INTEGER}
 _NAME = {**TEXT, "minLength": 1}
 _SIZE = {"type": ["integer", "string", "array"], "description": "A number, a named size, or an expression."}
 _INPUT = _request(
@@ -89,22 +104,41 @@ _SCHEMAS = {
         **dict.fromkeys(("plan", "digest", "hash", "target"), TEXT),
         cache={"enum": ["hit", "miss"]},
         seconds=NUMBER,
-        rules={"type": "object", "additionalProperties": INTEGER},
+        rules=_COUNTS,
         kernels=_list(_answer(name=TEXT, device=DEVICE, microseconds=NUMBER, cost=COST)),
     ),
     "Progress": _answer(job=TEXT, state=TEXT, progress=TEXT),
+    "Jobs": _answer(
+        total=INTEGER,
+        jobs=_list(
+            _answer(
+                **dict.fromkeys(("id", "plan", "hash", "target"), TEXT),
+                **dict.fromkeys(("created", "seconds", "budget"), NUMBER),
+                **dict.fromkeys(("label", "progress"), _TEXT_OR_NULL),
+                state={"enum": list(get_args(protocol.JobState))},
+                failure={"anyOf": [_ref("Error"), {"type": "null"}]},
+                numerics=NUMERICS,
+            )
+        ),
+    ),
+    "Arrays": _answer(count=INTEGER, bytes=INTEGER, types=_COUNTS),
     "Plans": _answer(
+        total=INTEGER,
         plans=_list(
             _answer(
                 **dict.fromkeys(("id", "hash", "target"), TEXT),
                 **dict.fromkeys(("version", "bytes", "uses"), INTEGER),
+                **dict.fromkeys(("inputs", "frozen", "outputs"), _ref("Arrays")),
+                label=_TEXT_OR_NULL,
+                ops=_COUNTS,
                 numerics=NUMERICS,
                 cost=COST,
                 microseconds=NUMBER,
                 last_used=NUMBER,
                 pinned=FLAG,
+                current=FLAG,
             )
-        )
+        ),
     ),
     "Versions": _answer(
         id=TEXT,
@@ -112,7 +146,8 @@ _SCHEMAS = {
     ),
     "Pin": _answer(id=TEXT, pinned=FLAG),
     "Stats": _answer(
-        **dict.fromkeys(("compiles", "failures", "hits", "misses", "jobs", "pid"), INTEGER),
+        **dict.fromkeys(("compiles", "failures", "jobs", "pid"), INTEGER),
+        **dict.fromkeys(("lookups", "hits", "misses", "read_only_misses"), INTEGER),
         saved_seconds=NUMBER,
         uptime=NUMBER,
         version=TEXT,
@@ -141,25 +176,27 @@ COMPILE_BODY = {
 
 
 def answers(
-    *schemas: str, media: str = "application/json", also: tuple[int, ...] = ()
+    *schemas: str, media: str = "application/json", also: tuple[int, ...] = (), needs_token: bool = True
 ) -> dict[int | str, Json]:
-    """A route's responses: 200 with one of the `schemas`, and the statuses in `also`."""
+    """A route's responses: 200 with one of the `schemas`, those of any route, and the statuses in `also`."""
     content = {"schema": {"anyOf": list(map(_ref, schemas))}} if schemas else {}
-    return {200: {"content": {media: content}}, **{status: _response(status) for status in also}}
-
-
-def errors() -> dict[int | str, Json]:
-    """The responses that any route may give."""
-    return {status: _response(status) for status in ("4XX", "5XX")}
+    statuses = sorted({*also, *_OF_ANY_ROUTE, *[401] * needs_token})
+    return {200: {"content": {media: content}}, **{status: _response(status) for status in statuses}}
 
 
 class DescribedApp(FastAPI):
     def openapi(self) -> Json:
+        description = super().openapi()
+        for path in description["paths"].values():
+            for route in path.values():
+                # FastAPI gives every route with a parameter a 422 of its own, though no id is ever invalid.
+                if route["responses"].get("422") not in (None, _response(422)):
+                    del route["responses"]["422"]
         components = {"schemas": _SCHEMAS, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
-        return {**super().openapi(), "components": components, "security": [{"token": []}]}
+        return {**description, "components": components, "security": [{"token": []}]}
 
 
-def _response(status: int | str) -> Json:
+def _response(status: int) -> Json:
     schema = _ref("Progress" if status == 202 else "Error")
     content = {} if status == 304 else {"content": {"application/json": {"schema": schema}}}
     return {"description": _STATUSES[status], **content}

@@ -1,4 +1,4 @@
-"""The HTTP responses that the protocol gives to errors and to plans."""
+"""The HTTP responses that the protocol gives to errors, lists and plans."""
 
 import json
 
@@ -6,15 +6,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.protocol import etag, status_of, write_error
+from zyxc.server.protocol import Json, etag, status_of, write_error
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
 
 
-def error_response(error: Error) -> Response:
+def json_response(body: Json, status: int = 200) -> Response:
     # Escaped to ASCII, since a name quoted from a request may hold a lone surrogate, which UTF-8 cannot.
-    text, status = json.dumps(write_error(error)), status_of(error)
-    return Response(text, status, _HEADERS.get(status), "application/json")
+    return Response(json.dumps(body), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(error: Error) -> Response:
+    return json_response(write_error(error), status_of(error))
 
 
 def tagged_response(request: Request, digest: str, content: bytes, media_type: str) -> Response:

@@ -69,6 +69,10 @@ class LocalQueue:
         with self._changed:
             return list(self._open.values())
 
+    def finished_jobs(self) -> list[Job]:
+        with self._changed:
+            return list(self._finished.values())
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
@@ -111,6 +115,7 @@ class LocalQueue:
             self._finished[job.id] = job
             if len(self._finished) > MAX_FINISHED_JOBS:
                 del self._finished[next(iter(self._finished))]
+            job.finished = time.monotonic()
             job.outcome.set_result(outcome)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from zyxc.compiler.ir.errors import Error
-from zyxc.server.protocol import Json
+from zyxc.server.protocol import JobState, Json
 from zyxc.server.store.cache_key import CacheKey
 
 MAX_WAITING_JOBS = 64
@@ -21,12 +21,15 @@ class Job:
     budget: float
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     created: float = field(default_factory=time.monotonic)
-    state: str = "queued"
+    state: JobState = "queued"
+    """While it is open."""
     progress: str = "waiting for a worker"
     outcome: Future[Json | Error] = field(default_factory=Future)
     """What `JobRunner.run` gave. The plan itself is in the store."""
     awaited_until: float = field(default_factory=time.monotonic)
     """When the latest question about it is answered, at the latest."""
+    finished: float | None = None
+    """On the clock of `created`."""
 
 
 class Queue(Protocol):
@@ -43,6 +46,9 @@ class Queue(Protocol):
 
     def open_jobs(self) -> list[Job]:
         """Those that are waiting or running, oldest first."""
+
+    def finished_jobs(self) -> list[Job]:
+        """Those whose results are still kept, oldest first."""
 
     def close(self) -> None:
         """Gives every job that somebody here may wait for an outcome. It may be called again."""

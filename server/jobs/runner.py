@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from zyxc.compiler.ir.errors import Error, ServiceError
 from zyxc.server.jobs.hardware import measures, this_machine
+from zyxc.server.jobs.search_clock import SearchClock
 from zyxc.server.jobs.worker_process import Assignment, JobLimits, WorkerLostError, WorkerProcess
 from zyxc.server.protocol import Json, UnavailableError, read_error
 from zyxc.server.store.cache_key import CacheKey
@@ -89,18 +90,22 @@ class JobRunner:
             if self._is_stopped or (should_yield and should_yield()):
                 raise JobCancelledError("the worker stopped before the job was done")
 
+        def enter(stage: str) -> None:
+            clock.enter(stage)
+            progress(stage)
+
         watch()
         if not self._worker.is_fit:
             self._worker.close()
             self._worker = WorkerProcess()
-        started, incumbent = time.monotonic(), self._store.find(key, 0)
+        clock, incumbent = SearchClock(), self._store.find(key, 0)
         assignment = Assignment(
             key.compiler, request, budget, incumbent.data if incumbent else b"", self._store.home
         )
         self.state = "improving" if is_idle_work else "compiling"
         try:
-            progress("starting the compiler")
-            answer = self._worker.run(assignment, self._limits, self._store.measurements, progress, watch)
+            enter("starting the compiler")
+            answer = self._worker.run(assignment, self._limits, self._store.measurements, enter, watch)
         except WorkerLostError:
             watch()  # It may be `stop` that killed it.
             raise
@@ -113,9 +118,10 @@ class JobRunner:
         stored = StoredPlan.decode(answer)
         if not key.matches(stored.plan):
             raise ServiceError("the worker made a plan for another graph or target than it was given")
-        seconds = time.monotonic() - started
-        is_timed = budget > 0 and measures(this_machine(), key.target)
-        origin = PlanOrigin(incumbent.digest if incumbent else None, is_timed, 0 if is_idle_work else seconds)
+        clock.enter("storing the plan")
+        seconds, is_timed = clock.seconds, budget > 0 and measures(this_machine(), key.target)
+        digest = incumbent.digest if incumbent else None
+        origin = PlanOrigin(digest, is_timed, seconds, clock.tuning_seconds, is_idle_work)
         self._store.publish(key, stored, origin)
         log.info(
             "graph %.12s compiled for %s in %.2f s",

@@ -5,6 +5,9 @@ GET  /v1/jobs/{id}   -> the same two answers
 GET  /v1/plans       ?hash&target&numerics&budget -> a report with `plan` and `digest`; or 404
 GET  /v1/plans/{id}  -> the plan file
 
+A compile and a look-up may carry a `label` for the plan in their query. A client whose look-up is followed by a compile
+if it fails says `will_compile`, so that the two count as one miss.
+
 A plan's `digest` is the SHA-256 of its file. The last two routes send it as their ETag, and answer 304 to a
 client that has that file.
 
@@ -16,7 +19,7 @@ import ipaddress
 import json
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from zyxc.compiler.ir import errors
 from zyxc.compiler.ir.errors import (
@@ -34,6 +37,7 @@ from zyxc.runtime.host.target_validation import validate_target
 from zyxc.runtime.host.targets import resolve_target
 
 Json: TypeAlias = dict[str, Any]
+JobState: TypeAlias = Literal["queued", "running", "done", "failed", "cancelled"]
 
 VERSION = "1"
 VERSION_HEADER = "Zyxc-Protocol"
@@ -49,6 +53,7 @@ STOP = "/v1/stop"
 
 MAX_BODY_BYTES = 256 << 20
 MAX_NESTING = 128
+MAX_LABEL_LENGTH = 200
 
 
 class ProtocolError(ServiceError):
@@ -67,6 +72,10 @@ class NotFoundError(ServiceError):
     """The server has no such job or plan."""
 
 
+class AmbiguousIdError(BadValueError):
+    """The start of an id fits several jobs or plans."""
+
+
 class QueueFullError(ServiceError):
     """The server has too many jobs waiting."""
 
@@ -76,6 +85,7 @@ class UnavailableError(ServiceError):
 
 
 _STATUSES: dict[type[Error], int] = {
+    AmbiguousIdError: 409,
     TooLargeError: 413,
     BadInputError: 422,
     ProtocolError: 400,
@@ -149,6 +159,12 @@ def read_target(value: object) -> Target:
     target = Target(**{**given, "features": tuple(features)})
     validate_target(target)
     return target
+
+
+def check_label(label: object) -> None:
+    """A label is one short line, so that no page, terminal or database has trouble with it."""
+    if not (isinstance(label, str) and len(label) <= MAX_LABEL_LENGTH and label.isprintable()):
+        raise BadValueError(f"a label must be text of up to {MAX_LABEL_LENGTH} printable characters")
 
 
 def is_loopback(host: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.errors import ServiceError
-from zyxc.server.store.schema import migrate, schema_version
+from zyxc.server.store.schema import MIGRATIONS, migrate, schema_version
 from zyxc.server.store.sql import Execute, SqlEngine
 from zyxc.server.store.sqlite_engine import SqliteEngine, store_path
 from zyxc.server.system.home import make_folder
@@ -18,6 +18,10 @@ from zyxc.server.system.log import log
 ROWS_AT_ONCE = 1000
 """Servers on the target wait for each transaction."""
 
+_LAST_COLUMNS = {1: "pinned", 2: "fruitless"}
+"""Of a `_Plan`, in each earlier version of the schema."""
+_ANNOTATIONS = ("searches", "labels")
+"""Tables of rows about a plan, since version 3. Where both stores have a row, the target's stands."""
 _MEASUREMENT_KEYS = {"timings": "compiler, hardware, kernel", "passes": "compiler, target, kernel"}
 
 
@@ -37,7 +41,8 @@ class _Plan(NamedTuple):
     last_used: float
     pinned: int
     fruitless: int = 0
-    """The first schema lacks it."""
+    outline: str | None = None
+    keywords: str = ""
 
 
 class _Version(NamedTuple):
@@ -66,6 +71,8 @@ class _History(NamedTuple):
     """The present one first. None of them is damaged."""
     rolled_back: set[str]
     is_damaged: bool
+    annotations: list[tuple[str, Any]]
+    """Each row with its table."""
 
     @property
     def code(self) -> str | None:
@@ -97,11 +104,11 @@ class Copied:
 
 def copy_store(source: SqlEngine, target: SqlEngine) -> Copied:
     """Only reads `source`, whatever its schema. Each plan is one transaction, and a second copy changes nothing."""
-    has_usage = schema_version(source.execute) > 1
+    schema = schema_version(source.execute)
     migrate(target)
     copied = Copied()
     for (id,) in source.execute("SELECT id FROM plans ORDER BY id"):
-        if theirs := _read_history(source.execute, id, has_usage):  # A server may have evicted it since.
+        if theirs := _read_history(source.execute, id, schema):  # A server may have evicted it since.
             with target.transaction() as execute:
                 _merge(execute, theirs, copied)
     for table, key in _MEASUREMENT_KEYS.items():
@@ -110,7 +117,7 @@ def copy_store(source: SqlEngine, target: SqlEngine) -> Copied:
                 for row in rows:
                     _insert(execute, table, row)
             copied.timings += len(rows) * (table == "timings")
-    counts = source.execute("SELECT name, amount FROM counts") if has_usage else []
+    counts = source.execute("SELECT name, amount FROM counts") if schema > 1 else []
     with target.transaction() as execute:
         for name, amount in counts:  # The larger stands, since a sum would grow with each copy.
             _insert(execute, "counts", (name, amount))
@@ -154,8 +161,8 @@ def _count_left_behind(home: Path, engine: SqlEngine) -> tuple[int, int]:
     return len(here.keys() - there.keys()), sum(pinned > there.get(id, 0) for id, pinned in here.items())
 
 
-def _read_history(execute: Execute, id: str, has_usage: bool = True) -> _History | None:
-    columns = ", ".join(_Plan._fields if has_usage else _Plan._fields[:-1])
+def _read_history(execute: Execute, id: str, schema: int = len(MIGRATIONS)) -> _History | None:
+    columns = ", ".join(_Plan._fields[: _Plan._fields.index(_LAST_COLUMNS.get(schema, "keywords")) + 1])
     # Versions come first, so that none that is published meanwhile has a number past `last_version`.
     versions = [
         _Version(*row)
@@ -165,7 +172,12 @@ def _read_history(execute: Execute, id: str, has_usage: bool = True) -> _History
     if not (rows := execute(f"SELECT {columns} FROM plans WHERE id = ?", (id,))):
         return None
     whole = [version for version in versions if version.is_whole]
-    return _History(_Plan(*rows[0]), whole, rolled_back, len(whole) < len(versions))
+    annotations = [
+        (table, row)
+        for table in (_ANNOTATIONS if schema > 2 else ())
+        for row in execute(f"SELECT * FROM {table} WHERE plan = ?", (id,))
+    ]
+    return _History(_Plan(*rows[0]), whole, rolled_back, len(whole) < len(versions), annotations)
 
 
 def _merge(execute: Execute, theirs: _History, copied: Copied) -> None:
@@ -184,6 +196,9 @@ def _merge(execute: Execute, theirs: _History, copied: Copied) -> None:
         execute(f"UPDATE plans SET {column} = ? WHERE id = ?", (most, id))
     for code in rolled_back:
         _insert(execute, "rolled_back", (id, code))
+    for each in both:
+        for table, row in each.annotations:
+            _insert(execute, table, row)
 
     copied.plans += 1
     copied.changed += winner is theirs

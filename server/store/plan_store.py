@@ -9,7 +9,10 @@ from typing import NamedTuple
 from zyxc.compiler.plan import Plan
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.cache_miss import find_miss_reason
+from zyxc.server.store.inventory.labels import Labels
+from zyxc.server.store.inventory.outline import Outline, write_outline
 from zyxc.server.store.measurements import SqlMeasurements
+from zyxc.server.store.search_times import SearchTime, record_search
 from zyxc.server.store.sql import Execute
 from zyxc.server.store.stored_plan import PlanFile, StoredPlan
 
@@ -22,7 +25,11 @@ class PlanOrigin(NamedTuple):
     is_timed: bool = False
     """Whether the worker's hardware matched the target."""
     seconds: float = 0
-    """How long a client had to wait for the search."""
+    """How long the search took."""
+    tuning_seconds: float = 0
+    """How much of that went to timing kernels."""
+    is_idle_work: bool = False
+    """Whether no client had asked for it."""
 
 
 class PlanStore(ABC):
@@ -34,6 +41,7 @@ class PlanStore(ABC):
     def __init__(self, execute: Execute) -> None:
         self._execute = execute
         self.measurements = SqlMeasurements(execute)
+        self.labels = Labels(execute)
 
     @abstractmethod
     def find(self, key: CacheKey, budget: float) -> PlanFile | None:
@@ -41,6 +49,10 @@ class PlanStore(ABC):
 
     @abstractmethod
     def read(self, id: str) -> PlanFile | None: ...
+
+    @abstractmethod
+    def ids_starting(self, prefix: str) -> list[str]:
+        """Of the plans whose id or graph's hash starts with these hexadecimal digits."""
 
     @abstractmethod
     def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None: ...
@@ -54,8 +66,15 @@ class PlanStore(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def count_hit(self, key: CacheKey) -> None:
-        self.count("hits")
+    @abstractmethod
+    def count_hit(self, key: CacheKey, budget: float = 0) -> None:
+        """Also credits the time that a request with this budget would have waited."""
+
+    def graphs_starting(self, prefix: str) -> list[str]:
+        """The hashes that start with these hexadecimal digits."""
+        return [
+            graph for (graph,) in self._execute("SELECT graph FROM plans WHERE graph LIKE ?", (f"{prefix}%",))
+        ]
 
     def indexed(self, graph: str | None = None) -> dict[CacheKey, float]:
         """The budget of each plan of one graph, or of all. The most recently used come first."""
@@ -74,9 +93,14 @@ class PlanStore(ABC):
         return None
 
 
-def add_to_index(execute: Execute, key: CacheKey) -> None:
+def add_to_index(
+    execute: Execute, key: CacheKey, outline: Outline, budget: float, origin: PlanOrigin
+) -> None:
     execute(
         "INSERT INTO plans (id, graph, target, numerics, compiler, last_used) VALUES (?, ?, ?, ?, ?, ?)"
         " ON CONFLICT DO NOTHING",
         (key.id, *key.parts.values(), time.time()),
     )
+    write_outline(execute, key, outline)
+    if origin.seconds:
+        record_search(execute, key.id, SearchTime(budget, origin.seconds, origin.tuning_seconds))

@@ -49,8 +49,29 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE plans ADD COLUMN fruitless INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE plans ADD COLUMN claimed_until DOUBLE PRECISION NOT NULL DEFAULT 0",
     ),
+    (
+        # These take the place of `plans.seconds`, which is still read for a plan that has none.
+        """CREATE TABLE searches (
+            plan TEXT NOT NULL REFERENCES plans ON DELETE CASCADE, budget DOUBLE PRECISION NOT NULL,
+            seconds DOUBLE PRECISION NOT NULL, tuning_seconds DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (plan, budget)
+        )""",
+        # A job has its label before there is a plan. The databases fold only ASCII alike, so Python does it.
+        """CREATE TABLE labels (
+            plan TEXT PRIMARY KEY, label TEXT NOT NULL, folded TEXT NOT NULL, assigned DOUBLE PRECISION NOT NULL
+        )""",
+        "ALTER TABLE plans ADD COLUMN outline TEXT",
+        "ALTER TABLE plans ADD COLUMN keywords TEXT NOT NULL DEFAULT ''",
+        # In a user's index, the id that a copy of a server's plan has on that server.
+        "ALTER TABLE plans ADD COLUMN served_as TEXT",
+    ),
 )
 """A schema's version is the number of these that it has had. Append to them, and never change one."""
+
+PRESENT_VERSIONS = (
+    "plans JOIN versions ON versions.plan = id"
+    " AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
+)
 
 INDEX_MIGRATIONS = (
     (

@@ -12,8 +12,16 @@ from zyxc.compiler.plan import Plan
 from zyxc.server.protocol import NotFoundError
 from zyxc.server.store.cache_key import CacheKey, is_plan_id
 from zyxc.server.store.eviction import CacheEntry, choose_evicted
+from zyxc.server.store.inventory.listing import (
+    Listing,
+    PlanQuery,
+    add_missing_outlines,
+    count_plans,
+    list_plans,
+)
+from zyxc.server.store.inventory.outline import Outline
 from zyxc.server.store.plan_store import PlanOrigin, PlanStore, add_to_index
-from zyxc.server.store.schema import migrate
+from zyxc.server.store.schema import PRESENT_VERSIONS, migrate
 from zyxc.server.store.sql import Execute, SqlEngine
 from zyxc.server.store.stored_plan import PlanFile, StoredPlan
 from zyxc.server.store.usage import UsageRecorder
@@ -26,25 +34,8 @@ KEPT_VERSIONS = 2
 MAX_FRUITLESS = 2
 """After this many idle searches in a row that found nothing better, a plan is left alone."""
 
-_TABLES = ("plans", "versions", "rolled_back", "timings", "passes", "counts", "workers")
-_PRESENT = (
-    "plans JOIN versions ON plan = id AND version = (SELECT MAX(version) FROM versions WHERE plan = id)"
-)
+_TABLES = ("plans", "versions", "rolled_back", "searches", "labels", "timings", "passes", "counts", "workers")
 _OWE_SEARCH = "UPDATE plans SET budget = ?, fruitless = 0 WHERE id = ? AND budget < ?"
-
-
-class Listing(NamedTuple):
-    """A plan, and its present version."""
-
-    key: CacheKey
-    version: int
-    cost: str
-    """`measured` if every kernel of a call was timed on matching hardware, else `estimated`."""
-    microseconds: float
-    bytes: int
-    uses: int
-    last_used: float
-    pinned: bool
 
 
 class PlanVersion(NamedTuple):
@@ -87,14 +78,18 @@ class TeamStore(PlanStore):
     def read(self, id: str) -> PlanFile | None:
         return self._present(id, 0) if is_plan_id(id) else None
 
+    def ids_starting(self, prefix: str) -> list[str]:
+        statement = "SELECT id FROM plans WHERE id LIKE ? OR graph LIKE ?"
+        return [id for (id,) in self.engine.execute(statement, [f"{prefix}%"] * 2)]
+
     def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None:
         """Makes `stored` the present version, unless the present one has a right to stay."""
         self.usage.flush()  # Eviction goes by the latest uses.
-        id, budget = key.id, float(stored.plan.options.budget)
+        id, budget, outline = key.id, float(stored.plan.options.budget), Outline.of(stored.plan)
         with self.engine.transaction() as execute:
-            add_to_index(execute, key)
+            add_to_index(execute, key, outline, budget, origin)
             present = execute(
-                f"SELECT version, digest, code, pinned, timed FROM {_PRESENT} WHERE id = ?", (id,)
+                f"SELECT version, digest, code, pinned, timed FROM {PRESENT_VERSIONS} WHERE id = ?", (id,)
             )
             code = _code_digest(stored.plan)
             if not present:
@@ -109,13 +104,9 @@ class TeamStore(PlanStore):
                     _add_version(execute, id, stored, code, version if code == present_code else None)
             if not origin.is_timed:  # A matching worker now owes it this budget, whatever it found before.
                 execute(_OWE_SEARCH, (budget, id, budget))
-            for column, least in (
-                ("budget", budget),
-                ("timed", budget if origin.is_timed else 0.0),
-                ("seconds", origin.seconds),
-            ):
+            for column, least in (("budget", budget), ("timed", budget if origin.is_timed else 0.0)):
                 execute(f"UPDATE plans SET {column} = ? WHERE id = ? AND {column} < ?", (least, id, least))
-            if origin.seconds:  # Somebody waited for it.
+            if origin.seconds and not origin.is_idle_work:  # Somebody waited for it.
                 execute("UPDATE plans SET last_used = ? WHERE id = ?", (time.time(), id))
             self._evict(execute, spared=id)
 
@@ -123,15 +114,14 @@ class TeamStore(PlanStore):
         """Lets an estimated plan serve `budget`, until a worker of its hardware has searched for that long."""
         self.engine.execute(_OWE_SEARCH, (budget, key.id, budget))
 
-    def plans(self, limit: int, offset: int = 0) -> list[Listing]:
-        """The most recently used first."""
+    def plans(self, limit: int, offset: int = 0, query: PlanQuery | None = None) -> list[Listing]:
+        """Without a `query`, the most recently used first."""
         self.usage.flush()
-        rows = self.engine.execute(
-            "SELECT graph, target, numerics, compiler, version, cost, microseconds, bytes, uses, last_used, pinned"
-            f" FROM {_PRESENT} ORDER BY last_used DESC, id LIMIT ? OFFSET ?",
-            (limit, offset),
-        )
-        return [Listing._make((CacheKey.from_parts(*row[:4]), *row[4:-1], bool(row[-1]))) for row in rows]
+        add_missing_outlines(self.engine.execute)
+        return list_plans(self.engine.execute, query or PlanQuery(), limit, offset)
+
+    def count_plans(self, query: PlanQuery) -> int:
+        return count_plans(self.engine.execute, query)
 
     def versions(self, id: str) -> list[PlanVersion]:
         """The present version, and then its predecessor if it has one."""
@@ -162,9 +152,8 @@ class TeamStore(PlanStore):
     def count(self, event: str) -> None:
         self.usage.count(event)
 
-    def count_hit(self, key: CacheKey) -> None:
-        super().count_hit(key)
-        self.usage.count_use(key.id)
+    def count_hit(self, key: CacheKey, budget: float = 0) -> None:
+        self.usage.count_hit(key.id, budget)
 
     def counts(self) -> dict[str, float]:
         return self.usage.counts()
@@ -178,7 +167,7 @@ class TeamStore(PlanStore):
         self.engine.close()
 
     def _present(self, id: str, budget: float) -> PlanFile | None:
-        statement = f"SELECT digest FROM {_PRESENT} WHERE id = ? AND (pinned = 1 OR budget >= ?)"
+        statement = f"SELECT digest FROM {PRESENT_VERSIONS} WHERE id = ? AND (pinned = 1 OR budget >= ?)"
         for _ in range(KEPT_VERSIONS + 1):  # A version may prove damaged, or be replaced meanwhile.
             if not (rows := self.engine.execute(statement, (id, float(budget)))):
                 break
@@ -206,7 +195,7 @@ class TeamStore(PlanStore):
         self.count("damaged")
         with self.engine.transaction() as execute:
             # If it is the present version, the search that it came from is owed again.
-            if execute(f"SELECT 1 FROM {_PRESENT} WHERE id = ? AND digest = ?", (id, digest)):
+            if execute(f"SELECT 1 FROM {PRESENT_VERSIONS} WHERE id = ? AND digest = ?", (id, digest)):
                 execute("UPDATE plans SET timed = 0, fruitless = 0 WHERE id = ?", (id,))
             execute("DELETE FROM versions WHERE plan = ? AND digest = ?", (id, digest))
         return None
@@ -221,6 +210,7 @@ class TeamStore(PlanStore):
         )
         for plan in choose_evicted(map(CacheEntry._make, rows), self.max_bytes, spared):
             execute("DELETE FROM plans WHERE id = ?", (plan.id,))
+            execute("DELETE FROM labels WHERE plan = ?", (plan.id,))
 
 
 class _RecentFiles:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from zyxc.compiler.target import Target
 from zyxc.server.store.cache_key import target_from_text, target_text
 from zyxc.server.store.digest import compiler_digest
+from zyxc.server.store.search_times import expected_wait, read_searches
 from zyxc.server.store.sql import Execute, SqlEngine, StoreError
 from zyxc.server.system.log import log
 
@@ -35,7 +36,8 @@ class UsageRecorder:
         self._engine = engine
         self._counting, self._flushing = threading.Lock(), threading.RLock()
         self._counts: Counter[str] = Counter()
-        self._uses: Counter[str] = Counter()
+        self._uses: Counter[tuple[str, float]] = Counter()
+        """By the plan's id and the request's budget."""
         self._last_used: dict[str, float] = {}
         self._registered: dict[str, tuple[Target, Callable[[], str]]] = {}
         self._written: dict[str, Worker] = {}
@@ -47,9 +49,10 @@ class UsageRecorder:
         with self._counting:
             self._counts[event] += 1
 
-    def count_use(self, id: str) -> None:
+    def count_hit(self, id: str, budget: float) -> None:
         with self._counting:
-            self._uses[id] += 1
+            self._counts["hits"] += 1
+            self._uses[id, budget] += 1
             self._last_used[id] = time.time()
 
     def counts(self) -> dict[str, float]:
@@ -92,7 +95,7 @@ class UsageRecorder:
             with self._counting:
                 self._counts -= counts
                 self._uses -= uses
-                self._last_used = {id: self._last_used[id] for id in self._uses}
+                self._last_used = {id: self._last_used[id] for id, _ in self._uses}
 
     def close(self) -> None:
         self._closed.set()
@@ -123,14 +126,12 @@ class UsageRecorder:
 
 
 def _write_counts(
-    execute: Execute, counts: Counter[str], uses: Counter[str], last_used: dict[str, float]
+    execute: Execute, counts: Counter[str], uses: Counter[tuple[str, float]], last_used: dict[str, float]
 ) -> None:
     saved = 0.0
-    for id, times in uses.items():
+    for (id, budget), times in uses.items():
         execute("UPDATE plans SET uses = uses + ?, last_used = ? WHERE id = ?", (times, last_used[id], id))
-        saved += sum(
-            times * seconds for (seconds,) in execute("SELECT seconds FROM plans WHERE id = ?", (id,))
-        )
+        saved += times * expected_wait(read_searches(execute, id), budget)
     for name, amount in (*counts.items(), ("saved_seconds", saved)):
         execute(
             "INSERT INTO counts VALUES (?, ?)"

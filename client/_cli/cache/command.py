@@ -1,12 +1,13 @@
 """`zyxc cache`: the plans in this user's cache, or on a team's server."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from zyxc._cli.cache.plan_argument import StoredChoice, find_plan_id
+from zyxc._cli.cache.plan_tables import Order, format_date, list_cache, list_server
 from zyxc._cli.terminal import show, show_table, tell
 from zyxc._plans.source import EMBEDDED, chosen_server
 from zyxc.compiler.ir.errors import BadValueError
@@ -16,11 +17,16 @@ from zyxc.server.system.home import find_home, require_home
 
 if TYPE_CHECKING:
     from zyxc._plans.connection import Connection
+    from zyxc.server.store.local import CachedPlan, LocalStore
 
 SHORT_ID = 12
 
 PlanArgument = Annotated[
-    str, typer.Argument(metavar="PLAN", help="The start of a plan's id, or of its graph's hash.")
+    str,
+    typer.Argument(
+        metavar="PLAN",
+        help="The start of a plan's id, or of its graph's hash, or the file of a graph or a plan.",
+    ),
 ]
 PlaceFlag = Annotated[
     str | None, typer.Option("--server", metavar="URL", help="A team's server, in place of the cache here.")
@@ -42,14 +48,21 @@ def show_path() -> None:
 
 
 @app.command("list")
-def list_plans(server: PlaceFlag = None) -> None:
-    """List the plans, the most recently used first."""
+def list_plans(
+    search: Annotated[
+        str,
+        typer.Option("--search", metavar="WORDS", help="Only plans with all of these, as on the dashboard."),
+    ] = "",
+    sort: Annotated[Order, typer.Option("--sort", help="The order of the plans.")] = Order.USED,
+    server: PlaceFlag = None,
+) -> None:
+    """List the plans, and what each computes."""
     if _is_here(server):
-        _list_cache()
+        list_cache(search, sort)
         _tell_of_server("is not listed; for that, add `--server {url}`")
     else:
         with _connect(server) as connection:
-            _list_server(connection.plans())
+            list_server(connection.plans(search), sort)
 
 
 @app.command("pin")
@@ -123,16 +136,7 @@ def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
         from zyxc.server.store.local import LocalStore
 
         store = LocalStore(find_home())
-        # A pin that the index has lost must still be found, to be lifted.
-        graphs = {
-            file.id: key.graph if key else "" for file, key, _ in store.plans() if key or file.is_pinned
-        }
-        try:
-            id = _find(text, graphs, "the cache here")
-        except BadValueError as error:
-            advice = "; for a plan on the server in ZYXC_SERVER, add --server and its URL"
-            raise BadValueError(f"{error}{advice * (chosen_server(None) not in (None, EMBEDDED))}") from None
-        store.cache.pin(id, is_pinned)
+        store.cache.pin(id := _find_here(store, text), is_pinned)
         _tell_of_server("is unchanged; to change the team's pin, add `--server {url}`")
     else:
         with _connect(server) as connection:
@@ -141,71 +145,34 @@ def _set_pin(text: str, server: str | None, is_pinned: bool) -> str:
     return id
 
 
-def _find_on(connection: "Connection", text: str) -> str:
-    return _find(text, {plan["id"]: plan["hash"] for plan in connection.plans()}, connection.name)
+def _find_here(store: "LocalStore", argument: str) -> str:
+    has_server = chosen_server(None) not in (None, EMBEDDED)
 
+    def is_current(plan: "CachedPlan", maker: str) -> bool:
+        return plan.served_as is not None if has_server else maker == compiler_digest()
 
-def _find(text: str, graphs: Mapping[str, str], place: str) -> str:
-    """The id of the one plan that `text` names. `graphs` has each plan's graph hash, by id."""
-    ids = [id for id, graph in graphs.items() if text and (id.startswith(text) or graph.startswith(text))]
-    if not ids:
-        raise BadValueError(f"{place} has no plan whose id or graph hash starts with {text!r}")
-    if len(ids) > 1:
-        raise BadValueError(f"{place} has {len(ids)} plans that {text!r} could name: give one's id")
-    return ids[0]
-
-
-def _list_cache() -> None:
-    from zyxc.server.store.local import LocalStore
-
-    store = LocalStore(find_home())
-    plans = store.plans()
-    rows = [
-        (
-            file.id[:SHORT_ID],
-            key.graph[:SHORT_ID],
-            str(key.target),
-            key.numerics,
-            f"{budget:g} s",
-            format_bytes(file.bytes),
-            _format_date(file.last_used),
-            "yes" * file.is_pinned,
-            _format_maker(key.compiler),
-        )
-        for file, key, budget in plans
-        if key
+    choices = [
+        StoredChoice(plan.file.id, plan.ids, str(key.target), key.numerics, is_current(plan, key.compiler))
+        if (key := plan.key)
+        else StoredChoice(plan.file.id, plan.ids)
+        for plan in store.plans()
+        if plan.key or plan.file.is_pinned  # A pin that the index has lost must still be found, to be lifted.
     ]
-    if rows:
-        columns = ("Plan", "Graph", "Target", "Numerics", "Budget", "Size", "Used", "Pinned", "From")
-        show_table(columns, rows, numeric=("Budget", "Size"))
-    for file, key, _ in plans:
-        if file.is_pinned and not key:
-            show(f"Plan {file.id:.{SHORT_ID}} is pinned, and the index has lost the rest of what it knew.")
-    unlisted = f" and {len(plans) - len(rows):,} unlisted, such as eager mode's" * (len(plans) > len(rows))
-    total = format_bytes(sum(plan.file.bytes for plan in plans))
-    show(f"{format_count(len(rows), 'plan')}{unlisted}, {total} of {format_bytes(store.cache.max_bytes)}")
+    try:
+        return find_plan_id(argument, lambda prefix: choices, "the cache here")
+    except BadValueError as error:
+        advice = "; for a plan on the server in ZYXC_SERVER, add --server and its URL"
+        raise BadValueError(f"{error}{advice * has_server}") from None
 
 
-def _list_server(plans: list[dict[str, Any]]) -> None:
-    rows = [
-        (
-            plan["id"][:SHORT_ID],
-            plan["hash"][:SHORT_ID],
-            plan["target"],
-            plan["numerics"],
-            str(plan["version"]),
-            f"{format_time(plan['microseconds'])} {plan['cost']}",
-            format_bytes(plan["bytes"]),
-            f"{plan['uses']:,}",
-            _format_date(plan["last_used"]),
-            "yes" * plan["pinned"],
-        )
-        for plan in plans
-    ]
-    if rows:
-        columns = ("Plan", "Graph", "Target", "Numerics", "Version", "Call", "Size", "Uses", "Used", "Pinned")
-        show_table(columns, rows, numeric=("Version", "Size", "Uses"))
-    show(f"{format_count(len(plans), 'plan')}, {format_bytes(sum(plan['bytes'] for plan in plans))}")
+def _find_on(connection: "Connection", argument: str) -> str:
+    def choices(prefix: str) -> list[StoredChoice]:
+        return [
+            StoredChoice(x["id"], (x["id"], x["hash"]), x["target"], x["numerics"], x.get("current", True))
+            for x in connection.plans(prefix)
+        ]
+
+    return find_plan_id(argument, choices, connection.name)
 
 
 def _facts(version: Mapping[str, Any]) -> dict[str, str]:
@@ -213,7 +180,7 @@ def _facts(version: Mapping[str, Any]) -> dict[str, str]:
     actual = report.get("actual")
     return {
         "Version": str(version["version"]),
-        "Compiled": _format_date(version["created"]),
+        "Compiled": format_date(version["created"]),
         "Budget": f"{report['budget']:g} s",
         "Kernels": f"{len(report['kernels']):,}",
         "Their sum": f"{format_time(version['microseconds'])} {version['cost']}",
@@ -235,14 +202,3 @@ def _show_changed_kernels(present: Mapping[str, Any], predecessor: Mapping[str, 
 
 def _launches(kernels: Iterable[Mapping[str, Any]]) -> Counter[tuple[str, ...]]:
     return Counter((k["device"], k["kind"], str(k["schedule"]), " ".join(k["ops"])) for k in kernels)
-
-
-def _format_maker(compiler: str) -> str:
-    """A copy of a server's plan has that server's name in place of a compiler's digest."""
-    if compiler == compiler_digest():
-        return "this build"
-    return "another build" if compiler.isalnum() else compiler
-
-
-def _format_date(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
