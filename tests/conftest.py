@@ -15,6 +15,7 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ZYXC_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("ZYXC_SERVER", "embedded")
+        patch.delenv("ZYXC_LABEL", raising=False)
         for name in ("TOKEN", "CA_FILE", "REQUIRE_SERVER", "CACHE_SIZE", "TARGET", "THREADS", "EAGER", "LOG"):
             patch.delenv(f"ZYXC_{name}", raising=False)
         yield

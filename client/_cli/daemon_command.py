@@ -98,13 +98,13 @@ def _show_jobs(address: Path) -> None:
             job["label"] or "",
             job["state"],
             f"{job['seconds']:.1f} s",
-            job["failure"]["detail"] if job["failure"] else job["progress"] or "",
+            job["failure"]["detail"] if job["failure"] else job["progress"],
         )
         for job in jobs
     ]
     if rows:
         show()
-        show_table(("Job", "Plan", "Label", "State", "Time", "Progress or cause"), rows, numeric=("Time",))
+        show_table(("Job", "Plan", "Label", "State", "Time", "Details"), rows, numeric=("Time",))
 
 
 def _wait_for_exit(pid: int) -> None:

@@ -43,10 +43,10 @@ function showFigures(stats) {
   fill(
     "#figures",
     figure("Hit rate", percentage(stats.hits, stats.lookups), `${counted(stats.hits, "hit")}, ${misses}`),
-    figure("Look-ups", whole(stats.lookups), `${whole(stats.read_only_misses)} missed with a read-only token`),
-    figure("Compile time saved", duration(stats.saved_seconds), "what the hits would have waited"),
+    figure("Look-ups", whole(stats.lookups), `${whole(stats.read_only_misses)} missed by read-only tokens`),
+    figure("Compile time saved", duration(stats.saved_seconds), "what hits would have waited"),
     figure("Searches", whole(stats.compiles), counted(stats.failures, "failure")),
-    figure("Open jobs", whole(stats.queue.length), `${whole(running)} running`),
+    figure("Open jobs", whole(stats.queue.length), `${whole(running)} running, ${counted(stats.workers.length, "worker")}`),
   );
 }
 

@@ -15,9 +15,8 @@ function isInSight(node) {
 /** Rows come and go above the reader, so the place is measured from something in sight: by choice, what has the focus. */
 export function savePosition(view) {
   const focused = document.activeElement;
-  const landmarks = [focused, ...document.querySelectorAll("main section[id], tr[id]")];
-  const inSight = landmarks.filter((node) => node.id && isInSight(node));
-  const anchor = scrollY ? (inSight.find((node) => node === focused) ?? inSight.at(0)) : null;
+  const landmarks = [focused, ...document.querySelectorAll("main > [id]")];
+  const anchor = scrollY ? landmarks.find((node) => node.id && isInSight(node)) : null;
   const position = {
     scroll: scrollY,
     anchor: anchor?.id,

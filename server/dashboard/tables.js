@@ -22,9 +22,9 @@ function tally(counts, most) {
   return separated(Object.entries(counts).slice(0, most).map(entry), ", ");
 }
 
-function arrays({ count, types }, most) {
+function arrays({ count, bytes, types }, most) {
   const rest = Object.values(types).slice(0, most).reduce((left, alike) => left - alike, count);
-  return count ? [...tally(types, most), rest > 0 && ` and ${whole(rest)} more`] : ["none"];
+  return count ? [...tally(types, most), rest > 0 && ` and ${whole(rest)} more, ${fileSize(bytes)} in all`] : ["none"];
 }
 
 /** Each fact is a name and the parts of its value. */
@@ -52,25 +52,17 @@ function marks(plan) {
   return texts.some(Boolean) && note(...separated(texts.filter(Boolean).map(badge), " "));
 }
 
-function jobOutcome(job) {
-  if (job.failure) return [element("div", { class: "cause" }, job.failure.detail), note(job.failure.error)];
-  return [job.progress];
-}
+/** Only a job that is done has a plan to link to. */
+const jobSubject = (job) =>
+  job.state === "done" ? planLink(job.plan, `made-${job.id}`) : note("graph ", code(short(job.hash)));
+
+const jobDetails = (job) => (job.failure ? element("div", { class: "cause" }, job.failure.detail) : job.progress);
 
 /** A column has a heading, a class, the parts of a row's cell, and perhaps the key and first order to sort by. */
 export const JOB_COLUMNS = [
   { heading: "State", kind: "state", cell: (job) => [badge(job.state)] },
-  {
-    heading: "Plan",
-    kind: "name",
-    cell: (job) => [
-      labelOf(job),
-      job.state === "done" ? planLink(job.plan, `made-${job.id}`) : code(short(job.plan)),
-      " ",
-      element("span", { class: "note term" }, "job ", code(short(job.id))),
-    ],
-  },
-  { heading: "Progress or cause", kind: "wide", cell: jobOutcome },
+  { heading: "Plan", kind: "name", cell: (job) => [labelOf(job), jobSubject(job), note("job ", code(short(job.id)))] },
+  { heading: "Details", kind: "wide", cell: (job) => [jobDetails(job)] },
   { heading: "Target", kind: "target", cell: targetOf },
   { heading: "Budget", kind: "number", cell: (job) => [duration(job.budget)] },
   { heading: "Elapsed", kind: "number", cell: (job) => [duration(job.seconds)] },

@@ -60,6 +60,7 @@ def make_app(
     app = openapi.DescribedApp(
         title="zyxc",
         version=__version__,
+        description=openapi.DESCRIPTION,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,

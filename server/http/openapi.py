@@ -14,6 +14,10 @@ COST = {"enum": ["measured", "estimated"]}
 NUMERICS = {"enum": ["default", "strict"]}
 DEVICE = {"enum": ["cpu", "cuda"]}
 
+DESCRIPTION = (
+    'Each route lists every status that it can answer with. An error is `{"error": CLASS, "detail": MESSAGE}`.'
+    " A path that no route has gets 404, and a method that its route lacks 405."
+)
 BY_ID = (404, 409)
 OF_A_JOB = (202, 404, 413, 422)
 """Its plan may be evicted before it is fetched, and its graph may prove too large or bad only in the compiler."""
@@ -114,7 +118,8 @@ _SCHEMAS = {
             _answer(
                 **dict.fromkeys(("id", "plan", "hash", "target"), TEXT),
                 **dict.fromkeys(("created", "seconds", "budget"), NUMBER),
-                **dict.fromkeys(("label", "progress"), _TEXT_OR_NULL),
+                label=_TEXT_OR_NULL,
+                progress=TEXT,
                 state={"enum": list(get_args(protocol.JobState))},
                 failure={"anyOf": [_ref("Error"), {"type": "null"}]},
                 numerics=NUMERICS,

@@ -6,6 +6,7 @@ from zyxc.compiler.ir.errors import Error
 from zyxc.server.jobs.queue import Job
 from zyxc.server.jobs.runner import JobCancelledError
 from zyxc.server.protocol import JobState, Json, write_error
+from zyxc.server.store.cache_miss import MISS_REASONS
 
 
 def describe_job(job: Job, label: str | None) -> Json:
@@ -15,7 +16,7 @@ def describe_job(job: Job, label: str | None) -> Json:
     return {
         "id": job.id,
         "state": job_state(job),
-        "progress": job.progress if outcome is None else None,
+        "progress": _describe_result(outcome) if isinstance(outcome, dict) else job.progress,
         "failure": write_error(outcome) if isinstance(outcome, Error) else None,
         "created": round(time.time() - (now - job.created), 3),
         "seconds": round((job.finished or now) - job.created, 3),
@@ -34,3 +35,9 @@ def job_state(job: Job) -> JobState:
     if isinstance(outcome := job.outcome.result(), JobCancelledError):
         return "cancelled"
     return "failed" if isinstance(outcome, Error) else "done"
+
+
+def _describe_result(outcome: Json) -> str:
+    if outcome["cache"] == "hit":
+        return "its plan came while it waited"
+    return f"compiled ({MISS_REASONS.get(outcome.get('miss_reason', ''), 'a miss')})"

@@ -83,6 +83,7 @@ def test_a_team_store_keeps_its_pin_its_uses_and_both_versions(tmp_path):
     with closing(TeamStore(SqliteEngine(tmp_path))) as store:
         [listing] = store.plans(9)
         assert (listing.version, listing.pinned, listing.uses, store.counts()["hits"]) == (2, True, 3, 3)
+        assert (listing.outline.inputs.types, listing.outline.frozen.count) == ({"int64[s0]": 1}, 3)
         id = listing.key.id
         files = {version.version: version.file.data for version in store.versions(id)}
         assert {number: hashlib.sha256(data).hexdigest() for number, data in files.items()} == DIGESTS

@@ -66,7 +66,8 @@ def server(tmp_path_factory):
 
 
 def ask(server, method, route, token=WRITER, headers=None, **request):
-    path = route.replace("{id}", server.report["plan"])
+    """A plan goes by the start of its id, as the pages show it."""
+    path = route.replace("{id}", server.report["plan"][:12])
     return server.http.request(method, path, headers=bearer(token) | (headers or {}), **request)
 
 
@@ -108,7 +109,7 @@ def test_a_read_only_token_reads_and_changes_nothing(server):
     before = state(server)
     for method, route in ROUTES:
         answer = ask(server, method, route, READER, json=request_for(small_graph(scale=21)))
-        assert answer.status_code == (403 if method != "GET" else 404 if "jobs" in route else 200), route
+        assert answer.status_code == (403 if method != "GET" else 404 if "jobs/" in route else 200), route
     assert (
         ask(server, "POST", "/v1/compile", READER, json=request_for(small_graph())).json()["cache"] == "hit"
     )
@@ -208,6 +209,31 @@ def test_a_gpu_that_does_not_exist_is_the_clients_fault(server, architecture):
     assert architecture in answer.json()["detail"]
 
 
+def test_the_description_has_every_status_that_a_route_answers_with(server):
+    ask(server, "POST", "/v1/compile?wait=60", json=request_for(small_graph()) | {"targets": ["cuda:sm_80"]})
+    paths, seen = server.http.get("/openapi.json").json()["paths"], set()
+    requests = [
+        {},
+        {"token": READER},
+        {"token": "wrong"},
+        {"headers": {"Zyxc-Protocol": "2"}},
+        {"headers": {"If-None-Match": "*"}},
+        {"params": {"wait": -1, "limit": -1}},
+    ]
+    for route, methods in paths.items():
+        named = [route.replace("{id}", id) for id in ("none", server.report["hash"][:12])]
+        for method, description in methods.items():
+            answers = [ask(server, method, route, **request) for request in requests]
+            statuses = {
+                str(x.status_code) for x in (*answers, *(ask(server, method, path) for path in named))
+            }
+            assert statuses | {"500", "503"} <= description["responses"].keys(), route
+            seen |= statuses
+    assert seen == {"200", "304", "400", "401", "403", "404", "409", "422"}
+    assert {"202", "413", "429"} <= paths["/v1/compile"]["post"]["responses"].keys()
+    assert "HTTPValidationError" not in json.dumps(paths)
+
+
 def test_metrics_agree_with_the_stats_and_no_client_chooses_a_label(server):
     ask(server, "BREW", "/v1/coffee")
     ask(server, "GET", "/v1/jobs/coffee")
@@ -215,6 +241,7 @@ def test_metrics_agree_with_the_stats_and_no_client_chooses_a_label(server):
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     values = {sample.name: sample.value for sample in samples}
     assert (values["zyxc_compiles_total"], values["zyxc_hits_total"]) == (stats["compiles"], stats["hits"])
+    assert values["zyxc_lookups_total"] == stats["hits"] + stats["misses"]
     assert {"method": "GET", "route": "/v1/jobs/{id}", "status": "404"} in [
         sample.labels for sample in samples
     ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import stat
@@ -96,7 +97,7 @@ def test_ctrl_c_ends_the_client_quietly_and_the_job_goes_on(shell):
     assert shell.compile(small_graph())["cache"] == "hit"
 
 
-def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does(shell):
+def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does_and_the_status_lists_each(shell):
     client, stats = start_stalled_compile(shell)
     client.send_signal(signal.SIGINT)
     shell.finish(client)
@@ -104,6 +105,10 @@ def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does(shell):
     after = shell.stats()
     assert (after["pid"], after["jobs"], after["failures"]) == (stats["pid"], 0, 0)
     assert has_ended(stats["worker_pid"])
+    refusal = shell.run("compile", "graph.json", "--target", "cuda:sm_999", "--label", "doomed")
+    assert refusal.returncode == 2
+    jobs = r"doomed +failed +[\d.]+ s .*sm_999\n.* done .*a new graph.*\n.* cancelled "
+    assert re.search(f"(?s:lookups 3, hits 0.*){jobs}", shell.ok("daemon", "status"))
 
 
 def test_a_long_home_gets_a_private_socket_and_its_daemon_leaves_with_it(tmp_path):

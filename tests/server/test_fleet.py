@@ -13,6 +13,8 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from browser_harness import assert_fits_and_follows_the_theme, headless_chromium
+from playwright.sync_api import expect
 from postgres_harness import PASSWORD, execute, silence
 from service_harness import COMMAND, PATIENCE_SECONDS, Shell, has_ended, small_graph, wait_until
 
@@ -218,6 +220,26 @@ def test_a_job_that_always_crashes_fails_with_its_cause(fleet):
     answer = fleet.outcome(job, "second")
     assert answer.status_code == 500 and re.search(f"{MAX_ATTEMPTS} times.*signal 9", answer.json()["detail"])
     fleet.assert_serves(fleet.compile(5), 5)
+
+
+def test_any_servers_dashboard_shows_the_fleets_jobs_and_a_two_device_plan(fleet):
+    fleet.worker()
+    url = f"{fleet.start('first').announcement}/v1/compile"
+    for label, targets in {"doomed": ["cuda:sm_999"], "Zwei Geräte": ["cpu", "cuda:sm_90"]}.items():
+        body = {"graph": small_graph(), "targets": targets, "options": {"budget": 0}}
+        report = fleet.http.post(url, params={"wait": 60, "label": label}, json=body).json()
+    with headless_chromium() as browser:
+        page = browser.new_page(base_url=fleet.start("second").announcement)
+        page.goto("/#list?search=GERÄTE")
+        done, failed = (page.locator("#jobs tbody tr").nth(n).locator("td") for n in range(2))
+        expect(done).to_contain_text(["done", f"Zwei Geräte{report['plan'][:12]}", "compiled"])
+        expect(failed).to_contain_text(["failed", "doomed", "no architecture sm_999"])
+        assert "sm_999" in fleet.outcome(failed.locator("code").last.inner_text()).json()["detail"]
+        expect(page.locator("#workers")).to_contain_text(fleet.worker().announcement)
+        expect(page.locator("#plans td.target")).to_have_text([re.compile("^cpu:.* and cuda:sm_90$")])
+        assert_fits_and_follows_the_theme(page, page.locator(".label").first)
+        page.goto(f"/#plan/{report['plan'][:12]}")
+        expect(page.frame_locator("iframe").locator("body")).to_contain_text(report["target"])
 
 
 def test_a_killed_servers_job_is_answered_by_another(fleet):

@@ -49,11 +49,11 @@ def variant(key, code="first", budget=0, cost="estimated", microseconds=1.0):
     return StoredPlan(plan, encode_plan(plan))
 
 
-def publish(store, key, code="first", budget=0, is_timed=False, seconds=0):
+def publish(store, key, code="first", budget=0, is_timed=False, seconds=0, tuning_seconds=0):
     """As a plan that has beaten the present version."""
     incumbent = store.find(key, 0)
     stored = variant(key, code, budget, "measured" if is_timed else "estimated")
-    store.publish(key, stored, PlanOrigin(incumbent and incumbent.digest, is_timed, seconds))
+    store.publish(key, stored, PlanOrigin(incumbent and incumbent.digest, is_timed, seconds, tuning_seconds))
     return stored
 
 

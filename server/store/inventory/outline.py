@@ -75,7 +75,9 @@ class Outline:
         if text is None:
             return cls()
         given = json.loads(text)
-        return cls(**{name: part if name == "ops" else Arrays(**part) for name, part in given.items()})
+        return cls(
+            Arrays(**given["inputs"]), Arrays(**given["frozen"]), Arrays(**given["outputs"]), given["ops"]
+        )
 
     def keywords(self, key: CacheKey) -> str:
         """What a search looks through, beside the label."""

@@ -16,6 +16,7 @@ from stored_plans import publish_successor
 from wiretap import decodings, relay_to
 
 import zyxc
+from zyxc._plans.connection import Connection
 
 WRITER, READER = "token-of-a-writer", "token-of-a-reader"
 SECRET = "tamarind"
@@ -213,6 +214,30 @@ def test_a_servers_plan_is_listed_pinned_compared_and_rolled_back(shell, url, mo
     assert refusal.returncode and "read-only" in refusal.stderr
     cache("rollback", id)
     assert report()["digest"] == first["digest"]
+
+
+def test_a_label_is_sent_only_by_choice_and_a_plan_is_pinned_by_its_file_or_printed_id(sent, url, tmp_path):
+    (graph := tmp_path / "graph.json").write_text(json.dumps(small_graph(scale=12)))
+    id = command("compile", graph, "--budget", 0).stdout.split()[1]
+    assert b"label" not in sent
+    assert command("compile", graph, "--budget", 0, "--label", "R&D ?é").stdout.split()[1] == id
+    assert command("cache", "pin", graph, "--server", url).stdout == f"Plan {id} is pinned.\n"
+    command("cache", "pin", id)
+    for place in ((), ("--server", url)):
+        [_, row, _] = command("cache", "list", "--search", "r&d", *place).stdout.splitlines()
+        assert id in row and "R&D ?é" in row and row.endswith("yes")
+
+
+def test_a_readers_miss_counts_once_though_its_client_asks_twice(url, monkeypatch):
+    def counts():
+        with Connection.to_url(url) as connection:
+            return np.array([connection.stats()[name] for name in ("lookups", "misses", "read_only_misses")])
+
+    monkeypatch.setenv("ZYXC_TOKEN", READER)
+    before = counts()
+    with pytest.raises(zyxc.Error, match="read-only"):
+        zyxc.compile(small_graph(scale=14), server=url, budget=0)
+    assert list(counts() - before) == [1, 1, 1]
 
 
 def test_the_password_in_a_bad_url_is_not_shown():

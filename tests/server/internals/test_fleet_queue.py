@@ -155,6 +155,15 @@ def test_a_job_whose_consumer_never_heard_that_it_had_it_is_taken_again(table):
     assert again.key == KEY and again.message != lost.message
 
 
+def test_a_finished_job_keeps_the_time_that_it_took(table, url):
+    consumer, job = table.heartbeat(None, X86_WORKERS), submit(table)
+    table.complete(table.claim(consumer, X86_WORKERS).message, DONE)
+    execute(url, "UPDATE jobs SET created = now() - interval '60 s', finished = now() - interval '53 s'")
+    submit(table)
+    [done] = table.finished_jobs()
+    assert (done.id, done.finished - done.created) == (job.id, pytest.approx(7))
+
+
 def test_a_failure_keeps_its_kind_and_only_the_last_results_stay(table, monkeypatch):
     monkeypatch.setattr(job_table, "MAX_FINISHED_JOBS", 1)
     consumer, jobs = table.heartbeat(None, X86_WORKERS), []

@@ -28,13 +28,15 @@ from zyxc.server.jobs.local_queue import LocalQueue
 from zyxc.server.jobs.runner import MAX_ATTEMPTS, JobRunner
 from zyxc.server.jobs.worker_process import JobLimits, WorkerProcess
 from zyxc.server.protocol import ForbiddenError, QueueFullError, UnavailableError, status_of
-from zyxc.server.service import Service
+from zyxc.server.service import Caller, Service
 from zyxc.server.store import sqlite_engine
 from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.sql import StoreError
 from zyxc.server.store.sqlite_engine import SqliteEngine
 from zyxc.server.store.stored_plan import StoredPlan
 from zyxc.server.store.team import TeamStore
+
+READER = Caller(may_write=False)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +76,7 @@ def test_fifty_clients_cause_one_search_and_hits_pass_it(service):
     before, worker, request = service.stats(), suspend_worker(service), admitted(scale=3)
     with ThreadPoolExecutor(50) as pool:
         [job] = set(pool.map(service.compile, [request] * 50))
-    assert report_of(service, service.compile(admitted(scale=2), may_search=False))["cache"] == "hit"
+    assert report_of(service, service.compile(admitted(scale=2), READER))["cache"] == "hit"
     assert [(each["id"], each["hash"]) for each in service.stats()["queue"]] == [(job.id, request.key.graph)]
     os.kill(worker, signal.SIGCONT)
     assert_serves(service, report_of(service, service.job(job.id)), 3)
@@ -85,7 +87,7 @@ def test_fifty_clients_cause_one_search_and_hits_pass_it(service):
 
 def test_a_reader_starts_no_search(service):
     with pytest.raises(ForbiddenError, match="read-only"):
-        service.compile(admitted(scale=9), may_search=False)
+        service.compile(admitted(scale=9), READER)
     assert service.stats()["queue"] == []
 
 

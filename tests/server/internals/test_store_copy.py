@@ -20,7 +20,7 @@ from zyxc.server.store.schema import MIGRATIONS, migrate
 from zyxc.server.store.sqlite_engine import SqliteEngine
 from zyxc.server.store.team import TeamStore
 
-TABLES = ("plans", "versions", "rolled_back", "timings", "passes", "counts")
+TABLES = ("plans", "versions", "rolled_back", "searches", "labels", "timings", "passes", "counts")
 A, B = key_of("a"), key_of("b")
 
 
@@ -63,6 +63,7 @@ def test_every_row_arrives_and_a_second_copy_changes_nothing(stores, monkeypatch
     source.pin(A.id)
     source.roll_back(B.id)
     source.count_hit(A)
+    source.labels.assign(A.id, "Ärger")
     for kernel in ("a", "B", "c-1", "c 2", "é"):
         source.measurements.add_timing("compiler", "hardware", kernel, Timing(1.5, 0.1, 3))
         source.measurements.add_pass("compiler", "target", kernel)

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,7 +11,6 @@ from stored_plans import codes, key_of, publish, variant
 
 from zyxc.compiler.ir.errors import BadValueError, ServiceError
 from zyxc.compiler.profiler import Timing
-from zyxc.server.fleet.postgres_engine import PostgresEngine
 from zyxc.server.jobs import background_tuner
 from zyxc.server.jobs.background_tuner import BackgroundTuner, TuningPolicy
 from zyxc.server.jobs.hardware import this_machine
@@ -21,28 +20,6 @@ from zyxc.server.store import usage
 from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.schema import MIGRATIONS, migrate
 from zyxc.server.store.sql import StoreError
-from zyxc.server.store.sqlite_engine import SqliteEngine
-from zyxc.server.store.team import TeamStore
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def connect(request, tmp_path):
-    """Each call gives another engine on one database, which starts empty."""
-    if request.param == "sqlite":
-        return lambda: SqliteEngine(tmp_path)
-    url = request.getfixturevalue("postgres").new_schema()
-    return lambda: PostgresEngine(url)
-
-
-@pytest.fixture
-def open_store(connect):
-    with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(closing(TeamStore(connect(), **settings)))
-
-
-@pytest.fixture
-def store(open_store):
-    return open_store()
 
 
 @pytest.fixture
