@@ -143,19 +143,20 @@ class Service:
         return file
 
     def plans(self, limit: int, offset: int, query: PlanQuery | None = None) -> Json:
-        store, listed, query = self._team_store(), [], query or PlanQuery()
+        store, query = self._team_store(), query or PlanQuery()
+        listed = []
         for listing in store.plans(limit, offset, query):
             facts = listing._asdict()
             key, outline = facts.pop("key"), asdict(facts.pop("outline"))
             parts = {"hash": key.graph, "target": str(key.target), "numerics": key.numerics}
-            listed.append(
-                {"id": key.id, "current": key.compiler == compiler_digest(), **parts, **facts, **outline}
-            )
+            is_current = key.compiler == compiler_digest()
+            listed.append({"id": key.id, **parts, "current": is_current, **facts, **outline})
         return {"plans": listed, "total": store.count_plans(query)}
 
     def versions(self, id: str) -> Json:
         """The present version first."""
-        store, id, listed = self._team_store(), self.plan_id(id), []
+        store, id = self._team_store(), self.plan_id(id)
+        listed = []
         for version in store.versions(id):
             facts = version._asdict()
             file = facts.pop("file")
@@ -178,13 +179,13 @@ class Service:
         workers = self._store.usage.workers() if isinstance(self._store, TeamStore) else []
         return {
             **{name: int(counts.get(name, 0)) for name in COUNTS},
+            "lookups": int(counts.get("hits", 0) + counts.get("misses", 0)),
             "saved_seconds": float(counts.get("saved_seconds", 0)),
             "jobs": len(jobs),
             "queue": [
                 {"id": job.id, "state": job.state, "progress": job.progress, "hash": job.key.graph}
                 for job in jobs
             ],
-            "lookups": int(counts.get("hits", 0) + counts.get("misses", 0)),
             "workers": [
                 {"name": name, "hardware": hardware_name(machine), "state": state, "last_seen": last_seen}
                 for name, machine, _, state, last_seen in workers

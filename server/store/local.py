@@ -10,7 +10,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.eviction import CacheEntry
 from zyxc.server.store.folder_cache import BLOB_FOLDERS, BlobCache
-from zyxc.server.store.inventory.outline import Outline, read_outline, write_outline
+from zyxc.server.store.inventory.outline import PlanOutline, read_outline, write_outline
 from zyxc.server.store.plan_cache import PlanCache
 from zyxc.server.store.plan_store import PlanOrigin, PlanStore, add_to_index
 from zyxc.server.store.search_times import expected_wait, read_searches
@@ -28,7 +28,7 @@ class CachedPlan(NamedTuple):
     served_as: str | None = None
     """For a copy of a server's plan, the id that it has there."""
     label: str | None = None
-    outline: Outline | None = None
+    outline: PlanOutline | None = None
     """None if an earlier release indexed it."""
 
     @property
@@ -66,7 +66,7 @@ class LocalStore(PlanStore):
         self._latest = stored, None
         if self.cache.write(key.id, stored.data):
             plan, budget = stored.plan, stored.plan.options.budget
-            add_to_index(self._execute, key, Outline.of(plan), budget, origin or PlanOrigin())
+            add_to_index(self._execute, key, PlanOutline.of(plan), budget, origin or PlanOrigin())
             statement = "UPDATE plans SET budget = ?, last_used = ?, served_as = ? WHERE id = ?"
             self._execute(statement, (budget, time.time(), plan.report.get("plan"), key.id))
         else:
@@ -81,18 +81,18 @@ class LocalStore(PlanStore):
             " FROM plans LEFT JOIN labels ON plan = COALESCE(served_as, id)"
         )
         indexed = {
-            id: (CacheKey.from_parts(*parts), budget, served_as, label, text and Outline.from_text(text))
+            id: (CacheKey.from_parts(*parts), budget, served_as, label, text and PlanOutline.from_text(text))
             for id, *parts, budget, served_as, label, text in rows
         }
         files = sorted(self.cache.entries(), key=lambda file: -file.last_used)
         return [CachedPlan(file, *indexed.get(file.id, ())) for file in files]
 
-    def outline(self, key: CacheKey) -> Outline:
+    def outline(self, key: CacheKey) -> PlanOutline:
         """For a plan that an earlier release indexed. To read it here is no use of it."""
         try:
             outline = read_outline(self.cache.path(key.id).read_bytes())
         except OSError:
-            return Outline()
+            return PlanOutline()
         write_outline(self._execute, key, outline)
         return outline
 

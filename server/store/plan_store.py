@@ -10,7 +10,7 @@ from zyxc.compiler.plan import Plan
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.cache_miss import find_miss_reason
 from zyxc.server.store.inventory.labels import Labels
-from zyxc.server.store.inventory.outline import Outline, write_outline
+from zyxc.server.store.inventory.outline import PlanOutline, write_outline
 from zyxc.server.store.measurements import SqlMeasurements
 from zyxc.server.store.search_times import SearchTime, record_search
 from zyxc.server.store.sql import Execute
@@ -94,7 +94,7 @@ class PlanStore(ABC):
 
 
 def add_to_index(
-    execute: Execute, key: CacheKey, outline: Outline, budget: float, origin: PlanOrigin
+    execute: Execute, key: CacheKey, outline: PlanOutline, budget: float, origin: PlanOrigin
 ) -> None:
     execute(
         "INSERT INTO plans (id, graph, target, numerics, compiler, last_used) VALUES (?, ?, ?, ?, ?, ?)"

@@ -19,7 +19,7 @@ from zyxc.server.store.inventory.listing import (
     count_plans,
     list_plans,
 )
-from zyxc.server.store.inventory.outline import Outline
+from zyxc.server.store.inventory.outline import PlanOutline
 from zyxc.server.store.plan_store import PlanOrigin, PlanStore, add_to_index
 from zyxc.server.store.schema import PRESENT_VERSIONS, migrate
 from zyxc.server.store.sql import Execute, SqlEngine
@@ -85,7 +85,7 @@ class TeamStore(PlanStore):
     def publish(self, key: CacheKey, stored: StoredPlan, origin: PlanOrigin) -> None:
         """Makes `stored` the present version, unless the present one has a right to stay."""
         self.usage.flush()  # Eviction goes by the latest uses.
-        id, budget, outline = key.id, float(stored.plan.options.budget), Outline.of(stored.plan)
+        id, budget, outline = key.id, float(stored.plan.options.budget), PlanOutline.of(stored.plan)
         with self.engine.transaction() as execute:
             add_to_index(execute, key, outline, budget, origin)
             present = execute(

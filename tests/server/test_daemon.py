@@ -9,6 +9,7 @@ import stat
 import sys
 
 import pytest
+from command_line import command, run_command
 from service_harness import Shell, change_rules, copy_of_zyxc, has_ended, small_graph, wait_until
 
 import zyxc
@@ -97,7 +98,9 @@ def test_ctrl_c_ends_the_client_quietly_and_the_job_goes_on(shell):
     assert shell.compile(small_graph())["cache"] == "hit"
 
 
-def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does_and_the_status_lists_each(shell):
+def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does_and_the_status_lists_each(
+    shell, monkeypatch
+):
     client, stats = start_stalled_compile(shell)
     client.send_signal(signal.SIGINT)
     shell.finish(client)
@@ -105,10 +108,14 @@ def test_a_job_that_nobody_waits_for_gives_way_to_one_that_somebody_does_and_the
     after = shell.stats()
     assert (after["pid"], after["jobs"], after["failures"]) == (stats["pid"], 0, 0)
     assert has_ended(stats["worker_pid"])
-    refusal = shell.run("compile", "graph.json", "--target", "cuda:sm_999", "--label", "doomed")
+    monkeypatch.setenv("ZYXC_HOME", str(shell.home))
+    monkeypatch.delenv("ZYXC_SERVER")
+    refusal = run_command(
+        "compile", shell.folder / "graph.json", "--target", "cuda:sm_999", "--label", "doomed"
+    )
     assert refusal.returncode == 2
     jobs = r"doomed +failed +[\d.]+ s .*sm_999\n.* done .*a new graph.*\n.* cancelled "
-    assert re.search(f"(?s:lookups 3, hits 0.*){jobs}", shell.ok("daemon", "status"))
+    assert re.search(f"(?s:lookups 3, hits 0.*){jobs}", command("daemon", "status").stdout)
 
 
 def test_a_long_home_gets_a_private_socket_and_its_daemon_leaves_with_it(tmp_path):

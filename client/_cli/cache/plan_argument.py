@@ -1,9 +1,9 @@
 """Finds the plan that an argument of `zyxc cache` names: by the start of an id or a hash, or by a file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from zyxc.compiler.ir.errors import BadValueError
 
@@ -20,11 +20,6 @@ class StoredChoice(NamedTuple):
     """Whether a compile would find it, as far as its maker goes."""
 
 
-class Place(Protocol):
-    def __call__(self, prefix: str) -> Sequence[StoredChoice]:
-        """At least the plans that have a name with this start."""
-
-
 class _Wanted(NamedTuple):
     hash: str
     target: str
@@ -33,7 +28,8 @@ class _Wanted(NamedTuple):
     is_saved: bool = False
 
 
-def find_plan_id(argument: str, choices: Place, place: str) -> str:
+def find_plan_id(argument: str, choices: Callable[[str], Sequence[StoredChoice]], place: str) -> str:
+    """`choices` gives at least those of the `place`'s plans that have a name with the given start."""
     from zyxc.server.protocol import NotFoundError
     from zyxc.server.protocol.ids import is_id_prefix, only_match
 

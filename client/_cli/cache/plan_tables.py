@@ -48,7 +48,7 @@ def list_cache(search: str, order: Order) -> None:
             rows.append(
                 {**plan.file._asdict(), **asdict(outline), "pinned": plan.file.is_pinned, "label": plan.label}
                 | {"hash": key.graph, "target": str(key.target), "numerics": key.numerics}
-                | {"own": {"Budget": f"{plan.budget:g} s", "From": maker}}
+                | {"own": {"Budget": f"{plan.budget:g} s"}, "maker": maker}
             )
     _show_plans(rows, order)
     unlisted = [plan.file for plan in plans if not plan.key]
@@ -78,7 +78,7 @@ def format_date(seconds: float) -> str:
 
 
 def _show_plans(plans: Iterable[Row], order: Order) -> None:
-    """Each has its place's `own` columns."""
+    """Each has its place's `own` columns, and in the cache its `maker`."""
     rows = [
         {
             "Plan": plan["id"][:12],
@@ -91,6 +91,7 @@ def _show_plans(plans: Iterable[Row], order: Order) -> None:
             "Size": format_bytes(plan["bytes"]),
             "Used": format_date(plan["last_used"]),
             "Pinned": "yes" * plan["pinned"],
+            **({"From": plan["maker"]} if "maker" in plan else {}),
         }
         for plan in sorted(plans, key=_SORT_KEYS[order])
     ]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple, TypeAlias
 
 from zyxc.server.store.cache_key import CacheKey
-from zyxc.server.store.inventory.outline import Outline, read_outline, write_outline
+from zyxc.server.store.inventory.outline import PlanOutline, read_outline, write_outline
 from zyxc.server.store.schema import PRESENT_VERSIONS
 from zyxc.server.store.sql import Execute, StoreError
 
@@ -56,7 +56,7 @@ class Listing(NamedTuple):
     last_used: float
     pinned: bool
     label: str | None
-    outline: Outline
+    outline: PlanOutline
 
 
 def list_plans(execute: Execute, query: PlanQuery, limit: int, offset: int) -> list[Listing]:
@@ -68,7 +68,9 @@ def list_plans(execute: Execute, query: PlanQuery, limit: int, offset: int) -> l
         (*patterns, limit, offset),
     )
     return [
-        Listing._make((CacheKey.from_parts(*row[:4]), *row[4:], bool(pinned), label, Outline.from_text(text)))
+        Listing._make(
+            (CacheKey.from_parts(*row[:4]), *row[4:], bool(pinned), label, PlanOutline.from_text(text))
+        )
         for *row, pinned, label, text in rows
     ]
 

@@ -53,7 +53,7 @@ class Arrays:
 
 
 @dataclass(frozen=True)
-class Outline:
+class PlanOutline:
     """It is empty for a plan that cannot be read."""
 
     inputs: Arrays = Arrays()
@@ -64,14 +64,14 @@ class Outline:
     """How often the graph has each of its main ops."""
 
     @classmethod
-    def of(cls, plan: Plan | Recipe) -> "Outline":
+    def of(cls, plan: Plan | Recipe) -> "PlanOutline":
         inputs, frozen = (
             Arrays.of(x.type for x in plan.inputs if x.frozen == is_frozen) for is_frozen in (False, True)
         )
         return cls(inputs, frozen, Arrays.of(plan.outputs), _main_ops(_document(plan)))
 
     @classmethod
-    def from_text(cls, text: str | None) -> "Outline":
+    def from_text(cls, text: str | None) -> "PlanOutline":
         if text is None:
             return cls()
         given = json.loads(text)
@@ -85,15 +85,15 @@ class Outline:
         return " ".join((str(key.target), key.numerics, *types, *self.ops)).casefold()
 
 
-def read_outline(data: object) -> Outline:
+def read_outline(data: object) -> PlanOutline:
     """Of a plan's file, whichever release made it."""
     with suppress(BadInputError):
         if isinstance(data, bytes):
-            return Outline.of(decode_saved(data)[0])
-    return Outline()
+            return PlanOutline.of(decode_saved(data)[0])
+    return PlanOutline()
 
 
-def write_outline(execute: Execute, key: CacheKey, outline: Outline) -> None:
+def write_outline(execute: Execute, key: CacheKey, outline: PlanOutline) -> None:
     execute(
         "UPDATE plans SET outline = ?, keywords = ? WHERE id = ?",
         (json.dumps(asdict(outline)), outline.keywords(key), key.id),

@@ -225,7 +225,7 @@ def test_a_label_is_sent_only_by_choice_and_a_plan_is_pinned_by_its_file_or_prin
     command("cache", "pin", id)
     for place in ((), ("--server", url)):
         [_, row, _] = command("cache", "list", "--search", "r&d", *place).stdout.splitlines()
-        assert id in row and "R&D ?é" in row and row.endswith("yes")
+        assert id in row and "R&D ?é" in row and " yes" in row
 
 
 def test_a_readers_miss_counts_once_though_its_client_asks_twice(url, monkeypatch):

@@ -25,7 +25,7 @@ from zyxc.server.service import Caller, Service
 from zyxc.server.store.copy import copy_store
 from zyxc.server.store.inventory import labels
 from zyxc.server.store.inventory.listing import PlanQuery
-from zyxc.server.store.inventory.outline import Outline
+from zyxc.server.store.inventory.outline import PlanOutline
 from zyxc.server.store.local import LocalStore
 from zyxc.server.store.plan_store import PlanOrigin
 from zyxc.server.store.schema import MIGRATIONS, migrate
@@ -182,7 +182,12 @@ def test_a_store_from_before_outlines_gets_them_and_credits_no_more_than_it_know
     with closing(TeamStore(SqliteEngine(tmp_path / "copy"))) as copy:
         for store in (copy, open_store()):
             [plan] = store.plans(9, 0, PlanQuery("subtract"))
-            assert (plan.key, plan.uses, plan.pinned, plan.outline) == (A, 7, True, Outline.of(real_plan()))
+            assert (plan.key, plan.uses, plan.pinned, plan.outline) == (
+                A,
+                7,
+                True,
+                PlanOutline.of(real_plan()),
+            )
             assert [credit(service_on(store), A, budget) for budget in (0, 8)] == [2.5, 10.5]
     assert store.count_plans(PlanQuery()) == 2
 
@@ -196,11 +201,11 @@ def test_an_outline_has_the_types_and_puts_the_heaviest_ops_first_even_within_a_
 
     power(np.ones((4, 4)), np.ones(4), np.array([3]))
     [plan] = (program._plan for program in power.programs)
-    outline = Outline.of(plan)
+    outline = PlanOutline.of(plan)
     assert outline.inputs.types == {"float64[4, 4]": 1, "float64[4]": 1, "int64[1]": 1}
     assert (outline.inputs.bytes, outline.outputs.types["float64[4]"]) == (168, 1)
     assert list(outline.ops)[:2] == ["loop", "matmul"] and outline.ops["tanh"] == 1
-    assert Outline.of(Recipe.of(real_plan())) == Outline.of(real_plan())
+    assert PlanOutline.of(Recipe.of(real_plan())) == PlanOutline.of(real_plan())
 
 
 def test_open_jobs_come_first_and_each_finished_one_says_how_and_when_it_ended(tmp_path):
