@@ -45,7 +45,8 @@ from zyxc.onnx._structure import (
     opsets_of,
     place_of,
 )
-from zyxc.onnx._unsupported import UnsupportedNodeError
+from zyxc.onnx._unsupported import UnsupportedModelError, UnsupportedNodeError
+from zyxc.onnx._value_types import passes_inference
 from zyxc.onnx._values import SUB_BYTE_TYPES, dtype_of, named, sub_byte_tensors, typed
 
 _signature = cache(inspect.signature)
@@ -95,22 +96,27 @@ def translate_once(model: Model, sizes: SizeChoices) -> ModelTranslation:
     except BadValueError as error:
         # Shapes may agree for some sizes only, as where a U-Net halves a side and doubles it again.
         usual = {name: typical(size) for name, size in named_sizes.items()}
-        if isinstance(error, UnknownError) or usual == named_sizes or not _may_translate(model, usual):
+        if isinstance(error, UnknownError) or usual == named_sizes or not _may_translate(model, usual, error):
             raise
         raise VaryingError(f"{error}: choose one value for each size with --size or sizes=") from None
 
 
-def _may_translate(model: Model, sizes: SizeChoices) -> bool:
+def _may_translate(model: Model, usual: SizeChoices, problem: Error) -> bool:
+    """Whether some sizes may be free of the `problem` that named ones have."""
     try:
-        translate(model, sizes)
+        translate(model, usual)
+    except UnknownError:
+        return True
     except Error as error:
-        return isinstance(error, UnknownError)
+        # The typical sizes need not fit each other, as where two inputs of a product have unnamed axes.
+        has_sizes = str(error) != str(problem) and not isinstance(problem, UnsupportedModelError)
+        return has_sizes and passes_inference(model.proto)
     return True
 
 
 def translate(
     model: Model,
-    sizes: SizeChoices,
+    sizes: Mapping[str, object],
     arrays: Mapping[str, Array] | None = None,
     spare_room: int | None = SPARE_ROOM,
 ) -> ModelTranslation:
@@ -241,10 +247,12 @@ class _Translator:
 
     def _new_key(self, seed: float | None) -> Value:
         self._streams += 1
-        if seed is not None:
-            return self._builder.private(np.array([seed, self._streams], np.float64).view(np.uint64))
         self._key = self._key or self._input(RANDOM_KEY, Input(TensorType(DType.UINT64, (2,))), None)
-        return self._key + self._builder.constant(np.array([0, self._streams], np.uint64))
+        if seed is None:
+            return self._key + self._builder.constant(np.array([0, self._streams], np.uint64))
+        # As floats, the numbers of two streams lie too far apart for any number of calls to bridge.
+        start = self._builder.private(np.array([seed, self._streams], np.float64).view(np.uint64))
+        return start + self._key * self._builder.constant(np.array([0, 1], np.uint64))
 
     def _tensor(self, name: str, tensor: onnx.TensorProto, is_initialiser: bool, scope: _GraphScope) -> Value:
         array = self._model.read(tensor)

@@ -10,7 +10,7 @@ from zyxc.server.store.cache_miss import MISS_REASONS
 
 
 def describe_job(job: Job, label: str | None) -> Json:
-    """The cause of a failure holds none of the user's names, since a job has only the canonical graph."""
+    """The cause of a failure names no input or node of the user's, since a job has only the canonical graph."""
     outcome = job.outcome.result() if job.outcome.done() else None
     now = time.monotonic()
     return {

@@ -39,7 +39,7 @@ def find_plan_id(argument: str, choices: Callable[[str], Sequence[StoredChoice]]
     elif argument == "-" or (argument and Path(argument).exists()):
         wanted = _read_wanted(argument)
         found = _narrow([plan for plan in choices(wanted.hash) if wanted.hash in plan.names], wanted)
-        lack = f"for {argument}: compile its graph first"
+        lack = f"for {argument}: give the id that `zyxc compile` prints for it"
     else:
         found, lack = [], f"{argument!r}, which is neither the start of an id nor a file"
     with suppress(NotFoundError):
