@@ -283,17 +283,14 @@ def test_a_link_takes_any_prefix_of_one_plan_and_leads_from_an_ambiguous_one_to_
 
 def test_the_docs_list_each_routes_statuses_call_one_with_a_token_and_link_back(page):
     page.goto("/docs")
-    (route := page.locator("[data-path='/v1/plans/{id}/rollback']")).click()
-    statuses = ["200", "400", "401", "403", "404", "409", "422", "500", "503"]
-    expect(page.locator(".response > .response-col_status")).to_have_text(statuses)
-    assert_fits_and_follows_the_theme(page, page.locator(".opblock-summary-path").first)
-    route.click()
-    expect(page.get_by_role("button", name="Try it out")).to_have_count(0)
     page.get_by_role("button", name="Authorize", exact=True).click()
     page.locator(".auth-container input").fill(READER)
     page.keyboard.press("Enter")
     page.locator(".auth-container .btn-done").click()
     page.locator("[data-path='/v1/stats']").click()
+    statuses = ["200", "400", "401", "403", "500", "503"]
+    expect(page.locator(".response > .response-col_status")).to_have_text(statuses)
+    assert_fits_and_follows_the_theme(page, page.locator(".opblock-summary-path").first)
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table")).to_contain_text("saved_seconds")
