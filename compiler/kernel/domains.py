@@ -97,7 +97,9 @@ def _attention(
         return None
     *batch, rows, columns = scores.outer
     depth, features = scores.inner[0].extent, shapes[-1][-1]
-    row = 0 if rows.extent == 1 and op is prims.ATTEND else rows.expr
+    # The scores of a single query are so few that its gradient may as well store them.
+    is_inference = isinstance(attrs, Form) and attrs.form != WITH_TOTALS
+    row = 0 if rows.extent == 1 and is_inference else rows.expr
     if scores.at[-2:] != (row, columns.expr) or not all(n in _WIDTHS for n in (depth, features)):
         return None
     if not isinstance(attrs, Form):  # It is `attend_back`.
