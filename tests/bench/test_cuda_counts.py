@@ -28,3 +28,19 @@ def test_a_transpose_is_uncoalesced_and_underfilled_only_under_a_naive_schedule(
     assert cuda_counts.listing(figures).count("uncoalesced underfilled") == 1
     [total] = (line for line in cuda_counts.summary(figures).splitlines() if line.startswith("| all"))
     assert total.replace("|", "").split() == ["all", "2", f"{naive.sector_ratio:.2f}", "1", "0", "0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "k", "n", "is_turned"),
+    [
+        (np.float32, 16, 65536, 16, False),
+        (np.float32, 1024, 64, 1024, True),
+        (np.int8, 1024, 512, 1024, False),
+    ],
+)
+def test_a_product_s_first_schedule_has_no_fault(tmp_path, dtype, m, k, n, is_turned):
+    nodes = [("p", "matmul", ["a", "b"]), ("y", "matrix_transpose" if is_turned else "positive", ["p"])]
+    graph = document({"a": np.empty((m, k), dtype), "b": np.empty((k, n), dtype)}, nodes)
+    (path := tmp_path / "product.json").write_text(json.dumps(graph))
+    [[product]] = cuda_counts.measure([str(path)]).values()
+    assert (product.sector_ratio, product.faults) == (1, [])

@@ -7,7 +7,7 @@ stored, and a step is zero.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from zyxc.compiler.backends.cuda.contraction.async_copies import COPIED_BYTES, copy_pack
@@ -93,7 +93,7 @@ class OperandLoader:
         count = matrix.lines * matrix.steps // lanes
         number = w.let("int", f"{slot} * {threads} + {THREAD}")
         wrapped = w.let("int", f"{number} % {count}") if count % threads else number
-        line, step = place_in(w, replace(matrix, is_transposed=self.is_transposed), wrapped, lanes)
+        line, step = place_in(w, matrix, wrapped, lanes, self.is_transposed)
         wide_lines, wide_steps = (lanes, 1) if self.is_transposed else (1, lanes)
         point = point.at(lines.clamped(w, line, wide_lines) | steps.clamped(w, step, wide_steps))
         vector = point.vector(self.lines if self.is_transposed else self.steps, lanes)

@@ -9,10 +9,12 @@ from dataclasses import replace
 from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule
 from zyxc.compiler.backends.cuda.contraction.tiles import sum_dtype
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES
+from zyxc.compiler.backends.cuda.occupancy import H100
 from zyxc.compiler.ir.sizes import ceil_div, typical
 
-MULTIPROCESSORS = 132
-_MULTIPLIES, _BYTES = 2.2e5, 4e4
+MULTIPROCESSORS = H100.multiprocessors
+"""What fills this GPU fills the earlier ones."""
+_MULTIPLIES, _BYTES = H100.flops_a_microsecond / 2 / MULTIPROCESSORS, 4e4
 """That one multiprocessor does in float32, and gets from the second level of cache, in a microsecond."""
 _SPEEDUPS = {1: 2, 2: 8, 4: 1, 8: 0.5}
 """By the size of an operand's elements."""

@@ -135,7 +135,10 @@ def _matmul(
     """With the most splits, and then the longest slabs, that registers and shared memory hold."""
     (left, right), depth = operand_loaders(kernel, copies_ahead), kernel.contraction.depth
     dtype, sums = dtypes[0], sum_dtype(dtypes[0])
-    transposed = [side.is_transposed and dtype not in BYTES for side in (left, right)]
+    # With fewer lines, a warp holds so many splits that they would meet in the banks of a transposed matrix.
+    transposed = [
+        x.is_transposed and dtype not in BYTES and n >= _FEW for x, n in ((left, rows), (right, columns))
+    ]
     tile = _tile(dtype, rows, columns, transposed)
     grid = GridSplit(volume(tile_loops(kernel, tile)))
     at_once, longest = tile.steps_at_once(dtype), power_of_two(_planned(depth), _THREADS * PACK_BYTES)

@@ -13,6 +13,8 @@ from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import is_ragged
 
+_SECTOR_BYTES = 32
+
 
 class Span(NamedTuple):
     """The stretch of a loop that a tile covers. It starts on a multiple of its length."""
@@ -45,12 +47,21 @@ def staged_lanes(kernel: Kernel, accesses: Sequence[Access], loop: Symbol, lengt
     return 1
 
 
-def place_in(w: Writer, matrix: Matrix, number: str, lanes: int) -> tuple[str, str]:
-    """The line and the step of the vector with that number, counted in the matrix's own order."""
-    width, height = (matrix.lines, matrix.steps) if matrix.is_transposed else (matrix.steps, matrix.lines)
+def place_in(w: Writer, matrix: Matrix, number: str, lanes: int, is_transposed: bool) -> tuple[str, str]:
+    """The line and the step of the vector with that number. Vectors run along lines if their source `is_transposed`."""
+    width, height = (matrix.lines, matrix.steps) if is_transposed else (matrix.steps, matrix.lines)
+    if (
+        is_transposed != matrix.is_transposed
+        and width % (sector := _SECTOR_BYTES // matrix.dtype.itemsize) == 0
+    ):
+        # Lanes along the source would all write to one bank, so they take only a sector of it at a time.
+        across = sector // lanes
+        slow = w.let("int", f"{number} / {across} % {height}")
+        fast = w.let("int", f"{number} / {across * height} * {sector} + {number} % {across} * {lanes}")
+        return (fast, slow) if is_transposed else (slow, fast)
     slow = w.let("int", f"{number} / {width // lanes}")
     fast = w.let("int", f"{number} % {width // lanes} * {lanes}")
     if width == 4 * lanes and lanes * matrix.dtype.itemsize == PACK_BYTES and height % 8 == 0:
         # Eight threads cover two rows. With a pitch of five packs, only rows four apart share no bank.
         slow = w.let("int", f"{slow} / 8 * 8 + {slow} % 2 * 4 + {slow} % 8 / 2")
-    return (fast, slow) if matrix.is_transposed else (slow, fast)
+    return (fast, slow) if is_transposed else (slow, fast)

@@ -104,6 +104,10 @@ class Tile(ABC):
     def column(self, j: str) -> str: ...
 
     @abstractmethod
+    def corner(self, lane: int) -> tuple[int, int]:
+        """The first row and column of a thread of the first warp."""
+
+    @abstractmethod
     def steps_at_once(self, dtype: DType) -> int:
         """A split takes this many steps in each iteration."""
 
@@ -154,6 +158,9 @@ class ScalarTile(Tile):
 
     def column(self, j: str) -> str:
         return _dealt(j, f"{THREAD} % {self.across}", self.across, self.runs[1])
+
+    def corner(self, lane: int) -> tuple[int, int]:
+        return lane // self.across % self.down * self.runs[0], lane % self.across * self.runs[1]
 
     def steps_at_once(self, dtype: DType) -> int:
         return PACK_BYTES // dtype.itemsize
@@ -209,6 +216,9 @@ class TensorTile(Tile):
 
     def column(self, j: str) -> str:
         return f"{self._first} + {_dealt(j, f'{THREAD} % 4', 4, 2)}"
+
+    def corner(self, lane: int) -> tuple[int, int]:
+        return lane // 4, lane % 4 * 2
 
     def steps_at_once(self, dtype: DType) -> int:
         return FRAGMENT
