@@ -1,5 +1,6 @@
 """Each schedule of attention is right on the emulated GPU, in every order of its threads."""
 
+import itertools
 import re
 
 import numpy as np
@@ -164,18 +165,21 @@ def test_a_guarded_float16_gradient_keeps_weights_far_outside_the_range_of_float
         is_hidden = op("equal", op("max", scores, axis=-1, keepdims=True), -np.inf)
         return op("matmul", op("where", is_hidden, 0.0, op("softmax", scores)), v)
 
-    x = heads(48, 80, 16, 16, np.float16)
+    x = heads(48, 112, 16, 16, np.float16)
     x["g"] = (x["q"][:, ::-1] * np.geomspace(1e-6, 1e4, 48)[:, None]).astype(np.float16)
     x["v"] *= np.array([1e-3, 1e3], np.float16)[:, None, None]
-    x["keep"] = np.tri(48, 80, 20, bool) & (np.arange(48) != 5)[:, None]
+    x["keep"] = np.tri(48, 112, 20, bool) & (np.arange(48) != 5)[:, None]
     expected = from_pytorch(x, attn_mask=torch.from_numpy(x["keep"]))
-    run, schedules = next(each_schedule(with_gradients(x, attend, np.float32)))
-    assert {"tensor-core" in each for each in schedules if each.startswith("attention")} == {True}
-    assert "contraction" not in str(schedules)
-    results, tolerance = run(x), 20 * np.finfo(np.float32).eps
-    for actual, right in zip(results, expected, strict=True):
-        assert max(map(error, actual, right)) < tolerance
-    assert max(map(error, results[1].reshape(-1, 16), expected[1].reshape(-1, 16))) < tolerance
+    tolerance, are_shared = 20 * np.finfo(np.float32).eps, []
+    for run, schedules in itertools.islice(each_schedule(with_gradients(x, attend, np.float32)), 2):
+        tiled = [each for each in schedules if each.startswith(("attention", "contraction"))]
+        assert all("tensor-core tiles of scores" in each for each in tiled)
+        are_shared.append("across" in tiled[-1])
+        _, dq, _, _ = results = run(x)
+        for actual, right in zip(results, expected, strict=True):
+            assert max(map(error, actual, right)) < tolerance
+        assert max(map(error, dq.reshape(-1, 16), expected[1].reshape(-1, 16))) < tolerance
+    assert are_shared == [True, False]
 
 
 def grouped(group, m, n, depth, features, dtype=np.float32):

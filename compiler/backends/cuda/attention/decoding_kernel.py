@@ -89,8 +89,8 @@ class _Decoder:
     def run(self, share: BlockShare, steps: Size) -> None:
         w, parts, step = self.w, self.parts, self.schedule.step
         queries = {each.total: self._load(each.left, self.schedule.depth, self.rows) for each in parts.scores}
-        first, end = share.steps(steps)
-        with w.loop(end, first, unroll=1) as number:
+        # The blocks take steps in turn, so that all have work if a mask hides the end of a cache.
+        with w.loop(w.size(steps), share.part, share.parts, unroll=1) as number:
             self._take(queries, Span(parts.columns, w.integer(f"{number} * {step}"), step))
         w.barrier_between_shares()
         self._merge_teams()

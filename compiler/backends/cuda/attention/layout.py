@@ -19,7 +19,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import (
 from zyxc.compiler.backends.cuda.emit.access import Access, runs_along
 from zyxc.compiler.backends.cuda.emit.writer import WARP
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Symbol, fixed
+from zyxc.compiler.ir.sizes import Symbol, ceil_div, fixed
 from zyxc.compiler.kernel.description import Kernel, Load, Product
 
 _K = TypeVar("_K")
@@ -54,28 +54,27 @@ class Layout:
 
     def __init__(self, kernel: Kernel, tiling: Tiling, kept: Symbol, memory: str = "") -> None:
         parts, self._kernel, self.tiling, self.memory = kernel.attention, kernel, tiling, memory
-        self.swept_loop = parts.columns if kept == parts.rows else parts.rows
+        self.swept_loop = swept = parts.columns if kept == parts.rows else parts.rows
+        self.tiles = ceil_div(swept.extent, tiling.score_tile.columns)
         self.is_resident = tiling.slab >= fixed(parts.depth.extent)
         self.nbytes = 0
         # In this order a gradient's sweep is done with one operand before its last use of the other.
         self.scores = parts.scores[::-1]
-        self.results = tuple(each for each in parts.results[::-1] if each.over == self.swept_loop)
+        self.results = tuple(each for each in parts.results[::-1] if each.over == swept)
 
         lines, steps = tiling.score_tile.rows, tiling.score_tile.columns
         self.kept: dict[Product, Operand] = {}
         self.swept: dict[Product, Operand] = {}
         for product in self.scores:
-            left, right = (product.left, product.right)[:: 1 if kept == parts.rows else -1]
+            ids = {parts.rows: product.left, parts.columns: product.right}
             matrix = Matrix(self.dtype(product), lines, tiling.slab)
-            self.kept[product] = self._operand(left, kept, parts.depth, matrix)
-            self.swept[product] = self._operand(
-                right, self.swept_loop, parts.depth, replace(matrix, lines=steps)
-            )
+            self.kept[product] = self._operand(ids[kept], kept, parts.depth, matrix)
+            self.swept[product] = self._operand(ids[swept], swept, parts.depth, replace(matrix, lines=steps))
         for product in self.results:
             matrix = Matrix(self.dtype(product), tiling.result_tile.columns, steps, is_transposed=True)
-            self.swept[product] = self._operand(product.right, parts.features, self.swept_loop, matrix)
+            self.swept[product] = self._operand(product.right, parts.features, swept, matrix)
         masks = {
-            id: self._operand(id, kept, self.swept_loop, Matrix(load.dtype, lines, steps))
+            id: self._operand(id, kept, swept, Matrix(load.dtype, lines, steps))
             for id, load in (mask_loads(kernel) if tiling.stages_masks else {}).items()
         }
         self._share_loads()

@@ -39,6 +39,7 @@ from zyxc.compiler.kernel.shares import even_share, power_of_two
 from zyxc.compiler.kernel.work import volume
 
 _KEPT_LINES = (64, 32, 16)
+_LONGEST_SLAB = 512
 _MOST_STAGED = 8
 """Vectors that a thread holds in registers while it loads a tile ahead."""
 _FEW_QUERIES = 8
@@ -76,7 +77,7 @@ def _grid(kernel: Kernel, units: Size, step: int, waves: int = 1) -> GridSplit:
 
 
 def _decoding(kernel: Kernel) -> list[DecodingSchedule]:
-    """None if totals are kept, since the gradient's tiles would round the scores in another way."""
+    """There are none if totals are kept, since the gradient's tiles would round the scores in another way."""
     parts, itemsize = kernel.attention, sum_dtype_of(kernel).itemsize
     queries, keys, values = bounds(parts.rows.extent)[1], parts.scores[0].right, parts.results[0].right
     keeps_totals = any(parts.features not in store.loops for store in kernel.stores)
@@ -107,10 +108,8 @@ def _tiled(kernel: Kernel, architecture: str, on_tensor_cores: bool) -> list[Til
         tilings = _tilings(kernel, kept, on_tensor_cores, is_ampere_or_later(architecture))
         if tiling := next((each for each in tilings if _fits(kernel, each)), None):
             shrinking.append(TiledSchedule(tiling, GridSplit(volume(block_loops(kernel, tiling)))))
-    if parts.softmax:
-        least = shrinking[-1]
-        grid = _grid(kernel, least.grid.units, least.tiling.score_tile.columns)
-        shrinking.append(replace(least, grid=grid))
+    least = shrinking[-1]
+    shrinking.append(replace(least, grid=_grid(kernel, least.grid.units, least.tiling.score_tile.columns)))
     counts = [each.grid.typical_blocks for each in shrinking]
     first = next(n for n, count in enumerate(counts) if count >= min(MULTIPROCESSORS, max(counts)))
     return [shrinking[n] for n in sorted(range(len(counts)), key=lambda n: abs(n - first))]
@@ -121,16 +120,14 @@ def _tilings(kernel: Kernel, kept: int, on_tensor_cores: bool, may_copy_ahead: b
     parts, dtype = kernel.attention, sum_dtype_of(kernel)
     tiles = list(_tensor_tiles(kernel, kept) if on_tensor_cores else _scalar_tiles(kernel, kept))
     depth, masks = fixed(parts.depth.extent), mask_loads(kernel).values()
-    slabs = [(each, depth, True) for each in tiles]
-    slabs += [
-        (each, n, False)
-        for each in tiles[:1]
-        for n in halvings(power_of_two(max(depth, FRAGMENT), 512), FRAGMENT)
+    slabs = list(halvings(_LONGEST_SLAB, FRAGMENT))
+    choices = [(each, depth, True) for each in tiles] + [
+        (each, n, False) for each in tiles[:1] for n in slabs
     ]
     # The eight threads of a row of scalar tiles read whole sectors of a float32 mask where it lies.
     is_coalesced = parts.softmax and not on_tensor_cores and all(load.dtype.itemsize >= 4 for load in masks)
     for stages_masks in (False,) if is_coalesced or not masks else (True, False):
-        for (scores, results), longest, loads_ahead in slabs:
+        for (scores, results), longest, loads_ahead in choices:
             slab = even_share(depth, longest, scores.steps_at_once(dtype))
             yield Tiling(scores, results, slab, loads_ahead, stages_masks, may_copy_ahead)
 
@@ -153,10 +150,8 @@ def _scalar_tiles(kernel: Kernel, kept: int) -> Iterator[tuple[Tile, Tile]]:
     widest = min(each * scores.across, 512 // itemsize)
     # Fewer lines are better than computing the scores for each part of the features.
     if kept == FRAGMENT or widest >= min(features, 512 // itemsize):
-        yield (
-            scores,
-            replace(scores, columns=even_share(features, widest, scores.across * run), runs=(1, run)),
-        )
+        columns = even_share(features, widest, scores.across * run)
+        yield scores, replace(scores, columns=columns, runs=(1, run))
 
 
 def _fits(kernel: Kernel, tiling: Tiling) -> bool:

@@ -16,6 +16,7 @@ from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in
 from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, TensorTile, unrolled
 from zyxc.compiler.backends.cuda.emit.expressions import from_memory
 from zyxc.compiler.backends.cuda.emit.point import Point
+from zyxc.compiler.backends.cuda.emit.split import BlockShare
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import ceil_div, fixed
 from zyxc.compiler.kernel.description import Product
@@ -30,13 +31,13 @@ class Sweep(ABC):
         self.dtype = sum_dtype_of(self.w.kernel)
 
     @contextmanager
-    def each_tile(self, first: str, end: str) -> Iterator[tuple[Span, dict[int, str]]]:
-        """Of the tiles with these numbers. Gives the stretch that one covers, and the sums of the scores' products."""
+    def each_tile(self, share: BlockShare) -> Iterator[tuple[Span, dict[int, str]]]:
+        """Of this block's share. Gives the stretch that a tile covers, and the sums of the scores' products."""
         w, layout = self.w, self.layout
         if layout.is_resident:
             for operand in distinct(layout.kept.values()):
                 self._copy(operand, self.kept)
-        with self._tiles(first, end) as swept:
+        with self._tiles(*share.steps(layout.tiles)) as swept:
             scores = {product.total: self.tile.zeros(w, self.dtype) for product in layout.scores}
             for product in layout.scores:
                 self._score(product, scores[product.total], swept)
@@ -60,22 +61,23 @@ class Sweep(ABC):
             tile.multiply_weights(w, sums, weights, layout.right(product))
             return
         with self.tile.each_sum(w) as (i, j):
-            w.line(
-                f"*({layout.weights.address(self.tile.row(i), self.tile.column(j))}) = {weights}[{i}][{j}];"
-            )
-        w.line("__syncwarp();")
+            place = layout.weights.address(self.tile.row(i), self.tile.column(j))
+            w.line(f"*({place}) = {weights}[{i}][{j}];")
+        w.line("__syncwarp();")  # No other warp has these rows.
         tile.multiply(w, sums, layout.weights, layout.right(product))
         w.line("__syncwarp();")
 
     @abstractmethod
-    def _tiles(self, first: str, end: str) -> AbstractContextManager[Span]: ...
+    def _tiles(self, first: str, end: str) -> AbstractContextManager[Span]:
+        """The loop over the tiles with these numbers."""
 
     @abstractmethod
     def _bring(self, product: Product, swept: Span) -> None:
         """Makes a product's swept operand ready for all threads."""
 
     @abstractmethod
-    def _await_masks(self) -> None: ...
+    def _await_masks(self) -> None:
+        """Makes a tile's masks ready for all threads, once its scores' products are done."""
 
     def _score(self, product: Product, sums: str, swept: Span) -> None:
         self._bring(product, swept)
@@ -95,9 +97,8 @@ class Sweep(ABC):
         number = w.variable(w.index_type, first, "tile")
         if self.parts.masked is not None:
             with w.scope(f"for (; {number} < {end}; ++{number})"):
-                w.line(
-                    f"if (!__syncthreads_and({self._is_hidden(self._span(number), self.parts.masked)})) break;"
-                )
+                hidden = self._is_hidden(self._span(number), self.parts.masked)
+                w.line(f"if (!__syncthreads_and({hidden})) break;")
         return number
 
     def _is_hidden(self, swept: Span, masked: int) -> str:
@@ -109,7 +110,8 @@ class Sweep(ABC):
         lanes = vector_lanes(kernel, masked, along.loop, along.length)
         count, hidden = order.lines * order.steps // lanes, w.variable("bool", "true", "hidden")
         with unrolled(w, ceil_div(count, threads)) as slot:
-            line, step = place_in(w, order, w.let("int", f"({slot} * {threads} + {THREAD}) % {count}"), lanes)
+            number = w.let("int", f"({slot} * {threads} + {THREAD}) % {count}")
+            line, step = place_in(w, order, number, lanes, is_transposed)
             wide_lines, wide_steps = (lanes, 1) if is_transposed else (1, lanes)
             point = self.point.at(self.kept.clamped(w, line, wide_lines) | swept.clamped(w, step, wide_steps))
             w.line(f"{hidden} &= {' & '.join(point.vector(along.loop, lanes).value(masked))};")
@@ -173,8 +175,14 @@ class SweepInTurns(Sweep):
 class SweepAhead(Sweep):
     """Each of two swept operands is loaded while the other is multiplied, as in FlashAttention-2.
 
-    The one that a tile uses last is loaded during its first product, and the next tile's other one during its last.
+    A tile needs one early and one late. The late one is loaded during the tile's first product, and the next tile's
+    early one during its last.
     """
+
+    def __init__(self, layout: Layout, point: Point, kept: Span, features: Span) -> None:
+        super().__init__(layout, point, kept, features)
+        self._early, self._late = distinct(layout.swept.values())
+        self._pending: list[Callable[[], None]] = []
 
     @staticmethod
     def suits(layout: Layout) -> bool:
@@ -183,8 +191,7 @@ class SweepAhead(Sweep):
 
     @contextmanager
     def _tiles(self, first: str, end: str) -> Iterator[Span]:
-        w, (self._early, self._late) = self.w, distinct(self.layout.swept.values())
-        self._pending: list[Callable[[], None]] = []
+        w = self.w
         number = self._next_tile(first, end)
         with w.scope(f"if ({number} < {end})"):
             self._copy(self._early, self._span(number))

@@ -1,14 +1,14 @@
 """Generates attention and its gradient a tile of scores at a time, so that no more of them ever exist.
 
 A block keeps some lines of one axis of the scores, and sweeps along the other. The forward kernel keeps rows, with each
-one's highest score and total so far. If it has too few to fill a GPU, several blocks share their columns. The backward
-kernel has two kinds of block, which both compute the scores: one keeps rows and the other columns. So it needs no
-atomic sums.
+one's highest score and total so far. The backward kernel has two kinds of block, which both compute the scores: one
+keeps rows and the other columns. So it needs no atomic sums. If there are too few lines to fill a GPU, several blocks
+share each sweep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -19,11 +19,12 @@ from zyxc.compiler.backends.cuda.attention.sweeps import Sweep, SweepAhead, Swee
 from zyxc.compiler.backends.cuda.contraction.epilogue import Epilogue
 from zyxc.compiler.backends.cuda.contraction.staging import Span
 from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, unrolled
+from zyxc.compiler.backends.cuda.emit.expressions import register_type
 from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices
 from zyxc.compiler.backends.cuda.emit.split import BlockShare, GridSplit, Reader
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import Size, ceil_div, index_symbol
+from zyxc.compiler.ir.sizes import ceil_div, index_symbol
 from zyxc.compiler.kernel.description import Kernel, Loops, Product, Store
 
 
@@ -45,11 +46,11 @@ class TiledSchedule:
     def generate(self, w: Writer) -> None:
         parts, tiling = w.kernel.attention, self.tiling
         length, width = tiling.score_tile.rows, tiling.result_tile.columns
-        memory = w.shared("unsigned char", 1, max(each.nbytes for each in layouts(w.kernel, tiling)))
+        kinds = layouts(w.kernel, tiling)
+        memory = w.shared("unsigned char", 1, max(each.nbytes for each in kinds))
         *_, line, part = loops = block_loops(w.kernel, tiling)
         bands = ceil_div(parts.rows.extent, length)
-        tiles = ceil_div(parts.columns.extent, tiling.score_tile.columns)
-        with self.grid.blocks(w, tiles) as share:
+        with self.grid.blocks(w, sum(each.tiles for each in kinds)) as share:
             point = Point(w).at(unit_indices(w, loops, share.unit))
             number = point.names[line]
             features = Span(parts.features, w.integer(f"{point.names[part]} * {width}"), width)
@@ -61,13 +62,13 @@ class TiledSchedule:
             # Under a causal mask the last rows have the most to do, so they start first.
             rows = Span(parts.rows, w.integer(f"({w.size(bands - 1)} - {number}) * {length}"), length)
             if parts.softmax:
-                _forward(keeping(rows), share, tiles)
+                _forward(keeping(rows), share)
                 return
             with w.scope(f"if ({number} < {w.size(bands)})"):
-                _backward(keeping(rows))
+                _backward(keeping(rows), share)
             with w.scope("else"):
                 start = w.integer(f"({number} - {w.size(bands)}) * {length}")
-                _backward(keeping(Span(parts.columns, start, length)))
+                _backward(keeping(Span(parts.columns, start, length)), share)
 
 
 def block_loops(kernel: Kernel, tiling: Tiling) -> Loops:
@@ -92,12 +93,12 @@ def _kept_loops(kernel: Kernel) -> Loops:
     return (parts.rows,) if parts.softmax else (parts.rows, parts.columns)
 
 
-def _forward(sweep: Sweep, share: BlockShare, tiles: Size) -> None:
+def _forward(sweep: Sweep, share: BlockShare) -> None:
     w, parts, tile, [result] = sweep.w, sweep.parts, sweep.tile, sweep.layout.results
     assert parts.softmax
     result_tile, is_scaled = sweep.layout.tiling.result_tile, sweep.layout.dtype(result) is DType.FLOAT16
     softmax = OnlineSoftmax(w, sweep.dtype, *result_tile.share)
-    with sweep.each_tile(*share.steps(tiles)) as (columns, scores):
+    with sweep.each_tile(share) as (columns, scores):
         weights = tile.zeros(w, sweep.dtype)
         with unrolled(w, tile.share[0]) as i:
             with unrolled(w, tile.share[1]) as j:
@@ -112,11 +113,13 @@ def _forward(sweep: Sweep, share: BlockShare, tiles: Size) -> None:
     if is_scaled:
         with unrolled(w, tile.share[0]) as i:
             scale_row(w, result_tile, softmax.sums, i, f"1.0f / {SOFTMAX_SCALE}")
-    with _across_blocks(share, softmax, tile.threads):
+    with _merged_across_blocks(share, softmax, tile.threads):
         _store_forward(sweep, softmax)
 
 
-def _across_blocks(share: BlockShare, softmax: OnlineSoftmax, threads: int) -> AbstractContextManager[None]:
+def _merged_across_blocks(
+    share: BlockShare, softmax: OnlineSoftmax, threads: int
+) -> AbstractContextManager[None]:
     """Each thread of the last block merges what the same thread of every block has."""
 
     def store(partials: str) -> None:
@@ -148,7 +151,7 @@ def _store_forward(sweep: Sweep, softmax: OnlineSoftmax) -> None:
             point.given({id: f"{array}[{THREAD}]" for id, array in by_row.items()}).vector().store(*stores)
 
 
-def _backward(sweep: Sweep) -> None:
+def _backward(sweep: Sweep, share: BlockShare) -> None:
     w, layout, tile, result_tile = sweep.w, sweep.layout, sweep.tile, sweep.layout.tiling.result_tile
     sums = {product: result_tile.zeros(w, sweep.dtype) for product in layout.results}
     scales = {
@@ -156,7 +159,7 @@ def _backward(sweep: Sweep) -> None:
         for product in layout.results
         if layout.dtype(product) is DType.FLOAT16
     }
-    with sweep.each_tile("0", w.size(ceil_div(layout.swept_loop.extent, tile.columns))) as (swept, scores):
+    with sweep.each_tile(share) as (swept, scores):
         weights = {product: tile.zeros(w, sweep.dtype) for product in layout.results}
         with tile.each_sum(w) as (i, j):
             point, is_inside = sweep.at_score(swept, scores, i, j), swept.holds(w, tile.column(j))
@@ -168,8 +171,32 @@ def _backward(sweep: Sweep) -> None:
             sweep.add_product(product, sums[product], array, swept)
     for scale in scales.values():
         scale.undo()
-    for product in layout.results:
-        _epilogue(sweep, product, sums[product], [x for x in w.kernel.stores if x.value == product.total])
+    with _summed_across_blocks(share, sweep, list(sums.values())):
+        for product, array in sums.items():
+            _epilogue(sweep, product, array, [x for x in w.kernel.stores if x.value == product.total])
+
+
+def _summed_across_blocks(share: BlockShare, sweep: Sweep, arrays: list[str]) -> AbstractContextManager[None]:
+    w, tile = sweep.w, sweep.layout.tiling.result_tile
+    elements = tile.rows * tile.columns
+
+    def each_sum() -> Iterator[tuple[str, str]]:
+        """Gives a register, and its place among a block's partial results."""
+        with tile.each_sum(w) as (i, j):
+            place = f"({i} * {tile.share[1]} + {j}) * {tile.threads} + {THREAD}"
+            yield from ((f"{array}[{i}][{j}]", f"{n * elements} + {place}") for n, array in enumerate(arrays))
+
+    def store(partials: str) -> None:
+        for total, place in each_sum():
+            w.line(f"{partials}[{place}] = {total};")
+            w.line(f"{total} = 0;")
+
+    def combine(read: Reader) -> None:
+        with w.loop(share.parts, unroll=1) as part:
+            for total, place in each_sum():
+                w.line(f"{total} += {read(part, place)};")
+
+    return share.combined(register_type(sweep.dtype), len(arrays) * elements, store, combine)
 
 
 def _epilogue(
