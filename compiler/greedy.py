@@ -15,8 +15,13 @@ from zyxc.compiler.profiler import KernelStore
 from zyxc.compiler.target import Target
 
 
-def compile_greedily(graph: Graph, target: Target, kernels: KernelStore | None = None) -> Plan:
-    """`graph` is canonical. No rule is applied, so the plan meets strict numerics."""
+def compile_greedily(
+    graph: Graph, target: Target, kernels: KernelStore | None = None, *, fuses: bool = True
+) -> Plan:
+    """`graph` is canonical. No rule is applied, so the plan meets strict numerics.
+
+    Unless it `fuses`, each op outside of loops has a kernel of its own, which reads its operands through their views.
+    """
     lowered = lower_graph(graph, "strict")
     if (graph := lowered.graph).has_control_flow:
         # Here, so that eager mode loads it only for a loop.
@@ -32,7 +37,7 @@ def compile_greedily(graph: Graph, target: Target, kernels: KernelStore | None =
         )
     site = Topology.of(graph, target, kernels=kernels)
     start = start_plan(graph, site)
-    egraph = start.joined(as_written(start.simpler))
+    egraph = start.joined(as_written(start.simpler, fuses=fuses))
     lead, candidates = lead_candidates(egraph, site)
     selection = select(candidates, wanted_outputs(egraph), lambda kernel: kernel.estimate, passes=0)
     extraction = make_extraction(egraph, selection, site.catalogs[lead].backend.roofline)

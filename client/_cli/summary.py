@@ -7,12 +7,14 @@ from typing import Any
 from zyxc._cli.terminal import show, show_table
 from zyxc.compiler.plan import SizeRange
 from zyxc.server.explain.formatting import (
+    PRODUCT_COLUMNS,
     format_bytes,
     format_count,
     format_error,
     format_sizes,
     format_time,
     format_transfers,
+    product_rows,
 )
 from zyxc.server.jobs.hardware import BUSY
 from zyxc.server.store.cache_miss import MISS_REASONS
@@ -74,21 +76,11 @@ def _cache_fact(report: Mapping[str, Any]) -> str:
 
 
 def show_precisions(precision: Mapping[str, Any] | None) -> None:
-    """A table of the products under a tolerance, if there are any. Those that save the most come first."""
+    """A table of the products under a tolerance, if there are any."""
     if not (ops := precision and precision["ops"]):
         return
     show()
-    rows = [
-        (
-            op["weight"] or op["place"] or op["op"],
-            op["weights"],
-            op["activations"],
-            f"{op['error']:.2g}",
-            format_time(op["saved_microseconds"]),
-        )
-        for op in sorted(ops, key=lambda op: -op["saved_microseconds"])[:MAX_ROWS]
-    ]
-    show_table(("Product", "Weights", "Activations", "Error", "Saved"), rows, numeric=("Error", "Saved"))
+    show_table(PRODUCT_COLUMNS, product_rows(ops)[:MAX_ROWS], numeric=PRODUCT_COLUMNS[3:])
     if len(ops) > MAX_ROWS:
         show(f"and {len(ops) - MAX_ROWS} more; --json lists every one")
 

@@ -9,11 +9,11 @@ from zyxc._export.object_file import build_model_object
 from zyxc._export.stages import export_stages
 from zyxc._export.weights_file import WeightsFile
 from zyxc._plans.greedy import greedy_plan
-from zyxc._plans.source import graph_of
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import Attachment
+from zyxc.compiler.plan.written import graph_of
 from zyxc.runtime.host.target_validation import validate_target
 from zyxc.runtime.host.targets import host_architecture
 

@@ -1,10 +1,10 @@
 """Plans that keep a graph as it was written, made in this process: for eager mode, and behind an accuracy guard."""
 
-from zyxc._plans.source import graph_of
 from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import encode_plan
+from zyxc.compiler.plan.written import graph_of
 from zyxc.compiler.target import Target
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.digest import compiler_digest

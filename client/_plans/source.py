@@ -16,13 +16,14 @@ from typing import Any, TypeAlias
 
 from zyxc._plans.background import BackgroundCompile, is_in_background
 from zyxc._plans.progress import report_progress, showing_progress
-from zyxc.compiler.ir.canonical import canonicalize, structural_hash
+from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.plan.file import encode_plan
 from zyxc.compiler.plan.graph_table import write_table
+from zyxc.compiler.plan.written import graph_of
 from zyxc.compiler.target import Target
 from zyxc.server.store.cache_key import CacheKey
 from zyxc.server.store.pins import find_pinned, warn_of_outdated_pins
@@ -164,13 +165,6 @@ def _for_other_threads(
             lambda: bool(compile(replace(request, given=graph_of(plan)), home))
         )
     return _hit(key.id, plan)
-
-
-def graph_of(plan: Plan) -> Graph:
-    """Every plan carries its canonical graph."""
-    from zyxc.compiler.ir.graph_json import parse_graph
-
-    return canonicalize(parse_graph(plan.graph.encode()).graph).graph
 
 
 def _hit(id: str, plan: Plan) -> Answer:

@@ -60,7 +60,9 @@ def finish_plan(
     report["check_failures"] += search_report.get("check_failures", [])
     if candidates is not None:
         search = SearchState(graph, egraph, start.simplified, candidates)
-        report["explanation"] = explain(search, extraction, *runs, catalogs, placement.lead)
+        report["explanation"] = explain(
+            search, extraction, *runs, catalogs, placement.lead, verdicts.failures
+        )
     return Plan(
         hash=graph_hash,
         graph=start.text,

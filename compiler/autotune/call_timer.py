@@ -1,6 +1,5 @@
 """Prices calls. Those of the fixed list are timed here, on made-up matrices, and a user's own by its user."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.backends.registry import backend_for
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import TensorType
-from zyxc.compiler.ir.library.calls import is_lapack, library_function
-from zyxc.compiler.ir.library.lapack import LAPACK, run_lapack
+from zyxc.compiler.ir.library.calls import call_flops, is_lapack, library_function
+from zyxc.compiler.ir.library.lapack import run_lapack
 from zyxc.compiler.ir.primitives.attributes import FunctionCall
-from zyxc.compiler.ir.sizes import product, typical
+from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.profiler import Timing
 from zyxc.compiler.target import Target
 
@@ -74,26 +73,12 @@ class CallTimer:
         moved = sum(typical(type.nbytes) for type in (*call.arguments, *call.results)) / self.roofline.bytes
         if call.foreign:
             return _PYTHON_MICROSECONDS + moved
-        work = flops(call) / (_SHARE_OF_PEAK * self.roofline.flops) + moved
+        work = call_flops(call) / (_SHARE_OF_PEAK * self.roofline.flops) + moved
         return work + (
             _NATIVE_MICROSECONDS * typical(call.results[-1].elements)
             if is_lapack(call)
             else _PYTHON_MICROSECONDS
         )
-
-
-def flops(call: FunctionCall) -> float:
-    """Roughly, at typical sizes. Nothing is known of a user's own function."""
-    if call.foreign:
-        return 0
-    first, scale = call.arguments[0], 4 if call.arguments[0].dtype.is_complex else 1
-    points = typical(first.elements)
-    if "fft" in call.name:
-        return 5 * points * math.log2(points + 1)
-    if not is_lapack(call):
-        return scale * 20 * points * min(map(typical, first.shape[-2:]))
-    one = LAPACK[call.name].flops(typical(first.shape[-1]), typical(call.arguments[-1].shape[-2]))
-    return scale * one * typical(product(first.shape[:-2]))
 
 
 def _key(call: FunctionCall) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import lru_cache
 from itertools import chain
 from math import inf
@@ -25,6 +26,25 @@ KEPT_KERNELS = 1024
 """Built kernels outlive their compile, for later ones in the same process."""
 BUILDERS = 4
 """A quarter of a build holds the interpreter, so more threads would only wait."""
+
+
+class Loss(StrEnum):
+    """Why a candidate that may look faster than the chosen one is not in the plan."""
+
+    NOISE = "noise"
+    """Its lead is within the noise of the timings."""
+    RACE = "race"
+    """It was timed in turns with what was chosen, with the kernels that come with it, and did not win twice."""
+    UNCONFIRMED = "unconfirmed"
+    """It was not timed in turns with what was chosen."""
+    BUDGET = "budget"
+    CHECK = "check"
+    GUARD = "guard"
+    """With its share of the accuracy guard, it is estimated slower."""
+    SLIGHT = "slight"
+    """It was not expected to gain enough of a call to be worth timing."""
+    SEARCH = "search"
+    """Extraction is a local search, and no move of it led there."""
 
 
 @dataclass(eq=False)
@@ -46,6 +66,8 @@ class ScheduleCandidates:
 
     entries: list[ScheduleCandidate]
     best: ScheduleCandidate
+    loss: Loss | None = None
+    """Why the tuner last turned the kernel down, if it did."""
 
     def fastest(self) -> ScheduleCandidate:
         """By the timings so far, or else the first."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from zyxc.compiler.autotune.band_tuner import BandTuner
-from zyxc.compiler.autotune.catalog import Catalog
-from zyxc.compiler.autotune.schedule_tuner import PRIOR_YIELD, Meter
+from zyxc.compiler.autotune.catalog import Catalog, Loss
+from zyxc.compiler.autotune.schedule_tuner import FUSION_MARGIN, PRIOR_YIELD, Meter
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.accuracy_guard import guarded_extraction
 from zyxc.compiler.extract.candidate import Candidate, Selection, estimated
@@ -22,8 +22,6 @@ from zyxc.compiler.extract.select import select, total_cost
 from zyxc.compiler.profiler import NOISE
 from zyxc.compiler.verify.kernels import Failure
 
-FUSION_MARGIN = 2
-"""Other fusions must gain this many times the noise, since the model already weighed them and said no."""
 LEAST_SHARE = 0.02
 """Nor are they worth trying for less than this share of an average launch."""
 EXPLORING_ROUNDS = 3
@@ -147,6 +145,7 @@ class _Tuner(BandTuner):
         launches = self._count(extraction.call)
         gained, lost = launches - self._launches, self._launches - launches
         if not self._has_time(1.0, [*gained, *lost]):
-            return
-        if self._wins(gained, lost, margin):
+            for kernel in gained:
+                kernel.loss = kernel.loss or Loss.BUDGET
+        elif self._wins(gained, lost, margin):
             self._selection, self._extraction, self._launches = selection, extraction, launches

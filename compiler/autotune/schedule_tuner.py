@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from zyxc.compiler.autotune.catalog import Catalog, ScheduleCandidate, ScheduleCandidates
+from zyxc.compiler.autotune.catalog import Catalog, Loss, ScheduleCandidate, ScheduleCandidates
 from zyxc.compiler.autotune.measure import Timer
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.extraction import Launch
@@ -20,6 +20,8 @@ CACHE_BYTES = 24 << 20
 """Weights that together take more are timed cold."""
 LEAST_GAIN_SECONDS = 0.03
 """Over the budget, the share of a call that timing must be expected to gain: a quarter of the noise by default."""
+FUSION_MARGIN = 2
+"""Other fusions must gain this many times the noise, since the model already weighed them and said no."""
 PRIOR_YIELD, _PRIOR_WEIGHT = 0.3, 0.25
 """Schedules are taken to gain the first of their reach, as if the second of it had been tried already."""
 _LEAST_REACH = 0.1
@@ -159,13 +161,14 @@ class ScheduleTuner:
         self._catalog.build_together(kernel.best for kernel in (*new, *old))
         ours, theirs = ({self._catalog.best(kernel): n for kernel, n in side.items()} for side in (new, old))
         entries = [*ours, *theirs]
-        if self.timer.recall(entries) and not is_faster(ours, theirs, margin, lead):
-            return False
+        wins = not self.timer.recall(entries) or is_faster(ours, theirs, margin, lead)
         for _ in range(2):
-            self.timer.race(entries)
-            if not is_faster(ours, theirs, margin, lead):
-                return False
-        return True
+            if wins:
+                self.timer.race(entries)
+                wins = is_faster(ours, theirs, margin, lead)
+        for kernel in old if wins else new:
+            kernel.loss = Loss.RACE
+        return wins
 
     def _choose_schedule(self, kernel: ScheduleCandidates) -> float:
         """Gives the microseconds that a launch has gained."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import zyxc.rules as rules
@@ -38,14 +39,26 @@ def find_makers(
     return makers
 
 
+def find_eliminations(
+    classes: Sequence[int], records: Mapping[tuple[int, int], set[str]]
+) -> dict[int, tuple[str, ...]]:
+    """As `EGraph.eliminations`, from the same arguments."""
+    merged = (owner for owner, count in Counter(classes).items() if count > 1)
+    return {owner: tuple(sorted(records[owner, owner])) for owner in merged if (owner, owner) in records}
+
+
 def _first_operand(text: str) -> str | None:
     """That of the term with which `text` begins, unless it is a variable or a shorthand."""
     head = re.match(r"\((\w+)\s+", text)
     if not head or head[1] not in CONSTRUCTORS or Field.TERM not in CONSTRUCTORS[head[1]].fields:
         return None
-    place = CONSTRUCTORS[head[1]].fields.index(Field.TERM)
+    return expression_at(text[head.end() :], CONSTRUCTORS[head[1]].fields.index(Field.TERM))
+
+
+def expression_at(text: str, place: int = 0) -> str:
+    """The s-expression that begins at that token."""
     tokens: list[str] = []
-    for token in re.findall(r"[()]|[^\s()]+", text[head.end() :])[place:]:
+    for token in re.findall(r"[()]|[^\s()]+", text)[place:]:
         tokens.append(token)
         if tokens.count("(") == tokens.count(")"):
             break

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from zyxc.compiler.egraph.cycles import usable_terms
 from zyxc.compiler.ir.builder import infer
 from zyxc.compiler.ir.dtypes import BYTES
-from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, Primitive, TensorType, can_be_frozen
+from zyxc.compiler.ir.graph import Attrs, Graph, Input, Node, Primitive, Role, TensorType, can_be_frozen
 from zyxc.compiler.ir.walk import strong_components
 from zyxc.compiler.target import Device
 
@@ -32,6 +32,8 @@ class Contents:
     """The places of the terms that a class keeps only if it has no other that needs no guard."""
     regrouped: set[int] = field(default_factory=set)
     """The places of the terms that would not be there without the rules that regroup."""
+    eliminations: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """As `EGraph.eliminations`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +71,7 @@ class EGraph:
     """For a class and one of its terms that was not written, the rules that put it there.
 
     A plan uses the rules that are found here for its kernels' members, so a plan that is as written uses
-    none. The inner terms of a rule's result have no entry, and neither has a rule that only removes an op.
+    none. The inner terms of a rule's result have no entry, and a rule that only removes an op is in `eliminations`.
     """
     regrouped: frozenset[tuple[int, Node]]
     """The terms that only regrouping gave their classes. A plan that uses one needs an accuracy guard."""
@@ -79,12 +81,19 @@ class EGraph:
     """The classes that must be computed on one device. No edge between different pins is `fusible`."""
     overwrites: Mapping[int, int] = field(default_factory=dict)
     """The scatters that are expected to be done in place, each with the class whose memory it takes."""
+    eliminations: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """For a class that holds several written nodes, as that of `x` and `x * 1` does, the rules that merged them."""
 
 
-def as_written(graph: Graph) -> EGraph:
-    """A graph as an e-graph that no rule has seen, in which whatever can share a kernel may."""
+def as_written(graph: Graph, *, fuses: bool = True) -> EGraph:
+    """A graph as an e-graph that no rule has seen, in which whatever can share a kernel may, if it `fuses`."""
     terms = [(id, node.op, node.args, node.attrs) for id, node in enumerate(graph.nodes)]
     edges = {(arg, id, kind) for id, _, args, _ in terms for arg in args for kind in ("inline", "epilogue")}
+    if not fuses:
+        read_in_place = (Role.SOURCE, Role.VIEW, Role.DECODE)
+        edges = {
+            edge for edge in edges if edge[2] == "inline" and graph.nodes[edge[0]].op.role in read_in_place
+        }
     return order_classes(graph, Contents(terms, list(range(len(terms))), edges))
 
 
@@ -132,6 +141,7 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
         rewrites,
         frozenset(regrouped),
         tuple(cycles),
+        eliminations={numbers[id]: names for id, names in contents.eliminations.items() if id in numbers},
     )
 
 

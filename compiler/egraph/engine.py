@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import zyxc.rules as rules
-from zyxc.compiler.egraph.attribution import find_makers, recording
+from zyxc.compiler.egraph.attribution import find_eliminations, find_makers, recording
 from zyxc.compiler.egraph.egglog_import import bindings
 from zyxc.compiler.egraph.egraph import Contents, Term
 from zyxc.compiler.egraph.loading import Tables, loader_rules
@@ -170,7 +170,8 @@ class EgglogEngine:
             records[number(owner), number(operand)].add(readers[Field.TEXT](rule))
         resorts = {(number(row.inputs[0]), number(row.inputs[1])) for row in tables["last-resort"].rows}
         makers = find_makers(self._graph, terms, node_classes, records)
-        return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped)
+        last_resorts, eliminations = _last_resorts(terms, resorts), find_eliminations(node_classes, records)
+        return Contents(terms, node_classes, fusible, makers, last_resorts, regrouped, eliminations)
 
 
 def _last_resorts(terms: Sequence[Term], rows: set[tuple[int, int]]) -> set[int]:

@@ -105,6 +105,7 @@ class _Gluing:
         self._fusible: set[tuple[int, int, str]] = set()
         self._rewrites: dict[tuple[int, Node], tuple[str, ...]] = {}
         self._regrouped: set[tuple[int, Node]] = set()
+        self._eliminations: dict[int, tuple[str, ...]] = {}
         self._rank = 0
         self.candidates: list[list[Candidate]] = []
 
@@ -121,6 +122,7 @@ class _Gluing:
             tuple(self._written),
             self._rewrites,
             frozenset(self._regrouped),
+            eliminations=self._eliminations,
         )
 
     def add(self, block: Block, egraph: EGraph, kernels: Sequence[Candidate]) -> None:
@@ -172,6 +174,7 @@ class _Gluing:
         self._fusible.update((ids[a], ids[b], kind) for a, b, kind in egraph.fusible)
         self._rewrites |= {(ids[own], term(node)): names for (own, node), names in egraph.rewrites.items()}
         self._regrouped.update((ids[own], term(node)) for own, node in egraph.regrouped)
+        self._eliminations |= {ids[own]: names for own, names in egraph.eliminations.items()}
         prepared = {id for id in ids if self.candidates[id]}
         for kernel in kernels:
             if (output := ids[kernel.outputs[0]]) not in prepared:

@@ -58,6 +58,11 @@ class Linker:
         """By hash."""
         self.launched: dict[str, tuple[ScheduleCandidate, Graph]] = {}
         """By name, the kernels of statements, each with its group."""
+        self.unlinked: dict[int, list[Statement]] = {}
+        """By the `id` of each block, the statements that it had."""
+        self.kernel_of: dict[int, str] = {}
+        """By the `id` of each of those that is launched, its kernel's name."""
+        self.region_of: dict[int, tuple[Plan, Canonical]] = {}
         self.scratch_bytes: set[Size] = set()
         self._lowered: dict[int, tuple[Inline, LoweredStatement]] = {}
 
@@ -66,6 +71,7 @@ class Linker:
         apart = (x.kernel for x, _ in self._lowered.values() if not self._is_inlined(x.kernel))
         self._catalog.build_together(self._catalog.schedules(kernel).best for kernel in apart)
         for block in list(program.blocks()):
+            self.unlinked[id(block)] = block.statements
             block.statements = [new for old in list(block.statements) for new in self._linked(old, block)]
 
     def step(self, code: KernelCode, args: Sequence[Address]) -> Step:
@@ -118,7 +124,11 @@ class Linker:
             yield statement
         elif statement.group.output_types[0].elements != 0:
             inline, plain = self._lowered[id(statement)]
-            yield inline if self._is_inlined(inline.kernel) else self._apart(inline, plain)
+            if self._is_inlined(inline.kernel):
+                yield inline
+            else:
+                yield (launch := self._apart(inline, plain))
+                self.kernel_of[id(statement)] = self.kernels[launch.kernel].name
 
     def _launch(
         self,
@@ -154,6 +164,7 @@ class Linker:
         if (hash := structural_hash(canonical.graph)) not in self.regions:
             self.regions[hash] = self._compile(canonical.graph)
         plan = self.regions[hash]
+        self.region_of[id(call)] = plan, canonical
         originals = {new: old.expr for old, new in plain.items()}
         sizes = {
             own: originals.get(x, x.expr) for own, x in zip(plan.sizes, canonical.size_origins, strict=True)

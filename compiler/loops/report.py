@@ -1,18 +1,21 @@
 """The report of a plan with control flow: its driver, its statements' kernels, and its regions' searches."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from zyxc.compiler.autotune.call_timer import CallTimer, flops
+from zyxc.compiler.autotune.call_timer import CallTimer
 from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.ir.graph import Graph, Role
-from zyxc.compiler.ir.library.calls import is_lapack
+from zyxc.compiler.ir.primitives.attributes import FunctionCall
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import body_cost, nbytes, points
 from zyxc.compiler.loops.linker import Linker
+from zyxc.compiler.loops.listing import record_program
 from zyxc.compiler.loops.statements import CallOut, Choose, Inline, Repeat, Suite
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.report.alternatives import other_schedule
+from zyxc.compiler.report.formula import callee_owner, describe_call
 from zyxc.compiler.report.summary import call_microseconds
 from zyxc.compiler.report.traffic import traffic
 
@@ -25,7 +28,9 @@ def loops_report(plan: Plan, program: Suite, linker: Linker, roofline: Roofline,
     """Each kernel is listed once, with the time of one launch, however often a loop launches it."""
     regions = [region.report for region in linker.regions.values()]
     explained = [report["explanation"] for report in regions if "explanation" in report]
-    own, details = _own_kernels(plan, program, linker, roofline, calls)
+    called = dict.fromkeys(x.call for x in program.walk() if isinstance(x, CallOut))
+    callees = {call: f"call_{number}" for number, call in enumerate(called)}
+    own, details = _own_kernels(plan, program, linker, roofline, calls, callees)
     kernels = [*own, *(kernel for report in regions for kernel in report["kernels"])]
     prepare = [kernel for report in regions for kernel in report["prepare"]]
     saturations = [report["saturation"] for report in regions if "saturation" in report]
@@ -56,10 +61,12 @@ def loops_report(plan: Plan, program: Suite, linker: Linker, roofline: Roofline,
     if len(explained) == len(regions):
         report["explanation"] = {
             "rewrites": _total(each["rewrites"] for each in explained),
+            "fusions": _total(each["fusions"] for each in explained),
             "kernels": details | {name: x for each in explained for name, x in each["kernels"].items()},
             "launches": [_UNPLACED] * len(kernels),
             "prepare": [_UNPLACED] * len(prepare),
             "refusals": [],
+            "program": record_program(program, linker, callees),
         }
     return report
 
@@ -72,7 +79,12 @@ def _total(counts: Iterable[dict[str, int]]) -> dict[str, int]:
 
 
 def _own_kernels(
-    plan: Plan, program: Suite, linker: Linker, roofline: Roofline, calls: CallTimer
+    plan: Plan,
+    program: Suite,
+    linker: Linker,
+    roofline: Roofline,
+    calls: CallTimer,
+    callees: Mapping[FunctionCall, str],
 ) -> tuple[list[Json], Json]:
     entries, details = [], {}
 
@@ -98,15 +110,24 @@ def _own_kernels(
         added = add(name, str(kernel.kind), _ops(group), str(entry.variant.schedule), moved, work.flops, time)
         if entry.timing:
             added |= {"microseconds": round(entry.timing.microseconds, 3), "cost": "measured"}
+        if other := other_schedule(
+            linker.selector.schedules[entry], entry, linker.selector.verdicts.failures
+        ):
+            details[name]["runners_up"] = [other]
         if entry.digest in linker.selector.verdicts.passed:
             added["check"] = "passed"
-    for number, call in enumerate(dict.fromkeys(x.call for x in program.walk() if isinstance(x, CallOut))):
+    for call, name in callees.items():
         calls.measure(call)
-        price, moved = calls.price(call), sum(typical(x.nbytes) for x in (*call.arguments, *call.results))
-        owner = (
-            "its user's function" if call.foreign else "LAPACK" if is_lapack(call) else "a library's function"
+        price, described = calls.price(call), describe_call(call)
+        added = add(
+            name,
+            "call",
+            [call.name],
+            callee_owner(call),
+            described.bytes,
+            described.flops,
+            price.microseconds,
         )
-        added = add(f"call_{number}", "call", [call.name], owner, moved, int(flops(call)), price.microseconds)
         added |= {"device": "cpu", "cost": "measured" if price.is_measured else "estimated"}
     return entries, details
 

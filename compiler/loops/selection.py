@@ -50,6 +50,8 @@ class Selector:
         self.timer = Timer(catalog, meter.profiler, meter.store, cold=False) if meter else None
         self._seconds_left = meter.budget if meter else 0
         self.verdicts = Verdicts()
+        self.schedules: dict[ScheduleCandidate, ScheduleCandidates] = {}
+        """For each that was chosen, those that it was chosen from."""
         self._chosen: set[ScheduleCandidates] = set()
 
     def choose(self, statement: LoweredStatement) -> ScheduleCandidate:
@@ -63,7 +65,8 @@ class Selector:
                 best_that_passes(
                     schedules, catalog, lambda x: _PlacedCheck(statement, x, catalog, checker), self.verdicts
                 )
-        return catalog.best(schedules)
+        self.schedules[best := catalog.best(schedules)] = schedules
+        return best
 
     def _tune(self, timer: Timer, schedules: ScheduleCandidates) -> None:
         began = time.monotonic()

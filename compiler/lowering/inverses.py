@@ -44,6 +44,8 @@ class InverseRewriter:
         self._timer = timer
         self.matches = Counter[str]()
         """By rule."""
+        self.rewrites = Counter[str]()
+        """By rule, the chosen terms that it made."""
 
     def rewritten(self, graph: G) -> G:
         graph = replace(graph, nodes=tuple(map(self._with_rewritten_bodies, graph.nodes)))
@@ -78,6 +80,7 @@ class InverseRewriter:
             chosen = {owner: egraph.classes[owner][position] for owner, position in positions.items()}
             if not prices.time(chosen):
                 break
+        self.rewrites.update(rule for term in chosen.items() for rule in egraph.makers.get(term, ()))
         writer = _Writer(loader.builder, chosen, set(egraph.written))
         products = [id for id in roots if graph.nodes[id].op is prims.MATMUL]
         values = {id: writer.value(egraph.written[loader.positions[id]]) for id in products}

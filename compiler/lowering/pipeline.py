@@ -18,6 +18,7 @@ from zyxc.compiler.lowering.selections import SelectionRemover
 from zyxc.compiler.lowering.split_complex import ComplexSplitter, StrictComplexSplitter
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.report.program import in_written_terms
 
 if TYPE_CHECKING:
     from zyxc.compiler.autotune.call_timer import CallTimer
@@ -32,12 +33,17 @@ class LoweredGraph:
     """For each of its nodes, the written one that it comes from."""
     matches: Mapping[str, int]
     """By rule."""
+    rewrites: Mapping[str, int]
+    """How often `graph` uses each of those rules."""
 
     def as_written(self, plan: Plan) -> Plan:
         """The plan of `graph`, as one of the written graph."""
         if self.graph is self.written:
             return plan
         hash, origins = structural_hash(self.written), self.origins
+        report = plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}}
+        if "explanation" in report:
+            report["explanation"] = in_written_terms(plan.report["explanation"], origins, self.rewrites)
         return replace(
             plan,
             hash=hash,
@@ -50,14 +56,14 @@ class LoweredGraph:
                 for x in plan.checks
             ),
             nonempty=tuple(x._replace(node=origins[x.node]) for x in plan.nonempty),
-            report=plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}},
+            report=report,
         )
 
 
 def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = None) -> LoweredGraph:
     """Products with inverses are rewritten only if there is a `timer` to price them."""
     origins: Sequence[int] = range(len(written.nodes))
-    graph, matches = written, dict[str, int]()
+    graph, matches, rewrites = written, dict[str, int](), dict[str, int]()
     ops = {node.op for node in all_nodes(written)} if written.has_control_flow else set()
     is_strict = numerics == "strict"
     if prims.NONZERO in ops:
@@ -69,11 +75,11 @@ def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = 
             )
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
-            origins, matches = [0] * len(graph.nodes), rewriter.matches
+            origins, matches, rewrites = [0] * len(graph.nodes), rewriter.matches, rewriter.rewrites
         graph, origins = _after(StrictFactorizer if is_strict else Factorizer, graph, origins)
     if graph.has_complex:
         graph, origins = _after(StrictComplexSplitter if is_strict else ComplexSplitter, graph, origins)
-    return LoweredGraph(written, graph, origins, matches)
+    return LoweredGraph(written, graph, origins, matches, rewrites)
 
 
 def _after(rewrite: type[Copier], graph: Graph, origins: Sequence[int]) -> tuple[Graph, Sequence[int]]:

@@ -21,7 +21,7 @@ from zyxc.compiler.passes.transposes import cancel_transposes
 
 
 def simplify(graph: Graph) -> tuple[Graph, list[int | None]]:
-    """The simpler graph, and what each node of `graph` became in it, if anything."""
+    """The simpler graph, and the node in it that has the elements of each node of `graph`, if any."""
     return rewritten(cancel_transposes, *fold(graph))
 
 
@@ -54,7 +54,10 @@ def simpler_node(builder: Builder, node: Node, args: Sequence[Value]) -> Value |
 
 
 def _remove_dead(graph: Graph) -> tuple[Graph, dict[int, int]]:
-    """`graph` without the nodes that no output needs, and the others' new numbers. Inputs keep their positions."""
+    """`graph` without the nodes that no output needs, and the others' new numbers. Inputs keep their positions.
+
+    A dead node that only rearranges another gets that one's number.
+    """
     live = set(graph.outputs)
     for id in reversed(range(len(graph.nodes))):
         if id in live:
@@ -67,6 +70,9 @@ def _remove_dead(graph: Graph) -> tuple[Graph, dict[int, int]]:
         Node(op, tuple([numbers[arg] for arg in args]), attrs, type, device)
         for op, args, attrs, type, device in nodes
     ]
+    for id, node in enumerate(graph.nodes):
+        if id not in live and node.op in (prims.RESHAPE, prims.PERMUTE_DIMS) and node.args[0] in numbers:
+            numbers[id] = numbers[node.args[0]]
     return Graph(graph.inputs, tuple(nodes), tuple(numbers[output] for output in graph.outputs)), numbers
 
 

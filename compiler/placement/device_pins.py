@@ -52,7 +52,10 @@ class Pieces:
         written = [-1 if id is None else source(id) for id in egraph.written]
         # Pinned classes are followed as if they were further nodes, to learn their new numbers.
         pinned = {id: pin for id, pin in pins.items() if pin and id not in sources}
-        contents = Contents(terms, [*written, *pinned], fusible, makers, regrouped=regrouped)
+        eliminations = {source(id): names for id, names in egraph.eliminations.items()}
+        contents = Contents(
+            terms, [*written, *pinned], fusible, makers, regrouped=regrouped, eliminations=eliminations
+        )
         joined = order_classes(whole, contents)
         followed = zip(joined.written[len(written) :], pinned.values(), strict=True)
         return replace(

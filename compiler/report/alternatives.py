@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from zyxc.compiler.autotune.catalog import Catalog
+from zyxc.compiler.autotune.catalog import Catalog, Loss, ScheduleCandidate, ScheduleCandidates
+from zyxc.compiler.autotune.schedule_tuner import FUSION_MARGIN, is_faster
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.candidate import Candidate, Selection, estimated
 from zyxc.compiler.extract.extraction import Extraction, Launch, make_extraction
@@ -17,6 +18,7 @@ from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.target import Device
+from zyxc.compiler.verify.kernels import Failure
 
 MOST_KERNELS = 4
 """An alternative that needs more new kernels than this is another plan, not a runner-up."""
@@ -32,6 +34,8 @@ class Alternative(NamedTuple):
     """The time of the launches that it would replace."""
     cost: str
     """`measured` if both times are, else `estimated`, and then both are the model's."""
+    reason: Loss | None
+    """Why it lost, if it is the faster."""
 
 
 class Refusal(StrEnum):
@@ -121,8 +125,24 @@ class Alternatives:
         ).call
         ops = tuple(tuple(_ops(each.group.nodes)) for each in launches)
         if (against := self._timed(old)) is not None and (microseconds := self._timed(launches)) is not None:
-            return Alternative(ops, round(microseconds, 3), round(against, 3), "measured")
-        return Alternative(ops, round(_estimate(launches), 3), round(_estimate(old), 3), "estimated")
+            times, cost = (round(microseconds, 3), round(against, 3)), "measured"
+        else:
+            times, cost = (round(_estimate(launches), 3), round(_estimate(old), 3)), "estimated"
+        return Alternative(ops, *times, cost, self._loss(new, launches, old) if times[0] < times[1] else None)
+
+    def _loss(self, selection: Selection, new: Sequence[Launch], old: Sequence[Launch]) -> Loss:
+        theirs, ours = ([self._catalog.lowered(each.group)[1] for each in side] for side in (new, old))
+        bests = [Counter(kernel.best for kernel in side) for side in (theirs, ours)]
+        is_timed = all(kernel.best.timing for kernel in (*theirs, *ours))
+        if is_timed and not is_faster(bests[0], bests[1], FUSION_MARGIN):
+            return Loss.NOISE
+        if recorded := next((kernel.loss for kernel in theirs if kernel.loss and kernel not in ours), None):
+            return recorded
+        if any(kernel.guarding for kernel in selection.values()) and total_cost(
+            selection, estimated
+        ) > _estimate(old):
+            return Loss.GUARD
+        return Loss.SLIGHT if any(kernel.best.timing for kernel in ours) else Loss.SEARCH
 
     def _completed(self, launch: Launch, other: Candidate) -> Selection | None:
         """A selection of `other`, and of kernels for all that it reads and no other launch stores."""
@@ -166,6 +186,25 @@ class Alternatives:
                 return None
             total += timing.microseconds
         return total
+
+
+def other_schedule(
+    schedules: ScheduleCandidates, chosen: ScheduleCandidate, failures: Iterable[Failure]
+) -> dict[str, Any] | None:
+    """The fastest of a kernel's other schedules, as JSON, if both were timed."""
+    timed = [(entry.timing, entry) for entry in schedules.entries if entry.timing and entry is not chosen]
+    if not (timed and chosen.timing):
+        return None
+    timing, entry = min(timed, key=lambda each: each[0].microseconds)
+    theirs, ours = round(timing.microseconds, 3), round(chosen.timing.microseconds, 3)
+    if theirs >= ours:
+        reason = None
+    elif entry.code and any(failure.kernel == entry.code.name for failure in failures):
+        reason = Loss.CHECK
+    else:
+        reason = Loss.UNCONFIRMED if is_faster({entry: 1}, {chosen: 1}) else Loss.NOISE
+    times = {"microseconds": theirs, "against": ours, "cost": "measured"}
+    return {"schedule": str(entry.variant.schedule), **times, "reason": reason and str(reason)}
 
 
 def _estimate(launches: Iterable[Launch]) -> float:

@@ -6,7 +6,7 @@ Whatever needs a comparison is worked out once for each distinct kernel, and a l
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +16,18 @@ from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.candidate import Candidate
 from zyxc.compiler.extract.extraction import Extraction, Launch
 from zyxc.compiler.ir import primitives as prims
-from zyxc.compiler.ir.graph import Graph, Node, Role
+from zyxc.compiler.ir.graph import Graph, Role
 from zyxc.compiler.kernel.work import nbytes
-from zyxc.compiler.report.alternatives import Alternative, Alternatives
+from zyxc.compiler.report.alternatives import Alternative, Alternatives, other_schedule
+from zyxc.compiler.report.formula import describe_group
+from zyxc.compiler.report.fusions import fusion_rules
+from zyxc.compiler.report.program import Array, ProgramRecord, input_array, output_array
+from zyxc.compiler.report.provenance import Members, computed_nodes, members_of, served_nodes
+from zyxc.compiler.report.summary import launch_bytes
 from zyxc.compiler.report.traffic import Traffic, traffic
 from zyxc.compiler.target import Device
+from zyxc.compiler.verify.kernels import Failure
 
-MOST_NAMESAKES = 8
-"""Of the written nodes that turn out to be equal, a launch names this many."""
 MOST_COMPARED = 256
 """The dearest kernels, whose alternatives are looked at."""
 
@@ -46,22 +50,19 @@ def explain(
     call: Sequence[Run],
     catalogs: Mapping[Device, Catalog],
     lead: Device,
+    failures: Sequence[Failure],
 ) -> dict[str, Any]:
-    egraph, runs = search.egraph, [*prepare, *call]
-    members = _members(egraph, runs)
-    rewrites = Counter(rule for each in members for term in each for rule in egraph.rewrites.get(term, ()))
-    nodes = [_sorted_out(search.graph, ids) for ids in _written_nodes(search, runs, members)]
-    comparer = _Comparer(
-        Alternatives(egraph, search.candidates, extraction, catalogs[lead], lead), call, catalogs
-    )
-    given = {
-        egraph.written[new]: id
-        for id, (node, new) in enumerate(zip(search.graph.nodes, search.simplified, strict=False))
-        if node.op is prims.INPUT and new is not None
-    }
-    outputs = {
-        array: position for position, array in enumerate(extraction.outputs[: len(search.graph.outputs)])
-    }
+    graph, egraph, runs = search.graph, search.egraph, [*prepare, *call]
+    classes = [None if new is None else egraph.written[new] for new in search.simplified[: len(graph.nodes)]]
+    members = members_of(egraph, runs)
+    computed = computed_nodes(graph, classes, egraph, members)
+    nodes = [_sorted_out(graph, ids) for ids in computed]
+    for each, served in zip(nodes, served_nodes(runs, [each["nodes"] for each in nodes]), strict=True):
+        each.update({"serves": served} if served else {})
+    alternatives = Alternatives(egraph, search.candidates, extraction, catalogs[lead], lead)
+    comparer = _Comparer(alternatives, call, catalogs, failures)
+    given = {classes[id]: id for id, node in enumerate(graph.nodes) if node.op is prims.INPUT}
+    outputs = {array: position for position, array in enumerate(extraction.outputs[: len(graph.outputs)])}
     launches = [
         {
             **nodes[number],
@@ -74,78 +75,63 @@ def explain(
     ]
     distinct = {catalogs[run.device].code(run.entry).name: run for run in reversed(runs)}
     return {
-        "rewrites": dict(sorted(rewrites.items())),
+        "rewrites": _rewrites(egraph, members),
+        "fusions": _fusions(run.launch for run in call),
         "kernels": {name: _kernel(run, comparer) for name, run in reversed(distinct.items())},
         "launches": launches,
         "prepare": nodes[: len(prepare)],
         "refusals": comparer.refusals,
+        "program": _program(prepare, call, catalogs, _known_arrays(graph, classes, egraph, outputs)),
     }
 
 
-def _members(egraph: EGraph, runs: Sequence[Run]) -> list[list[tuple[int, Node]]]:
-    """For each run, the classes that it computes, each with its term."""
-    classes: defaultdict[Device | None, dict[Node, tuple[int, Node]]] = defaultdict(dict)
+def _rewrites(egraph: EGraph, members: Sequence[Members]) -> dict[str, int]:
+    """How often the plan uses each rule."""
+    terms = [term for each in members for term in each]
+    used = {*egraph.outputs, *(id for owner, term in terms for id in (owner, *term.args))}
+    counts = Counter(rule for term in terms for rule in egraph.rewrites.get(term, ()))
+    eliminations = Counter(rule for id in used for rule in egraph.eliminations.get(id, ()))
+    return dict(sorted((counts | eliminations).items()))
+
+
+def _fusions(launches: Iterable[Launch | None]) -> dict[str, int]:
+    """How many launches rest on each rule."""
+    counts: Counter[str] = Counter()
+    for group, count in Counter(x.group for x in launches if x and not x.is_guard).items():
+        counts.update(dict.fromkeys(fusion_rules(group), count))
+    return dict(sorted(counts.items()))
+
+
+def _known_arrays(
+    graph: Graph, classes: Sequence[int | None], egraph: EGraph, outputs: Mapping[int | None, int]
+) -> dict[int | None, Array]:
+    """The arrays that the written graph has too. Of equal nodes, the first gives its name."""
+    known: dict[int | None, Array] = {eclass: id for id, eclass in reversed(list(enumerate(classes)))}
     for id, eclass in enumerate(egraph.classes):
-        for node in eclass.all_nodes:
-            classes[egraph.pins.get(id)][node] = id, node
-    unpinned = classes[None]
-
-    def of(launch: Launch) -> Iterator[tuple[int, Node]]:
-        ids, own = list[int](), classes[egraph.pins.get(launch.outputs[0])]
-        for node in launch.group.nodes:
-            if node.op is prims.INPUT:
-                ids.append(launch.inputs[node.position])
-            else:
-                term = Node(node.op, tuple([ids[arg] for arg in node.args]), node.attrs, node.type)
-                yield (member := own.get(term) or unpinned.get(term) or (-1, term))
-                ids.append(member[0])
-
-    return [list(of(run.launch)) if run.launch else [] for run in runs]
+        if (node := eclass.nodes[0]).op is prims.INPUT:
+            known[id] = input_array(node.position)
+        elif eclass.is_given:
+            known[id] = describe_group(Graph((), (node,), (0,))).formula
+    return known | {array: output_array(position) for array, position in outputs.items()}
 
 
-def _written_nodes(
-    search: SearchState, runs: Sequence[Run], members: Sequence[Sequence[tuple[int, Node]]]
-) -> list[list[int]]:
-    """For each run, the nodes of the graph that it stands for.
+def _program(
+    prepare: Sequence[Run],
+    call: Sequence[Run],
+    catalogs: Mapping[Device, Catalog],
+    known: Mapping[int | None, Array],
+) -> dict[str, Any]:
+    record = ProgramRecord(known.get)
 
-    A node that was rewritten away goes to the run that has its first reader. A run that only rules asked for
-    stands for the same nodes as the first run that reads it.
-    """
-    graph, egraph = search.graph, search.egraph
-    computed_in: defaultdict[int | None, list[int]] = defaultdict(list)
-    for number, each in enumerate(members):
-        for id, _ in each:
-            computed_in[id].append(number)
-    varies: list[bool] = []
-    for node in graph.nodes:
-        varies.append(node.op in (prims.INPUT, prims.IOTA) or any(varies[arg] for arg in node.args))
+    def step(run: Run, launch: Launch) -> list[Any]:
+        description = describe_group(launch.group)
+        if launch.overwrites is not None:
+            description = description._replace(bytes=launch_bytes(run))
+        kernel = catalogs[run.device].code(run.entry).name
+        return record.step(kernel, description, launch.inputs, launch.outputs, is_guard=launch.is_guard)
 
-    nodes: list[list[int]] = [[] for _ in runs]
-    namesakes: Counter[int | None] = Counter()
-    readers: dict[int, int] = {}
-    for id, node in reversed(list(enumerate(graph.nodes))):
-        if node.op is prims.INPUT or not varies[id]:
-            continue
-        eclass = None if (new := search.simplified[id]) is None else egraph.written[new]
-        homes = computed_in.get(eclass, [])
-        namesakes[eclass] += 1
-        if namesakes[eclass] > MOST_NAMESAKES:
-            homes = homes[:1]
-        if not homes and id in readers:
-            homes = [readers[id]]
-        for home in homes:
-            nodes[home].append(id)
-        if homes:
-            readers.update(dict.fromkeys(node.args, homes[0]))
-
-    # Nodes were gathered last first.
-    first_readers: dict[int, int] = {}
-    for number, run in reversed(list(enumerate(runs))):
-        heirs = [first_readers[array] for array in run.outputs if array in first_readers]
-        nodes[number] = nodes[number][::-1] or (nodes[heirs[0]][:MOST_NAMESAKES] if heirs else [])
-        if not (run.launch and run.launch.is_guard):
-            first_readers.update((use.array, number) for use in run.inputs)
-    return nodes
+    stages = [[step(run, run.launch) for run in runs if run.launch] for runs in (prepare, call)]
+    return record.finish(*stages)
 
 
 def _sorted_out(graph: Graph, ids: Sequence[int]) -> dict[str, list[int]]:
@@ -162,8 +148,13 @@ def _kernel(run: Run, comparer: _Comparer) -> dict[str, Any]:
 
 class _Comparer:
     def __init__(
-        self, alternatives: Alternatives, call: Sequence[Run], catalogs: Mapping[Device, Catalog]
+        self,
+        alternatives: Alternatives,
+        call: Sequence[Run],
+        catalogs: Mapping[Device, Catalog],
+        failures: Sequence[Failure],
     ) -> None:
+        self._failures = failures
         self._alternatives, self._catalogs, self._call = alternatives, catalogs, call
         self._writers = {array: number for number, run in enumerate(call) for array in run.outputs}
         times: defaultdict[str, float] = defaultdict(float)
@@ -174,7 +165,7 @@ class _Comparer:
         self._numbers: dict[Hashable, int] = {}
         self.refusals: list[dict[str, Any]] = []
 
-    def reads(self, run: Run, launch: Launch, members: Sequence[tuple[int, Node]]) -> list[list[int | None]]:
+    def reads(self, run: Run, launch: Launch, members: Members) -> list[list[int | None]]:
         """The launches whose results `launch` reads, each with the number of its refusal if it was compared."""
         reads: dict[int, int | None] = {}
         for position, array in enumerate(launch.inputs):
@@ -182,7 +173,7 @@ class _Comparer:
                 continue
             is_shared = self._alternatives.has_several_readers(array)
             key = (run.entry.digest, position, self._call[writer].entry.digest, is_shared)
-            if key not in self._numbers and run.entry.digest in self._compared:
+            if key not in self._numbers and run.entry.digest in self._compared and not launch.is_guard:
                 self._numbers[key] = len(self.refusals)
                 reason, fused = self._alternatives.refusal(launch, members, array)
                 self.refusals.append({"reason": str(reason), "fused": fused and _as_json(fused)})
@@ -193,20 +184,8 @@ class _Comparer:
         """The best other schedule that was timed, and the best other fusion, the closer first."""
         if run.launch is None or run.entry.digest not in self._compared:
             return []
-        found: list[dict[str, Any]] = []
-        entries = self._catalogs[run.device].lowered(run.launch.group)[1].entries
-        timed = [
-            (e.timing.microseconds, str(e.variant.schedule))
-            for e in entries
-            if e.timing and e is not run.entry
-        ]
-        if timed and run.entry.timing:
-            microseconds, schedule = min(timed)
-            times = {
-                "microseconds": round(microseconds, 3),
-                "against": round(run.entry.timing.microseconds, 3),
-            }
-            found.append({"schedule": schedule, **times, "cost": "measured"})
+        schedules = self._catalogs[run.device].lowered(run.launch.group)[1]
+        found = list(filter(None, [other_schedule(schedules, run.entry, self._failures)]))
         if other := self._alternatives.runner_up(run.launch):
             found.append(_as_json(other))
         return sorted(
@@ -215,4 +194,7 @@ class _Comparer:
 
 
 def _as_json(alternative: Alternative) -> dict[str, Any]:
-    return alternative._asdict() | {"kernels": [list(ops) for ops in alternative.kernels]}
+    return alternative._asdict() | {
+        "kernels": [list(ops) for ops in alternative.kernels],
+        "reason": alternative.reason and str(alternative.reason),
+    }

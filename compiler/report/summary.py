@@ -110,14 +110,14 @@ def _kernel(run: Run, catalog: Catalog, verdicts: Verdicts) -> dict[str, Any]:
         "ops": ops,
         "guard": bool(run.launch and run.launch.is_guard),
         "schedule": str(run.entry.variant.schedule),
-        "bytes": _bytes(run),
+        "bytes": launch_bytes(run),
         "microseconds": round(timing.microseconds if timing else estimate, 3),
         "cost": _basis(timing is not None),
         "check": "passed" if run.entry.digest in verdicts.passed else "unchecked",
     }
 
 
-def _bytes(run: Run) -> int:
+def launch_bytes(run: Run) -> int:
     """Of the arrays that it reads and writes. A scatter in place touches only its updates' part of two of them."""
     kernel = run.entry.variant.main.kernel
     if not run.launch or run.launch.overwrites is None:

@@ -31,7 +31,9 @@ def traffic(group: Graph) -> Traffic:
             moved += count * node.type.dtype.itemsize
         elif node.op is prims.MATMUL:
             flops += 2 * count * typical(types[0].shape[-1])
-        elif not types or not types[0].dtype.is_float or node.op in (prims.ASTYPE, prims.WHERE):
+        elif (
+            not types or not types[0].dtype.is_float or node.op in (prims.ASTYPE, prims.WHERE, prims.SCATTER)
+        ):
             continue
         elif role is Role.ELEMENTWISE:
             flops += count

@@ -1,128 +1,96 @@
-"""Draws a call as SVG: a box for each launch, in running order, that holds the nodes which it computes.
+"""Draws a listing as a graph: a row for each line, with the edges between them in a gutter at the left.
 
-One column cannot tangle, however deep the graph. A result that the next box reads goes straight down, and any
-other runs in a lane at the left.
+One column cannot tangle, however deep the graph, and its text wraps on a narrow screen. A result that only the next
+row reads goes straight down, and any other runs in a lane.
 """
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import NamedTuple
-from unicodedata import east_asian_width
 
-from zyxc.server.explain.explanation import Explanation, KernelExplanation, LaunchExplanation
-from zyxc.server.explain.formatting import format_time, printable
+from zyxc.server.explain.explanation import KernelExplanation
+from zyxc.server.explain.line_text import figures, heading, statement
+from zyxc.server.explain.listing import Line, LineKind, sources
 from zyxc.server.explain.markup import Markup, tag
-from zyxc.server.explain.text import abridged
 
-MOST_LAUNCHES = 400
-MOST_LANES = 16
-MOST_CHIPS = 24
-LONGEST_LABEL = 44
+MOST_LINES = 400
+MOST_LANES = 5
 
-_WIDTH, _PADDING, _HEADER, _ROW, _GAP, _LANE = 500, 8, 26, 23, 20, 11
-_CHARACTER = 6.7
-"""The width of one in the chips' monospace font."""
-_NAME = re.compile(r"""(?:node|input) (?P<quote>['"])(?P<name>.*?)(?P=quote)(?P<op> \(\w+\))?(?: at .*)?""")
+_LANE, _DOT = 6, 14
+"""The distance between lanes, and that of a row's dot from its top."""
 
 
-class _Chip(NamedTuple):
-    text: str
-    role: str
+class Drawing:
+    def __init__(
+        self, kernels: Mapping[str, KernelExplanation], colour: Callable[[str], str], *, has_devices: bool
+    ) -> None:
+        """A row links to its kernel if that is among `kernels`."""
+        self._kernels, self._colour, self._has_devices = kernels, colour, has_devices
+        self._room = MOST_LINES
 
+    def rows(self, lines: Sequence[Line]) -> Markup:
+        reads = sources(lines[: self._room])
+        gutter, rows = _Gutter(reads), list[Markup]()
+        for number, line in enumerate(lines):
+            if self._room <= 0:
+                rows.append(tag("li", f"and {len(lines) - number:,} more lines", class_="rest"))
+                break
+            self._room -= 1
+            is_eliminated = " eliminated" * line.is_eliminated
+            classes = f"line {line.kind} {self._colour(line.kernel or '')}{is_eliminated}"
+            content = self._step(line) if line.formula else self._block(line)
+            rows.append(tag("li", gutter.beside(number), content, class_=classes))
+        return tag("ol", rows)
 
-def draw_graph(explanation: Explanation, colour: Callable[[str], str]) -> Markup:
-    launches = explanation.launches[:MOST_LAUNCHES]
-    kernels = {kernel.name: kernel for kernel in explanation.kernels if kernel.stage == "call"}
-    lanes = _lanes(launches)
-    left = (max(lanes.values(), default=-1) + 2) * _LANE
-    longest = max(kernel.microseconds for kernel in kernels.values()) or 1
-    boxes, spans, top = [], [], 2
-    for launch in launches:
-        kernel = kernels[launch.kernel]
-        content, height = _box(launch, kernel, kernel.microseconds / longest)
-        group = tag(
-            "g", content, transform=f"translate({left} {top})", class_=f"launch {colour(kernel.name)}"
+    def _block(self, line: Line) -> Markup:
+        is_apart = line.kind in (LineKind.GUARD, LineKind.BIND)
+        opened = {} if is_apart else {"open": ""}
+        return tag("details", tag("summary", heading(line)), self.rows(line.body), **opened)
+
+    def _step(self, line: Line) -> Markup:
+        kernel = self._kernels.get(line.kernel or "")
+        facts = figures(line, kernel, with_device=self._has_devices)
+        content = (
+            tag("code", statement(line)),
+            tag("small", (tag("span", text, class_=key) for key, text in facts.items())),
         )
-        boxes.append(tag("a", group, href=f"#call-{kernel.name}"))
-        spans.append((top, top + height))
-        top += height + _GAP
-
-    edges = []
-    for reader, launch in enumerate(launches):
-        for turn, writer in enumerate(sorted(launch.reads, reverse=True)):
-            start, end = spans[writer][1], spans[reader][0]
-            if writer == reader - 1:
-                path = f"M{left + _WIDTH // 2} {start}V{end - 1}"
-            elif writer in lanes:
-                lane = left - (lanes[writer] + 1.5) * _LANE
-                path = f"M{left} {start - 8}H{lane}V{end + 8 + 7 * (turn % 4)}H{left - 1}"
-            else:
-                continue
-            edges.append(tag("path", d=path, class_=f"edge {colour(launches[writer].kernel)}"))
-    head = tag("path", d="M0 0L6 3L0 6z", fill="context-stroke")
-    arrow = tag("marker", head, id="arrow", refX=6, refY=3, markerWidth=6, markerHeight=6, orient="auto")
-    width, height = left + _WIDTH + 2, top - _GAP + 2
-    return tag("svg", arrow, edges, boxes, id="graph", viewBox=f"0 0 {width} {height}", width=width)
+        if kernel:
+            return tag(
+                "a", content, href=f"#{kernel.stage}-{kernel.name}", title=kernel.name, class_="launch"
+            )
+        return tag("div", content, title=line.place) if line.place else tag("div", content)
 
 
-def omissions(explanation: Explanation) -> list[str]:
-    """What the drawing leaves out."""
-    launches = explanation.launches[:MOST_LAUNCHES]
-    lanes = _lanes(launches)
-    edges = sum(w != r - 1 and w not in lanes for r, launch in enumerate(launches) for w in launch.reads)
-    notes = [f"{edges:,} long edges are left out."] if edges else []
-    if len(explanation.launches) > len(launches):
-        notes.append(f"Only the first {len(launches)} of {len(explanation.launches):,} launches are drawn.")
-    return notes
+class _Gutter:
+    def __init__(self, reads: Sequence[Sequence[int]]) -> None:
+        self._reads = reads
+        self._last = {w: reader for reader, each in enumerate(reads) for w in each if w != reader - 1}
+        self._lanes: dict[int, int] = {}
+        """For each row that a later one than the next reads, while lanes last. Short ones lie inside."""
+        last = self._last
+        for writer in sorted(last, key=lambda w: last[w] - w):
+            taken = {n for other, n in self._lanes.items() if other <= last[writer] and writer <= last[other]}
+            if (lane := next(lane for lane in count() if lane not in taken)) < MOST_LANES:
+                self._lanes[writer] = lane
+        self._axis = (max(self._lanes.values(), default=-1) + 1) * _LANE + 5
 
+    def beside(self, row: int) -> Markup:
+        dot = tag("circle", cx=self._axis, cy=_DOT, r=3.5)
+        return tag("svg", self._wires(row), dot, width=self._axis + 6, class_="gutter", aria_hidden="true")
 
-def _lanes(launches: Sequence[LaunchExplanation]) -> Mapping[int, int]:
-    """A lane for each launch that a later one than the next reads, while lanes last. Short ones lie inside."""
-    last = {w: reader for reader, launch in enumerate(launches) for w in launch.reads if w != reader - 1}
-    lanes: dict[int, int] = {}
-    for writer in sorted(last, key=lambda w: last[w] - w):
-        taken = {lane for other, lane in lanes.items() if other < last[writer] and writer < last[other]}
-        if (lane := next(lane for lane in count() if lane not in taken)) < MOST_LANES:
-            lanes[writer] = lane
-    return lanes
+    def _wires(self, row: int) -> Iterator[Markup]:
+        def down(x: int, start: int, end: int | str) -> Markup:
+            return tag("line", x1=x, x2=x, y1=start, y2=end)
 
-
-def _box(launch: LaunchExplanation, kernel: KernelExplanation, share: float) -> tuple[list[Markup], int]:
-    """The content of a launch's box, and its height. `share` is its time over the longest launch's."""
-    chips = [
-        *(_Chip(text, "input") for text in abridged(launch.inputs, MOST_CHIPS // 4)),
-        *(
-            _Chip(text, "node")
-            for text in abridged(launch.nodes or list(dict.fromkeys(kernel.ops)), MOST_CHIPS)
-        ),
-        *(_Chip(f"→ {name}", "output") for name in abridged(launch.outputs, MOST_CHIPS // 4)),
-    ]
-    drawn, x, y = [], float(_PADDING), _HEADER
-    for chip in chips:
-        label = _label(chip.text)
-        width = _CHARACTER * sum(1 + (east_asian_width(char) in "WF") for char in label)
-        width = min(width, _WIDTH - 4 * _PADDING)
-        if x + width + 2 * _PADDING > _WIDTH:
-            x, y = _PADDING, y + _ROW
-        frame = tag("rect", x=x, y=y, width=width + _PADDING, height=_ROW - 4, rx=4)
-        text = tag(
-            "text", label, x=x + _PADDING / 2, y=y + 13, textLength=width, lengthAdjust="spacingAndGlyphs"
-        )
-        drawn.append(tag("g", tag("title", chip.text), frame, text, class_=f"chip {chip.role}"))
-        x += width + _PADDING + 4
-    height = y + _ROW + 4
-    return [
-        tag("rect", width=_WIDTH, height=height, rx=6, class_="box"),
-        tag("text", kernel.name, x=_PADDING, y=17, class_="name"),
-        tag("rect", x=_WIDTH - _PADDING - 100 * share, y=9, width=100 * share, height=8, class_="bar"),
-        tag("text", format_time(kernel.microseconds), x=_WIDTH - 116, y=17, text_anchor="end"),
-        *drawn,
-    ], height
-
-
-def _label(place: str) -> str:
-    """A node's name and op. The rest of its place is in the tooltip."""
-    match = _NAME.fullmatch(place)
-    label = printable(match["name"] + (match["op"] or "") if match else place)
-    return label if len(label) <= LONGEST_LABEL else "…" + label[1 - LONGEST_LABEL :]
+        if row - 1 in self._reads[row]:
+            yield down(self._axis, 0, _DOT)
+        if any(row in following for following in self._reads[row + 1 : row + 2]):
+            yield down(self._axis, _DOT, "100%")
+        for writer, lane in self._lanes.items():
+            x, last = self._axis - (lane + 1) * _LANE - 2, self._last[writer]
+            if row == writer:
+                yield tag("path", d=f"M{self._axis} {_DOT}Q{x} {_DOT} {x} {_DOT + 9}")
+                yield down(x, _DOT + 9, "100%")
+            elif writer < row <= last:
+                yield down(x, 0, "100%" if row < last else _DOT - 9)
+                if writer in self._reads[row] and writer != row - 1:
+                    yield tag("path", d=f"M{x} {_DOT - 9}Q{x} {_DOT} {self._axis} {_DOT}")

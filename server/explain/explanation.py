@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from itertools import count
+from typing import Any
 
+import zyxc.rules as rules
+from zyxc.compiler.ir.canonical import structural_hash
 from zyxc.compiler.ir.errors import BadValueError
+from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.plan import Plan, SizeRange, size_ranges
+from zyxc.compiler.plan.written import graph_of
+from zyxc.compiler.report.program import Array, Json, input_array, output_array
+from zyxc.server.explain.chosen import chosen_lines
+from zyxc.server.explain.gain import Gain, Timings, estimated_gain, measured_gain
+from zyxc.server.explain.listing import Line
+from zyxc.server.explain.written import WrittenGraph
 
-Json: TypeAlias = dict[str, Any]
+_OPTIONAL_KEYS = ("cache", "miss_reason", "actual", "contest", "roofline", "link", "fused_for", "precision")
+
+
+@dataclass
+class RuleUse:
+    name: str
+    identity: str
+    """Empty for a rule that this release no longer has."""
+    kind: str
+    """Its rule set, or `user` for the user's own."""
+    count: int
 
 
 @dataclass
@@ -37,11 +58,15 @@ class KernelExplanation:
     flops: int
     bytes: int
     runners_up: list[Json]
+    is_guard: bool
     share: float | None = None
     """The time that the roofline allows, over the time taken. None unless both were measured."""
     bound: str | None = None
     launches: int = 0
     nodes: list[str] = field(default_factory=list)
+    """The written nodes whose values it computes."""
+    serves: list[str] = field(default_factory=list)
+    """For launches that compute none of those, the first that is computed from their results."""
     not_fused: list[Neighbour] = field(default_factory=list)
     placement: list[Json] = field(default_factory=list)
     """Each reason for which some of its launches run on its device, with the costs on both."""
@@ -70,6 +95,11 @@ class Explanation:
     sizes: dict[str, SizeRange]
     cache: str | None
     miss_reason: str | None
+    gain: Gain | None
+    written: list[Line]
+    chosen: list[Line]
+    rules: list[RuleUse]
+    """Those that led from the one to the other: the user's own, other rewrites, and then fusions."""
     rewrites: dict[str, int]
     predicted_microseconds: float
     actual: Json | None
@@ -86,37 +116,121 @@ class Explanation:
 
 
 def make_explanation(
+    plan: Plan,
     report: Mapping[str, Any],
-    places: Mapping[int, str],
-    outputs: Sequence[str],
-    sizes: Mapping[str, SizeRange] | None = None,
+    named: NamedGraph,
+    sizes: Mapping[str, SizeRange],
+    timings: Timings | None = None,
 ) -> Explanation:
+    """`named` is the plan's canonical graph, with whatever its user calls its parts."""
     if "explanation" not in report:
         raise BadValueError("the plan holds no explanation: compile its graph again")
+    details, kernels = report["explanation"], _distinct_kernels(report)
+    launches = _launches(report, named, kernels)
+    written, chosen = _listings(report, named)
+    if timings:
+        gain: Gain | None = measured_gain(timings)
+    elif any(callee.owner == "user" for callee in plan.callees):
+        gain = None
+    else:
+        lead = plan.target.on(report.get("fused_for") or plan.target.device)
+        gain = estimated_gain(written, chosen, lead)
+    optional: Json = {key: report.get(key) for key in _OPTIONAL_KEYS}
+    return Explanation(
+        **{
+            key: report[key]
+            for key in ("hash", "target", "numerics", "budget", "check_failures", "transfers")
+        },
+        **optional,
+        sizes=dict(sizes),
+        gain=gain,
+        written=written,
+        chosen=chosen,
+        rules=_rules(details["rewrites"] | details.get("fusions", {}), report.get("user_rules", {})),
+        rewrites=details["rewrites"],
+        predicted_microseconds=report["microseconds"],
+        kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
+        launches=launches,
+    )
+
+
+def make_nameless_explanation(plan: Plan) -> Explanation:
+    """For a server, which never learns a user's names."""
+    inputs, outputs = map(input_array, range(len(plan.inputs))), map(output_array, range(len(plan.outputs)))
+    named = NamedGraph(graph_of(plan), tuple(inputs), tuple(outputs))
+    return make_explanation(plan, plan.report, named, size_ranges(plan.sizes))
+
+
+def _rules(counts: Mapping[str, int], own: Mapping[str, str]) -> list[RuleUse]:
+    known = {rule.name: (rule.identity, rule.tag) for rule in rules.library((*rules.FILES, rules.INVERSES))}
+    known |= {name: (identity, "user") for name, identity in own.items()}
+    used = (RuleUse(name, *known.get(name, ("", "")), uses) for name, uses in counts.items())
+    ranks = {"user": 0, "regrouping": 1, "exact": 3, "fusion": 4}
+    return sorted(used, key=lambda use: (ranks.get(use.kind, 2), -use.count))
+
+
+def _listings(report: Mapping[str, Any], named: NamedGraph) -> tuple[list[Line], list[Line]]:
+    """The graph as written and as chosen. An array that both have goes by one name."""
     details = report["explanation"]
-    kernels = _distinct_kernels(report)
+    # Another release may number the nodes otherwise.
+    has_numbers = structural_hash(named.graph) == report["hash"]
+    written = WrittenGraph(
+        named.graph, named.input_names, named.output_names, named.places if has_numbers else {}
+    )
+    names: dict[Array, str] = {input_array(n): name for n, name in enumerate(named.input_names)}
+    names |= {output_array(n): name for n, name in enumerate(named.output_names)}
+    taken = set(names.values())
+    temporaries = (name for number in count(1) if (name := f"t{number}") not in taken)
 
-    def named(nodes: Iterable[int]) -> list[str]:
-        return list(dict.fromkeys(places[node] for node in nodes if node in places))
+    def name_of(array: Array) -> str:
+        if array not in names:
+            if isinstance(array, str):
+                known = None if re.fullmatch(r"(?:[tv]|output)\d+", array) else array
+            else:
+                known = written.name(array) if has_numbers else None
+            names[array] = known or next(temporaries)
+        return names[array]
 
+    is_traced = has_numbers and "program" in details and "loops" not in report
+    launches = (*details["launches"], *details["prepare"])
+    computed = {id for each in launches for id in (*each["nodes"], *each["views"])}
+    return written.lines(computed if is_traced else None), chosen_lines(report, name_of)
+
+
+def _launches(
+    report: Mapping[str, Any], named: NamedGraph, kernels: Mapping[tuple[str, str], KernelExplanation]
+) -> list[LaunchExplanation]:
+    """Those of a call. `kernels` learn the nodes and the neighbours of their launches."""
+    details, places = report["explanation"], named.places
+    # An earlier release listed a node that was rewritten away under the launch that took its place.
+    is_exact = "program" in details or not details["rewrites"]
     # Of the nodes that one written op became, the last is its result.
     results = set({places[node]: node for node in sorted(places)}.values())
 
-    def computed(entry: Json, known: Json) -> list[str]:
+    def placed(nodes: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(places[node] for node in nodes if node in places))
+
+    def attribute(kernel: KernelExplanation, entry: Json, known: Json) -> list[str]:
         """A view counts only if it is the result of what the user wrote, and not a step on the way."""
+        nodes = placed(sorted([*known["nodes"], *results.intersection(known["views"])]))
         if entry.get("guard"):
-            return ["the accuracy guard"]
-        return named(sorted([*known["nodes"], *results.intersection(known["views"])]))
+            nodes = ["the accuracy guard"]
+        elif is_exact:
+            kernel.serves += placed(known.get("serves", ()))
+        else:
+            kernel.serves, nodes = kernel.serves + nodes, []
+        kernel.nodes += nodes
+        return nodes
 
     launches: list[LaunchExplanation] = []
     neighbours: dict[tuple[str, str, str], Neighbour] = {}
     for entry, known in zip(report["kernels"], details["launches"], strict=True):
         name, reads = entry["name"], [writer for writer, _ in known["reads"]]
-        written = [outputs[position] for position in known["outputs"]]
-        launches.append(
-            LaunchExplanation(name, computed(entry, known), named(known["inputs"]), reads, written)
+        nodes, outputs = (
+            attribute(kernels["call", name], entry, known),
+            [named.output_names[n] for n in known["outputs"]],
         )
-        kernels["call", name].nodes += launches[-1].nodes
+        launches.append(LaunchExplanation(name, nodes, placed(known["inputs"]), reads, outputs))
         for writer, number in known["reads"]:
             if number is not None:
                 neighbour = Neighbour(launches[writer].kernel, **details["refusals"][number])
@@ -124,33 +238,10 @@ def make_explanation(
     for (name, _, _), neighbour in neighbours.items():
         kernels["call", name].not_fused.append(neighbour)
     for entry, known in zip(report["prepare"], details["prepare"], strict=True):
-        kernels["prepare", entry["name"]].nodes += computed(entry, known)
+        attribute(kernels["prepare", entry["name"]], entry, known)
     for kernel in kernels.values():
-        kernel.nodes = list(dict.fromkeys(kernel.nodes))
-
-    return Explanation(
-        **{key: report[key] for key in ("hash", "target", "numerics", "budget", "check_failures")},
-        sizes=dict(sizes or {}),
-        cache=report.get("cache"),
-        miss_reason=report.get("miss_reason"),
-        actual=report.get("actual"),
-        contest=report.get("contest"),
-        roofline=report.get("roofline"),
-        rewrites=details["rewrites"],
-        predicted_microseconds=report["microseconds"],
-        kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
-        launches=launches,
-        transfers=report["transfers"],
-        link=report.get("link"),
-        fused_for=report.get("fused_for"),
-        precision=report.get("precision"),
-    )
-
-
-def make_nameless_explanation(plan: Plan) -> Explanation:
-    """For a server, which never learns a user's names. Each launch is told by its ops."""
-    outputs = [f"output{position}" for position in range(len(plan.outputs))]
-    return make_explanation(plan.report, {}, outputs, size_ranges(plan.sizes))
+        kernel.nodes, kernel.serves = list(dict.fromkeys(kernel.nodes)), list(dict.fromkeys(kernel.serves))
+    return launches
 
 
 def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], KernelExplanation]:
@@ -172,6 +263,7 @@ def _distinct_kernels(report: Mapping[str, Any]) -> dict[tuple[str, str], Kernel
 def _kernel(entry: Json, stage: str, known: Json, roofline: Json | None) -> KernelExplanation:
     kernel = KernelExplanation(
         stage=stage,
+        is_guard=entry.get("guard", False),
         **{key: entry[key] for key in ("name", "device", "ops", "schedule", "microseconds", "cost", "check")},
         **{key: known[key] for key in ("flops", "bytes", "runners_up")},
     )

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Every command imports this file, and not all of them need NumPy.
     from zyxc.compiler.plan import SizeRange
 
+PRODUCT_COLUMNS = ("Product", "Weights", "Activations", "Error", "Saved")
+
 
 def printable(text: str) -> str:
     """Escapes control characters, which a terminal would act on."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def abridged(items: Sequence[str], most: int) -> list[str]:
+    return [*items] if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1:,} more"]
+
+
+def format_amount(count: float) -> str:
+    for prefix in ("", " k", " M", " G"):
+        if count < 999.5:
+            return f"{count:.3g}{prefix}"
+        count /= 1000
+    return f"{count:.3g} T"
 
 
 def format_time(microseconds: float) -> str:
@@ -45,6 +59,20 @@ def format_error(precision: Mapping[str, Any]) -> str:
         f" ({precision['held_aside']} held aside), saving {format_time(precision['saved_microseconds'])}"
         f"{sizes and f' at {sizes}'}"
     )
+
+
+def product_rows(products: Iterable[Mapping[str, Any]]) -> list[tuple[str, ...]]:
+    """The cells under `PRODUCT_COLUMNS`, for the products under a tolerance. Those that save the most come first."""
+    return [
+        (
+            op["weight"] or op["place"] or op["op"],
+            op["weights"],
+            op["activations"],
+            f"{op['error']:.2g}",
+            format_time(op["saved_microseconds"]),
+        )
+        for op in sorted(products, key=lambda op: -op["saved_microseconds"])
+    ]
 
 
 def format_transfers(transfers: Iterable[Mapping[str, Any]], stage: str) -> str:

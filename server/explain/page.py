@@ -2,19 +2,25 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
 
-from zyxc.server.explain.drawing import draw_graph, omissions
-from zyxc.server.explain.explanation import Explanation, KernelExplanation
+from zyxc.server.explain import verdict
+from zyxc.server.explain.drawing import Drawing
+from zyxc.server.explain.explanation import Explanation, KernelExplanation, RuleUse
+from zyxc.server.explain.formatting import PRODUCT_COLUMNS, format_count, product_rows
+from zyxc.server.explain.line_text import statement
+from zyxc.server.explain.listing import Line, walk
 from zyxc.server.explain.markup import Markup, tag
 from zyxc.server.explain.plot import can_plot, plot_roofline
 from zyxc.server.explain.text import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
 
 MOST_KERNELS = 200
-MOST_NODES = 12
+MOST_NODES = 6
+MOST_RULES = 3
+"""The first screen has room for so many. The others are a click away."""
 COLOURS = 10
 """The dearest kernels get one each."""
 
@@ -27,30 +33,39 @@ def render_page(explanation: Explanation, title: str) -> str:
         return colours.get(name, "plain")
 
     shown = explanation.kernels[:MOST_KERNELS]
-    is_abridged = len(shown) < len(explanation.kernels)
-    summary = [
-        tag("h2", "Kernels"),
-        _notes(
-            [f"The {MOST_KERNELS} dearest of {len(explanation.kernels):,} are shown."] if is_abridged else []
+    lines = {line.kernel: line for line in reversed(list(walk(explanation.chosen)))}
+    abridged = [f"The {MOST_KERNELS} dearest of {len(explanation.kernels):,} are shown."]
+    links = {"graphs": "Graphs", "kernels": "Kernels", "plan": "Plan"}
+    parts = [
+        tag(
+            "header",
+            tag("h1", title),
+            tag("p", explanation.target),
+            tag("nav", (tag("a", text, href=f"#{id}") for id, text in links.items())),
         ),
-        _table(shown, explanation, colour),
-        tag("h2", "Roofline"),
-        *_roofline(explanation, called[:MOST_KERNELS], colour),
-        tag("h2", "Why each kernel"),
-        *(_card(kernel, colour) for kernel in shown),
+        tag("section", _gain(explanation), _why(explanation), id="verdict", class_="pair"),
+        tag("section", _graphs(explanation, shown, colour), id="graphs", class_="pair"),
+        *_products(explanation),
+        tag(
+            "section",
+            tag("h2", "Kernels"),
+            _notes(abridged * (len(shown) < len(explanation.kernels))),
+            _kernel_table(shown, explanation, lines, colour),
+            tag("h2", "Roofline"),
+            _roofline(explanation, called[:MOST_KERNELS], colour),
+            tag("h2", "Why each kernel"),
+            (_card(kernel, lines.get(kernel.name), colour) for kernel in shown),
+            id="kernels",
+        ),
+        tag("h2", "Plan", id="plan"),
+        _facts(plan_facts(explanation)),
     ]
     metadata = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{page_policy()}">'
     )
     head = tag("head", metadata, tag("title", f"zyxc explain: {title}"), tag("style", _style()))
-    main = tag(
-        "main",
-        tag("section", tag("h2", "Graph, by kernel"), _graph(explanation, colour)),
-        tag("section", summary, id="kernels"),
-    )
-    body = tag("body", tag("h1", title), _facts(plan_facts(explanation)), main)
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+    return f"<!doctype html>\n{tag('html', head, tag('body', parts), lang='en')}\n"
 
 
 def page_policy() -> str:
@@ -84,21 +99,110 @@ def _name(kernel: KernelExplanation, colour: Callable[[str], str]) -> Markup:
 
 
 def _table(
-    kernels: Sequence[KernelExplanation], explanation: Explanation, colour: Callable[[str], str]
+    columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str], prose: str = ""
 ) -> Markup:
+    """Only the column of `prose` wraps."""
+    styles = ["number" if column in numeric else "prose" if column == prose else "word" for column in columns]
+
     def row(kind: str, cells: Sequence[str]) -> Markup:
-        aligned = ("number" if column in NUMERIC_COLUMNS else "word" for column in COLUMNS)
-        return tag("tr", (tag(kind, cell, class_=each) for cell, each in zip(cells, aligned, strict=True)))
+        each = zip(cells, styles, columns, strict=True)
+        return tag("tr", (tag(kind, cell, class_=style, data_column=column) for cell, style, column in each))
 
-    rows = (row("td", [_name(kernel, colour), *kernel_row(kernel, explanation)[1:]]) for kernel in kernels)
-    return tag("table", row("th", COLUMNS), rows)
+    return tag("table", tag("thead", row("th", columns)), tag("tbody", (row("td", cells) for cells in rows)))
 
 
-def _graph(explanation: Explanation, colour: Callable[[str], str]) -> list[Markup]:
-    if not explanation.launches:
-        return [_notes(["A call runs no kernel."])]
-    legend = "A box is a launch, in running order. Dashed names are inputs, and arrows are stored results."
-    return [_notes([legend, *omissions(explanation)]), draw_graph(explanation, colour)]
+def _gain(explanation: Explanation) -> Markup:
+    (claim, basis), bars = verdict.headline(explanation), verdict.timed_plans(explanation)
+    longest = max((bar.value for bar in bars), default=0)
+    times = (
+        (
+            tag("span", label),
+            tag("svg", tag("rect", width=f"{value / longest:.1%}", height="100%", rx=2)),
+            tag("span", text, class_="number"),
+        )
+        for label, value, text in bars
+    )
+    columns = ("In a call", "As written", "As chosen", "")
+    gain = explanation.gain
+    return tag(
+        "div",
+        tag("h2", claim),
+        tag("p", basis),
+        tag("div", *times, id="times"),
+        _table(columns, verdict.changes(explanation), columns[1:]),
+        _notes(list(filter(None, [verdict.caveat(explanation)]))),
+        id="gain",
+        class_="faster" if gain and gain.speedup > 1.05 and not gain.is_within_noise else "level",
+    )
+
+
+def _why(explanation: Explanation) -> Markup:
+    rewrites = [rule for rule in explanation.rules if rule.kind != "fusion"]
+    first, rest = rewrites[:MOST_RULES], explanation.rules[min(len(rewrites), MOST_RULES) :]
+    summary = tag("summary", format_count(len(rest), "more rule" if first else "fusion rule"))
+    return tag(
+        "div",
+        tag("h2", "Why"),
+        tag("ul", map(_rule, first))
+        if first
+        else tag("p", "No rewrite is used: the arithmetic is as written."),
+        [tag("details", summary, tag("ul", map(_rule, rest)))] * bool(rest),
+        _facts(verdict.other_causes(explanation)),
+        id="why",
+    )
+
+
+def _rule(rule: RuleUse) -> Markup:
+    identity, condition = verdict.split_identity(rule)
+    about = tag(
+        "small",
+        " · ".join(
+            filter(None, (rule.name, condition, verdict.rule_kind(rule), format_count(rule.count, "use")))
+        ),
+    )
+    return tag("li", tag("code", identity), about, class_=f"rule {rule.kind}")
+
+
+def _graphs(
+    explanation: Explanation, shown: Sequence[KernelExplanation], colour: Callable[[str], str]
+) -> list[Markup]:
+    kernels = {kernel.name: kernel for kernel in reversed(shown)}
+
+    def column(side: str, lines: Sequence[Line], if_empty: str) -> Markup:
+        drawing = Drawing(kernels, colour, has_devices=explanation.link is not None)
+        return tag(
+            "div", tag("h2", f"As {side}"), drawing.rows(lines) if lines else tag("p", if_empty), id=side
+        )
+
+    return [
+        column("written", explanation.written, "The graph has no op."),
+        column("chosen", explanation.chosen, "A call runs no kernel."),
+    ]
+
+
+def _products(explanation: Explanation) -> list[Markup]:
+    if not (products := explanation.precision and explanation.precision["ops"]):
+        return []
+    table = _table(
+        PRODUCT_COLUMNS, product_rows(products)[:MOST_KERNELS], PRODUCT_COLUMNS[3:], prose="Product"
+    )
+    return [tag("section", tag("h2", "Precision"), table, id="precision")]
+
+
+def _kernel_table(
+    kernels: Sequence[KernelExplanation],
+    explanation: Explanation,
+    lines: Mapping[str | None, Line],
+    colour: Callable[[str], str],
+) -> Markup:
+    def row(kernel: KernelExplanation) -> list[str]:
+        ops = lines[kernel.name].ops if kernel.name in lines else ()
+        computes = "the accuracy guard" if kernel.is_guard else ", ".join(dict.fromkeys(ops or kernel.ops))
+        return [_name(kernel, colour), computes, *kernel_row(kernel, explanation)[1:]]
+
+    return _table(
+        (COLUMNS[0], "Computes", *COLUMNS[1:]), map(row, kernels), NUMERIC_COLUMNS, prose="Computes"
+    )
 
 
 def _roofline(
@@ -115,8 +219,8 @@ def _roofline(
     return [_notes(notes), plot_roofline(explanation.roofline, plotted, colour)]
 
 
-def _card(kernel: KernelExplanation, colour: Callable[[str], str]) -> Markup:
+def _card(kernel: KernelExplanation, line: Line | None, colour: Callable[[str], str]) -> Markup:
     heading = tag("h3", _name(kernel, colour), " at bind" * (kernel.stage == "prepare"))
-    return tag(
-        "article", heading, _facts(kernel_facts(kernel, MOST_NODES)), id=f"{kernel.stage}-{kernel.name}"
-    )
+    formula = [("Formula", tag("code", statement(line, is_whole=True)))] if line else []
+    facts = _facts([*formula, *kernel_facts(kernel, MOST_NODES)])
+    return tag("article", heading, facts, id=f"{kernel.stage}-{kernel.name}")

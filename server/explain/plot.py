@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zyxc.server.explain.explanation import Json, KernelExplanation
+from zyxc.compiler.report.program import Json
+from zyxc.server.explain.explanation import KernelExplanation
 from zyxc.server.explain.markup import Markup, tag
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 330, 56, 544, 12, 288

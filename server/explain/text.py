@@ -1,9 +1,10 @@
 """Puts an explanation into words, the same for the terminal and for the page."""
 
-from collections.abc import Sequence
-
-from zyxc.server.explain.explanation import Explanation, Json, KernelExplanation, Neighbour
+from zyxc.compiler.report.program import Json
+from zyxc.server.explain.explanation import Explanation, KernelExplanation, Neighbour
 from zyxc.server.explain.formatting import (
+    abridged,
+    format_amount,
     format_bytes,
     format_count,
     format_error,
@@ -29,6 +30,17 @@ _REFUSALS = {
     "devices": "they run on different devices",
     "lead": "the kernels were fused for the other device",
 }
+_LOSSES = {
+    "noise": "its lead is within the noise of the timings",
+    "race": "timed in turns with the chosen kernels, together with those that it needs, it did not win twice",
+    "unconfirmed": "its lead was not confirmed by timing the two in turns",
+    "budget": "the budget ended before it could be timed",
+    "check": "it failed its check against the reference",
+    "guard": "it regroups arithmetic, and the accuracy guard would cost more than it saves",
+    "slight": "it was not expected to save enough of a call to be worth timing",
+    "search": "nothing was timed, and extraction's local search found no move to it that lowers the whole plan's cost",
+    None: "of something that the release which made this plan did not record",
+}
 _PLACEMENTS = {
     "pinned": "it is pinned there",
     "unsupported": "the other device has no code for it",
@@ -40,7 +52,6 @@ _BOUNDS = {"arithmetic": "peak arithmetic", "cache": "cache bandwidth", "memory"
 
 
 def plan_facts(explanation: Explanation) -> list[tuple[str, str]]:
-    rewrites = ", ".join(f"{name} x{count}" for name, count in explanation.rewrites.items())
     facts = [
         ("Graph", explanation.hash[:12]),
         ("Target", f"{explanation.target}, {explanation.numerics} numerics, budget {explanation.budget:g} s"),
@@ -53,7 +64,6 @@ def plan_facts(explanation: Explanation) -> list[tuple[str, str]]:
             ("Cache", f"miss, on {explanation.miss_reason}: {reason}" if reason else explanation.cache)
         )
     facts += [
-        ("Rewrites", rewrites or "none: the ops are as written"),
         ("Predicted", _predicted(explanation)),
         ("Actual", _actual(explanation)),
         ("Roofline", _roofline(explanation.roofline)),
@@ -88,6 +98,7 @@ def kernel_facts(kernel: KernelExplanation, most_nodes: int) -> list[tuple[str, 
     """A label may have several lines."""
     facts = [("Ops", ", ".join(dict.fromkeys(kernel.ops)))]
     facts += [("Nodes", node) for node in abridged(kernel.nodes, most_nodes)]
+    facts += [("Toward", node) for node in abridged(kernel.serves, most_nodes)]
     facts += [("Device", _placement(kernel.device, each)) for each in kernel.placement]
     facts.append(("Schedule", kernel.schedule))
     if kernel.bound:
@@ -98,18 +109,6 @@ def kernel_facts(kernel: KernelExplanation, most_nodes: int) -> list[tuple[str, 
         ]
     neighbours = abridged([_neighbour(each) for each in kernel.not_fused], MOST_NEIGHBOURS)
     return facts + [("Not fused", text) for text in neighbours]
-
-
-def abridged(items: Sequence[str], most: int) -> list[str]:
-    return [*items] if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1:,} more"]
-
-
-def format_amount(count: float) -> str:
-    for prefix in ("", " k", " M", " G"):
-        if count < 999.5:
-            return f"{count:.3g}{prefix}"
-        count /= 1000
-    return f"{count:.3g} T"
 
 
 def _predicted(explanation: Explanation) -> str:
@@ -197,13 +196,18 @@ def _times(alternative: Json) -> str:
     return f"{theirs} against {ours}, {alternative['cost']}"
 
 
+def _loss(alternative: Json) -> str:
+    is_faster: bool = alternative["microseconds"] < alternative["against"]
+    return f". It lost because {_LOSSES[alternative.get('reason')]}" * is_faster
+
+
 def _runner_up(alternative: Json) -> str:
-    if "schedule" in alternative:
-        return f"{_times(alternative)}: {alternative['schedule']}"
-    kernels = " then ".join(f"[{', '.join(dict.fromkeys(ops))}]" for ops in alternative["kernels"])
-    return f"{_times(alternative)}: {kernels}"
+    kernels = (f"[{', '.join(dict.fromkeys(ops))}]" for ops in alternative.get("kernels", ()))
+    return (
+        f"{_times(alternative)}: {alternative.get('schedule') or ' then '.join(kernels)}{_loss(alternative)}"
+    )
 
 
 def _neighbour(neighbour: Neighbour) -> str:
-    times = f" ({_times(neighbour.fused)})" if neighbour.fused else ""
+    times = f" ({_times(neighbour.fused)}){_loss(neighbour.fused)}" if neighbour.fused else ""
     return f"{neighbour.kernel}: {_REFUSALS[neighbour.reason]}{times}"

@@ -1,5 +1,6 @@
 """Adds calls to a graph, and runs one on arrays."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from zyxc.compiler.ir.library.lapack import LAPACK
 from zyxc.compiler.ir.library.routines import ROUTINES
 from zyxc.compiler.ir.primitives.attributes import FunctionCall, Result, Setting
 from zyxc.compiler.ir.primitives.control import MatrixError, in_pairs
-from zyxc.compiler.ir.sizes import fixed
+from zyxc.compiler.ir.sizes import fixed, product, typical
 from zyxc.compiler.ir.typecheck.messages import counted, describe
 
 
@@ -78,3 +79,17 @@ def evaluate_call(attrs: FunctionCall, args: Sequence[Array], types: Sequence[Te
     results = [np.empty(list(map(fixed, shape)), dtype.numpy) for dtype, shape in types]
     store_results(attrs.name, function(*args), results, is_exact=attrs.foreign is not None)
     return results
+
+
+def call_flops(call: FunctionCall) -> float:
+    """Roughly, at typical sizes. Nothing is known of a user's own function."""
+    if call.foreign:
+        return 0
+    first, scale = call.arguments[0], 4 if call.arguments[0].dtype.is_complex else 1
+    points = typical(first.elements)
+    if "fft" in call.name:
+        return 5 * points * math.log2(points + 1)
+    if not is_lapack(call):
+        return scale * 20 * points * min(map(typical, first.shape[-2:]))
+    one = LAPACK[call.name].flops(typical(first.shape[-1]), typical(call.arguments[-1].shape[-2]))
+    return scale * one * typical(product(first.shape[:-2]))

@@ -1,0 +1,50 @@
+"""Works out how much faster a plan is than its graph as written, from timings or else from a roofline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from zyxc.compiler.profiler import Timing
+from zyxc.compiler.target import Target
+from zyxc.server.explain.listing import Line, LineKind, depends_on_data, executed
+
+Timings: TypeAlias = Mapping[str, Timing]
+"""Of whole calls that were timed in turns, from the plainest plan to the chosen one."""
+
+
+@dataclass
+class Gain:
+    speedup: float
+    cost: str
+    """`measured` or `estimated`."""
+    is_within_noise: bool = False
+    microseconds: dict[str, float] = field(default_factory=dict)
+    """If it is measured: a call of the `unfused` plan, of the `fused` one and of the `chosen` one."""
+
+
+def measured_gain(timings: Timings) -> Gain:
+    written, *_, chosen = timings.values()
+    is_close = abs(written.microseconds - chosen.microseconds) <= (written.noise + chosen.noise) / 2
+    times = {name: round(timing.microseconds, 3) for name, timing in timings.items()}
+    return Gain(round(written.microseconds / chosen.microseconds, 3), "measured", is_close, times)
+
+
+def estimated_gain(written: Sequence[Line], chosen: Sequence[Line], target: Target) -> Gain | None:
+    """None if the data decides how much work there is."""
+    if depends_on_data(written):
+        return None
+    before, after = _microseconds(written, target), _microseconds(chosen, target)
+    return Gain(round(before / after, 3), "estimated") if before and after else None
+
+
+def _microseconds(lines: Sequence[Line], target: Target) -> float:
+    from zyxc.compiler.backends.registry import backend_for  # Here, so that a server starts without LLVM.
+
+    roofline = backend_for(target).roofline
+
+    def one_run(line: Line) -> float:
+        bandwidth = roofline.far_bytes if roofline.spills(line.bytes) else roofline.bytes
+        launch = 0 if line.kind is LineKind.INLINED else roofline.launch_microseconds
+        return launch + max(line.flops / roofline.flops, line.bytes / bandwidth)
+
+    return sum(runs * one_run(line) for line, runs in executed(lines))

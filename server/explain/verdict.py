@@ -1,0 +1,194 @@
+"""Says in a few lines how much faster a plan is than its graph as written, and why."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from zyxc.server.explain.explanation import Explanation, RuleUse
+from zyxc.server.explain.formatting import format_amount, format_bytes, format_count, format_time
+from zyxc.server.explain.listing import LineKind, depends_on_data, executed, totals, walk
+
+_PLANS = {"unfused": "As written, op by op", "fused": "Fused, with no search", "chosen": "As chosen"}
+_KINDS = {
+    "user": "your own rule",
+    "exact": "bit for bit",
+    "reordering": "reorders a sum",
+    "regrouping": "regroups, under a guard",
+    "rounding": "rounds",
+}
+
+
+class Headline(NamedTuple):
+    claim: str
+    basis: str
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    text: str
+
+
+class Change(NamedTuple):
+    """A quantity of one call, as written and as chosen."""
+
+    label: str
+    before: str
+    after: str
+    factor: str
+
+
+def headline(explanation: Explanation) -> Headline:
+    if (gain := explanation.gain) is None:
+        return Headline(
+            "Gain unknown", "nothing was timed, and the graph alone does not tell how long a call takes"
+        )
+    if gain.is_within_noise or (round(gain.speedup, 1) == 1 and gain.cost == "estimated"):
+        claim = "About as fast as written"
+    elif gain.speedup > 1:
+        claim = f"{_factor(gain.speedup)} as fast as written"
+    else:
+        claim = f"{_factor(1 / gain.speedup)} as slow as written"
+    if gain.cost == "measured":
+        return Headline(claim, "measured here, on whole calls that took turns on made-up inputs")
+    return Headline(claim, "estimated from FLOPs, bytes and launches, not timed")
+
+
+def timed_plans(explanation: Explanation) -> list[Bar]:
+    times = explanation.gain.microseconds if explanation.gain else {}
+    return [Bar(_PLANS[name], time, format_time(time)) for name, time in times.items()]
+
+
+def changes(explanation: Explanation) -> list[Change]:
+    """The guard's work is counted, but not its kernels."""
+    before, after = totals(explanation.written), totals(explanation.chosen)
+    after = after._replace(steps=after.steps - _guard_launches(explanation))
+    return [
+        Change(
+            "FLOPs",
+            format_amount(before.flops),
+            format_amount(after.flops),
+            _change(before.flops, after.flops),
+        ),
+        Change(
+            "Bytes moved",
+            format_bytes(before.bytes),
+            format_bytes(after.bytes),
+            _change(before.bytes, after.bytes),
+        ),
+        Change(
+            "Steps",
+            format_count(before.steps, "op"),
+            format_count(after.steps, "kernel"),
+            _change(before.steps, after.steps),
+        ),
+    ]
+
+
+def caveat(explanation: Explanation) -> str:
+    """What `changes` could not count."""
+    note = "A loop whose length the data decides counts as one step, and each branch counts once."
+    return note * depends_on_data(explanation.written)
+
+
+def split_identity(rule: RuleUse) -> tuple[str, str]:
+    """Its equation, and what the library says after that, such as when it holds."""
+    condition = rule.kind != "user" and re.search(
+        r", (?=(?:if|for|in|along|over|and likewise|with|so|unless|where|which) )", rule.identity
+    )
+    return (
+        (rule.identity[: condition.start()], rule.identity[condition.end() :])
+        if condition
+        else (rule.identity, "")
+    )
+
+
+def rule_kind(rule: RuleUse) -> str:
+    return _KINDS.get(rule.kind, rule.kind)
+
+
+def other_causes(explanation: Explanation) -> list[tuple[str, str]]:
+    """What shaped the plan beside its rewrites, each under a label."""
+    causes = {
+        "Fusion": _fusion(explanation),
+        "Loops": _loops(explanation),
+        "Calls": _calls(explanation),
+        "Precision": _precision(explanation),
+        "Weights": _weights(explanation),
+        "Guard": _guard(explanation),
+        "Most time": _most_time(explanation),
+    }
+    return [(label, text) for label, text in causes.items() if text]
+
+
+def _factor(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
+
+
+def _change(before: int, after: int) -> str:
+    if not (before and after) or round(before / after, 2) == 1:
+        return "the same" if round(before / (after or 1), 2) == 1 or before == after else ""
+    return f"{_factor(before / after)} less" if before > after else f"{_factor(after / before)} more"
+
+
+def _fusion(explanation: Explanation) -> str:
+    lines = executed([line for line in explanation.chosen if line.kind is not LineKind.GUARD])
+    fused = [(len(line.ops), runs) for line, runs in lines if len(line.ops) > 1]
+    if not fused:
+        return ""
+    ops, kernels = sum(ops * runs for ops, runs in fused), sum(runs for _, runs in fused)
+    return f"{ops:,} primitives run as {format_count(kernels, 'kernel')}, with no array stored between them"
+
+
+def _loops(explanation: Explanation) -> str:
+    before, after = (
+        [x for x in walk(lines) if x.kind is LineKind.LOOP]
+        for lines in (explanation.written, explanation.chosen)
+    )
+    if not before:
+        return ""
+    parallel = sum(bool(loop.note) for loop in after)
+    kept = f"{len(after)} in native code" if after else "none is left: ops on whole arrays do the work"
+    return f"{len(before)} written; {kept}" + f", {parallel} of them in parallel" * bool(parallel)
+
+
+def _calls(explanation: Explanation) -> str:
+    calls = (line for line in walk(explanation.chosen) if line.kind is LineKind.CALL)
+    return ", ".join(dict.fromkeys(f"{line.ops[0]} ({line.note})" for line in calls))
+
+
+def _precision(explanation: Explanation) -> str:
+    """Only where some products are in a narrow format."""
+    flops: Counter[str] = Counter()
+    for line, runs in executed(explanation.chosen):
+        flops[line.precision] += runs * line.flops
+    shares = [(name, count / flops.total()) for name, count in flops.most_common() if count and " x " in name]
+    return ", ".join(f"{share:.0%} of the FLOPs in {name}" for name, share in shares[:3])
+
+
+def _weights(explanation: Explanation) -> str:
+    launches = sum(kernel.launches for kernel in explanation.kernels if kernel.stage == "prepare")
+    return f"packed or precomputed once at bind, by {format_count(launches, 'kernel')}" * bool(launches)
+
+
+def _guard_launches(explanation: Explanation) -> int:
+    return totals([line for line in explanation.chosen if line.kind is LineKind.GUARD]).steps
+
+
+def _guard(explanation: Explanation) -> str:
+    launches = _guard_launches(explanation)
+    return (
+        f"each call checks that regrouping kept its accuracy, in {format_count(launches, 'more kernel')}"
+        * bool(launches)
+    )
+
+
+def _most_time(explanation: Explanation) -> str:
+    kernel = next((kernel for kernel in explanation.kernels if kernel.stage == "call"), None)
+    has_loops = any(line.kind is LineKind.LOOP for line in walk(explanation.chosen))
+    if kernel is None or has_loops or not explanation.predicted_microseconds:
+        return ""
+    line = next((line for line in walk(explanation.chosen) if line.kernel == kernel.name), None)
+    ops = ", ".join(list(dict.fromkeys(line.ops if line and line.ops else kernel.ops))[:4])
+    share = kernel.total_microseconds / explanation.predicted_microseconds
+    return f"{share:.0%} of a call, {kernel.cost}, is {format_count(kernel.launches, 'run')} of {kernel.name} ({ops})"
