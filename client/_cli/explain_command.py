@@ -24,13 +24,15 @@ from zyxc._cli.arguments import (
 )
 from zyxc._cli.summary import show_precisions
 from zyxc._cli.terminal import show, show_table
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.graph import NamedGraph
+from zyxc.compiler.plan.file import NamedInput
 from zyxc.compiler.plan.written import graph_of
 from zyxc.server.explain import verdict
 from zyxc.server.explain.explanation import Explanation, KernelExplanation, make_explanation
 from zyxc.server.explain.formatting import abridged
 from zyxc.server.explain.line_text import figures, heading, statement
-from zyxc.server.explain.listing import Line, LineKind
+from zyxc.server.explain.listing import Line
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.text import COLUMNS, NUMERIC_COLUMNS, kernel_facts, kernel_row, plan_facts
 from zyxc.server.system.atomic_file import write_atomically
@@ -71,7 +73,7 @@ def explain_command(
 def explain_program(program: Program, budget: float = 0) -> Explanation:
     """With a `budget`, the plan is timed against its graph as written, if this machine can do that."""
     plan, attachment, timings = program._plan, program._attachment, None
-    names = {x.position: x.name for x in attachment.inputs}
+    names = {x.position: _input_name(x, attachment.weights) for x in attachment.inputs}
     inputs = tuple(names[position] for position in range(len(plan.inputs)))
     named = NamedGraph(graph_of(plan), inputs, attachment.output_names, attachment.places)
     if budget and "explanation" in program.report:
@@ -81,6 +83,12 @@ def explain_program(program: Program, budget: float = 0) -> Explanation:
 
         timings = time_baselines(named.graph, plan, budget, BuiltKernels(find_home()))
     return make_explanation(plan, program.report, named, program.sizes, timings)
+
+
+def _input_name(input: NamedInput, weights: Mapping[str, Array]) -> str:
+    """A private number goes by its value, as it was written."""
+    is_number = input.private and input.name in weights and input.type.elements == 1
+    return f"{weights[input.name].item():.4g}" if is_number else input.name
 
 
 def _show_explanation(explanation: Explanation) -> None:
@@ -105,13 +113,14 @@ def _show_explanation(explanation: Explanation) -> None:
 
 
 def _verdict_facts(explanation: Explanation) -> list[tuple[str, str]]:
-    facts = [("Gain", ", ".join(verdict.headline(explanation)))]
-    facts += [("Gain", f"{label}: {text}") for label, _, text in verdict.timed_plans(explanation)]
+    facts = [("Speed", ", ".join(verdict.headline(explanation)))]
+    facts += [("Speed", f"{label}: {text}") for label, _, text in verdict.timed_plans(explanation)]
     for label, before, after, factor in verdict.changes(explanation):
         facts.append(
             (label.split()[0], f"{before} as written, {after} as chosen{f': {factor}' * bool(factor)}")
         )
     facts += [("Steps", text) for text in [verdict.caveat(explanation)] if text]
+    facts += [("Why", text) for text in [verdict.main_cause(explanation)] if text]
     rules = [f"{x.name} x{x.count} ({verdict.rule_kind(x)}): {x.identity}" for x in explanation.rules]
     return [*facts, *(("Rules", text) for text in rules or ["none"]), *verdict.other_causes(explanation)]
 
@@ -127,7 +136,7 @@ def _listing(
             )
         else:
             yield heading(line)
-            if line.kind not in (LineKind.GUARD, LineKind.BIND):
+            if not line.is_aside:
                 yield from (f"  {text}" for text in _listing(line.body, kernels, has_devices))
 
 

@@ -81,7 +81,9 @@ def explain(
         "launches": launches,
         "prepare": nodes[: len(prepare)],
         "refusals": comparer.refusals,
-        "program": _program(prepare, call, catalogs, _known_arrays(graph, classes, egraph, outputs)),
+        "program": _program(
+            prepare, call, catalogs, _known_arrays(graph, classes, egraph, extraction.outputs)
+        ),
     }
 
 
@@ -103,7 +105,7 @@ def _fusions(launches: Iterable[Launch | None]) -> dict[str, int]:
 
 
 def _known_arrays(
-    graph: Graph, classes: Sequence[int | None], egraph: EGraph, outputs: Mapping[int | None, int]
+    graph: Graph, classes: Sequence[int | None], egraph: EGraph, outputs: Sequence[int | None]
 ) -> dict[int | None, Array]:
     """The arrays that the written graph has too. Of equal nodes, the first gives its name."""
     known: dict[int | None, Array] = {eclass: id for id, eclass in reversed(list(enumerate(classes)))}
@@ -112,7 +114,8 @@ def _known_arrays(
             known[id] = input_array(node.position)
         elif eclass.is_given:
             known[id] = describe_group(Graph((), (node,), (0,))).formula
-    return known | {array: output_array(position) for array, position in outputs.items()}
+    own = len(graph.outputs)
+    return known | {array: output_array(n) if n < own else "check" for n, array in enumerate(outputs)}
 
 
 def _program(
@@ -143,6 +146,8 @@ def _sorted_out(graph: Graph, ids: Sequence[int]) -> dict[str, list[int]]:
 def _kernel(run: Run, comparer: _Comparer) -> dict[str, Any]:
     kernel = run.entry.variant.main.kernel
     work = traffic(run.launch.group) if run.launch else Traffic(0, nbytes(kernel.inputs + kernel.outputs))
+    if run.launch and run.launch.overwrites is not None:
+        work = work._replace(bytes=launch_bytes(run))
     return {"digest": run.entry.digest, **work._asdict(), "runners_up": comparer.runners_up(run)}
 
 

@@ -82,8 +82,18 @@ def trip_count(index: LocalSize, *, is_conditional: bool) -> int | None:
 
 
 def is_free(node: Node) -> bool:
-    """Whether it is a source or a view of one array, which no kernel needs to store."""
-    return node.op.role is Role.SOURCE or (node.op.role is Role.VIEW and len(node.args) == 1)
+    """Whether it is a source, or a view or a decoding of one array, which no kernel needs to store."""
+    return node.op.role in (Role.SOURCE, Role.DECODE) or (node.op.role is Role.VIEW and len(node.args) == 1)
+
+
+def masked_write(nodes: Sequence[Node], node: Node) -> tuple[int, int] | None:
+    """If it is `x[box] = part` without control flow, which is a `where` of two pads: `x` and `part`."""
+    if node.op is not prims.WHERE or any(nodes[arg].op is not prims.PAD for arg in node.args[:2]):
+        return None
+    mask, padded = (nodes[arg] for arg in node.args[:2])
+    while mask.op in (prims.PAD, *_IMPLICIT):
+        mask = nodes[mask.args[0]]
+    return (node.args[2], padded.args[0]) if _is_scalar(mask) else None
 
 
 def _types(types: Sequence[TensorType]) -> list[str]:
@@ -101,7 +111,10 @@ def _formula(group: Graph) -> str:
     spelled: dict[int, _Expression] = {}
     bindings: list[str] = []
     for id in order:
-        spelled[id] = _expression(nodes[id], [spelled[arg] for arg in nodes[id].args])
+        if write := masked_write(nodes, nodes[id]):
+            spelled[id] = _Expression(f"update({', '.join(spelled[arg].text for arg in write)})")
+        else:
+            spelled[id] = _expression(nodes[id], [spelled[arg] for arg in nodes[id].args])
         if uses[id] > 1 and not is_free(nodes[id]):
             name = f"u{len(bindings) + 1}"
             bindings.append(f"{name} = {spelled[id].text}")
@@ -124,17 +137,23 @@ def _expression(node: Node, args: Sequence[_Expression]) -> _Expression:
     if op is prims.PERMUTE_DIMS and node.axes == (*range(rank - 2), rank - 1, rank - 2):
         return _Expression(f"{args[0].within(_ATOM)}.T")
     if op is prims.SLICE:
-        return _Expression(f"{args[0].within(_ATOM)}[:]")
+        return _Expression(f"{args[0].within(_ATOM).removesuffix('[…]')}[…]")
     if not args:
         return _Expression(_source(node))
+    if isinstance(node.attrs, Blocks):  # A weight's codes stand for its scales and zero points too.
+        args = args[:-2]
     name = node.type.dtype if op is prims.ASTYPE else "permute" if op is prims.PERMUTE_DIMS else op.name
     return _Expression(f"{name}({', '.join(arg.text for arg in args)})")
+
+
+def _is_scalar(node: Node) -> bool:
+    return node.op is prims.FILL or (node.op is prims.CONSTANT and node.type.elements == 1)
 
 
 def _source(node: Node) -> str:
     if node.op is prims.INPUT:
         return f"{{{node.position}}}"
-    if node.op is prims.FILL or (node.op is prims.CONSTANT and node.type.elements == 1):
+    if _is_scalar(node):
         value: Any = from_bytes(node.data, node.type.dtype)[0]
         return f"{float(value):.4g}" if node.type.dtype.is_float else str(value)
     return node.op.name
@@ -158,7 +177,9 @@ def _precision(group: Graph) -> str:
 def _product_precision(nodes: Sequence[Node], product: Node) -> str:
     def format_of(id: int) -> str:
         node = nodes[id]
-        while node.args and (is_free(node) or _widens(node, nodes[node.args[0]])):
+        while node.args and (
+            node.op.is_free_view or node.op is prims.PAD or _widens(node, nodes[node.args[0]])
+        ):
             node = nodes[node.args[0]]
         return f"int{node.attrs.bits}" if isinstance(node.attrs, Blocks) else str(node.type.dtype)
 

@@ -30,7 +30,9 @@ def traffic(group: Graph) -> Traffic:
         if node.op is prims.INPUT:
             moved += count * node.type.dtype.itemsize
         elif node.op is prims.MATMUL:
-            flops += 2 * count * typical(types[0].shape[-1])
+            flops += 2 * count * typical(types[0].shape[-1]) * (4 if node.type.dtype.is_complex else 1)
+        elif node.type.dtype.is_complex and role is Role.ELEMENTWISE and types[0].dtype.is_complex:
+            flops += count * (6 if node.op is prims.MULTIPLY else 2)
         elif (
             not types or not types[0].dtype.is_float or node.op in (prims.ASTYPE, prims.WHERE, prims.SCATTER)
         ):

@@ -56,7 +56,7 @@ class _StepLister:
             body, note = folded(self.lines(step["body"])), "in parallel" * step["parallel"]
             return [Line(LineKind.LOOP, note=note, count=step["trips"], body=body)]
         condition, arms = self._name(step["condition"]), (LineKind.THEN, LineKind.OTHERWISE)
-        return [Line(arm, args=[condition], body=folded(self.lines(step[arm]))) for arm in arms]
+        return [Line(arm, args=[condition], body=folded(self.lines(step[arm]))) for arm in arms if step[arm]]
 
 
 def _transfer(transfer: Json) -> Line:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 
 from zyxc.server.explain.explanation import KernelExplanation
-from zyxc.server.explain.line_text import figures, heading, statement
-from zyxc.server.explain.listing import Line, LineKind, sources
+from zyxc.server.explain.line_text import figures, heading, statement_parts
+from zyxc.server.explain.listing import Line, sources
 from zyxc.server.explain.markup import Markup, tag
 
 MOST_LINES = 400
@@ -28,7 +28,8 @@ class Drawing:
         self._room = MOST_LINES
 
     def rows(self, lines: Sequence[Line]) -> Markup:
-        reads = sources(lines[: self._room])
+        shown = lines[: max(self._room, 0)]
+        reads = [[] if line.is_aside else each for line, each in zip(shown, sources(shown), strict=True)]
         gutter, rows = _Gutter(reads), list[Markup]()
         for number, line in enumerate(lines):
             if self._room <= 0:
@@ -42,15 +43,14 @@ class Drawing:
         return tag("ol", rows)
 
     def _block(self, line: Line) -> Markup:
-        is_apart = line.kind in (LineKind.GUARD, LineKind.BIND)
-        opened = {} if is_apart else {"open": ""}
+        opened = {} if line.is_aside else {"open": ""}
         return tag("details", tag("summary", heading(line)), self.rows(line.body), **opened)
 
     def _step(self, line: Line) -> Markup:
         kernel = self._kernels.get(line.kernel or "")
         facts = figures(line, kernel, with_device=self._has_devices)
         content = (
-            tag("code", statement(line)),
+            formula_markup(line),
             tag("small", (tag("span", text, class_=key) for key, text in facts.items())),
         )
         if kernel:
@@ -58,6 +58,11 @@ class Drawing:
                 "a", content, href=f"#{kernel.stage}-{kernel.name}", title=kernel.name, class_="launch"
             )
         return tag("div", content, title=line.place) if line.place else tag("div", content)
+
+
+def formula_markup(line: Line, *, is_whole: bool = False) -> Markup:
+    parts = statement_parts(line, is_whole=is_whole)
+    return tag("code", (tag("var", text, title=name) if name else text for text, name in parts))
 
 
 class _Gutter:

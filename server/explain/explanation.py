@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -17,7 +18,7 @@ from zyxc.compiler.plan.written import graph_of
 from zyxc.compiler.report.program import Array, Json, input_array, output_array
 from zyxc.server.explain.chosen import chosen_lines
 from zyxc.server.explain.gain import Gain, Timings, estimated_gain, measured_gain
-from zyxc.server.explain.listing import Line
+from zyxc.server.explain.listing import Line, executed
 from zyxc.server.explain.written import WrittenGraph
 
 _OPTIONAL_KEYS = ("cache", "miss_reason", "actual", "contest", "roofline", "link", "fused_for", "precision")
@@ -128,6 +129,9 @@ def make_explanation(
     details, kernels = report["explanation"], _distinct_kernels(report)
     launches = _launches(report, named, kernels)
     written, chosen = _listings(report, named)
+    predicted = report["microseconds"]
+    if "loops" in report and "program" in details:
+        predicted = _count_loop_runs(kernels.values(), chosen)
     if timings:
         gain: Gain | None = measured_gain(timings)
     elif any(callee.owner == "user" for callee in plan.callees):
@@ -148,7 +152,7 @@ def make_explanation(
         chosen=chosen,
         rules=_rules(details["rewrites"] | details.get("fusions", {}), report.get("user_rules", {})),
         rewrites=details["rewrites"],
-        predicted_microseconds=report["microseconds"],
+        predicted_microseconds=predicted,
         kernels=sorted(kernels.values(), key=lambda kernel: (kernel.stage, -kernel.total_microseconds)),
         launches=launches,
     )
@@ -159,6 +163,17 @@ def make_nameless_explanation(plan: Plan) -> Explanation:
     inputs, outputs = map(input_array, range(len(plan.inputs))), map(output_array, range(len(plan.outputs)))
     named = NamedGraph(graph_of(plan), tuple(inputs), tuple(outputs))
     return make_explanation(plan, plan.report, named, size_ranges(plan.sizes))
+
+
+def _count_loop_runs(kernels: Iterable[KernelExplanation], chosen: Sequence[Line]) -> float:
+    """A report lists a kernel once, however often a loop launches it. Gives the time of all those launches."""
+    runs: Counter[str | None] = Counter()
+    for line, times in executed(chosen):
+        runs[line.kernel] += times
+    called = [kernel for kernel in kernels if kernel.stage == "call"]
+    for kernel in called:
+        kernel.launches = runs.get(kernel.name, kernel.launches)
+    return round(sum(kernel.total_microseconds for kernel in called), 3)
 
 
 def _rules(counts: Mapping[str, int], own: Mapping[str, str]) -> list[RuleUse]:
@@ -185,7 +200,7 @@ def _listings(report: Mapping[str, Any], named: NamedGraph) -> tuple[list[Line],
     def name_of(array: Array) -> str:
         if array not in names:
             if isinstance(array, str):
-                known = None if re.fullmatch(r"(?:[tv]|output)\d+", array) else array
+                known = None if re.fullmatch(r"[tv]\d+", array) else array
             else:
                 known = written.name(array) if has_numbers else None
             names[array] = known or next(temporaries)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from zyxc.compiler.profiler import Timing
 from zyxc.compiler.target import Target
-from zyxc.server.explain.listing import Line, LineKind, depends_on_data, executed
+from zyxc.server.explain.listing import Line, depends_on_data, executed
 
 Timings: TypeAlias = Mapping[str, Timing]
 """Of whole calls that were timed in turns, from the plainest plan to the chosen one."""
@@ -44,7 +44,8 @@ def _microseconds(lines: Sequence[Line], target: Target) -> float:
 
     def one_run(line: Line) -> float:
         bandwidth = roofline.far_bytes if roofline.spills(line.bytes) else roofline.bytes
-        launch = 0 if line.kind is LineKind.INLINED else roofline.launch_microseconds
-        return launch + max(line.flops / roofline.flops, line.bytes / bandwidth)
+        return line.steps * roofline.launch_microseconds + max(
+            line.flops / roofline.flops, line.bytes / bandwidth
+        )
 
     return sum(runs * one_run(line) for line, runs in executed(lines))

@@ -1,23 +1,40 @@
 """Puts a line of a listing into words, the same for the terminal and for the page."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from string import Formatter
+from typing import NamedTuple
 
 from zyxc.server.explain.explanation import KernelExplanation
 from zyxc.server.explain.formatting import abridged, format_amount, format_bytes, format_count, format_time
 from zyxc.server.explain.listing import Line, LineKind, totals
 
-LONGEST_NAME = 26
+LONGEST_NAME = 24
 LONGEST_FORMULA = 110
 """Without its operands' names. A longer one gives way to a list of its ops."""
 MOST_NAMES = 6
 
 
-def statement(line: Line, *, is_whole: bool = False) -> str:
-    if is_whole or len(line.formula) <= LONGEST_FORMULA:
-        value = line.formula.format(*map(_short, line.args))
-    else:
-        value = f"[{', '.join(dict.fromkeys(line.ops))}]({_names(line.args)})"
-    return f"{_names(line.results)} = {value}" if line.results else value
+class Phrase(NamedTuple):
+    text: str
+    name: str = ""
+    """In full, if the text stands for an array."""
+
+
+def statement_parts(line: Line, *, is_whole: bool = False) -> Iterator[Phrase]:
+    if line.results:
+        yield from (*_listed(line.results), Phrase(" = "))
+    if not is_whole and len(line.formula) > LONGEST_FORMULA:
+        yield from (Phrase(f"[{', '.join(dict.fromkeys(line.ops))}]("), *_listed(line.args), Phrase(")"))
+        return
+    for literal, field, _, _ in Formatter().parse(line.formula):
+        yield Phrase(literal)
+        if field:
+            yield Phrase(_short(name := line.args[int(field)]), name)
+
+
+def statement(line: Line) -> str:
+    return "".join(part.text for part in statement_parts(line))
 
 
 def figures(line: Line, kernel: KernelExplanation | None, *, with_device: bool) -> dict[str, str]:
@@ -30,6 +47,7 @@ def figures(line: Line, kernel: KernelExplanation | None, *, with_device: bool) 
         "bytes": format_bytes(line.bytes) * bool(line.bytes),
         "time": kernel_time(kernel) if kernel else "",
         "device": kernel.device if kernel and with_device else "",
+        "source": _source_line(line.place),
         "note": "never computed" if line.is_eliminated else line.note,
     }
     return {key: text for key, text in facts.items() if text}
@@ -52,7 +70,7 @@ def heading(line: Line) -> str:
             return f"if {'not ' * (line.kind is LineKind.OTHERWISE)}{_names(line.args)}"
         case LineKind.GUARD:
             return f"the accuracy guard: {format_count(steps, 'kernel')}, {work}"
-    return f"once at bind: {format_count(steps, 'step')}, {work}"
+    return f"precomputed at bind: {format_count(steps, 'step')}, {work}"
 
 
 def format_flops(flops: int) -> str:
@@ -64,13 +82,27 @@ def kernel_time(kernel: KernelExplanation) -> str:
     return format_time(kernel.microseconds) + " estimated" * (kernel.cost != "measured")
 
 
+def _source_line(place: str) -> str:
+    """Without its folders."""
+    found = re.search(r"[^/\s]+:\d+$", place)
+    return found[0] if found else ""
+
+
+def _listed(names: Sequence[str]) -> Iterator[Phrase]:
+    for position, name in enumerate(abridged(list(dict.fromkeys(names)), MOST_NAMES)):
+        yield Phrase(", " * bool(position))
+        yield Phrase(_short(name), name) if name in names else Phrase(name)
+
+
 def _names(names: Sequence[str]) -> str:
-    return ", ".join(abridged([_short(name) for name in dict.fromkeys(names)], MOST_NAMES))
+    return "".join(part.text for part in _listed(names))
 
 
 def _short(name: str) -> str:
-    """A path keeps its end, from a separator on if it has one there."""
+    """A path keeps the last parts that fit. One from the root, as ONNX has them, gets dots, so as not to divide."""
+    if name.startswith("/"):
+        name = name.strip("/").replace("/", ".") or name
     if len(name) <= LONGEST_NAME:
         return name
-    tail = name[1 - LONGEST_NAME :]
-    return "…" + tail[next((n for n, char in enumerate(tail[: len(tail) // 2]) if char in "/."), 0) :]
+    tail = name[-LONGEST_NAME:]
+    return f"…{tail.partition('.')[2] or tail}"

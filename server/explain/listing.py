@@ -22,7 +22,7 @@ class LineKind(StrEnum):
     OP = "op"
     KERNEL = "kernel"
     INLINED = "inlined"
-    """Work that a loop's driver does itself."""
+    """Work that a loop's driver does itself, or a value that only changes its name."""
     CALL = "call"
     TRANSFER = "transfer"
     REPEAT = "repeat"
@@ -65,6 +65,18 @@ class Line:
         return cls(kind, results, args=args, **description._asdict())
 
     @property
+    def is_aside(self) -> bool:
+        """Whether its body is no part of the graph's own work in a call, and so is shown only on request."""
+        return self.kind in (LineKind.GUARD, LineKind.BIND)
+
+    @property
+    def steps(self) -> int:
+        """The ops that it was written with, or else its launches."""
+        if self.kind is LineKind.OP:
+            return len(self.ops)
+        return int(self.kind in (LineKind.KERNEL, LineKind.CALL))
+
+    @property
     def signature(self) -> Hashable:
         """All of it but its names."""
         work = self.kind, self.formula, tuple(self.types), self.precision, self.flops, self.bytes, self.kernel
@@ -92,7 +104,7 @@ def executed(lines: Sequence[Line], runs: int = 1) -> Iterator[tuple[Line, int]]
 def totals(lines: Sequence[Line]) -> Totals:
     work = list(executed(lines))
     return Totals(
-        sum(runs for line, runs in work if line.kind not in (LineKind.INLINED, LineKind.TRANSFER)),
+        sum(runs * line.steps for line, runs in work),
         sum(runs * line.flops for line, runs in work),
         sum(runs * line.bytes for line, runs in work),
     )
@@ -100,7 +112,7 @@ def totals(lines: Sequence[Line]) -> Totals:
 
 def depends_on_data(lines: Sequence[Line]) -> bool:
     """Whether the data decides how much work they do."""
-    return any(line.count is None or line.kind is LineKind.THEN for line in walk(lines))
+    return any(line.count is None or line.kind in (LineKind.THEN, LineKind.OTHERWISE) for line in walk(lines))
 
 
 def walk(lines: Sequence[Line]) -> Iterator[Line]:

@@ -8,10 +8,9 @@ from importlib.resources import files
 from itertools import groupby
 
 from zyxc.server.explain import verdict
-from zyxc.server.explain.drawing import Drawing
+from zyxc.server.explain.drawing import Drawing, formula_markup
 from zyxc.server.explain.explanation import Explanation, KernelExplanation, RuleUse
 from zyxc.server.explain.formatting import PRODUCT_COLUMNS, format_count, product_rows
-from zyxc.server.explain.line_text import statement
 from zyxc.server.explain.listing import Line, walk
 from zyxc.server.explain.markup import Markup, tag
 from zyxc.server.explain.plot import can_plot, plot_roofline
@@ -35,7 +34,7 @@ def render_page(explanation: Explanation, title: str) -> str:
     shown = explanation.kernels[:MOST_KERNELS]
     lines = {line.kernel: line for line in reversed(list(walk(explanation.chosen)))}
     abridged = [f"The {MOST_KERNELS} dearest of {len(explanation.kernels):,} are shown."]
-    links = {"graphs": "Graphs", "kernels": "Kernels", "plan": "Plan"}
+    links = {"written": "Written", "chosen": "Chosen", "kernels": "Kernels", "plan": "Plan"}
     parts = [
         tag(
             "header",
@@ -137,15 +136,14 @@ def _gain(explanation: Explanation) -> Markup:
 
 
 def _why(explanation: Explanation) -> Markup:
-    rewrites = [rule for rule in explanation.rules if rule.kind != "fusion"]
-    first, rest = rewrites[:MOST_RULES], explanation.rules[min(len(rewrites), MOST_RULES) :]
-    summary = tag("summary", format_count(len(rest), "more rule" if first else "fusion rule"))
+    first = verdict.leading_rules(explanation)[:MOST_RULES]
+    rest = [rule for rule in explanation.rules if rule not in first]
+    summary = tag("summary", format_count(len(rest), "more rule" if first else "rule"))
     return tag(
         "div",
         tag("h2", "Why"),
-        tag("ul", map(_rule, first))
-        if first
-        else tag("p", "No rewrite is used: the arithmetic is as written."),
+        tag("p", verdict.main_cause(explanation), id="cause"),
+        tag("ul", map(_rule, first)),
         [tag("details", summary, tag("ul", map(_rule, rest)))] * bool(rest),
         _facts(verdict.other_causes(explanation)),
         id="why",
@@ -221,6 +219,6 @@ def _roofline(
 
 def _card(kernel: KernelExplanation, line: Line | None, colour: Callable[[str], str]) -> Markup:
     heading = tag("h3", _name(kernel, colour), " at bind" * (kernel.stage == "prepare"))
-    formula = [("Formula", tag("code", statement(line, is_whole=True)))] if line else []
+    formula = [("Formula", formula_markup(line, is_whole=True))] if line else []
     facts = _facts([*formula, *kernel_facts(kernel, MOST_NODES)])
     return tag("article", heading, facts, id=f"{kernel.stage}-{kernel.name}")

@@ -114,7 +114,7 @@ def kernel_facts(kernel: KernelExplanation, most_nodes: int) -> list[tuple[str, 
 def _predicted(explanation: Explanation) -> str:
     estimated = sum(k.launches for k in explanation.kernels if k.stage == "call" and k.cost != "measured")
     basis = "all timed" if not estimated else f"{estimated:,} estimated by the model, not timed"
-    launches = format_count(len(explanation.launches), "kernel")
+    launches = format_count(sum(k.launches for k in explanation.kernels if k.stage == "call"), "kernel")
     moves = sum(transfer["stage"] == "call" for transfer in explanation.transfers)
     transfers = f" and {format_count(moves, 'transfer')}" * bool(moves)
     return f"{format_time(explanation.predicted_microseconds)}, the sum over {launches} ({basis}){transfers}"

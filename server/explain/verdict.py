@@ -1,14 +1,16 @@
 """Says in a few lines how much faster a plan is than its graph as written, and why."""
 
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
 
+import zyxc.rules as rules
 from zyxc.server.explain.explanation import Explanation, RuleUse
 from zyxc.server.explain.formatting import format_amount, format_bytes, format_count, format_time
 from zyxc.server.explain.listing import LineKind, depends_on_data, executed, totals, walk
 
-_PLANS = {"unfused": "As written, op by op", "fused": "Fused, with no search", "chosen": "As chosen"}
+_PLANS = {"unfused": "As written, unfused", "fused": "Fused, with no search", "chosen": "As chosen"}
 _KINDS = {
     "user": "your own rule",
     "exact": "bit for bit",
@@ -50,7 +52,8 @@ def headline(explanation: Explanation) -> Headline:
     else:
         claim = f"{_factor(1 / gain.speedup)} as slow as written"
     if gain.cost == "measured":
-        return Headline(claim, "measured here, on whole calls that took turns on made-up inputs")
+        noise = ": the difference is within the noise" * gain.is_within_noise
+        return Headline(claim, f"measured on whole calls, with made-up inputs{noise}")
     return Headline(claim, "estimated from FLOPs, bytes and launches, not timed")
 
 
@@ -80,7 +83,7 @@ def changes(explanation: Explanation) -> list[Change]:
             "Steps",
             format_count(before.steps, "op"),
             format_count(after.steps, "kernel"),
-            _change(before.steps, after.steps),
+            _change(before.steps, after.steps, "fewer"),
         ),
     ]
 
@@ -91,13 +94,44 @@ def caveat(explanation: Explanation) -> str:
     return note * depends_on_data(explanation.written)
 
 
+def main_cause(explanation: Explanation) -> str:
+    """How the measured gain divides, and what the rewrites removed."""
+    sentences, gain = [], explanation.gain
+    if gain and gain.speedup > 1 and not gain.is_within_noise and "unfused" in gain.microseconds:
+        unfused, fused, chosen = (gain.microseconds[name] for name in _PLANS)
+        share = min(max((unfused - fused) / (unfused - chosen), 0), 1)
+        search = (
+            "rewrites and tuning" if leading_rules(explanation) else "the choice of kernels by their timings"
+        )
+        sentences.append(
+            f"Of the time saved, {1 - share:.0%} comes from {search}, and {share:.0%} from plain fusion."
+        )
+    if gone := [(line, runs) for line, runs in executed(explanation.written) if line.is_eliminated]:
+        ops, moved = sum(runs * x.steps for x, runs in gone), sum(runs * x.bytes for x, runs in gone)
+        verb = "is" if ops == 1 else "are"
+        sentences.append(
+            f"{format_count(ops, 'written op')}, which would move {format_bytes(moved)}, {verb} never computed."
+        )
+    if not leading_rules(explanation):
+        sentences.append("No rule changed the arithmetic.")
+    return " ".join(sentences)
+
+
+def leading_rules(explanation: Explanation) -> list[RuleUse]:
+    """The rewrites that do more than tidy views."""
+    tidying = {rule.name for rule in rules.library(["views.egg"])}
+    return [
+        x for x in explanation.rules if x.kind == "user" or (x.kind != "fusion" and x.name not in tidying)
+    ]
+
+
 def split_identity(rule: RuleUse) -> tuple[str, str]:
     """Its equation, and what the library says after that, such as when it holds."""
     condition = rule.kind != "user" and re.search(
         r", (?=(?:if|for|in|along|over|and likewise|with|so|unless|where|which) )", rule.identity
     )
     return (
-        (rule.identity[: condition.start()], rule.identity[condition.end() :])
+        (rule.identity[: condition.start()], rule.identity[condition.end() :].partition(". ")[0])
         if condition
         else (rule.identity, "")
     )
@@ -125,10 +159,12 @@ def _factor(ratio: float) -> str:
     return f"{ratio:,.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
 
 
-def _change(before: int, after: int) -> str:
-    if not (before and after) or round(before / after, 2) == 1:
-        return "the same" if round(before / (after or 1), 2) == 1 or before == after else ""
-    return f"{_factor(before / after)} less" if before > after else f"{_factor(after / before)} more"
+def _change(before: int, after: int, less: str = "less") -> str:
+    if math.isclose(before, after, rel_tol=0.01):
+        return "the same"
+    if not (before and after):
+        return ""
+    return f"{_factor(before / after)} {less}" if before > after else f"{_factor(after / before)} more"
 
 
 def _fusion(explanation: Explanation) -> str:
@@ -185,8 +221,7 @@ def _guard(explanation: Explanation) -> str:
 
 def _most_time(explanation: Explanation) -> str:
     kernel = next((kernel for kernel in explanation.kernels if kernel.stage == "call"), None)
-    has_loops = any(line.kind is LineKind.LOOP for line in walk(explanation.chosen))
-    if kernel is None or has_loops or not explanation.predicted_microseconds:
+    if kernel is None or not explanation.predicted_microseconds:
         return ""
     line = next((line for line in walk(explanation.chosen) if line.kernel == kernel.name), None)
     ops = ", ".join(list(dict.fromkeys(line.ops if line and line.ops else kernel.ops))[:4])

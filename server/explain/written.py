@@ -6,13 +6,21 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Body, Graph, Input, InputRef, Node, Role
 from zyxc.compiler.ir.primitives.attributes import Branches, FunctionCall, Looping, Result
 from zyxc.compiler.ir.sizes import typical
-from zyxc.compiler.report.formula import callee_owner, describe_call, describe_group, is_free, trip_count
+from zyxc.compiler.report.formula import (
+    callee_owner,
+    describe_call,
+    describe_group,
+    is_free,
+    masked_write,
+    trip_count,
+)
 from zyxc.server.explain.listing import Line, LineKind, folded, hoisted
 
 _PLACE = re.compile(r"""node (?P<quote>['"])(?P<name>.*?)(?P=quote)(?: \((?P<op>[\w.]+)\))?(?: at .*)?""")
@@ -34,7 +42,8 @@ class WrittenGraph:
         self._owners = {
             id: root for root, ids in self._members.items() for id in ids if not is_free(graph.nodes[id])
         }
-        self._names = dict(zip(graph.outputs, outputs, strict=False))
+        self._outputs = list(zip(graph.outputs, outputs, strict=False))
+        self._names = dict(self._outputs)
         taken = {*inputs, *outputs}
         for root in (root for root in self._members if root not in self._names):
             match = _PLACE.fullmatch(places.get(root, ""))
@@ -61,16 +70,21 @@ class WrittenGraph:
     def lines(self, computed: Container[int] | None = None) -> list[Line]:
         """`computed` has the nodes that some kernel computes, if that is known."""
         graph, called, frozen = self._graph, list[Line](), list[Line]()
+        is_flat = not (isinstance(graph, Body) or graph.has_control_flow)
         for root, members in self._members.items():
             if graph.nodes[root].op.role is Role.CONTROL and graph.nodes[root].op is not prims.NONZERO:
                 called += self._control(root)
-            elif root in graph.frozen_nodes and not isinstance(graph, Body):
+            elif root in graph.frozen_nodes and is_flat:
                 frozen.append(self._op(root))
             else:
                 work = [id for id in members if not is_free(graph.nodes[id])]
                 is_gone = computed is not None and bool(work) and not any(id in computed for id in work)
                 called.append(replace(self._op(root), is_eliminated=is_gone))
-        return [*folded(hoisted(called)), *[Line(LineKind.BIND, body=folded(frozen))] * bool(frozen)]
+        renamed = [(self._operand(id), name) for id, name in self._outputs if self._operand(id) != name]
+        # An update of a loop's state writes under the old name, so such lines must keep their order.
+        called = hoisted(called) if is_flat else called
+        called += (Line(LineKind.INLINED, [new], "{0}", [old]) for old, new in renamed)
+        return [*folded(called), *[Line(LineKind.BIND, body=folded(frozen))] * bool(frozen)]
 
     def _op(self, root: int) -> Line:
         group, operands = _cut_out(self._graph, self._members[root])
@@ -78,10 +92,13 @@ class WrittenGraph:
         match = _PLACE.fullmatch(place)
         if match and match["op"] and len(description.ops) > 1:
             fields = ", ".join(f"{{{position}}}" for position in range(len(operands)))
-            description = description._replace(formula=f"{match['op']}({fields})")
-        if (node := self._graph.nodes[root]).op is prims.UPDATE:  # It is done in place.
+            description = description._replace(formula=f"{match['op']}({fields})", ops=[match["op"]])
+        elif len(description.ops) > 1:
+            description = description._replace(bytes=_bytes_op_by_op(group))
+        if (written := _written_in_place(group, group.outputs[0])) is not None:
+            flops = description.flops * (group.nodes[-1].op is not prims.UPDATE)
             description = description._replace(
-                flops=0, bytes=2 * typical(self._graph.nodes[node.args[1]].type.nbytes)
+                flops=flops, bytes=2 * typical(group.nodes[written].type.nbytes)
             )
         args = [self._operand(id) for id in operands]
         return replace(Line.of(LineKind.OP, description, args, [self._names[root]]), place=place)
@@ -129,7 +146,7 @@ class WrittenGraph:
         """An operand of control flow, which may be a constant or a view."""
         nodes = self._graph.nodes
         while id not in self._members and nodes[id].args:
-            [id] = nodes[id].args
+            id = nodes[id].args[0]
         if id in self._members or nodes[id].op is prims.INPUT:
             return self._operand(id)
         return describe_group(Graph((), (nodes[id],), (0,))).formula
@@ -142,9 +159,7 @@ def _lines(graph: Graph, places: Mapping[int, str]) -> dict[int, list[int]]:
     members: defaultdict[int, list[int]] = defaultdict(list)
 
     def ends_an_op(id: int) -> bool:
-        source = id
-        while is_free(nodes[source]) and nodes[source].args:
-            [source] = nodes[source].args
+        source = _unviewed(nodes, id)
         is_own = id in places and places.get(source) == places[id] and not is_free(nodes[source])
         return is_own and nodes[id].op is not prims.BROADCAST_TO
 
@@ -167,6 +182,32 @@ def _lines(graph: Graph, places: Mapping[int, str]) -> dict[int, list[int]]:
         for arg in node.args:
             readers[arg] |= roots
     return {root: members[root][::-1] for root in sorted(members)}
+
+
+@lru_cache(maxsize=1024)
+def _bytes_op_by_op(group: Graph) -> int:
+    return sum(describe_group(_cut_out(group, members)[0]).bytes for members in _lines(group, {}).values())
+
+
+def _written_in_place(group: Graph, id: int) -> int | None:
+    """If a node only writes into a part of an operand, as `x[i] = part` does, that part."""
+    nodes = group.nodes
+    while nodes[id].op is prims.RESHAPE:
+        [id] = nodes[id].args
+    node = nodes[id]
+    is_write = node.op.role in (Role.UPDATE, Role.SCATTER)
+    if not (write := (node.args[0], node.args[-1]) if is_write else masked_write(nodes, node)):
+        return None
+    target, part = write
+    return (
+        _written_in_place(group, part) or part if nodes[_unviewed(nodes, target)].op is prims.INPUT else None
+    )
+
+
+def _unviewed(nodes: Sequence[Node], id: int) -> int:
+    while is_free(nodes[id]) and nodes[id].args:
+        id = nodes[id].args[0]
+    return id
 
 
 def _cut_out(graph: Graph, members: Sequence[int]) -> tuple[Graph, list[int]]:
