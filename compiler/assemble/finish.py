@@ -60,9 +60,7 @@ def finish_plan(
     report["check_failures"] += search_report.get("check_failures", [])
     if candidates is not None:
         search = SearchState(graph, egraph, start.simplified, candidates)
-        report["explanation"] = explain(
-            search, extraction, *runs, catalogs, placement.lead, verdicts.failures
-        )
+        report["explanation"] = explain(search, extraction, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,
         graph=start.text,

@@ -38,7 +38,6 @@ class Loss(StrEnum):
     UNCONFIRMED = "unconfirmed"
     """It was not timed in turns with what was chosen."""
     BUDGET = "budget"
-    CHECK = "check"
     GUARD = "guard"
     """With its share of the accuracy guard, it is estimated slower."""
     SLIGHT = "slight"

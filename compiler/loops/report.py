@@ -110,9 +110,7 @@ def _own_kernels(
         added = add(name, str(kernel.kind), _ops(group), str(entry.variant.schedule), moved, work.flops, time)
         if entry.timing:
             added |= {"microseconds": round(entry.timing.microseconds, 3), "cost": "measured"}
-        if other := other_schedule(
-            linker.selector.schedules[entry], entry, linker.selector.verdicts.failures
-        ):
+        if other := other_schedule(linker.selector.schedules[entry], entry):
             details[name]["runners_up"] = [other]
         if entry.digest in linker.selector.verdicts.passed:
             added["check"] = "passed"

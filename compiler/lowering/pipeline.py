@@ -43,7 +43,9 @@ class LoweredGraph:
         hash, origins = structural_hash(self.written), self.origins
         report = plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}}
         if "explanation" in report:
-            report["explanation"] = in_written_terms(plan.report["explanation"], origins, self.rewrites)
+            report["explanation"] = in_written_terms(
+                plan.report["explanation"], self.written, origins, self.rewrites
+            )
         return replace(
             plan,
             hash=hash,

@@ -18,7 +18,6 @@ from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.graph import Node
 from zyxc.compiler.kernel.description import Kind
 from zyxc.compiler.target import Device
-from zyxc.compiler.verify.kernels import Failure
 
 MOST_KERNELS = 4
 """An alternative that needs more new kernels than this is another plan, not a runner-up."""
@@ -134,7 +133,7 @@ class Alternatives:
         theirs, ours = ([self._catalog.lowered(each.group)[1] for each in side] for side in (new, old))
         bests = [Counter(kernel.best for kernel in side) for side in (theirs, ours)]
         is_timed = all(kernel.best.timing for kernel in (*theirs, *ours))
-        if is_timed and not is_faster(bests[0], bests[1], FUSION_MARGIN):
+        if is_timed and not any(is_faster(a, b, FUSION_MARGIN) for a, b in (bests, bests[::-1])):
             return Loss.NOISE
         if recorded := next((kernel.loss for kernel in theirs if kernel.loss and kernel not in ours), None):
             return recorded
@@ -188,23 +187,16 @@ class Alternatives:
         return total
 
 
-def other_schedule(
-    schedules: ScheduleCandidates, chosen: ScheduleCandidate, failures: Iterable[Failure]
-) -> dict[str, Any] | None:
+def other_schedule(schedules: ScheduleCandidates, chosen: ScheduleCandidate) -> dict[str, Any] | None:
     """The fastest of a kernel's other schedules, as JSON, if both were timed."""
     timed = [(entry.timing, entry) for entry in schedules.entries if entry.timing and entry is not chosen]
     if not (timed and chosen.timing):
         return None
     timing, entry = min(timed, key=lambda each: each[0].microseconds)
     theirs, ours = round(timing.microseconds, 3), round(chosen.timing.microseconds, 3)
-    if theirs >= ours:
-        reason = None
-    elif entry.code and any(failure.kernel == entry.code.name for failure in failures):
-        reason = Loss.CHECK
-    else:
-        reason = Loss.UNCONFIRMED if is_faster({entry: 1}, {chosen: 1}) else Loss.NOISE
+    loss = Loss.UNCONFIRMED if is_faster({entry: 1}, {chosen: 1}) else Loss.NOISE
     times = {"microseconds": theirs, "against": ours, "cost": "measured"}
-    return {"schedule": str(entry.variant.schedule), **times, "reason": reason and str(reason)}
+    return {"schedule": str(entry.variant.schedule), **times, "reason": str(loss) if theirs < ours else None}
 
 
 def _estimate(launches: Iterable[Launch]) -> float:

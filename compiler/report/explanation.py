@@ -26,7 +26,6 @@ from zyxc.compiler.report.provenance import Members, computed_nodes, members_of,
 from zyxc.compiler.report.summary import launch_bytes
 from zyxc.compiler.report.traffic import Traffic, traffic
 from zyxc.compiler.target import Device
-from zyxc.compiler.verify.kernels import Failure
 
 MOST_COMPARED = 256
 """The dearest kernels, whose alternatives are looked at."""
@@ -50,7 +49,6 @@ def explain(
     call: Sequence[Run],
     catalogs: Mapping[Device, Catalog],
     lead: Device,
-    failures: Sequence[Failure],
 ) -> dict[str, Any]:
     graph, egraph, runs = search.graph, search.egraph, [*prepare, *call]
     classes = [None if new is None else egraph.written[new] for new in search.simplified[: len(graph.nodes)]]
@@ -60,7 +58,7 @@ def explain(
     for each, served in zip(nodes, served_nodes(runs, [each["nodes"] for each in nodes]), strict=True):
         each.update({"serves": served} if served else {})
     alternatives = Alternatives(egraph, search.candidates, extraction, catalogs[lead], lead)
-    comparer = _Comparer(alternatives, call, catalogs, failures)
+    comparer = _Comparer(alternatives, call, catalogs)
     given = {classes[id]: id for id, node in enumerate(graph.nodes) if node.op is prims.INPUT}
     outputs = {array: position for position, array in enumerate(extraction.outputs[: len(graph.outputs)])}
     launches = [
@@ -157,9 +155,7 @@ class _Comparer:
         alternatives: Alternatives,
         call: Sequence[Run],
         catalogs: Mapping[Device, Catalog],
-        failures: Sequence[Failure],
     ) -> None:
-        self._failures = failures
         self._alternatives, self._catalogs, self._call = alternatives, catalogs, call
         self._writers = {array: number for number, run in enumerate(call) for array in run.outputs}
         times: defaultdict[str, float] = defaultdict(float)
@@ -190,7 +186,7 @@ class _Comparer:
         if run.launch is None or run.entry.digest not in self._compared:
             return []
         schedules = self._catalogs[run.device].lowered(run.launch.group)[1]
-        found = list(filter(None, [other_schedule(schedules, run.entry, self._failures)]))
+        found = list(filter(None, [other_schedule(schedules, run.entry)]))
         if other := self._alternatives.runner_up(run.launch):
             found.append(_as_json(other))
         return sorted(

@@ -26,7 +26,7 @@ _INFIX = {
     prims.DIVIDE: ("/", _PRODUCT),
     prims.MATMUL: ("@", _PRODUCT),
 }
-_IMPLICIT = (prims.RESHAPE, prims.BROADCAST_TO)
+IMPLICIT = (prims.RESHAPE, prims.BROADCAST_TO)
 """A formula leaves these out, as NumPy's broadcasting does."""
 
 
@@ -91,7 +91,7 @@ def masked_write(nodes: Sequence[Node], node: Node) -> tuple[int, int] | None:
     if node.op is not prims.WHERE or any(nodes[arg].op is not prims.PAD for arg in node.args[:2]):
         return None
     mask, padded = (nodes[arg] for arg in node.args[:2])
-    while mask.op in (prims.PAD, *_IMPLICIT):
+    while mask.op in (prims.PAD, *IMPLICIT):
         mask = nodes[mask.args[0]]
     return (node.args[2], padded.args[0]) if _is_scalar(mask) else None
 
@@ -125,7 +125,7 @@ def _formula(group: Graph) -> str:
 
 def _expression(node: Node, args: Sequence[_Expression]) -> _Expression:
     op, rank = node.op, len(node.type.shape)
-    if op in _IMPLICIT:
+    if op in IMPLICIT:
         return args[0]
     if op in _INFIX:
         symbol, level = _INFIX[op]

@@ -6,10 +6,10 @@ A record has `groups`, each a kernel's name with a `Description`, and the steps 
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from zyxc.compiler.report.formula import Description
+from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.report.formula import Description
 
 Json: TypeAlias = dict[str, Any]
 Array: TypeAlias = int | str
@@ -40,7 +40,7 @@ class ProgramRecord:
     def step(
         self,
         kernel: str | None,
-        description: "Description",
+        description: Description,
         args: Iterable[Hashable],
         results: Iterable[Hashable],
         *,
@@ -57,12 +57,19 @@ class ProgramRecord:
         return {"groups": self._groups, "prepare": prepare, "call": call}
 
 
-def in_written_terms(explanation: Json, origins: Sequence[int], rewrites: Mapping[str, int]) -> Json:
+def in_written_terms(
+    explanation: Json, written: Graph, origins: Sequence[int], rewrites: Mapping[str, int]
+) -> Json:
     """The explanation of a lowered graph, for the written one. Its nodes come from `origins`, by those `rewrites`."""
 
     def launch(known: Json) -> Json:
-        keys = known.keys() & {"nodes", "views", "serves", "inputs"}
-        return known | {key: sorted({origins[id] for id in known[key]}) for key in sorted(keys)}
+        keys = sorted(known.keys() & {"nodes", "views", "serves", "inputs"})
+        mapped = {key: sorted({origins[id] for id in known[key]}) for key in keys}
+        # To take an input apart is no op of the user's.
+        return known | {
+            key: [id for id in ids if key == "inputs" or written.nodes[id].args]
+            for key, ids in mapped.items()
+        }
 
     def step(each: Any) -> Any:
         if isinstance(each, dict):  # With control flow, no array is known by its node.
@@ -72,6 +79,7 @@ def in_written_terms(explanation: Json, origins: Sequence[int], rewrites: Mappin
 
     program = explanation["program"]
     return explanation | {
+        "is_lowered": True,
         "rewrites": dict(Counter(rewrites) + Counter(explanation["rewrites"])),
         **{stage: list(map(launch, explanation[stage])) for stage in ("launches", "prepare")},
         "program": program | {stage: list(map(step, program[stage])) for stage in ("prepare", "call")},

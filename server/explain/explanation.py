@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -206,7 +206,8 @@ def _listings(report: Mapping[str, Any], named: NamedGraph) -> tuple[list[Line],
             names[array] = known or next(temporaries)
         return names[array]
 
-    is_traced = has_numbers and "program" in details and "loops" not in report
+    # Lowering and control flow keep too little of a node's origin to tell that it is never computed.
+    is_traced = has_numbers and "program" in details and "loops" not in report and "is_lowered" not in details
     launches = (*details["launches"], *details["prepare"])
     computed = {id for each in launches for id in (*each["nodes"], *each["views"])}
     return written.lines(computed if is_traced else None), chosen_lines(report, name_of)

@@ -16,6 +16,7 @@ from zyxc.compiler.report.formula import Description
 LEAST_FOLDED = 3
 """A block is folded only if that saves this many lines."""
 MOST_PERIODS = 16
+MOST_REPEATS = 256
 
 
 class LineKind(StrEnum):
@@ -71,7 +72,7 @@ class Line:
 
     @property
     def steps(self) -> int:
-        """The ops that it was written with, or else its launches."""
+        """The primitives that it was written with, or else its launches."""
         if self.kind is LineKind.OP:
             return len(self.ops)
         return int(self.kind in (LineKind.KERNEL, LineKind.CALL))
@@ -87,7 +88,7 @@ class Totals(NamedTuple):
     """Of one call."""
 
     steps: int
-    """Ops, or launches and calls."""
+    """Primitives, or launches and calls."""
     flops: int
     bytes: int
 
@@ -146,9 +147,10 @@ def folded(lines: Sequence[Line]) -> list[Line]:
     """Each run of equal blocks becomes its first block, with a count. Blocks are equal if only their names differ."""
     numbers: dict[Hashable, int] = {}
     tokens = np.array([numbers.setdefault(line.signature, len(numbers)) for line in lines])
-    repeats, spans = {}, [(0, len(lines))]
-    while spans:
-        start, stop = spans.pop()
+    repeats: dict[int, tuple[int, int]] = {}
+    spans = [(0, len(lines))]
+    while spans and len(repeats) < MOST_REPEATS:
+        start, stop = spans.pop(0)
         offset, period, count = _best_repeat(tokens[start:stop])
         if period * (count - 1) >= LEAST_FOLDED:
             repeats[start + offset] = period, count

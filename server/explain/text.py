@@ -35,7 +35,6 @@ _LOSSES = {
     "race": "timed in turns with the chosen kernels, together with those that it needs, it did not win twice",
     "unconfirmed": "its lead was not confirmed by timing the two in turns",
     "budget": "the budget ended before it could be timed",
-    "check": "it failed its check against the reference",
     "guard": "it regroups arithmetic, and the accuracy guard would cost more than it saves",
     "slight": "it was not expected to save enough of a call to be worth timing",
     "search": "nothing was timed, and extraction's local search found no move to it that lowers the whole plan's cost",

@@ -45,16 +45,16 @@ def headline(explanation: Explanation) -> Headline:
         return Headline(
             "Gain unknown", "nothing was timed, and the graph alone does not tell how long a call takes"
         )
-    if gain.is_within_noise or (round(gain.speedup, 1) == 1 and gain.cost == "estimated"):
+    is_measured, ratio = gain.cost == "measured", max(gain.speedup, 1 / gain.speedup)
+    if gain.is_within_noise or (not is_measured and round(ratio, 1) == 1):
         claim = "About as fast as written"
-    elif gain.speedup > 1:
-        claim = f"{_factor(gain.speedup)} as fast as written"
     else:
-        claim = f"{_factor(1 / gain.speedup)} as slow as written"
-    if gain.cost == "measured":
-        noise = ": the difference is within the noise" * gain.is_within_noise
-        return Headline(claim, f"measured on whole calls, with made-up inputs{noise}")
-    return Headline(claim, "estimated from FLOPs, bytes and launches, not timed")
+        factor = _factor(ratio) if is_measured else f"An estimated {_factor(ratio, decimals=1)}"
+        claim = f"{factor} as {'fast' if gain.speedup > 1 else 'slow'} as written"
+    if not is_measured:
+        return Headline(claim, "from FLOPs, bytes and launches: the graph as written was not timed")
+    noise = ": the difference is within the noise" * gain.is_within_noise
+    return Headline(claim, f"measured on whole calls, with made-up inputs{noise}")
 
 
 def timed_plans(explanation: Explanation) -> list[Bar]:
@@ -107,11 +107,9 @@ def main_cause(explanation: Explanation) -> str:
             f"Of the time saved, {1 - share:.0%} comes from {search}, and {share:.0%} from plain fusion."
         )
     if gone := [(line, runs) for line, runs in executed(explanation.written) if line.is_eliminated]:
-        ops, moved = sum(runs * x.steps for x, runs in gone), sum(runs * x.bytes for x, runs in gone)
-        verb = "is" if ops == 1 else "are"
-        sentences.append(
-            f"{format_count(ops, 'written op')}, which would move {format_bytes(moved)}, {verb} never computed."
-        )
+        arrays, moved = sum(runs for _, runs in gone), sum(runs * line.bytes for line, runs in gone)
+        counted = f"{format_count(arrays, 'written array')} {'is' if arrays == 1 else 'are'}"
+        sentences.append(f"{counted} never computed, which spares {format_bytes(moved)} of traffic.")
     if not leading_rules(explanation):
         sentences.append("No rule changed the arithmetic.")
     return " ".join(sentences)
@@ -155,8 +153,8 @@ def other_causes(explanation: Explanation) -> list[tuple[str, str]]:
     return [(label, text) for label, text in causes.items() if text]
 
 
-def _factor(ratio: float) -> str:
-    return f"{ratio:,.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
+def _factor(ratio: float, decimals: int = 2) -> str:
+    return f"{ratio:,.{0 if ratio >= 20 else 1 if ratio >= 2 else decimals}f}x"
 
 
 def _change(before: int, after: int, less: str = "less") -> str:
@@ -173,7 +171,7 @@ def _fusion(explanation: Explanation) -> str:
     if not fused:
         return ""
     ops, kernels = sum(ops * runs for ops, runs in fused), sum(runs for _, runs in fused)
-    return f"{ops:,} primitives run as {format_count(kernels, 'kernel')}, with no array stored between them"
+    return f"{ops:,} ops run as {format_count(kernels, 'kernel')}, with no array stored between them"
 
 
 def _loops(explanation: Explanation) -> str:

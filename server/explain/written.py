@@ -14,6 +14,7 @@ from zyxc.compiler.ir.graph import Body, Graph, Input, InputRef, Node, Role
 from zyxc.compiler.ir.primitives.attributes import Branches, FunctionCall, Looping, Result
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.report.formula import (
+    IMPLICIT,
     callee_owner,
     describe_call,
     describe_group,
@@ -41,6 +42,11 @@ class WrittenGraph:
         self._members = _lines(graph, places)
         self._owners = {
             id: root for root, ids in self._members.items() for id in ids if not is_free(graph.nodes[id])
+        }
+        self._results = {
+            (x.args[0], x.attrs.position): id
+            for id, x in enumerate(graph.nodes)
+            if isinstance(x.attrs, Result)
         }
         self._outputs = list(zip(graph.outputs, outputs, strict=False))
         self._names = dict(self._outputs)
@@ -90,10 +96,11 @@ class WrittenGraph:
         group, operands = _cut_out(self._graph, self._members[root])
         description, place = describe_group(group), self._places.get(root, "")
         match = _PLACE.fullmatch(place)
-        if match and match["op"] and len(description.ops) > 1:
+        own = [self._graph.nodes[id] for id in self._members[root] if self._places.get(id) == place]
+        if match and match["op"] and sum(bool(x.args) and x.op not in IMPLICIT for x in own) > 1:
             fields = ", ".join(f"{{{position}}}" for position in range(len(operands)))
-            description = description._replace(formula=f"{match['op']}({fields})", ops=[match["op"]])
-        elif len(description.ops) > 1:
+            description = description._replace(formula=f"{match['op']}({fields})")
+        if len(description.ops) > 1:
             description = description._replace(bytes=_bytes_op_by_op(group))
         if (written := _written_in_place(group, group.outputs[0])) is not None:
             flops = description.flops * (group.nodes[-1].op is not prims.UPDATE)
@@ -109,17 +116,12 @@ class WrittenGraph:
 
     def _control(self, root: int) -> list[Line]:
         """Checks and the binding of sizes are left out."""
-        nodes = self._graph.nodes
-        node, place = nodes[root], self._places.get(root, "")
+        node, place = self._graph.nodes[root], self._places.get(root, "")
         args = list(map(self._spelled, node.args))
-        taken = {
-            x.attrs.position: id
-            for id, x in enumerate(nodes)
-            if isinstance(x.attrs, Result) and x.args == (root,)
-        }
 
         def results(total: int) -> list[str]:
-            return [self._names[taken[n]] if n in taken else f"%{next(self._numbers)}" for n in range(total)]
+            taken = (self._results.get((root, position)) for position in range(total))
+            return [f"%{next(self._numbers)}" if id is None else self._names[id] for id in taken]
 
         def body(graph: Body, inputs: Sequence[str], outputs: Sequence[str]) -> list[Line]:
             return WrittenGraph(graph, inputs, outputs, {}, self._numbers).lines()
@@ -130,7 +132,7 @@ class WrittenGraph:
                 return [replace(line, place=place, note=callee_owner(call))]
             case Looping(step, is_conditional) as loop:
                 state, trips = results(step.results), trip_count(loop.index, is_conditional=is_conditional)
-                lines = body(step, [*state, *args[len(state) :]], state)
+                lines = body(step, [*state, *args[len(state) :]], [f"{name}'" for name in state])
                 return [
                     Line(LineKind.LOOP, state, args=args[: len(state)], place=place, count=trips, body=lines)
                 ]

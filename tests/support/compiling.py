@@ -66,6 +66,13 @@ def document(inputs, nodes, outputs=None, frozen=()):
     }
 
 
+def graph_of(nodes, outputs=None, frozen=(), **shapes):
+    """As `document`, for float32 inputs of these shapes."""
+    return document(
+        {name: np.empty(shape, np.float32) for name, shape in shapes.items()}, nodes, outputs, frozen
+    )
+
+
 @contextmanager
 def without_nvrtc():
     """The emulator needs only source, and NVRTC takes longer than all else. No such code reaches the usual cache."""

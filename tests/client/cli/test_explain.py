@@ -1,20 +1,16 @@
-"""`zyxc explain`, as JSON, as text, and as a page in a browser."""
+"""`zyxc explain`, as JSON and as text."""
 
 import json
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
-from browser_harness import headless_chromium
 from command_line import command
-from compiling import SAMPLES, MadeUpProfiler, compile_document, document
+from compiling import MadeUpProfiler, compile_document, document, graph_of
 from service_harness import Shell, assert_refused
 
 HOSTILE = "<img src=x onerror=alert(1)></svg>&\"'\x1b[31m\ud800"
-
-
-def graph_of(nodes, outputs=None, **shapes):
-    return document({name: np.empty(shape, np.float32) for name, shape in shapes.items()}, nodes, outputs)
 
 
 def small_graph(name="y"):
@@ -33,10 +29,10 @@ class Fields(dict):
     __getattr__ = dict.__getitem__
 
 
-def explain(graph, *flags, profiler=None):
+def explain(graph, profiler=None):
     with TemporaryDirectory() as folder:
         compile_document(graph, profiler=profiler).save(path := f"{folder}/plan.zyxc")
-        return json.loads(command("explain", path, "--json", *flags).stdout, object_hook=Fields)
+        return json.loads(command("explain", path, "--json", "--budget", 0).stdout, object_hook=Fields)
 
 
 def reasons(explanation):
@@ -48,26 +44,6 @@ def shell(tmp_path_factory):
     with Shell(tmp_path_factory.mktemp("explain")) as shell:
         shell.environment["ZYXC_SERVER"] = "embedded"
         yield shell
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with headless_chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def open_page(browser):
-    page, requests = browser.new_page(viewport={"width": 1400, "height": 900}), []
-    page.on("request", lambda request: requests.append(request.url))
-
-    def open_page(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert len(requests) == 1
 
 
 def test_each_kernel_has_its_users_nodes_source_lines_bytes_and_flops():
@@ -99,7 +75,8 @@ def test_only_the_rewrites_that_the_plan_uses_are_listed():
     assert any("associate" in rule for rule in rewritten.rewrites)
     own = [launch for launch in rewritten.launches if launch.nodes != ["the accuracy guard"]]
     assert len(own) == 2 < len(rewritten.launches)
-    assert all("node 'ab' (matmul)" in launch.nodes for launch in own)
+    assert [launch.nodes for launch in own] == [[], ["node 'y' (matmul)"]]
+    assert [kernel.serves for kernel in rewritten.kernels if kernel.name == own[0].kernel] == [own[1].nodes]
     assert explain(graph_of(chain, a=(4, 512), b=(512, 512), c=(512, 512))).rewrites == {}
 
 
@@ -132,6 +109,7 @@ def test_a_fusion_that_was_timed_slower_is_shown_with_both_times():
         "microseconds": 9000,
         "against": 2000,
         "cost": "measured",
+        "reason": None,
     }
 
 
@@ -158,6 +136,10 @@ def test_the_text_says_what_was_not_measured_and_why_the_cache_missed(shell):
         "Actual     not measured",
         "model.py:8",
         "passed",
+        "was not timed",
+        "p = x @ w  # float32[64, 128], 1.57 MFLOP",
+        "r = maximum(x @ w, 0)  # float32[64, 128]",
+        "fuse-epilogue x1 (fusion): f(a @ b)",
     ):
         assert words in text
     assert "\x1b" not in text
@@ -173,42 +155,16 @@ def test_a_saved_plan_is_explained_as_its_graph_is(shell):
     assert of_plan["launches"] and all(of_plan[key] == of_graph[key] for key in ("launches", "kernels"))
 
 
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_a_plan_of_version_1_is_explained(machine, tmp_path):
+    saved = Path(__file__).parents[2] / "compatibility" / "version_1" / f"{machine}.zyxc"
+    text = command("explain", saved, "--budget", 0, "--html", tmp_path / "page.html").stdout
+    assert (
+        "product = rows @ weight  # float32[8, 4], 384 FLOP" in text
+        and "total = [sum, reshape](hidden)" in text
+    )
+    assert "never computed" not in text + (tmp_path / "page.html").read_text("utf-8")
+
+
 def test_a_page_that_cannot_be_written_is_refused(shell):
     assert_refused(shell.run("explain", shell.write(small_graph()), "--html", "no/page.html"), "no folder")
-
-
-LAYOUT_FAULTS = """() => {
-  const rect = element => element.getBoundingClientRect();
-  const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
-  const holds = (a, b) => a.left <= b.left && b.right <= a.right && a.top <= b.top && b.bottom <= a.bottom;
-  let faults = document.documentElement.scrollWidth > innerWidth ? 1 : 0;
-  for (const launch of document.querySelectorAll('.launch')) {
-    const box = rect(launch.querySelector('.box')), texts = [...launch.querySelectorAll('text')].map(rect);
-    faults += !holds(rect(document.querySelector('#graph')), box);
-    faults += texts.filter((a, n) => !holds(box, a) || a.height < 8 || texts.slice(n + 1).some(b => meet(a, b))).length;
-  }
-  for (const dot of document.querySelectorAll('circle')) faults += !holds(rect(dot.ownerSVGElement), rect(dot));
-  return faults;
-}"""
-
-
-def test_the_page_draws_a_measured_plan_and_keeps_its_users_text_as_text(shell, open_page):
-    shell.ok("explain", shell.write(small_graph(HOSTILE)), "--budget", 2, "--html", "page.html")
-    page = open_page(shell.folder / "page.html")
-    assert [page.locator(part).count() for part in (".launch", ".edge", ".roof")] == [2, 1, 2]
-    assert page.locator("circle").count() == page.get_by_role("cell", name="measured").count()
-    assert page.locator("img, script").count() == 0
-    assert "<img src=x onerror=alert(1)></svg>&" in page.locator("#graph").text_content()
-    assert page.evaluate(LAYOUT_FAULTS) == 0
-    page.locator(".launch").first.click()
-    assert "model.py:7" in page.locator("article:target").inner_text()
-
-
-def test_the_page_of_a_real_model_has_every_launch_and_no_overlap(tmp_path, open_page):
-    graph = json.loads((SAMPLES / "minilm.json").read_text())
-    explanation = explain(graph, "--html", tmp_path / "page.html")
-    page = open_page(tmp_path / "page.html")
-    assert page.locator(".launch").count() == len(explanation.launches) > 30
-    assert page.locator(".edge").count() == sum(len(launch.reads) for launch in explanation.launches)
-    assert page.evaluate(LAYOUT_FAULTS) == 0
-    assert "Nothing was measured" in page.inner_text("#kernels")

@@ -14,6 +14,7 @@ from network_cases import quantized_blocks
 
 import zyxc
 from zyxc._api.program import make_program
+from zyxc._cli.explain_command import explain_program
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.canonical import canonicalize
 from zyxc.compiler.ir.graph_json import read_graph
@@ -27,7 +28,6 @@ from zyxc.compiler.target import Target
 from zyxc.runtime.cuda.device import emulating
 from zyxc.runtime.host.targets import host_target
 from zyxc.runtime.profiling.kernel_runner import CpuRunner
-from zyxc.server.explain.explanation import make_explanation
 from zyxc.server.explain.page import render_page
 from zyxc.server.explain.text import kernel_facts, plan_facts
 
@@ -284,7 +284,7 @@ def test_explain_gives_each_decision_with_both_costs():
         return 10 if (kind == "contraction") == (device == "cuda") else 500
 
     program = build(document(X, STEPS, frozen=["w"]), times=times, link=MadeUpLink(7))
-    explanation = make_explanation(program.report, program._attachment.places, ["c"])
+    explanation = explain_program(program)
     facts = [
         *plan_facts(explanation),
         *(fact for kernel in explanation.kernels for fact in kernel_facts(kernel, 9)),
