@@ -14,6 +14,7 @@ from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
     NumericsFlag,
+    RulesFlag,
     ServerFlag,
     SizeFlag,
     SourceArgument,
@@ -55,10 +56,11 @@ def explain_command(
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
+    rules: RulesFlag = None,
 ) -> None:
     """Say why the plan of a graph, or a saved plan, is what it is."""
     check_writable(html, [".html", ".htm"], source)
-    program = load_or_compile(source, read_sizes(size), target, server, numerics, budget)
+    program = load_or_compile(source, read_sizes(size), target, server, numerics, budget, rules=rules or ())
     explanation = explain_program(program, budget)
     if html is not None:
         page = render_page(explanation, "standard input" if source == "-" else Path(source).name)

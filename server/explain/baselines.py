@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zyxc.compiler.greedy import compile_greedily
 from zyxc.compiler.ir.control import all_nodes
 from zyxc.compiler.ir.graph import Graph
-from zyxc.compiler.ir.primitives.attributes import FunctionCall, Looping
+from zyxc.compiler.ir.primitives.attributes import Looping
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.profiler import KernelStore
 from zyxc.compiler.report.formula import trip_count
@@ -21,7 +21,10 @@ def time_baselines(
     graph: Graph, plan: Plan, budget: float, kernels: KernelStore | None = None
 ) -> Timings | None:
     """None if the plan cannot be timed here, or if the fewest calls of it would take longer than `budget`."""
-    if not (budget and _is_timed_here(plan) and _runs_on_any_input(graph)) or least_seconds(plan) > budget:
+    if (
+        not (budget and _is_timed_here(plan) and _runs_on_any_input(graph, plan))
+        or least_seconds(plan) > budget
+    ):
         return None
     plans = dict(_baselines(graph, plan, kernels)) | {"chosen": plan}
     timings = race(graph, list(plans.values()), SAMPLING_SHARE * budget)
@@ -45,14 +48,8 @@ def _is_timed_here(plan: Plan) -> bool:
     return current_gpu().is_hardware
 
 
-def _runs_on_any_input(graph: Graph) -> bool:
-    """On made-up inputs, a loop whose length the data decides might never end. And no file holds a user's function."""
-    for node in all_nodes(graph):
-        match node.attrs:
-            case Looping(_, is_conditional) as loop if (
-                trip_count(loop.index, is_conditional=is_conditional) is None
-            ):
-                return False
-            case FunctionCall(foreign=foreign) if foreign:
-                return False
-    return True
+def _runs_on_any_input(graph: Graph, plan: Plan) -> bool:
+    """On made-up inputs, a loop whose length the data decides might never end. No file holds a user's function."""
+    loops = (node.attrs for node in all_nodes(graph) if isinstance(node.attrs, Looping))
+    trips = (trip_count(loop.index, is_conditional=loop.is_conditional) for loop in loops)
+    return None not in trips and not plan.calls_its_user

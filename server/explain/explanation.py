@@ -134,7 +134,7 @@ def make_explanation(
         predicted = _count_loop_runs(kernels.values(), chosen)
     if timings:
         gain: Gain | None = measured_gain(timings)
-    elif any(callee.owner == "user" for callee in plan.callees):
+    elif plan.calls_its_user:
         gain = None
     else:
         lead = plan.target.on(report.get("fused_for") or plan.target.device)

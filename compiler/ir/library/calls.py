@@ -93,3 +93,14 @@ def call_flops(call: FunctionCall) -> float:
         return scale * 20 * points * min(map(typical, first.shape[-2:]))
     one = LAPACK[call.name].flops(typical(first.shape[-1]), typical(call.arguments[-1].shape[-2]))
     return scale * one * typical(product(first.shape[:-2]))
+
+
+def made_up(type: TensorType, seed: int = 0) -> Array:
+    """One that most functions take: a vector is sorted and within (0, 1), and a square matrix positive definite."""
+    shape = tuple(map(typical, type.shape))
+    array = np.random.default_rng(seed).uniform(0.1, 0.9, shape)
+    if not type.dtype.is_inexact:
+        return np.asarray(array < 0.5 * bool(seed), type.dtype.numpy)
+    if len(shape) >= 2 and shape[-1] == shape[-2]:
+        array = array + np.swapaxes(array, -1, -2) + 2 * shape[-1] * np.eye(shape[-1])
+    return np.asarray(np.sort(array) if len(shape) == 1 else array, type.dtype.numpy)

@@ -65,6 +65,24 @@ def test_a_range_that_depends_on_data_has_one_plan_until_it_needs_more_room(pars
         assert_agrees(each, path, totals(5000, 3, -2))
 
 
+def test_an_empty_selection_has_a_softmax_and_a_maximum(parse, save):
+    text = """g (float[n] x, bool[n] keep) => (float[?] y, float[1] top) {
+        kept = Compress (x, keep)
+        y = Softmax (kept)
+        top = ReduceMax (kept) }"""
+    program, x = zyxc.compile(path := save(parse(text)), budget=0), np.arange(3, dtype=np.float32)
+    assert_agrees(program, path, [{"x": x, "keep": x > least} for least in (0, 2)])
+
+
+def test_a_slice_ends_where_the_data_says_in_one_plan(parse, save, tmp_path):
+    text = (
+        "g (float[n] x, int64[n] ends) => (float[?] y) { end = ReduceMax (ends) y = Slice (x, start, end) }"
+    )
+    zyxc.compile(path := save(parse(text, start=np.array([0]))), budget=0).save(tmp_path / "plan.zyxc")
+    calls = [{"x": RANDOM.random(5, np.float32), "ends": np.full(5, end)} for end in (2, 0, 5, 9)]
+    assert_agrees(zyxc.load(tmp_path / "plan.zyxc"), path, calls)
+
+
 def test_a_convolution_takes_a_found_size_and_refuses_an_empty_one(parse, save):
     path = save(parse(SMOOTHED, w=np.array([[[1, 2, 4]]], np.float32)))
     program = zyxc.compile(path, budget=0)
@@ -134,7 +152,7 @@ def test_cubic_sampling_pads_each_neighbour_as_pytorch_does(tmp_path):
     np.testing.assert_allclose(list(nodes.run(tmp_path).values()), expected, atol=1e-5)
 
 
-def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_them(tmp_path):
+def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_their_sequence(tmp_path):
     nodes, shape = Nodes(), [20_000]
     nodes.add("RandomNormal", shape=shape, mean=3.0, scale=2.0)
     nodes.add("RandomNormalLike", Given(np.zeros(shape, np.float32)))
@@ -147,7 +165,11 @@ def test_random_ops_follow_their_distributions_and_only_a_seed_repeats_them(tmp_
     np.testing.assert_allclose(first.mean(axis=1), [3, 0, 2.5, 0.25, 1.5], atol=0.1)
     np.testing.assert_allclose(first.std(axis=1), [2, 1, 0.866, 0.433, 0.866], rtol=0.05)
     np.testing.assert_allclose(np.corrcoef(first), np.eye(5), atol=0.05)
-    assert (first == second).all(axis=1).tolist() == [False, False, True, False, False]
+    assert not (first == second).all(axis=1).any()
+    again = zyxc.compile(nodes.save(tmp_path), budget=0)
+    for earlier in (first, second):
+        later = np.array([y.ravel() for y in again(nodes.inputs).values()])
+        assert (earlier == later).all(axis=1).tolist() == [False, False, True, False, False]
 
 
 @pytest.mark.parametrize("settings", ["dtype = 11", "dtype = 11, seed = 1.0"])
