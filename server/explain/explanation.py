@@ -189,13 +189,15 @@ def _listings(report: Mapping[str, Any], named: NamedGraph) -> tuple[list[Line],
     details = report["explanation"]
     # Another release may number the nodes otherwise.
     has_numbers = structural_hash(named.graph) == report["hash"]
-    written = WrittenGraph(
-        named.graph, named.input_names, named.output_names, named.places if has_numbers else {}
-    )
+    # Lowering and control flow keep too little of a node's origin to tell that it is never computed.
+    is_traced = has_numbers and "program" in details and "loops" not in report and "is_lowered" not in details
+    launches = (*details["launches"], *details["prepare"])
+    computed = {id for each in launches for id in (*each["nodes"], *each["views"])} if is_traced else None
+    places = named.places if has_numbers else {}
+    written = WrittenGraph(named.graph, named.input_names, named.output_names, places, computed)
     names: dict[Array, str] = {input_array(n): name for n, name in enumerate(named.input_names)}
     names |= {output_array(n): name for n, name in enumerate(named.output_names)}
-    taken = set(names.values())
-    temporaries = (name for number in count(1) if (name := f"t{number}") not in taken)
+    temporaries = (name for number in count(1) if (name := f"t{number}") not in written.taken_names)
 
     def name_of(array: Array) -> str:
         if array not in names:
@@ -206,11 +208,7 @@ def _listings(report: Mapping[str, Any], named: NamedGraph) -> tuple[list[Line],
             names[array] = known or next(temporaries)
         return names[array]
 
-    # Lowering and control flow keep too little of a node's origin to tell that it is never computed.
-    is_traced = has_numbers and "program" in details and "loops" not in report and "is_lowered" not in details
-    launches = (*details["launches"], *details["prepare"])
-    computed = {id for each in launches for id in (*each["nodes"], *each["views"])}
-    return written.lines(computed if is_traced else None), chosen_lines(report, name_of)
+    return written.lines(), chosen_lines(report, name_of)
 
 
 def _launches(

@@ -31,7 +31,7 @@ class Bar(NamedTuple):
     text: str
 
 
-class Change(NamedTuple):
+class Comparison(NamedTuple):
     """A quantity of one call, as written and as chosen."""
 
     label: str
@@ -62,24 +62,24 @@ def timed_plans(explanation: Explanation) -> list[Bar]:
     return [Bar(_PLANS[name], time, format_time(time)) for name, time in times.items()]
 
 
-def changes(explanation: Explanation) -> list[Change]:
+def changes(explanation: Explanation) -> list[Comparison]:
     """The guard's work is counted, but not its kernels."""
     before, after = totals(explanation.written), totals(explanation.chosen)
     after = after._replace(steps=after.steps - _guard_launches(explanation))
     return [
-        Change(
+        Comparison(
             "FLOPs",
             format_amount(before.flops),
             format_amount(after.flops),
             _change(before.flops, after.flops),
         ),
-        Change(
+        Comparison(
             "Bytes moved",
             format_bytes(before.bytes),
             format_bytes(after.bytes),
             _change(before.bytes, after.bytes),
         ),
-        Change(
+        Comparison(
             "Steps",
             format_count(before.steps, "op"),
             format_count(after.steps, "kernel"),
@@ -99,12 +99,9 @@ def main_cause(explanation: Explanation) -> str:
     sentences, gain = [], explanation.gain
     if gain and gain.speedup > 1 and not gain.is_within_noise and "unfused" in gain.microseconds:
         unfused, fused, chosen = (gain.microseconds[name] for name in _PLANS)
-        share = min(max((unfused - fused) / (unfused - chosen), 0), 1)
-        search = (
-            "rewrites and tuning" if leading_rules(explanation) else "the choice of kernels by their timings"
-        )
+        search = "rewrites and tuning" if leading_rules(explanation) else "the choice of kernels by timing"
         sentences.append(
-            f"Of the time saved, {1 - share:.0%} comes from {search}, and {share:.0%} from plain fusion."
+            f"Plain fusion gives {_factor(unfused / fused)}, and {search} a further {_factor(fused / chosen)}."
         )
     if gone := [(line, runs) for line, runs in executed(explanation.written) if line.is_eliminated]:
         arrays, moved = sum(runs for _, runs in gone), sum(runs * line.bytes for line, runs in gone)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
@@ -34,12 +34,17 @@ class WrittenGraph:
         inputs: Sequence[str],
         outputs: Sequence[str],
         places: Mapping[int, str],
+        computed: Container[int] | None = None,
         numbers: Iterator[int] | None = None,
     ) -> None:
-        """A line that its user gave no name takes the next of the `numbers`."""
+        """`computed` has the nodes that some kernel computes, if that is known.
+
+        A line that its user gave no name takes the next of the `numbers`.
+        """
         self._graph, self._inputs, self._places = graph, inputs, places
         self._numbers = numbers or count(1)
-        self._members = _lines(graph, places)
+        self._computed = computed
+        self._members = _lines(graph, {id: self._origin(id) for id in places if id < len(graph.nodes)})
         self._owners = {
             id: root for root, ids in self._members.items() for id in ids if not is_free(graph.nodes[id])
         }
@@ -50,7 +55,7 @@ class WrittenGraph:
         }
         self._outputs = list(zip(graph.outputs, outputs, strict=False))
         self._names = dict(self._outputs)
-        taken = {*inputs, *outputs}
+        self.taken_names = taken = {*inputs, *outputs}
         for root in (root for root in self._members if root not in self._names):
             match = _PLACE.fullmatch(places.get(root, ""))
             if match and match["name"] not in taken:
@@ -73,8 +78,7 @@ class WrittenGraph:
             [result] = nodes[result].args
         return self._names.get(root) if result == id else None
 
-    def lines(self, computed: Container[int] | None = None) -> list[Line]:
-        """`computed` has the nodes that some kernel computes, if that is known."""
+    def lines(self) -> list[Line]:
         graph, called, frozen = self._graph, list[Line](), list[Line]()
         is_flat = not (isinstance(graph, Body) or graph.has_control_flow)
         for root, members in self._members.items():
@@ -83,14 +87,26 @@ class WrittenGraph:
             elif root in graph.frozen_nodes and is_flat:
                 frozen.append(self._op(root))
             else:
-                work = [id for id in members if not is_free(graph.nodes[id])]
-                is_gone = computed is not None and bool(work) and not any(id in computed for id in work)
+                work = [id for id in members if not (is_free(graph.nodes[id]) or id in graph.frozen_nodes)]
+                is_gone = bool(work) and all(map(self._is_eliminated, work))
                 called.append(replace(self._op(root), is_eliminated=is_gone))
         renamed = [(self._operand(id), name) for id, name in self._outputs if self._operand(id) != name]
         # An update of a loop's state writes under the old name, so such lines must keep their order.
         called = hoisted(called) if is_flat else called
         called += (Line(LineKind.INLINED, [new], "{0}", [old]) for old, new in renamed)
         return [*folded(called), *[Line(LineKind.BIND, body=folded(frozen))] * bool(frozen)]
+
+    def _is_eliminated(self, id: int) -> bool:
+        return self._computed is not None and id not in self._computed and id not in self._graph.frozen_nodes
+
+    def _origin(self, id: int) -> Hashable:
+        """What the nodes of one line share. A source line is split where only a part of it is computed."""
+        place = self._places[id]
+        return (
+            place
+            if _PLACE.fullmatch(place)
+            else (place, self._is_eliminated(_unviewed(self._graph.nodes, id)))
+        )
 
     def _op(self, root: int) -> Line:
         group, operands = _cut_out(self._graph, self._members[root])
@@ -124,7 +140,7 @@ class WrittenGraph:
             return [f"%{next(self._numbers)}" if id is None else self._names[id] for id in taken]
 
         def body(graph: Body, inputs: Sequence[str], outputs: Sequence[str]) -> list[Line]:
-            return WrittenGraph(graph, inputs, outputs, {}, self._numbers).lines()
+            return WrittenGraph(graph, inputs, outputs, {}, None, self._numbers).lines()
 
         match node.attrs:
             case FunctionCall() as call:
@@ -154,7 +170,7 @@ class WrittenGraph:
         return describe_group(Graph((), (nodes[id],), (0,))).formula
 
 
-def _lines(graph: Graph, places: Mapping[int, str]) -> dict[int, list[int]]:
+def _lines(graph: Graph, places: Mapping[int, Hashable]) -> dict[int, list[int]]:
     """The nodes of each line, by its last one. A view or a constant is part of each line that reads it."""
     nodes, outputs = graph.nodes, set(graph.outputs)
     readers: defaultdict[int, set[int]] = defaultdict(set)

@@ -83,7 +83,11 @@ def low_rank(home, tmp_path_factory):
 @pytest.fixture(scope="module")
 def deep_model():
     """Thirty layers under long names, which share a mask."""
-    name, nodes, weights = "/model/decoder/layers.{}/feed_forward/{}".format, [("mask", "exp", ["m"])], {}
+    name, nodes, weights = (
+        "/model/decoder/layers.{}/feed_forward/{}".format,
+        [("mask", "cumulative_sum", ["m"], {"axis": 0})],
+        {},
+    )
     for n in range(30):
         weights[weight := f"model.decoder.layers.{n}.feed_forward.projection.weight"] = (64, 64)
         nodes += [(name(n, "MatMul"), "matmul", [name(n - 1, "Tanh") if n else "x", weight])]

@@ -126,6 +126,13 @@ def test_ops_that_are_computed_in_another_layout_or_as_part_of_a_larger_one_are_
     assert ["node 'q' (matmul)", "node 'k' (matmul)"] in [launch.nodes for launch in explanation.launches]
 
 
+def test_the_part_of_a_source_line_that_is_never_computed_is_shown_apart():
+    a = np.ones((256, 256))
+    explanation = explain_function(lambda a, b, c: np.tanh(a @ b @ c), a, a + 1, np.ones((256, 2)))
+    lines = [(statement(line), line.is_eliminated) for line in explanation.written]
+    assert lines == [("%1 = a @ b", True), ("output0 = tanh(%1 @ c)", False)]
+
+
 def test_the_kernels_of_a_complex_graph_have_the_written_nodes():
     graph = graph_of([("p", "multiply", ["z", "z"]), ("y", "abs", ["p"])], z=(64,))
     graph["inputs"][0]["dtype"] = "complex64"
@@ -164,7 +171,11 @@ def test_repeated_blocks_are_folded_and_keep_their_totals(letters, expected):
 @pytest.mark.parametrize(
     ("times", "claim", "cause"),
     [
-        ((900, 700, 100), "9.0x as fast as written", "75% comes from the choice of kernels"),
+        (
+            (900, 700, 100),
+            "9.0x as fast as written",
+            "fusion gives 1.29x, and the choice of kernels by timing a further 7.0x",
+        ),
         ((101, 100, 100), "About as fast as written", ""),
         ((100, 100, 150), "1.50x as slow as written", ""),
     ],
@@ -176,7 +187,7 @@ def test_a_measured_gain_is_claimed_only_beyond_the_noise(times, claim, cause):
     explanation = replace(explain(EXP_THEN_ADD), gain=measured_gain(timings))
     assert verdict.headline(explanation).claim == claim
     sentences = verdict.main_cause(explanation)
-    assert cause in sentences and ("time saved" in sentences) == bool(cause)
+    assert cause in sentences and ("Plain fusion" in sentences) == bool(cause)
 
 
 def test_a_loop_that_the_data_ends_is_neither_run_on_made_up_inputs_nor_given_a_gain():
