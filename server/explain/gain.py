@@ -18,6 +18,8 @@ class Gain:
     cost: str
     """`measured` or `estimated`."""
     is_within_noise: bool = False
+    spread: float = 0.0
+    """The largest among the timings."""
     microseconds: dict[str, float] = field(default_factory=dict)
     """If it is measured: a call of the `unfused` plan, of the `fused` one and of the `chosen` one."""
 
@@ -25,8 +27,9 @@ class Gain:
 def measured_gain(timings: Timings) -> Gain:
     written, *_, chosen = timings.values()
     is_close = abs(written.microseconds - chosen.microseconds) <= (written.noise + chosen.noise) / 2
+    spread = round(max(timing.spread for timing in timings.values()), 3)
     times = {name: round(timing.microseconds, 3) for name, timing in timings.items()}
-    return Gain(round(written.microseconds / chosen.microseconds, 3), "measured", is_close, times)
+    return Gain(round(written.microseconds / chosen.microseconds, 3), "measured", is_close, spread, times)
 
 
 def estimated_gain(written: Sequence[Line], chosen: Sequence[Line], target: Target) -> Gain | None:

@@ -105,4 +105,4 @@ def _short(name: str) -> str:
     if len(name) <= LONGEST_NAME:
         return name
     tail = name[-LONGEST_NAME:]
-    return f"…{tail.partition('.')[2] or tail}"
+    return f"…{tail.partition('.')[2] if tail.count('.') > 1 else tail}"

@@ -3,12 +3,16 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import zyxc.rules as rules
 from zyxc.server.explain.explanation import Explanation, RuleUse
 from zyxc.server.explain.formatting import format_amount, format_bytes, format_count, format_time
-from zyxc.server.explain.listing import LineKind, depends_on_data, executed, totals, walk
+from zyxc.server.explain.listing import Line, LineKind, depends_on_data, executed, totals, walk
+
+MOST_OPS = 6
+NOTABLE_SPREAD = 0.1
 
 _PLANS = {"unfused": "As written, unfused", "fused": "Fused, with no search", "chosen": "As chosen"}
 _KINDS = {
@@ -54,7 +58,8 @@ def headline(explanation: Explanation) -> Headline:
     if not is_measured:
         return Headline(claim, "from FLOPs, bytes and launches: the graph as written was not timed")
     noise = ": the difference is within the noise" * gain.is_within_noise
-    return Headline(claim, f"measured on whole calls, with made-up inputs{noise}")
+    spread = f", whose times varied by {gain.spread:.0%}" * (gain.spread > NOTABLE_SPREAD)
+    return Headline(claim, f"measured on made-up inputs, in whole calls{spread}{noise}")
 
 
 def timed_plans(explanation: Explanation) -> list[Bar]:
@@ -164,11 +169,10 @@ def _change(before: int, after: int, less: str = "less") -> str:
 
 def _fusion(explanation: Explanation) -> str:
     lines = executed([line for line in explanation.chosen if line.kind is not LineKind.GUARD])
-    fused = [(len(line.ops), runs) for line, runs in lines if len(line.ops) > 1]
-    if not fused:
-        return ""
-    ops, kernels = sum(ops * runs for ops, runs in fused), sum(runs for _, runs in fused)
-    return f"{ops:,} ops run as {format_count(kernels, 'kernel')}, with no array stored between them"
+    fused = sum(runs for line, runs in lines if len(line.ops) > 1)
+    return f"in {format_count(fused, 'kernel')}, several ops run with no array stored between them" * bool(
+        fused
+    )
 
 
 def _loops(explanation: Explanation) -> str:
@@ -190,8 +194,13 @@ def _calls(explanation: Explanation) -> str:
 
 def _precision(explanation: Explanation) -> str:
     """Only where some products are in a narrow format."""
+    before, after = _narrow_products(explanation.written), _narrow_products(explanation.chosen)
+    return after + f" (as written: {before or 'none'})" * bool(after and before != after)
+
+
+def _narrow_products(lines: Sequence[Line]) -> str:
     flops: Counter[str] = Counter()
-    for line, runs in executed(explanation.chosen):
+    for line, runs in executed(lines):
         flops[line.precision] += runs * line.flops
     shares = [(name, count / flops.total()) for name, count in flops.most_common() if count and " x " in name]
     return ", ".join(f"{share:.0%} of the FLOPs in {name}" for name, share in shares[:3])
@@ -219,6 +228,7 @@ def _most_time(explanation: Explanation) -> str:
     if kernel is None or not explanation.predicted_microseconds:
         return ""
     line = next((line for line in walk(explanation.chosen) if line.kernel == kernel.name), None)
-    ops = ", ".join(list(dict.fromkeys(line.ops if line and line.ops else kernel.ops))[:4])
+    ops = ", ".join(list(dict.fromkeys(line.ops if line and line.ops else kernel.ops))[:MOST_OPS])
     share = kernel.total_microseconds / explanation.predicted_microseconds
-    return f"{share:.0%} of a call, {kernel.cost}, is {format_count(kernel.launches, 'run')} of {kernel.name} ({ops})"
+    is_timed = all(each.cost == "measured" for each in explanation.kernels if each.stage == "call")
+    return f"{'an estimated ' * (not is_timed)}{share:.0%} of a call is {format_count(kernel.launches, 'run')} of {kernel.name} ({ops})"
