@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from zyxc.compiler.backends.interface import Roofline
 from zyxc.compiler.profiler import Timing
 from zyxc.compiler.target import Target
-from zyxc.server.explain.listing import Line, depends_on_data, executed
+from zyxc.server.explain.listing import Line, depends_on_data, executed, totals
 
 Timings: TypeAlias = Mapping[str, Timing]
 """Of whole calls that were timed in turns, from the plainest plan to the chosen one."""
@@ -29,26 +30,26 @@ def measured_gain(timings: Timings) -> Gain:
     is_close = abs(written.microseconds - chosen.microseconds) <= (written.noise + chosen.noise) / 2
     spread = round(max(timing.spread for timing in timings.values()), 3)
     times = {name: round(timing.microseconds, 3) for name, timing in timings.items()}
-    return Gain(round(written.microseconds / chosen.microseconds, 3), "measured", is_close, spread, times)
+    return Gain(written.microseconds / chosen.microseconds, "measured", is_close, spread, times)
 
 
 def estimated_gain(written: Sequence[Line], chosen: Sequence[Line], target: Target) -> Gain | None:
     """None if the data decides how much work there is."""
     if depends_on_data(written):
         return None
-    before, after = _microseconds(written, target), _microseconds(chosen, target)
-    return Gain(round(before / after, 3), "estimated") if before and after else None
-
-
-def _microseconds(lines: Sequence[Line], target: Target) -> float:
     from zyxc.compiler.backends.registry import backend_for  # Here, so that a server starts without LLVM.
 
     roofline = backend_for(target).roofline
+    # Any plan checks indices and copies outputs, though nobody wrote those steps.
+    steps = max(totals(written).steps, totals([line for line in chosen if not line.is_aside]).steps)
+    before = _microseconds(written, steps, roofline)
+    after = _microseconds(chosen, totals(chosen).steps, roofline)
+    return Gain(before / after, "estimated") if before and after else None
 
+
+def _microseconds(lines: Sequence[Line], launches: int, roofline: Roofline) -> float:
     def one_run(line: Line) -> float:
         bandwidth = roofline.far_bytes if roofline.spills(line.bytes) else roofline.bytes
-        return line.steps * roofline.launch_microseconds + max(
-            line.flops / roofline.flops, line.bytes / bandwidth
-        )
+        return max(line.flops / roofline.flops, line.bytes / bandwidth)
 
-    return sum(runs * one_run(line) for line, runs in executed(lines))
+    return launches * roofline.launch_microseconds + sum(runs * one_run(x) for x, runs in executed(lines))

@@ -231,4 +231,5 @@ def _most_time(explanation: Explanation) -> str:
     ops = ", ".join(list(dict.fromkeys(line.ops if line and line.ops else kernel.ops))[:MOST_OPS])
     share = kernel.total_microseconds / explanation.predicted_microseconds
     is_timed = all(each.cost == "measured" for each in explanation.kernels if each.stage == "call")
-    return f"{'an estimated ' * (not is_timed)}{share:.0%} of a call is {format_count(kernel.launches, 'run')} of {kernel.name} ({ops})"
+    runs = format_count(kernel.launches, "run")
+    return f"{'an estimated ' * (not is_timed)}{share:.0%} of a call is {runs} of {kernel.name} ({ops})"
