@@ -110,8 +110,8 @@ def main_cause(explanation: Explanation) -> str:
         )
     if gone := [(line, runs) for line, runs in executed(explanation.written) if line.is_eliminated]:
         arrays, moved = sum(runs for _, runs in gone), sum(runs * line.bytes for line, runs in gone)
-        counted = f"{format_count(arrays, 'written array')} {'is' if arrays == 1 else 'are'}"
-        sentences.append(f"{counted} never computed, which spares {format_bytes(moved)} of traffic.")
+        counted = format_count(arrays, "written array")
+        sentences.append(f"The plan never computes {counted}, which spares {format_bytes(moved)} of traffic.")
     if not leading_rules(explanation):
         sentences.append("No rule changed the arithmetic.")
     return " ".join(sentences)
