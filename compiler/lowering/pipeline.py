@@ -18,6 +18,7 @@ from zyxc.compiler.lowering.selections import SelectionRemover
 from zyxc.compiler.lowering.split_complex import ComplexSplitter, StrictComplexSplitter
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.report.program import in_written_terms
 
 if TYPE_CHECKING:
     from zyxc.compiler.autotune.call_timer import CallTimer
@@ -33,12 +34,19 @@ class LoweredGraph:
     """For each of its nodes, the written one that it comes from."""
     matches: Mapping[str, int]
     """By rule."""
+    rewrites: Mapping[str, int]
+    """How often `graph` uses each of those rules."""
 
     def as_written(self, plan: Plan) -> Plan:
         """The plan of `graph`, as one of the written graph."""
         if self.graph is self.written:
             return plan
         hash, origins = structural_hash(self.written), self.origins
+        report = plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}}
+        if "explanation" in report and self.graph.nodes is not self.written.nodes:
+            report["explanation"] = in_written_terms(
+                plan.report["explanation"], self.written, origins, self.rewrites
+            )
         return replace(
             plan,
             hash=hash,
@@ -51,7 +59,7 @@ class LoweredGraph:
                 for x in plan.checks
             ),
             nonempty=tuple(x._replace(node=origins[x.node]) for x in plan.nonempty),
-            report=plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}},
+            report=report,
         )
 
 
@@ -61,6 +69,7 @@ def lower_graph(
     """Products with inverses are rewritten only if there is a `timer` to price them. The result has no rules."""
     origins: Sequence[int] = range(len(written.nodes))
     graph, matches = replace(written, rules=()) if written.rules else written, dict[str, int]()
+    rewrites: Mapping[str, int] = {}
     if contests:
         rewritten, matches = _after(contests.rewrite, graph, origins), contests.matches
         graph, origins = rewritten if contests.wins else (graph, origins)
@@ -76,10 +85,11 @@ def lower_graph(
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
             origins, matches = [0] * len(graph.nodes), {**matches, **rewriter.matches}
+            rewrites = {**rewrites, **rewriter.rewrites}
         graph, origins = _after((StrictFactorizer if is_strict else Factorizer).run, graph, origins)
     if graph.has_complex:
         graph, origins = _after((StrictComplexSplitter if is_strict else ComplexSplitter).run, graph, origins)
-    return LoweredGraph(written, graph, origins, matches)
+    return LoweredGraph(written, graph, origins, matches, rewrites)
 
 
 def _after(

@@ -250,6 +250,10 @@ class Plan:
         return self.checks[-1:] == (ACCURACY_GUARD,)
 
     @property
+    def calls_its_user(self) -> bool:
+        return any(callee.owner == "user" for callee in self.callees)
+
+    @property
     def stops_at_a_fault(self) -> bool:
         return self.checks[: len(FAULT)] == FAULT
 
