@@ -14,6 +14,7 @@ if _sys.platform != "win32":
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
     "Graph": "zyxc._api.graph",
+    "Profile": "zyxc._profile.profile",
     "Program": "zyxc._api.program",
     "QuantizedArray": "zyxc._quantized.array",
     "Size": "zyxc._jit.declared",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from zyxc._array_api.sets import *  # noqa: F403
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
+    from zyxc._profile.profile import Profile as Profile
     from zyxc._quantized.array import QuantizedArray as QuantizedArray
     from zyxc._quantized.rounding import quantize as quantize
     from zyxc._tensor.autodiff.grad import grad as grad

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 _PIECE_BYTES = 2 << 20
 """The prepare stage pauses whenever it has read this many bytes of weights."""
+
+interceptors: dict[int, Callable[..., list[Array]]] = {}
+"""By thread, while that profiles a call: what takes an executable and its arguments, and runs its steps instead."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +72,7 @@ class Executable:
         self.plan = plan
         self._places = places or {}
         self._functions = functions or {}
-        may_repeat = plan.is_guarded and not any(callee.is_stateful for callee in plan.callees)
+        may_repeat = plan.is_guarded and not plan.is_stateful
         self._as_written = as_written if may_repeat else None
         self._unguarded: Executable | None = None
         self._gpu = gpu = _gpu_part(plan)
@@ -208,6 +212,8 @@ class Executable:
         donated: Collection[int],
         sizes: Sequence[int] | None,
     ) -> list[Array]:
+        if interceptors and (intercept := interceptors.get(get_ident())):
+            return intercept(self, prepared, inputs, donated, sizes)
         if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
             return results
         if self._gpu:

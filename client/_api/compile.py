@@ -100,7 +100,7 @@ def parse_graph_at(place: str, data: bytes) -> NamedGraph:
     )
 
     try:
-        return parse_graph(data)
+        return parse_graph(data, place)
     except Error as error:
         raise error.at(place) from None
 

@@ -15,6 +15,7 @@ from zyxc.compiler.ir.canonical import canonicalize, structural_hash
 from zyxc.compiler.ir.errors import Error, MissingExtraError, ServiceError
 from zyxc.compiler.ir.graph import NamedGraph
 from zyxc.compiler.ir.library.calls import missing_function
+from zyxc.compiler.ir.locations import relocated
 from zyxc.compiler.ir.substitution import substitute_sizes
 from zyxc.compiler.options import Options
 from zyxc.compiler.plan import Plan
@@ -113,12 +114,13 @@ def _as_written(recipe: Recipe, attachment: Attachment) -> NamedGraph:
     sizes = {ours: theirs.expr for ours, theirs in zip(recipe.sizes, attachment.sizes, strict=False)}
     canonical = canonicalize(recipe.graph)
     # Places go by the numbers of nodes, which another release may give otherwise.
-    known = attachment.places if structural_hash(canonical.graph) == recipe.hash else {}
+    is_same = structural_hash(canonical.graph) == recipe.hash
+    graph, known = (canonical.graph, attachment.places) if is_same else (recipe.graph, {})
     return NamedGraph(
-        substitute_sizes(recipe.graph, sizes),
+        substitute_sizes(relocated(graph, known.get), sizes),
         tuple(names[position] for position in range(len(recipe.inputs))),
         attachment.output_names,
-        {origin: known[node] for node, origin in enumerate(canonical.node_origins) if node in known},
+        known,
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from zyxc.compiler.ir.canonical import Canonical
 from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import MOST_INLINE_ELEMENTS, NamedGraph, TensorType
+from zyxc.compiler.ir.locations import places_in
 from zyxc.compiler.ir.primitives.control import CapacityError
 from zyxc.compiler.ir.sizes import Symbol, symbols
 from zyxc.compiler.ir.sizes_from_inputs import spell_shape
@@ -33,6 +34,9 @@ from zyxc.runtime.callees import Functions
 from zyxc.runtime.executable import Executable, Prepared
 from zyxc.runtime.memory import fixed_shape
 from zyxc.server.system.atomic_file import write_atomically
+
+if TYPE_CHECKING:
+    from zyxc._profile.profile import Profile
 
 
 @dataclass(frozen=True)
@@ -210,6 +214,14 @@ class Program:
             return answer
         results = dict(zip(self._attachment.output_names, outputs, strict=True))
         return self._trimmed(results) if self._found_axes else results
+
+    def profile(
+        self, inputs: Mapping[str, Any] | None = None, /, *, sizes: Mapping[str, int] | None = None
+    ) -> Profile:
+        """Makes a call, and times each kernel within it. Untimed calls, which change nothing, warm it up first."""
+        from zyxc._profile.programs import profile_program  # Here, since a warm start needs none of it.
+
+        return profile_program(self, inputs, sizes)
 
     def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
         """Writes a file for `zyxc.load`. With `weights`, it holds the bound inputs too."""
@@ -400,11 +412,11 @@ def make_program(
     weights = {name: private[n] for n, name in names.items()}
     origins = enumerate(canonical.node_origins)
     places = {node: named.places[origin] for node, origin in origins if origin in named.places}
+    if canonical.graph.has_control_flow:
+        places |= places_in(canonical.graph)
     sizes = sizes_of(named, canonical)
-    return program_of(
-        plan,
-        Attachment(inputs, named.output_names, places, report, weights, sizes, functions=functions or {}),
-    )
+    attachment = Attachment(inputs, named.output_names, places, report, weights, sizes, lines=named.lines)
+    return program_of(plan, replace(attachment, functions=functions or {}))
 
 
 def sizes_of(named: NamedGraph, canonical: Canonical) -> tuple[Symbol, ...]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
@@ -30,13 +30,17 @@ from zyxc._cli.array_files import (
     read_inputs,
     write_outputs,
 )
-from zyxc._cli.terminal import show_table, tell
+from zyxc._cli.terminal import show, show_table, tell
 from zyxc.compiler.ir.dtypes import Array, DType
+from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import TensorType
 from zyxc.compiler.ir.graph_json import parse_graph
 from zyxc.compiler.ir.substitution import substitute_sizes
 from zyxc.compiler.ir.typecheck.messages import format_names
 from zyxc.runtime.profiling.random_inputs import make_up_inputs
+
+if TYPE_CHECKING:
+    from zyxc._profile.profile import Profile
 
 VALUES_SHOWN = 4
 
@@ -57,6 +61,12 @@ def run_command(
             "-o", "--output", metavar="FILE", help="Save the outputs: .npz, .safetensors, or .npy for one."
         ),
     ] = None,
+    profile: Annotated[
+        Path | None,
+        typer.Option(
+            "--profile", metavar="FILE", help="Time each kernel, and write a .json trace that Perfetto opens."
+        ),
+    ] = None,
     target: TargetFlag = None,
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
@@ -69,8 +79,13 @@ def run_command(
 
     --random gives the same values each time: normal floats, indices within their axis, and 0 or 1 for other
     integers. A named size that nothing determines takes its typical value.
+
+    --profile binds the frozen inputs, warms up, and times one call. It prints the times by kernel and by source line.
     """
     check_writable(output, OUTPUT_SUFFIXES, source)
+    check_writable(profile, (".json",), source)
+    if profile and output and profile.resolve() == output.resolve():
+        raise BadValueError(f"cannot write {profile}: it is given for both the outputs and the profile")
     given = read_sizes(size)
     sizes: dict[str, int] = {}
     if is_onnx(source):
@@ -93,11 +108,23 @@ def run_command(
                 f" and no input is called {format_names(arrays.ignored)}"
             )
         arrays |= made_up
-    results = program(arrays, sizes=sizes)
+    timed = _profiled(program, arrays, sizes) if profile else None
+    results = timed.result if timed else program(arrays, sizes=sizes)
     if output is None:
         _describe(results)
     else:
         write_outputs(output, results)
+    if timed and profile:
+        timed.save(profile)
+        for line in [""] * (output is None) + timed.table().splitlines():
+            show(line)
+
+
+def _profiled(program: Program, arrays: Mapping[str, Array], sizes: Mapping[str, int]) -> "Profile":
+    """A call that is given weights prepares them, which a served one would not."""
+    frozen = {spec.name: arrays[spec.name] for spec in program.inputs if spec.frozen and spec.name in arrays}
+    others = {name: array for name, array in arrays.items() if name not in frozen}
+    return (program.bind(frozen) if frozen else program).profile(others, sizes=sizes)
 
 
 def _expected(program: Program, spec: ArraySpec) -> Expected:

@@ -1,7 +1,9 @@
 """Finds the specialisation that fits a call, makes one, or runs the function as it is and says why."""
 
+import copy
 import warnings
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from zyxc._shapes.recompiles import PlanCount
 from zyxc.compiler.ir.errors import BadIndexError, BadInputError, Error
 from zyxc.compiler.ir.primitives.control import CapacityError
 from zyxc.server.system.log import configure_log, log
+
+if TYPE_CHECKING:
+    from zyxc._profile.profile import Profile
 
 MOST_SPECIALISATIONS = 16
 
@@ -60,6 +65,31 @@ class Dispatcher(Unwalked):
             return self._specialiser.graph(args, kwargs)
         except Untraceable as fallback:
             raise self._as_error(fallback) from fallback.__cause__
+
+    def profile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Profile":
+        from zyxc._profile.programs import profile_call  # Here, since a warm start needs none of it.
+
+        found, registers = self._compiled(args, kwargs)
+        assert found.replay
+        twin = copy.copy(found)
+        twin.replay = replay = found.replay.without_entries()
+        call = partial(self._run, twin, registers, args, kwargs)
+        return profile_call(replay.program, call, partial(replay.rehearse, registers))
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Specialisation, Registers]:
+        """It neither falls back nor runs the function while it waits."""
+        while True:
+            found = self._specialisation(args, kwargs)
+            if fallback := found if isinstance(found, Untraceable) else found.fallback:
+                raise self._as_error(fallback) from fallback.__cause__
+            assert isinstance(found, Specialisation)
+            if found.pending:
+                found.pending.wait()
+                self._collect(found)
+            elif isinstance(registers := found.fit(args, kwargs), KeyChange):
+                raise self._as_error(Untraceable(f"{registers.part} changed while it was being profiled"))
+            else:
+                return found, registers
 
     def _put_first(self, first: Specialisation) -> None:
         self._by_last_use = (first, *(each for each in self._made[::-1] if each is not first))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from zyxc._api.graph import UserGraph
 from zyxc._api.program import Program
@@ -24,6 +24,9 @@ from zyxc._precision.tolerance import read_error_budget
 from zyxc._tensor.node import SearchSettings, this_thread
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError
 from zyxc.compiler.options import Numerics, Options
+
+if TYPE_CHECKING:
+    from zyxc._profile.profile import Profile
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -150,6 +153,14 @@ class Jitted(Generic[P, R]):
         """The graph of this call. Nothing is compiled for it, and nothing is changed."""
         return self._dispatcher.graph(args, kwargs)
 
+    def profile(self, *args: P.args, **kwargs: P.kwargs) -> Profile:
+        """Makes this call, with its effects, and times each kernel within it. It waits for any compile first."""
+        if this_thread.scope:
+            raise BadValueError(
+                "profile: within a tape, a grad or a trace, a jitted function runs no program"
+            )
+        return self._dispatcher.profile(args, kwargs)
+
     def __repr__(self) -> str:
         return f"<zyxc.jit of {self._dispatcher.name}>"
 
@@ -163,6 +174,9 @@ class _BoundJitted(functools.partial[Any]):
 
     def trace(self, *args: Any, **kwargs: Any) -> UserGraph:
         return cast("Jitted[..., Any]", self.func).trace(*self.args, *args, **kwargs)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        return cast("Jitted[..., Any]", self.func).profile(*self.args, *args, **kwargs)
 
 
 def _defined_at(module: str, qualified_name: str) -> object:

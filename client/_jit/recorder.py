@@ -322,7 +322,7 @@ class Recorder(TracingScope):
     def control(
         self, op: ControlOp, args: Sequence[LazyNode], bodies: Sequence[Recorded], site: object = None
     ) -> list[Tensor]:
-        node, results = record_control(op, args, bodies[0].body.result_types if bodies else ())
+        node, results = record_control(op, args, bodies[0].body.result_types if bodies else (), bodies)
         if not bodies or any(body.may_fail for body in bodies):
             self.keep(node)
         if site is not None:

@@ -1,6 +1,8 @@
 """A compiled trace, which does to a call's registers what the function would have done."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
@@ -101,6 +103,17 @@ class Replay:
         for step in self._epilogue:
             registers.append(step(registers))
         return registers[self._result]
+
+    def without_entries(self) -> "Replay":
+        """One whose runs all go through `Executable.run`, where a profile can see them."""
+        twin = copy.copy(self)
+        twin._entry = twin.shortcut = None
+        return twin
+
+    def rehearse(self, registers: Registers) -> None:
+        """Runs the program, and writes to nothing of the call's. What fails is left for `run` to handle."""
+        with suppress(Exception):
+            self._execute(self._prepared, self._feed(registers), (), [registers[n] for n in self._sizes])
 
     def _make_entry(self, sizes: Sequence[int]) -> Entry | None:
         return self._executable.entry(self._prepared, self._inputs, sizes)

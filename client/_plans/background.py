@@ -26,16 +26,25 @@ class BackgroundCompile(Generic[T]):
         self._submit()
 
     def _submit(self) -> None:
-        self._pid = os.getpid()
+        self._pid, self._has_ended = os.getpid(), threading.Event()
         _CompileThread.submit(self)
 
     def poll(self) -> T | None:
         """None until the work is done. Raises the error of work that failed."""
-        if self._work is not None and self._pid != os.getpid():  # A fork has none of its parent's threads.
-            self._submit()
+        self._follow_fork()
         if self._error is not None:
             raise self._error.with_traceback(None)
         return self._result
+
+    def wait(self) -> None:
+        """Until the work is done or has failed."""
+        self._follow_fork()
+        if self._work is not None:
+            self._has_ended.wait()
+
+    def _follow_fork(self) -> None:
+        if self._work is not None and self._pid != os.getpid():  # A fork has none of its parent's threads.
+            self._submit()
 
     def _run(self) -> None:
         try:
@@ -43,6 +52,7 @@ class BackgroundCompile(Generic[T]):
         except BaseException as error:  # A panic in native code is no Exception, and must not end the thread.
             self._error = error if isinstance(error, Exception) else ServiceError(repr(error))
         self._work = None
+        self._has_ended.set()
 
 
 class _CompileThread(threading.Thread):

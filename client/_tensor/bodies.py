@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from zyxc._tensor.node import LazyNode, Scope, next_serial, this_thread
+from zyxc._tensor.node import LazyNode, Scope, is_tracing, next_serial, this_thread
 from zyxc._tensor.realize import realize
+from zyxc._tensor.record import line_of, users_frame
 from zyxc._tensor.signature import intern
 from zyxc._tensor.tensor import Tensor, wrap
 from zyxc._tensor.trace import ControlOp, Trace, lower_marked, walk
@@ -19,6 +20,7 @@ from zyxc.compiler.ir.control import Copier, Results
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.ir.graph import Body, TensorType
 from zyxc.compiler.ir.local_sizes import LocalSize
+from zyxc.compiler.ir.locations import places_in
 from zyxc.compiler.ir.primitives.attributes import Binding, PrivateElements, Tag, Violation
 from zyxc.compiler.ir.primitives.control import TOKEN
 from zyxc.compiler.ir.sizes import Size, Symbol
@@ -47,7 +49,7 @@ def trace_of(start: int, results: Sequence[Tensor], effects: Sequence[LazyNode] 
 def record_body(trace: Trace, parameters: Sequence[Tensor], results: Sequence[Tensor]) -> Recorded:
     _refuse_partial_gradients(trace)
     first = [x._node for x in parameters]
-    graph, leaves, _ = lower_marked(trace, [x._node for x in results], first=first, hides=True, is_body=True)
+    graph, leaves = lower_marked(trace, [x._node for x in results], first=first, hides=True, is_body=True)
     # Tags by position make the bodies of two calls equal, so that the second finds the first one's plan.
     nodes = tuple(
         node._replace(attrs=node.attrs._replace(tag=id))
@@ -60,13 +62,19 @@ def record_body(trace: Trace, parameters: Sequence[Tensor], results: Sequence[Te
 
 
 def record_control(
-    op: ControlOp, args: Sequence[LazyNode], types: Sequence[TensorType] = ()
+    op: ControlOp, args: Sequence[LazyNode], types: Sequence[TensorType] = (), bodies: Sequence[Recorded] = ()
 ) -> tuple[LazyNode, list[Tensor]]:
     """The node itself, and its results."""
     scope, devices = this_thread.scope, {x.device for x in args}
     device: Device | None = "cuda" if "cuda" in devices else "cpu" if "cpu" in devices else None
-    signature = intern("control", tuple(x.type for x in args), {"build": op}, TOKEN, heavy=True)
+    # Equal ops share a signature, so bodies that differ only in where they were written must be told apart.
+    places = tuple(place for each in bodies for place in places_in(each.body).values())
+    signature = intern(
+        "control", tuple(x.type for x in args), {"build": op, "places": places}, TOKEN, heavy=True
+    )
     node = LazyNode(TOKEN, signature, tuple(args), scope=scope, device=device)
+    if is_tracing():
+        node.place = line_of(users_frame())
     signatures = (intern("result", (TOKEN,), {"index": n}, type) for n, type in enumerate(types))
     return node, [wrap(LazyNode(each.type, each, (node,), scope=scope, device=device)) for each in signatures]
 
@@ -103,7 +111,7 @@ def apply_control(
 ) -> list[Tensor]:
     """The op's arguments are `args`, and then what each body has captured."""
     nodes = [*(x._node for x in args), *(node for body in bodies for node in body.captured)]
-    node, results = record_control(op, nodes, types)
+    node, results = record_control(op, nodes, types, bodies)
     if (scope := this_thread.scope) is None or scope.at_once:
         realize([x._node for x in results], scope)
     elif scope.control is not None and (may_fail or any(body.may_fail for body in bodies)):

@@ -100,7 +100,7 @@ def record_as_given(
         _join_kernel(node, signature.heavy)
     elif scope.on_read is not None:
         frame = users_frame()
-        node.place = None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        node.place = line_of(frame)
         given = numbers_of(op, [x.type if isinstance(x, LazyNode) else x for x in operands], attrs)
         if given and all(map(_literals(frame, scope).__contains__, given)):
             node.origin = None
@@ -191,6 +191,10 @@ def users_frame() -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame
+
+
+def line_of(frame: FrameType | None) -> str | None:
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _literals(frame: FrameType | None, scope: Scope) -> list[float]:

@@ -101,9 +101,9 @@ def lower(
     The inputs are `first`, the other leaves, and then the numbers whose positions are in `lifted`. If the graph
     may reach a server, it `hides` every other number that is not known to be a literal.
     """
-    graph, leaves, places = lower_marked(trace, outputs, lifted, first, hides=hides)
-    plain, places = _unmarked(graph, places)
-    return plain, leaves, places
+    marked, leaves = lower_marked(trace, outputs, lifted, first, hides=hides)
+    graph = without_markers(marked)
+    return graph, leaves, {id: str(x.location) for id, x in enumerate(graph.nodes) if x.location}
 
 
 def lower_marked(
@@ -114,8 +114,8 @@ def lower_marked(
     *,
     hides: bool,
     is_body: bool = False,
-) -> tuple[Graph, list[LazyNode], dict[int, str]]:
-    """As `lower`, but with the markers that a later gradient needs."""
+) -> tuple[Graph, list[LazyNode]]:
+    """As `lower`, but with the markers that a later gradient needs. The places are the nodes' locations."""
     builder = Builder()
     builder.has_control_flow = is_body or trace.has_control_flow()
     leaves = list(dict.fromkeys([*first, *trace.leaves]))
@@ -135,21 +135,18 @@ def lower_marked(
         return next(arrays) if isinstance(place, TensorType) else place
 
     values: list[Any] = []
-    places: dict[int, str] = {}
     for node, step in zip(trace.positions, trace.steps, strict=True):
         if isinstance(step, TensorType):
             values.append(inputs[node])
             continue
-        signature, start = step[0], len(builder.nodes)
+        signature, builder.location = step[0], node.place
         arrays = (_operand(values[position], signature) for position in step[1:])
         args = [operand(place, arrays) for place in signature.operands]
         is_hidden = hides and node.origin is not None and _has_numbers(signature, args)
         with builder.hiding(is_hidden, node.origin):
             values.append(_expand(builder, signature, args, len(values)))
-        if node.place is not None:
-            places.update(dict.fromkeys(range(start, len(builder.nodes)), node.place))
     ends = (values[trace.positions[output]] for output in outputs)
-    return builder.finish([x.token if isinstance(x, Results) else x for x in ends]), leaves, places
+    return builder.finish([x.token if isinstance(x, Results) else x for x in ends]), leaves
 
 
 def _operand(value: Any, user: Signature) -> Any:
@@ -187,11 +184,3 @@ def _expand(builder: Builder, signature: Signature, args: list[Any], position: i
         case "gradient":
             return args[0][signature.attrs["index"]]
     return apply_op(builder, signature.op, args, signature.attrs)
-
-
-def _unmarked(graph: Graph, places: dict[int, str]) -> tuple[Graph, dict[int, str]]:
-    """The graph without markers. Nodes with places go through as outputs, which tells their new numbers."""
-    count = len(graph.outputs)
-    plain = without_markers(Graph(graph.inputs, graph.nodes, (*graph.outputs, *places)))
-    moved = dict(reversed(list(zip(plain.outputs[count:], places.values(), strict=True))))
-    return Graph(plain.inputs, plain.nodes, plain.outputs[:count]), moved

@@ -288,7 +288,8 @@ class _Translator:
         for node in in_order(nodes):
             first, place = len(self._builder.nodes), place_of(node)
             try:
-                scope.values.update(self._outputs(node, scope))
+                with self._builder.at(place if scope.depth and not scope.is_standard else None):
+                    scope.values.update(self._outputs(node, scope))
             except _NestingError:
                 if scope.depth:
                     raise

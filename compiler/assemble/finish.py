@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zyxc.compiler.assemble.donation import allow_donation
-from zyxc.compiler.assemble.execution_schedule import choose_runs
+from zyxc.compiler.assemble.execution_schedule import ExecutionSchedule, Move, Run, choose_runs
+from zyxc.compiler.assemble.provenance import provenance_of, work_by_node
 from zyxc.compiler.assemble.stages import assemble
 from zyxc.compiler.egraph.egraph import EGraph
 from zyxc.compiler.extract.candidate import Candidate
@@ -15,9 +16,9 @@ from zyxc.compiler.passes.bounds_checks import nonempty_axes
 from zyxc.compiler.passes.preprocess import Start
 from zyxc.compiler.placement.place import Placement
 from zyxc.compiler.placement.transfers import add_transfers
-from zyxc.compiler.plan import ACCURACY_GUARD, Plan
+from zyxc.compiler.plan import ACCURACY_GUARD, DebugInfo, Plan, Provenance
 from zyxc.compiler.profiler import Checker
-from zyxc.compiler.report.explanation import SearchState, explain
+from zyxc.compiler.report.explanation import SearchState, explain, written_nodes
 from zyxc.compiler.report.summary import steps_report
 from zyxc.compiler.target import Device
 from zyxc.compiler.verify.kernels import verify
@@ -58,8 +59,8 @@ def finish_plan(
         **steps_report(execution_schedule, placement, site, verdicts),
     }
     report["check_failures"] += search_report.get("check_failures", [])
+    search = SearchState(graph, egraph, start.simplified, candidates or ())
     if candidates is not None:
-        search = SearchState(graph, egraph, start.simplified, candidates)
         report["explanation"] = explain(search, extraction, *runs, catalogs, placement.lead)
     return Plan(
         hash=graph_hash,
@@ -80,6 +81,28 @@ def finish_plan(
         gpu_prepared_bytes=assembly.prepared_bytes["cuda"],
         gpu_inputs=_on_gpu(site.homes.inputs),
         gpu_outputs=_on_gpu(site.homes.outputs),
+        debug=_debug_info(search, *runs, execution_schedule, report["kernels"]),
+    )
+
+
+def _debug_info(
+    search: SearchState,
+    prepare: Sequence[Run],
+    call: Sequence[Run],
+    execution_schedule: ExecutionSchedule,
+    reported: Sequence[Mapping[str, Any]],
+) -> DebugInfo:
+    """The schedule has the runs of `call` in the same order, with transfers between them."""
+    launches = (
+        Provenance(tuple(dict.fromkeys(entry["ops"])), is_guard=True)
+        if entry["guard"]
+        else provenance_of(entry["ops"], work_by_node(search.graph, nodes))
+        for entry, nodes in zip(
+            reported, written_nodes(search, [*prepare, *call])[len(prepare) :], strict=True
+        )
+    )
+    return DebugInfo(
+        tuple(Provenance() if isinstance(x, Move) else next(launches) for x in execution_schedule.call)
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ import numpy as np
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.coarse import is_coarse
 from zyxc.compiler.ir.dtypes import Array, DType, Number
-from zyxc.compiler.ir.graph import A, Attrs, Graph, Input, InputRef, Node, Primitive, TensorType
+from zyxc.compiler.ir.graph import A, Attrs, Graph, Input, InputRef, Location, Node, Primitive, TensorType
 from zyxc.compiler.ir.primitives.attributes import (
     Axes,
     Axis,
@@ -207,6 +207,8 @@ class Builder:
         """While set, new nodes are pinned to this device."""
         self.has_control_flow = False
         """While set, a write to a slice is one `update`. Otherwise it is spelled in primitives that rules know."""
+        self.location: Location | None = None
+        """While set, new nodes that have no location get this one."""
         self._ids: dict[Node, int] = {}
         self._tags: Iterator[Hashable] | None = None
 
@@ -223,6 +225,22 @@ class Builder:
             yield
         finally:
             self._tags = outer
+
+    @contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        """Sets the location of new nodes. With None, it stays as it is."""
+        outer = self.location
+        self.location = outer if location is None else location
+        try:
+            yield
+        finally:
+            self.location = outer
+
+    def at_each(self, nodes: Sequence[Node], ids: Iterable[int]) -> Iterator[int]:
+        """Gives `ids` to a pass over `nodes`. What it adds for each gets that node's location."""
+        for id in ids:
+            with self.at(nodes[id].location):
+                yield id
 
     @property
     def is_hiding(self) -> bool:
@@ -277,7 +295,8 @@ class Builder:
         """Adds a node whose type is known to be right."""
         id = self._ids.setdefault(node, len(self.nodes))
         if id == len(self.nodes):
-            self.nodes.append(node)
+            is_located = self.location is None or node.location is not None
+            self.nodes.append(node if is_located else node.at(self.location))
         return Value(self, id, node.type)
 
     def retire(self, start: int, replacements: Mapping[int, Node]) -> None:

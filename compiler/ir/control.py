@@ -322,7 +322,8 @@ class Copier:
         results: dict[int, list[Value]] = {}
         known = dict(sizes or {})
         changed = Substitution(known)
-        for id, node in enumerate(graph.nodes):
+        for id in self.builder.at_each(graph.nodes, range(len(graph.nodes))):
+            node = graph.nodes[id]
             operands = [values[arg] for arg in node.args]
             match node.attrs:
                 case InputRef(position):

@@ -16,6 +16,8 @@ from zyxc.compiler.ir.sizes import Expr, Shape, Size, Symbol, product, substitut
 Attrs: TypeAlias = tuple[Any, ...]
 """One of the records of `primitives/attributes.py`."""
 A = TypeVar("A", bound=Attrs)
+Location: TypeAlias = str | int
+"""Where a node comes from: for a front end a place in the user's source, and for the compiler a node's number."""
 
 MOST_INLINE_ELEMENTS = 64
 """Front ends make a larger array a frozen input with a name, and not a constant."""
@@ -178,6 +180,18 @@ class Node(NamedTuple):
         return cast(_CommonFields, self.attrs).data
 
     @property
+    def location(self) -> Location | None:
+        """It survives `_replace`, and is no part of equality, of a hash or of a graph.json."""
+        return None
+
+    def at(self, location: Location | None) -> Node:
+        if location is None:
+            return Node._make(self)
+        node = tuple.__new__(_LocatedNode, self)
+        node.location = location
+        return node
+
+    @property
     def label(self) -> Hashable:
         """All that the node is, but for where its arguments come from."""
         return self.op, self.attrs, self.type, self.device
@@ -203,6 +217,15 @@ class Node(NamedTuple):
         return next((each for each in self.attrs if isinstance(each, LocalSize)), None)
 
 
+class _LocatedNode(Node):
+    """Its location is no item of the tuple, so equal nodes still merge, and are hashed as quickly as any."""
+
+    location: Location | None = None
+
+    def _replace(self, **changes: Any) -> Node:  # type: ignore[override]
+        return super()._replace(**changes).at(self.location)
+
+
 @dataclass(frozen=True)
 class Input:
     type: TensorType
@@ -214,7 +237,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Graph:
-    """Structure alone: inputs and outputs are known by position, and no text of the user's is here."""
+    """Structure alone: inputs and outputs are known by position, and only locations may hold the user's text."""
 
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
@@ -280,7 +303,9 @@ class NamedGraph:
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     places: Mapping[int, str] = field(default_factory=dict)
-    """For messages: where each node was written."""
+    """For messages and profiles: where each node was written. The nodes of bodies have locations instead."""
+    lines: Mapping[str, str] = field(default_factory=dict)
+    """For the places that name a node of a graph.json, its file and line."""
 
 
 def can_be_frozen(node: Node, inputs: Sequence[Input]) -> bool:

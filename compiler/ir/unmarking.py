@@ -31,12 +31,12 @@ def unmark(graph: Graph) -> tuple[Graph, Sequence[int]]:
     kept: dict[Node, int] = {}
     numbers: list[int] = []
     origins: list[int] = []
-    for id, (op, args, attrs, type, device) in enumerate(graph.nodes):
-        if op.role is Role.MARKER:
-            numbers.append(numbers[args[0]])
+    for id, node in enumerate(graph.nodes):
+        if node.op.role is Role.MARKER:
+            numbers.append(numbers[node.args[0]])
             continue
-        node = Node(op, tuple(numbers[arg] for arg in args), attrs, type, device)
-        numbers.append(kept.setdefault(node, len(kept)))
+        copy = node._replace(args=tuple(numbers[arg] for arg in node.args))
+        numbers.append(kept.setdefault(copy, len(kept)))
         if len(kept) > len(origins):
             origins.append(id)
     return Graph(graph.inputs, tuple(kept), tuple(numbers[output] for output in graph.outputs)), origins

@@ -111,7 +111,8 @@ class _Planner:
         return self._results
 
     def copy(self, id: int, target: Buffer) -> None:
-        self.block.statements.append(copy_statement(self.nodes[id].type, self.stored[id], target))
+        statement = copy_statement(self.nodes[id].type, self.stored[id], target)
+        self.block.statements.append(statement._replace(location=self.nodes[id].location))
 
     def _finished(self) -> Suite:
         """With each result in its target. Swaps come first, so that no copy overwrites what another move needs."""
@@ -175,8 +176,9 @@ class _Planner:
             BufferBox(self.stored[read.id], self.nodes[read.id].type.shape, read.box)
             for read in fusion.reads(self.nodes, id, self.stored)
         )
+        location = self.nodes[self._writers[-1]].location
         self.block.statements.append(
-            Compute(group, tuple(self.stored[x] for x in leaves), target, tuple(reads))
+            Compute(group, tuple(self.stored[x] for x in leaves), target, tuple(reads), location)
         )
 
     def _update(self, id: int, node: Node) -> None:
@@ -226,11 +228,11 @@ class _Planner:
             case FunctionCall() as attrs if is_lapack(attrs):
                 buffers = self._operands(id, node.args, [len(node.args) - 1])
                 outputs = [buffers[-1], *self._allocate_all(id, attrs.results[1:])]
-                emit(CallOut(attrs, tuple(map(Pointer, buffers)), tuple(outputs)))
+                emit(CallOut(attrs, tuple(map(Pointer, buffers)), tuple(outputs), node.location))
             case FunctionCall() as attrs:
                 inputs = tuple(map(self._pointer, node.args))
                 outputs = self._allocate_all(id, attrs.results)
-                emit(CallOut(attrs, inputs, tuple(outputs)))
+                emit(CallOut(attrs, inputs, tuple(outputs), node.location))
             case Looping(body, is_conditional) as attrs:
                 buffers = self._operands(id, node.args, range(body.results))
                 outputs = buffers[: body.results]

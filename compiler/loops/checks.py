@@ -25,9 +25,9 @@ class _Checker(Copier):
         self, graph: Graph, args: Sequence[Value], sizes: Mapping[Symbol, Size] | None = None
     ) -> list[Value]:
         values, exempt = super().copy(graph, args, sizes), maxima_with_an_initial(graph)
-        for id, node in enumerate(graph.nodes):
+        for id in self.builder.at_each(graph.nodes, range(len(graph.nodes))):
             if id not in exempt:
-                _add_check(node, [values[arg] for arg in node.args])
+                _add_check(graph.nodes[id], [values[arg] for arg in graph.nodes[id].args])
         return values
 
 

@@ -18,6 +18,7 @@ from zyxc.compiler.kernel.lower import lower, lower_into
 from zyxc.compiler.kernel.work import points
 from zyxc.compiler.loops.bufferize import Constants
 from zyxc.compiler.loops.places import AxisRange, whole
+from zyxc.compiler.loops.provenance import of_driver, of_region_step, of_statement
 from zyxc.compiler.loops.regions import plain_symbols
 from zyxc.compiler.loops.selection import LoweredStatement, Selector
 from zyxc.compiler.loops.statements import (
@@ -32,7 +33,7 @@ from zyxc.compiler.loops.statements import (
     Statement,
     Suite,
 )
-from zyxc.compiler.plan import Address, Callee, KernelCode, Plan, Space, Stage, Step, Transfer
+from zyxc.compiler.plan import Address, Callee, KernelCode, Plan, Provenance, Space, Stage, Step, Transfer
 from zyxc.compiler.target import Device
 
 MOST_INLINE_POINTS = 1024
@@ -59,12 +60,18 @@ class Linker:
         self.launched: dict[str, tuple[ScheduleCandidate, Graph]] = {}
         """By name, the kernels of statements, each with its group."""
         self.scratch_bytes: set[Size] = set()
+        self.driver_provenance = Provenance()
+        self.sites: list[Provenance] = []
+        """As `DebugInfo.driven`."""
         self._lowered: dict[int, tuple[Inline, LoweredStatement]] = {}
 
     def link(self, program: Suite) -> None:
         self._lowered = {id(x): lowered(x) for x in program.walk() if isinstance(x, Compute)}
         apart = (x.kernel for x, _ in self._lowered.values() if not self._is_inlined(x.kernel))
         self._catalog.build_together(self._catalog.schedules(kernel).best for kernel in apart)
+        self.driver_provenance = of_driver(
+            program, lambda x: self._is_inlined(self._lowered[id(x)][0].kernel)
+        )
         for block in list(program.blocks()):
             block.statements = [new for old in list(block.statements) for new in self._linked(old, block)]
 
@@ -90,7 +97,7 @@ class Linker:
         arenas = ([fixed(x.arena_bytes) for x in stages], [fixed(x.gpu_arena_bytes) for x in stages])
         return Stage(tuple(self._prepare), *(max(each, default=0) for each in arenas))
 
-    def _apart(self, inline: Inline, plain: LoweredStatement) -> LaunchKernel:
+    def _apart(self, inline: Inline, plain: LoweredStatement, provenance: Provenance) -> LaunchKernel:
         entry = self.selector.choose(plain)
         code, kernel = self._catalog.code(entry), entry.variant.main.kernel
         self.launched[code.name] = entry, plain.group
@@ -101,7 +108,7 @@ class Linker:
             inline.args[count],
             *map(sizes.get, kernel.sizes),
         )
-        return self._launch(code, args, inline.written, sizes)  # type: ignore[arg-type]
+        return self._launch(code, args, inline.written, sizes, provenance)  # type: ignore[arg-type]
 
     def _is_inlined(self, kernel: Kernel) -> bool:
         inner = max(points(each.loops) for each in kernel.passes)
@@ -112,13 +119,18 @@ class Linker:
             yield from self._region(statement, block)
         elif isinstance(statement, CallOut):
             yield statement._replace(
-                callee=self.callees.setdefault(Callee.of(statement.call), len(self.callees))
+                callee=self.callees.setdefault(Callee.of(statement.call), len(self.callees)),
+                site=self._site(of_statement(statement)),
             )
         elif not isinstance(statement, Compute):
             yield statement
         elif statement.group.output_types[0].elements != 0:
             inline, plain = self._lowered[id(statement)]
-            yield inline if self._is_inlined(inline.kernel) else self._apart(inline, plain)
+            yield (
+                inline
+                if self._is_inlined(inline.kernel)
+                else self._apart(inline, plain, of_statement(statement))
+            )
 
     def _launch(
         self,
@@ -126,6 +138,7 @@ class Linker:
         args: Sequence[Pointer | Size],
         written: Sequence[Buffer],
         sizes: Mapping[Symbol, Size],
+        provenance: Provenance,
     ) -> LaunchKernel:
         self.scratch_bytes.add(substitute(code.scratch_bytes, sizes))
         tasks, most = (
@@ -133,7 +146,13 @@ class Linker:
             code.tasks if isinstance(code.tasks, int) else code.most_tasks,
         )
         extents = tuple(substitute(size, sizes) for size in code.gemm.extents) if code.gemm else ()
-        return LaunchKernel(self._number(code), tuple(args), tuple(written), tasks, most, extents)
+        return LaunchKernel(
+            self._number(code), tuple(args), tuple(written), tasks, most, extents, self._site(provenance)
+        )
+
+    def _site(self, provenance: Provenance) -> int:
+        self.sites.append(provenance)
+        return len(self.sites) - 1
 
     def _number(self, code: KernelCode) -> int:
         """The driver works out what depends on sizes."""
@@ -184,7 +203,7 @@ class Linker:
                 Step(self._number(plan.kernels[step.kernel]), tuple(map(before_calls, step.args)))
             )
         guard = Pointer(words[-1]) if plan.is_guarded else None
-        for step in plan.call.steps:
+        for step, own in zip(plan.call.steps, plan.debug.steps, strict=True):
             if isinstance(
                 step, Transfer
             ):  # Only the scalars of checks leave the GPU, and the guard's is the last.
@@ -193,7 +212,8 @@ class Linker:
                     guard = None
             elif plan.kernels[step.kernel].tasks != 0:
                 args, written = list(map(argument, step.args)), (arena, *call.outputs, *words)
-                yield self._launch(plan.kernels[step.kernel], args, written, sizes)
+                provenance = of_region_step(own, call.graph, canonical)
+                yield self._launch(plan.kernels[step.kernel], args, written, sizes, provenance)
         if guard:
             yield RequireAccuracy(guard)
 

@@ -42,7 +42,19 @@ from zyxc.compiler.loops.vectorize import StrictVectorizer, Vectorizer
 from zyxc.compiler.lowering.pipeline import LoweredGraph
 from zyxc.compiler.options import Options
 from zyxc.compiler.placement.topology import Topology
-from zyxc.compiler.plan import ACCURACY_GUARD, FAULT, Address, Check, Plan, Space, Stage, Step, Transfer
+from zyxc.compiler.plan import (
+    ACCURACY_GUARD,
+    FAULT,
+    Address,
+    Check,
+    DebugInfo,
+    Plan,
+    Provenance,
+    Space,
+    Stage,
+    Step,
+    Transfer,
+)
 from zyxc.compiler.profiler import Checker, KernelStore
 from zyxc.compiler.target import Device, Target
 
@@ -90,6 +102,7 @@ def compile_loops(
     else:
         driver, args, arena = build_host_driver(program, sizes, fault if checks else None, staged_bytes)
     steps = (linker.step(driver, args), *_commits(graph, homes, site.homes.outputs, linker))
+    commits = [Provenance(("copy",))] * (len(steps) - 1)
     is_on_gpu = device == "cuda"
     plan = Plan(
         hash=structural_hash(graph),
@@ -110,6 +123,7 @@ def compile_loops(
         gpu_inputs=frozenset(range(len(graph.inputs) * is_on_gpu)),
         gpu_outputs=frozenset(n for n, home in enumerate(site.homes.outputs) if home == "cuda"),
         callees=tuple(linker.callees),
+        debug=DebugInfo((linker.driver_provenance, *commits), tuple(linker.sites)),
     )
     report = loops_report(plan, program, linker, catalog.backend.roofline, timer)
     return replace(plan, report=report | {"seconds": round(time.monotonic() - began, 3)})

@@ -171,6 +171,7 @@ def _cut_out(
             args.append(id)
     region = builder.finish([builder.value(numbers[id]) for id in results])
     for position, id in enumerate(results):
-        nodes[id] = Node(prims.RESULT, (len(nodes),), Result(position, old[id].type), old[id].type)
+        result = Node(prims.RESULT, (len(nodes),), Result(position, old[id].type), old[id].type)
+        nodes[id] = result.at(old[id].location)
     binders = [id for id, x in enumerate(old) if x.binds and any(x.binds in n.symbols for n in region.nodes)]
     nodes.append(Node(REGION, (*args, *binders), Region(region), TOKEN))

@@ -6,12 +6,12 @@ from typing import Any
 
 from zyxc.compiler.autotune.call_timer import CallTimer, flops
 from zyxc.compiler.backends.interface import Roofline
-from zyxc.compiler.ir.graph import Graph, Role
 from zyxc.compiler.ir.library.calls import is_lapack
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.kernel.work import body_cost, nbytes, points
 from zyxc.compiler.loops.linker import Linker
-from zyxc.compiler.loops.statements import CallOut, Choose, Inline, Repeat, Suite
+from zyxc.compiler.loops.provenance import control_ops, ops_of
+from zyxc.compiler.loops.statements import CallOut, Inline, Repeat, Suite
 from zyxc.compiler.plan import Plan
 from zyxc.compiler.report.summary import call_microseconds
 from zyxc.compiler.report.traffic import traffic
@@ -85,17 +85,18 @@ def _own_kernels(
 
     if linker.device == "cpu":
         statements = list(program.walk())
-        ops = [name for name, kind in (("loop", Repeat), ("cond", Choose)) if kind in map(type, statements)]
         inlined = [statement.kernel for statement in statements if isinstance(statement, Inline)]
         time = sum(points(x.outer) * body_cost(x) for x in inlined) * roofline.lanes / roofline.ops
         name = plan.kernels[plan.call.steps[0].kernel].name  # type: ignore[union-attr]
-        add(name, "driver", ops or ["copy"], f"{len(inlined)} kernels inlined", 0, 0, time)
+        add(name, "driver", control_ops(program) or ["copy"], f"{len(inlined)} kernels inlined", 0, 0, time)
     for name, (entry, group) in linker.launched.items():
         kernel = entry.variant.main.kernel
         work = traffic(group)
         moved = min(nbytes(kernel.inputs + kernel.outputs), work.bytes)
         time = roofline.launch_microseconds + max(moved / roofline.bytes, work.flops / roofline.flops)
-        added = add(name, str(kernel.kind), _ops(group), str(entry.variant.schedule), moved, work.flops, time)
+        added = add(
+            name, str(kernel.kind), ops_of(group), str(entry.variant.schedule), moved, work.flops, time
+        )
         if entry.timing:
             added |= {"microseconds": round(entry.timing.microseconds, 3), "cost": "measured"}
         if entry.digest in linker.selector.verdicts.passed:
@@ -109,7 +110,3 @@ def _own_kernels(
         added = add(f"call_{number}", "call", [call.name], owner, moved, int(flops(call)), price.microseconds)
         added |= {"device": "cpu", "cost": "measured" if price.is_measured else "estimated"}
     return entries, details
-
-
-def _ops(group: Graph) -> list[str]:
-    return [node.op.name for node in group.nodes if node.op.role is not Role.SOURCE] or ["copy"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from zyxc.compiler.ir.graph import Graph
+from zyxc.compiler.ir.graph import Graph, Location
 from zyxc.compiler.ir.local_sizes import LocalSize
 from zyxc.compiler.ir.primitives.attributes import FunctionCall, Violation
 from zyxc.compiler.ir.sizes import Shape, Size
@@ -57,6 +57,8 @@ class Compute(NamedTuple):
     inputs: tuple[Buffer, ...]
     target: BufferBox
     reads: tuple[BufferBox, ...]
+    location: Location | None = None
+    """That of the node for whose sake it runs."""
 
 
 class CallRegion(NamedTuple):
@@ -73,8 +75,11 @@ class CallOut(NamedTuple):
     call: FunctionCall
     inputs: tuple[Pointer, ...]
     outputs: tuple[Buffer, ...]
+    location: Location | None = None
     callee: int = -1
     """Its position among the plan's, once it is linked."""
+    site: int = -1
+    """And its position in `DebugInfo.driven`."""
 
 
 class SwapBuffers(NamedTuple):
@@ -131,6 +136,8 @@ class LaunchKernel(NamedTuple):
     most_tasks: int
     extents: tuple[Size, ...]
     """Of a call of cuBLAS."""
+    site: int
+    """Its position in `DebugInfo.driven`."""
 
 
 class RequireAccuracy(NamedTuple):

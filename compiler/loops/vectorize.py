@@ -155,8 +155,9 @@ class _Batched:
     def _reduced(self, x: Value, box: Box, end: int) -> Value:
         reduction, before = self.running[end], read(x, box)
         assert reduction.combiner
-        total = self._filled_terms(end).reduce(reduction, (0,)).reshape(before.shape)
-        return write(x, box, before.apply(reduction.combiner, total))
+        with self.builder.at(self.nodes[end].location):
+            total = self._filled_terms(end).reduce(reduction, (0,)).reshape(before.shape)
+            return write(x, box, before.apply(reduction.combiner, total))
 
     def _terms(self, id: int) -> Value | None:
         """What each step has added to an accumulator as far as this node. None if that is nothing."""
@@ -184,7 +185,8 @@ class _Batched:
     def _value(self, id: int) -> tuple[Value, bool]:
         """And whether it has an axis for the steps."""
         if id not in self._values:
-            self._values[id] = value, is_batched = self._compute(id, self.nodes[id])
+            with self.builder.at(self.nodes[id].location):
+                self._values[id] = value, is_batched = self._compute(id, self.nodes[id])
             if is_batched and self._may_be_stored(id) and self._is_large(value):
                 raise UnbatchableError
         return self._values[id]

@@ -79,7 +79,9 @@ class InverseRewriter:
             if not prices.time(chosen):
                 break
         writer = _Writer(loader.builder, chosen, set(egraph.written))
-        products = [id for id in roots if graph.nodes[id].op is prims.MATMUL]
+        products = loader.builder.at_each(
+            graph.nodes, (x for x in roots if graph.nodes[x].op is prims.MATMUL)
+        )
         values = {id: writer.value(egraph.written[loader.positions[id]]) for id in products}
         return {id: Node(prims.RESHAPE, (x.id,), NewShape(x.shape), x.type) for id, x in values.items()}
 

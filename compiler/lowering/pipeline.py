@@ -1,10 +1,8 @@
 """Lowers a graph to one that has only kernels, control flow and calls, and gives its plan the written graph's face."""
 
 import json
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from zyxc.compiler.ir import primitives as prims
@@ -12,6 +10,7 @@ from zyxc.compiler.ir.canonical import named_sizes, structural_hash
 from zyxc.compiler.ir.control import Copier, all_nodes, with_effects
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.locations import relocated
 from zyxc.compiler.ir.unmarking import without_dead_nodes
 from zyxc.compiler.lowering.factorize import Factorizer, StrictFactorizer
 from zyxc.compiler.lowering.selections import SelectionRemover
@@ -28,10 +27,15 @@ class LoweredGraph:
     written: Graph
     graph: Graph
     """It has the same inputs and outputs, byte for byte. With control flow, what may fail is a further output."""
-    origins: Sequence[int]
-    """For each of its nodes, the written one that it comes from."""
     matches: Mapping[str, int]
     """By rule."""
+
+    @property
+    def origins(self) -> Sequence[int]:
+        """For each node of `graph`, the written one that it comes from."""
+        if self.graph is self.written:
+            return range(len(self.graph.nodes))
+        return [node.location if isinstance(node.location, int) else 0 for node in self.graph.nodes]
 
     def as_written(self, plan: Plan) -> Plan:
         """The plan of `graph`, as one of the written graph."""
@@ -56,12 +60,13 @@ class LoweredGraph:
 
 def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = None) -> LoweredGraph:
     """Products with inverses are rewritten only if there is a `timer` to price them."""
-    origins: Sequence[int] = range(len(written.nodes))
+    if written.has_control_flow or written.has_complex:
+        written = relocated(written, lambda number: number)
     graph, matches = written, dict[str, int]()
     ops = {node.op for node in all_nodes(written)} if written.has_control_flow else set()
     is_strict = numerics == "strict"
     if prims.NONZERO in ops:
-        graph, origins = _after(SelectionRemover, graph, origins)
+        graph = _after(SelectionRemover, graph)
     if prims.CALL in ops:
         if timer and not is_strict:
             from zyxc.compiler.lowering.inverses import (
@@ -69,16 +74,13 @@ def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = 
             )
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
-            origins, matches = [0] * len(graph.nodes), rewriter.matches
-        graph, origins = _after(StrictFactorizer if is_strict else Factorizer, graph, origins)
+            matches = rewriter.matches
+        graph = _after(StrictFactorizer if is_strict else Factorizer, graph)
     if graph.has_complex:
-        graph, origins = _after(StrictComplexSplitter if is_strict else ComplexSplitter, graph, origins)
-    return LoweredGraph(written, graph, origins, matches)
+        graph = _after(StrictComplexSplitter if is_strict else ComplexSplitter, graph)
+    return LoweredGraph(written, graph, matches)
 
 
-def _after(rewrite: type[Copier], graph: Graph, origins: Sequence[int]) -> tuple[Graph, Sequence[int]]:
-    """Without dead nodes. A new node comes from the first old one whose copy is not before it."""
-    changed, copies = rewrite.run(graph)
-    reached = list(accumulate(copies, max))
-    live, kept = without_dead_nodes(with_effects(changed), range(len(changed.nodes)))
-    return live, [origins[min(bisect_left(reached, id), len(origins) - 1)] for id in kept]
+def _after(rewrite: type[Copier], graph: Graph) -> Graph:
+    """Without dead nodes."""
+    return without_dead_nodes(with_effects(rewrite.run(graph)[0]), ())[0]

@@ -28,6 +28,9 @@ older files cannot do without, is such a change.
 ALIGNMENT = 64
 """Bytes. Scratch memory, and every space but inputs and outputs, starts on a multiple of this."""
 
+DRIVER_PREFIX = "loops_"
+"""Of the name of a driver, and of no other kernel."""
+
 
 class Space(StrEnum):
     INPUT = "input"
@@ -41,9 +44,9 @@ class Space(StrEnum):
     SIZE = "size"
     """No memory: the kernel gets the address's `offset` itself, as a 64-bit integer."""
     KERNEL = "kernel"
-    """The code of the plan's kernel at `position`, which a driver calls."""
+    """The code of the plan's kernel at `position`, which a driver calls. See `DebugInfo` for its `offset`."""
     CALLEE = "callee"
-    """What a driver gives the runtime to call the plan's callee at `position`."""
+    """What a driver gives the runtime to call the plan's callee at `position`. Likewise."""
     RUNTIME = "runtime"
     """What a driver spreads tasks over the threads with."""
 
@@ -214,6 +217,27 @@ class Nonempty(NamedTuple):
     length: Size
 
 
+class Provenance(NamedTuple):
+    """What a launch stands for."""
+
+    ops: tuple[str, ...] = ()
+    nodes: tuple[int, ...] = ()
+    """Of the canonical graph, as `ir/locations.py` numbers them."""
+    shares: tuple[float, ...] = ()
+    """For each of those, an estimate of its part of the work."""
+    is_guard: bool = False
+
+
+@dataclass(frozen=True)
+class DebugInfo:
+    """Only profiles read it. It is empty in a plan from before it existed."""
+
+    steps: tuple[Provenance, ...] = ()
+    """For each step of a call."""
+    driven: tuple[Provenance, ...] = ()
+    """For each statement of a driver that calls a kernel or a callee, by the offset of that address."""
+
+
 @dataclass(frozen=True)
 class Plan:
     hash: str
@@ -243,10 +267,16 @@ class Plan:
     """The positions of the inputs that it expects in the GPU's memory."""
     gpu_outputs: frozenset[int] = frozenset()
     callees: tuple[Callee, ...] = ()
+    debug: DebugInfo = DebugInfo()
 
     @property
     def is_guarded(self) -> bool:
         return self.checks[-1:] == (ACCURACY_GUARD,)
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether to run it twice would not be as to run it once."""
+        return any(callee.is_stateful for callee in self.callees)
 
     @property
     def stops_at_a_fault(self) -> bool:

@@ -76,6 +76,8 @@ class NamedInput:
 
 _INPUT_DEFAULTS = {"private": False, "bounds": None}
 """The file leaves out a field of an input that has this value."""
+_PLAN_DEFAULTS = {"callees": [], "debug": {"steps": [], "driven": []}}
+"""For the fields that older files lack."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Attachment:
     """The digests of a model's small weights, by name. They are constants, so `bind` refuses other values for them."""
     calibrated: Mapping[str, str] = field(default_factory=dict)
     """The fingerprints of the weights that its precisions were chosen for, by name. It takes no others."""
+    lines: Mapping[str, str] = field(default_factory=dict)
+    """As `NamedGraph.lines`."""
 
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """The user's own functions that it calls, by name. No file holds them."""
@@ -227,6 +231,10 @@ def _padding(length: int) -> bytes:
     return bytes(-length % _BLOB_ALIGNMENT)
 
 
+def _texts(value: object) -> dict[str, str]:
+    return {key: typed(text, str) for key, text in typed(value, dict).items()}
+
+
 class _FileWriter:
     """Gathers the blobs that the header points to, and turns an attachment into JSON."""
 
@@ -251,6 +259,7 @@ class _FileWriter:
             "sizes": to_json(attachment.sizes, self.blob),
             **({"built_in": dict(attachment.built_in)} if attachment.built_in else {}),
             **({"calibrated": dict(attachment.calibrated)} if attachment.calibrated else {}),
+            **({"lines": dict(attachment.lines)} if attachment.lines else {}),
         }
 
     def blob(self, data: bytes | memoryview) -> list[int]:
@@ -268,7 +277,7 @@ class _FileReader:
 
     def plan(self, value: Any) -> Plan | Recipe:
         if typed(value.get("convention", 1), int) == CONVENTION:
-            plan = from_json(Plan, {"callees": []} | value, self.blob)
+            plan = from_json(Plan, _PLAN_DEFAULTS | value, self.blob)
             validate_plan(plan)
             return plan
         return Recipe.parse(
@@ -306,8 +315,9 @@ class _FileReader:
                 name: self._array(at, types[name]) for name, at in typed(value["weights"], dict).items()
             },
             sizes=sizes,
-            built_in={name: typed(x, str) for name, x in typed(value.get("built_in", {}), dict).items()},
-            calibrated={name: typed(x, str) for name, x in typed(value.get("calibrated", {}), dict).items()},
+            built_in=_texts(value.get("built_in", {})),
+            calibrated=_texts(value.get("calibrated", {})),
+            lines=_texts(value.get("lines", {})),
         )
 
     def _array(self, value: Any, type: TensorType) -> Array:

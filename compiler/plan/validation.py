@@ -41,6 +41,8 @@ def validate_plan(plan: Plan) -> None:
     for callee in plan.callees:
         if callee.owner != "user" and callee.name not in (LAPACK if callee.owner == "lapack" else ROUTINES):
             raise ValueError("it calls a function that is not on the fixed list")
+    if any(len(x.nodes) != len(x.shares) for x in (*plan.debug.steps, *plan.debug.driven)):
+        raise ValueError("a launch's nodes and their shares differ in number")
     for step in steps:
         if isinstance(step, Transfer):
             _validate_transfer(step.source, step.target)

@@ -82,6 +82,11 @@ def explain(
     }
 
 
+def written_nodes(search: SearchState, runs: Sequence[Run]) -> list[list[int]]:
+    """For each run, the nodes of the graph that it stands for."""
+    return _written_nodes(search, runs, _members(search.egraph, runs))
+
+
 def _members(egraph: EGraph, runs: Sequence[Run]) -> list[list[tuple[int, Node]]]:
     """For each run, the classes that it computes, each with its term."""
     classes: defaultdict[Device | None, dict[Node, tuple[int, Node]]] = defaultdict(dict)

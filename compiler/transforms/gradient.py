@@ -38,7 +38,7 @@ def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequen
         parts[output.id].append(cotangent)
     found: dict[int, Value] = {}
     of_results: defaultdict[int, dict[int, Value]] = defaultdict(dict)
-    for id in reversed(between):
+    for id in builder.at_each(builder.nodes, reversed(between)):
         if id in of_results:
             args = builder.nodes[id].args
             positions = differentiated_arguments(builder.nodes, id, between, wanted)

@@ -166,14 +166,23 @@ class CupyGpu:
         with self._turn():
             self._runtime.deviceSynchronize()
 
+    def mark(self) -> Any:
+        with self._turn():
+            (event := self._cuda.Event()).record(self._main)
+        return event
+
+    def between(self, start: Any, end: Any) -> float:
+        with self._turn():
+            end.synchronize()
+            return 1000 * float(self._cuda.get_elapsed_time(start, end))
+
     def microseconds(self, work: Callable[[], None]) -> float:
         with self._turn():
             start, end = self._cuda.Event(), self._cuda.Event()
             start.record(self._main)
             work()
             end.record(self._main)
-            end.synchronize()
-            return 1000 * float(self._cuda.get_elapsed_time(start, end))
+            return self.between(start, end)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

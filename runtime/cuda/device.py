@@ -63,6 +63,12 @@ class Gpu(Protocol):
     def wait(self) -> None:
         """For all the work on the device, that of other streams too."""
 
+    def mark(self) -> Any:
+        """Queues a reading of the device's clock."""
+
+    def between(self, start: Any, end: Any) -> float:
+        """The microseconds from one mark to a later one, for which it waits."""
+
     def microseconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over what `work` queues."""
 

@@ -15,30 +15,30 @@ from zyxc.runtime.cuda.steps import GpuKernel, GpuSteps, Twin, load_kernels
 
 class GpuPlan:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._gpu = plan, current_gpu()
+        self._plan, self.device = plan, current_gpu()
         drivers = {step.kernel for step in plan.call.steps if isinstance(step, Step) and is_driven(step)}
         numbers = [
             number
             for number, code in enumerate(plan.kernels)
             if code.device == "cuda" and number not in drivers
         ]
-        loaded = load_kernels(self._gpu, [plan.kernels[number] for number in numbers])
+        loaded = load_kernels(self.device, [plan.kernels[number] for number in numbers])
         self.kernels = dict(zip(numbers, loaded, strict=True))
         self.kernels |= {number: GpuKernel(plan.kernels[number], None) for number in drivers}
         self.allocators: dict[int, Callable[..., Any]] = {
-            position: gpu_allocator(self._gpu, plan.outputs[position]) for position in plan.gpu_outputs
+            position: gpu_allocator(self.device, plan.outputs[position]) for position in plan.gpu_outputs
         }
-        self.steps = partial(GpuSteps, self._gpu)
+        self.steps: Callable[..., GpuSteps] = partial(GpuSteps, self.device)
         self._in_prepare, self._in_call = (
             {at.position for step in stage.steps for at in step.args if at.space is Space.INPUT}
             for stage in (plan.prepare, plan.call)
         )
 
     def constants(self, constants: Array) -> Twin:
-        return Twin(constants, GpuArray.upload(self._gpu, constants))
+        return Twin(constants, GpuArray.upload(self.device, constants))
 
     def prepared(self, memory: Array) -> Twin:
-        return Twin(memory, GpuArray.of_bytes(self._gpu, fixed(self._plan.gpu_prepared_bytes)))
+        return Twin(memory, GpuArray.of_bytes(self.device, fixed(self._plan.gpu_prepared_bytes)))
 
     def move_frozen(self, frozen: Mapping[int, AnyArray]) -> tuple[list[Any], dict[int, AnyArray]]:
         """The prepare stage's inputs, and those that had to move and that calls read, which so move only once."""
@@ -62,4 +62,4 @@ class GpuPlan:
         return [n for n in positions if isinstance(inputs[n], GpuArray) == (specs[n].donate in on_gpu)]
 
     def _move(self, position: int, array: AnyArray) -> AnyArray:
-        return on_gpu(array, self._gpu) if position in self._plan.gpu_inputs else on_cpu(array)
+        return on_gpu(array, self.device) if position in self._plan.gpu_inputs else on_cpu(array)

@@ -207,10 +207,13 @@ class GpuSteps:
             return NUMBER if buffer == len(self._buffer_bytes) else buffer, offset
 
         launches = [KernelCall(self._kernels[step.kernel], list(map(place, step.args))) for step in steps]
-        table = StepTable(launches, self._buffer_bytes, self._threads, 0, self._symbols, self._in_place)
+        table = self._table(steps, launches)
         if self._symbols:
             return lambda run: table.run_at(run.sizes, *run.arrays)
         return lambda run: table.run(*run.arrays)
+
+    def _table(self, steps: Sequence[Step], launches: Sequence[KernelCall]) -> StepTable:
+        return StepTable(launches, self._buffer_bytes, self._threads, 0, self._symbols, self._in_place)
 
     def _launches(self, steps: Sequence[Step]) -> _Part:
         launches = []
@@ -231,9 +234,9 @@ class GpuSteps:
     def _driven(self, steps: Sequence[Step]) -> _Part:
         [step] = steps
         drive, host = load_driver(self._kernels[step.kernel].code), Host(self._gpu)
-        loaded = {Space.KERNEL: self._kernels, Space.CALLEE: self._callees}
         places = [
-            loaded[at.space][at.position] if at.space in loaded else self._place(at) for at in step.args
+            self._loaded(at) if at.space in (Space.KERNEL, Space.CALLEE) else self._place(at)
+            for at in step.args
         ]
 
         def run_driver(run: _Run) -> None:
@@ -242,6 +245,9 @@ class GpuSteps:
                 run.arrays[places[-1][0]].view(np.int64)[: len(fault)] = fault
 
         return run_driver
+
+    def _loaded(self, at: Address) -> Any:
+        return (self._kernels if at.space is Space.KERNEL else self._callees)[at.position]
 
     def _products(self, steps: Sequence[Step]) -> _Part:
         """They are parts of their own, since CuPy refuses cuBLAS while a graph is recorded."""

@@ -75,13 +75,10 @@ class StepTable:
         in_place: Container[int] = (),
         veto: tuple[int, Size] | None = None,
     ) -> None:
-        self._launches = launches  # The table holds only the addresses of their kernels.
         self._threads = threads if _most_tasks(launches) > 1 or _forks(launches) else 1
         self._workspaces: deque[Array] = deque(maxlen=IDLE_WORKSPACES)
-        words = table_words(launches, buffer_bytes, self._threads, arena_bytes, in_place, veto)
-        self._formulas = Formulas(words, symbols)
-        if not symbols:
-            self._fix(())
+        self._symbols, self._memory = symbols, (buffer_bytes, self._threads, arena_bytes, in_place, veto)
+        self._write(launches)
         self._run_stage = stage_runner()
 
     def run(self, *buffers: Array | None) -> None:
@@ -113,6 +110,12 @@ class StepTable:
         table._workspaces = deque(maxlen=IDLE_WORKSPACES)
         return table
 
+    def with_launches(self, launches: Sequence[KernelCall]) -> "StepTable":
+        """One on the same threads and workspaces, so they must need the same scratch memory as this one's."""
+        table = copy.copy(self)
+        table._write(launches)
+        return table
+
     @property
     def workspace_bytes(self) -> int:
         """For a table without symbols."""
@@ -134,6 +137,12 @@ class StepTable:
 
     def free_workspaces(self) -> None:
         self._workspaces.clear()
+
+    def _write(self, launches: Sequence[KernelCall]) -> None:
+        self.launches = launches  # The table holds only the addresses of their kernels.
+        self._formulas = Formulas(table_words(launches, *self._memory), self._symbols)
+        if not self._symbols:
+            self._fix(())
 
     def _fix(self, sizes: Sequence[int]) -> None:
         self._words = self._formulas.evaluate(sizes)

@@ -175,13 +175,18 @@ class EmulatedGpu:
             finally:
                 self._queue.clear()
 
-    def microseconds(self, work):
+    def mark(self):
         """The emulator's own time, which says nothing of a GPU."""
         self.wait()
-        start = time.perf_counter()
+        return time.monotonic_ns()
+
+    def between(self, start, end):
+        return (end - start) / 1000
+
+    def microseconds(self, work):
+        start = self.mark()
         work()
-        self.wait()
-        return (time.perf_counter() - start) * 1e6
+        return self.between(start, self.mark())
 
     def _submit(self, kind, blocks, action):
         with self._lock:

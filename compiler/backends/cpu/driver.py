@@ -40,7 +40,7 @@ from zyxc.compiler.loops.statements import (
     Suite,
     SwapBuffers,
 )
-from zyxc.compiler.plan import ALIGNMENT, Address, KernelCode, Space, fault_code
+from zyxc.compiler.plan import ALIGNMENT, DRIVER_PREFIX, Address, KernelCode, Space, fault_code
 from zyxc.compiler.target import Target
 
 _NO_KERNEL = Kernel(Kind.MAP, (), (), (), (), ())
@@ -60,7 +60,7 @@ def build_driver(
     frame.bound |= {x: frame.argument(Address(Space.SIZE, 0, x.expr), "i64") for x in sizes}
     frame.declare(program)
     frame.run(program)
-    name = f"loops_{hashlib.sha256(f.module('').encode()).hexdigest()[:10]}"
+    name = f"{DRIVER_PREFIX}{hashlib.sha256(f.module('').encode()).hexdigest()[:10]}"
     source = f.module(name)
     binary = emit_object(source, target, in_written_order=False, optimizes=True)
     scratch_bytes = shared.private_bytes + room_for(
@@ -195,7 +195,7 @@ class _Frame:
         self.f.run(name, self._words(values), self.scratch)
 
     def _launch(self, statement: LaunchKernel) -> None:
-        f, kernel = self.f, self.argument(Address(Space.KERNEL, statement.kernel, 0))
+        f, kernel = self.f, self.argument(Address(Space.KERNEL, statement.kernel, statement.site))
         tasks = self._size(statement.tasks).at_most(statement.most_tasks).at_least(1)
         with self._spilled([x.buffer for x in _pointers(statement)], statement.written):
             words = self._words(
@@ -218,7 +218,7 @@ class _Frame:
                     for x, type in zip(pointers, types, strict=True)
                     for word in (x, *map(self._size, type.shape))
                 )
-                self._fail_if(~self._call(statement.callee, list(words)), Violation.RAISED)
+                self._fail_if(~self._call(statement, list(words)), Violation.RAISED)
                 return
             batch = call.results[-1].shape
             with self.f.loop(0, self._size(product(batch))) as step:
@@ -232,7 +232,7 @@ class _Frame:
                     self._by_reference(x, matrices)
                     for x in fortran_arguments(call.name, call.arguments, call.settings)
                 ]
-                self._call(statement.callee, listed + listed[:1] * (MOST_ARGUMENTS - len(listed)))
+                self._call(statement, listed + listed[:1] * (MOST_ARGUMENTS - len(listed)))
 
     def _by_reference(self, argument: Argument, arrays: Sequence[Reg]) -> Reg:
         if isinstance(argument, ArrayAt):
@@ -244,11 +244,12 @@ class _Frame:
         )
         return self._words([size.cast("trunc", "i32")])
 
-    def _call(self, callee: int, words: Sequence[Reg]) -> Reg:
+    def _call(self, statement: CallOut, words: Sequence[Reg]) -> Reg:
         """Whether it has returned, and not raised."""
         f, runtime = self.f, self.argument(Address(Space.RUNTIME, 0, 0))
         call_out = f.load_input(runtime.offset("ptr", _CALL_OUT), "ptr")
-        return f.ask(call_out, self.argument(Address(Space.CALLEE, callee, 0)), self._words(words))
+        callee = self.argument(Address(Space.CALLEE, statement.callee, statement.site))
+        return f.ask(call_out, callee, self._words(words))
 
     def _fork(self, kernel: Reg, tasks: Reg, words: Reg) -> None:
         runtime = self.argument(Address(Space.RUNTIME, 0, 0))

@@ -24,7 +24,7 @@ from zyxc.compiler.loops.statements import (
     Suite,
     SwapBuffers,
 )
-from zyxc.compiler.plan import Address, KernelCode, Space, fault_code
+from zyxc.compiler.plan import DRIVER_PREFIX, Address, KernelCode, Space, fault_code
 
 
 def build_host_driver(
@@ -37,7 +37,7 @@ def build_host_driver(
         arena += aligned(upper_bound(buffer.nbytes))
     lines = [f"    {line}\n" for line in writer.block(program)]
     source = "".join(["def drive(host, args):\n", *lines])
-    name = f"loops_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
+    name = f"{DRIVER_PREFIX}{hashlib.sha256(source.encode()).hexdigest()[:10]}"
     args = (*writer.addresses, Address(Space.RUNTIME, 0, 0, "cuda"), *filter(None, [fault]))
     return KernelCode(name, "cuda", source, b"", 1), args, arena
 
@@ -55,16 +55,16 @@ class _HostWriter:
         yield "pass"
         for statement in block.statements:
             match statement:
-                case LaunchKernel(kernel, args, _, tasks, most, extents):
-                    code = self._argument(kernel, Address(Space.KERNEL, kernel, 0))
+                case LaunchKernel(kernel, args, _, tasks, most, extents, site):
+                    code = self._argument(site, Address(Space.KERNEL, kernel, site))
                     grid = list(map(self._size, extents)) or [f"max(1, min({self._size(tasks)}, {most}))"]
                     values = (self._pointer(x) if isinstance(x, Pointer) else self._size(x) for x in args)
                     yield f"host.launch({code}, [{', '.join(grid)}], [{', '.join(values)}])"
-                case CallOut(call, inputs, outputs, callee):
+                case CallOut(call, inputs, outputs, _, callee, site):
                     pointers = (*map(self._pointer, inputs), *map(self._memory, outputs))
                     shapes = (map(self._size, type.shape) for type in (*call.arguments, *call.results))
                     words = (word for x, shape in zip(pointers, shapes, strict=True) for word in (x, *shape))
-                    function = self._argument(("callee", callee), Address(Space.CALLEE, callee, 0))
+                    function = self._argument(site, Address(Space.CALLEE, callee, site))
                     yield f"host.call({function}, [{', '.join(words)}])"
                 case SwapBuffers(source, target):
                     a, b = self._memory(source), self._memory(target)

@@ -72,11 +72,15 @@ class _WrittenNode(NamedTuple):
 
 
 @without_cycle_collection()
-def read_graph(document: object, check_count: CountCheck = lambda written, count: None) -> NamedGraph:
+def read_graph(
+    document: object,
+    check_count: CountCheck = lambda written, count: None,
+    lines: Mapping[int, str] | None = None,
+) -> NamedGraph:
     """The graph that `document` describes, with its dead nodes and in no canonical order.
 
     One op may become thousands of primitives, so `check_count` is told their number as it grows, after
-    the number of nodes and arguments in the document.
+    the number of nodes and arguments in the document. `lines` are those of its entries, by their identities.
     """
     try:
         version = _read_version(_to_object(document))
@@ -87,7 +91,7 @@ def read_graph(document: object, check_count: CountCheck = lambda written, count
     except BadInputError as error:
         raise error.at("the graph") from None
     named = {name: _read_size(name, entry) for name, entry in sizes.items()}
-    reader = _GraphReader(Builder(), named, outputs, check_count, version)
+    reader = _GraphReader(Builder(), named, outputs, check_count, version, lines or {})
     _read_each("input", inputs, reader.declare_input)
     _read_each("node", nodes, reader.declare_node)
     return reader.build()
@@ -101,6 +105,7 @@ class _GraphReader:
         outputs: Mapping[str, int],
         check_count: CountCheck,
         version: int,
+        entry_lines: Mapping[int, str],
     ) -> None:
         self.builder, self.sizes, self.outputs = builder, dict(sizes), outputs
         self.check_count, self.version = check_count, version
@@ -111,6 +116,8 @@ class _GraphReader:
         self.steps: dict[str, _WrittenNode] = {}
         self.values: dict[str, Value] = {}
         self.places: dict[int, str] = {}
+        self.entry_lines, self.lines = entry_lines, dict[str, str]()
+        self.is_body = False
 
     def declare_input(self, entry: object, place: str) -> None:
         fields = _Fields(entry, ("name", "dtype", "shape", "frozen", "device", "donate"))
@@ -138,6 +145,8 @@ class _GraphReader:
             raise BadValueError("it has several results, so attribute 'index' must choose one")
         fields.optional("source", to_text)
         args = fields.optional("args", to_list) or ()
+        if (line := self.entry_lines.get(id(entry))) and self.lines.setdefault(place, line) != line:
+            place = f"{place} at {line}"  # Each body has names of its own.
         self.steps[name] = _WrittenNode(op, args, attrs, fields.optional("device", DEVICE_WORDS.read), place)
 
     def build(self) -> NamedGraph:
@@ -147,11 +156,13 @@ class _GraphReader:
                 raise BadValueError(f"the shape of output {describe(name)} depends on data")
         self._check_donations(outputs)
         graph = self.builder.finish(outputs)
-        return NamedGraph(graph, tuple(self.input_names), tuple(self.outputs), self.places)
+        return NamedGraph(graph, tuple(self.input_names), tuple(self.outputs), self.places, self.lines)
 
     def _evaluate(self, outputs: Sequence[str], owner: str) -> list[Value]:
         self.written += len(self.input_names) + sum(1 + len(step.args) for step in self.steps.values())
         for name in self._in_order():
+            if self.is_body:
+                self.builder.location = self.steps[name].place
             self.values[name] = self._apply(self.steps[name])
             self.check_count(self.written, len(self.builder.nodes))
         for name in outputs:
@@ -167,11 +178,13 @@ class _GraphReader:
         )
         if len(inputs) != len(args) or len(set(map(_to_name, inputs))) < len(inputs):
             raise BadValueError(f"a body needs a name of its own for each of its {len(args)} inputs")
-        inner = _GraphReader(self.builder, sizes, {}, self.check_count, self.version)
+        inner = _GraphReader(self.builder, sizes, {}, self.check_count, self.version, self.entry_lines)
+        inner.lines, inner.is_body = self.lines, True
         inner.values, inner.input_names = dict(zip(inputs, args, strict=True)), list(inputs)
         inner.written = self.written
         _read_each("node", nodes, inner.declare_node)
-        results = inner._evaluate(list(map(_to_name, outputs)), "the body")
+        with self.builder.at(None):
+            results = inner._evaluate(list(map(_to_name, outputs)), "the body")
         self.written = inner.written
         return results
 

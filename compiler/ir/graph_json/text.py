@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from zyxc.compiler.ir.errors import BadValueError, TooLargeError
@@ -9,6 +10,7 @@ from zyxc.compiler.ir.gc_pause import without_cycle_collection
 from zyxc.compiler.ir.typecheck.messages import describe
 
 _BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
+_NAME_KEY = re.compile(r'"name"\s*:')
 _TRAILING_COMMA = re.compile(r",\s*[\]}]")
 
 
@@ -35,6 +37,30 @@ def decode_json(data: bytes) -> object:
         # Python refuses an integer of thousands of digits, and does not say where it is.
         longest = max(re.finditer(r"\d+", text), key=lambda digits: len(digits[0]))
         raise _broken(text, longest.start(), "this number is too long") from None
+
+
+def lines_of_names(data: bytes, document: object) -> dict[int, int]:
+    """The line of the key "name" in each object of `document` that has one, by the object's identity.
+
+    It is empty if the text has tricks that hide or mimic such a key, such as escaped letters.
+    """
+    text, lines, line, position = _decode_text(data), [], 1, 0
+    for key in _NAME_KEY.finditer(text):
+        lines.append(line := line + text.count("\n", position, position := key.start()))
+    objects = list(_named_objects(document))
+    return dict(zip(map(id, objects), lines, strict=True)) if len(objects) == len(lines) else {}
+
+
+def _named_objects(document: object) -> Iterator[object]:
+    """In the order of their keys "name" in the text."""
+    waiting: list[Any] = [document]
+    while waiting:
+        if type(value := waiting.pop()) is dict:
+            waiting += [(value,) if key == "name" else x for key, x in reversed(value.items())]
+        elif type(value) is list:
+            waiting += reversed(value)
+        elif type(value) is tuple:  # No JSON value is one.
+            yield value[0]
 
 
 def _decode_text(data: bytes) -> str:
