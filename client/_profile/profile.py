@@ -50,7 +50,10 @@ class Profile:
         """Both tables, each with at most this many rows and a sum of the others. With None, they have all."""
         if rows is not None and (type(rows) is not int or rows < 0):
             raise BadValueError(f"rows must be None or an int of at least 0, not {rows!r}")
-        return format_profile(self.microseconds, self.kernels, self.lines, rows)
+        text = format_profile(self.microseconds, self.kernels, self.lines, rows)
+        if dropped := self._timeline.dropped_spans:
+            text += f"\n\nThe trace leaves out {format_count(dropped, 'span')} for lack of room. These tables count all."
+        return text
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace in Chrome's trace event format, which Perfetto opens."""

@@ -24,11 +24,10 @@ def chrome_trace(timeline: Timeline, lines: Mapping[str, str]) -> Json:
         event for plan in timeline.plans for event in _plan_events(plan, timeline.thread, tracks, lines)
     )
     events.sort(key=lambda event: (event["ts"], -event["dur"]))
-    dropped = sum(plan.timings.dropped_spans for plan in timeline.plans)
     return {
         "traceEvents": [*tracks.names(), *events],
         "displayTimeUnit": "ns",
-        "otherData": {"dropped_spans": dropped},
+        "otherData": {"dropped_spans": timeline.dropped_spans},
     }
 
 

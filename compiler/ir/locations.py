@@ -16,7 +16,7 @@ def relocated(graph: G, locate: Callable[[int], Location | None]) -> G:
     """
     numbers = count()
 
-    def visit(graph: G) -> G:
+    def visit(graph: Any) -> Any:
         locations = [locate(next(numbers)) for _ in graph.nodes]
         return replace(graph, nodes=tuple(map(Node.at, map(with_bodies, graph.nodes), locations)))
 
@@ -26,7 +26,8 @@ def relocated(graph: G, locate: Callable[[int], Location | None]) -> G:
         attrs: Any = node.attrs
         return node._replace(attrs=attrs._make(visit(x) if isinstance(x, Body) else x for x in attrs))
 
-    return visit(graph)
+    result: G = visit(graph)
+    return result
 
 
 def places_in(graph: Graph) -> dict[int, str]:

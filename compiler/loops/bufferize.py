@@ -237,7 +237,7 @@ class _Planner:
                 buffers = self._operands(id, node.args, range(body.results))
                 outputs = buffers[: body.results]
                 block = self._block(body, buffers, outputs, is_in_loop=True)
-                emit(Repeat(attrs.index, outputs[0] if is_conditional else None, block))
+                emit(Repeat(attrs.index, outputs[0] if is_conditional else None, block, node.location))
             case Branches() as bodies:
                 origins = _origins(bodies)
                 condition, *buffers = self._operands(id, node.args, [1 + n for n in origins.values()])

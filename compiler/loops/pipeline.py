@@ -25,6 +25,7 @@ from zyxc.compiler.loops.linker import Linker
 from zyxc.compiler.loops.liveness import prune
 from zyxc.compiler.loops.merging import merge_loops
 from zyxc.compiler.loops.parallel import mark_parallel_loops
+from zyxc.compiler.loops.provenance import of_copy
 from zyxc.compiler.loops.report import loops_report
 from zyxc.compiler.loops.selection import Selector
 from zyxc.compiler.loops.simplify import Simplifier
@@ -49,7 +50,6 @@ from zyxc.compiler.plan import (
     Check,
     DebugInfo,
     Plan,
-    Provenance,
     Space,
     Stage,
     Step,
@@ -101,8 +101,10 @@ def compile_loops(
         )
     else:
         driver, args, arena = build_host_driver(program, sizes, fault if checks else None, staged_bytes)
-    steps = (linker.step(driver, args), *_commits(graph, homes, site.homes.outputs, linker))
-    commits = [Provenance(("copy",))] * (len(steps) - 1)
+    first = linker.step(driver, args)
+    commits = _commits(graph, homes, site.homes.outputs, linker)
+    steps = (first, *commits.values())
+    copies = (of_copy(graph.nodes[graph.outputs[position]].location) for position in commits)
     is_on_gpu = device == "cuda"
     plan = Plan(
         hash=structural_hash(graph),
@@ -123,7 +125,7 @@ def compile_loops(
         gpu_inputs=frozenset(range(len(graph.inputs) * is_on_gpu)),
         gpu_outputs=frozenset(n for n, home in enumerate(site.homes.outputs) if home == "cuda"),
         callees=tuple(linker.callees),
-        debug=DebugInfo((linker.driver_provenance, *commits), tuple(linker.sites)),
+        debug=DebugInfo((linker.driver_provenance, *copies), tuple(linker.sites)),
     )
     report = loops_report(plan, program, linker, catalog.backend.roofline, timer)
     return replace(plan, report=report | {"seconds": round(time.monotonic() - began, 3)})
@@ -158,16 +160,16 @@ def _homes(graph: Graph, are_near: Sequence[bool]) -> tuple[list[Buffer], Size]:
 
 def _commits(
     graph: Graph, homes: Sequence[Buffer], devices: Sequence[Device], linker: Linker
-) -> list[Step | Transfer]:
-    """They follow the driver, so Ctrl-C can stop that, and a call that fails leaves its inputs as they were."""
-    steps: list[Step | Transfer] = []
+) -> dict[int, Step | Transfer]:
+    """By output. They follow the driver, so Ctrl-C can stop that, and a call that fails leaves its inputs alone."""
+    steps: dict[int, Step | Transfer] = {}
     for position, (type, buffer, device) in enumerate(zip(graph.output_types, homes, devices, strict=True)):
         source, output = (
             Pointer(buffer).address._replace(device=linker.device),
             Address(Space.OUTPUT, position, 0),
         )
         if source.space is Space.ARENA and device == linker.device:
-            steps.append(linker.copy_step(copy_statement(type, buffer, Buffer(type.nbytes, output))))
+            steps[position] = linker.copy_step(copy_statement(type, buffer, Buffer(type.nbytes, output)))
         elif source.space is Space.ARENA:
-            steps.append(Transfer(source, output, type.nbytes))
+            steps[position] = Transfer(source, output, type.nbytes)
     return steps

@@ -1,7 +1,7 @@
 """Finds the written nodes that statements stand for, from the locations that the passes have carried along."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 
 from zyxc.compiler.assemble.provenance import provenance_of, work_by_node
 from zyxc.compiler.ir.canonical import Canonical
@@ -40,25 +40,34 @@ def of_region_step(step: Provenance, region: Graph, canonical: Canonical) -> Pro
 
 
 def of_driver(program: Suite, is_inlined: Callable[[Compute], bool]) -> Provenance:
-    """The driver's own work is that of its inlined statements, as often as each is likely to run."""
+    """Its own work is the steps of its loops and its inlined statements, as often as each is likely to run."""
     work: defaultdict[int, float] = defaultdict(float)
-    for statement, trips in _with_trips(program, 1):
-        if is_inlined(statement):
-            for node, amount in _work(statement).items():
-                work[node] += amount * trips
-    return provenance_of(control_ops(program) or ["driver"], work)
+
+    def add(amounts: Mapping[int, float], times: int) -> None:
+        for node, amount in amounts.items():
+            work[node] += amount * times
+
+    def visit(block: Suite, times: int) -> None:
+        for statement in block.statements:
+            match statement:
+                case Compute() if is_inlined(statement):
+                    add(_work(statement), times)
+                case Repeat(index, _, body, location):
+                    trips = GUESSED_TRIPS if is_unbounded(index.extent) else max(typical(index.extent), 1)
+                    add(_all_at(location, trips), times)
+                    visit(body, times * trips)
+                case Choose(_, then, otherwise):
+                    visit(then, times)
+                    visit(otherwise, times)
+                case Compute(location=location) | CallOut(location=location):
+                    add(_all_at(location, 1), times)
+
+    visit(program, 1)
+    return provenance_of(control_ops(program), work)
 
 
-def _with_trips(block: Suite, trips: int) -> Iterator[tuple[Compute, int]]:
-    for statement in block.statements:
-        match statement:
-            case Compute():
-                yield statement, trips
-            case Repeat(index, _, body):
-                own = GUESSED_TRIPS if is_unbounded(index.extent) else max(typical(index.extent), 1)
-                yield from _with_trips(body, trips * own)
-            case Choose(_, then, otherwise):
-                yield from (*_with_trips(then, trips), *_with_trips(otherwise, trips))
+def of_copy(location: Location | None) -> Provenance:
+    return provenance_of(["copy"], _all_at(location, 1))
 
 
 def _work(statement: Compute) -> dict[int, float]:

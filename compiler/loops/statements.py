@@ -108,6 +108,7 @@ class Repeat(NamedTuple):
     index: LocalSize  # type: ignore[assignment]
     condition: Buffer | None
     body: Suite
+    location: Location | None = None
     task_steps: int = 0
     """If not 0, the steps are independent, and this many are worth a task."""
 

@@ -7,7 +7,7 @@ factorisation is then computed, which the solves share.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -20,7 +20,7 @@ from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.builder import Builder, Value
 from zyxc.compiler.ir.control import check, with_effects
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.graph import Body, Node, TensorType
+from zyxc.compiler.ir.graph import Body, Location, Node, TensorType
 from zyxc.compiler.ir.library.calls import call
 from zyxc.compiler.ir.library.lapack import solve_call
 from zyxc.compiler.ir.ops.elementwise import abs_
@@ -78,7 +78,8 @@ class InverseRewriter:
             chosen = {owner: egraph.classes[owner][position] for owner, position in positions.items()}
             if not prices.time(chosen):
                 break
-        writer = _Writer(loader.builder, chosen, set(egraph.written))
+        locations = {egraph.written[term]: graph.nodes[id].location for id, term in loader.positions.items()}
+        writer = _Writer(loader.builder, chosen, dict.fromkeys(egraph.written) | locations)
         products = loader.builder.at_each(
             graph.nodes, (x for x in roots if graph.nodes[x].op is prims.MATMUL)
         )
@@ -246,9 +247,16 @@ class _Prices:
 class _Writer:
     """Adds the chosen terms to the graph. A matrix that the written form lacks is checked to be in range."""
 
-    def __init__(self, builder: Builder, chosen: dict[int, MatrixTerm], written: Container[int]) -> None:
+    def __init__(
+        self, builder: Builder, chosen: dict[int, MatrixTerm], written: Mapping[int, Location | None]
+    ) -> None:
+        """`written` has the classes of the written form."""
         self._builder, self._chosen, self._written = builder, chosen, written
-        self.value = cache(self._build)
+        self.value = cache(self._located)
+
+    def _located(self, owner: int) -> Value:
+        with self._builder.at(self._written.get(owner)):
+            return self._build(owner)
 
     def _build(self, owner: int) -> Value:
         constructor, classes, node = self._chosen[owner]

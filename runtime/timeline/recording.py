@@ -35,6 +35,10 @@ class Timeline:
     end: int
     plans: Sequence[PlanTimeline]
 
+    @property
+    def dropped_spans(self) -> int:
+        return sum(plan.timings.dropped_spans for plan in self.plans)
+
 
 def record_call(
     call: Callable[[], Any], rehearse: Callable[[], object] | None, expected: Iterable[Executable] = ()

@@ -82,5 +82,5 @@ class TimedExecutable(Executable):
             own = [step for step in stage.steps if isinstance(step, Step)]
             return steps.with_launches(self._probes.around(own, steps.launches))
         timed = self._steps(stage)
-        timed._workspaces = steps._workspaces  # type: ignore[assignment]
+        timed._workspaces = steps._workspaces
         return timed
