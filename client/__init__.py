@@ -17,6 +17,7 @@ _MODULES = {
     "Profile": "zyxc._profile.profile",
     "Program": "zyxc._api.program",
     "QuantizedArray": "zyxc._quantized.array",
+    "Rule": "zyxc._jit.rule",
     "Size": "zyxc._jit.declared",
     "Tape": "zyxc._tensor.autodiff.tape",
     "Tensor": "zyxc._tensor.tensor",
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from zyxc._array_api.sets import *  # noqa: F403
     from zyxc._jit.declared import Size as Size
     from zyxc._jit.function import jit as jit
+    from zyxc._jit.rule import Rule as Rule
     from zyxc._profile.profile import Profile as Profile
     from zyxc._quantized.array import QuantizedArray as QuantizedArray
     from zyxc._quantized.rounding import quantize as quantize

@@ -13,6 +13,7 @@ from zyxc._cli.arguments import (
     DEFAULTS,
     BudgetFlag,
     NumericsFlag,
+    RulesFlag,
     ServerFlag,
     SizeFlag,
     TargetFlag,
@@ -24,12 +25,12 @@ from zyxc._cli.arguments import (
     read_graph_argument,
     read_sizes,
 )
+from zyxc._cli.output_folder import write_folder
 from zyxc._cli.sample_files import read_samples
 from zyxc._cli.summary import show_summary
 from zyxc._precision.tolerance import ErrorBudget, read_error_budget
 from zyxc.compiler.ir.errors import BadValueError
 from zyxc.compiler.options import Numerics
-from zyxc.server.system.atomic_file import write_atomically
 
 
 def compile_command(
@@ -54,6 +55,7 @@ def compile_command(
     server: ServerFlag = None,
     numerics: NumericsFlag = DEFAULTS.numerics,
     budget: BudgetFlag = DEFAULTS.budget,
+    rules: RulesFlag = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -77,21 +79,22 @@ def compile_command(
     if tolerance is None and samples is None:
         if not (is_onnx(graph) or is_saved_plan(graph)):
             expect_compile(graph, server)
-        program = load_or_compile(graph, sizes, target, server, numerics, budget)
+        program = load_or_compile(graph, sizes, target, server, numerics, budget, rules=rules or ())
     elif is_saved_plan(graph):
         raise BadValueError("a saved plan keeps its precisions: for a --tolerance, compile its graph again")
     else:
         expect_compile(graph, server)
         source = read_graph_argument(graph, sizes)
         error_budget = _read_error_budget(tolerance, samples, source, numerics)
-        program = compile_with_flags(source, target, server, numerics, budget, error_budget)
+        program = compile_with_flags(
+            source, target, server, numerics, budget, error_budget, rules=rules or ()
+        )
     if output is not None:
         program.save(output, weights=True)
     if emit is not None:
-        from zyxc._export.manifest import emitted_files  # Here, since it loads LLVM.
+        from zyxc._export.manifest import MANIFEST, WEIGHTS, emitted_files  # Here, since it loads LLVM.
 
-        for name, content in emitted_files(program._plan, program._attachment).items():
-            write_atomically(emit / name, content)
+        write_folder(emit, emitted_files(program._plan, program._attachment), [MANIFEST, WEIGHTS])
     if as_json:
         print(json.dumps(program.report, indent=2))
     elif "saturation" in program.report:  # A plan of eager mode has no search to summarise.

@@ -52,7 +52,7 @@ class Profile:
             raise BadValueError(f"rows must be None or an int of at least 0, not {rows!r}")
         text = format_profile(self.microseconds, self.kernels, self.lines, rows)
         if dropped := self._timeline.dropped_spans:
-            text += f"\n\nThe trace leaves out {format_count(dropped, 'span')} for lack of room. These tables count all."
+            text += f"\n\nThe trace leaves out {format_count(dropped, 'span')}. The tables count all."
         return text
 
     def save(self, path: str | os.PathLike[str]) -> None:

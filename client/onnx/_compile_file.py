@@ -9,7 +9,7 @@ from zyxc._api.program import Program, program_of
 from zyxc._plans.source import start_daemon
 from zyxc._precision.tolerance import ErrorBudget
 from zyxc.compiler.ir.errors import DeviceError
-from zyxc.onnx._empty_axes import allow_empty_axes
+from zyxc.onnx._beyond_plan import allow_calls_beyond
 from zyxc.onnx._outline import ModelFile, reading
 from zyxc.onnx._translation_cache import TranslationCache
 from zyxc.onnx._unsupported import UnsupportedModelError
@@ -25,7 +25,7 @@ def compile_file(
 ) -> Program:
     """With `one_plan`, a branch on a size keeps one side, and a model that needs a call is refused."""
     with reading(source) as (outline, finish):
-        is_plain = error_budget is None and isinstance(sizes, Mapping)
+        is_plain = error_budget is None and not compiler.rules and isinstance(sizes, Mapping)
         cache = TranslationCache(outline, (dict(sizes), one_plan)) if is_plain else None
         record = cache.recall() if cache else None
         if record and (answer := compiler.find(record.hash)):
@@ -34,7 +34,7 @@ def compile_file(
                 program._load()
             if file := record.completed(finish()):
                 program = bind_weights(program, constants := record.constants(file.held))
-                allow_empty_axes(program, file, constants, sizes, compiler)
+                allow_calls_beyond(program, file, constants, sizes, compiler)
                 return program
         start_daemon(compiler.server)
         from zyxc.onnx._deferred import compile_model  # While the daemon starts.

@@ -1,13 +1,13 @@
 """Lowers a graph to one that has only kernels, control flow and calls, and gives its plan the written graph's face."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.canonical import named_sizes, structural_hash
-from zyxc.compiler.ir.control import Copier, all_nodes, with_effects
+from zyxc.compiler.ir.control import all_nodes, with_effects
 from zyxc.compiler.ir.graph import Graph
 from zyxc.compiler.ir.graph_json import write_graph
 from zyxc.compiler.ir.locations import relocated
@@ -20,6 +20,7 @@ from zyxc.compiler.plan import Plan
 
 if TYPE_CHECKING:
     from zyxc.compiler.autotune.call_timer import CallTimer
+    from zyxc.compiler.user_rules.contests import Contests
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,20 @@ class LoweredGraph:
         )
 
 
-def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = None) -> LoweredGraph:
-    """Products with inverses are rewritten only if there is a `timer` to price them."""
-    if written.has_control_flow or written.has_complex:
+def lower_graph(
+    written: Graph, numerics: Numerics, timer: "CallTimer | None" = None, contests: "Contests | None" = None
+) -> LoweredGraph:
+    """Products with inverses are rewritten only if there is a `timer` to price them. The result has no rules."""
+    if written.has_control_flow or written.has_complex or written.rules:
         written = relocated(written, lambda number: number)
-    graph, matches = written, dict[str, int]()
-    ops = {node.op for node in all_nodes(written)} if written.has_control_flow else set()
+    graph, matches = replace(written, rules=()) if written.rules else written, dict[str, int]()
+    if contests:
+        rewritten, matches = _after(contests.rewrite, graph), contests.matches
+        graph = rewritten if contests.wins else graph
+    ops = {node.op for node in all_nodes(graph)} if graph.has_control_flow else set()
     is_strict = numerics == "strict"
     if prims.NONZERO in ops:
-        graph = _after(SelectionRemover, graph)
+        graph = _after(SelectionRemover.run, graph)
     if prims.CALL in ops:
         if timer and not is_strict:
             from zyxc.compiler.lowering.inverses import (
@@ -74,13 +80,13 @@ def lower_graph(written: Graph, numerics: Numerics, timer: "CallTimer | None" = 
             )
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
-            matches = rewriter.matches
-        graph = _after(StrictFactorizer if is_strict else Factorizer, graph)
+            matches = {**matches, **rewriter.matches}
+        graph = _after((StrictFactorizer if is_strict else Factorizer).run, graph)
     if graph.has_complex:
-        graph = _after(StrictComplexSplitter if is_strict else ComplexSplitter, graph)
+        graph = _after((StrictComplexSplitter if is_strict else ComplexSplitter).run, graph)
     return LoweredGraph(written, graph, matches)
 
 
-def _after(rewrite: type[Copier], graph: Graph) -> Graph:
+def _after(rewrite: Callable[[Graph], tuple[Graph, list[int]]], graph: Graph) -> Graph:
     """Without dead nodes."""
-    return without_dead_nodes(with_effects(rewrite.run(graph)[0]), ())[0]
+    return without_dead_nodes(with_effects(rewrite(graph)[0]), ())[0]
