@@ -120,7 +120,7 @@ def order_classes(graph: Graph, contents: Contents) -> EGraph:
             back_nodes = [list(map(node_of, terms)) for terms in back_terms]
             classes[start:] = _closed(back_nodes, classes, graph.inputs)
 
-    written = [numbers.get(owner) for owner in contents.node_classes[: len(graph.nodes)]]
+    written = [numbers.get(owner) for owner in contents.node_classes]
     fusible = ((numbers.get(a), numbers.get(b), kind) for a, b, kind in contents.fusible)
     return EGraph(
         graph.inputs,

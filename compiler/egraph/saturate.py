@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import zyxc.rules as rules
@@ -84,7 +84,8 @@ def saturate(
                     continue
             report, contents = run.finish(stop), engine.read()
             break
-    return order_classes(graph, contents), report
+    own = replace(contents, node_classes=contents.node_classes[: len(graph.nodes)])
+    return order_classes(graph, own), report
 
 
 class _Scheduler:

@@ -129,7 +129,7 @@ def test_the_command_prints_the_tables_and_writes_the_trace_and_the_outputs(mlp,
     file, sources, _ = mlp
     np.savez(tmp_path / "in.npz", **ARRAYS)
     flags = "--inputs", tmp_path / "in.npz", "--target", "cpu", "--budget", 0, "-o", tmp_path / "out.npz"
-    printed = command("run", file, *flags, "--profile", tmp_path / "trace.json")
+    printed = command("run", file, *flags, "--profile", tmp_path / "trace.json").stdout
     assert all(source in printed for source in sources.values())
     assert sum(x["cat"] == "kernel" for x in read_trace(tmp_path / "trace.json")) == 2
     assert error(np.load(tmp_path / "out.npz")["y"], EXPECTED) < 1e-6
