@@ -91,14 +91,15 @@ def with_conversions(
     builder = Builder(graph.inputs)
     converter = Converter(builder, is_simulated=is_simulated)
     values: list[Value] = []
-    places = {}
+    places: dict[int, str] = {}
     for id, node in enumerate(graph.nodes):
         args, builder.device = [values[arg] for arg in node.args], node.device
+        first = len(builder.nodes)
         if product := by_node.get(id):
             y = converter.product(product.operands(*args), choice[product])
             values.append(product.as_written(y, node.type.shape))
         else:
             values.append(builder.add(node._replace(args=tuple(arg.id for arg in args))))
         if id in named.places:
-            places[values[id].id] = named.places[id]
+            places |= dict.fromkeys(range(first, len(builder.nodes)), named.places[id])
     return replace(named, graph=builder.finish([values[id] for id in graph.outputs]), places=places)

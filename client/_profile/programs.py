@@ -3,28 +3,18 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from zyxc._profile.profile import Profile
-from zyxc.compiler.plan.file import Attachment
-from zyxc.runtime.executable import Executable
 from zyxc.runtime.timeline.recording import record_call
-
-
-class _Loadable(Protocol):
-    """What this needs of a Program."""
-
-    _attachment: Attachment
-
-    def _load(self) -> Executable: ...
 
 
 def profile_program(
     program: Any, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
 ) -> Profile:
-    """An ONNX model may have no plan of its own, and run any number of others."""
+    """`program` is a Program, whose module imports this one."""
     call = partial(program, inputs, sizes=sizes)
-    if not hasattr(program, "_plan"):
+    if not hasattr(program, "_plan"):  # An ONNX model may run any number of plans. It takes no donations.
         return Profile(record_call(call, call), {})
     program._load()
     without_donation = copy.copy(program)
@@ -32,10 +22,8 @@ def profile_program(
     return profile_call(program, call, partial(without_donation, inputs, sizes=sizes))
 
 
-def profile_call(
-    program: _Loadable | None, call: Callable[[], Any], rehearse: Callable[[], object]
-) -> Profile:
-    """`call` runs the plan of `program`, if there is one. So does `rehearse`, without writing to the inputs."""
+def profile_call(program: Any, call: Callable[[], Any], rehearse: Callable[[], object]) -> Profile:
+    """`call` runs the plan of `program`, unless that is None. So does `rehearse`, without writing to the inputs."""
     if program is None:
         return Profile(record_call(call, None), {})
     executable = program._load()

@@ -238,8 +238,9 @@ class Builder:
 
     def at_each(self, nodes: Sequence[Node], ids: Iterable[int]) -> Iterator[int]:
         """Gives `ids` to a pass over `nodes`. What it adds for each gets that node's location."""
-        for id in ids:
-            with self.at(nodes[id].location):
+        with self.at(outer := self.location):
+            for id in ids:
+                self.location = outer if (own := nodes[id].location) is None else own
                 yield id
 
     @property

@@ -223,7 +223,9 @@ class _LocatedNode(Node):
     location: Location | None = None
 
     def _replace(self, **changes: Any) -> Node:  # type: ignore[override]
-        return super()._replace(**changes).at(self.location)
+        node = super()._replace(**changes)
+        node.location = self.location
+        return node
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@
 ; What a driver gets in the place of the executor's own.
 @timed_runtime = global %Runtime { ptr @timed_fork, ptr null, ptr null, i64 0, ptr @timed_call_out }
 @runtime = internal global ptr null
+; Forks do not nest. This is not on the stack, which Ctrl-C unwinds while workers may still read it.
+@launch = internal global %Launch zeroinitializer
 @is_in_parallel_loop = internal global i1 false
 
 declare i32 @clock_gettime(i32, ptr)
@@ -80,7 +82,6 @@ parallel_loop:
 ; Forks through the executor, and so on its threads and with its work stealing.
 define internal void @timed_launch(i64 %number, ptr %kernel, i64 %tasks, ptr %args, i1 %is_step) nounwind {
 entry:
-  %launch = alloca %Launch
   %runtime = load ptr, ptr @runtime
   %fork = load ptr, ptr %runtime
   %is_one = icmp eq i64 %tasks, 1
@@ -90,12 +91,10 @@ one:
   call void %fork(ptr %runtime, ptr %kernel, i64 1, ptr %args)
   br label %exit
 several:
-  %kernel.at = getelementptr %Launch, ptr %launch, i64 0, i32 1
-  %args.at = getelementptr %Launch, ptr %launch, i64 0, i32 2
-  store i64 %number, ptr %launch
-  store ptr %kernel, ptr %kernel.at
-  store ptr %args, ptr %args.at
-  call void %fork(ptr %runtime, ptr @timed_task, i64 %tasks, ptr %launch)
+  store i64 %number, ptr @launch
+  store ptr %kernel, ptr getelementptr (%Launch, ptr @launch, i64 0, i32 1)
+  store ptr %args, ptr getelementptr (%Launch, ptr @launch, i64 0, i32 2)
+  call void %fork(ptr %runtime, ptr @timed_task, i64 %tasks, ptr @launch)
   br label %exit
 exit:
   %time = call i64 @end_span(i64 %number, i64 -1, i64 %start, i1 %is_step)

@@ -28,7 +28,9 @@ MODULES = (
     "zyxc.random",
     "zyxc.torch",
 )
-INTERNAL = re.compile(r"\.__(init_subclass|repr|new)__\(|(Graph|Profile|Program|Tensor|\.at|\[]|\(\))\.__init__")
+INTERNAL = re.compile(
+    r"\.__(init_subclass|repr|new)__\(|(Graph|Profile|Program|Tensor|\.at|\[]|\(\))\.__init__"
+)
 """Constructors of what only zyxc makes, and the like: they can be reached, but are not promised."""
 
 
