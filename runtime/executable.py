@@ -24,6 +24,7 @@ from zyxc.runtime.native.library import Entry
 from zyxc.runtime.native.loader import LoadedKernel
 from zyxc.runtime.native.steps import ARENA, KernelCall, PlacedKernel, StepTable
 from zyxc.runtime.shapes.call_layout import CallLayout
+from zyxc.runtime.timeline.active import recordings
 
 if TYPE_CHECKING:
     from zyxc.runtime.cuda.plan import GpuPlan
@@ -31,9 +32,6 @@ if TYPE_CHECKING:
 
 _PIECE_BYTES = 2 << 20
 """The prepare stage pauses whenever it has read this many bytes of weights."""
-
-interceptors: dict[int, Callable[..., list[Array]]] = {}
-"""By thread, while that profiles a call: what takes an executable and its arguments, and runs its steps instead."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,8 +210,8 @@ class Executable:
         donated: Collection[int],
         sizes: Sequence[int] | None,
     ) -> list[Array]:
-        if interceptors and (intercept := interceptors.get(get_ident())):
-            return intercept(self, prepared, inputs, donated, sizes)
+        if recordings and (recording := recordings.get(get_ident())):
+            return recording.run(self, prepared, inputs, donated, sizes)  # type: ignore[no-any-return]
         if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
             return results
         if self._gpu:

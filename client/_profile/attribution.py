@@ -23,7 +23,7 @@ class KernelTime:
     launches: int
     microseconds: float
     threads: float | None
-    """How many were at work, on average. None on a GPU."""
+    """How many were at work, on average. None on a GPU, and in ONNX Runtime."""
     sources: tuple[str, ...]
     """Those with the most work first."""
     as_written: bool

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zyxc.compiler.ir.dtypes import Array
-from zyxc.runtime.executable import Executable, Prepared, interceptors
-from zyxc.runtime.timeline.events import Timings
+from zyxc.compiler.plan import Provenance
+from zyxc.runtime.executable import Executable, Prepared
+from zyxc.runtime.timeline.active import recordings
+from zyxc.runtime.timeline.events import LaunchSite, TimedSpan, Timings
 from zyxc.runtime.timeline.timed_executable import TimedExecutable
 
 MOST_REHEARSALS = 10
@@ -47,11 +49,11 @@ def record_call(
 
     Without it, the timers of a plan that is not `expected` are set up within the call.
     """
-    recording = _Recording(expected)
+    recording = Recording(expected)
     if rehearse:
         deadline = time.monotonic_ns() + REHEARSAL_NANOSECONDS
         rehearse()  # It may compile, and the compiler's own timings must not go through probes.
-        with _intercepted(recording.run):
+        with _active(recording):
             for _ in range(MOST_REHEARSALS):
                 rehearse()
                 if time.monotonic_ns() > deadline:
@@ -59,23 +61,26 @@ def record_call(
     return recording.of(call)
 
 
-class _Recording:
+class Recording:
     def __init__(self, expected: Iterable[Executable]) -> None:
         self._twins = {executable: TimedExecutable(executable) for executable in expected}
         self._runs: list[tuple[Executable, int, int]] = []
+        self._foreign: list[PlanTimeline] = []
 
     def of(self, call: Callable[[], Any]) -> Timeline:
-        self._runs.clear()
+        self._runs, self._foreign = [], []
         for twin in self._twins.values():
             twin.reset()
-        with _intercepted(self.run):
+        with _active(self):
             start = time.monotonic_ns()
             result = call()
             for twin in self._twins.values():
                 twin.wait()
             end = time.monotonic_ns()
         ran = dict.fromkeys(executable for executable, _, _ in self._runs)
-        return Timeline(result, threading.get_ident(), start, end, list(map(self._timeline, ran)))
+        return Timeline(
+            result, threading.get_ident(), start, end, [*map(self._timeline, ran), *self._foreign]
+        )
 
     def run(
         self,
@@ -87,12 +92,23 @@ class _Recording:
     ) -> list[Array]:
         if executable not in self._twins:
             self._twins[executable] = TimedExecutable(executable)
-        with _intercepted(None):  # Any plan that a user's function runs is part of that function's time.
+        with _active(None):  # Any plan that a user's function runs is part of that function's time.
             start = time.monotonic_ns()
             try:
                 return self._twins[executable].run_once(prepared, inputs, donated, sizes)
             finally:
                 self._runs.append((executable, start, time.monotonic_ns()))
+
+    @contextmanager
+    def foreign(self, name: str, ops: Iterable[str], places: Sequence[str]) -> Iterator[None]:
+        """Around work that another runtime does between plans. Its places get equal shares of the time."""
+        start = time.monotonic_ns()
+        yield
+        end, nodes = time.monotonic_ns(), tuple(range(len(places)))
+        provenance = Provenance(tuple(dict.fromkeys(ops)), nodes, (1.0,) * len(nodes))
+        site = LaunchSite(name, "call", "cpu", provenance, launches=1, elapsed=end - start)
+        timings = Timings([site], [TimedSpan(site, threading.get_ident(), start, end)])
+        self._foreign.append(PlanTimeline("", dict(enumerate(places)), False, (), timings))
 
     def _timeline(self, executable: Executable) -> PlanTimeline:
         twin = self._twins[executable]
@@ -102,14 +118,14 @@ class _Recording:
 
 
 @contextmanager
-def _intercepted(interceptor: Callable[..., list[Array]] | None) -> Iterator[None]:
+def _active(recording: Recording | None) -> Iterator[None]:
     thread = threading.get_ident()
-    outer = interceptors.pop(thread, None)
+    outer = recordings.pop(thread, None)
     try:
-        if interceptor:
-            interceptors[thread] = interceptor
+        if recording:
+            recordings[thread] = recording
         yield
     finally:
-        interceptors.pop(thread, None)
+        recordings.pop(thread, None)
         if outer:
-            interceptors[thread] = outer
+            recordings[thread] = outer

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from onnx import TensorProto, helper
 from zyxc.compiler.ir.errors import BadValueError, Error
 from zyxc.onnx._fallback.partition import ModelPart
 from zyxc.onnx._model_file import Model
-from zyxc.onnx._structure import op_name
+from zyxc.onnx._structure import op_name, place_of
 from zyxc.runtime.host.targets import host_threads
+from zyxc.runtime.timeline.active import recordings
 
 FATAL = 4
 """The level of ONNX Runtime's log at which it does not also print the errors that it raises."""
@@ -44,6 +46,13 @@ class RuntimePart:
         if self._session is None:
             found = {name: _type_of(x) for name, x in inputs.items() if name not in self._types}
             self._session = self._open(self._types | found)
+        if recordings and (recording := recordings.get(get_ident())):
+            ops, places = map(op_name, self.part.nodes), list(map(place_of, self.part.nodes))
+            with recording.foreign("ONNX Runtime", ops, places):
+                return self._run(inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         with _reporting():
             return dict(zip(self.part.outputs, self._session.run(None, dict(inputs)), strict=True))
 

@@ -8,6 +8,7 @@ import pytest
 from profiles import assert_adds_up, launches_by_source, trace_of
 
 import zyxc
+from zyxc import nn, optim
 from zyxc.compiler.plan.file import encode_plan
 from zyxc.runtime.timeline import probes
 
@@ -103,6 +104,22 @@ def test_a_gradient_goes_to_the_line_that_it_differentiates():
 
     profile = jit(zyxc.grad(loss), wait=False).profile(zyxc.asarray(A), zyxc.asarray(X))
     assert launches_by_code(profile, "matmul") == {"h = x @ w": 2}
+
+
+def test_a_training_step_is_taken_once():
+    def trained(last_call):
+        zyxc.random.seed(0)
+        optimizer = optim.Adam(model := nn.Linear(48, 4), 0.1)
+
+        @jit
+        def step(x):
+            optimizer.step(nn.value_and_grad(model, lambda x: (model(x) ** 2).mean())(x)[1])
+
+        step(x := X.astype(np.float32))
+        last_call(step, x)
+        return model.weight.numpy()
+
+    assert np.array_equal(trained(lambda step, x: step.profile(x)), trained(lambda step, x: step(x)))
 
 
 def test_a_method_draws_and_changes_its_state_once():

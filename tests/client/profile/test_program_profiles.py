@@ -10,14 +10,14 @@ from command_line import RefusedError, command
 from compiling import MadeUpProfiler, compile_document, document, error
 from emulated_gpu import EmulatedGpu
 from emulated_machine import machine_with
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from profiles import assert_adds_up, launches_by_source, read_trace, trace_of
 from saved_files import join_plan, split_plan
 
 import zyxc
 from zyxc.compiler.extract import banding
 from zyxc.compiler.plan import Transfer
-from zyxc.runtime.executable import interceptors
+from zyxc.runtime.timeline.active import recordings
 
 rng = np.random.default_rng(0)
 ARRAYS = {name: rng.standard_normal((192, 192), np.float32) / 14 for name in ("x", "w1", "w2")}
@@ -65,7 +65,7 @@ def test_each_launch_is_counted_once_and_goes_to_its_nodes_lines(mlp):
     assert launches_by_source(profile, "matmul") == {sources["h"]: 1, sources["y"]: 1}
     assert {line.source for line in profile.lines} == set(sources.values())
     assert_adds_up(profile)
-    assert not interceptors
+    assert not recordings
 
 
 def test_the_trace_has_each_task_of_each_launch_once(mlp, tmp_path):
@@ -151,7 +151,7 @@ def test_a_call_that_fails_raises_its_own_error():
     inputs = {"x": np.zeros(4, np.float32), "i": np.array([4])}
     with pytest.raises(IndexError, match="node 'y'"):
         compile_document(document(inputs, [("y", "take", ["x", "i"])])).profile(inputs)
-    assert not interceptors
+    assert not recordings
 
 
 def test_a_banded_kernel_is_shared_among_its_stages_by_their_work():
@@ -186,26 +186,36 @@ def test_a_tripped_guard_shows_both_plans(tmp_path):
     assert_adds_up(profile)
 
 
+def profile_of_model(nodes, inputs, weights):
+    """Each node is its op, inputs, output, name and attributes."""
+    made = [helper.make_node(op, args, [output], name, **attrs) for op, args, output, name, attrs in nodes]
+    codes = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in inputs.items()}
+    types = [helper.make_tensor_value_info(name, codes[name], x.shape) for name, x in inputs.items()]
+    tensors = [numpy_helper.from_array(x, name) for name, x in weights.items()]
+    graph = helper.make_graph(made, "g", types, [helper.make_empty_tensor_value_info("y")], tensors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    return zyxc.compile(model.SerializeToString(), target="cpu", budget=0).profile(inputs)
+
+
 @pytest.mark.parametrize("is_deferred", [False, True])
 def test_an_onnx_model_is_told_by_the_names_of_its_nodes(is_deferred):
     """With a shape among its inputs, it has no plan before the call."""
-    shape, nodes = np.array([96, 384]), [helper.make_node("MatMul", ["x", "w"], ["h"], "project")]
-    nodes += [
-        helper.make_node("Reshape", ["h", "shape"], ["r"]),
-        helper.make_node("Softmax", ["r"], ["y"], "weigh"),
-    ]
-    inputs = {"x": ARRAYS["x"]} | ({"shape": shape} if is_deferred else {})
-    weights = {"w": ARRAYS["w1"]} | ({} if is_deferred else {"shape": shape})
-    types = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for n, x in inputs.items()
-    ]
-    tensors = [numpy_helper.from_array(x, name) for name, x in weights.items()]
-    graph = helper.make_graph(nodes, "g", types, [helper.make_empty_tensor_value_info("y")], tensors)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
-    profile = zyxc.compile(model.SerializeToString(), target="cpu", budget=0).profile(inputs)
+    inputs, weights = {"x": ARRAYS["x"]}, {"w": ARRAYS["w1"]}
+    (inputs if is_deferred else weights)["shape"] = np.array([96, 384])
+    nodes = [("MatMul", ["x", "w"], "h", "project", {}), ("Reshape", ["h", "shape"], "r", "fold", {})]
+    profile = profile_of_model([*nodes, ("Softmax", ["r"], "y", "weigh", {})], inputs, weights)
     assert launches_by_source(profile, "matmul") == {"node 'project' (MatMul)": 1}
     assert "node 'weigh' (Softmax)" in {line.source for line in profile.lines}
+
+
+def test_the_nodes_that_onnx_runtime_runs_have_a_row(tmp_path):
+    nodes = [("Exp", ["x"], "e", "grow", {}), ("Cast", ["e"], "y", "spell", {"to": TensorProto.STRING})]
+    with pytest.warns(UserWarning, match="run in ONNX Runtime"):
+        profile = profile_of_model(nodes, {"x": ARRAYS["x"][0]}, {})
+    assert launches_by_source(profile, "exp") == {"node 'grow' (Exp)": 1}
+    assert launches_by_source(profile, "Cast") == {"node 'spell' (Cast)": 1}
+    assert [x["parent"] for x in trace_of(profile, tmp_path) if x["name"] == "ONNX Runtime"] == ["call"]
+    assert_adds_up(profile)
 
 
 def test_a_plan_for_two_devices_has_its_kernels_on_both_and_its_transfers(tmp_path):
