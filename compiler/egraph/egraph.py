@@ -24,7 +24,7 @@ class Contents:
 
     terms: list[Term]
     node_classes: list[int]
-    """The class of each node of the loaded graph, and then of those that were loaded beside it."""
+    """The class of each node of the loaded graph."""
     fusible: set[tuple[int, int, str]]
     makers: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By their places in `terms`, those that the graph did not have, each with the rules that made it."""
