@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 import zyxc.rules as rules
@@ -84,8 +84,7 @@ def saturate(
                     continue
             report, contents = run.finish(stop), engine.read()
             break
-    own = replace(contents, node_classes=contents.node_classes[: len(graph.nodes)])
-    return order_classes(graph, own), report
+    return order_classes(graph, contents), report
 
 
 class _Scheduler:
