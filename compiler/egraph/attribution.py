@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 import zyxc.rules as rules
@@ -39,6 +40,14 @@ def find_makers(
     return makers
 
 
+def find_eliminations(
+    classes: Sequence[int], records: Mapping[tuple[int, int], set[str]]
+) -> dict[int, tuple[str, ...]]:
+    """As `EGraph.eliminations`, from the same arguments."""
+    merged = (owner for owner, count in Counter(classes).items() if count > 1)
+    return {owner: tuple(sorted(records[owner, owner])) for owner in merged if (owner, owner) in records}
+
+
 def made_terms(result: Value, args: Container[int], classes: Sequence[int]) -> list[tuple[int, int]]:
     """As keys of `records`, the term that stands for a user's rule. Other rules may bypass views at the top of it."""
     while result.node.op.is_free_view and result.node.args[0] not in args:
@@ -52,9 +61,13 @@ def _first_operand(text: str) -> str | None:
     head = re.match(r"\((\w+)\s+", text)
     if not head or head[1] not in CONSTRUCTORS or Field.TERM not in CONSTRUCTORS[head[1]].fields:
         return None
-    place = CONSTRUCTORS[head[1]].fields.index(Field.TERM)
+    return expression_at(text[head.end() :], CONSTRUCTORS[head[1]].fields.index(Field.TERM))
+
+
+def expression_at(text: str, place: int = 0) -> str:
+    """The s-expression that begins at that token."""
     tokens: list[str] = []
-    for token in re.findall(r"[()]|[^\s()]+", text[head.end() :])[place:]:
+    for token in re.findall(r"[()]|[^\s()]+", text)[place:]:
         tokens.append(token)
         if tokens.count("(") == tokens.count(")"):
             break

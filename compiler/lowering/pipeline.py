@@ -17,6 +17,7 @@ from zyxc.compiler.lowering.selections import SelectionRemover
 from zyxc.compiler.lowering.split_complex import ComplexSplitter, StrictComplexSplitter
 from zyxc.compiler.options import Numerics
 from zyxc.compiler.plan import Plan
+from zyxc.compiler.report.program import in_written_terms
 
 if TYPE_CHECKING:
     from zyxc.compiler.autotune.call_timer import CallTimer
@@ -30,6 +31,8 @@ class LoweredGraph:
     """It has the same inputs and outputs, byte for byte. With control flow, what may fail is a further output."""
     matches: Mapping[str, int]
     """By rule."""
+    rewrites: Mapping[str, int]
+    """How often `graph` uses each of those rules."""
 
     @property
     def origins(self) -> Sequence[int]:
@@ -43,6 +46,11 @@ class LoweredGraph:
         if self.graph is self.written:
             return plan
         hash, origins = structural_hash(self.written), self.origins
+        report = plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}}
+        if "explanation" in report and self.graph.nodes is not self.written.nodes:
+            report["explanation"] = in_written_terms(
+                plan.report["explanation"], self.written, origins, self.rewrites
+            )
         return replace(
             plan,
             hash=hash,
@@ -55,7 +63,7 @@ class LoweredGraph:
                 for x in plan.checks
             ),
             nonempty=tuple(x._replace(node=origins[x.node]) for x in plan.nonempty),
-            report=plan.report | {"hash": hash, "rules": {**self.matches, **plan.report["rules"]}},
+            report=report,
         )
 
 
@@ -66,6 +74,7 @@ def lower_graph(
     if written.has_control_flow or written.has_complex or written.rules:
         written = relocated(written, lambda number: number)
     graph, matches = replace(written, rules=()) if written.rules else written, dict[str, int]()
+    rewrites: Mapping[str, int] = {}
     if contests:
         rewritten, matches = _after(contests.rewrite, graph), contests.matches
         graph = rewritten if contests.wins else graph
@@ -81,10 +90,11 @@ def lower_graph(
 
             graph = (rewriter := InverseRewriter(timer)).rewritten(graph)
             matches = {**matches, **rewriter.matches}
+            rewrites = {**rewrites, **rewriter.rewrites}
         graph = _after((StrictFactorizer if is_strict else Factorizer).run, graph)
     if graph.has_complex:
         graph = _after((StrictComplexSplitter if is_strict else ComplexSplitter).run, graph)
-    return LoweredGraph(written, graph, matches)
+    return LoweredGraph(written, graph, matches, rewrites)
 
 
 def _after(rewrite: Callable[[Graph], tuple[Graph, list[int]]], graph: Graph) -> Graph:

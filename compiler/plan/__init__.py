@@ -280,6 +280,10 @@ class Plan:
         return any(callee.is_stateful for callee in self.callees)
 
     @property
+    def calls_its_user(self) -> bool:
+        return any(callee.owner == "user" for callee in self.callees)
+
+    @property
     def stops_at_a_fault(self) -> bool:
         return self.checks[: len(FAULT)] == FAULT
 
