@@ -41,6 +41,12 @@ class SearchState:
     """What each node of `graph` became in the graph that was saturated."""
     candidates: Sequence[Sequence[Candidate]]
 
+    @property
+    def classes(self) -> list[int | None]:
+        """The class of each node of `graph`."""
+        simplified = self.simplified[: len(self.graph.nodes)]
+        return [None if new is None else self.egraph.written[new] for new in simplified]
+
 
 def explain(
     search: SearchState,
@@ -51,8 +57,7 @@ def explain(
     lead: Device,
 ) -> dict[str, Any]:
     graph, egraph, runs = search.graph, search.egraph, [*prepare, *call]
-    classes = [None if new is None else egraph.written[new] for new in search.simplified[: len(graph.nodes)]]
-    members = members_of(egraph, runs)
+    classes, members = search.classes, members_of(egraph, runs)
     computed = computed_nodes(graph, classes, egraph, members)
     nodes = [_sorted_out(graph, ids) for ids in computed]
     for each, served in zip(nodes, served_nodes(runs, [each["nodes"] for each in nodes]), strict=True):
