@@ -114,6 +114,7 @@ class _Lowering:
         for node in group.nodes:
             domains = tuple(self._domains[arg] for arg in node.args)
             self._domains.append(domain_of(node, domains, tuple(map(self._shape, node.args))))
+        self._is_attention = any(node.op.role is Role.ATTENTION for node in group.nodes)
 
     def kernel(self) -> Kernel:
         domains: list[IterationDomain] = []
@@ -149,7 +150,9 @@ class _Lowering:
         if (id, place) not in self._elements:
             node = self.group.nodes[id]
             value = self._elements[id, place] = self._compute(node, place, domain)
-            if place.covering is not None and id in self.group.outputs:
+            # A tile of scores may be skipped or computed twice, so nothing is stored from there.
+            is_in_scores = self._is_attention and not place.covering
+            if place.covering is not None and id in self.group.outputs and not is_in_scores:
                 output = self.group.outputs.index(id)
                 store = Store(output, flatten(place.at, node.type.shape), value, place.covering)
                 self._stores.setdefault(output, store)

@@ -60,16 +60,22 @@ class _Expression(NamedTuple):
 @lru_cache(maxsize=1024)
 def describe_group(group: Graph) -> Description:
     ops = [node.op.name for node in group.nodes if not is_free(node)]
-    return Description(_formula(group), ops, _types(group.output_types), _precision(group), *traffic(group))
+    return Description(formula(group), ops, _types(group.output_types), _precision(group), *traffic(group))
 
 
 def describe_call(call: FunctionCall) -> Description:
     fields = ", ".join(f"{{{position}}}" for position in range(len(call.arguments)))
-    formula = f"{call.name.replace('{', '{{').replace('}', '}}')}({fields})"
     arrays = (*call.arguments, *call.results)
     precision = str(max(arrays, key=lambda type: typical(type.nbytes)).dtype) if arrays else ""
     moved = sum(typical(type.nbytes) for type in arrays)
-    return Description(formula, [call.name], _types(call.results), precision, int(call_flops(call)), moved)
+    return Description(
+        f"{_escaped(call.name)}({fields})",
+        [call.name],
+        _types(call.results),
+        precision,
+        int(call_flops(call)),
+        moved,
+    )
 
 
 def callee_owner(call: FunctionCall) -> str:
@@ -100,7 +106,7 @@ def _types(types: Sequence[TensorType]) -> list[str]:
     return [str(TensorType(dtype, tuple(map(typical, shape)))) for dtype, shape in types]
 
 
-def _formula(group: Graph) -> str:
+def formula(group: Graph) -> str:
     """A value that is used twice gets a name, so the text grows no faster than the graph."""
     nodes = group.nodes
     order = list(postorder(group.outputs, lambda id: nodes[id].args))
@@ -125,7 +131,7 @@ def _formula(group: Graph) -> str:
 
 def _expression(node: Node, args: Sequence[_Expression]) -> _Expression:
     op, rank = node.op, len(node.type.shape)
-    if op in IMPLICIT:
+    if op in (*IMPLICIT, prims.RESULT):
         return args[0]
     if op in _INFIX:
         symbol, level = _INFIX[op]
@@ -143,7 +149,12 @@ def _expression(node: Node, args: Sequence[_Expression]) -> _Expression:
     if isinstance(node.attrs, Blocks):  # A weight's codes stand for its scales and zero points too.
         args = args[:-2]
     name = node.type.dtype if op is prims.ASTYPE else "permute" if op is prims.PERMUTE_DIMS else op.name
+    name = _escaped(node.attrs.name) if isinstance(node.attrs, FunctionCall) else name
     return _Expression(f"{name}({', '.join(arg.text for arg in args)})")
+
+
+def _escaped(name: str) -> str:
+    return name.replace("{", "{{").replace("}", "}}")
 
 
 def _is_scalar(node: Node) -> bool:

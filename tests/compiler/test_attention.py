@@ -317,3 +317,21 @@ def test_two_attentions_of_the_same_scores_may_be_added():
     nodes = [*SPELLINGS["causal"], ("x", "scaled_dot_product_attention", ["q", "k", "v", "bias"])]
     graph = document(inputs, [*nodes, ("z", "add", ["x", "y"])])
     assert error(compile_document(graph)(inputs)["z"], evaluate(graph, inputs)["z"]) < 2e-6
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_an_array_that_the_scores_and_the_epilogue_both_read_can_be_stored_too(target):
+    rng = np.random.default_rng(0)
+    x = {
+        name: rng.standard_normal((rows, 64), np.float32)
+        for name, rows in {"h0": 32, "m": 32, "w": 64}.items()
+    }
+    nodes = [("mask", "exp", ["m"])]
+    for n in range(5):
+        nodes += [(f"p{n}", "matmul", [f"h{n}", "w"]), (f"a{n}", "add", [f"p{n}", "mask"])]
+        nodes += [(f"h{n + 1}", "softmax", [f"a{n}"])]
+    expected = x["h0"].astype(np.float64)
+    for _ in range(5):
+        powers = np.exp(expected @ x["w"] + np.exp(x["m"]))
+        expected = powers / powers.sum(-1, keepdims=True)
+    assert error(compile_document(document(x, nodes), target)(x)["h5"], expected) < 1e-4
