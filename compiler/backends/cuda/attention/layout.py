@@ -42,14 +42,14 @@ class Tiling:
     """Whether the GPU has asynchronous copies."""
 
 
-class Operand(NamedTuple):
+class StagedOperand(NamedTuple):
     """A tile of a value in shared memory, in the order in which it lies in global memory."""
 
     loader: OperandLoader
     matrix: Matrix
 
 
-class Layout:
+class BlockLayout:
     """For the blocks that keep some lines of the loop `kept`, and sweep along the other loop of the scores."""
 
     def __init__(self, kernel: Kernel, tiling: Tiling, kept: Symbol, memory: str = "") -> None:
@@ -63,8 +63,8 @@ class Layout:
         self.results = tuple(each for each in parts.results[::-1] if each.over == swept)
 
         lines, steps = tiling.score_tile.rows, tiling.score_tile.columns
-        self.kept: dict[Product, Operand] = {}
-        self.swept: dict[Product, Operand] = {}
+        self.kept: dict[Product, StagedOperand] = {}
+        self.swept: dict[Product, StagedOperand] = {}
         for product in self.scores:
             ids = {parts.rows: product.left, parts.columns: product.right}
             matrix = Matrix(self.dtype(product), lines, tiling.slab)
@@ -107,9 +107,9 @@ class Layout:
             return matrix
         return replace(matrix, lines=matrix.steps, steps=matrix.lines, is_transposed=not matrix.is_transposed)
 
-    def _operand(self, id: int, lines: Symbol, steps: Symbol, matrix: Matrix) -> Operand:
+    def _operand(self, id: int, lines: Symbol, steps: Symbol, matrix: Matrix) -> StagedOperand:
         loader = OperandLoader(self._kernel, id, lines, steps, self.tiling.may_copy_ahead)
-        return Operand(loader, replace(matrix, is_transposed=loader.is_transposed))
+        return StagedOperand(loader, replace(matrix, is_transposed=loader.is_transposed))
 
     def _share_loads(self) -> None:
         """A gradient's swept operands are those of its scores too. One load serves both, if it is of whole lines."""
@@ -122,7 +122,7 @@ class Layout:
             own = self.swept[product]
             self.swept[product] = loaded.get((own.loader.id, own.matrix.dtype), own)
 
-    def _placed(self, operands: dict[_K, Operand], take_turns: bool) -> dict[_K, Operand]:
+    def _placed(self, operands: dict[_K, StagedOperand], take_turns: bool) -> dict[_K, StagedOperand]:
         start, placed = self.nbytes, {}
         for operand in distinct(operands.values()):
             offset = start if take_turns else self.nbytes
@@ -163,5 +163,5 @@ def vector_lanes(kernel: Kernel, id: int, loop: Symbol, length: int) -> int:
     return staged_lanes(kernel, reads, loop, length, widest)
 
 
-def distinct(operands: Iterable[Operand]) -> list[Operand]:
+def distinct(operands: Iterable[StagedOperand]) -> list[StagedOperand]:
     return list(dict.fromkeys(operands))

@@ -9,7 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from zyxc.compiler.backends.cuda.attention.layout import Layout, Operand, distinct, sum_dtype_of, vector_lanes
+from zyxc.compiler.backends.cuda.attention.layout import (
+    BlockLayout,
+    StagedOperand,
+    distinct,
+    sum_dtype_of,
+    vector_lanes,
+)
 from zyxc.compiler.backends.cuda.contraction.async_copies import await_copies, commit_copies
 from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
 from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in
@@ -25,7 +31,7 @@ from zyxc.compiler.kernel.description import Product
 class Sweep(ABC):
     """For each tile, its user adds to all the layout's `results`, in their order."""
 
-    def __init__(self, layout: Layout, point: Point, kept: Span, features: Span) -> None:
+    def __init__(self, layout: BlockLayout, point: Point, kept: Span, features: Span) -> None:
         self.layout, self.point, self.kept, self.features = layout, point, kept, features
         self.w, self.parts, self.tile = point.w, point.w.kernel.attention, layout.tiling.score_tile
         self.dtype = sum_dtype_of(self.w.kernel)
@@ -121,13 +127,13 @@ class Sweep(ABC):
         for loader, matrix in self.layout.masks.values():
             loader.copy(self.point, self.kept, swept, matrix, self.tile.threads)
 
-    def _spans(self, operand: Operand, along: Span, first_step: str = "0") -> tuple[Span, Span]:
+    def _spans(self, operand: StagedOperand, along: Span, first_step: str = "0") -> tuple[Span, Span]:
         """An operand's lines and steps, of which one is `along` a loop of the scores."""
         if operand.loader.steps == along.loop:
             return self.features, along
         return along, Span(self.parts.depth, first_step, self.layout.tiling.slab)
 
-    def _copy(self, operand: Operand, along: Span, first_step: str = "0") -> None:
+    def _copy(self, operand: StagedOperand, along: Span, first_step: str = "0") -> None:
         spans = self._spans(operand, along, first_step)
         operand.loader.copy(self.point, *spans, operand.matrix, self.tile.threads)
 
@@ -179,13 +185,13 @@ class SweepAhead(Sweep):
     early one during its last.
     """
 
-    def __init__(self, layout: Layout, point: Point, kept: Span, features: Span) -> None:
+    def __init__(self, layout: BlockLayout, point: Point, kept: Span, features: Span) -> None:
         super().__init__(layout, point, kept, features)
         self._early, self._late = distinct(layout.swept.values())
         self._pending: list[Callable[[], None]] = []
 
     @staticmethod
-    def suits(layout: Layout) -> bool:
+    def suits(layout: BlockLayout) -> bool:
         uses = list(layout.swept.values())
         return layout.is_resident and len(set(uses)) == 2 and uses[0] != uses[-1]
 
@@ -221,7 +227,7 @@ class SweepAhead(Sweep):
         if layout.masks and all(layout.swept[product] != self._late for product in layout.scores):
             self._arrive()
 
-    def _start_loads(self, operand: Operand, swept: Span) -> None:
+    def _start_loads(self, operand: StagedOperand, swept: Span) -> None:
         if operand.loader.copies_ahead(operand.matrix):
             self._copy(operand, swept)
             return
