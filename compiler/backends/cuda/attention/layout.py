@@ -49,7 +49,7 @@ class StagedOperand(NamedTuple):
     matrix: Matrix
 
 
-class BlockLayout:
+class SweepLayout:
     """For the blocks that keep some lines of the loop `kept`, and sweep along the other loop of the scores."""
 
     def __init__(self, kernel: Kernel, tiling: Tiling, kept: Symbol, memory: str = "") -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from zyxc.compiler.backends.cuda.attention.layout import (
-    BlockLayout,
     StagedOperand,
+    SweepLayout,
     distinct,
     sum_dtype_of,
     vector_lanes,
@@ -31,7 +31,7 @@ from zyxc.compiler.kernel.description import Product
 class Sweep(ABC):
     """For each tile, its user adds to all the layout's `results`, in their order."""
 
-    def __init__(self, layout: BlockLayout, point: Point, kept: Span, features: Span) -> None:
+    def __init__(self, layout: SweepLayout, point: Point, kept: Span, features: Span) -> None:
         self.layout, self.point, self.kept, self.features = layout, point, kept, features
         self.w, self.parts, self.tile = point.w, point.w.kernel.attention, layout.tiling.score_tile
         self.dtype = sum_dtype_of(self.w.kernel)
@@ -185,13 +185,13 @@ class SweepAhead(Sweep):
     early one during its last.
     """
 
-    def __init__(self, layout: BlockLayout, point: Point, kept: Span, features: Span) -> None:
+    def __init__(self, layout: SweepLayout, point: Point, kept: Span, features: Span) -> None:
         super().__init__(layout, point, kept, features)
         self._early, self._late = distinct(layout.swept.values())
         self._pending: list[Callable[[], None]] = []
 
     @staticmethod
-    def suits(layout: BlockLayout) -> bool:
+    def suits(layout: SweepLayout) -> bool:
         uses = list(layout.swept.values())
         return layout.is_resident and len(set(uses)) == 2 and uses[0] != uses[-1]
 

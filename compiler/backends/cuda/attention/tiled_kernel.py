@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from zyxc.compiler.backends.cuda.attention.float16_range import SOFTMAX_SCALE, RunningScale, scale_row
-from zyxc.compiler.backends.cuda.attention.layout import BlockLayout, Tiling, sum_dtype_of
+from zyxc.compiler.backends.cuda.attention.layout import SweepLayout, Tiling, sum_dtype_of
 from zyxc.compiler.backends.cuda.attention.online_softmax import OnlineSoftmax
 from zyxc.compiler.backends.cuda.attention.sweeps import Sweep, SweepAhead, SweepInTurns
 from zyxc.compiler.backends.cuda.contraction.epilogue import Epilogue
@@ -56,7 +56,7 @@ class TiledSchedule:
             features = Span(parts.features, w.integer(f"{point.names[part]} * {width}"), width)
 
             def keeping(kept: Span) -> Sweep:
-                layout = BlockLayout(w.kernel, tiling, kept.loop, memory)
+                layout = SweepLayout(w.kernel, tiling, kept.loop, memory)
                 return (SweepAhead if tiling.loads_ahead else SweepInTurns)(layout, point, kept, features)
 
             # Under a causal mask the last rows have the most to do, so they start first.
@@ -78,9 +78,9 @@ def block_loops(kernel: Kernel, tiling: Tiling) -> Loops:
     return (*kernel.outer, index_symbol("line", lines), index_symbol("part", parts))
 
 
-def layouts(kernel: Kernel, tiling: Tiling) -> list[BlockLayout]:
+def layouts(kernel: Kernel, tiling: Tiling) -> list[SweepLayout]:
     """One for each kind of block."""
-    return [BlockLayout(kernel, tiling, loop) for loop in _kept_loops(kernel)]
+    return [SweepLayout(kernel, tiling, loop) for loop in _kept_loops(kernel)]
 
 
 def shared_bytes(kernel: Kernel, tiling: Tiling) -> int:
