@@ -37,6 +37,13 @@ def masked_rows(g):
     return scores.equal(MINUS_INFINITY).all(axis=-1), scores.max(axis=-1)
 
 
+@case("all-masked")
+def masked_rows_that_are_widened(g):
+    m, n = g.sizes(2, 2, 3)
+    scores = g.input(m, n, dtype="bool").where(g.input(m, n).astype(dtype="float16"), MINUS_INFINITY)
+    return scores.equal(MINUS_INFINITY).all(axis=-1), scores.astype(dtype="float32").max(axis=-1)
+
+
 @case("guard-after-attention", "keep-after-attention", skips=True)
 def guarded(g):
     q, k, v = operands(g)
@@ -46,7 +53,15 @@ def guarded(g):
 
 @case("attend-guarded", after=("attend",))
 def guarded_by_its_highest_score(g):
-    q, k, v = operands(g)
+    return guarded_attention(g, *operands(g))
+
+
+@case("attend-guarded-half", after=("attend-half",))
+def guarded_in_half_precision(g):
+    return guarded_attention(g, *(x.astype(dtype="float16") for x in operands(g)))
+
+
+def guarded_attention(g, q, k, v):
     scores = g.input(*q.shape[:-1], 1, dtype="bool").where(q @ k.T, MINUS_INFINITY)
     return scores.max(axis=-1, keepdims=True).equal(MINUS_INFINITY).where(0, scores.softmax() @ v)
 

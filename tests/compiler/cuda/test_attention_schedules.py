@@ -111,6 +111,20 @@ def test_a_guard_against_wholly_masked_rows_joins_the_kernel(each_schedule):
         np.testing.assert_allclose(run(x)[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 3e-4), (bfloat16, 2.5e-3)])
+def test_a_guard_in_half_precision_joins_a_kernel_on_the_tensor_cores(each_schedule, dtype, tolerance):
+    def attend(q, k, v, keep):
+        scores = zyxc.where(keep, q @ k.mT / 4, -np.inf)
+        return zyxc.where((scores == -np.inf).all(axis=-1, keepdims=True), 0, zyxc.softmax(scores)) @ v
+
+    x = heads(24, 140, 16, 16, dtype) | {"keep": np.tri(24, 140, 70, bool) & (np.arange(24) != 3)[:, None]}
+    x["q"], x["k"] = (np.rint(x[name]) for name in "qk")  # So the scores are exact in half precision.
+    expected = np.nan_to_num(attended(x["q"], x["k"], x["v"], np.where(x["keep"], 0, -np.inf)))
+    run, [schedule] = next(each_schedule(zyxc.jit(attend).trace(*map(zyxc.asarray, x.values())).to_dict()))
+    assert "tensor-core tiles of scores" in schedule
+    assert error(run(x)[0], expected) < tolerance
+
+
 def test_attention_of_named_lengths(each_schedule):
     graph = attention(heads(1, 1, 8, 8))
     for spec, length in zip(graph["inputs"], "mnn", strict=True):
