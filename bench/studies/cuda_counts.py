@@ -21,7 +21,7 @@ from zyxc._api.compiler import bind_constants
 from zyxc._api.program import Program, make_program
 from zyxc._privacy.conceal import conceal
 from zyxc.compiler.backends.cuda import nvrtc
-from zyxc.compiler.backends.cuda.backend import CudaBackend
+from zyxc.compiler.backends.cuda.backend import LAUNCH_MICROSECONDS, CudaBackend
 from zyxc.compiler.backends.cuda.occupancy import A100, H100, BlockResources
 from zyxc.compiler.ir.sizes import typical
 from zyxc.compiler.options import Options
@@ -33,7 +33,7 @@ GPUS = (A100, H100)
 LARGE_BYTES = 1_000_000
 MOST_SECTORS = 1.1
 MOST_WAYS = 2
-ENOUGH_MICROSECONDS = 2 * CudaBackend.roofline.launch_microseconds
+ENOUGH_MICROSECONDS = 2 * LAUNCH_MICROSECONDS
 LEGEND = f"""These are counts on an emulator, and not times. Each column of faults counts distinct kernels:
 
 - Uncoalesced: it moves over 1 MB, is no gather or scatter, and asks for over {MOST_SECTORS} times the ideal sectors.

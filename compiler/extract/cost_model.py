@@ -20,7 +20,7 @@ from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.graph import Node, Role, TensorType
 from zyxc.compiler.ir.primitives.attributes import Blocks, Windows
 from zyxc.compiler.ir.primitives.views import moves_last_axis
-from zyxc.compiler.ir.sizes import Size, bounds, round_up, typical
+from zyxc.compiler.ir.sizes import Size, bounds, ceil_div, round_up, typical
 
 MAX_VALUES = 192
 """A node read through several views is computed for each. This bounds the code that comes of it."""
@@ -57,6 +57,8 @@ class _Use(NamedTuple):
     views: int
     """Stands for the views on the way. Only whether two are equal matters."""
     reader: _Consumer
+    repeats: int = 1
+    """How often each element is computed, beyond what it counts for as traffic."""
 
 
 class Estimate(NamedTuple):
@@ -86,7 +88,7 @@ def estimate(
         for use, count in own.items():
             # A map can go block by block, and turn what it reads as a matmul turns its right operand.
             reader = _Consumer.RIGHT if node.op is prims.PERMUTE_DIMS and not in_domain else use.reader
-            ops += count * _price(egraph, node, reader, members, roofline)
+            ops += count * _price(egraph, node, use._replace(reader=reader), members, roofline)
             for position, arg in enumerate(node.args):
                 arg_use, arg_count = _passed_on(egraph, node, position, use, count, roofline)
                 uses[arg][arg_use] = max(arg_count, uses[arg].get(arg_use, 0))
@@ -202,11 +204,9 @@ def _width(type: TensorType) -> float:
     return max(type.dtype.itemsize, 4) / 4
 
 
-def _price(
-    egraph: EGraph, node: Node, reader: _Consumer, members: Mapping[int, Node], roofline: Roofline
-) -> float:
+def _price(egraph: EGraph, node: Node, use: _Use, members: Mapping[int, Node], roofline: Roofline) -> float:
     """Instructions for each element of `node` that is computed."""
-    role = node.op.role
+    role, reader = node.op.role, use.reader
     if reader is _Consumer.PREPARED or role is Role.SOURCE:
         return 0
     if role is Role.REDUCTION:
@@ -239,7 +239,7 @@ def _price(
         return 1  # It is widened, if at all, as whole vectors of bytes are copied.
     if is_right and node.op is prims.ASTYPE and egraph.classes[node.args[0]].type.dtype.is_half:
         return 1  # Likewise.
-    return node.op.cost * _width(node.type) + (
+    return use.repeats * node.op.cost * _width(node.type) + (
         _PACKING_OPS if reader in (_Consumer.LEFT, _Consumer.RIGHT) else 0
     )
 
@@ -285,20 +285,27 @@ def _passed_on(
         return use, count
     if role is Role.DECODE:
         return use, count * _elements(arg.type) / _elements(node.type)
+    repeats = _repeats(node, position, roofline)
     if role is Role.CONTRACTION:
         if position == 0 or (node.op is prims.SCALED_MATMUL and position == 1):
             # Each thread that has a share of the columns reads the left operand for itself.
-            return _Use(1, _Consumer.LEFT), 2 * _elements(arg.type)
+            return _Use(1, _Consumer.LEFT, ceil_div(repeats, 2)), 2 * _elements(arg.type)
         if arg.frozen:
             return _Use(2, _Consumer.PREPARED), _elements(arg.type)
     if role in (Role.CONTRACTION, Role.ATTENTION):
-        return _Use(2, _Consumer.THIN if _is_thin(egraph, node, roofline) else _Consumer.RIGHT), _elements(
-            arg.type
-        )
+        reader = _Consumer.THIN if _is_thin(egraph, node, roofline) else _Consumer.RIGHT
+        return _Use(2, reader, repeats), _elements(arg.type)
     if role in (Role.REDUCTION, Role.SCATTER, Role.SCAN, Role.SORT):
         return _Use(position, _Consumer.LOOP), _elements(arg.type)
     # What is the same all along the last axis is computed once for it, but as a scalar.
     is_stretched = node.op is prims.BROADCAST_TO and arg.type.shape[-1] != node.type.shape[-1]
     if is_stretched:
         count *= min(1, roofline.lanes / _extent(node.type.shape[-1]))
-    return _Use(hash((use.views, node.op, node.attrs, position)), use.reader), count
+    return use._replace(views=hash((use.views, node.op, node.attrs, position))), count
+
+
+def _repeats(node: Node, position: int, roofline: Roofline) -> int:
+    """How many tiles of a matmul's result need each element of this operand."""
+    if node.op is not prims.MATMUL or not roofline.tile:
+        return 1
+    return ceil_div(_extent(node.type.shape[-1 - position]), roofline.tile)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from zyxc.compiler.backends.cuda import nvrtc
@@ -10,6 +11,7 @@ from zyxc.compiler.backends.cuda.contraction.cublas import CublasSchedule
 from zyxc.compiler.backends.cuda.contraction.schedules import attention_variants, contraction_variants
 from zyxc.compiler.backends.cuda.emit.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
 from zyxc.compiler.backends.cuda.map_kernel import map_schedules
+from zyxc.compiler.backends.cuda.occupancy import AMPERE, generation, model_of
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.backends.cuda.scan_kernel import scan_schedules
 from zyxc.compiler.backends.cuda.scatter_kernel import scatter_schedules
@@ -21,6 +23,9 @@ from zyxc.compiler.plan import KernelCode
 MOST_THREADS = 1024
 MOST_REGISTERS = 1 << 16
 MOST_PARAMETER_BYTES = 4 << 10
+LAUNCH_MICROSECONDS = 3.0
+_REACHABLE, _CACHE_SPEEDUP = 0.9, 1.5
+"""Of a peak rate, and of the second level of cache over memory."""
 
 _SCHEDULES: dict[Kind, Callable[[Kernel], Sequence[Schedule]]] = {
     Kind.MAP: map_schedules,
@@ -36,21 +41,25 @@ _TILED_VARIANTS = {Kind.CONTRACTION: contraction_variants, Kind.ATTENTION: atten
 class CudaBackend:
     architecture: str
 
-    roofline = Roofline(
-        launch_microseconds=3.0,
-        bytes=5e6,
-        far_bytes=3e6,
-        cache_bytes=25 << 20,
-        ops=3e7,
-        flops=6e7,
-        lanes=1,
-        kinds=frozenset(Kind) - {Kind.BANDED},
-        threads=256,  # Blocks, really: a whole block can share a result.
-        columns=8,
-        half_speedup=8.0,
-        integer_speedups={(left, right): 2.0 for left in BYTES for right in BYTES},
-    )
-    """From the data sheet of an H100. Nothing here is measured."""
+    @cached_property
+    def roofline(self) -> Roofline:
+        """From the data sheet of the GPU that is most like the target. Nothing here is measured."""
+        gpu = model_of(self.architecture)
+        return Roofline(
+            launch_microseconds=LAUNCH_MICROSECONDS,
+            bytes=_CACHE_SPEEDUP * gpu.bytes_a_microsecond,
+            far_bytes=_REACHABLE * gpu.bytes_a_microsecond,
+            cache_bytes=gpu.cache_bytes // 2,  # A multiprocessor is wired to one half of it.
+            ops=_REACHABLE * gpu.flops_a_microsecond / 2,
+            flops=_REACHABLE * gpu.flops_a_microsecond,
+            lanes=1,
+            kinds=frozenset(Kind) - {Kind.BANDED},
+            threads=2 * gpu.multiprocessors,  # Blocks, really: a whole block can share a result.
+            columns=8,
+            tile=64,
+            half_speedup=8.0 if generation(self.architecture) >= AMPERE else 1.0,
+            integer_speedups={(left, right): 2.0 for left in BYTES for right in BYTES},
+        )
 
     def variants(self, kernel: Kernel) -> list[Variant]:
         if tiled := _TILED_VARIANTS.get(kernel.kind):

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from zyxc.compiler.backends.cuda.emit.writer import WARP
 from zyxc.compiler.ir.sizes import ceil_div, round_up
 
+AMPERE = 80
+"""The first generation with the tensor cores' instructions that kernels use, and with asynchronous copies."""
+
 _REGISTER_UNIT = 256
 """A warp's registers are allocated in multiples of this, from one of the `_PARTITIONS` of a multiprocessor."""
 _PARTITIONS = 4
@@ -31,6 +34,8 @@ class GpuModel:
     bytes_a_microsecond: float
     flops_a_microsecond: float
     """In float32, without the tensor cores."""
+    cache_bytes: int
+    """Of the second level, for the whole GPU."""
     shared_bytes: int
     registers: int = 1 << 16
     warps: int = 64
@@ -62,6 +67,14 @@ class GpuModel:
         return at_peak / self.busy_share(max(blocks, 1))
 
 
-A100 = GpuModel("A100", "sm_80", 108, 2.039e6, 19.5e6, shared_bytes=164 << 10)
-H100 = GpuModel("H100", "sm_90", 132, 3.35e6, 67e6, shared_bytes=228 << 10)
+A100 = GpuModel("A100", "sm_80", 108, 2.039e6, 19.5e6, cache_bytes=40 << 20, shared_bytes=164 << 10)
+H100 = GpuModel("H100", "sm_90", 132, 3.35e6, 67e6, cache_bytes=50 << 20, shared_bytes=228 << 10)
 """Both are the SXM boards with 80 GB."""
+
+
+def generation(architecture: str) -> int:
+    return int("".join(filter(str.isdigit, architecture)))
+
+
+def model_of(architecture: str) -> GpuModel:
+    return H100 if generation(architecture) >= generation(H100.architecture) else A100
