@@ -32,7 +32,7 @@ class Roofline:
     columns: int = 1
     """How many results one thread takes at once, in a reduction down columns."""
     tile: int = 0
-    """If set, a matmul computes each operand anew for so many rows or columns of its result, and does not pack it once."""
+    """If set, a matmul packs no operand, but computes it anew for so many rows or columns of its result."""
     thin_rows: int = 0
     """A matmul or attention with no more rows than this reads its right operands in place, in either order."""
     has_stencils: bool = False
