@@ -31,6 +31,8 @@ class Roofline:
     """How many must have work to reach those rates."""
     columns: int = 1
     """How many results one thread takes at once, in a reduction down columns."""
+    tile: int = 0
+    """If set, a matmul packs no operand, but computes it anew for so many rows or columns of its result."""
     thin_rows: int = 0
     """A matmul or attention with no more rows than this reads its right operands in place, in either order."""
     fuses_one_query: bool = False
