@@ -19,12 +19,12 @@ from zyxc.compiler.backends.cuda.attention.layout import (
 from zyxc.compiler.backends.cuda.contraction.async_copies import await_copies, commit_copies
 from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
 from zyxc.compiler.backends.cuda.contraction.staging import Span, place_in
-from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, TensorTile, unrolled
+from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, TensorTile
 from zyxc.compiler.backends.cuda.emit.expressions import from_memory
 from zyxc.compiler.backends.cuda.emit.point import Point
 from zyxc.compiler.backends.cuda.emit.split import BlockShare
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import ceil_div, fixed
+from zyxc.compiler.ir.sizes import fixed
 from zyxc.compiler.kernel.description import Product
 
 
@@ -114,13 +114,14 @@ class Sweep(ABC):
         order = Matrix(DType.BOOL, self.kept.length, swept.length, is_transposed)
         along = self.kept if is_transposed else swept
         lanes = vector_lanes(kernel, masked, along.loop, along.length)
-        count, hidden = order.lines * order.steps // lanes, w.variable("bool", "true", "hidden")
-        with unrolled(w, ceil_div(count, threads)) as slot:
-            number = w.let("int", f"({slot} * {threads} + {THREAD}) % {count}")
+        hidden = w.variable("bool", "true", "hidden")
+        # If this were unrolled, each element's place would hold registers all through the sweep.
+        with w.loop(order.lines * order.steps // lanes, THREAD, threads, unroll=1) as number:
             line, step = place_in(w, order, number, lanes, is_transposed)
             wide_lines, wide_steps = (lanes, 1) if is_transposed else (1, lanes)
             point = self.point.at(self.kept.clamped(w, line, wide_lines) | swept.clamped(w, step, wide_steps))
-            w.line(f"{hidden} &= {' & '.join(point.vector(along.loop, lanes).value(masked))};")
+            w.line(f"{hidden} = {' & '.join(point.vector(along.loop, lanes).value(masked))};")
+            w.line(f"if (!{hidden}) break;")
         return hidden
 
     def _copy_masks(self, swept: Span) -> None:
