@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from zyxc.compiler.backends.cuda.emit.accumulators import Accumulator, merge_team
+from zyxc.compiler.backends.cuda.emit.accumulators import Accumulator, TeamPartials, merge_team
 from zyxc.compiler.backends.cuda.emit.point import Vector, unit_indices, units
-from zyxc.compiler.backends.cuda.emit.teams import Teams, TeamThread
+from zyxc.compiler.backends.cuda.emit.split import BlockShare, GridSplit
+from zyxc.compiler.backends.cuda.emit.teams import Teams
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.sizes import bounds, ceil_div, fixed
 from zyxc.compiler.kernel.description import Kernel, Loops, Pass
@@ -24,9 +27,11 @@ class ReductionSchedule:
     """Along the last outer loop if the teams are interleaved, and else along the last inner one."""
     holds: bool = False
     """Whether the row stays in registers from pass to pass. Its length is then fixed, and whole vectors."""
+    parts: int = 1
+    """How many blocks share a team's row, at the typical sizes. If several, only one pass has loops."""
 
     def __str__(self) -> str:
-        return f"{self.teams}, vectors of {self.lanes}{', in registers' * self.holds}"
+        return f"{self.teams}, vectors of {self.lanes}{', in registers' * self.holds}{self.grid}"
 
     @property
     def threads(self) -> int:
@@ -37,13 +42,18 @@ class ReductionSchedule:
         return 1 if self.teams.interleaved else self.lanes
 
     @property
+    def grid(self) -> GridSplit:
+        return GridSplit(self.teams.blocks(self.outer, self.lanes // self.inner_lanes), self.parts)
+
+    @property
     def most_steps(self) -> int:
         """How many vectors of a row one thread may have."""
-        return bounds(ceil_div(units(self.inner, self.inner_lanes), self.teams.size))[1]
+        sharers = self.teams.size * (self.parts if isinstance(self.grid.parts, int) else 1)
+        return bounds(ceil_div(units(self.inner, self.inner_lanes), sharers))[1]
 
     def generate(self, w: Writer) -> None:
-        with self.teams.assign(w, self.outer, self.lanes // self.inner_lanes) as thread:
-            row = _RowPasses(w, self, thread)
+        with self.grid.blocks(w) as share, ExitStack() as in_last_block:
+            row = _RowPasses(w, self, share, in_last_block)
             for each, kept in zip(w.kernel.passes, kept_values(w.kernel), strict=True):
                 if each.loops:
                     row.sweep(each, kept if self.holds else [])
@@ -71,9 +81,13 @@ class _Iteration(NamedTuple):
 
 
 class _RowPasses:
-    def __init__(self, w: Writer, schedule: ReductionSchedule, thread: TeamThread) -> None:
-        self._w, self._schedule, self._thread = w, schedule, thread
-        self._results = thread.vector
+    def __init__(self, w: Writer, schedule: ReductionSchedule, share: BlockShare, scopes: ExitStack) -> None:
+        """`scopes` gets the scope of the block that has a split row's results, in which later passes run."""
+        self._w, self._schedule, self._share, self._scopes = w, schedule, share, scopes
+        self._thread = schedule.teams.assign(
+            w, schedule.outer, share.unit, schedule.lanes // schedule.inner_lanes
+        )
+        self._results = self._thread.vector
         self._held: dict[int, str] = {}
 
     def once(self, each: Pass) -> None:
@@ -105,11 +119,27 @@ class _RowPasses:
                     with w.only_if(self._thread.is_needed):
                         vector.store(*each.stores)
         self._held |= arrays
-        merge_team(w, [a for lanes in accumulators.values() for a in lanes], schedule.teams, self._thread)
+        self._merge([a for lanes in accumulators.values() for a in lanes])
         self._finish(accumulators)
 
+    def _merge(self, accumulators: list[Accumulator]) -> None:
+        """Over the team, and then over the blocks that share its row."""
+        w, teams, share = self._w, self._schedule.teams, self._share
+        merge_team(w, accumulators, teams, self._thread)
+        partials = TeamPartials(w, accumulators, teams, self._thread)
+        self._scopes.enter_context(
+            share.combined(
+                partials.type, partials.elements, partials.store, partial(partials.merge, share.parts)
+            )
+        )
+
     def _steps(self) -> Iterator[_Iteration]:
-        w, member, team = self._w, self._thread.member, self._schedule.teams.size
+        w, member, team = self._w, self._thread.member, str(self._schedule.teams.size)
+        if self._schedule.parts > 1:  # The blocks' teams take turns along the row, as one team would.
+            member, team = (
+                w.integer(f"{self._share.part} * {team} + {member}"),
+                f"{self._share.parts} * {team}",
+            )
         inner, lanes = self._schedule.inner, self._schedule.inner_lanes
         last = inner[-1]
         has_tail = is_ragged(last, lanes)

@@ -48,7 +48,8 @@ class SortSchedule:
         dtype, elements = kernel.values[key].dtype, self.teams.count * self.tile
         keys = w.shared(expressions.register_type(dtype), dtype.widened.itemsize, elements, "keys")
         places = w.shared(index, 8 if w.is_wide else 4, elements, "places")
-        with self.teams.assign(w, kernel.outer) as thread:
+        with w.blocks(self.teams.blocks(kernel.outer)) as block:
+            thread = self.teams.assign(w, kernel.outer, block)
             [row] = thread.vector.points
             with w.scope(f"auto key = [&]({index} place)", "};"):
                 w.line(f"return {row.at(unit_indices(w, store.loops, 'place')).value(key)};")

@@ -7,7 +7,7 @@ from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
 from named_size_cases import Case
 
 from bench.gpu.schedules import under_each_schedule
-from zyxc.compiler.backends.cuda import backend
+from zyxc.compiler.backends.cuda import backend, map_kernel, window_kernel
 from zyxc.compiler.backends.cuda.emit import writer
 
 
@@ -84,6 +84,14 @@ def test_transposes():
     assert "32 x 32" in schedules and "64 x 64" in schedules
 
 
+def test_transposes_of_short_axes_and_maps_that_cannot_use_vectors(monkeypatch):
+    monkeypatch.setattr(map_kernel, "BUSY_THREADS", 256)
+    inputs = {"planes": normal(3, 300), "pixels": normal(2, 70, 6), "maps": normal(40, 49), "x": normal(1100)}
+    nodes = [(f"of_{name}", "matrix_transpose", [name]) for name in ("planes", "pixels", "maps")]
+    schedules = check(inputs, [*nodes, ("reversed", "flip", ["x"])], tolerance=0)
+    assert all(x in schedules for x in ("256 x 3 tiles", "6 x 96 tiles", "49 x 40 tiles", "4 elements each"))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_softmax_of_short_long_and_odd_rows(axis):
     inputs = {
@@ -107,6 +115,24 @@ def test_reductions_over_several_axes_and_of_integers():
         ("total", "sum", ["n"], {"axis": 0}),
     ]
     check(inputs, nodes)
+
+
+def test_windows_that_slide_along_memory(monkeypatch):
+    monkeypatch.setattr(window_kernel, "_LEAST_RESULTS", 0)
+    inputs = {
+        "x": normal(1, 3, 45, 52),
+        "filters": normal(3, 1, 3, 3),
+        "half": normal(2, 2100, dtype=np.float16),
+    }
+    nodes = [
+        ("strided", "max_pool2d", ["x"], {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ("overlapping", "avg_pool2d", ["x"], {"kernel_size": 3, "stride": 1, "padding": 1}),
+        ("depthwise", "conv2d", ["x", "filters"], {"padding": 1, "groups": 3}),
+        ("apart", "max_pool2d", ["x"], {"kernel_size": 2}),
+        ("along_a_line", "max_pool1d", ["half"], {"kernel_size": 5, "stride": 1}),
+    ]
+    schedules = check(inputs, nodes)
+    assert schedules.count("in shared memory") >= 3 and "1 threads, vectors of 2" in schedules
 
 
 def test_argmax_finds_the_first_nan_or_else_the_first_of_equals():

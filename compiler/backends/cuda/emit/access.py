@@ -24,6 +24,9 @@ from zyxc.compiler.kernel.description import Kernel, Load, Loops, Store
 from zyxc.compiler.kernel.shares import is_ragged
 
 PACK_BYTES = 16
+SECTOR_BYTES = 32
+"""The least that global memory delivers."""
+_MOST_ASKED_AGAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,15 @@ def packing(kernel: Kernel, access: Access, loop: Symbol, lanes: int) -> tuple[S
 
 
 def widest_lanes(kernel: Kernel, loop: Symbol) -> int:
-    """The most lanes along `loop` with which most bytes move in packs, none longer than `PACK_BYTES`."""
+    """The most lanes along `loop` with which nearly all bytes move in packs, none longer than `PACK_BYTES`.
+
+    Where a vector's elements move one by one, a warp asks for each sector once for each lane.
+    """
     for lanes in (16, 8, 4, 2):
         packed = [each for each in accesses(kernel) if packing(kernel, each, loop, lanes) is not None]
-        is_most = 2 * sum(each.nbytes for each in packed) >= bytes_along(kernel, loop)
-        is_worth = is_most and lanes <= typical(loop.extent)
+        along = bytes_along(kernel, loop)
+        asked_again = (along - sum(each.nbytes for each in packed)) * (lanes - 1)
+        is_worth = asked_again <= _MOST_ASKED_AGAIN * along and lanes <= typical(loop.extent)
         if packed and is_worth and all(lanes * each.dtype.itemsize <= PACK_BYTES for each in packed):
             return lanes
     return 1

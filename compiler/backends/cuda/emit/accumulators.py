@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zyxc.compiler.backends.cuda.emit import expressions
+from zyxc.compiler.backends.cuda.emit.split import Reader
 from zyxc.compiler.backends.cuda.emit.teams import Teams, TeamThread
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir import primitives as prims
@@ -24,6 +25,12 @@ def combine(op: Primitive[Any], dtype: DType, x: str, y: str) -> str:
     return expressions.apply(op.combiner, [x, y], dtype, dtype)
 
 
+def combiner(op: Primitive[Any], dtype: DType) -> str:
+    """As a C++ lambda."""
+    type = expressions.register_type(dtype)
+    return f"[]({type} x, {type} y) -> {type} {{ return {combine(op, dtype, 'x', 'y')}; }}"
+
+
 class Accumulator:
     def __init__(self, w: Writer, reduction: Reduce, most_steps: int) -> None:
         self._w, self._reduction = w, reduction
@@ -35,6 +42,11 @@ class Accumulator:
             starts.append((DType.INT64 if w.is_wide else DType.INT32, "0"))
         self.state = {w.variable(expressions.register_type(d), start, "total"): d for d, start in starts}
         """Its variables: the result so far and, for `argmax` and `argmin`, where that was found."""
+        self._starts = [start for _, start in starts]
+
+    def reset(self) -> None:
+        for name, start in zip(self.state, self._starts, strict=True):
+            self._w.line(f"{name} = {start};")
 
     def take(self, values: Sequence[str], places: Sequence[str]) -> None:
         if (op := self._reduction.op).finds_position:
@@ -95,3 +107,35 @@ def _merge_warps(w: Writer, accumulators: Sequence[Accumulator], teams: Teams, t
         place = f"{warp} * {teams.count} + {thread.team}"
         for each in accumulators:
             each.merge_with(lambda name: f"{boards[name]}[{place}]")
+
+
+class TeamPartials:
+    """The results of a block's teams as they pass to other blocks. Each variable takes a word, whatever its type."""
+
+    type = "unsigned long long"
+
+    def __init__(
+        self, w: Writer, accumulators: Sequence[Accumulator], teams: Teams, thread: TeamThread
+    ) -> None:
+        self._w, self._accumulators, self._teams, self._thread = w, accumulators, teams, thread
+        self._dtypes = {name: dtype for each in accumulators for name, dtype in each.state.items()}
+        self._places = {name: f"{n * teams.count} + {thread.team}" for n, name in enumerate(self._dtypes)}
+        self.elements = len(self._places) * teams.count
+
+    def store(self, pointer: str) -> None:
+        with self._w.only_if(f"{self._thread.member} == 0"):
+            for name, place in self._places.items():
+                self._w.line(f"{pointer}[{place}] = same_bits<{self.type}>({name});")
+
+    def merge(self, parts: str, read: Reader) -> None:
+        """Leaves with each member the result of the first `parts` blocks."""
+
+        def fetch(name: str) -> str:
+            return f"same_bits<{expressions.register_type(self._dtypes[name])}>({read(part, self._places[name])})"
+
+        for each in self._accumulators:
+            each.reset()
+        with self._w.loop(parts, self._thread.member, self._teams.size, unroll=4) as part:
+            for each in self._accumulators:
+                each.merge_with(fetch)
+        merge_team(self._w, self._accumulators, self._teams, self._thread)

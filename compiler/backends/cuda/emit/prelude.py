@@ -108,6 +108,13 @@ __device__ inline unsigned short half_after(unsigned short bits, float x, float 
   return x == 0 ? (y < 0 ? 0x8001 : 1) : (x < y) != (x < 0) ? bits + 1 : bits - 1;
 }
 """,
+    "same_bits": """
+template <class To, class From> __device__ inline To same_bits(From x) {
+  To y = To();
+  memcpy(&y, &x, sizeof x < sizeof y ? sizeof x : sizeof y);
+  return y;
+}
+""",
     "keep_best": """
 // A NaN beats any number, and of equals the first wins.
 template <bool Highest, class T, class I> __device__ inline void keep_best(T& best, I& place, T x, I at) {

@@ -20,7 +20,7 @@ Reader: TypeAlias = Callable[[str, str], str]
 """From a part's number and a place among its partial results, to an expression that reads that one."""
 
 # `atomicInc` wraps to 0 with the last block, which leaves the count ready for the next launch.
-_ARRIVE = """
+ARRIVE = """
 __device__ inline bool is_last_to_arrive(unsigned* count, unsigned blocks) {
   __threadfence();
   __syncthreads();
@@ -110,7 +110,7 @@ class BlockShare:
         if self.split.parts == 1:
             yield
             return
-        w.helpers["is_last_to_arrive"] = _ARRIVE
+        w.helpers["is_last_to_arrive"] = ARRIVE
         partials, counts = (
             w.workspace(type, parts * elements, "partials"),
             w.workspace("unsigned", units, "counts"),

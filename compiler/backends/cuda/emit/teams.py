@@ -1,18 +1,21 @@
 """Divides a block into teams of threads, each of which shares one point of a kernel's outer loops."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from zyxc.compiler.backends.cuda.emit.access import accesses
 from zyxc.compiler.backends.cuda.emit.point import Point, Vector, unit_indices, units
+from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
-from zyxc.compiler.ir.sizes import ceil_div
-from zyxc.compiler.kernel.description import Loops
+from zyxc.compiler.backends.cuda.occupancy import H100
+from zyxc.compiler.ir.sizes import Size, ceil_div, typical
+from zyxc.compiler.kernel.description import Kernel, Loops
 
 BUSY_THREADS = 1 << 16
 """About how many threads keep a large GPU's memory busy."""
 SMALL_BLOCK = 128
+_SPLIT_MICROSECONDS = 4.0
+"""An estimate, for a few round trips to the L2 cache."""
 
 
 class TeamThread(NamedTuple):
@@ -55,16 +58,30 @@ class Teams:
         """How many warps one team reaches over."""
         return 1 if self.size == 1 else ceil_div(self.size * self.spacing, WARP)
 
-    @contextmanager
-    def assign(self, w: Writer, outer: Loops, lanes: int = 1) -> Iterator[TeamThread]:
-        """`lanes` divides the last loop."""
+    def blocks(self, outer: Loops, lanes: int = 1) -> Size:
+        """How many give a team to each vector of `outer`. `lanes` divides its last loop."""
+        return ceil_div(units(outer, lanes), self.count)
+
+    def assign(self, w: Writer, outer: Loops, block: str, lanes: int = 1) -> TeamThread:
         wanted = units(outer, lanes)
-        with w.blocks(ceil_div(wanted, self.count)) as block:
-            team = w.integer(f"threadIdx.x / {1 if self.interleaved else self.size} % {self.count}", "team")
-            member = w.integer(f"threadIdx.x / {self.spacing} % {self.size}", "member")
-            unit, is_needed = w.integer(f"{block} * {self.count} + {team}"), None
-            if wanted % self.count != 0:
-                is_needed = w.let("bool", f"{unit} < {w.size(wanted)}", "needed")
-                unit = w.integer(f"{is_needed} ? {unit} : {w.size(wanted - 1)}")
-            point = Point(w).at(unit_indices(w, outer, unit, lanes))
-            yield TeamThread(point.vector_in(outer, lanes), team, member, is_needed)
+        team = w.integer(f"threadIdx.x / {1 if self.interleaved else self.size} % {self.count}", "team")
+        member = w.integer(f"threadIdx.x / {self.spacing} % {self.size}", "member")
+        unit, is_needed = w.integer(f"{block} * {self.count} + {team}"), None
+        if wanted % self.count != 0:
+            is_needed = w.let("bool", f"{unit} < {w.size(wanted)}", "needed")
+            unit = w.integer(f"{is_needed} ? {unit} : {w.size(wanted - 1)}")
+        point = Point(w).at(unit_indices(w, outer, unit, lanes))
+        return TeamThread(point.vector_in(outer, lanes), team, member, is_needed)
+
+
+def filling_split(blocks: Size, most_parts: int, blocks_each: int = 2) -> GridSplit:
+    """If `blocks` leave multiprocessors idle, with the parts that give each of those `blocks_each`."""
+    count = max(typical(blocks), 1)
+    wanted = ceil_div(blocks_each * H100.multiprocessors, count) if count < H100.multiprocessors else 1
+    return GridSplit(blocks, max(1, min(wanted, most_parts)))
+
+
+def is_worth_splitting(kernel: Kernel, blocks: Size) -> bool:
+    """Whether so few blocks take longer over the kernel's arrays than it costs to combine the results of more."""
+    count, moved = typical(blocks), sum(access.nbytes for access in accesses(kernel))
+    return count < H100.multiprocessors and H100.least_microseconds(count, moved, 0) > _SPLIT_MICROSECONDS
