@@ -12,20 +12,25 @@ from zyxc.compiler.backends.cuda.emit import expressions
 from zyxc.compiler.backends.cuda.emit.access import runs_along, whole_lanes
 from zyxc.compiler.backends.cuda.emit.point import Point, Vector, unit_indices, units
 from zyxc.compiler.backends.cuda.emit.teams import BUSY_THREADS, SMALL_BLOCK
-from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Schedule, Writer
+from zyxc.compiler.backends.cuda.histogram_kernel import histogram_schedules
 from zyxc.compiler.ir.sizes import ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel, Lookup, Store
 from zyxc.compiler.kernel.scatter import copied_input
 from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import points, volume
 
+_LEAST_ROW = 8
+"""If each update is fewer neighbouring elements than this, reading the indices is most of the work."""
 
-def scatter_schedules(kernel: Kernel) -> list[ScatterSchedule]:
+
+def scatter_schedules(kernel: Kernel) -> list[Schedule]:
     outer, copy = kernel.outer, kernel.stores[0]
     lanes = across = 1
     if outer and runs_along(copy.index, outer[-1]):
         lanes = whole_lanes(kernel, outer[-1])
         across = power_of_two(points(outer) // lanes, WARP)
+    has_short_rows = lanes * across < _LEAST_ROW
     # Every warp reads all the indices. If that is most of the work, more warps with fewer owners each do it sooner.
     if points(kernel.stores[-1].loops) > points(copy.loops):
         owners = max(points(outer) // lanes * points(copy.loops), 1)
@@ -33,7 +38,8 @@ def scatter_schedules(kernel: Kernel) -> list[ScatterSchedule]:
     groups = max(typical(ceil_div(units(outer, lanes), across)), 1)
     most = power_of_two(points(copy.loops) * across // WARP, BUSY_THREADS)
     wanted = (threads // WARP // groups for threads in (BUSY_THREADS, 4 * BUSY_THREADS, BUSY_THREADS // 8))
-    return [ScatterSchedule(lanes, across, power_of_two(warps, most)) for warps in wanted]
+    owned = [ScatterSchedule(lanes, across, power_of_two(warps, most)) for warps in wanted]
+    return [*(histogram_schedules(kernel) if has_short_rows else ()), *owned]
 
 
 @dataclass(frozen=True)
