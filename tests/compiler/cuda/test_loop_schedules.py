@@ -11,13 +11,15 @@ from zyxc.compiler.backends.cuda import backend, map_kernel, window_kernel
 from zyxc.compiler.backends.cuda.emit import writer
 
 
-def each_schedule(graph):
+def each_schedule(graph, first_orders=1):
+    """The first comes once for each of that many orders of warps."""
     gpu = EmulatedGpu()
     for pick, program in enumerate(
         under_each_schedule(lambda: compile_document(graph, "cuda:sm_90", gpu=gpu))
     ):
-        gpu.order, gpu.guard = ORDERS[pick % 3], GUARDS[pick % 2]
-        yield program
+        for turn in [pick] if pick else range(first_orders):
+            gpu.order, gpu.guard = ORDERS[turn % 3], GUARDS[turn % 2]
+            yield program
 
 
 def normal(*shape, dtype=np.float32):
@@ -40,11 +42,11 @@ def assert_agree(actual, expected, tolerance):
             np.testing.assert_array_equal(actual[name], wanted, name)
 
 
-def check(inputs, nodes, tolerance=1e-6):
+def check(inputs, nodes, tolerance=1e-6, first_orders=1):
     """Compares every node that nothing reads with the reference. Returns the schedules that ran, as text."""
     graph, schedules = document(inputs, nodes, results_of(nodes)), []
     expected = evaluate(graph, inputs)
-    for program in each_schedule(graph):
+    for program in each_schedule(graph, first_orders):
         assert_agree(program(inputs), expected, tolerance)
         schedules += [kernel["schedule"] for kernel in program.report["kernels"]]
     return "\n".join(schedules)
@@ -88,7 +90,7 @@ def test_transposes_of_short_axes_and_maps_that_cannot_use_vectors(monkeypatch):
     monkeypatch.setattr(map_kernel, "BUSY_THREADS", 256)
     inputs = {"planes": normal(3, 300), "pixels": normal(2, 70, 6), "maps": normal(40, 49), "x": normal(1100)}
     nodes = [(f"of_{name}", "matrix_transpose", [name]) for name in ("planes", "pixels", "maps")]
-    schedules = check(inputs, [*nodes, ("reversed", "flip", ["x"])], tolerance=0)
+    schedules = check(inputs, [*nodes, ("reversed", "flip", ["x"])], tolerance=0, first_orders=len(ORDERS))
     assert all(x in schedules for x in ("256 x 3 tiles", "6 x 96 tiles", "49 x 40 tiles", "4 elements each"))
 
 
@@ -131,8 +133,9 @@ def test_windows_that_slide_along_memory(monkeypatch):
         ("apart", "max_pool2d", ["x"], {"kernel_size": 2}),
         ("along_a_line", "max_pool1d", ["half"], {"kernel_size": 5, "stride": 1}),
     ]
-    schedules = check(inputs, nodes)
-    assert schedules.count("in shared memory") >= 3 and "1 threads, vectors of 2" in schedules
+    schedules = check(inputs, nodes, first_orders=len(ORDERS))
+    assert all(f"windows of {x} tiles" in schedules for x in ("23 x 26", "15 x 52", "699"))
+    assert "1 threads, vectors of 2" in schedules
 
 
 def test_argmax_finds_the_first_nan_or_else_the_first_of_equals():
