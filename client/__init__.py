@@ -14,6 +14,7 @@ if _sys.platform != "win32":
 _MODULES = {
     "Error": "zyxc.compiler.ir.errors",
     "Graph": "zyxc._api.graph",
+    "Profile": "zyxc._profile.profile",
     "Program": "zyxc._api.program",
     "QuantizedArray": "zyxc._quantized.array",
     "Rule": "zyxc._jit.rule",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from zyxc._jit.function import jit as jit
     from zyxc._jit.rule import Rule as Rule
     from zyxc._plans.label import labelled as labelled
+    from zyxc._profile.profile import Profile as Profile
     from zyxc._quantized.array import QuantizedArray as QuantizedArray
     from zyxc._quantized.rounding import quantize as quantize
     from zyxc._tensor.autodiff.grad import grad as grad

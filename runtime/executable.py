@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from zyxc.runtime.native.library import Entry
 from zyxc.runtime.native.loader import LoadedKernel
 from zyxc.runtime.native.steps import ARENA, KernelCall, PlacedKernel, StepTable
 from zyxc.runtime.shapes.call_layout import CallLayout
+from zyxc.runtime.timeline.active import recordings
 
 if TYPE_CHECKING:
     from zyxc.runtime.cuda.plan import GpuPlan
@@ -68,7 +70,7 @@ class Executable:
         self.plan = plan
         self._places = places or {}
         self._functions = functions or {}
-        may_repeat = plan.is_guarded and not any(callee.is_stateful for callee in plan.callees)
+        may_repeat = plan.is_guarded and not plan.is_stateful
         self._as_written = as_written if may_repeat else None
         self._unguarded: Executable | None = None
         self._gpu = gpu = _gpu_part(plan)
@@ -208,6 +210,8 @@ class Executable:
         donated: Collection[int],
         sizes: Sequence[int] | None,
     ) -> list[Array]:
+        if recordings and (recording := recordings.get(get_ident())):
+            return recording.run(self, prepared, inputs, donated, sizes)  # type: ignore[no-any-return]
         if self._entry and not donated and (results := self._entry([prepared.memory, *inputs])) is not None:
             return results
         if self._gpu:

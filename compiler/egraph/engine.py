@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import zyxc.rules as rules
-from zyxc.compiler.egraph.attribution import find_makers, made_terms, recording
+from zyxc.compiler.egraph.attribution import find_eliminations, find_makers, made_terms, recording
 from zyxc.compiler.egraph.egglog_import import bindings
 from zyxc.compiler.egraph.egraph import Contents, Term
 from zyxc.compiler.egraph.loading import Equality, Tables, loader_rules
@@ -185,7 +185,10 @@ class EgglogEngine:
                 records[key].add(equality.rule)
         makers = find_makers(self._graph, terms, node_classes, records)
         node_classes = node_classes if with_added_nodes else node_classes[: len(self._graph.nodes)]
-        return Contents(terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped)
+        eliminations = find_eliminations(node_classes[: len(self._graph.nodes)], records)
+        return Contents(
+            terms, node_classes, fusible, makers, _last_resorts(terms, resorts), regrouped, eliminations
+        )
 
 
 def _last_resorts(terms: Sequence[Term], rows: set[tuple[int, int]]) -> set[int]:

@@ -1,0 +1,1 @@
+"""Times the launches within a real call, for its user."""
