@@ -39,7 +39,7 @@ def ordered_blocks(split: GridSplit, w: Writer) -> Iterator[BlockShare]:
         started, board = w.workspace("unsigned", 1, "counts"), w.shared("int", 4, 1, "board")
         number = w.variable("const int", f"take_number({started}, {count}, {board})", "number")
         unit, part = (w.integer(f"{number} {op} {split.typical_parts}") for op in "/%")
-        yield BlockShare(w, split, unit, part)
+        yield BlockShare(w, split, unit, part, str(split.typical_parts))
 
 
 def look_back(share: BlockShare, type: str, elements: int, store: Callable[[str], None]) -> Reader:
