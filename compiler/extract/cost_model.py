@@ -34,6 +34,8 @@ _GATHER_OPS = 6
 """For each lane, since it fetches them one by one: 2 cycles, at 3 instructions a cycle."""
 _WIDE_INTEGER_SPEEDUP = 0.5
 """No instruction multiplies and adds them at once."""
+_WEIGHT_TERMS = 3
+"""Tensor cores take each of attention's float32 weights as so many halves."""
 _ATTENTION_ROWS = 96
 """In a block of scores."""
 _LEAST_SHARED = 1 << 16
@@ -177,7 +179,9 @@ def _flops(egraph: EGraph, node: Node, members: Mapping[int, Node], roofline: Ro
         scores, narrow = (egraph.classes[arg].type for arg in (node.args[0], node.args[-1]))
         padded = round_up(typical(narrow.shape[-1]), roofline.lanes)
         products = 1 if node.op is prims.ATTEND else 3
-        return 2 * _elements(scores) * padded * _width(scores) * products
+        is_half = _narrow_dtype(egraph, node.args[-1], members).is_half
+        speedup = max(roofline.half_speedup / _WEIGHT_TERMS, 1) if is_half else 1
+        return 2 * _elements(scores) * padded * _width(scores) * products / speedup
     return 0
 
 

@@ -58,6 +58,14 @@ INTRINSIC void mma_bfloat16(float* top, float* bottom, const unsigned* a, unsign
   emulated_mma(top, bottom, a, b0, b1, emulated_bfloat16, line);
 }
 
+// Its "min" and then "max" of a pair of halves with the ends of their range, in which NaN gives way.
+template <unsigned highest> static inline unsigned emulated_finite(unsigned pair) {
+  auto finite = [](unsigned x) { return (x & 0x7fff) <= highest ? x : x == 0x8001 + highest ? x - 1 : highest; };
+  return finite(pair & 0xffff) | finite(pair >> 16) << 16;
+}
+#define finite_float16_pair emulated_finite<0x7bff>
+#define finite_bfloat16_pair emulated_finite<0x7f7f>
+
 // The PTX manual's "dp4a": each byte is extended as its operand's type says, and the sum wraps.
 template <class A, class B> static inline unsigned emulated_dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int bit = 0; bit < 32; bit += 8) sum += (A)(a >> bit) * (B)(b >> bit);

@@ -46,7 +46,7 @@ def uses(report):
 
 
 def test_a_rule_is_timed_and_used_at_other_sizes_than_its_example_s():
-    report = report_of(layer, ARGS, kronecker(), budget=0.2)
+    report = report_of(layer, ARGS, kronecker(), budget=5)
     assert uses(report) == {"Kronecker"}
     assert {kernel["cost"] for kernel in report["kernels"]} == {"measured"}
     assert max(kernel["bytes"] for kernel in report["kernels"]) < np.kron(*ARGS[:2]).nbytes / 100

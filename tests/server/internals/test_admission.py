@@ -9,7 +9,7 @@ import pytest
 from service_harness import small_graph
 from starlette.requests import Request
 
-from zyxc.compiler.ir.errors import BadValueError, TooLargeError
+from zyxc.compiler.ir.errors import BadTypeError, BadValueError, TooLargeError
 from zyxc.runtime.host.targets import resolve_target
 from zyxc.server.jobs import intake
 from zyxc.server.jobs.admission import admit
@@ -126,11 +126,17 @@ def test_a_target_takes_only_words_that_zyxc_knows(field):
         admit(body(small_graph(), targets=[target]), RequestLimits())
 
 
-@pytest.mark.parametrize("key", ["rules", "timings", "kernels", "plan"])
+@pytest.mark.parametrize("key", ["egglog", "timings", "kernels", "plan"])
 def test_a_request_carries_nothing_but_a_graph_its_targets_and_options(key):
     for request in (body(small_graph(), **{key: TEXT}), body(small_graph() | {key: TEXT})):
         with pytest.raises(BadValueError, match="unknown key"):
             admit(request, RequestLimits())
+
+
+def test_a_rule_is_two_graphs_and_never_text():
+    for rules in (TEXT, [TEXT], [{"name": "mine", "left": TEXT, "right": TEXT}]):
+        with pytest.raises(BadTypeError, match="expected"):
+            admit(body(small_graph() | {"version": 2, "rules": rules}), RequestLimits())
 
 
 def test_a_reader_that_runs_out_of_time_says_so_and_is_replaced():

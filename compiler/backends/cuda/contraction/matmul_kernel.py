@@ -18,7 +18,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import THREAD, Matrix, Tile, 
 from zyxc.compiler.backends.cuda.emit.expressions import memory_type
 from zyxc.compiler.backends.cuda.emit.point import Point, unit_indices
 from zyxc.compiler.backends.cuda.emit.split import BlockShare, GridSplit, Reader
-from zyxc.compiler.backends.cuda.emit.writer import Writer
+from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import ceil_div, index_symbol, never_negative
 from zyxc.compiler.kernel.description import Kernel, Loops
@@ -59,7 +59,13 @@ class MatmulSchedule:
         """Of shared memory, in which a block adds up its splits before it hands its sums to another."""
         tile = self.tile
         is_needed = tile.splits > 1 and self.grid.typical_parts > 1
-        return is_needed * tile.splits * tile.rows * tile.columns * sum_dtype(self.left.dtype).itemsize
+        return is_needed * tile.splits * self._split_pitch * sum_dtype(self.left.dtype).itemsize
+
+    @property
+    def _split_pitch(self) -> int:
+        """Between the sums of two splits. Those that share a warp then take different banks."""
+        elements, team = self.tile.rows * self.tile.columns, self.tile.threads // self.tile.splits
+        return elements + (team - elements) % WARP
 
     def generate(self, w: Writer) -> None:
         kernel, parts, tile = w.kernel, w.kernel.contraction, self.tile
@@ -139,7 +145,9 @@ class MatmulSchedule:
             return f"({i} * {tile.share[1]} + {j}) * {team} + {THREAD} % {team}"
 
         def store(partials: str) -> None:
-            target = partials if tile.splits == 1 else f"(({type}*){memory} + {tile.split} * {elements})"
+            target = (
+                partials if tile.splits == 1 else f"(({type}*){memory} + {tile.split} * {self._split_pitch})"
+            )
             with tile.each_sum(w) as (i, j):
                 w.line(f"{target}[{place(i, j)}] = {sums}[{i}][{j}];")
                 w.line(f"{sums}[{i}][{j}] = 0;")
@@ -148,7 +156,7 @@ class MatmulSchedule:
                 with w.loop(elements, THREAD, tile.threads) as number:
                     total = w.variable(type, "0", "total")
                     with w.loop(tile.splits) as split:
-                        w.line(f"{total} += (({type}*){memory})[{split} * {elements} + {number}];")
+                        w.line(f"{total} += (({type}*){memory})[{split} * {self._split_pitch} + {number}];")
                     w.line(f"{partials}[{number}] = {total};")
 
         def combine(read: Reader) -> None:

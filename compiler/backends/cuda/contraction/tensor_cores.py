@@ -28,8 +28,24 @@ __device__ inline void {name}(float* top, float* bottom, const unsigned* a, unsi
 }}
 #endif
 """
+# Both instructions give the operand that is no NaN.
+_CLAMP = """
+#ifndef ZYXC_EMULATED
+__device__ inline unsigned {name}(unsigned pair) {{
+  asm("min.{type}x2 %0, %0, %1; max.{type}x2 %0, %0, %2;" : "+r"(pair) : "r"({highest}u), "r"({highest}u | 0x80008000u));
+  return pair;
+}}
+#endif
+"""
 
 TILE_HELPERS = {
+    **{
+        name: _CLAMP.format(name=name, type=type, highest=highest)
+        for name, type, highest in (
+            ("finite_float16_pair", "f16", "0x7bff7bff"),
+            ("finite_bfloat16_pair", "bf16", "0x7f7f7f7f"),
+        )
+    },
     **{
         name: _LOAD.format(name=name, transposed=transposed)
         for name, transposed in (("load_fragments", ""), ("load_transposed_fragments", ".trans"))

@@ -232,12 +232,19 @@ class TensorTile(Tile):
     def multiply_weights(self, w: Writer, sums: str, weights: str, right: Matrix) -> None:
         """The left operand is a warp's own sums, none above 1, and is used up.
 
-        A float32 weight is cut into as many half-precision terms as hold all of it, each multiplied in turn.
+        A float32 weight is cut into as many half-precision terms as hold all of it, each multiplied in turn. Only
+        the first meets an infinity, which a later term that is zero or negative would turn into NaN.
         """
         count, half = self.share[0] // 2, right.dtype
         with self._each_iteration(w, right) as step:
             b = _fragments(w, right, self._first, self.columns, step)
-            with unrolled(w, 2 if half is DType.FLOAT16 else 3):
+            with unrolled(w, 2 if half is DType.FLOAT16 else 3) as term:
+                with (
+                    w.scope(f"if ({term} == 1)"),
+                    unrolled(w, self.columns // FRAGMENT) as j,
+                    unrolled(w, 4) as part,
+                ):
+                    w.line(f"{b}[{j}][{part}] = finite_{half}_pair({b}[{j}][{part}]);")
                 w.line(f"unsigned {(a := w.fresh('a'))}[{count}][4];")
                 with unrolled(w, count) as i, unrolled(w, 4) as part:
                     pair = f"&{weights}[2 * {i} + {part} % 2][{step} / 4 + {part} / 2 * 2]"
