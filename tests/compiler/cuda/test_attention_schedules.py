@@ -277,3 +277,14 @@ def test_a_half_precision_gradient_multiplies_on_the_tensor_cores_what_it_copied
 def test_a_step_of_decoding_fills_an_h100(architecture):
     code, _ = built(cache_of_named_length(3, 1, 1, 64, 64), architecture)
     assert code.tasks >= H100.multiprocessors
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_an_infinite_value_stays_infinite_on_the_tensor_cores(dtype):
+    x = heads(16, 40, 16, 16, dtype)
+    x["v"][:, 3, 0], x["v"][:, 39, 1], x["v"][:, 7, 2] = np.inf, -np.inf, np.nan
+    program = compile_document(attention(x), TARGET)
+    assert "tensor-core" in program.report["kernels"][0]["schedule"]
+    np.testing.assert_allclose(program(x)["y"].astype(np.float64), attended(*x.values()), atol=1e-2)
+    [code] = program._plan.kernels
+    assert all(nvrtc.build(code.source, code.name, each).cubin for each in ("sm_80", "sm_90"))

@@ -32,7 +32,8 @@ __device__ inline void {name}(float* top, float* bottom, const unsigned* a, unsi
 _CLAMP = """
 #ifndef ZYXC_EMULATED
 __device__ inline unsigned {name}(unsigned pair) {{
-  asm("min.{type}x2 %0, %0, %1; max.{type}x2 %0, %0, %2;" : "+r"(pair) : "r"({highest}u), "r"({highest}u | 0x80008000u));
+  asm("min.{type}x2 %0, %0, %1; max.{type}x2 %0, %0, %2;"
+      : "+r"(pair) : "r"({highest}u), "r"({highest}u | 0x80008000u));
   return pair;
 }}
 #endif
