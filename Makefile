@@ -61,8 +61,14 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench $(ARGS)
 
+# With SANITIZE=memcheck, or another of compute-sanitizer's tools, the checks run under it, with more time.
 gpu: $(VENV)/.installed-cuda $(VENV)/.installed-torch
+ifdef SANITIZE
+	compute-sanitizer --tool $(SANITIZE) --target-processes all --error-exitcode 1 \
+		$(BIN)/python -m bench.gpu --check-seconds 540 $(or $(ARGS),checks)
+else
 	$(BIN)/python -m bench.gpu $(ARGS)
+endif
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("zyxc needs Python 3.11 or newer: set PYTHON")'

@@ -2,112 +2,113 @@
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from time import monotonic
+from typing import TypeVar
 
-import zyxc
-from bench.gpu.cases import CASES
-from bench.gpu.race import PEERS, TOLERANCE, WORKLOADS, Standing, race
-from bench.harness.table import markdown, milliseconds
-from zyxc._api.load import open_saved
-from zyxc.runtime.cuda.device import Gpu, current_gpu
+from bench.gpu import report
+from bench.gpu.checks import CHECKS, run_checks
+from bench.gpu.plans import save_all, saved_plans
+from bench.gpu.race import PEERS, WORKLOADS, Standing
+from bench.gpu.races import run_races
+from bench.gpu.workers import LEAVING_SECONDS, CallError, NotReachedError
+from zyxc.compiler.target import Target
+from zyxc.runtime.host.limits import usable_cores
+from zyxc.runtime.host.targets import NO_GPU, gpu_target
 
 ROUNDS = 9
-LEGEND = """Median milliseconds a call. In brackets, that time over zyxc's: above 1, zyxc is faster.
-The share is the time of a copy that moves as many bytes, over zyxc's.
-A plan that is not tuned was made without this GPU, from estimates alone."""
+CHECK_SECONDS = 180
+RACE_SECONDS = 300
+CLOSING_SECONDS = 2.5 * LEAVING_SECONDS
+"""Work stops this long before a limit, which leaves time to end its processes."""
+FAILED, UNFINISHED = 1, 3
+PHASES = {"checks": list(CHECKS), "race": list(WORKLOADS)}
+
+T = TypeVar("T")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
-    try:
-        if options.save:
-            _save(options.save, options.names, options.target)
-            return 0
-        gpu = current_gpu()
-        if options.plans:
-            return _run(options.plans, gpu, options)
-        with TemporaryDirectory(prefix="zyxc-bench-") as folder:
-            _save(Path(folder), options.names, f"cuda:{gpu.architecture}")
-            return _run(Path(folder), gpu, options)
-    except (zyxc.Error, OSError, ImportError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    if options.save:
+        return _save(options)
+    if (gpu := gpu_target()) is None:
+        print(f"error: {NO_GPU}", file=sys.stderr)
+        return FAILED
+    (checks, faults), (races, more_faults) = _check(gpu, options), _race(gpu, options)
+    print(
+        f"\n{gpu.gpu_model} ({gpu.architecture}), with {usable_cores()} CPU cores.",
+        *checks,
+        *races,
+        sep="\n\n",
+    )
+    return _status([*faults, *more_faults])
 
 
-def _save(folder: Path, names: Sequence[str], target: str) -> None:
-    from bench.gpu.saving import save  # Here, because it needs the compiler.
-
-    for name in names:
-        print(f"compiling {name}", file=sys.stderr)
-        save(folder, name, target)
-
-
-def _run(folder: Path, gpu: Gpu, options: argparse.Namespace) -> int:
-    print(f"{gpu.name} ({gpu.architecture})\n")
-    checks = {name: _check(name, folder) for name in options.names if name in CASES}
-    if checks:
-        rows = [[name, str(len(_plans(folder, name))), fault or "right"] for name, fault in checks.items()]
-        print(markdown(["case", "plans", "against NumPy"], rows), end="\n\n", flush=True)
-    standings, device = {}, "cuda" if gpu.is_hardware else "cpu"
-    for name in filter(WORKLOADS.__contains__, options.names):
-        print(f"racing on {name}", file=sys.stderr)
-        program = zyxc.load(_plans(folder, name)[0])
-        standings[name] = race(WORKLOADS[name], program, gpu, options.rounds, options.peers, device)
-    if standings:
-        print(standings_table(standings, options.peers), end="\n\n")
-        print(LEGEND if gpu.is_hardware else "Nothing was timed, since this is no real GPU.")
-    return any(checks.values()) or not all(each.error <= TOLERANCE for each in standings.values())
+def _save(options: argparse.Namespace) -> int:
+    saving = save_all(options.save, options.names, options.target)
+    found = _as_it_goes(saving, lambda x: str(x) if isinstance(x, CallError) else f"{x:.1f} CPU seconds")
+    print(f"Compiling took {sum(x for x in found.values() if isinstance(x, float)):.0f} CPU seconds.")
+    return _status([x for x in found.values() if isinstance(x, CallError)])
 
 
-def _plans(folder: Path, name: str) -> list[Path]:
-    return sorted((folder / name).glob("*.zyxc"))
+def _check(gpu: Target, options: argparse.Namespace) -> tuple[list[str], list[CallError]]:
+    """Paragraphs for the report, and what went wrong."""
+    if not (names := [name for name in options.names if name in CHECKS]):
+        return [], []
+    print(f"Checking {len(names)} cases, for at most {options.check_seconds:.0f} s", flush=True)
+    seconds = options.check_seconds - CLOSING_SECONDS
+    found = _as_it_goes(
+        run_checks(names, options.plans, f"cuda:{gpu.architecture}", seconds), report.verdict_line
+    )
+    summary = report.checks_summary({name: found[name] for name in names})
+    return [summary], [fault for verdict in found.values() for fault in verdict.faults]
 
 
-def _check(name: str, folder: Path) -> str | None:
-    """What is wrong with the first of a case's plans that fails."""
-    case = CASES[name]
-    for path in _plans(folder, name):
-        try:
-            program = open_saved(path, None, to_run=False)  # These kernels, and never new ones.
-            # A later call may replay what the first recorded.
-            first, *others = (x for _ in range(3) for x in program(case.inputs()).values())
-        except zyxc.Error as failure:
-            return f"{path.name} FAILED: {failure}"
-        if not (error := case.error(first)) <= case.tolerance:
-            return f"{path.name} is WRONG by {error:.1e}"
-        if any(x.tobytes() != first.tobytes() for x in others):
-            return f"{path.name} DIFFERS from call to call"
-    return None
+def _race(gpu: Target, options: argparse.Namespace) -> tuple[list[str], list[CallError]]:
+    if not (names := [name for name in options.names if name in WORKLOADS]):
+        return [], []
+    print(
+        f"Compiling and racing {len(names)} workloads, for at most {options.race_seconds:.0f} s", flush=True
+    )
+    seconds = options.race_seconds - CLOSING_SECONDS
+    races = run_races(names, options.plans, gpu, seconds, options.rounds, options.peers)
+    found = _as_it_goes(races, report.standing_line)
+    standings = [x for x in found.values() if isinstance(x, Standing)]
+    faults = [x for x in found.values() if isinstance(x, CallError)]
+    faults += [CallError(report.standing_line(x)) for x in standings if x.failures or not x.is_right]
+    legend = report.LEGEND if any(x.seconds for x in standings) else "Nothing was timed."
+    return [legend, report.standings_table({name: found[name] for name in names}, options.peers)], faults
 
 
-def standings_table(standings: Mapping[str, Standing], peers: Sequence[str]) -> str:
-    rows = []
-    for name, standing in standings.items():
-        times = standing.seconds
-        cells = [
-            "right" if standing.error <= TOLERANCE else f"WRONG by {standing.error:.1e}",
-            "yes" if standing.is_tuned else "no",
-            milliseconds(times["zyxc"]) if times else "-",
-            *(f"{milliseconds(times[x])} ({times[x] / times['zyxc']:.2f}x)" if times else "-" for x in peers),
-            f"{times['copy'] / times['zyxc']:.0%}" if "copy" in times else "-",
-        ]
-        rows.append([name, *cells])
-    return markdown(["workload", "result", "tuned", "zyxc", *peers, "of copy bandwidth"], rows)
+def _as_it_goes(results: Iterable[tuple[str, T]], describe: Callable[[T], str]) -> dict[str, T]:
+    began, found = monotonic(), {}
+    for name, result in results:
+        print(f"{monotonic() - began:4.0f} s  {name}: {describe(result)}", flush=True)
+        found[name] = result
+    return found
+
+
+def _status(faults: Sequence[CallError]) -> int:
+    if not faults:
+        return 0
+    return UNFINISHED if all(isinstance(fault, NotReachedError) for fault in faults) else FAILED
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m bench.gpu",
         description="Checks every kind of CUDA kernel against NumPy under each of its schedules, then races "
-        "PyTorch. The exit status is 1 if a result is wrong, or there is no GPU.",
+        f"PyTorch. The exit status is {FAILED} if anything failed or there is no GPU, and otherwise "
+        f"{UNFINISHED} if time ran out.",
     )
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"only these cases to check ({', '.join(CASES)}) or workloads to race ({', '.join(WORKLOADS)})",
+        help=f"only the `checks` or some of their cases ({', '.join(CHECKS)}), or only the `race` or some of "
+        f"its workloads ({', '.join(WORKLOADS)})",
     )
     folders = parser.add_mutually_exclusive_group()
     folders.add_argument("--save", type=Path, metavar="DIR", help="only write the plans there: needs no GPU")
@@ -117,18 +118,35 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--rounds", type=int, default=ROUNDS, help=f"turns for each runner (default {ROUNDS}); 0 only checks"
     )
+    for phase, seconds in (("check", CHECK_SECONDS), ("race", RACE_SECONDS)):
+        parser.add_argument(
+            f"--{phase}-seconds",
+            type=float,
+            default=seconds,
+            metavar="S",
+            help=f"the limit (default {seconds})",
+        )
     options = parser.parse_args(argv)
+    if not all(seconds > 0 for seconds in (options.check_seconds, options.race_seconds)):
+        parser.error("a limit must be above 0 seconds")
     if options.target and not (options.save and options.target.startswith("cuda")):
         parser.error("--target takes a CUDA target, and goes with --save")
     if options.rounds < 0:
         parser.error("--rounds cannot be negative")
     options.target = options.target or "cuda:sm_90"
-    known = [*CASES, *WORKLOADS]
-    if options.plans and not (known := [name for name in known if _plans(options.plans, name)]):
+    if not (options.plans or find_spec("egglog")):
+        parser.error(
+            "the compiler needs egglog: install it, or --save plans elsewhere and give them as --plans"
+        )
+    known = [*CHECKS, *WORKLOADS]
+    if options.plans and not (known := [name for name in known if saved_plans(options.plans, name)]):
         parser.error(f"there are no plans in {options.plans}: write them with --save")
-    if unknown := [name for name in options.names if name not in known]:
+    if unknown := [name for name in options.names if name not in (*known, *PHASES)]:
         parser.error(f"{unknown[0]!r} is none of {', '.join(known)}")
-    options.names = options.names or known
+    wanted = {name for word in options.names or PHASES for name in PHASES.get(word, [word])}
+    if not (names := [name for name in known if name in wanted]):
+        parser.error(f"there are no such plans in {options.plans}: write them with --save")
+    options.names = names
     return options
 
 

@@ -1,76 +1,22 @@
 """Small graphs that between them need every kind of kernel, at sizes that no tile divides, with NumPy's results."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[int | str, ...]
-Node: TypeAlias = tuple[str, str, list[Any]] | tuple[str, str, list[Any], dict[str, Any]]
-
-_INDICES = 50
-_DTYPES = {"indices": "int64", "key": "uint64", "unsigned": "uint8", "signed": "int8", "words": "uint32"}
-"""Of the inputs with these names. Those of 64 bits are below `_INDICES`. All other inputs are float32."""
+from bench.gpu.case import INDICES, Array, Case, Node, Shape, in_half, of_one_op
 
 
-@dataclass(frozen=True)
-class Case:
-    shapes: Mapping[str, Shape]
-    nodes: Sequence[Node]
-    """The last is the output."""
-    oracle: Callable[..., Any]
-    """Takes the inputs in order, with floats in float64."""
-    tolerance: float = 2e-6
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    """The value at which to run each named size, which is not the one that the plan is made for."""
-
-    def document(self) -> dict[str, Any]:
-        return {
-            "version": 1,
-            "sizes": {name: {"min": 1, "max": 4096, "typical": 128} for name in self.sizes},
-            "inputs": [
-                {"name": name, "dtype": _DTYPES.get(name, "float32"), "shape": list(shape)}
-                for name, shape in self.shapes.items()
-            ],
-            "nodes": [dict(zip(("name", "op", "args", "attrs"), node, strict=False)) for node in self.nodes],
-            "outputs": [self.nodes[-1][0]],
-        }
-
-    def inputs(self) -> dict[str, Array]:
-        rng, arrays = np.random.default_rng(0), {}
-        for name, named_shape in self.shapes.items():
-            shape = [self.sizes[size] if isinstance(size, str) else size for size in named_shape]
-            arrays[name] = _draw(rng, np.dtype(_DTYPES.get(name, "float32")), shape)
-        return arrays
-
-    def error(self, result: Array) -> float:
-        """The 2-norm of the difference from NumPy's result, over that of NumPy's result."""
-        inputs = (x.astype(np.float64) if x.dtype.kind == "f" else x for x in self.inputs().values())
-        expected = np.asarray(self.oracle(*inputs), np.float64)
-        if result.shape != expected.shape:
-            return np.inf
-        return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
-
-
-def _draw(rng: np.random.Generator, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
-    """Floats are multiples of 1/64 that bfloat16 holds exactly."""
-    if dtype.kind == "f":
-        return (rng.integers(-64, 66, shape) / 64).astype(dtype)
-    return rng.integers(_INDICES if dtype.itemsize == 8 else 1 << 32, size=shape).astype(dtype)
-
-
-def _softmax(x: Array, axis: int = -1) -> Any:
+def softmax(x: Array, axis: int = -1) -> Any:
     powers = np.exp(x - x.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
 
 
-def _causal_attention(q: Array, k: Array, v: Array) -> Any:
+def causal_attention(q: Array, k: Array, v: Array) -> Any:
     scores = q @ k.mT / np.sqrt(q.shape[-1])
-    return _softmax(np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)) @ v
+    return softmax(np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)) @ v
 
 
 def _convolve(x: Array, w: Array) -> Any:
@@ -78,7 +24,7 @@ def _convolve(x: Array, w: Array) -> Any:
     return np.einsum("nchwij,ocij->nohw", windows, w)
 
 
-def _scatter_add(x: Array, indices: Array, updates: Array) -> Array:
+def scatter_add(x: Array, indices: Array, updates: Array) -> Array:
     np.add.at(x, indices, updates)
     return x
 
@@ -92,18 +38,6 @@ def _split_mix(seed: Array, positions: Array) -> Any:
 
 def _random_bits(key: Array) -> Any:
     return _split_mix(_split_mix(key[:1], key[1:]), np.arange(5003, dtype=np.uint64)) >> 32
-
-
-def _on(shape: Shape, op: str, oracle: Callable[..., Any], tolerance: float = 2e-6, **attrs: Any) -> Case:
-    return Case({"x": shape}, [("y", op, ["x"], attrs)], lambda x: oracle(x, **attrs), tolerance)
-
-
-def _in_half(dtype: str, case: Case) -> Case:
-    """Converts inside the graph, since NumPy by itself has no bfloat16."""
-    shapes = {f"wide_{name}": shape for name, shape in case.shapes.items()}
-    nodes: list[Node] = [(name, "astype", [f"wide_{name}"], {"dtype": dtype}) for name in case.shapes]
-    nodes += [*case.nodes, ("wide", "astype", [case.nodes[-1][0]], {"dtype": "float32"})]
-    return Case(shapes, nodes, case.oracle, {"float16": 2**-10, "bfloat16": 2**-7}[dtype])
 
 
 def _of_bytes(op: str, shapes: Mapping[str, Shape], oracle: Callable[..., Any], **attrs: Any) -> Case:
@@ -128,12 +62,10 @@ def _with_quantized_weights(rows: int, bits: int) -> Case:
     )
 
 
-_LAYER: list[Node] = [("p", "matmul", ["a", "b"]), ("s", "add", ["p", "c"]), ("y", "relu", ["s"])]
-_ATTEND: list[Node] = [("y", "scaled_dot_product_attention", ["q", "k", "v"], {"is_causal": True})]
-_MATMUL = Case(
-    {"a": (137, 72), "b": (72, 136), "c": (136,)}, _LAYER, lambda a, b, c: np.maximum(a @ b + c, 0)
-)
-_ATTENTION = Case(dict.fromkeys("qkv", (2, 2, 75, 32)), _ATTEND, _causal_attention)
+LAYER: list[Node] = [("p", "matmul", ["a", "b"]), ("s", "add", ["p", "c"]), ("y", "relu", ["s"])]
+ATTEND: list[Node] = [("y", "scaled_dot_product_attention", ["q", "k", "v"], {"is_causal": True})]
+_MATMUL = Case({"a": (137, 72), "b": (72, 136), "c": (136,)}, LAYER, lambda a, b, c: np.maximum(a @ b + c, 0))
+_ATTENTION = Case(dict.fromkeys("qkv", (2, 2, 75, 32)), ATTEND, causal_attention)
 
 CASES: dict[str, Case] = {
     "map": Case(
@@ -141,18 +73,18 @@ CASES: dict[str, Case] = {
         [("s", "add", ["x", "b"]), ("y", "tanh", ["s"])],
         lambda x, b: np.tanh(x + b),
     ),
-    "map_with_tail": _on((10_007,), "exp", np.exp),
-    "transpose": _on((3, 131, 70), "matrix_transpose", np.matrix_transpose, 0),
-    "short_rows": _on((301, 7), "softmax", _softmax, axis=1),
-    "rows": _on((19, 1032), "softmax", _softmax, axis=1),
-    "long_rows": _on((2, 40_003), "softmax", _softmax, axis=1),
-    "columns": _on((301, 132), "softmax", _softmax, axis=0),
-    "column_sums": _on((2051, 36), "sum", np.sum, axis=0),
-    "total": _on((200_003,), "sum", np.sum),
-    "argmax": _on((9, 1031), "argmax", np.argmax, 0, axis=1),
+    "map_with_tail": of_one_op((10_007,), "exp", np.exp),
+    "transpose": of_one_op((3, 131, 70), "matrix_transpose", np.matrix_transpose, 0),
+    "short_rows": of_one_op((301, 7), "softmax", softmax, axis=1),
+    "rows": of_one_op((19, 1032), "softmax", softmax, axis=1),
+    "long_rows": of_one_op((2, 40_003), "softmax", softmax, axis=1),
+    "columns": of_one_op((301, 132), "softmax", softmax, axis=0),
+    "column_sums": of_one_op((2051, 36), "sum", np.sum, axis=0),
+    "total": of_one_op((200_003,), "sum", np.sum),
+    "argmax": of_one_op((9, 1031), "argmax", np.argmax, 0, axis=1),
     "matmul": _MATMUL,
-    "matmul_float16": _in_half("float16", _MATMUL),
-    "matmul_bfloat16": _in_half("bfloat16", _MATMUL),
+    "matmul_float16": in_half("float16", _MATMUL),
+    "matmul_bfloat16": in_half("bfloat16", _MATMUL),
     "matrix_by_vector": Case({"a": (1, 300), "b": (300, 70)}, [("y", "matmul", ["a", "b"])], np.matmul),
     "batched_by_transpose": Case(
         {"a": (3, 37, 129), "b": (3, 67, 129)},
@@ -169,27 +101,27 @@ CASES: dict[str, Case] = {
     "int4_weights_one_row": _with_quantized_weights(1, 4),
     "int8_weights": _with_quantized_weights(37, 8),
     "attention_float32": _ATTENTION,
-    "attention_float16": _in_half("float16", _ATTENTION),
+    "attention_float16": in_half("float16", _ATTENTION),
     "gather": Case(
-        {"x": (_INDICES, 132), "indices": (7, 11)},
+        {"x": (INDICES, 132), "indices": (7, 11)},
         [("y", "take", ["x", "indices"], {"axis": 0})],
         lambda x, indices: x[indices],
         0,
     ),
     "scatter": Case(
-        {"x": (_INDICES, 33), "indices": (301,), "updates": (301, 33)},
+        {"x": (INDICES, 33), "indices": (301,), "updates": (301, 33)},
         [("y", "scatter_add", ["x", "indices", "updates"])],
-        _scatter_add,
+        scatter_add,
     ),
-    "scan": _on((5, 3001), "cumulative_sum", np.cumsum, axis=1),
-    "scan_down_columns": _on((67, 131), "cumulative_sum", np.cumsum, axis=0),
-    "sort": _on((5, 301), "argsort", lambda x: np.argsort(x, kind="stable"), 0),
-    "long_sort": _on((1, 9001), "argsort", lambda x: np.argsort(x, kind="stable"), 0),
+    "scan": of_one_op((5, 3001), "cumulative_sum", np.cumsum, axis=1),
+    "scan_down_columns": of_one_op((67, 131), "cumulative_sum", np.cumsum, axis=0),
+    "sort": of_one_op((5, 301), "argsort", lambda x: np.argsort(x, kind="stable"), 0),
+    "long_sort": of_one_op((1, 9001), "argsort", lambda x: np.argsort(x, kind="stable"), 0),
     "random_bits": Case({"key": (2,)}, [("y", "random_bits", ["key"], {"shape": [5003]})], _random_bits, 0),
     "named_sizes": Case(
         {"a": ("m", 40), "b": (40, "n")},
         [("p", "matmul", ["a", "b"]), ("y", "softmax", ["p"])],
-        lambda a, b: _softmax(a @ b),
+        lambda a, b: softmax(a @ b),
         sizes={"m": 67, "n": 201},
     ),
 }

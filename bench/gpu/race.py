@@ -8,15 +8,15 @@ from time import perf_counter
 from typing import Any
 
 import zyxc
+from bench.gpu.workers import describe_failure
 from bench.harness.timing import turns
 from bench.workloads.graph import Graph
-from zyxc.runtime.cuda.device import Gpu
+from zyxc.runtime.cuda.device import Gpu, current_gpu
 
 MEMORY_BOUND = {path.stem: path for path in sorted(Path(__file__).with_name("graphs").glob("*.json"))}
 """Each reads an array far larger than any GPU's cache."""
-WORKLOADS = {
-    path.stem: path for path in sorted(Path(__file__).parents[1].glob("graphs/*.json"))
-} | MEMORY_BOUND
+SAMPLES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("graphs/*.json"))}
+WORKLOADS = SAMPLES | MEMORY_BOUND
 PEERS = ("torch", "torch.compile")
 TOLERANCE = 1e-5
 TURN_SECONDS = 0.05
@@ -27,52 +27,92 @@ WARM_UP_CALLS = 3
 class Standing:
     error: float
     """Of zyxc's worst output, against PyTorch's in float64."""
-    is_tuned: bool
-    """Whether the plan's kernels were chosen by timing them."""
+    tuned: int
+    """How many of the plan's kernels were chosen by timing them."""
+    kernels: int
     seconds: dict[str, float] = field(default_factory=dict)
     """For a call of each runner, and for a `copy` that moves as many bytes. Empty if nothing was measured."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Of the peers that could not run."""
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= TOLERANCE
 
 
-def race(
-    path: Path, program: zyxc.Program, gpu: Gpu, rounds: int, peers: Sequence[str], device: str
-) -> Standing:
-    """`device` is PyTorch's. Every runner finds its inputs there, and leaves its results there."""
-    import torch  # Here, so that the checks run without it.
+class _InPyTorch:
+    """A workload on PyTorch's device, where every runner finds its inputs and leaves its results."""
 
-    from bench.runners.with_torch import as_module
+    def __init__(self, name: str, gpu: Gpu) -> None:
+        import torch  # Here, so that the checks run without it.
 
-    graph = Graph.load(path)
-    weights, arrays = graph.split(graph.sample_inputs())
-    data = {name: torch.tensor(x, device=device) for name, x in arrays.items()}
-    model = program.bind(weights)
-    results = [torch.as_tensor(x) for x in model(data).values()]
-    with torch.inference_mode():
-        wide = (x.double() if x.is_floating_point() else x for x in data.values())
-        expected = as_module(graph, weights).to(device).double()(*wide)
-        errors = torch.stack([(x - y).norm() / y.norm() for x, y in zip(results, expected, strict=True)])
-    is_tuned = all(kernel["cost"] == "measured" for kernel in program.report["kernels"])
-    standing = Standing(float(errors.max()), is_tuned)
-    if not (gpu.is_hardware and rounds and standing.error <= TOLERANCE):
+        self.device = "cuda" if gpu.is_hardware else "cpu"
+        self._graph = Graph.load(WORKLOADS[name])
+        self.weights, arrays = self._graph.split(self._graph.sample_inputs())
+        self.data = {name: torch.tensor(x, device=self.device) for name, x in arrays.items()}
+
+    def error(self, results: Sequence[Any]) -> float:
+        import torch
+
+        with torch.inference_mode():
+            wide = (x.double() if x.is_floating_point() else x for x in self.data.values())
+            pairs = zip(results, self._module().double()(*wide), strict=True)
+            return float(torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).max())
+
+    def runner(self, peer: str) -> Callable[[], Any]:
+        """It has run once, so it is compiled. Call it in inference mode."""
+        import torch
+
+        module = self._module()
+        if peer == "torch.compile":
+            torch.compiler.reset()  # Or Dynamo would stop compiling after a few graphs, taking them for the same.
+            module = torch.compile(module, fullgraph=True, dynamic=False)
+
+        def call() -> Any:
+            # A transpose is only a view in PyTorch, where the others must store it.
+            return [x.contiguous() for x in module(*self.data.values())]
+
+        with torch.inference_mode(), torch._inductor.config.patch(freezing=True):
+            call()
+        return call
+
+    def _module(self) -> Any:
+        from bench.runners.with_torch import as_module
+
+        return as_module(self._graph, self.weights).to(self.device)
+
+
+def compile_peer(name: str) -> None:
+    """Fills Inductor's cache, for the process that will race."""
+    _InPyTorch(name, current_gpu()).runner("torch.compile")
+
+
+def race(name: str, saved: Path | None, rounds: int, peers: Sequence[str]) -> Standing:
+    """Without a `saved` plan, it tunes one as `zyxc.compile` does by default. Nothing else may use the GPU."""
+    import torch
+
+    gpu = current_gpu()
+    program = zyxc.load(saved) if saved else zyxc.compile(WORKLOADS[name], target="cuda", server="embedded")
+    theirs = _InPyTorch(name, gpu)
+    model = program.bind(theirs.weights)
+    results = [torch.as_tensor(x) for x in model(theirs.data).values()]
+    costs = [kernel["cost"] for kernel in program.report["kernels"]]
+    standing = Standing(theirs.error(results), costs.count("measured"), len(costs))
+    if not (gpu.is_hardware and rounds and standing.is_right):
         return standing
 
     def wait() -> None:
         gpu.wait()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(theirs.device).synchronize()
 
-    torch.compiler.reset()  # Or Dynamo would stop compiling after a few graphs, whose code it takes for the same.
-    eager = as_module(graph, weights).to(device)
-    compiled = torch.compile(eager, fullgraph=True, dynamic=False)
-    contenders: dict[str, Callable[[], Any]] = {
-        # A transpose is only a view in PyTorch, where the others must store it.
-        "torch": lambda: [x.contiguous() for x in eager(*data.values())],
-        "torch.compile": lambda: [x.contiguous() for x in compiled(*data.values())],
-    }
-    calls: dict[str, Callable[[], Any]] = {
-        "zyxc": lambda: model(data),
-        **{peer: contenders[peer] for peer in peers},
-    }
-    if path.stem in MEMORY_BOUND:
-        half = sum(x.nbytes for x in (*data.values(), *results)) // 2
+    calls: dict[str, Callable[[], Any]] = {"zyxc": lambda: model(theirs.data)}
+    for peer in peers:
+        try:
+            calls[peer] = theirs.runner(peer)
+        except RuntimeError as error:
+            standing.failures[peer] = describe_failure(error)
+    if name in MEMORY_BOUND:
+        half = sum(x.nbytes for x in (*theirs.data.values(), *results)) // 2
         source, target = gpu.allocate(half), gpu.allocate(half)
         calls["copy"] = lambda: gpu.copy(target.pointer, source.pointer, half)
     with torch.inference_mode(), torch._inductor.config.patch(freezing=True):

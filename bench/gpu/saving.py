@@ -1,12 +1,13 @@
-"""Writes the plans that the checks and the races run. It needs the compiler, but no GPU."""
+"""Makes the plans that the checks and the races run, from estimates alone. It needs the compiler, but no GPU."""
 
-from collections.abc import Sequence
+import json
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import zyxc
-from bench.gpu.cases import CASES
+from bench.gpu.checks import CHECKS
+from bench.gpu.plans import saved_plans
 from bench.gpu.race import WORKLOADS
 from bench.gpu.schedules import under_each_schedule
 from zyxc._api.program import make_program
@@ -14,27 +15,43 @@ from zyxc._privacy.conceal import conceal
 from zyxc.compiler.ir.graph_json import read_graph
 from zyxc.compiler.options import Options
 from zyxc.compiler.pipeline import compile_graph
-from zyxc.runtime.host.targets import resolve_target
+from zyxc.compiler.placement.targets import choose_target
+from zyxc.runtime.host.targets import host_architecture, resolve_target
+from zyxc.server.store.built_kernels import BuiltKernels
+from zyxc.server.system.home import find_home
+
+_PORTABLE_CPUS = {"x86_64": "cpu:x86-64-v2", "aarch64": "cpu:aarch64"}
 
 
 def save(folder: Path, name: str, target: str) -> None:
     """Makes a folder of that name, with a plan for each schedule of a case, or one for a workload."""
-    home = folder / name
-    home.mkdir(parents=True, exist_ok=True)
-    for stale in home.glob("*.zyxc"):
+    for stale in saved_plans(folder, name):
         stale.unlink()
-    programs: Sequence[zyxc.Program]
-    if name in CASES:
-        programs = list(under_each_schedule(partial(_compile, CASES[name].document(), target)))
+    if name in CHECKS:
+        programs = list(under_each_schedule(partial(_compile, CHECKS[name].document(), target)))
     else:
-        programs = [zyxc.compile(WORKLOADS[name], target=target, server="embedded")]
+        programs = [_compile(_workload(name), target)]
+    (folder / name).mkdir(parents=True, exist_ok=True)
     for number, program in enumerate(programs):
-        program.save(home / f"{number}.zyxc")
+        program.save(folder / name / f"{number}.zyxc")
 
 
-def _compile(document: dict[str, Any], target: str) -> zyxc.Program:
-    """Past the cache, which would give the same plan each time."""
+def build_candidates(name: str, target: str) -> None:
+    """Puts each schedule of a workload's likely kernels in the cache, so that tuning waits less for NVRTC."""
+    for _ in under_each_schedule(partial(_compile, _workload(name), target, BuiltKernels(find_home()))):
+        pass
+
+
+def _workload(name: str) -> Any:
+    return json.loads(WORKLOADS[name].read_text())
+
+
+def _compile(document: dict[str, Any], target: str, kernels: BuiltKernels | None = None) -> zyxc.Program:
+    """Past the cache of plans, which would give the same one each time."""
     named = read_graph(document)
     canonical, private = conceal(named.graph)
-    plan = compile_graph(canonical.graph, resolve_target(target), Options("default", 0))
+    needs_cpu = any(node.get("device") == "cpu" for node in document["nodes"])
+    names = [_PORTABLE_CPUS[host_architecture()], target] if needs_cpu else [target]
+    machine = choose_target(canonical.graph, tuple(map(resolve_target, names)))
+    plan = compile_graph(canonical.graph, machine, Options("default", 0), kernels=kernels)
     return make_program(plan, named, canonical, plan.report, private)
