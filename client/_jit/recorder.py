@@ -146,6 +146,10 @@ class Recorder(TracingScope):
         self.symbols = {symbol: Register(n) for n, symbol in enumerate(env.values, len(slots))}
         self._sizes = {symbol.expr: register for symbol, register in self.symbols.items()}
         self.prologue: list[Check] = []
+        self.is_exported = False
+        """Whether the graph will run without the prologue, so that its ranges alone must say which sizes it serves."""
+        self._size_sources: dict[int, set[Symbol]] = {n: {symbol} for symbol, n in self.symbols.items()}
+        """For a register, the named sizes that its value is computed from."""
         self.has_writes = False
         self.indexing: list[LazyNode] = []
         """The ops that an index or an exponent among their data can make fail."""
@@ -229,7 +233,9 @@ class Recorder(TracingScope):
             return None if type(registers[-1]) is kind else part
 
         self.prologue.append(step)
-        return Register(len(self.registers) - 1)
+        register, sources = Register(len(self.registers) - 1), self._size_sources
+        sources[register] = {s for x in operands if type(x) is Register for s in sources.get(x, ())}
+        return register
 
     def start_again(self, env: ShapeEnv[Place]) -> Untraceable:
         self.revised = self.revised or env
@@ -245,12 +251,15 @@ class Recorder(TracingScope):
         if size not in self._sizes:
             formula = self.formula(size)
             self._sizes[size] = Register(len(self.registers))
+            self._size_sources[self._sizes[size]] = {*size.symbols}
             self.registers.append(formula(self.registers))
             self.prologue.append(lambda registers: registers.append(formula(registers)))
         return self._sizes[size]
 
     def require(self, register: int, part: str) -> Any:
         """The register's value, which each replay must then have too."""
+        if self.is_exported and (used := self._size_sources.get(register)):
+            raise self.start_again(self.env.specialised(used))
         value, part = self.registers[register], part + _at_users_line()
         if register not in self._required:
             self._required.add(register)

@@ -102,7 +102,7 @@ class SizedOps:
             if (span := _span(entry)) is None or always_at_least(extent, span[1]):
                 continue
             start, stop = span
-            if len(symbols(extent - stop)) < 2 or not self.show(stop) <= self.show(extent):
+            if len(symbols(extent - stop)) < 2 or not self._is_within(stop, extent):
                 continue
             if _is_fixed_view((*key[:position], *key[position + 1 :])):
                 return self._within_view(op, operands, key, position, axis)
@@ -112,6 +112,12 @@ class SizedOps:
             part = record(op, (record("take", (x, rows), {"axis": axis}), *others), {"key": inner})
             return part if op == "getitem" else record("scatter", (x, rows, part), {"axis": axis})
         return None
+
+    def _is_within(self, stop: Size, extent: Size) -> bool:
+        """An exported graph has no such check, and keeps its wide ranges all the same."""
+        if self._recorder.is_exported and not locals_in(extent - stop):
+            return self._recorder.present(extent - stop) >= 0
+        return bool(self.show(stop) <= self.show(extent))
 
     def _within_view(
         self, op: str, operands: Sequence[Any], key: Sequence[Any], position: int, axis: int

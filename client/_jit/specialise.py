@@ -90,6 +90,7 @@ class Specialiser:
     """The first value of each number that a walk has met, by label."""
     _decisions: LoopDecisions = field(default_factory=LoopDecisions)
     _has_seen_samples: bool = False
+    _is_exported: bool = False
     may_name_sizes: bool = True
     capacity: int = 0
     """As for `LoopDecisions`. It grows whenever a call has needed more."""
@@ -126,7 +127,7 @@ class Specialiser:
     def graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UserGraph:
         with tracing_lock:
             self._decisions = LoopDecisions()
-            attempt = self._attempt(args, kwargs, self._is_declared, learn=False)
+            attempt = replace(self, _is_exported=True)._attempt(args, kwargs, self._is_declared, learn=False)
         if attempt.trace is None:
             assert attempt.fallback is not None
             raise attempt.fallback
@@ -251,6 +252,7 @@ class Specialiser:
         """
         while True:
             recorder = start_recording(state, env, self._decisions)
+            recorder.is_exported = self._is_exported
             attempt = _Attempt(state, env, recorder)
             try:
                 attempt.trace = trace_call(state, recorder, self.donated)

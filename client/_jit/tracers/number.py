@@ -16,22 +16,23 @@ from typing import Any
 import numpy as np
 
 from zyxc._array_api.creation import asarray
-from zyxc._jit.fallback import fallback_on_error
+from zyxc._jit.fallback import fallback_on_error, unmonitored
 from zyxc._jit.guards.error_modes import require_quiet
-from zyxc._jit.naming import with_int
+from zyxc._jit.naming import Place, with_int
 from zyxc._jit.recorder import Recorder, Register, comes_from_arrays, current_recorder
 from zyxc._jit.tracers.python_numbers import MOST_INTEGER, checked_integer, compute
 from zyxc._jit.tracers.tracer import Tracer, concretize, found_within, replace_within
 from zyxc._numpy.dispatch import call_function
 from zyxc._numpy.table import has
 from zyxc._numpy.traits import Trait
+from zyxc._shapes.env import ShapeEnv
 from zyxc._tensor.conversion import to_dtype
 from zyxc._tensor.indexing import stands_for_size
 from zyxc._tensor.selection import as_size
 from zyxc._tensor.tensor import TENSOR_OPS, Tensor, apply
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.local_sizes import locals_in
-from zyxc.compiler.ir.sizes import Expr, Size, bounds
+from zyxc.compiler.ir.sizes import Expr, Size, bounds, substitute, symbols
 from zyxc.compiler.ir.typecheck.extents import always_at_least
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -261,8 +262,11 @@ class Number(Tracer):
         if None in sizes:
             return None
         if function in _SIGNS:
-            signs = _possible_signs(sizes[0] - sizes[1])
-            return True if signs <= _SIGNS[function] else None if signs & _SIGNS[function] else False
+            difference = sizes[0] - sizes[1]
+            outcome = _outcome(function, difference)
+            if outcome is None and self.recorder.is_exported and not locals_in(difference):
+                raise self.recorder.start_again(_deciding(self.recorder.env, function, difference))
+            return outcome
         if function not in _ON_SIZES or (function in _DIVISIONS and not always_at_least(sizes[1], 1)):
             return None
         size = function(*sizes)
@@ -315,6 +319,20 @@ def _as_scalars(operands: Sequence[Any]) -> list[Any]:
 
 def size_number(recorder: Recorder, size: Size) -> Any:
     return size if isinstance(size, int) else Number(recorder, None, str(size), size)
+
+
+def _outcome(comparison: Callable[..., Any], difference: Size) -> bool | None:
+    signs = _possible_signs(difference)
+    return True if signs <= _SIGNS[comparison] else None if signs & _SIGNS[comparison] else False
+
+
+def _deciding(env: ShapeEnv[Place], comparison: Callable[..., Any], difference: Size) -> ShapeEnv[Place]:
+    """An environment in which the comparison always comes out as it does in the traced call."""
+    now = comparison(env.value_of(difference), 0)
+    with unmonitored():
+        return env.revised_for(
+            symbols(difference), lambda changes: _outcome(comparison, substitute(difference, changes)) is now
+        )
 
 
 def _possible_signs(size: Size) -> set[int]:
