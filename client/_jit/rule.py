@@ -1,5 +1,6 @@
 """`zyxc.Rule`: an identity, stated as two NumPy functions and traced into two graphs."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,18 +13,22 @@ from zyxc._api.graph import save_document
 from zyxc._api.rules import StatedRule
 from zyxc._jit.declared import Size
 from zyxc._jit.function import jit
+from zyxc._jit.tracers.number import is_computed
 from zyxc._privacy.functions import without_functions
 from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.ir.dtypes import Array
 from zyxc.compiler.ir.errors import BadTypeError, BadValueError, Error
 from zyxc.compiler.ir.graph import Graph, UserRule
 from zyxc.compiler.ir.graph_json import write_graph
+from zyxc.compiler.ir.sizes import bounds
 from zyxc.compiler.ir.typecheck.messages import describe
 from zyxc.compiler.user_rules.identity import identity
-from zyxc.compiler.user_rules.validation import validate
+from zyxc.compiler.user_rules.validation import UNSPELLED, validate
 
 SIZE_BITS = 56
-"""The ranges of a rule's sizes share these, so that an array may hold the product of them all."""
+"""The axes of a rule's largest array share these."""
 FEWEST_BITS, MOST_BITS = 9, 40
+_NUMBERS = (int, float, complex)
 
 
 class Rule(StatedRule):
@@ -47,10 +52,11 @@ class Rule(StatedRule):
             raise BadTypeError(
                 f"rule {describe(name)}: example must be a list with an array for each argument"
             )
-        args = [np.array(x) for x in example]  # One array that is given twice must be two arguments.
-        axes = [size for x in args for size in x.shape if size > 1]
-        widest = max(1 << min(max(SIZE_BITS // max(len(axes), 1), FEWEST_BITS), MOST_BITS), *axes, 1)
+        args = _arguments(example)
+        longest = max((size for x in args for size in x.shape), default=1)
         try:
+            draft, _ = _trace(left, right, args, narrow := max(1 << FEWEST_BITS, longest))
+            widest = max(narrow, _widest(draft, narrow))
             sides, positions = _trace(left, right, args, widest)
         except Error as error:
             raise error.at(f"rule {describe(name)}") from None
@@ -70,6 +76,19 @@ class Rule(StatedRule):
         return f"<zyxc.Rule {self.name!r}: {identity(self._rule)}>"
 
 
+def _arguments(example: Sequence[Any]) -> list[Array]:
+    """Copies, since one array that is given twice must be two arguments. A Python number takes the arrays' dtype."""
+    dtypes = [np.asarray(x).dtype for x in example if type(x) not in _NUMBERS]
+    return [np.array(x, np.result_type(*dtypes, x) if type(x) in _NUMBERS else None) for x in example]
+
+
+def _widest(draft: Graph, narrow: int) -> int:
+    """As large as the limits allow, since no trace sees a branch or a slice at a size beyond its ranges."""
+    most = max(bounds(node.type.elements)[1] for node in draft.nodes)
+    axes = max(math.ceil(math.log(max(most, 1), narrow) - 0.5), 1)
+    return 1 << min(SIZE_BITS // axes, MOST_BITS)
+
+
 def _trace(
     left: Callable[..., Any], right: Callable[..., Any], args: Sequence[Any], widest: int
 ) -> tuple[Graph, Sequence[int]]:
@@ -83,6 +102,9 @@ def _trace(
     def both(*args: Any) -> tuple[Any, ...]:
         """Stacking them makes their sizes agree. Each side is then an output, even if it is an argument."""
         results = [side(*args) for side in (left, right)]
+        if args and not np.ndim(results[1]) and not is_computed(results[1]):
+            known = np.asarray(results[1])
+            results[1] = np.full_like(args[0], known.item(), known.dtype, shape=())
         if np.ndim(results[0]) == np.ndim(results[1]):
             np.stack(results)
         return tuple(np.copy(x) for x in results)
@@ -91,8 +113,8 @@ def _trace(
     labels = {f"args[{position}]": position for position in range(len(args))}
     canonical = canonicalize(replace(traced.graph, outputs=traced.graph.outputs[:2]))
     used = [traced.input_names[origin] for origin in canonical.input_origins]
-    if not labels.keys() >= set(used):
-        raise BadValueError("it may use only its arguments and the numbers that its code spells out")
+    if len(canonical.graph.outputs) < 2 or not labels.keys() >= set(used):
+        raise BadValueError(UNSPELLED)
     if any(spec.donate is not None for spec in traced.graph.inputs):
         raise BadValueError("it must write to no argument")
     return canonical.graph, [labels[name] for name in used]

@@ -122,5 +122,7 @@ def _type_of(name: str, like: Any) -> TensorType:
         raise BadTypeError(
             f"{name}: `like` is an array, a pair (shape, dtype) or a list of those, not {type(like).__name__}"
         )
+    if hasattr(like[1], "shape") and not isinstance(like[1], type | np.dtype):
+        raise BadTypeError(f"{name}: `like` takes several results as a list, not as a tuple")
     shape = [getattr(size, "expr", None) or size.__index__() for size in flatten(like[0])[0]]
     return TensorType(to_dtype(like[1]), check_sizes(to_shape(shape, {})))

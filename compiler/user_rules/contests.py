@@ -6,6 +6,7 @@ the user's process can time the user's function, so it does that first, and send
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum, auto
 from functools import cache
@@ -116,10 +117,12 @@ def with_timings(graph: Graph, functions: Mapping[str, Any]) -> Graph:
 
     def time(rule: UserRule, left: Graph, right: Graph) -> bool:
         for call in _own_calls(right):
-            if call.name in functions:
-                timings[rule.name][call.signature] = _microseconds(
-                    functions[call.name], [*map(made_up, call.arguments)]
-                )
+            if call.name in functions and call.signature not in timings[rule.name]:
+                args = [*map(made_up, call.arguments)]
+                with suppress(
+                    Exception
+                ):  # A user's function may raise anything, and loses for want of a timing.
+                    timings[rule.name][call.signature] = _microseconds(functions[call.name], args)
         return False
 
     Contests([rule for rule in graph.rules if _own_calls(rule.sides)], time).rewrite(graph)

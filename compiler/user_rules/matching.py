@@ -67,6 +67,8 @@ class Folding(Copier):
     def node(self, node: Node, args: Sequence[Value]) -> Value:
         if node.op.role is Role.VIEW and _changes_nothing(node, args[0].type):
             return args[0]
+        if node.op is prims.RESHAPE and args[0].node.op is prims.RESHAPE and args[0].node.device is None:
+            return Folding.node(self, node, args[0].args)
         if node.op is prims.TAKE and (sliced := _as_slice(args[0], args[1], node.axis)):
             return sliced
         return simpler_node(self.builder, node, args) or super().node(node, args)

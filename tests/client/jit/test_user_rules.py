@@ -11,6 +11,8 @@ from command_line import RefusedError, command
 
 import zyxc
 import zyxc.torch
+from zyxc.compiler.ir.canonical import canonicalize
+from zyxc.compiler.user_rules.contests import Contests
 
 RANDOM = np.random.default_rng(0)
 
@@ -153,6 +155,74 @@ def test_a_branch_on_a_size_bounds_the_rule():
     assert ["short" in report_of(np.sum, [normal(n)], rule)["rules"] for n in (100, 101)] == [True, False]
 
 
+def matches(rule, function, *shapes):
+    """Whether it matches the graph as written, which needs no compile."""
+    graph = zyxc.jit(function).trace(*(np.zeros(shape, np.float32) for shape in shapes))._named.graph
+    contests = Contests([rule._rule], lambda *sides: False)
+    contests.rewrite(canonicalize(graph).graph)
+    return bool(contests.matches)
+
+
+@pytest.mark.parametrize(
+    ("holds", "inside", "outside"),
+    [
+        (lambda rows, columns: rows != 100, (99, 4), (100, 4)),
+        (lambda rows, columns: rows < columns, (20, 21), (20, 20)),
+        (lambda rows, columns: columns % 2 == 0, (7, 4), (7, 5)),
+        (lambda rows, columns: rows**0.5 < 2, (3, 9), (4, 9)),
+    ],
+)
+def test_a_rule_holds_only_on_its_example_s_side_of_any_branch(holds, inside, outside):
+    rule = zyxc.Rule("side", np.sum, lambda a: a.T.sum() if holds(*a.shape) else a.max(), example=[M])
+    assert (matches(rule, np.sum, inside), matches(rule, np.sum, outside)) == (True, False)
+
+
+def test_a_rule_with_many_axes_is_bounded_by_a_long_slice():
+    def chain(a, b, c):
+        return a @ b @ c
+
+    rule = zyxc.Rule("head", chain, lambda a, b, c: a[:, :1000] @ (b[:1000] @ c), example=[M, M.T, M])
+    assert [matches(rule, chain, (2, n), (n, 3), (3, 2)) for n in (1000, 1001)] == [True, False]
+
+
+def test_a_trace_with_named_sizes_refuses_the_other_side_of_a_branch():
+    fast = zyxc.jit(lambda x: x + 1 if len(x) < 10 else x - 1, sizes={"x": ("n",)})
+    program = zyxc.compile(fast.trace(V), budget=0)
+    np.testing.assert_array_equal(program({"x": np.zeros(9, np.float32)})["output0"], np.ones(9))
+    with pytest.raises(zyxc.Error, match="9"):
+        program({"x": np.zeros(10, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "example", "function"),
+    [
+        (lambda a, c: (a * c).sum(), lambda a, c: a.sum() * c, [V, 2.0], lambda a: (a * 3).sum()),
+        (lambda a: (a - a.mean()).sum(), lambda a: np.zeros((), "f"), [V], lambda a: (a - a.mean()).sum()),
+        (lambda a: (a / a.sum()).sum(), lambda a: np.float32(1), [V], lambda a: (a / a.sum()).sum()),
+    ],
+)
+def test_a_python_number_may_be_an_example_and_a_constant_the_right_side(left, right, example, function):
+    assert matches(zyxc.Rule("number", left, right, example=example), function, (50,))
+
+
+def test_several_results_of_a_kernel_are_described_by_a_list():
+    def right(x, kind):
+        return zyxc.custom_call(lambda y: (np.sort(y), y.max()), kind([x, x.max()]), x)[0]
+
+    assert matches(zyxc.Rule("both", np.sort, lambda x: right(x, list), example=[V]), np.sort, (50,))
+    with pytest.raises(zyxc.Error, match="as a list"):
+        zyxc.Rule("both", np.sort, lambda x: right(x, tuple), example=[V])
+
+
+def test_a_kernel_that_raises_where_its_rule_matches_is_not_used():
+    def short_sort(x):
+        return np.sort(x) if len(x) < 2000 else 1 / 0
+
+    rule = zyxc.Rule("short", np.sort, lambda x: zyxc.custom_call(short_sort, x, x), example=[V])
+    report = report_of(np.sort, [normal(3000)], rule)
+    assert (report["rules"]["short"], uses(report)) == (1, set())
+
+
 @pytest.mark.parametrize(
     ("left", "right", "example", "message"),
     [
@@ -162,6 +232,17 @@ def test_a_branch_on_a_size_bounds_the_rule():
         (lambda a: np.log(a * a), lambda a: 2 * np.log(a), [abs(V)], "false.*nan"),
         (lambda a: a // 2 * 2, lambda a: a, [np.array([2, 4])], "false"),
         (np.sort, lambda a: zyxc.custom_call(np.flip, a, a), [np.ones(3)], "false"),
+        (
+            np.sort,
+            lambda a: zyxc.custom_call(lambda x: np.sort(np.resize(x[:128], len(x))), a, a),
+            [V],
+            "false",
+        ),
+        (lambda a: a * 1e-6, lambda a: a * 2e-6, [V], "false"),
+        (lambda a: np.minimum(a, 100), lambda a: a, [V], "false"),
+        (lambda a: abs(a) % 256, abs, [np.array([2, 4])], "false"),
+        (np.nansum, np.sum, [V], "false.*nan"),
+        (lambda a: np.where(a > 0, a, -np.inf), lambda a: a, [V], "false.*-inf"),
         (np.sum, lambda a: a, [V], r"left side is float32\[\], but"),
         (lambda a: a, lambda a: a * 1, [V], "must compute something"),
         (lambda a, b: a - a, lambda a, b: b - b, [V, V], "must compute something"),
