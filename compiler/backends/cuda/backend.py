@@ -12,7 +12,7 @@ from zyxc.compiler.backends.cuda.contraction.cublas import CublasSchedule
 from zyxc.compiler.backends.cuda.contraction.schedules import contraction_variants
 from zyxc.compiler.backends.cuda.emit.writer import MOST_BLOCKS, MOST_SHARED_BYTES, Schedule, Writer
 from zyxc.compiler.backends.cuda.map_kernel import map_schedules
-from zyxc.compiler.backends.cuda.occupancy import AMPERE, generation, model_of
+from zyxc.compiler.backends.cuda.occupancy import is_ampere_or_later, model_of
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.backends.cuda.scan_kernel import scan_schedules
 from zyxc.compiler.backends.cuda.scatter_kernel import scatter_schedules
@@ -59,7 +59,7 @@ class CudaBackend:
             columns=8,
             tile=64,
             fuses_one_query=True,
-            half_speedup=8.0 if generation(self.architecture) >= AMPERE else 1.0,
+            half_speedup=8.0 if is_ampere_or_later(self.architecture) else 1.0,
             integer_speedups={(left, right): 2.0 for left in BYTES for right in BYTES},
         )
 

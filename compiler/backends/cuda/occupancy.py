@@ -4,10 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from zyxc.compiler.backends.cuda.emit.writer import WARP
-from zyxc.compiler.ir.sizes import ceil_div, round_up
-
-AMPERE = 80
-"""The first generation with the tensor cores' instructions that kernels use, and with asynchronous copies."""
+from zyxc.compiler.ir.sizes import Size, ceil_div, round_up, typical
 
 _REGISTER_UNIT = 256
 """A warp's registers are allocated in multiples of this, from one of the `_PARTITIONS` of a multiprocessor."""
@@ -71,10 +68,28 @@ A100 = GpuModel("A100", "sm_80", 108, 2.039e6, 19.5e6, cache_bytes=40 << 20, sha
 H100 = GpuModel("H100", "sm_90", 132, 3.35e6, 67e6, cache_bytes=50 << 20, shared_bytes=228 << 10)
 """Both are the SXM boards with 80 GB."""
 
+MULTIPROCESSORS = H100.multiprocessors
+"""Grids are sized for this GPU whatever the target, since what fills it fills the earlier ones."""
 
-def generation(architecture: str) -> int:
-    return int("".join(filter(str.isdigit, architecture)))
+
+def parts_to_fill(units: Size, blocks_each: int = 1) -> int:
+    """The fewest blocks for each unit of work that give every multiprocessor `blocks_each`, at the typical sizes."""
+    return ceil_div(blocks_each * MULTIPROCESSORS, max(typical(units), 1))
+
+
+def parts_that_fit(units: Size, blocks_each: int) -> int:
+    """The most that give no multiprocessor more than `blocks_each`. It is 0 if the units alone are too many."""
+    return blocks_each * MULTIPROCESSORS // max(typical(units), 1)
+
+
+def is_ampere_or_later(architecture: str) -> bool:
+    """Whether it has asynchronous copies, and the tensor cores' instructions that kernels use."""
+    return _generation(architecture) >= _generation(A100.architecture)
 
 
 def model_of(architecture: str) -> GpuModel:
-    return H100 if generation(architecture) >= generation(H100.architecture) else A100
+    return H100 if _generation(architecture) >= _generation(H100.architecture) else A100
+
+
+def _generation(architecture: str) -> int:
+    return int("".join(filter(str.isdigit, architecture)))

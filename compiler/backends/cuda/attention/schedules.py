@@ -20,11 +20,9 @@ from zyxc.compiler.backends.cuda.attention.tiled_kernel import (
     shared_bytes,
 )
 from zyxc.compiler.backends.cuda.contraction.operand_loads import OperandLoader
-from zyxc.compiler.backends.cuda.contraction.ranking import MULTIPROCESSORS
 from zyxc.compiler.backends.cuda.contraction.schedules import (
     RESULT_BYTES,
     halvings,
-    is_ampere_or_later,
     planned,
     tensor_core_dtype,
 )
@@ -32,6 +30,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import FRAGMENT, ScalarTile, 
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
 from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
+from zyxc.compiler.backends.cuda.occupancy import MULTIPROCESSORS, is_ampere_or_later, parts_that_fit, parts_to_fill
 from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.sizes import Size, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel
@@ -70,9 +69,9 @@ def attention_variants(kernel: Kernel, architecture: str) -> list[Variant]:
 
 def _grid(kernel: Kernel, units: Size, step: int, waves: int = 1) -> GridSplit:
     """Shares the columns, which a block takes `step` at a time, among enough blocks to fill so many waves."""
-    length, count = kernel.attention.columns.extent, max(typical(units), 1)
+    length = kernel.attention.columns.extent
     steps = ceil_div(max(typical(length), min(bounds(length)[1], _LONG_CACHE)), step)
-    parts = max(ceil_div(MULTIPROCESSORS, count), min(waves * MULTIPROCESSORS // count, steps // 2))
+    parts = max(parts_to_fill(units), min(parts_that_fit(units, waves), steps // 2))
     return GridSplit(units, min(parts, steps) if steps >= _LEAST_SHARED_STEPS else 1)
 
 

@@ -9,11 +9,9 @@ from dataclasses import replace
 from zyxc.compiler.backends.cuda.contraction.matmul_kernel import MatmulSchedule
 from zyxc.compiler.backends.cuda.contraction.tiles import sum_dtype
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES
-from zyxc.compiler.backends.cuda.occupancy import H100
-from zyxc.compiler.ir.sizes import ceil_div, typical
+from zyxc.compiler.backends.cuda.occupancy import H100, MULTIPROCESSORS, parts_that_fit, parts_to_fill
+from zyxc.compiler.ir.sizes import ceil_div
 
-MULTIPROCESSORS = H100.multiprocessors
-"""What fills this GPU fills the earlier ones."""
 _MULTIPLIES, _BYTES = H100.flops_a_microsecond / 2 / MULTIPROCESSORS, 4e4
 """That one multiprocessor does in float32, and gets from the second level of cache, in a microsecond."""
 _SPEEDUPS = {1: 2, 2: 8, 4: 1, 8: 0.5}
@@ -45,8 +43,8 @@ def quickest_first(schedules: Sequence[MatmulSchedule], depth: int) -> list[Matm
 def _shared(schedule: MatmulSchedule, depth: int) -> Iterator[MatmulSchedule]:
     """The schedule itself, and with as many blocks for each tile as fill one wave, or two."""
     yield schedule
-    tiles, slabs = max(typical(schedule.grid.units), 1), ceil_div(depth, schedule.left.steps)
-    for parts in (min(ceil_div(MULTIPROCESSORS, tiles), slabs), min(2 * MULTIPROCESSORS // tiles, slabs)):
+    tiles, slabs = schedule.grid.units, ceil_div(depth, schedule.left.steps)
+    for parts in (min(parts_to_fill(tiles), slabs), min(parts_that_fit(tiles, _RESIDENT), slabs)):
         shared = replace(schedule, grid=replace(schedule.grid, typical_parts=max(parts, 1)))
         workspace = shared.grid.most_shared[1] * _sums_bytes(schedule)
         if workspace <= _MOST_WORKSPACE_BYTES and shared.partial_bytes <= MOST_SHARED_BYTES:

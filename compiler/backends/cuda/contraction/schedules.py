@@ -19,6 +19,7 @@ from zyxc.compiler.backends.cuda.contraction.tiles import (
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
 from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
+from zyxc.compiler.backends.cuda.occupancy import is_ampere_or_later
 from zyxc.compiler.backends.cuda.reduction_schedules import reduction_schedules
 from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.dtypes import DType
@@ -28,7 +29,6 @@ from zyxc.compiler.kernel.packing import SubKernel, can_pack, pack_right
 from zyxc.compiler.kernel.shares import power_of_two
 from zyxc.compiler.kernel.work import volume
 
-_AMPERE = 80
 _THREADS = 256
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 32), (16, 16), (8, 8))
 _MOST_OFFERED = 4
@@ -98,11 +98,6 @@ def planned(loop: Symbol) -> int:
 def tensor_core_dtype(kernel: Kernel, architecture: str, operands: Iterable[int]) -> DType | None:
     """The dtype in which tensor cores can take these operands, if there is one."""
     return common_half(kernel, operands) if is_ampere_or_later(architecture) else None
-
-
-def is_ampere_or_later(architecture: str) -> bool:
-    """Whether it has the instructions of `tensor_cores.py` and of `async_copies.py`."""
-    return int("".join(filter(str.isdigit, architecture))) >= _AMPERE
 
 
 def _matmul(

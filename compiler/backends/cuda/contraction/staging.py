@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zyxc.compiler.backends.cuda.contraction.tiles import Matrix
-from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, Access, packing
+from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES, SECTOR_BYTES, Access, packing
 from zyxc.compiler.backends.cuda.emit.writer import Writer
 from zyxc.compiler.ir.dtypes import DType
 from zyxc.compiler.ir.sizes import Symbol
 from zyxc.compiler.kernel.description import Kernel
 from zyxc.compiler.kernel.shares import is_ragged
-
-_SECTOR_BYTES = 32
 
 
 class Span(NamedTuple):
@@ -52,7 +50,7 @@ def place_in(w: Writer, matrix: Matrix, number: str, lanes: int, is_transposed: 
     width, height = (matrix.lines, matrix.steps) if is_transposed else (matrix.steps, matrix.lines)
     if (
         is_transposed != matrix.is_transposed
-        and width % (sector := _SECTOR_BYTES // matrix.dtype.itemsize) == 0
+        and width % (sector := SECTOR_BYTES // matrix.dtype.itemsize) == 0
     ):
         # Lanes along the source would all write to one bank, so they take only a sector of it at a time.
         across = sector // lanes

@@ -7,7 +7,7 @@ from zyxc.compiler.backends.cuda.emit.access import accesses
 from zyxc.compiler.backends.cuda.emit.point import Point, Vector, unit_indices, units
 from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
-from zyxc.compiler.backends.cuda.occupancy import H100
+from zyxc.compiler.backends.cuda.occupancy import H100, MULTIPROCESSORS, parts_to_fill
 from zyxc.compiler.ir.sizes import Size, ceil_div, typical
 from zyxc.compiler.kernel.description import Kernel, Loops
 
@@ -76,12 +76,11 @@ class Teams:
 
 def filling_split(blocks: Size, most_parts: int, blocks_each: int = 2) -> GridSplit:
     """If `blocks` leave multiprocessors idle, with the parts that give each of those `blocks_each`."""
-    count = max(typical(blocks), 1)
-    wanted = ceil_div(blocks_each * H100.multiprocessors, count) if count < H100.multiprocessors else 1
+    wanted = parts_to_fill(blocks, blocks_each) if typical(blocks) < MULTIPROCESSORS else 1
     return GridSplit(blocks, max(1, min(wanted, most_parts)))
 
 
 def is_worth_splitting(kernel: Kernel, blocks: Size) -> bool:
     """Whether so few blocks take longer over the kernel's arrays than it costs to combine the results of more."""
     count, moved = typical(blocks), sum(access.nbytes for access in accesses(kernel))
-    return count < H100.multiprocessors and H100.least_microseconds(count, moved, 0) > _SPLIT_MICROSECONDS
+    return count < MULTIPROCESSORS and H100.least_microseconds(count, moved, 0) > _SPLIT_MICROSECONDS
