@@ -16,7 +16,7 @@ from zyxc.compiler.backends.cuda.emit.teams import filling_split
 from zyxc.compiler.backends.cuda.emit.writer import WARP, Writer
 from zyxc.compiler.ir import primitives as prims
 from zyxc.compiler.ir.dtypes import DType
-from zyxc.compiler.ir.sizes import bounds, ceil_div, index_symbol
+from zyxc.compiler.ir.sizes import Size, bounds, ceil_div, index_symbol
 from zyxc.compiler.kernel.description import Kernel, Store
 from zyxc.compiler.kernel.shares import even_share
 from zyxc.compiler.kernel.work import points, volume
@@ -86,7 +86,7 @@ class HistogramSchedule:
         def sum_partials(read: Reader) -> None:
             self._gather(w, bins, dtype, share.parts, read)
 
-        with self.grid.blocks(w) as share:
+        with self.grid.blocks(w, self._steps(scatter)) as share:
             point = Point(w).at(unit_indices(w, (*w.kernel.outer, stretch), share.unit))
             first = w.integer(f"{point.names[stretch]} * {self.tile}", "first")
             w.barrier_between_shares()
@@ -105,13 +105,16 @@ class HistogramSchedule:
                 total = combine(prims.SUM, dtype, element.value(copy.value), f"{bins}[{bin}]")
                 element.given({copy.value: w.let(type, total)}).store(copy)
 
+    def _steps(self, scatter: Store) -> Size:
+        return ceil_div(volume(scatter.loops), self.threads * _LOADS_IN_FLIGHT)
+
     def _add_updates(self, point: Point, scatter: Store, share: BlockShare, bins: str, first: str) -> None:
         w, dtype = point.w, point.w.kernel.outputs[0].dtype
         [lookup] = w.kernel.looked_up(scatter.index)
         type, stride = expressions.register_type(dtype), self.threads * _LOADS_IN_FLIGHT
         updates = w.size(volume(scatter.loops))
         w.helpers["sum_peers"] = _SUM_PEERS
-        begin, end = share.steps(ceil_div(volume(scatter.loops), stride))
+        begin, end = share.steps(self._steps(scatter))
         with w.loop(end, begin, unroll=1) as step:
             loaded = []
             for slot in range(_LOADS_IN_FLIGHT):

@@ -52,7 +52,8 @@ class ReductionSchedule:
         return bounds(ceil_div(units(self.inner, self.inner_lanes), sharers))[1]
 
     def generate(self, w: Writer) -> None:
-        with self.grid.blocks(w) as share, ExitStack() as in_last_block:
+        steps = ceil_div(units(self.inner, self.inner_lanes), self.teams.size)
+        with self.grid.blocks(w, steps) as share, ExitStack() as in_last_block:
             row = _RowPasses(w, self, share, in_last_block)
             for each, kept in zip(w.kernel.passes, kept_values(w.kernel), strict=True):
                 if each.loops:

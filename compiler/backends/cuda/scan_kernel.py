@@ -87,7 +87,8 @@ class ScanSchedule:
 
     def generate(self, w: Writer) -> None:
         [each], reductions = w.kernel.passes, w.kernel.reductions
-        with (ordered_blocks if self.parts > 1 else GridSplit.blocks)(self._grid, w) as share:
+        grid, steps = self._grid, self._step_count(w.kernel)
+        with ordered_blocks(grid, w) if self.parts > 1 else grid.blocks(w, steps) as share:
             thread = self.teams.assign(w, self.outer, share.unit)
             starts = [identity(r.op, r.dtype) for r in reductions.values()]
             if self.parts > 1:

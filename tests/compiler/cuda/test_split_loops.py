@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from compiling import compile_document, document, error, evaluate
 from emulated_gpu import GUARDS, ORDERS, EmulatedGpu
+from emulated_kernels import POISON, load_kernels
 from named_size_cases import Case
 
 from zyxc.compiler.backends.cuda import nvrtc
@@ -85,3 +86,31 @@ def test_named_sizes_from_nothing_to_more_rows_than_are_split():
         for m, n in [(1, 0), (1, 3), (2, 4099), (9, 300)]
     ]
     check(case.document(), *cases, split=2)
+
+
+def test_a_call_with_one_step_of_work_hands_nothing_from_block_to_block():
+    nodes = [
+        ("sum", "sum", ["x"]),
+        ("histogram", "scatter_add", ["bins", "places", "x"]),
+        ("product", "matmul", ["a", "b"]),
+    ]
+    shapes = {"x": ["n"], "bins": [5], "places": ("int64", ["n"]), "a": [8, "n"], "b": ["n", 8]}
+    graph = Case({"n": (0, 1 << 16, 1 << 17)}, shapes, nodes, outputs(nodes)).document()
+    program = compile_document(graph, "cuda:sm_90", gpu=EmulatedGpu())
+    inputs = {"x": np.arange(3), "bins": np.zeros(5), "a": np.ones((8, 3)), "b": np.ones((3, 8))}
+    inputs = {name: x.astype(np.float32) for name, x in inputs.items()} | {"places": np.array([4, 1, 1])}
+    results = program(inputs)
+    for name, wanted in evaluate(graph, inputs, {"n": 3}).items():
+        np.testing.assert_array_equal(results[name], wanted)
+    workspaces = [kernel.workspace for kernel in load_kernels(program._plan.kernels)]
+    partials = [array.raw for each in workspaces for name, array in each.items() if "partials" in name]
+    assert len(partials) >= len(nodes)
+    assert all(set(each) == {POISON} for each in partials)
+
+
+def test_an_unpadded_pool_of_named_sides_builds_without_a_workspace():
+    sizes = dict.fromkeys("hw", (3, 40, 400))
+    case = Case(sizes, {"x": [1, 2, "h", "w"]}, [("y", "max_pool2d", ["x"], {"kernel_size": 3, "stride": 1})])
+    [code] = compile_document(case.document(), "cuda:sm_90")._plan.kernels
+    assert "workspace" not in code.source
+    assert nvrtc.build(code.source, code.name, "sm_90").cubin

@@ -30,7 +30,12 @@ from zyxc.compiler.backends.cuda.contraction.tiles import FRAGMENT, ScalarTile, 
 from zyxc.compiler.backends.cuda.emit.access import PACK_BYTES
 from zyxc.compiler.backends.cuda.emit.split import GridSplit
 from zyxc.compiler.backends.cuda.emit.writer import MOST_SHARED_BYTES, WARP, Schedule
-from zyxc.compiler.backends.cuda.occupancy import MULTIPROCESSORS, is_ampere_or_later, parts_that_fit, parts_to_fill
+from zyxc.compiler.backends.cuda.occupancy import (
+    MULTIPROCESSORS,
+    is_ampere_or_later,
+    parts_that_fit,
+    parts_to_fill,
+)
 from zyxc.compiler.backends.interface import Variant
 from zyxc.compiler.ir.sizes import Size, bounds, ceil_div, fixed, typical
 from zyxc.compiler.kernel.description import Kernel

@@ -73,12 +73,13 @@ class MatmulSchedule:
         epilogue = Epilogue(kernel, tile, dtype, parts.rows, parts.columns, parts.total, kernel.stores, room)
         memory = w.shared("unsigned char", 1, max(room, epilogue.nbytes))
         *_, band, panel = grid = tile_loops(kernel, tile)
-        with self.grid.blocks(w) as share:
+        slabs = ceil_div(parts.depth.extent, self.left.steps)
+        with self.grid.blocks(w, slabs) as share:
             point = Point(w).at(unit_indices(w, grid, share.unit))
             rows = Span(parts.rows, w.integer(f"{point.names[band]} * {tile.rows}"), tile.rows)
             columns = Span(parts.columns, w.integer(f"{point.names[panel]} * {tile.columns}"), tile.columns)
-            sums, slabs = tile.zeros(w, dtype), share.steps(ceil_div(parts.depth.extent, self.left.steps))
-            self._sum(point, rows, columns, slabs, sums, memory)
+            sums = tile.zeros(w, dtype)
+            self._sum(point, rows, columns, share.steps(slabs), sums, memory)
             with self._across_blocks(share, sums, memory):
                 epilogue.run(point, sums, rows, columns, memory)
 

@@ -44,7 +44,8 @@ class GridSplit:
 
     @property
     def parts(self) -> Size:
-        return self._reach // (self.units + 1) + 1
+        # Bounds cannot show that a product of named lengths is never negative, so 0 over it would not fold.
+        return 1 if self.typical_parts == 1 else self._reach // (self.units + 1) + 1
 
     @property
     def typical_blocks(self) -> int:
@@ -60,7 +61,7 @@ class GridSplit:
         )
 
     @contextmanager
-    def blocks(self, w: Writer, steps: Size | None = None) -> Iterator[BlockShare]:
+    def blocks(self, w: Writer, steps: Size) -> Iterator[BlockShare]:
         """In the place of `w.blocks`. If a call gives a unit fewer `steps` than parts, the spare blocks do nothing."""
         if self.parts == 1:
             with w.blocks(self.units) as block:
@@ -70,7 +71,7 @@ class GridSplit:
             unit, part = (expressions.divide(block, op, w.size(self.parts), wide=w.is_wide) for op in "/%")
             unit, part, parts = w.integer(unit, "unit"), w.integer(part, "part"), w.size(self.parts)
             is_needed = None
-            if isinstance(steps, Expr):
+            if isinstance(steps, Expr) or isinstance(self.parts, Expr):
                 wanted = w.integer(f"{w.size(steps)} > 1 ? {w.size(steps)} : 1")
                 parts = w.integer(f"{wanted} < {parts} ? {wanted} : {parts}", "parts")
                 is_needed = f"{part} < {parts}"

@@ -97,6 +97,7 @@ class Writer:
 
     def workspace(self, type: str, elements: int, prefix: str) -> str:
         """A flat array in global memory, which starts as zeros and lasts from one launch to the next."""
+        assert elements > 0, "NVRTC refuses an empty array"
         name = self.fresh(f"workspace_{prefix}")
         self._declarations.append(f"__device__ __attribute__((aligned(128))) {type} {name}[{elements}];")
         return name
