@@ -119,9 +119,8 @@ def with_timings(graph: Graph, functions: Mapping[str, Any]) -> Graph:
         for call in _own_calls(right):
             if call.name in functions and call.signature not in timings[rule.name]:
                 args = [*map(made_up, call.arguments)]
-                with suppress(
-                    Exception
-                ):  # A user's function may raise anything, and loses for want of a timing.
+                # A user's function may raise anything, and then loses for want of a timing.
+                with suppress(Exception):
                     timings[rule.name][call.signature] = _microseconds(functions[call.name], args)
         return False
 
