@@ -1,13 +1,17 @@
 """What every test shares: a home apart from the user's, the options for CUDA, and settings that save time."""
 
+import ctypes
 import gc
 import os
+import sys
 
 import pytest
 
 from bench.gpu.schedules import favouring
 from zyxc.compiler.ir.errors import DeviceError
 from zyxc.runtime.cuda.device import current_gpu
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,7 +61,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Beside another process of tests, the peers' and egglog's pools would only spin on a core that it needs."""
+    gc.set_threshold(10_000)  # Compiles make many objects and few cycles.
+    if sys.platform == "linux":
+        # Otherwise a tenth of the time goes to pages that are given back to the system and zeroed again.
+        for option, nbytes in ((M_TRIM_THRESHOLD, 512 << 20), (M_MMAP_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, nbytes)
+    # Beside another process of tests, the peers' and egglog's pools would only spin on a core that it needs.
     if config.getoption("numprocesses", None):
         os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1")
 
