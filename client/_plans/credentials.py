@@ -11,6 +11,7 @@ import httpx
 
 from zyxc.compiler.ir.errors import ServiceError, TooLargeError
 from zyxc.server.protocol import UnauthorizedError, is_loopback
+from zyxc.server.system.forks import no_fork
 from zyxc.server.system.limited_file import MAX_CREDENTIAL_BYTES, as_regular_file
 from zyxc.server.system.log import warn_once
 
@@ -41,15 +42,17 @@ def tls_context(url: httpx.URL) -> ssl.SSLContext:
     """Verifies the server's certificate. Plain HTTP has none, and so does not wait for authorities to load."""
     if url.scheme == "https":
         return _trusting(os.environ.get("ZYXC_CA_FILE") or None)
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with no_fork:
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 @cache
 def _trusting(authorities: str | None) -> ssl.SSLContext:
     if authorities is None:
-        return httpx.create_ssl_context()
+        with no_fork:
+            return httpx.create_ssl_context()
     try:
-        with as_regular_file(Path(authorities), MAX_CREDENTIAL_BYTES) as file:
+        with as_regular_file(Path(authorities), MAX_CREDENTIAL_BYTES) as file, no_fork:
             return ssl.create_default_context(cafile=file)
     except (OSError, TooLargeError) as error:
         is_content = isinstance(error, ssl.SSLError)

@@ -19,7 +19,7 @@ IMPORT_SECONDS = 10.0
 """An import may itself be waiting for the thread that forks."""
 
 no_fork = threading.RLock()
-"""Held around what a child must not inherit half done: a file lock, a new socket, SQLite's own locks."""
+"""Held around what a child must not inherit half done: a file lock, a new socket, SQLite's or OpenSSL's own locks."""
 
 _locks: WeakSet[Any] = WeakSet()
 _machinery: Any = sys.modules["_frozen_importlib"]
